@@ -1,0 +1,87 @@
+"""Weights saved by the authors' PyTorch models, as Flax variables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from posjax.layers.transformer import PositionalTransformer
+
+_LAYER_PARTS = {
+    "attn.v_proj": "attention/value",
+    "attn.o_proj": "attention/out",
+    "mlp.mlp.0": "hidden_0",
+    "mlp.mlp.2": "out",
+}
+
+
+def from_torch(
+    state_dict: Mapping[str, Any], attention: str = "positional"
+) -> tuple[PositionalTransformer, dict[str, Any]]:
+    """Builds the model that a state dict describes; use it as `model.apply(variables, x, p)`.
+
+    Args:
+        state_dict: name to NumPy array or CPU tensor. Sizes are read from the shapes.
+        attention: "positional" or "standard"; the weights alone do not say which. The
+            authors' standard model expects P already appended to x.
+    """
+    if attention not in ("positional", "standard"):
+        raise ValueError(f"attention={attention!r} must be 'positional' or 'standard'")
+    unread = dict(state_dict)
+
+    def take(name: str) -> jax.Array:
+        if name not in unread:
+            raise ValueError(f"the state dict has no {name!r}")
+        array = unread.pop(name)
+        return jnp.asarray(array.detach().cpu().numpy() if hasattr(array, "detach") else array)
+
+    params: dict[str, jax.Array] = {}
+
+    def take_dense(theirs: str, ours: str) -> None:
+        params[f"{ours}/kernel"] = take(f"{theirs}.weight").T
+        params[f"{ours}/bias"] = take(f"{theirs}.bias")
+
+    take_dense("encoding", "encoder")
+    take_dense("decoding", "decoder")
+    layers = {name.split(".")[1] for name in unread if name.startswith("transformer_layers.")}
+    for index in range(max(len(layers), 1)):
+        theirs, ours = f"transformer_layers.{index}", f"layer_{index}"
+        for their_part, our_part in _LAYER_PARTS.items():
+            take_dense(f"{theirs}.{their_part}", f"{ours}/{our_part}")
+        kernel = take(f"{theirs}.attn.qk_proj.weight").T
+        key_features, fused_features = kernel.shape
+        num_heads, remainder = divmod(fused_features, 2 * key_features)
+        if remainder:
+            raise ValueError(f"{theirs}.attn.qk_proj.weight is not [2 heads d_k, d_k]")
+        for kind, fused in ("kernel", kernel), ("bias", take(f"{theirs}.attn.qk_proj.bias")):
+            by_head = fused.reshape(*fused.shape[:-1], num_heads, 2, key_features)
+            params[f"{ours}/attention/query/{kind}"] = jax.lax.collapse(by_head[..., 0, :], -2)
+            params[f"{ours}/attention/key/{kind}"] = jax.lax.collapse(by_head[..., 1, :], -2)
+    if unread:
+        raise ValueError(f"the state dict has entries that the model lacks: {', '.join(unread)}")
+
+    in_features, features = params["encoder/kernel"].shape
+    model = PositionalTransformer(
+        num_layers=len(layers),
+        features=features,
+        out_features=params["decoder/kernel"].shape[1],
+        num_heads=num_heads,
+        mlp_features=params["layer_0/hidden_0/kernel"].shape[1],
+        attention=attention,
+    )
+    _check_fit(model, params, x=jnp.zeros((1, in_features)), p=jnp.zeros((1, key_features)))
+    return model, {"params": unflatten_dict(params, sep="/")}
+
+
+def _check_fit(
+    model: PositionalTransformer, params: Mapping[str, jax.Array], x: jax.Array, p: jax.Array
+) -> None:
+    expected = jax.eval_shape(model.init, jax.random.key(0), x, p)["params"]
+    for name, wanted in flatten_dict(expected, sep="/").items():
+        if params[name].shape != wanted.shape:
+            raise ValueError(
+                f"with attention={model.attention!r}, {name} must have shape {wanted.shape}, "
+                f"but the state dict gives {params[name].shape}"
+            )

@@ -1,0 +1,1 @@
+"""What to learn: samplers, exact targets, losses and metrics. Knows no model."""
