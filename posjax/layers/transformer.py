@@ -14,7 +14,7 @@ from posjax.layers.attention import ATTENTION_TYPES, check_shapes, stream_dtype
 class TransformerBlock(nn.Module):
     """One layer of the paper: MLP(concat(X, attention(X, P))), as wide as its input.
 
-    There is no residual connection, normalisation or dropout.
+    There is no normalisation or dropout.
 
     Attributes:
         num_heads: attention heads.
@@ -22,6 +22,7 @@ class TransformerBlock(nn.Module):
             that of x by default.
         attention: what Q and K read: "positional" (P), "standard" (the stream), "rope"
             (the stream, rotated by position) or "hybrid" (both).
+        residual: whether to add X to the result, which the paper does not.
         kernel_init: for every matrix, with biases then starting at zero; the paper's
             scheme by default.
 
@@ -31,6 +32,7 @@ class TransformerBlock(nn.Module):
     num_heads: int = 2
     mlp_features: int | Sequence[int] | None = None
     attention: str = "positional"
+    residual: bool = False
     qkv_features: int | None = None
     key_features: int | None = None
     use_bias: bool = True
@@ -61,7 +63,8 @@ class TransformerBlock(nn.Module):
         widths = x.shape[-1] if self.mlp_features is None else self.mlp_features
         for index, features in enumerate([widths] if isinstance(widths, int) else widths):
             hidden = nn.relu(_dense(self, f"hidden_{index}", features, hidden))
-        return _dense(self, "out", x.shape[-1], hidden)
+        update = _dense(self, "out", x.shape[-1], hidden)
+        return x.astype(update.dtype) + update if self.residual else update
 
 
 class PositionalTransformer(nn.Module):
@@ -90,6 +93,7 @@ class PositionalTransformer(nn.Module):
     num_heads: int = 2
     mlp_features: int | Sequence[int] | None = None
     attention: str = "positional"
+    residual: bool = False
     qkv_features: int | None = None
     key_features: int | None = None
     use_bias: bool = True
@@ -108,6 +112,7 @@ class PositionalTransformer(nn.Module):
                 num_heads=self.num_heads,
                 mlp_features=self.mlp_features,
                 attention=self.attention,
+                residual=self.residual,
                 qkv_features=self.qkv_features,
                 key_features=self.key_features,
                 use_bias=self.use_bias,

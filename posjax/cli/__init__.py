@@ -1,0 +1,1 @@
+"""Flags to config, and printing. The only place that defines flags."""

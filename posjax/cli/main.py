@@ -1,0 +1,60 @@
+"""The `posjax` command, which the scripts in `experiments/` also go through."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from posjax.errors import InputError, Interrupted, RunError
+
+_COMMANDS = {
+    "run": "train, evaluate and plot a model",
+    "predict": "apply a saved model to a list",
+    "compile": "write a task's exact model as a run",
+    "bound": "print a trained model's norms, capacity and Lipschitz bound",
+    "build_dataset": "write a task as a TFDS dataset",
+    "benchmark": "time the training step, inference and the layer",
+    "compile_for_tpu": "compile the training step for a TPU topology, without one",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `COMMAND [FLAG...]` and returns the exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print("usage: posjax COMMAND [--help] [FLAG...]\n")
+        print("\n".join(f"  {name:16} {purpose}" for name, purpose in _COMMANDS.items()))
+        return 0 if arguments else 2
+    _set_up_logging()
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For --task=module:function.
+    command, *flags = arguments
+    try:
+        if command not in _COMMANDS:
+            raise InputError(f"unknown command {command}; must be one of {', '.join(_COMMANDS)}")
+        importlib.import_module(f"posjax.cli.{command}").main(flags)
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.signal_number
+    except (InputError, RunError) as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _set_up_logging() -> None:
+    ours = logging.getLogger("posjax")
+    ours.handlers, ours.propagate = [_StandardError()], False
+    ours.setLevel(logging.INFO)
+    # Orbax and TFDS narrate through absl, and log a traceback for each error they also raise.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)

@@ -1,0 +1,48 @@
+"""Trains a model, tests it at each scale and plots it. The same command resumes it."""
+
+import contextlib
+import re
+import zlib
+from collections.abc import Sequence
+
+from posjax.cli.flags import Flags
+from posjax.cli.progress import Progress
+from posjax.reporting.figures import draw_missing_figures
+from posjax.reporting.tables import results_table
+from posjax.training import hosts
+from posjax.training.config import Config, Options
+from posjax.training.data import prepare
+from posjax.training.loop import train
+from posjax.training.run_folder import RunFolder
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(__doc__)
+    flags.add("workdir", str, "the run's folder, local or gs://; default runs/<its settings>")
+    for owner in (Config, Options, hosts.Cluster):
+        flags.add_settings(owner)
+    flags.parse(arguments)
+    options = Options(**flags.given(Options))
+    hosts.start(hosts.Cluster(**flags.given(hosts.Cluster)))
+    experiment, data = prepare(flags.given(Config), options)
+    config = experiment.config
+    folder = RunFolder(_default_workdir(config) if flags["workdir"] is None else flags["workdir"])
+
+    with contextlib.closing(Progress(config.steps)) as progress:
+        train(experiment, data, folder, options, progress)
+    if hosts.is_lead() and (results := folder.read_results()):
+        print(
+            f"{config.task or config.dataset}, {config.model}, {config.preset} preset: "
+            f"{results['parameters']:,} parameters, {config.steps:,} steps, "
+            f"{results['wall_seconds']:.0f} s\n"
+        )
+        print(results_table(results), flush=True)
+        draw_missing_figures(folder, results)
+        print(f"\nWeights, results and figures are in {folder.name}")
+
+
+def _default_workdir(config: Config) -> str:
+    """Ends in a digest of the whole config, so that runs with different flags do not collide."""
+    task = re.sub(r"\W", "_", config.task or "dataset")
+    digest = zlib.crc32(repr(config).encode())
+    return f"runs/{task}-{config.model}-{digest:08x}"

@@ -1,0 +1,1 @@
+"""Whole models for a task: input encoding, P, the network, and the predictor."""

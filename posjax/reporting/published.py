@@ -1,0 +1,42 @@
+"""The figures that the paper's authors published: min, median and max over their ten runs.
+
+`published.csv` holds measurements by Back de Luca, Giapitzakis, Yang, Veličković and
+Fountoulakis (ICML 2025).
+"""
+
+import csv
+import importlib.resources
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Spread(NamedTuple):
+    low: float
+    median: float
+    high: float
+
+
+def published_mse(config: Mapping[str, Any]) -> dict[str, Spread]:
+    """By scale, for this task, model and data. Empty if the paper has no such experiment."""
+    if config["strict_ood"] or config["encoding"] != "one_hot":
+        return {}
+    if config["positions_in_input"] != (config["model"] == "standard"):
+        return {}
+    text = importlib.resources.files("posjax.reporting").joinpath("published.csv").read_text()
+    rows = [
+        row
+        for row in csv.DictReader(text.splitlines())
+        if row["metric"] == "mse"
+        and all(row[name] == str(config[name]) for name in ("task", "model", "n", "train_samples"))
+    ]
+    # The default setting appears in three experiments; "scale" covers it most fully.
+    experiments = (
+        ["variable_length"] if config["variable_length"] else ["scale", "length", "samples"]
+    )
+    for experiment in experiments:
+        if found := [row for row in rows if row["experiment"] == experiment]:
+            return {
+                row["scale"]: Spread(float(row["min"]), float(row["median"]), float(row["max"]))
+                for row in found
+            }
+    return {}

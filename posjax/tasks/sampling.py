@@ -1,0 +1,44 @@
+"""The paper's distribution of lists, at any scale."""
+
+import numpy as np
+
+from posjax.errors import InputError
+
+TRAINING_BOUND = 2.0
+# Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
+MIN_OOD_SCALE = 1.05
+MAX_SCALE = 1e12
+
+
+def check_scale(scale: float) -> None:
+    """Raises InputError unless lists can be sampled at this scale."""
+    if scale != 1 and not MIN_OOD_SCALE <= scale <= MAX_SCALE:
+        why = "lies inside the training range, so no OOD list can be drawn; it " * (scale < 1)
+        raise InputError(
+            f"--scales: {scale:g} {why}must be 1, or from {MIN_OOD_SCALE} to {MAX_SCALE:g}"
+        )
+
+
+def sample_lists(
+    rng: np.random.Generator, count: int, length: int, scale: float = 1, strict: bool = False
+) -> np.ndarray:
+    """Draws float32 lists [count, length], each uniform between two ends in [-2c, 2c].
+
+    For c > 1 the ends are drawn again while both lie in the training range, [-2, 2].
+    `strict` also draws again while all the values do.
+    """
+    check_scale(scale)
+    lists = np.empty((count, length), np.float32)
+    filled = 0
+    while filled < count:
+        # At least a thousand draws a round, so that rare acceptances need few rounds.
+        draws = max(count - filled, 1000)
+        ends = rng.uniform(-TRAINING_BOUND * scale, TRAINING_BOUND * scale, (draws, 2))
+        fractions = rng.random((draws, length))
+        values = (ends[:, :1] + fractions * (ends[:, 1:] - ends[:, :1])).astype(np.float32)
+        if scale > 1:
+            values = values[np.abs(values if strict else ends).max(axis=1) > TRAINING_BOUND]
+        values = values[: count - filled]
+        lists[filled : filled + len(values)] = values
+        filled += len(values)
+    return lists

@@ -1,0 +1,156 @@
+"""Several hosts: starting JAX's distributed runtime, and keeping the hosts in step."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from posjax.errors import InputError, RunError
+from posjax.training.config import check_settings, setting
+
+_MESSAGE_BYTES = 4096
+_LOOPBACK = ("127.", "localhost:", "[::1]:")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cluster:
+    """Which devices and hosts take part."""
+
+    distributed: bool = setting("start jax.distributed, to train on many hosts", default=False)
+    coordinator: str | None = setting("HOST:PORT of process 0, if not detected", default=None)
+    num_processes: int | None = setting("with --coordinator", between=(1, 10**5), default=None)
+    process_id: int | None = setting("with --coordinator", between=(0, 10**5), default=None)
+    peer_timeout: int = setting("seconds to wait for a host", between=(1, 86_400), default=300)
+    cpu_devices: int | None = setting("devices to make of the CPU", between=(1, 256), default=None)
+    compilation_cache: str | None = setting("folder to keep compiled programs in", default=None)
+
+    def __post_init__(self) -> None:
+        check_settings(self, vars(self))
+        explicit = (self.coordinator, self.num_processes, self.process_id)
+        if explicit == (None, None, None):
+            return
+        if not self.distributed or None in explicit:
+            raise InputError(
+                "--coordinator, --num_processes and --process_id: "
+                "must be given all together, and with --distributed"
+            )
+        host, _, port = str(self.coordinator).rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+            raise InputError(f"--coordinator={self.coordinator}: must be HOST:PORT")
+        if (self.process_id or 0) >= (self.num_processes or 0):
+            raise InputError(
+                f"--process_id={self.process_id}: must be below "
+                f"--num_processes={self.num_processes}"
+            )
+
+
+def start(cluster: Cluster) -> None:
+    """Configures JAX for this process. Call it before anything touches a device."""
+    if cluster.cpu_devices is not None:
+        jax.config.update("jax_num_cpu_devices", cluster.cpu_devices)
+    if cluster.compilation_cache is not None:
+        jax.config.update("jax_compilation_cache_dir", cluster.compilation_cache)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if not cluster.distributed:
+        return
+    # That service would swallow SIGTERM, which `stop_requests` handles along with SIGINT.
+    jax.config.update("jax_enable_preemption_service", False)
+    explicit = cluster.coordinator is not None
+    on_loopback = explicit and str(cluster.coordinator).startswith(_LOOPBACK)
+    # When JAX's own time-out passes it aborts with a C++ stack trace, so ours comes first.
+    watchdog = threading.Timer(cluster.peer_timeout, _give_up, [cluster])
+    watchdog.start()
+    try:
+        jax.distributed.initialize(
+            cluster.coordinator,
+            cluster.num_processes,
+            cluster.process_id,
+            cluster_detection_method="deactivate" if explicit else None,
+            coordinator_bind_address=cluster.coordinator if on_loopback else None,
+            initialization_timeout=cluster.peer_timeout + 30,
+            heartbeat_timeout_seconds=cluster.peer_timeout,
+        )
+    except ValueError as error:
+        raise InputError(
+            f"--distributed: no cluster was detected ({error}); "
+            "pass --coordinator, --num_processes and --process_id"
+        ) from error
+    finally:
+        watchdog.cancel()
+
+
+def _give_up(cluster: Cluster) -> None:
+    print(
+        f"error: timed out after --peer_timeout={cluster.peer_timeout} s waiting for all hosts "
+        f"to join at {cluster.coordinator or 'the detected coordinator'}",
+        file=sys.stderr,
+        flush=True,
+    )
+    os._exit(1)  # The main thread is blocked inside JAX.
+
+
+def is_lead() -> bool:
+    """Whether this is the one host that reads and writes the run's folder."""
+    return jax.process_index() == 0
+
+
+def on_lead(action: Callable[..., Any], *args: Any) -> Any:
+    """Runs `action` on the lead host alone; the others get None, or the lead's error."""
+    if jax.process_count() == 1:
+        return action(*args)
+    result, failure = None, None
+    if is_lead():
+        try:
+            result = action(*args)
+        except (InputError, RunError) as error:
+            failure = error
+    report = json.dumps([isinstance(failure, InputError), str(failure or "")[:600]])
+    received = from_lead(np.frombuffer(report.encode().ljust(_MESSAGE_BYTES), np.uint8))
+    bad_input, message = json.loads(received.tobytes())
+    if message:
+        raise failure or (InputError if bad_input else RunError)(message)
+    return result
+
+
+def from_lead(tree: Any) -> Any:
+    """The lead host's arrays, on every host. All pass a tree of the same shapes."""
+    if jax.process_count() == 1:
+        return tree
+    received = multihost_utils.broadcast_one_to_all(tree)
+    # The broadcast is a sum, which widens small integers.
+    return jax.tree.map(lambda new, old: new.astype(np.asarray(old).dtype), received, tree)
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], int]]:
+    """Catches SIGTERM and SIGINT. A second Ctrl-C stops at once.
+
+    Yields a function that all hosts call at the same step. It returns the number of a
+    signal that any of them has received, or 0.
+    """
+    received = [0]
+
+    def note(number: int, _: Any) -> None:
+        if number == received[0] == signal.SIGINT:
+            raise KeyboardInterrupt
+        received[0] = number
+
+    def poll() -> int:
+        if jax.process_count() == 1:
+            return received[0]
+        return int(multihost_utils.process_allgather(np.int32(received[0])).max())
+
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                restore.callback(signal.signal, number, signal.signal(number, note))
+        yield poll
