@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> None:
         flags.add_settings(owner)
     flags.parse(arguments)
     options = Options(**flags.given(Options))
-    hosts.start(hosts.Cluster(**flags.given(hosts.Cluster)))
+    hosts.start(hosts.Cluster(**flags.given(hosts.Cluster)), flags["batch_size"])
     experiment, data = prepare(flags.given(Config), options)
     config = experiment.config
     folder = RunFolder(_default_workdir(config) if flags["workdir"] is None else flags["workdir"])

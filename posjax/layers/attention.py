@@ -16,31 +16,23 @@ from posjax.layers import initializers
 from posjax.layers.encodings import rotate_by_position
 
 
-def attention_weights(
-    query: jax.Array,
-    key: jax.Array,
-    mask: jax.Array | None = None,
-    precision: PrecisionLike = None,
+def attention_logits(
+    query: jax.Array, key: jax.Array, precision: PrecisionLike = None
 ) -> jax.Array:
-    """softmax(Q K^T / sqrt(d_k)), in float32 or wider.
-
-    Args:
-        query: [..., N, H, d_k].
-        key: [..., N, H, d_k].
-        mask: True where a node may attend; broadcasts to [..., H, N, N].
-        precision: of the product.
-
-    Returns:
-        [..., H, N, N]. A row with nothing to attend to is all zeros.
-    """
+    """Q K^T / sqrt(d_k), in float32 or wider: two [..., N, H, d_k] give [..., H, N, N]."""
     dtype = jnp.promote_types(query.dtype, jnp.float32)
-    logits = jnp.einsum(
+    products = jnp.einsum(
         "...ihd,...jhd->...hij", query, key, precision=precision, preferred_element_type=dtype
-    ) / math.sqrt(query.shape[-1])
+    )
+    return products / math.sqrt(query.shape[-1])
+
+
+def masked_softmax(logits: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+    """Softmax over the entries where `mask` is True. A row with none is all zeros."""
     if mask is None:
         return jax.nn.softmax(logits)
     # A finite floor, where -inf would make a fully masked row NaN.
-    weights = jax.nn.softmax(jnp.where(mask, logits, jnp.finfo(dtype).min))
+    weights = jax.nn.softmax(jnp.where(mask, logits, jnp.finfo(logits.dtype).min))
     return jnp.where(mask, weights, 0)
 
 
@@ -98,7 +90,7 @@ class _Attention(nn.Module):
         key = self._prepare(heads("key", source, key_features, key_init))
         value = heads("value", x, value_features, value_init)
 
-        weights = attention_weights(query, key, mask, self.precision)
+        weights = masked_softmax(attention_logits(query, key, self.precision), mask)
         self.sow("intermediates", "attention_weights", weights)
         out = dense(self.out_features or x.shape[-1], kernel_init=value_init, name="out")
         return out(attend(weights, value, self.precision))

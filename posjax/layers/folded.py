@@ -1,105 +1,123 @@
 """The tuned path: `PositionalTransformer`'s function, from the same parameters, in less work.
 
-Between two ReLUs the network is linear once the attention weights are known. So the stream
-is never built. It is carried as the last ReLU's output and a pending affine map, and that
-map is multiplied into each matrix that would have read the stream. Wo is likewise multiplied
-into the MLP's first matrix. Those products are between small matrices, once for the batch.
-A residual model has to build its stream, and saves only the product with Wo.
+Between two ReLUs the network is linear once the attention weights are known. So `fold`
+multiplies each layer's last Dense into every matrix that would have read the stream, and Wo
+into the MLP's first matrix. Those products are small and do not depend on the batch.
+`apply_folded` then carries each ReLU's output to the next, and never builds the stream.
+A residual model has to build it, and saves only the product with Wo.
 
-Shapes: B lists, N nodes, H heads, and d features of whatever is being carried.
+Shapes: B lists, N nodes, and d features of whatever is being carried.
 """
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from posjax.layers.attention import attention_weights
+from posjax.layers.attention import attention_logits, masked_softmax
 from posjax.layers.transformer import PositionalTransformer
 
 FOLDED_ATTENTION = ("positional", "standard")
 
 _Params = Mapping[str, Any]
-_Mixer = Callable[[int, jax.Array], jax.Array]  # A head and its values, to their weighted sums.
 _matmul = functools.partial(jnp.matmul, precision="highest")
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 class _Affine(NamedTuple):
-    """x -> x @ kernel + bias, where the bias is [1, out] or None."""
+    """x -> x @ kernel + bias. No kernel is the identity, and the bias is [1, out] or None."""
 
-    kernel: jax.Array
-    bias: jax.Array | None = None
+    kernel: Any = None
+    bias: Any = None
 
     @classmethod
     def of(cls, dense: _Params) -> "_Affine":
         return cls(dense["kernel"], dense["bias"][None] if "bias" in dense else None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = _matmul(x.reshape(-1, x.shape[-1]), self.kernel)
+        if self.kernel is None:
+            return x
+        y = _tall_matmul(x.reshape(-1, x.shape[-1]), self.kernel)
         return (y if self.bias is None else y + self.bias).reshape(*x.shape[:-1], -1)
 
     def then(self, other: "_Affine") -> "_Affine":
+        if self.kernel is None:
+            return other
         bias = other.bias if self.bias is None else other(self.bias)
         return _Affine(_matmul(self.kernel, other.kernel), bias)
 
 
-class _Identity:
-    """The pending map of a stream that has been built."""
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x
-
-    def then(self, other: _Affine) -> _Affine:
-        return other
+class _Head(NamedTuple):
+    logits: Any  # Positional: [N, N]. Standard: the affine map g in g(x_i) . x_j.
+    value: jax.Array | None  # [d, d_v], or None where it is folded into `out`.
+    out: jax.Array  # From the mixed values to the first hidden layer.
 
 
-_Pending = _Affine | _Identity
+class _Layer(NamedTuple):
+    own: _Affine  # From what is carried to the first hidden layer, with all the biases.
+    heads: list[_Head]
+    deeper: list[_Affine]  # Further hidden layers.
+    residual: tuple[_Affine, _Affine] | None  # To the stream: from the carried, and the hidden.
 
 
-def apply_folded(
-    model: PositionalTransformer,
-    params: _Params,
-    x: jax.Array,
-    p: jax.Array,
-    visible: jax.Array | None = None,
-) -> jax.Array:
-    """`model.apply({"params": params}, x, p)` for x [B, N, d], at full precision.
+class Folded(NamedTuple):
+    layers: list[_Layer]
+    decoder: _Affine
+
+
+def fold(model: PositionalTransformer, params: _Params, p: jax.Array) -> Folded:
+    """All of the computation that does not depend on x."""
+    if model.attention not in FOLDED_ATTENTION:
+        raise ValueError(f"attention={model.attention!r} has no folded form")
+    layers = []
+    to_stream = _Affine.of(params["encoder"])
+    for index in range(model.num_layers):
+        layer = params[f"layer_{index}"]
+        if model.attention == "positional":
+            logits = _positional_logits(layer["attention"], p, model.num_heads)
+        else:
+            logits = _bilinear_logits(layer["attention"], to_stream, model.num_heads)
+        own, heads = _fold_first_hidden(layer, to_stream, logits)
+        depth = sum(name.startswith("hidden_") for name in layer)
+        deeper = [_Affine.of(layer[f"hidden_{level}"]) for level in range(1, depth)]
+        out = _Affine.of(layer["out"])
+        layers.append(_Layer(own, heads, deeper, (to_stream, out) if model.residual else None))
+        to_stream = _Affine() if model.residual else out
+    return Folded(layers, to_stream.then(_Affine.of(params["decoder"])))
+
+
+def apply_folded(folded: Folded, x: jax.Array, visible: jax.Array | None = None) -> jax.Array:
+    """The model's output for x [B, N, d], at full precision.
 
     `visible` [B, N] marks the nodes that may be attended to: at least one in each list.
     """
-    if model.attention not in FOLDED_ATTENTION:
-        raise ValueError(f"attention={model.attention!r} has no folded form")
-    mask = None if visible is None else visible[:, None, None, :]
-    # With nodes first, mixing them is one plain matrix product per head.
-    node_major = model.attention == "positional"
+    mask = None if visible is None else visible[:, None, :]
+    # With nodes first, positional attention is one plain matrix product per head.
+    node_major = not isinstance(folded.layers[0].heads[0].logits, _Affine)
+    mix = _mix_node_major if node_major else _mix_by_content
     carried = x.swapaxes(0, 1) if node_major else x
-    to_stream: _Pending = _Affine.of(params["encoder"])
-    for index in range(model.num_layers):
-        layer = params[f"layer_{index}"]
-        if node_major:
-            mix = _positional_mixer(layer["attention"], p, model.num_heads, mask)
+    for layer in folded.layers:
+        hidden = layer.own(carried)
+        for head in layer.heads:
+            hidden += _Affine(head.out)(mix(head, carried, mask))
+        hidden = _relu(hidden)
+        for dense in layer.deeper:
+            hidden = _relu(dense(hidden))
+        if layer.residual is None:
+            carried = hidden
         else:
-            mix = _standard_mixer(layer["attention"], carried, to_stream, model.num_heads, mask)
-        hidden = _relu(_first_hidden(layer, carried, to_stream, mix, model.num_heads))
-        for depth in range(1, sum(name.startswith("hidden_") for name in layer)):
-            hidden = _relu(_Affine.of(layer[f"hidden_{depth}"])(hidden))
-        out = _Affine.of(layer["out"])
-        if model.residual:
-            carried, to_stream = to_stream(carried) + out(hidden), _Identity()
-        else:
-            carried, to_stream = hidden, out
-    outputs = to_stream.then(_Affine.of(params["decoder"]))(carried)
+            to_stream, out = layer.residual
+            carried = to_stream(carried) + out(hidden)
+    outputs = folded.decoder(carried)
     return outputs.swapaxes(0, 1) if node_major else outputs
 
 
-def _first_hidden(
-    layer: _Params, carried: jax.Array, to_stream: _Pending, mix: _Mixer, num_heads: int
-) -> jax.Array:
-    """The input of the MLP's first ReLU."""
+def _fold_first_hidden(
+    layer: _Params, to_stream: _Affine, logits: list[Any]
+) -> tuple[_Affine, list[_Head]]:
     hidden = _Affine.of(layer["hidden_0"])
     reads_stream, reads_attention = jnp.split(hidden.kernel, 2)
     own = to_stream.then(_Affine(reads_stream, hidden.bias))
@@ -107,54 +125,67 @@ def _first_hidden(
     out = _Affine.of(layer["attention"]["out"]).then(_Affine(reads_attention))
     if own.bias is not None:
         # Each row of weights sums to one, so the values' bias passes through unchanged.
-        own = _Affine(own.kernel, own.bias + value.then(out).bias)
-    values = jnp.split(value.kernel, num_heads, axis=1)
-    outs = jnp.split(out.kernel, num_heads)
+        own = _Affine(own.kernel, own.bias + out(value.bias))
 
-    if carried.shape[-1] < values[0].shape[1]:
-        # The raw input is narrower than a head, so it is the cheaper thing to mix.
-        mixed = [mix(head, carried) for head in range(num_heads)]
-        kernel = jnp.concatenate([own.kernel, *map(_matmul, values, outs)])
-        return _Affine(kernel, own.bias)(jnp.concatenate([carried, *mixed], axis=-1))
-    total = own(carried)
-    for head in range(num_heads):
-        total += _Affine(outs[head])(mix(head, _Affine(values[head])(carried)))
-    return total
+    def head(logits: Any, value: jax.Array, out: jax.Array) -> _Head:
+        # The raw input is narrower than a head's values, so it is the cheaper thing to mix.
+        narrow = value.shape[0] < value.shape[1]
+        return _Head(logits, None, _matmul(value, out)) if narrow else _Head(logits, value, out)
+
+    values = jnp.split(value.kernel, len(logits), axis=1)
+    return own, list(map(head, logits, values, jnp.split(out.kernel, len(logits))))
 
 
-def _positional_mixer(
-    attention: _Params, p: jax.Array, num_heads: int, mask: jax.Array | None
-) -> _Mixer:
-    """Mixes [N, B, d]."""
+def _positional_logits(attention: _Params, p: jax.Array, num_heads: int) -> list[Any]:
     query, key = (
         _Affine.of(attention[name])(p).reshape(len(p), num_heads, -1) for name in ("query", "key")
     )
-    weights = attention_weights(query, key, mask, "highest")
-    if mask is not None:
-        return lambda head, v: _einsum("bij,jbd->ibd", weights[:, head], v)
-    return lambda head, v: _matmul(weights[head], v.reshape(len(v), -1)).reshape(v.shape)
+    return list(attention_logits(query, key, "highest"))
 
 
-def _standard_mixer(
-    attention: _Params,
-    carried: jax.Array,
-    to_stream: _Pending,
-    num_heads: int,
-    mask: jax.Array | None,
-) -> _Mixer:
-    """Mixes [B, N, d]."""
+def _bilinear_logits(attention: _Params, to_stream: _Affine, num_heads: int) -> list[Any]:
+    """Wk moves to the query's side. Its bias goes: softmax ignores a constant in each row."""
     query, key = (to_stream.then(_Affine.of(attention[name])) for name in ("query", "key"))
-    key_features = key.kernel.shape[1] // num_heads
+    size = key.kernel.shape[1] // num_heads
 
-    def weights(head: int) -> jax.Array:
-        columns = slice(head * key_features, (head + 1) * key_features)
-        # Wk moves to the query's side. Its bias is dropped: softmax ignores a constant per row.
+    def head(columns: slice) -> _Affine:
         head_query = jax.tree.map(lambda array: array[:, columns], query)
-        bilinear = head_query.then(_Affine(key.kernel[:, columns].T / math.sqrt(key_features)))
-        logits = _einsum("bid,bjd->bij", bilinear(carried), carried)
-        return jax.nn.softmax(logits, where=None if mask is None else mask[:, 0])
+        return head_query.then(_Affine(key.kernel[:, columns].T / math.sqrt(size)))
 
-    return lambda head, v: _matmul(weights(head), v)
+    return [head(slice(start, start + size)) for start in range(0, num_heads * size, size)]
+
+
+def _mix_node_major(head: _Head, carried: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """[N, B, d] to [N, B, d_v]."""
+    values = _Affine(head.value)(carried)
+    if mask is not None:
+        return _einsum("bij,jbd->ibd", masked_softmax(head.logits, mask), values)
+    weights = masked_softmax(head.logits)
+    return _matmul(weights, values.reshape(len(values), -1)).reshape(values.shape)
+
+
+def _mix_by_content(head: _Head, carried: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """[B, N, d] to [B, N, d_v]."""
+    logits = _einsum("bid,bjd->bij", head.logits(carried), carried)
+    return _matmul(masked_softmax(logits, mask), _Affine(head.value)(carried))
+
+
+@jax.custom_vjp
+def _tall_matmul(rows: jax.Array, kernel: jax.Array) -> jax.Array:
+    """rows @ kernel, with the kernel's gradient computed whichever way round is wider."""
+    return _matmul(rows, kernel)
+
+
+def _tall_matmul_backward(inputs: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    rows, kernel = inputs
+    to_rows = _einsum("ro,io->ri", gradient, kernel)
+    if kernel.shape[0] <= kernel.shape[1]:
+        return to_rows, _einsum("ri,ro->io", rows, gradient)
+    # XLA's CPU kernel is much slower for a narrow result. The barrier keeps the swap in place.
+    return to_rows, jax.lax.optimization_barrier(_einsum("ro,ri->oi", gradient, rows)).T
+
+
+_tall_matmul.defvjp(lambda *inputs: (_matmul(*inputs), inputs), _tall_matmul_backward)
 
 
 @jax.custom_jvp

@@ -1,4 +1,4 @@
-"""Initial weights: the paper's, and the tuned ones."""
+"""The paper's initial weights."""
 
 import math
 
@@ -28,9 +28,3 @@ def paper_query_key(key: jax.Array, shape: Shape, dtype: Dtype = jnp.float32) ->
     """Xavier uniform with twice the fan-out: the paper draws Q and K as one matrix."""
     fan_in, fan_out = shape
     return uniform_within(math.sqrt(6 / (fan_in + 2 * fan_out)))(key, shape, dtype)
-
-
-def unit_gain_orthogonal(key: jax.Array, shape: Shape, dtype: Dtype = jnp.float32) -> jax.Array:
-    """Orthogonal, with entries of variance 1 / fan_in: the `fast` preset's choice."""
-    fan_in, _ = shape
-    return nn.initializers.orthogonal(math.sqrt(max(shape) / fan_in))(key, shape, dtype)

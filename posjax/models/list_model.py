@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from posjax.layers.attention import ATTENTION_TYPES, append_positions
 from posjax.layers.encodings import FIXED_ENCODINGS, LearnedPositions
-from posjax.layers.folded import FOLDED_ATTENTION, apply_folded
+from posjax.layers.folded import FOLDED_ATTENTION, Folded, apply_folded, fold
 from posjax.layers.transformer import PositionalTransformer
 
 # "normalized" is a standard model whose input is divided by its largest magnitude.
@@ -31,9 +31,12 @@ class ListModel(nn.Module):
     positions_in_input: bool = False
     normalize: bool = False
 
-    @nn.compact
+    def setup(self) -> None:
+        if self.encoding == "learned":
+            self.positions = LearnedPositions(self.n + 1, self.n + 1)
+
     def __call__(
-        self, values: jax.Array, lengths: jax.Array | None = None, folded: bool = False
+        self, values: jax.Array, lengths: jax.Array | None = None, folded: Folded | None = None
     ) -> jax.Array:
         """Maps [batch, n] to [batch, n].
 
@@ -41,7 +44,7 @@ class ListModel(nn.Module):
             values: the lists.
             lengths: [batch]. No node attends to those past a list's length, so a shorter
                 list uses the first rows of P and the scratch node keeps the last.
-            folded: use the tuned path where there is one. It sows no attention weights.
+            folded: the result of `fold`, to take the tuned path. That sows no attention weights.
         """
         p = self._positions()
         visible = None
@@ -56,16 +59,20 @@ class ListModel(nn.Module):
         if self.positions_in_input:
             x = append_positions(x, p)
 
-        if folded and self.network.attention in FOLDED_ATTENTION:
-            params = self.variables["params"]["network"]
-            outputs = apply_folded(self.network, params, x, p, visible)
+        if folded is not None:
+            outputs = apply_folded(folded, x, visible)
         else:
             outputs = self.network(x, p, None if visible is None else visible[:, None, None, :])
         outputs = outputs[:, : self.n, 0]
         return outputs * magnitude if self.normalize else outputs
 
+    def fold(self) -> Folded | None:
+        """The work that does not depend on the batch, or None where there is no tuned path."""
+        if self.network.attention not in FOLDED_ATTENTION:
+            return None
+        return fold(self.network, self.variables["params"]["network"], self._positions())
+
     def _positions(self) -> jax.Array:
-        nodes = self.n + 1
         if self.encoding == "learned":
-            return LearnedPositions(nodes, nodes, name="positions")()
-        return FIXED_ENCODINGS[self.encoding](nodes)
+            return self.positions()
+        return FIXED_ENCODINGS[self.encoding](self.n + 1)

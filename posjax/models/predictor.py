@@ -94,7 +94,7 @@ def apply_in_slices(
 def _apply(
     model: ListModel, variables: Mapping[str, Any], rows: jax.Array, lengths: jax.Array | None
 ) -> Any:
-    return model.apply(variables, rows, lengths, folded=True)
+    return model.apply(variables, rows, lengths, model.apply(variables, method="fold"))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -78,7 +78,6 @@ class Config:
     positions_in_input: bool = setting("also append P to the input")
     residual: bool = setting("add each block's input to its output")
     use_bias: bool = setting("give every Dense a bias")
-    init: str = setting("the initial weights", choices=("paper", "orthogonal"))
 
     steps: int = setting("optimiser steps", between=(0, 10**9))
     batch_size: int = setting("lists a step, over all devices", between=(1, 2**20))

@@ -11,7 +11,7 @@ from posjax.training.config import Config
 from posjax.training.step import DEVICE_AXIS
 
 # A micro-batch's widest activation holds about this many floats, so that it stays in cache.
-_CPU_ACTIVATION_FLOATS = 40_000
+_CPU_ACTIVATION_FLOATS = 30_000
 
 
 def replicate(tree: Any) -> Any:

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from posjax.layers.initializers import unit_gain_orthogonal
 from posjax.layers.transformer import PositionalTransformer
 from posjax.models.list_model import MODELS, ListModel
 from posjax.models.predictor import Predictor, apply_in_slices
@@ -20,8 +19,9 @@ from posjax.training.step import TrainState
 class Experiment:
     """Everything that the loop needs to know of the task and the model."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, folded: bool = True) -> None:
         self.config = config
+        self.folded = folded
         self.optimizer = make_optimizer(config)
         network = PositionalTransformer(
             num_layers=config.num_layers,
@@ -33,7 +33,6 @@ class Experiment:
             use_bias=config.use_bias,
             # TPUs and GPUs otherwise round float32 products too coarsely for losses near 1e-6.
             precision="highest",
-            kernel_init=unit_gain_orthogonal if config.init == "orthogonal" else None,
         )
         self.model = ListModel(
             network,
@@ -43,9 +42,18 @@ class Experiment:
             normalize=config.model == "normalized",
         )
 
-    def loss(self, params: Any, batch: Examples, folded: bool = True) -> jax.Array:
+    def fold(self, params: Any) -> tuple[Any, Any]:
+        """The part of the loss that needs no batch: what `loss` reads, as (params, folded)."""
+        folded = self.model.apply({"params": params}, method="fold") if self.folded else None
+        if folded is None:
+            return params, None
+        # Of the parameters, the tuned path still reads only a learned P.
+        return {name: tree for name, tree in params.items() if name != "network"}, folded
+
+    def loss(self, weights: tuple[Any, Any], batch: Examples) -> jax.Array:
+        params, folded = weights
         outputs: Any = self.model.apply(
-            {"params": params}, batch.inputs, self._lengths(batch), folded=folded
+            {"params": params}, batch.inputs, self._lengths(batch), folded
         )
         return mse_loss(outputs, batch)
 

@@ -53,10 +53,15 @@ class Cluster:
             )
 
 
-def start(cluster: Cluster) -> None:
-    """Configures JAX for this process. Call it before anything touches a device."""
+def start(cluster: Cluster, batch_size: int | None = None) -> None:
+    """Configures JAX for this process. Call it before anything touches a device.
+
+    `batch_size` is the user's, if any: the default count of CPU devices will divide it.
+    """
     if cluster.cpu_devices is not None:
         jax.config.update("jax_num_cpu_devices", cluster.cpu_devices)
+    elif not cluster.distributed:
+        _use_all_cores(batch_size)
     if cluster.compilation_cache is not None:
         jax.config.update("jax_compilation_cache_dir", cluster.compilation_cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -86,6 +91,17 @@ def start(cluster: Cluster) -> None:
         ) from error
     finally:
         watchdog.cancel()
+
+
+def _use_all_cores(batch_size: int | None) -> None:
+    """Makes a device of each core, up to 8: these products are too small to share among threads."""
+    chosen = os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in chosen:
+        return
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    count = max(size for size in (1, 2, 4, 8) if size <= cores and (batch_size or 8) % size == 0)
+    with contextlib.suppress(RuntimeError):  # A host program has already started JAX.
+        jax.config.update("jax_num_cpu_devices", count)
 
 
 def _give_up(cluster: Cluster) -> None:

@@ -59,7 +59,6 @@ def _paper(chosen: Mapping[str, Any]) -> dict[str, Any]:
         "num_heads": 2,
         "residual": False,
         "use_bias": True,
-        "init": "paper",
         "steps": _PAPER_EPOCHS * -(-chosen["train_samples"] // batch_size),
         "batch_size": batch_size,
         "optimizer": "adam",
@@ -73,18 +72,17 @@ def _paper(chosen: Mapping[str, Any]) -> dict[str, Any]:
 
 def _fast(chosen: Mapping[str, Any], equivariant: bool) -> dict[str, Any]:
     return {
-        "num_layers": chosen["n"].bit_length() + 2,
-        "width": 32,
+        "num_layers": 3 * chosen["n"].bit_length(),
+        "width": 16,
         "mlp_width": 32,
-        "num_heads": 4,
+        "num_heads": 2,
         "residual": True,
         # Only the positional model gains the task's symmetry by losing its biases.
         "use_bias": not (equivariant and chosen["model"] == "positional"),
-        "init": "orthogonal",
         "steps": 10_000,
         "batch_size": 128,
         "optimizer": "soap",
-        "learning_rate": 1e-2,
+        "learning_rate": 1.4e-2,
         "schedule": "linear",
         "warmup_steps": 200,
         "clip_norm": 1.0,

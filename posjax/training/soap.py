@@ -1,6 +1,7 @@
 """SOAP (Vyas et al. 2024): Adam in the eigenbasis of Shampoo's two factors."""
 
-from typing import NamedTuple
+import collections
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,16 +28,19 @@ class _Moments(NamedTuple):
 
 
 class SoapState(NamedTuple):
-    """Updates made so far, and the moments of each parameter in the order of its tree's leaves."""
+    """Updates made so far, and the moments of all parameters of each shape, stacked.
+
+    Stacking makes a few large operations of many tiny ones, to compile and to run.
+    """
 
     step: jax.Array
-    moments: list[_Moments]
+    moments: dict[str, _Moments]
 
 
 def soap(
     learning_rate: optax.ScalarOrSchedule,
     b1: float = 0.95,
-    b2: float = 0.99,
+    b2: float = 0.95,
     eps: float = 1e-12,
     weight_decay: float = 0.0,
     refresh_every: int = 20,
@@ -68,32 +72,55 @@ def soap(
         raise ValueError(f"b1={b1} and b2={b2} must lie in [0, 1)")
 
     def init(params: optax.Params) -> SoapState:
-        moments = [_initial_moments(leaf, max_features) for leaf in jax.tree.leaves(params)]
-        return SoapState(jnp.zeros((), jnp.int32), moments)
+        stacks = _stack_by_shape(params)
+        start = jax.vmap(lambda param: _initial_moments(param, max_features))
+        return SoapState(jnp.zeros((), jnp.int32), {k: start(v) for k, v in stacks.items()})
 
     def update(
         updates: optax.Updates, state: SoapState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, SoapState]:
         step = jnp.asarray(optax.safe_increment(state.step))
-        gradients, structure = jax.tree.flatten(updates)
-        directions, moments = [], []
-        for gradient, old in zip(gradients, state.moments, strict=True):
+
+        def update_one(gradient: jax.Array, old: _Moments) -> tuple[jax.Array, _Moments]:
             new = _observe(old, gradient.reshape(old.mean.shape).astype(old.mean.dtype), b1, b2)
             mean = _rotate(new.mean, new) / (1 - b1**step)
             spread = jnp.sqrt(new.square / (1 - b2**step)) + eps
-            direction = _rotate_back(mean / spread, new)
-            directions.append(direction.reshape(gradient.shape).astype(gradient.dtype))
-            moments.append(new)
+            return _rotate_back(mean / spread, new).reshape(gradient.shape), new
+
+        def refresh_all(_: int, moments: dict[str, _Moments]) -> dict[str, _Moments]:
+            return {shape: jax.vmap(_refresh)(stack) for shape, stack in moments.items()}
+
+        directions, moments = {}, {}
+        for shape, gradients in _stack_by_shape(updates).items():
+            directions[shape], moments[shape] = jax.vmap(update_one)(
+                gradients, state.moments[shape]
+            )
         # A loop of zero or one turns: under vmap a `cond` would run the QR at every step.
         turns = (step % refresh_every == 0).astype(jnp.int32)
-        moments = jax.lax.fori_loop(0, turns, lambda _, old: [_refresh(m) for m in old], moments)
-        return structure.unflatten(directions), SoapState(step, moments)
+        moments = jax.lax.fori_loop(0, turns, refresh_all, moments)
+        return _unstack(directions, like=updates), SoapState(step, moments)
 
     return optax.chain(
         optax.GradientTransformation(init, update),
         optax.add_decayed_weights(weight_decay) if weight_decay else optax.identity(),
         optax.scale_by_learning_rate(learning_rate),
     )
+
+
+def _shape_name(array: jax.Array) -> str:
+    return "x".join(map(str, jnp.shape(array))) or "scalar"
+
+
+def _stack_by_shape(tree: Any) -> dict[str, jax.Array]:
+    groups = collections.defaultdict(list)
+    for leaf in jax.tree.leaves(tree):
+        groups[_shape_name(leaf)].append(leaf)
+    return {shape: jnp.stack(leaves) for shape, leaves in groups.items()}
+
+
+def _unstack(stacks: dict[str, jax.Array], like: Any) -> Any:
+    rows = {shape: iter(jnp.unstack(stack)) for shape, stack in stacks.items()}
+    return jax.tree.map(lambda leaf: next(rows[_shape_name(leaf)]).astype(leaf.dtype), like)
 
 
 def _initial_moments(param: jax.Array, max_features: int) -> _Moments:
@@ -136,12 +163,21 @@ def _refresh(moments: _Moments) -> _Moments:
         image = _matmul(side.covariance, side.basis)
         # QR favours its first columns, so the largest go first, and their moments with them.
         order = jnp.argsort(-jnp.sum(side.basis * image, axis=0))
-        basis, _ = jnp.linalg.qr(image[:, order])
+        basis = _orthonormalize(image[:, order])
         return _Side(side.covariance, basis), jnp.take(square, order, axis=axis)
 
     rows, square = refresh_side(moments.rows, moments.square, 0)
     columns, square = refresh_side(moments.columns, square, 1)
     return _Moments(moments.mean, square, rows, columns)
+
+
+def _orthonormalize(matrix: jax.Array) -> jax.Array:
+    def by_qr(matrix: jax.Array) -> jax.Array:
+        return jnp.linalg.qr(matrix).Q
+
+    # A batched LAPACK call waits on XLA's thread pool from inside it, and several can deadlock.
+    one_at_a_time = jax.custom_batching.sequential_vmap(by_qr)
+    return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=by_qr)
 
 
 def _rotate(matrix: jax.Array, moments: _Moments) -> jax.Array:

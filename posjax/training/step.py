@@ -4,16 +4,25 @@ Shapes: D local devices, S steps a dispatch, K seeds, M micro-batches of B examp
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import chex
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 DEVICE_AXIS = "devices"
 
-LossFunction = Callable[[optax.Params, Any], jax.Array]
+
+class Objective(Protocol):
+    """A loss in two stages, `loss(fold(params), batch)`, so that micro-batches share the first."""
+
+    optimizer: optax.GradientTransformationExtraArgs
+
+    def fold(self, params: Any) -> Any: ...
+
+    def loss(self, weights: Any, batch: Any) -> jax.Array: ...
 
 
 class TrainState(NamedTuple):
@@ -22,8 +31,7 @@ class TrainState(NamedTuple):
 
 
 def make_dispatch(
-    loss_function: LossFunction,
-    optimizer: optax.GradientTransformationExtraArgs,
+    objective: Objective,
     devices: list[Any] | None = None,
 ) -> Callable[..., tuple[TrainState, jax.Array]]:
     """Returns `dispatch(state, data, indices, active) -> (state, losses)`.
@@ -35,9 +43,13 @@ def make_dispatch(
 
     def step(state: TrainState, data: Any, indices: jax.Array) -> tuple[TrainState, jax.Array]:
         batches = jax.tree.map(lambda array: array[indices], data)
-        local = _mean_loss_and_gradient(loss_function, state.params, batches)
-        loss, gradient = jax.lax.pmean(local, DEVICE_AXIS)
-        updates, moments = optimizer.update(gradient, state.optimizer, state.params, value=loss)
+        weights, unfold = jax.vjp(objective.fold, state.params)
+        loss, gradient = _mean_over_devices(
+            _mean_loss_and_gradient(objective.loss, weights, batches)
+        )
+        updates, moments = objective.optimizer.update(
+            *unfold(gradient), state.optimizer, state.params, value=loss
+        )
         return TrainState(optax.apply_updates(state.params, updates), moments), loss
 
     def dispatch(
@@ -72,8 +84,14 @@ def _over_seeds(function: Callable[..., Any], num_seeds: int) -> Callable[..., A
     return single
 
 
+def _mean_over_devices(tree: Any) -> Any:
+    """As one vector: CPU devices would otherwise meet once for each array."""
+    vector, unravel = ravel_pytree(tree)
+    return unravel(jax.lax.pmean(vector, DEVICE_AXIS))
+
+
 def _mean_loss_and_gradient(
-    loss_function: LossFunction, params: optax.Params, batches: Any
+    loss_function: Callable[..., jax.Array], params: Any, batches: Any
 ) -> tuple[jax.Array, optax.Updates]:
     """Averages over the micro-batches, the leading axis of `batches`."""
     count = len(jax.tree.leaves(batches)[0])

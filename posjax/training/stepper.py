@@ -22,7 +22,7 @@ class Stepper:
         self._orders = [
             DataOrder(seed, config.train_samples, config.batch_size) for seed in config.seeds
         ]
-        self._dispatch = make_dispatch(experiment.loss, experiment.optimizer)
+        self._dispatch = make_dispatch(experiment)
         self._data = devices.replicate(stack([splits.train for splits in data]))
         self._state = devices.replicate(state)
 

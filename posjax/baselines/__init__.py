@@ -1,0 +1,1 @@
+"""Comparisons that are not built from posjax's layers."""

@@ -1,0 +1,61 @@
+"""Times the training step, inference and the attention layer, each against its rivals."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from posjax.cli.flags import Flags
+from posjax.performance import layer, models
+from posjax.reporting.tables import format_table
+from posjax.training import hosts
+from posjax.training.config import check_settings, setting
+from posjax.training.results import environment
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    only: str | None = setting("one part", choices=("step", "inference", "layer"), default=None)
+    rounds: int = setting("timings per median", between=(1, 1000), default=9)
+    n: int | None = setting("one list length, in place of 8 and 32", between=(1, 256), default=None)
+    batch_size: int = setting("lists a step", between=(1, 2**20), default=1000)
+    max_nodes: int = setting("the layer's largest N", between=(64, 8192), default=2048)
+
+    def __post_init__(self) -> None:
+        check_settings(self, vars(self))
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(__doc__)
+    flags.add_settings(_Plan)
+    flags.add_settings(hosts.Cluster, ["cpu_devices"])
+    flags.parse(arguments)
+    plan = _Plan(**flags.given(_Plan))
+    hosts.start(hosts.Cluster(**flags.given(hosts.Cluster)), plan.batch_size)
+    print(", ".join(f"{name} {value}" for name, value in environment().items()))
+    if not models.HAS_TORCH:
+        print("PyTorch is left out: install the `benchmark` extra to compare with it.")
+
+    cases = [("positional", plan.n or 8), ("standard", plan.n or 8)]
+    cases += [("positional", 32)] * (plan.n is None)
+    header = ["", "ms", "speed over PyTorch"]
+    for model, n in cases:
+        title = f"{model}, n = {n}, batch {plan.batch_size:,}"
+        if plan.only in (None, "step"):
+            rows = models.time_step(model, n, plan.batch_size, plan.rounds)
+            _show(f"Training step, {title}", [[*header, "share of matmul rate"], *rows])
+        if plan.only in (None, "inference"):
+            rows = models.time_inference(model, n, plan.batch_size, plan.rounds)
+            _show(f"Inference, {title}", [header, *rows])
+    if plan.only in (None, "layer"):
+        sizes = [2**power for power in range(6, plan.max_nodes.bit_length())]
+        _show(
+            f"One layer with gradients, batch {layer.BATCH}, width {layer.WIDTH}, "
+            f"{layer.HEADS} heads",
+            [
+                ["N", "posjax ms", "Flax ms", "posjax peak MB", "Flax peak MB"],
+                *(layer.time_layer(size, plan.rounds) for size in sizes),
+            ],
+        )
+
+
+def _show(title: str, rows: list[list[str]]) -> None:
+    print(f"\n{title}\n{format_table(rows)}", flush=True)

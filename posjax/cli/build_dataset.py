@@ -1,0 +1,32 @@
+"""Writes a task's train, validation and test splits as a TFDS dataset, and prints its folder."""
+
+import contextlib
+import dataclasses
+import io
+import sys
+from collections.abc import Sequence
+
+import tensorflow_datasets as tfds
+
+from posjax.cli.flags import Flags
+from posjax.datasets.building import build_dataset
+from posjax.tasks.examples import SplitSpec
+from posjax.tasks.list_tasks import find_task
+from posjax.training.config import Config, Options
+from posjax.training.data import prepare
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(__doc__)
+    flags.add("data_dir", str, "the TFDS root to write under; default data", default="data")
+    flags.add_settings(Config, ["task", *(field.name for field in dataclasses.fields(SplitSpec))])
+    flags.add_settings(Options, ["max_memory_gb"])
+    flags.parse(arguments)
+    experiment, (splits,) = prepare(flags.given(Config), Options(**flags.given(Options)))
+    config = experiment.config
+    task, spec = find_task(str(config.task)), config.split_spec(config.seed)
+    if not sys.stderr.isatty():
+        tfds.disable_progress_bar()
+    with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints that it is downloading.
+        folder = build_dataset(task, spec, splits, flags["data_dir"])
+    print(folder)

@@ -1,0 +1,1 @@
+"""Tasks to and from TFDS, with no TensorFlow and no network."""

@@ -1,0 +1,64 @@
+"""Writes a task's splits as a versioned TFDS dataset."""
+
+import dataclasses
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from etils import epath
+
+from posjax.datasets.schema import DATASET_VERSION, METADATA_KEY, scale_split
+from posjax.errors import RunError
+from posjax.tasks.examples import Examples, Splits, SplitSpec
+from posjax.tasks.list_tasks import ListTask
+
+
+def build_dataset(task: ListTask, spec: SplitSpec, splits: Splits, data_dir: str) -> epath.Path:
+    """Returns the dataset's folder. TFDS builds under another name, and renames once whole."""
+    settings = {"task": task.name, **dataclasses.asdict(spec)}
+    metadata = {"settings": settings, "scale_equivariant": task.scale_equivariant}
+    # The targets count too: a user who edits a task must not be handed its old dataset.
+    digest = zlib.crc32(splits.train.targets, zlib.crc32(json.dumps(metadata).encode()))
+    named = {"train": splits.train, "validation": splits.validation}
+    named |= {scale_split(scale): examples for scale, examples in splits.tests.items()}
+
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        name = "posjax_" + re.sub(r"[^a-z0-9]+", "_", task.name.lower())
+        VERSION = tfds.core.Version(DATASET_VERSION)
+
+        def _info(self) -> tfds.core.DatasetInfo:
+            values = tfds.features.Tensor(shape=(spec.n,), dtype=np.float32)
+            return tfds.core.DatasetInfo(
+                builder=self,
+                description=f"Lists of up to {spec.n} values and their {task.name} targets.",
+                features=tfds.features.FeaturesDict(
+                    {"inputs": values, "targets": values, "length": np.int32}
+                ),
+                supervised_keys=("inputs", "targets"),
+                disable_shuffling=True,  # Reading it back gives the sampler's order.
+                metadata=tfds.core.MetadataDict({METADATA_KEY: metadata}),
+            )
+
+        def _split_generators(self, _: Any) -> dict[str, Any]:
+            return {name: self._generate_examples(split) for name, split in named.items()}
+
+        def _generate_examples(self, split: Examples) -> Iterator[tuple[int, dict[str, Any]]]:
+            for index, (inputs, targets, length) in enumerate(zip(*split, strict=True)):
+                yield index, {"inputs": inputs, "targets": targets, "length": length}
+
+    Builder.BUILDER_CONFIGS = [
+        tfds.core.BuilderConfig(name=f"n{spec.n}_seed{spec.seed}_{digest:08x}")
+    ]
+    # Without these two settings TFDS looks for the dataset online.
+    tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
+    offline = tfds.download.DownloadConfig(try_download_gcs=False)
+    try:
+        builder = Builder(data_dir=data_dir, file_format="array_record")
+        builder.download_and_prepare(download_config=offline)
+    except OSError as error:
+        raise RunError(f"could not write to --data_dir={data_dir}: {error}") from error
+    return epath.Path(builder.data_dir)

@@ -1,0 +1,83 @@
+"""Whole models against PyTorch: the training step, and inference."""
+
+import functools
+import importlib.util
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from posjax.performance.timing import matmul_flops, matmul_probe, median_seconds
+from posjax.tasks.examples import Examples, Splits
+from posjax.training.config import Options
+from posjax.training.data import prepare
+from posjax.training.experiment import Experiment, unstack
+from posjax.training.stepper import Stepper
+
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+_FOLDED, _PLAIN = "posjax", "posjax, unfolded"
+
+
+def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
+    """Rows of: contender, ms a step, speed over PyTorch's best, share of the matmul rate."""
+    folded, data = _paper_experiment(model, n, batch_size)
+    steps = max(2, 80 // n) if jax.default_backend() == "cpu" else 100
+    state = folded.initial_state()
+    batch = Examples(*(array[:batch_size] for array in data[0].train))
+
+    contenders, flops = {}, {}
+    for name, experiment in {_FOLDED: folded, _PLAIN: Experiment(folded.config, False)}.items():
+        stepper = Stepper(experiment, data, state, steps)  # The very object that a run uses.
+        contenders[name] = functools.partial(_advance, stepper, itertools.count(0, steps), steps)
+        weights = jax.eval_shape(experiment.fold, unstack(state.params, 0))
+        flops[name] = matmul_flops(jax.grad(experiment.loss), weights, batch)
+    if HAS_TORCH:
+        from posjax.performance.torch_contenders import training_contenders
+
+        contenders |= training_contenders(folded.config, batch, steps)
+    probe, probe_flops = matmul_probe()
+    seconds = median_seconds({**contenders, "probe": probe}, rounds)
+    rate = probe_flops / seconds.pop("probe")
+
+    seconds = {name: total / steps for name, total in seconds.items()}
+    shares = (flops.get(name, flops[_PLAIN]) / time / rate for name, time in seconds.items())
+    return [
+        [*row, f"{share:.0%} of {rate / 1e9:,.0f} GFLOP/s"]
+        for row, share in zip(_rows(seconds), shares, strict=True)
+    ]
+
+
+def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
+    """Rows of: contender, ms a batch, speed over PyTorch's best. NumPy in, NumPy out."""
+    experiment, data = _paper_experiment(model, n, batch_size)
+    predictor = experiment.predictor(unstack(experiment.initial_state().params, 0))
+    lists = data[0].train.inputs[:batch_size]
+    plain = jax.jit(predictor.model.apply)
+    contenders: dict[str, Callable[[], Any]] = {
+        _FOLDED: lambda: predictor(lists),
+        _PLAIN: lambda: jax.device_get(plain(predictor.variables, lists)),
+    }
+    if HAS_TORCH:
+        from posjax.performance.torch_contenders import inference_contenders
+
+        contenders |= inference_contenders(experiment.config, lists)
+    return _rows(median_seconds(contenders, rounds))
+
+
+def _paper_experiment(model: str, n: int, batch_size: int) -> tuple[Experiment, list[Splits]]:
+    choices = {"task": "cummin", "preset": "paper", "model": model, "n": n}
+    sizes = {"batch_size": batch_size, "train_samples": 30 * batch_size}
+    return prepare(choices | sizes, Options())
+
+
+def _advance(stepper: Stepper, first_steps: "itertools.count[int]", steps: int) -> Any:
+    return stepper.advance(next(first_steps), steps)
+
+
+def _rows(seconds: dict[str, float]) -> list[list[str]]:
+    best = min((time for name, time in seconds.items() if "PyTorch" in name), default=None)
+    return [
+        [name, f"{1e3 * time:.2f}", "-" if best is None else f"{best / time:.2f}"]
+        for name, time in seconds.items()
+    ]
