@@ -5,6 +5,7 @@ The names in `__all__` are the public interface. Every other module and name is 
 
 import os
 
+from posjax import theory
 from posjax.layers.attention import PositionalAttention
 from posjax.layers.encodings import (
     LearnedPositions,
@@ -32,11 +33,12 @@ __all__ = [
     "scale_equivariant",
     "sinusoidal_positions",
     "soap",
+    "theory",
 ]
 
 
 def load(workdir: str | os.PathLike[str], seed: int | None = None) -> _Predictor:
-    """The trained model in a run's folder, as a function from [batch, n] to [batch, n].
+    """The trained or compiled model in a run's folder, as a function of lists [batch, n].
 
     It has `.model` and `.variables`. `seed` picks one of a `--num_seeds` run; the first by
     default. Raises ValueError if the folder holds no run that can be read.

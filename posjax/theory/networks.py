@@ -1,0 +1,76 @@
+"""Sorting and Beneš networks on any number of wires, as plain combinatorics.
+
+A stage is a mask: it pairs wire w with wire w ^ mask, if that one exists.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def ceil_log2(count: int) -> int:
+    return (count - 1).bit_length()
+
+
+def sorting_stages(wires: int) -> list[int]:
+    """Batcher's bitonic sorter, in the form where the lower wire always takes the smaller value.
+
+    A missing wire then acts as one that holds infinity, so the count need be no power of two.
+
+    >>> sorting_stages(8)
+    [1, 3, 1, 7, 2, 1]
+    """
+    return [
+        mask
+        for level in range(ceil_log2(wires))
+        for mask in (2 ** (level + 1) - 1, *(2**bit for bit in reversed(range(level))))
+    ]
+
+
+def benes_stages(wires: int) -> list[int]:
+    """The 2 ceil(log2 wires) - 1 stages of switches.
+
+    >>> benes_stages(8)
+    [1, 2, 4, 2, 1]
+    """
+    inward = [2**bit for bit in range(ceil_log2(wires))]
+    return inward + inward[-2::-1]
+
+
+def benes_switches(targets: Sequence[int]) -> np.ndarray:
+    """[stages, wires]: 1 on both wires of each switch that crosses, to take w to `targets[w]`."""
+    crossed = np.zeros((len(benes_stages(len(targets))), len(targets)), np.int32)
+    _set_switches(list(targets), crossed)
+    return crossed
+
+
+def _set_switches(targets: list[int], crossed: np.ndarray) -> None:
+    """The outer stages choose a half for each word: the even wires or the odd ones."""
+    if len(crossed) <= 1:
+        crossed[:] = np.not_equal(targets, range(len(targets)))
+        return
+    halves = _choose_halves(targets)
+    for wire, (target, half) in enumerate(zip(targets, halves, strict=True)):
+        crossed[0, wire], crossed[-1, target] = wire % 2 != half, target % 2 != half
+    for half in (0, 1):
+        inner = [target // 2 for target, its in zip(targets, halves, strict=True) if its == half]
+        _set_switches(inner, crossed[1:-1, half::2])
+
+
+def _choose_halves(targets: list[int]) -> list[int]:
+    """The looping algorithm. Two words that share a first or a last switch must part.
+
+    Those constraints form even cycles and, for an odd count, one path between the wires that
+    have no switch. Both of its ends need the even half, and get it if the path is walked first.
+    """
+    count = len(targets)
+    sources = {target: wire for wire, target in enumerate(targets)}
+    halves: dict[int, int] = {}
+    for start in (count - 1, *range(count)) if count % 2 else range(count):
+        wire = start
+        while wire not in halves:
+            halves[wire] = 0
+            if (rival := sources.get(targets[wire] ^ 1)) is not None:
+                halves[rival] = 1
+                wire = rival ^ 1
+    return [halves[wire] for wire in range(count)]

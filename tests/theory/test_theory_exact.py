@@ -1,0 +1,153 @@
+"""The five exact models, against the tasks' oracles."""
+
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import posjax
+from posjax.tasks.list_tasks import TASKS
+from posjax.tasks.sampling import sample_lists
+from posjax.theory import exact_model
+
+TOLERANCE = 1e-5
+
+
+def hard_lists(n, count=40):
+    """The paper's lists, then ties, ordered lists and outliers, at scales 1 and 1,000."""
+    rng = np.random.default_rng(n)
+    uniform = rng.uniform(-2, 2, (count, n))
+    lists = np.concatenate(
+        [
+            sample_lists(rng, count, n),
+            uniform,
+            rng.choice([-1.7, -0.3, 0, 0.3, 1.1], (count, n)),
+            uniform[:, :1] * np.ones(n),
+            np.sort(uniform),
+            -np.sort(uniform),
+            uniform / 100 - 1.9,
+            uniform * np.where(rng.random((count, n)) < 0.1, 1, 1e-4),
+        ]
+    )
+    return np.concatenate([lists, 1000 * lists]).astype(np.float32)
+
+
+def worst_error(task, lists, outputs):
+    """Over each list's largest input or output magnitude."""
+    assert outputs.dtype == np.float32
+    targets = TASKS[task].function(lists.astype(np.float64))
+    sizes = np.abs(np.hstack([lists, targets])).max(axis=1, keepdims=True)
+    return (np.abs(outputs - targets) / np.where(sizes > 0, sizes, 1)).max()
+
+
+def forward_in_numpy(exact, lists):
+    """The paper's formula on the model's weights, which spares a compile for each n."""
+    network, params = exact.model.network, exact.variables["params"]["network"]
+
+    def kernel(dense):
+        return np.asarray(dense["kernel"])
+
+    x = np.pad(lists, ((0, 0), (0, 1)))[..., None] @ kernel(params["encoder"])
+    for index in range(network.num_layers):
+        layer = params[f"layer_{index}"]
+        q, k, v = (
+            np.split(kernel(layer["attention"][name]), network.num_heads, axis=1)
+            for name in ("query", "key", "value")
+        )
+        logits = np.array(q) @ np.array(k).mT / math.sqrt(x.shape[1])
+        weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        weights[weights < 1e-30] = 0  # Subnormal numbers are slow.
+        weights /= weights.sum(axis=-1, keepdims=True)
+        heads = np.concatenate([a @ (x @ w) for a, w in zip(weights, v, strict=True)], axis=-1)
+        x = np.concatenate([x, heads @ kernel(layer["attention"]["out"])], axis=-1)
+        for depth in range(len(network.mlp_features)):
+            x = np.maximum(x @ kernel(layer[f"hidden_{depth}"]), 0)
+        x = x @ kernel(layer["out"])
+    return (x @ kernel(params["decoder"]))[:, :-1, 0]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_predictor_agrees_with_the_oracle(task):
+    lists = hard_lists(5)
+    assert worst_error(task, lists, exact_model(task, 5)(lists)) < TOLERANCE
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "lengths",
+    [(1, 2, 3, 8, 13, 64), pytest.param(range(1, 65), marks=pytest.mark.slow)],
+    ids=["some", "all"],
+)
+def test_the_weights_agree_with_the_oracle(task, lengths):
+    for n in lengths:
+        lists = hard_lists(n, count=5)
+        assert worst_error(task, lists, forward_in_numpy(exact_model(task, n), lists)) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
+def test_the_predictor_and_the_plain_network_agree_with_the_oracle_at_every_size(task):
+    errors = []
+    for n in (1, 2, 3, 5, 8, 13, 32, 64):
+        exact, lists = exact_model(task, n), hard_lists(n)
+        for outputs in (exact(lists), exact.model.apply(exact.variables, lists)):
+            errors.append(worst_error(task, lists, np.asarray(outputs)))
+    print(f"\n{task}: worst error {max(errors):.1e}")
+    assert max(errors) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
+def test_the_largest_model_builds_and_runs_in_30_seconds_and_2_gb(task):
+    # A child's ru_maxrss starts from its parent's, which by now may be large.
+    script = f"""
+import re, time, posjax
+started = time.monotonic()
+exact = posjax.theory.exact_model({task!r}, 64)
+built = time.monotonic()
+exact([1.0] * 64)
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(built - started, time.monotonic() - started, int(peak) * 1024 / 1e9)
+"""
+    if sys.platform != "linux":
+        pytest.skip("reads the peak memory from /proc")
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    build, with_first_call, gigabytes = map(float, printed.split())
+    print(f"\n{task}: {build:.2f} s, {with_first_call:.1f} s with a call, {gigabytes:.2f} GB")
+    assert with_first_call < 30
+    assert gigabytes < 2
+
+
+@pytest.mark.parametrize(("n", "log"), [(2, 1), (13, 4), (64, 6)])
+def test_depths(n, log):
+    networks = {task: exact_model(task, n).model.network for task in TASKS}
+    assert all(type(network) is posjax.PositionalTransformer for network in networks.values())
+    assert {task: network.num_layers for task, network in networks.items()} == {
+        "cumsum": log,
+        "cummin": log,
+        "maxsubarray": log,
+        "sort": log * (log + 1) // 2,
+        "cummedian": n,
+    }
+
+
+def test_a_looser_error_gives_softer_attention():
+    lists = hard_lists(5)
+    assert 1e-4 < worst_error("cummin", lists, exact_model("min", 5, error=0.01)(lists)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("task", "n", "message"),
+    [
+        ("khop", 8, "task=khop: has no exact model"),
+        ("numpy:cumsum", 8, "has no exact model"),
+        ("sort", 0, "n=0: must be a whole number"),
+        ("sort", 2.5, "n=2.5: must be a whole number"),
+        ("sort", 129, "n=129: must be at most 128"),
+    ],
+)
+def test_refusals(task, n, message):
+    with pytest.raises(ValueError, match=message):
+        exact_model(task, n)

@@ -1,0 +1,246 @@
+"""The protocol language, its interpreter and its compiler."""
+
+import itertools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import posjax
+from posjax.theory import Protocol, compile_protocol, if_positive, interpret, maximum, minimum
+
+
+def shift(machines, distance=1):
+    return [(i, i + distance) for i in range(machines - distance)]
+
+
+def random_protocol(rng):
+    """A few rounds that mix every operation, on a real input and a whole one."""
+    machines = int(rng.integers(1, 10))
+    protocol = Protocol(machines)
+    reals = [protocol.input("x", bound=10), protocol.constant(rng.normal(size=machines))]
+    wholes = [protocol.input("k", bound=5, whole=True), protocol.index]
+
+    def pick(words):
+        return words[rng.integers(max(0, len(words) - 4), len(words))]
+
+    def pattern():
+        return [(rng.integers(machines), i) for i in range(machines) if rng.random() < 0.8]
+
+    operations = [
+        lambda a, b: rng.normal() * a + b / 2 - rng.normal(),
+        lambda a, b: maximum(a, b, rng.normal()),
+        lambda a, b: minimum(a, b),
+        lambda a, b: abs(a - b),
+        lambda a, b: if_positive(pick(wholes) - 1, a, b),
+    ]
+    for number in range(rng.integers(2, 6)):
+        if number:
+            whole, *arrived = protocol.round(
+                *((pick(words), pattern()) for words in [wholes, *[reals] * rng.integers(1, 3)])
+            )
+            wholes.append(minimum(3, whole - pick(wholes)))
+            reals += arrived
+        for _ in range(rng.integers(3)):
+            reals.append(operations[rng.integers(len(operations))](reals[-1], pick(reals)))
+    protocol.output(reals[-1], reals[-2] + reals[0], wholes[-1])
+    return protocol
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))]
+)
+def test_random_protocols_compile_to_what_the_interpreter_does(seed):
+    rng = np.random.default_rng(seed)
+    protocol = random_protocol(rng)
+    shape = (200, protocol.machines)
+    inputs = rng.uniform(-10, 10, shape), rng.integers(-5, 6, shape)
+    expected = np.array(interpret(protocol, *inputs))
+    assert expected.std(axis=1).max() > 0.1
+    actual = compile_protocol(protocol)(*inputs)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+
+
+def test_the_interpreter_on_a_worked_example():
+    protocol = Protocol(3)
+    x = protocol.input("x", bound=9)
+    left, first = protocol.round((x, shift(3)), (2 * x, [(0, 0), (0, 1), (0, 2)]))
+    protocol.output(left, maximum(x, first), if_positive(protocol.index - 1, abs(x), 1 - x / 2))
+    assert np.array(interpret(protocol, [1, 4, -6])).tolist() == [
+        [0, 1, 4],
+        [2, 4, 2],
+        [0.5, -1, 6],
+    ]
+
+
+def test_the_error_falls_with_the_temperature_as_the_bound_says():
+    protocol = Protocol(8)
+    (first,) = protocol.round((protocol.input("x"), [(0, i) for i in range(8)]))
+    protocol.output(first)
+    worst_case = np.array([1.0] + [-1.0] * 7)
+    errors = []
+    for temperature in (3, 4, 5, 6):
+        compiled = compile_protocol(protocol, temperature=temperature)
+        assert compiled.error == pytest.approx(2 * 8 * np.exp(-2 * temperature))
+        errors.append(np.abs(compiled(worst_case) - 1).max())
+        assert 0.9 * compiled.error < errors[-1] <= compiled.error
+    for warmer, colder in itertools.pairwise(errors):
+        assert warmer / colder == pytest.approx(np.exp(2), rel=0.03)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_requested_error_is_met_over_many_rounds(seed):
+    rng = np.random.default_rng(seed)
+    protocol = Protocol(6)
+    word = protocol.input("x")
+    for _ in range(4):
+        (other,) = protocol.round((word, enumerate(rng.permutation(6))))
+        word = maximum(word, 2 * other) - other + protocol.index / 5
+    protocol.output(word)
+    x = rng.uniform(-3, 3, (500, 6))
+    errors = []
+    for requested in (10.0, 1.0, 0.1):
+        compiled = compile_protocol(protocol, error=requested)
+        assert compiled.error == pytest.approx(requested)
+        errors.append(np.abs(compiled(x) - interpret(protocol, x)).max())
+        assert errors[-1] <= 3 * requested
+    assert errors[0] > 5 * errors[1] > 25 * errors[2]
+
+
+def test_a_layer_a_round_a_head_a_message_and_one_scratch_node():
+    protocol = Protocol(5)
+    x = 2 * protocol.input("x") + 1
+    for _ in range(3):
+        near, far = protocol.round((x, shift(5)), (x, shift(5, 2)))
+        x = near - far
+    protocol.output(x)
+    compiled = compile_protocol(protocol)
+    assert type(compiled.model) is posjax.PositionalTransformer
+    assert (compiled.model.num_layers, compiled.model.num_heads) == (3, 2)
+    x, p = compiled.encode(np.arange(5))
+    assert x.tolist() == [[0, 1], [1, 1], [2, 1], [3, 1], [4, 1], [0, 0]]
+    assert p.tolist() == np.eye(6).tolist()
+    fresh = jax.eval_shape(compiled.model.init, jax.random.key(0), x, p)
+    assert jax.tree.map(np.shape, fresh) == jax.tree.map(np.shape, compiled.variables)
+    program = str(jax.make_jaxpr(compiled.model.apply)(compiled.variables, x, p))
+    assert " exp " in program
+    assert not any(operation in program for operation in ("gather", "sort", "callback"))
+
+
+@pytest.mark.parametrize(("split", "layers", "depth"), [(False, 1, 3), (True, 3, 1)])
+def test_a_deep_step_gets_a_deeper_mlp_or_more_layers(split, layers, depth):
+    protocol = Protocol(2)
+    x = protocol.input("x")
+    for level in range(3):
+        if split and level:
+            protocol.round()
+        x = abs(x) - 1
+    protocol.output(x)
+    compiled = compile_protocol(protocol)
+    assert (compiled.model.num_layers, len(compiled.model.mlp_features)) == (layers, depth)
+    assert compiled([7, -0.25]).tolist() == [4, -0.75]
+
+
+def test_a_loose_bound_costs_no_precision():
+    protocol = Protocol(2)
+    x = protocol.input("x", bound=1e12)
+    protocol.output(if_positive(protocol.index, x, -x))
+    values = np.float32([1.2345e-3, 6.789e-4])
+    assert compile_protocol(protocol)(values).tolist() == [-values[0], values[1]]
+
+
+def test_compiled_weights_can_be_fine_tuned():
+    protocol = Protocol(4)
+    x = protocol.input("x")
+    protocol.output(x + protocol.round((x, shift(4)))[0])
+    compiled = compile_protocol(protocol, temperature=2)
+    values = np.random.default_rng(0).normal(size=(64, 4))
+    inputs, wanted = compiled.encode(values), values + np.roll(values, 1, axis=1)
+    optimizer = optax.adam(0.05)
+
+    def loss(variables):
+        return ((compiled.model.apply(variables, *inputs)[:, :4, 0] - wanted) ** 2).mean()
+
+    @jax.jit
+    def step(variables, state):
+        value, gradients = jax.value_and_grad(loss)(variables)
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(variables, updates), state, value
+
+    variables, state, losses = compiled.variables, optimizer.init(compiled.variables), []
+    for _ in range(300):
+        variables, state, value = step(variables, state)
+        losses.append(value)
+    assert losses[-1] < losses[0] / 100  # Only a new message, from the last machine, does that.
+
+
+def test_colliding_messages_are_refused_with_the_round_and_the_machine():
+    protocol = Protocol(4)
+    x = protocol.input("x")
+    protocol.round((x, shift(4)))
+    with pytest.raises(ValueError, match=r"round 2, machine 3: .* machines 0 and 1 collide"):
+        protocol.round((x, [(0, 3), (1, 3)]))
+
+
+def test_memory_overflow_is_refused_with_the_round_and_the_machine():
+    def gather(words):
+        protocol = Protocol(4, words)
+        x = protocol.input("x")
+        x += protocol.round((x, shift(4)))[0] + protocol.index
+        protocol.output(x + sum(protocol.round((x, [(0, 2), (0, 1)]), (x, [(1, 2)]))))
+        return protocol
+
+    assert compile_protocol(gather(3)).model.num_layers == 2
+    with pytest.raises(ValueError, match=r"round 2, machine 2: .* 1 kept and 2 received"):
+        compile_protocol(gather(2))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda p, x: x * x, "not piecewise linear"),
+        (lambda p, x: x + np.nan, "finite number"),
+        (lambda p, x: 1 if x else 0, "use if_positive"),
+        (lambda p, x: x + Protocol(3).input("y"), "one protocol cannot be used in another"),
+        (lambda p, x: maximum(1, 2), "needs a word"),
+        (lambda p, x: if_positive(x, 1, 0), "test must be a whole number"),
+        (lambda p, x: if_positive(p.index / 2, 1, 0), "test must be a whole number"),
+        (lambda p, x: if_positive(p.index * 2**24, 1, 0), "test must be a whole number"),
+        (lambda p, x: if_positive(p.index, x, 0), "branches need a bound"),
+        (lambda p, x: p.input("k", whole=True), "needs a bound"),
+        (lambda p, x: p.input("y", bound=-1), "positive number"),
+        (lambda p, x: p.constant([1, 2]), "needs 3 values"),
+        (lambda p, x: p.round((x, [(0, 3)])), "round 1: there is no machine 3"),
+        (lambda p, x: p.round((x, [0, 1, 2])), "round 1: expected .sender, receiver. pairs"),
+        (lambda p, x: p.round(x, [(0, 1)]), "must be a tuple"),
+        (lambda p, x: compile_protocol(p), "no output"),
+        (lambda p, x: compile_protocol(p, error=0), "error=0: must be positive"),
+        (lambda p, x: Protocol(0), "machines=0"),
+    ],
+)
+def test_mistakes_in_a_protocol_are_named(mistake, message):
+    protocol = Protocol(3)
+    with pytest.raises(ValueError, match=message):
+        mistake(protocol, protocol.input("x"))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (([0, 10.5], [0, 1]), "input x: 10.5 is beyond its bound, 10"),
+        (([0, 1], [0, 0.5]), "input k: 0.5 is not a whole number"),
+        (([0, 1, 2], [0, 1]), "got 3 values for 2 machines"),
+        (([0, np.inf], [0, 1]), "must be finite"),
+        (([0, 1],), r"got 1 inputs, but the protocol has 2 \(x, k\)"),
+        ((np.zeros((3, 2)), np.zeros((4, 2))), "do not broadcast"),
+    ],
+)
+def test_inputs_beyond_their_declaration_are_refused(inputs, message):
+    protocol = Protocol(2)
+    x, k = protocol.input("x", bound=10), protocol.input("k", bound=1, whole=True)
+    protocol.output(if_positive(k, x, 0))
+    with pytest.raises(ValueError, match=message):
+        compile_protocol(protocol)(*inputs)
+    with pytest.raises(ValueError, match=message):
+        interpret(protocol, *inputs)
