@@ -1,0 +1,91 @@
+"""The norms in the paper's generalisation bound, and the term that they make.
+
+The bound's constants are unknown, so the term compares models and certifies nothing.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from posjax.layers.transformer import PositionalTransformer
+
+
+class Norms(NamedTuple):
+    spectral: float
+    two_one: float  # The sum, over output units, of the length of each one's weights.
+
+
+class LayerNorms(NamedTuple):
+    matrices: dict[str, Norms]  # "value" is the largest over the heads.
+    query_key: float  # The largest spectral norm of a head's Wq Wk^T / sqrt(d_k).
+
+
+class Capacity(NamedTuple):
+    """B2, B21 and B_QK, each the largest in any layer, and the term without and with B_QK."""
+
+    spectral: float
+    two_one: float
+    query_key: float
+    positional: float
+    standard: float
+
+
+def layer_norms(network: PositionalTransformer, params: Mapping[str, Any]) -> list[LayerNorms]:
+    layers = in_float64(params)
+    return [_layer_norms(network, layers[f"layer_{i}"]) for i in range(network.num_layers)]
+
+
+def capacity(
+    network: PositionalTransformer, layers: list[LayerNorms], nodes: int, samples: int
+) -> Capacity:
+    """(H B2)^L B21 sqrt(log(H d m N) / m), and for standard attention (1 + B_QK)^L times that.
+
+    The paper's c is taken as 1, and ReLU's Lipschitz constant is 1.
+    """
+    spectral, two_one = _largest([norms for layer in layers for norms in layer.matrices.values()])
+    query_key = max(layer.query_key for layer in layers)
+    heads, depth = network.num_heads, network.num_layers
+    rate = math.sqrt(math.log(heads * network.features * samples * nodes) / samples)
+    with np.errstate(over="ignore"):
+        positional = np.power(heads * spectral, depth) * two_one * rate
+        standard = positional * np.power(1 + query_key, depth)
+    return Capacity(spectral, two_one, query_key, float(positional), float(standard))
+
+
+def matrix_norms(kernel: np.ndarray) -> Norms:
+    """Of a kernel [in, out]."""
+    return Norms(spectral_norm(kernel), float(np.linalg.norm(kernel, axis=0).sum()))
+
+
+def spectral_norm(matrix: np.ndarray) -> float:
+    return float(np.linalg.norm(matrix, 2))
+
+
+def in_float64(params: Mapping[str, Any]) -> Any:
+    return jax.tree.map(lambda array: np.asarray(array, np.float64), params)
+
+
+def _layer_norms(network: PositionalTransformer, layer: Mapping[str, Any]) -> LayerNorms:
+    queries, keys, values = (
+        np.split(layer["attention"][name]["kernel"], network.num_heads, axis=1)
+        for name in ("query", "key", "value")
+    )
+    hidden = [f"hidden_{depth}" for depth in range(len(layer) - 2)]
+    matrices = {
+        "value": _largest([matrix_norms(value) for value in values]),
+        "attention out": matrix_norms(layer["attention"]["out"]["kernel"]),
+        **{name.replace("_", " "): matrix_norms(layer[name]["kernel"]) for name in hidden},
+        "MLP out": matrix_norms(layer["out"]["kernel"]),
+    }
+    if network.attention == "rope":  # A rotation stands between the two, so bound them apart.
+        products = [spectral_norm(q) * spectral_norm(k) for q, k in zip(queries, keys, strict=True)]
+    else:
+        products = [spectral_norm(q @ k.T) for q, k in zip(queries, keys, strict=True)]
+    return LayerNorms(matrices, max(products) / math.sqrt(keys[0].shape[1]))
+
+
+def _largest(norms: list[Norms]) -> Norms:
+    return Norms(*map(max, zip(*norms, strict=True)))
