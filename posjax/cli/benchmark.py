@@ -13,7 +13,9 @@ from posjax.training.results import environment
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
-    only: str | None = setting("one part", choices=("step", "inference", "layer"), default=None)
+    only: str | None = setting(
+        "one part", choices=("step", "inference", "samples", "layer"), default=None
+    )
     rounds: int = setting("timings per median", between=(1, 1000), default=9)
     n: int | None = setting("one list length, in place of 8 and 32", between=(1, 256), default=None)
     batch_size: int = setting("lists a step", between=(1, 2**20), default=1000)
@@ -45,6 +47,11 @@ def main(arguments: Sequence[str]) -> None:
         if plan.only in (None, "inference"):
             rows = models.time_inference(model, n, plan.batch_size, plan.rounds)
             _show(f"Inference, {title}", [header, *rows])
+    if plan.only in (None, "samples"):
+        header = ["samples", "set-up s", "data MB", "ms a step"]
+        _show(
+            "The default run, by training samples", [header, *models.time_data_sizes(plan.rounds)]
+        )
     if plan.only in (None, "layer"):
         sizes = [2**power for power in range(6, plan.max_nodes.bit_length())]
         _show(

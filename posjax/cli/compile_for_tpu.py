@@ -24,7 +24,7 @@ def main(arguments: Sequence[str]) -> None:
     devices = tpu_devices(flags["topology"])
     compiled = compile_dispatch(experiment, devices, Options().log_every)
 
-    gradient_floats = sum(leaf.size for leaf in jax.tree.leaves(experiment.state_shapes().params))
+    gradient_floats = sum(leaf.size for leaf in jax.tree.leaves(experiment.state_shapes.params))
     print(f"{len(devices)} x {devices[0].device_kind}, batch {experiment.config.batch_size:,}")
     print(f"memory per device: {compiled_peak_bytes(compiled) / 1e6:.1f} MB")
     # XLA counts a loop's body once, so this is one step and not one dispatch.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -12,7 +13,7 @@ from posjax.errors import InputError
 from posjax.models.list_model import ListModel
 
 # Rows go through in slices of about this many values, so memory does not grow with the batch.
-_VALUES_PER_CALL = 2048
+_VALUES_PER_CALL_ON_CPU, _VALUES_PER_CALL_ELSEWHERE = 2048, 65_536
 
 
 class Predictor:
@@ -22,19 +23,26 @@ class Predictor:
         model: the Flax module. `model.apply(variables, values)` is the same function,
             for use under `jit` or `grad`; `model.network` is its `PositionalTransformer`.
         variables: its weights.
-        variable_length: whether it takes lists shorter than n.
+        variable_length: whether it was trained on lists shorter than n, under a mask.
+        pad_with_max: whether, failing that, a shorter list may be filled up with its largest
+            value. That changes no output of a prefix task or of sorting.
     """
 
     def __init__(
-        self, model: ListModel, variables: Mapping[str, Any], variable_length: bool = False
+        self,
+        model: ListModel,
+        variables: Mapping[str, Any],
+        variable_length: bool = False,
+        pad_with_max: bool = False,
     ) -> None:
         self.model = model
         self.variables = variables
         self.variable_length = variable_length
+        self.pad_with_max = pad_with_max
 
     def __call__(self, values: ArrayLike) -> np.ndarray:
         lists = finite_lists(values)
-        outputs = self._outputs(*self._padded(lists))
+        outputs = apply_in_slices(self.model, self.variables, *self._padded(lists))
         if not np.isfinite(outputs).all():
             raise InputError(f"values as large as {np.abs(lists).max():g} overflow this model")
         return outputs[:, : lists.shape[-1]].reshape(lists.shape)
@@ -46,18 +54,16 @@ class Predictor:
             raise InputError(f"expected one list, got shape {lists.shape}")
         return np.asarray(_attention(self.model, self.variables, *self._padded(lists)))
 
-    def _padded(self, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows [count, n] and their lengths."""
+    def _padded(self, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Rows [count, n], and their lengths if the model masks what lies past them."""
         n, length = self.model.n, lists.shape[-1]
-        if not (1 if self.variable_length else n) <= length <= n:
-            allowed = f"1 to {n}" if self.variable_length else f"exactly {n}"
+        shortest = 1 if self.variable_length or self.pad_with_max else n
+        if not shortest <= length <= n:
+            allowed = f"1 to {n}" if shortest < n else f"exactly {n}"
             raise InputError(f"got a list of {length} values, but this model takes {allowed}")
-        rows = np.pad(lists.reshape(-1, length), ((0, 0), (0, n - length)))
-        return rows, np.full(len(rows), length, np.int32)
-
-    def _outputs(self, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        masked_past = lengths if self.variable_length else None
-        return apply_in_slices(self.model, self.variables, rows, masked_past)
+        rows = lists.reshape(-1, length)
+        rows = np.hstack([rows, rows.max(axis=1, keepdims=True).repeat(n - length, axis=1)])
+        return rows, np.full(len(rows), length, np.int32) if self.variable_length else None
 
 
 def finite_lists(values: ArrayLike) -> np.ndarray:
@@ -78,7 +84,8 @@ def apply_in_slices(
     model: ListModel, variables: Mapping[str, Any], rows: np.ndarray, lengths: np.ndarray | None
 ) -> np.ndarray:
     """Outputs for rows [count, n]. Slices share one shape, so any count shares one compile."""
-    size = max(1, _VALUES_PER_CALL // model.n)
+    on_cpu = jax.default_backend() == "cpu"
+    size = max(1, (_VALUES_PER_CALL_ON_CPU if on_cpu else _VALUES_PER_CALL_ELSEWHERE) // model.n)
     outputs = np.empty(rows.shape, np.float32)
     for start in range(0, len(rows), size):
         # The last slice is filled by repeating a row, whose outputs are then dropped.
@@ -99,13 +106,10 @@ def _apply(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _attention(
-    model: ListModel, variables: Mapping[str, Any], rows: jax.Array, lengths: jax.Array
+    model: ListModel, variables: Mapping[str, Any], rows: jax.Array, lengths: jax.Array | None
 ) -> jax.Array:
     _, state = model.apply(variables, rows, lengths, mutable="intermediates")
     layers = state["intermediates"]["network"]
-    return jax.numpy.concatenate(
-        [
-            layers[f"layer_{index}"]["attention"]["attention_weights"][0]
-            for index in range(model.network.num_layers)
-        ]
-    )
+    sown = [layers[f"layer_{index}"]["attention"] for index in range(model.network.num_layers)]
+    weights = jnp.stack([layer["attention_weights"][0] for layer in sown])
+    return weights.reshape(len(sown), *weights.shape[-3:])  # Drops the batch of one, if any.

@@ -24,7 +24,7 @@ def dispatch_shapes(experiment: Experiment, num_devices: int, num_steps: int) ->
     values = jax.ShapeDtypeStruct((*lists, config.n), np.float32)
     batches = (num_steps, config.num_seeds, *micro_batches(config, num_devices, "tpu"))
     per_device = (
-        experiment.state_shapes(),
+        experiment.state_shapes,
         Examples(values, values, jax.ShapeDtypeStruct(lists, np.int32)),
         jax.ShapeDtypeStruct(batches, np.int32),
         jax.ShapeDtypeStruct((num_steps,), bool),

@@ -29,7 +29,7 @@ def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str
     contenders, flops = {}, {}
     for name, experiment in {_FOLDED: folded, _PLAIN: Experiment(folded.config, False)}.items():
         stepper = Stepper(experiment, data, state, steps)  # The very object that a run uses.
-        contenders[name] = functools.partial(_advance, stepper, itertools.count(0, steps), steps)
+        contenders[name] = _advancing(stepper, steps)
         weights = jax.eval_shape(experiment.fold, unstack(state.params, 0))
         flops[name] = matmul_flops(jax.grad(experiment.loss), weights, batch)
     if HAS_TORCH:
@@ -65,14 +65,41 @@ def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[lis
     return _rows(median_seconds(contenders, rounds))
 
 
+def time_data_sizes(rounds: int) -> list[list[str]]:
+    """Rows of: training samples, set-up seconds, data MB, ms a step. Of the default run."""
+    steps = Options().log_every
+    experiment, _ = prepare({"task": "cummin"}, Options())
+    state = experiment.initial_state()
+
+    def set_up(samples: int) -> tuple[Stepper, int]:
+        experiment, data = prepare({"task": "cummin", "train_samples": samples}, Options())
+        size = sum(array.nbytes for array in jax.tree.leaves(data))
+        return Stepper(experiment, data, state, steps), size
+
+    built = {samples: set_up(samples) for samples in (30_000, 300_000)}
+    set_up_seconds = median_seconds({m: functools.partial(set_up, m) for m in built}, rounds)
+    runs = {m: _advancing(stepper, steps) for m, (stepper, _) in built.items()}
+    seconds = median_seconds(runs, rounds)
+    return [
+        [
+            f"{m:,}",
+            f"{set_up_seconds[m]:.2f}",
+            f"{size / 1e6:.1f}",
+            f"{1e3 * seconds[m] / steps:.2f}",
+        ]
+        for m, (_, size) in built.items()
+    ]
+
+
 def _paper_experiment(model: str, n: int, batch_size: int) -> tuple[Experiment, list[Splits]]:
     choices = {"task": "cummin", "preset": "paper", "model": model, "n": n}
     sizes = {"batch_size": batch_size, "train_samples": 30 * batch_size}
     return prepare(choices | sizes, Options())
 
 
-def _advance(stepper: Stepper, first_steps: "itertools.count[int]", steps: int) -> Any:
-    return stepper.advance(next(first_steps), steps)
+def _advancing(stepper: Stepper, steps: int) -> Callable[[], Any]:
+    first_steps = itertools.count(0, steps)
+    return lambda: stepper.advance(next(first_steps), steps)
 
 
 def _rows(seconds: dict[str, float]) -> list[list[str]]:

@@ -15,7 +15,7 @@ def check_scale(scale: float) -> None:
     if scale != 1 and not MIN_OOD_SCALE <= scale <= MAX_SCALE:
         why = "lies inside the training range, so no OOD list can be drawn; it " * (scale < 1)
         raise InputError(
-            f"--scales: {scale:g} {why}must be 1, or from {MIN_OOD_SCALE} to {MAX_SCALE:g}"
+            f"--scales: {scale} {why}must be 1, or from {MIN_OOD_SCALE} to {MAX_SCALE:g}"
         )
 
 

@@ -40,7 +40,9 @@ def exact_model(task: str, n: int, error: float = DEFAULT_ERROR) -> Predictor:
     protocol.output(algorithm(protocol, protocol.input("values")))
     compiled = compile_protocol(protocol, error)
     params = {"network": compiled.variables["params"]}
-    return Predictor(ListModel(compiled.model, protocol.machines), {"params": params})
+    return Predictor(
+        ListModel(compiled.model, protocol.machines), {"params": params}, pad_with_max=True
+    )
 
 
 def exact_task(task: str) -> str:

@@ -15,6 +15,7 @@ from posjax.errors import InputError
 from posjax.training.run_folder import write_failure
 
 _KEPT = 3
+_COMMIT_MARKER = "commit_success.txt"
 _logger = logging.getLogger(__name__)
 
 
@@ -92,12 +93,15 @@ class Checkpoints:
     def _steps(self) -> list[int]:
         """Newest first. A save in progress has another name, or on GCS no commit marker."""
         paths = self._directory.iterdir() if self._directory.exists() else ()
-        return sorted((int(path.name) for path in paths if path.name.isdecimal()), reverse=True)
+        named = [path for path in paths if path.name.isdecimal()]
+        if "://" in str(self._directory):
+            named = [path for path in named if (path / _COMMIT_MARKER).exists()]
+        return sorted((int(path.name) for path in named), reverse=True)
 
     def _read(self, step: int, like: Mapping[str, Any]) -> Checkpoint:
         targets = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), dict(like))
         items = {name: ocp.args.StandardRestore(_by_path(t)) for name, t in targets.items()}
-        with self._open(read_only=True) as manager:
+        with self._open() as manager:
             stored = manager.restore(
                 step, args=ocp.args.Composite(record=ocp.args.JsonRestore(), **items)
             )

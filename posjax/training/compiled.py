@@ -81,7 +81,7 @@ def load_compiled(folder: RunFolder) -> Predictor:
             f"--workdir={folder.name}: its {_WEIGHTS} is missing or damaged "
             f"({type(error).__name__}); delete that file and compile again"
         ) from error
-    return Predictor(model, {"params": {"network": jax.device_put(params)}})
+    return Predictor(model, {"params": {"network": jax.device_put(params)}}, pad_with_max=True)
 
 
 def _model_of(params: Mapping[str, Any]) -> ListModel:

@@ -30,7 +30,7 @@ def allowed_values(field: dataclasses.Field[Any]) -> str | None:
     if field.metadata["choices"]:
         return f"one of {', '.join(field.metadata['choices'])}"
     if field.metadata["between"]:
-        return "from {:,} to {:,}".format(*field.metadata["between"])
+        return "from {:,.10g} to {:,.10g}".format(*field.metadata["between"])
     return None
 
 
@@ -126,6 +126,8 @@ class Config:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Config":
+        if "kind" in stored:
+            raise InputError(f"--workdir holds a {stored['kind']} model, not a training run")
         try:
             return cls(**{**stored, "scales": tuple(stored["scales"])})
         except (KeyError, TypeError, InputError) as error:

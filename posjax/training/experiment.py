@@ -1,5 +1,6 @@
 """What a config trains: the model, its loss, its first state and its scores."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from posjax.layers.transformer import PositionalTransformer
 from posjax.models.list_model import MODELS, ListModel
 from posjax.models.predictor import Predictor, apply_in_slices
 from posjax.tasks.examples import Examples
+from posjax.tasks.list_tasks import TASKS
 from posjax.tasks.metrics import list_metrics, mse_loss
 from posjax.training.config import Config
 from posjax.training.optimizers import make_optimizer
@@ -65,12 +67,18 @@ class Experiment:
 
     def predictor(self, params: Any) -> Predictor:
         variables = {"params": jax.device_put(params)}
-        return Predictor(self.model, variables, self.config.variable_length)
+        return Predictor(
+            self.model,
+            variables,
+            self.config.variable_length,
+            pad_with_max=self.config.task in TASKS,
+        )
 
     def initial_state(self) -> TrainState:
         """NumPy arrays with a leading axis of seeds. Each seed starts as it would alone."""
         return stack([self._seed_state(seed) for seed in self.config.seeds])
 
+    @functools.cached_property
     def state_shapes(self) -> TrainState:
         """The shapes of `initial_state`, without building it."""
         return jax.tree.map(

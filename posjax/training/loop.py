@@ -62,7 +62,7 @@ def train(
 def _starting_point(experiment: Experiment, log: Recorder) -> tuple[int, TrainState]:
     start = hosts.on_lead(log.resume)
     if start is None:  # Not the lead: offer arrays of the right shapes to be filled.
-        start = 0, jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), experiment.state_shapes())
+        start = 0, jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), experiment.state_shapes)
     step, state = hosts.from_lead((np.int32(start[0]), start[1]))
     if step:
         _logger.info("resuming from step %d", step)

@@ -27,7 +27,7 @@ def check_memory(experiment: Experiment, options: Options) -> None:
     if config.model != "positional" or config.variable_length:
         per_node += 3 * config.num_heads * (nodes + config.width)
     activations = sharers * seeds * micro_batch * nodes * config.num_layers * per_node
-    state = sum(leaf.size for leaf in jax.tree.leaves(experiment.state_shapes()))
+    state = sum(leaf.size for leaf in jax.tree.leaves(experiment.state_shapes))
 
     floats = {
         ("train_samples", "eval_samples", "n", "num_seeds"): stored + sampling,

@@ -55,7 +55,7 @@ class Recorder(contextlib.ExitStack):
 
     def resume(self) -> tuple[int, TrainState]:
         """The step and the state to go on from."""
-        shapes = self._experiment.state_shapes()
+        shapes = self._experiment.state_shapes
         checkpoint = self._checkpoints.restore(shapes._asdict(), set_aside=True)
         if checkpoint is None:
             step, state = 0, self._experiment.initial_state()

@@ -28,7 +28,7 @@ def load_predictor(workdir: epath.PathLike, seed: int | None = None) -> Predicto
     if seed not in config.seeds:
         raise InputError(f"--seed={seed}: this run has seeds {config.seed} to {config.seeds[-1]}")
     experiment = Experiment(config)
-    shapes = experiment.state_shapes().params
+    shapes = experiment.state_shapes.params
     checkpoint = Checkpoints(folder.checkpoints).restore({"params": shapes})
     if checkpoint is None:
         raise InputError(f"--workdir={folder.name}: holds no checkpoint yet")

@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import pytest
+
+import posjax
+from support import TINY, contents_of
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--task=cumin", "--task=cumin: unknown task (nearest: cummin)"),
+        ("--task=nowhere:f", "No module named 'nowhere'"),
+        ("--model=lstm", "--model=lstm: must be one of positional, standard"),
+        ("--n=0", "--n=0: must be from 1 to 256"),
+        ("--n=100000", "--n=100000: must be from 1 to 256"),
+        ("--n=eight", "--n=eight: must be a whole number"),
+        ("--steps=-1", "--steps=-1: must be from 0 to"),
+        ("--checkpoint_every=0", "--checkpoint_every=0: must be from 1 to"),
+        ("--num_heads=3", "--num_heads=3: must divide --width=16"),
+        ("--learning_rate=nan", "--learning_rate=nan: must be from 0 to"),
+        ("--scales=1,0.5", "--scales: 0.5 lies inside the training range"),
+        ("--scales=1.0000001 --strict_ood", "--scales: 1.0000001 must be 1, or from 1.05"),
+        ("--scales=inf", "--scales: inf must be 1, or from"),
+        ("--scales=", "--scales=: must be numbers"),
+        ("--batch_size=30", "must be a multiple of the 4 devices; pass --batch_size=32"),
+        ("--train_samples=100000000", "--train_samples=100000000"),
+        ("--width=4096 --mlp_width=16384", "the limit is --max_memory_gb=8"),
+        ("--step=5", "--step: unknown flag (nearest: --steps)"),
+        ("cummin", "cummin: unexpected argument"),
+        ("--workdir=", "--workdir is empty"),
+        ("--input_feature=x", "must be given with --dataset"),
+        ("--process_id=1", "must be given all together"),
+        ("--distributed --coordinator=127.0.0.1 --num_processes=2 --process_id=0", "HOST:PORT"),
+        ("--distributed --coordinator=127.0.0.1:1 --num_processes=2 --process_id=2", "be below"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_anything_is_written(
+    flags, message, refusal, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert message in refusal("run", "--task=cummin", *flags.split())
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_is_missing_is_named(refusal, tmp_path):
+    assert "--task is required" in refusal("run")
+    assert "--values is required" in refusal("predict", "--workdir=x")
+    assert "must be one of run, predict" in refusal("train")
+    assert "holds no config.json" in refusal("predict", f"--workdir={tmp_path}", "--values=1")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        (
+            "--values=1,2,3,4",
+            "--values=1,2,3,4: got a list of 4 values, but this model takes 1 to 3",
+        ),
+        ("--values=1,nan,3", "must be finite"),
+        ("--values=1,1e39,3", "must be finite"),
+        ("--values=1,,3", "must be numbers with commas between"),
+        ("--seed=1", "--seed=1: this run has seeds 0 to 0"),
+    ],
+)
+def test_predict_refuses_what_the_model_cannot_take(flag, message, finished_run, refusal):
+    assert message in refusal("predict", f"--workdir={finished_run}", "--values=1,2,3", flag)
+
+
+@pytest.mark.parametrize("values", [[[1, 2, 3], [1]], ["1", "2", "3"], [1j, 2, 3], 5])
+def test_a_predictor_refuses_what_is_not_lists_of_numbers(values, finished_run):
+    with pytest.raises(ValueError, match=r"real numbers|a list of values"):
+        posjax.load(finished_run)(values)
+
+
+def test_a_workdir_with_another_config_is_left_untouched(finished_run, refusal):
+    before = contents_of(finished_run)
+    line = refusal("run", *TINY, "--task=sort", "--seed=2", f"--workdir={finished_run}")
+    assert "task is cummin there and sort here; seed is 0 there and 2 here" in line
+    assert contents_of(finished_run) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("config.json", '{"port": 80}', "posjax did not write it"),
+        ("config.json", '{"format_vers', "config.json is damaged"),
+        ("results.json", "{}", "holds results.json but no config.json"),
+    ],
+)
+def test_files_that_are_not_ours_are_left_untouched(name, text, message, refusal, tmp_path):
+    (tmp_path / name).write_text(text)
+    before = contents_of(tmp_path)
+    assert message in refusal("run", *TINY, f"--workdir={tmp_path}")
+    assert "must be a folder" in refusal("run", *TINY, f"--workdir={tmp_path / name}")
+    assert contents_of(tmp_path) == before
+
+
+def test_a_newer_format_is_refused(finished_run, refusal, tmp_path):
+    workdir = shutil.copytree(finished_run, tmp_path / "run")
+    (workdir / "config.json").write_text(json.dumps({"format_version": 2}))
+    assert "format version 2" in refusal("run", *TINY, f"--workdir={workdir}")
+    with pytest.raises(ValueError, match="upgrade posjax"):
+        posjax.load(workdir)

@@ -1,0 +1,38 @@
+import re
+
+import pytest
+
+from posjax.cli.main import main
+from posjax.performance import models, timing
+
+
+def test_contenders_take_turns_and_warm_up_is_not_counted(monkeypatch):
+    clock, order = [0.0], []
+
+    def contender(name, durations):
+        def call():
+            order.append(name)
+            clock[0] += durations.pop(0)
+
+        return call
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    contenders = {"a": contender("a", [99, 99, 1, 9, 2]), "b": contender("b", [99, 99, 5, 4, 3])}
+    assert timing.median_seconds(contenders, rounds=3) == {"a": 2, "b": 4}
+    assert order == ["a", "b"] * 5
+
+
+def test_a_tiny_benchmark_prints_its_tables(monkeypatch, capsys):
+    monkeypatch.setattr(models, "HAS_TORCH", False)  # torch.compile takes minutes.
+    for part in ("step", "inference", "layer"):
+        flags = ["--n=1", "--batch_size=8", "--rounds=1", "--max_nodes=64", f"--only={part}"]
+        assert main(["benchmark", *flags]) == 0
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"posjax, unfolded +\d+\.\d+", printed)) == 4
+    *_, our_megabytes, flax_megabytes = map(float, printed.split()[-5:])
+    assert our_megabytes < flax_megabytes
+
+
+@pytest.mark.parametrize("topology", ["v5e", "2x2"])
+def test_a_malformed_topology_is_refused(topology, refusal):
+    assert "VERSION:SHAPE" in refusal("compile_for_tpu", "--task=sort", f"--topology={topology}")

@@ -1,0 +1,92 @@
+"""Real processes, joined on loopback."""
+
+import json
+import signal
+import socket
+
+import jax
+import pytest
+
+import posjax
+from posjax.cli.main import main
+from posjax.training.experiment import Experiment, unstack
+from posjax.training.presets import make_config
+from support import (
+    TINY,
+    TINY_CHOICES,
+    finish,
+    relative_distance,
+    results_of,
+    start_run,
+    wait_for_checkpoint,
+)
+
+
+@pytest.fixture
+def start_hosts():
+    """Starts processes of 2 CPU devices each, out of a cluster of 2."""
+    started = []
+
+    def start(*flags, ids=(0, 1)):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        cluster = [
+            "--distributed",
+            f"--coordinator={address}",
+            "--num_processes=2",
+            "--cpu_devices=2",
+        ]
+        started.extend(start_run(*cluster, f"--process_id={index}", *flags) for index in ids)
+        return started[-len(ids) :]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def test_two_hosts_match_one_device_over_20_sgd_steps(start_hosts, tmp_path):
+    flags = [*TINY, "--optimizer=sgd", "--learning_rate=0.1", "--steps=20"]
+    lead, other = start_hosts(*flags, f"--workdir={tmp_path / 'pod'}")
+    assert "relative error" in finish(lead)[0]
+    assert not any("step" in text or "MSE" in text for text in finish(other))
+    finish(start_run(*flags, "--cpu_devices=1", f"--workdir={tmp_path / 'one'}"))
+
+    environment = results_of(tmp_path / "pod")["environment"]
+    assert (environment["processes"], environment["devices"]) == (2, 4)
+    start = unstack(Experiment(make_config(**TINY_CHOICES)).initial_state().params, 0)
+    pod, one = (posjax.load(tmp_path / name).variables["params"] for name in ("pod", "one"))
+    # How far the weights moved, which is stricter than where they are.
+    moves = [jax.tree.map(lambda a, b: a - b, params, start) for params in (pod, one)]
+    assert relative_distance(*moves) < 1e-5
+
+
+def test_sigterm_to_one_host_stops_both_and_one_process_resumes(start_hosts, tmp_path, capsys):
+    flags = [*TINY, "--steps=1000", "--checkpoint_every=100"]
+    lead, other = start_hosts(*flags, f"--workdir={tmp_path / 'moved'}")
+    wait_for_checkpoint(tmp_path / "moved", lead)
+    other.send_signal(signal.SIGTERM)
+    (message,) = {finish(process, 143)[1].splitlines()[-1] for process in (lead, other)}
+    step = int(message.split("step ")[1].split(";")[0])
+
+    for name in ("moved", "unbroken"):
+        assert main(["run", *flags, f"--workdir={tmp_path / name}"]) == 0
+    assert f"resuming from step {step}\n" in capsys.readouterr().err
+    moved, unbroken = (
+        [json.loads(line) for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()]
+        for name in ("moved", "unbroken")
+    )
+    assert [row["step"] for row in moved] == [row["step"] for row in unbroken]
+    # SOAP amplifies rounding, so only the losses can be compared, and loosely.
+    assert moved[0]["loss"] == pytest.approx(unbroken[0]["loss"], rel=1e-3)
+    assert moved[-1]["loss"] < max(3 * unbroken[-1]["loss"], 1e-4)
+
+
+def test_the_leads_refusal_reaches_every_host(start_hosts, finished_run):
+    for process in start_hosts(*TINY, "--seed=1", f"--workdir={finished_run}"):
+        assert "seed is 0 there and 1 here" in finish(process, 2)[1]
+
+
+def test_a_missing_peer_ends_in_a_clear_time_out(start_hosts, tmp_path):
+    (lead,) = start_hosts(*TINY, "--peer_timeout=2", f"--workdir={tmp_path}", ids=[0])
+    assert "error: timed out after --peer_timeout=2 s waiting for all hosts" in finish(lead, 1)[1]

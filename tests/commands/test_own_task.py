@@ -1,0 +1,77 @@
+import sys
+
+import numpy as np
+import pytest
+
+import posjax
+from posjax.cli.main import main
+from posjax.tasks.list_tasks import find_task
+from posjax.training.presets import make_config
+from support import TINY, results_of
+
+MODULE = """
+import itertools
+import jax
+import numpy as np
+import posjax
+
+def plain_python(values): return list(itertools.accumulate(values, max))
+def with_jax(values): return jax.lax.cummax(values)
+def in_place(values):
+    values[:] = np.maximum.accumulate(values)
+    return values
+declared = posjax.scale_equivariant(np.maximum.accumulate)
+
+def one_number(values): return max(values)
+def raises(values): return {}[0]
+def not_finite(values): return np.log(values)
+@posjax.scale_equivariant
+def falsely_declared(values): return values + 1
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_module(tmp_path, monkeypatch):
+    (tmp_path / "own_tasks.py").write_text(MODULE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("own_tasks", None)
+
+
+@pytest.mark.parametrize("name", ["plain_python", "with_jax", "in_place", "declared"])
+def test_any_function_from_list_to_list_will_do(name):
+    lists = np.float32([[1, 3, 2], [0, -1, 5]])
+    assert find_task(f"own_tasks:{name}").targets(lists).tolist() == [[1, 3, 3], [0, 0, 5]]
+    assert lists[0].tolist() == [1, 3, 2]
+
+
+def test_a_task_keeps_its_biases_unless_it_declares_the_symmetry():
+    assert make_config(task="own_tasks:plain_python").use_bias
+    assert not make_config(task="own_tasks:declared").use_bias
+
+
+def test_it_trains_and_then_loads_without_its_module(tmp_path):
+    assert main(["run", *TINY, "--task=own_tasks:declared", "--workdir=relative path"]) == 0
+    assert results_of(tmp_path / "relative path")["metrics"]["validation"]["relative_error"] < 0.5
+    (tmp_path / "own_tasks.py").unlink()
+    del sys.modules["own_tasks"]
+    predictor = posjax.load("relative path")
+    assert predictor([[1, 3, 2]]).shape == (1, 3)
+    with pytest.raises(ValueError, match="takes exactly 3"):  # No padding is known to be safe.
+        predictor([1, 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("missing", "no attribute 'missing'"),
+        ("one_number", "one value per input"),
+        ("raises", "KeyError"),
+        ("not_finite", "must be finite"),
+        ("falsely_declared", "remove the declaration"),
+    ],
+)
+def test_a_faulty_task_is_named_before_training(name, cause, refusal, tmp_path):
+    assert cause in refusal("run", *TINY, f"--task=own_tasks:{name}")
+    assert not (tmp_path / "runs").exists()

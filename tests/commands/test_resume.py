@@ -1,0 +1,160 @@
+import errno
+import json
+import os
+import shutil
+import signal
+
+import fsspec
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from etils.epath import backend, gpath
+
+import posjax
+from posjax.cli.main import main
+from posjax.training.run_folder import RunFolder
+from posjax.training.stepper import Stepper
+from support import TINY, assert_same_run, finish, start_run, wait_for_checkpoint
+
+# The plateau schedule adds state of its own, which a resumed run must also get back.
+LONG = [*TINY, "--steps=3000", "--log_every=30", "--checkpoint_every=500", "--schedule=plateau"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken")
+    assert main(["run", *LONG, f"--workdir={workdir}"]) == 0
+    return workdir
+
+
+@pytest.fixture
+def unfinished(finished_run, tmp_path):
+    workdir = shutil.copytree(finished_run, tmp_path / "run")
+    (workdir / "results.json").unlink()
+    return workdir
+
+
+def after_step(monkeypatch, step, action):
+    """Passes what the dispatch that ends at `step` returns through `action`."""
+    advance = Stepper.advance
+
+    def wrapped(self, first_step, num_steps):
+        result = advance(self, first_step, num_steps)
+        return action(*result) if first_step + num_steps == step else result
+
+    monkeypatch.setattr(Stepper, "advance", wrapped)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_stopped_process_finishes_bit_identical(number, status, unbroken, tmp_path, capsys):
+    process = start_run(*LONG, "--cpu_devices=4", f"--workdir={tmp_path}")
+    wait_for_checkpoint(tmp_path, process)
+    process.send_signal(number)
+    finish(process, status)
+    assert not (tmp_path / "results.json").exists()
+    assert main(["run", *LONG, f"--workdir={tmp_path}"]) == 0
+    assert "resuming from step" in capsys.readouterr().err
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_ctrl_c_saves_between_checkpoints(finished_run, tmp_path, monkeypatch, capsys):
+    def press_ctrl_c(*result):
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    after_step(monkeypatch, 30, press_ctrl_c)
+    assert main(["run", *TINY, f"--workdir={tmp_path}"]) == 130
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["20", "30"]
+    assert main(["run", *TINY, f"--workdir={tmp_path}"]) == 0
+    assert "resuming from step 30" in capsys.readouterr().err
+    assert_same_run(tmp_path, finished_run)
+
+
+def truncate(folder):
+    for path in folder.rglob("*"):
+        if path.is_file():
+            os.truncate(path, path.stat().st_size // 2)
+
+
+def change_checksum(folder):
+    record = json.loads((folder / "record" / "metadata").read_text())
+    record["checksums"]["params"] += 1
+    (folder / "record" / "metadata").write_text(json.dumps(record))
+
+
+def empty(folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
+
+
+@pytest.mark.parametrize("tear", [truncate, change_checksum, empty])
+def test_a_torn_checkpoint_falls_back_and_is_kept(tear, unfinished, finished_run, capsys):
+    tear(unfinished / "checkpoints" / "60")
+    assert main(["run", *TINY, f"--workdir={unfinished}"]) == 0
+    log = capsys.readouterr().err
+    assert "warning: checkpoint 60 is damaged" in log
+    assert "resuming from step 40" in log
+    assert (unfinished / "damaged_checkpoints" / "60.0").exists()
+    assert_same_run(unfinished, finished_run)
+
+
+def test_a_run_with_no_sound_checkpoint_does_not_start_over_in_silence(unfinished, capsys):
+    truncate(unfinished / "checkpoints")
+    assert main(["run", *TINY, f"--workdir={unfinished}"]) == 2
+    assert "every checkpoint" in capsys.readouterr().err
+    assert len(os.listdir(unfinished / "checkpoints")) == 3
+
+
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch, capsys):
+    after_step(monkeypatch, 40, lambda state, losses: (state, losses * np.inf))
+    assert main(["run", *TINY, f"--workdir={tmp_path}"]) == 1
+    assert "The last good checkpoint, of step 20, is kept" in capsys.readouterr().err
+    assert os.listdir(tmp_path / "checkpoints") == ["20"]
+    assert np.isfinite(posjax.load(tmp_path)([1, 2, 3])).all()
+
+
+def test_a_run_that_diverges_stops(tmp_path, capsys):
+    assert main(["run", *TINY, "--learning_rate=1e20", f"--workdir={tmp_path}"]) == 1
+    assert "non-finite by step 10" in capsys.readouterr().err
+    assert not (tmp_path / "results.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(os, "fsync"), (ocp.JsonCheckpointHandler, "_save_fn")]
+)
+def test_a_full_disk_keeps_what_was_saved(
+    owner, name, unfinished, finished_run, monkeypatch, capsys
+):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    shutil.rmtree(unfinished / "checkpoints" / "60")
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, full)
+        assert main(["run", *TINY, f"--workdir={unfinished}"]) == 1
+    assert "the disk is full" in capsys.readouterr().err
+    assert main(["run", *TINY, f"--workdir={unfinished}"]) == 0
+    assert "resuming from step 40" in capsys.readouterr().err
+    assert_same_run(unfinished, finished_run)
+
+
+def test_two_runs_cannot_share_a_workdir(unfinished, refusal):
+    with RunFolder(unfinished).claim({}, lambda stored: []):
+        assert "in use by another run" in refusal("run", *TINY, f"--workdir={unfinished}")
+
+
+def test_a_gs_workdir_stays_a_url_and_goes_through_epath(monkeypatch, tmp_path):
+    class Bucket(fsspec.get_filesystem_class("memory")):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("gs://"))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gpath._GPath, "_backend", backend.fsspec_backend)
+    monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: Bucket())
+    folder = RunFolder("gs://bucket/a run")
+    with folder.claim({"n": 3}, lambda stored: []):
+        folder.write_history([{"step": 1}])
+    assert str(folder.checkpoints) == "gs://bucket/a run/checkpoints"
+    assert (folder.read_config(), folder.read_history()) == ({"n": 3}, [{"step": 1}])
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,41 @@
+import jax
+import pytest
+
+from posjax.cli.main import main
+from support import TINY
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_disable_most_optimizations", True)  # Tiny programs: compiling is the cost.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Many tests compile the same few programs."""
+    folder = tmp_path_factory.mktemp("compiled")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """The folder of a `TINY` run. Copy it before changing it."""
+    workdir = tmp_path_factory.mktemp("finished") / "a run"
+    assert main(["run", *TINY, f"--workdir={workdir}"]) == 0
+    return workdir
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that must be refused in one line, and returns the line."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(list(arguments)) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert line.startswith("error: ")
+        return line
+
+    return run

@@ -1,0 +1,103 @@
+"""What several test files share."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+import posjax
+
+ROOT = pathlib.Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+
+TINY_CHOICES = {
+    "task": "cummin",
+    "n": 3,
+    "num_layers": 1,
+    "width": 8,
+    "mlp_width": 8,
+    "steps": 60,
+    "warmup_steps": 10,
+    "batch_size": 32,
+    "train_samples": 200,
+    "eval_samples": 37,
+}
+TINY = [
+    *(f"--{name}={value}" for name, value in TINY_CHOICES.items()),
+    "--scales=1,10",
+    "--log_every=10",
+    "--checkpoint_every=20",
+]
+
+
+def random_normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def random_variables(module, *inputs, seed=0):
+    """Weights with no zeros in them, unlike the initial biases."""
+    rng = np.random.default_rng(seed)
+    shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)
+    return jax.tree.map(
+        lambda leaf: (rng.normal(size=leaf.shape) / np.sqrt(leaf.shape[0])).astype(leaf.dtype),
+        shapes,
+    )
+
+
+def relative_distance(tree, reference):
+    actual, expected = (np.asarray(ravel_pytree(t)[0]) for t in (tree, reference))
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def results_of(workdir):
+    return json.loads((workdir / "results.json").read_text())
+
+
+def contents_of(folder):
+    """Every file's bytes and time of change."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def assert_same_run(workdir, reference):
+    ours, theirs = (posjax.load(folder).variables for folder in (workdir, reference))
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+    assert (workdir / "metrics.jsonl").read_text() == (reference / "metrics.jsonl").read_text()
+    assert results_of(workdir)["metrics"] == results_of(reference)["metrics"]
+
+
+def start_run(*flags):
+    """`experiments/run.py` as a real process, on the CPU."""
+    cache = jax.config.values["jax_compilation_cache_dir"]
+    return subprocess.Popen(
+        [sys.executable, ROOT / "experiments" / "run.py", f"--compilation_cache={cache}", *flags],
+        env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    """Waits for this exit status, and returns standard output and error."""
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    assert "Traceback" not in err
+    return out, err
+
+
+def wait_for_checkpoint(workdir, process):
+    deadline = time.monotonic() + 240
+    while not any(path.name.isdecimal() for path in workdir.glob("checkpoints/*")):
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
