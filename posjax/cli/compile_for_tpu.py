@@ -29,4 +29,4 @@ def main(arguments: Sequence[str]) -> None:
     print(f"memory per device: {compiled_peak_bytes(compiled) / 1e6:.1f} MB")
     # XLA counts a loop's body once, so this is one step and not one dispatch.
     print(f"FLOPs per device and step: {compiled.cost_analysis()['flops']:.3g}")
-    print(f"all-reduced per step: {4 * gradient_floats / 1e6:.2f} MB")
+    print(f"gradient: {4 * gradient_floats / 1e6:.2f} MB")

@@ -63,3 +63,10 @@ def _set_up_logging() -> None:
     ours.setLevel(logging.INFO)
     # Orbax and TFDS narrate through absl, and log a traceback for each error they also raise.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = _report_unraisable
+
+
+def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    # After a failed save, each write still in flight complains of this. The cause is reported.
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)

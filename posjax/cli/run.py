@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> None:
     config = experiment.config
     folder = RunFolder(_default_workdir(config) if flags["workdir"] is None else flags["workdir"])
 
-    with contextlib.closing(Progress(config.steps)) as progress:
+    with hosts.exit_if_a_host_is_lost(), contextlib.closing(Progress(config.steps)) as progress:
         train(experiment, data, folder, options, progress)
     if hosts.is_lead() and (results := folder.read_results()):
         print(

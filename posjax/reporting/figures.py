@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
 
 from posjax.reporting.published import published_mse
 from posjax.training.run_folder import RunFolder
@@ -59,10 +59,12 @@ def scale_figure(metrics: Mapping[str, Any], published: Mapping[str, Any], title
         low, median, high = zip(*published.values(), strict=True)
         axes.plot(theirs, median, "s--", color="0.35", label="paper: median and range of 10 runs")
         axes.fill_between(theirs, low, high, color="0.88")
-    if scales:
+    shown = sorted({*scales, *published}, key=float)
+    if shown:
         axes.set_xscale("log")
-        axes.xaxis.set_major_formatter(LogFormatter())
-        axes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 1.2)))
+    if 0 < len(shown) <= 10 and float(shown[-1]) <= 20:
+        axes.set_xticks([float(scale) for scale in shown], shown)
+        axes.set_xticks([], minor=True)
     return _finish(figure, axes)
 
 
@@ -74,8 +76,9 @@ def attention_figure(weights: np.ndarray, title: str) -> Figure:
     layers, heads = shown.shape[:2]
     figure = Figure(figsize=(max(6, 1.2 * layers + 1.5), 1.2 * heads + 1.2))
     grid = figure.subplots(heads, layers, squeeze=False)
+    shades = PowerNorm(0.5, vmin=0, vmax=1)  # Trained weights are mostly small.
     for (head, layer), axes in np.ndenumerate(grid):
-        image = axes.imshow(shown[layer, head], vmin=0, vmax=1, cmap="Greys")
+        image = axes.imshow(shown[layer, head], norm=shades, cmap="Greys")
         axes.set(xticks=[], yticks=[], ylabel=f"head {head}" if layer == 0 else "")
         if head == 0:
             axes.set_title(f"layer {layer}", fontsize="medium")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -72,7 +73,11 @@ def start(cluster: Cluster, batch_size: int | None = None) -> None:
     explicit = cluster.coordinator is not None
     on_loopback = explicit and str(cluster.coordinator).startswith(_LOOPBACK)
     # When JAX's own time-out passes it aborts with a C++ stack trace, so ours comes first.
-    watchdog = threading.Timer(cluster.peer_timeout, _give_up, [cluster])
+    complaint = (
+        f"timed out after --peer_timeout={cluster.peer_timeout} s waiting for all hosts "
+        f"to join at {cluster.coordinator or 'the detected coordinator'}"
+    )
+    watchdog = threading.Timer(cluster.peer_timeout, _exit_now, [complaint])
     watchdog.start()
     try:
         jax.distributed.initialize(
@@ -104,14 +109,24 @@ def _use_all_cores(batch_size: int | None) -> None:
         jax.config.update("jax_num_cpu_devices", count)
 
 
-def _give_up(cluster: Cluster) -> None:
-    print(
-        f"error: timed out after --peer_timeout={cluster.peer_timeout} s waiting for all hosts "
-        f"to join at {cluster.coordinator or 'the detected coordinator'}",
-        file=sys.stderr,
-        flush=True,
-    )
-    os._exit(1)  # The main thread is blocked inside JAX.
+@contextlib.contextmanager
+def exit_if_a_host_is_lost() -> Iterator[None]:
+    """Turns a failed collective into one line and an exit."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if jax.process_count() == 1 or not re.search("Gloo|NCCL", str(error)):
+            raise
+        _exit_now(
+            f"lost contact with another host ({' '.join(str(error).split())[:200]}); "
+            "the same command resumes from the last checkpoint"
+        )
+
+
+def _exit_now(message: str) -> None:
+    """An orderly exit would wait for the missing host, and then abort with a C++ stack trace."""
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def is_lead() -> bool:

@@ -82,6 +82,16 @@ def test_sigterm_to_one_host_stops_both_and_one_process_resumes(start_hosts, tmp
     assert moved[-1]["loss"] < max(3 * unbroken[-1]["loss"], 1e-4)
 
 
+def test_a_host_that_dies_is_reported_by_the_lead(start_hosts, tmp_path):
+    lead, other = start_hosts(
+        *TINY, "--steps=1000", "--checkpoint_every=100", f"--workdir={tmp_path}"
+    )
+    wait_for_checkpoint(tmp_path, lead)
+    other.kill()
+    assert "error: lost contact with another host" in finish(lead, 1)[1]
+    assert posjax.load(tmp_path)([1, 2, 3]).shape == (3,)
+
+
 def test_the_leads_refusal_reaches_every_host(start_hosts, finished_run):
     for process in start_hosts(*TINY, "--seed=1", f"--workdir={finished_run}"):
         assert "seed is 0 there and 1 here" in finish(process, 2)[1]

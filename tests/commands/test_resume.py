@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import fsspec
 import numpy as np
@@ -55,6 +56,25 @@ def test_a_stopped_process_finishes_bit_identical(number, status, unbroken, tmp_
     assert main(["run", *LONG, f"--workdir={tmp_path}"]) == 0
     assert "resuming from step" in capsys.readouterr().err
     assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.slow
+def test_twenty_kills_at_random_moments(tmp_path):
+    # So many checkpoints that most kills land in the middle of one.
+    flags = [*LONG, "--steps=15000", "--checkpoint_every=60", "--cpu_devices=1"]
+    finish(start_run(*flags, f"--workdir={tmp_path / 'unbroken'}"))
+    workdir, rng = tmp_path / "killed", np.random.default_rng(0)
+    for kill in range(20):
+        process = start_run(*flags, f"--workdir={workdir}")
+        if kill % 5:  # The others come during start-up.
+            next(line for line in process.stderr if line.startswith("step"))
+        time.sleep(rng.uniform(0, 1 if kill % 5 else 4))
+        process.send_signal(signal.SIGTERM if kill % 3 == 2 else signal.SIGKILL)
+        process.communicate(timeout=60)
+        assert not (workdir / "results.json").exists()
+    assert "resuming from step" in finish(start_run(*flags, f"--workdir={workdir}"))[1]
+    assert not (workdir / "damaged_checkpoints").exists()
+    assert_same_run(workdir, tmp_path / "unbroken")
 
 
 def test_ctrl_c_saves_between_checkpoints(finished_run, tmp_path, monkeypatch, capsys):
