@@ -26,7 +26,7 @@ def build_dataset(task: ListTask, spec: SplitSpec, splits: Splits, data_dir: str
     named = {"train": splits.train, "validation": splits.validation}
     named |= {scale_split(scale): examples for scale, examples in splits.tests.items()}
 
-    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
         name = "posjax_" + re.sub(r"[^a-z0-9]+", "_", task.name.lower())
         VERSION = tfds.core.Version(DATASET_VERSION)
 

@@ -106,7 +106,9 @@ class Checkpoints:
                 step, args=ocp.args.Composite(record=ocp.args.JsonRestore(), **items)
             )
         trees = {
-            name: jax.tree.structure(target).unflatten(stored[name][k] for k in _by_path(target))
+            name: jax.tree.unflatten(
+                jax.tree.structure(target), map(stored[name].get, _by_path(target))
+            )
             for name, target in targets.items()
         }
         for name, tree in trees.items():
@@ -142,7 +144,7 @@ def checksum(tree: Any) -> int:
     """CRC-32 of every array's bytes."""
     total = 0
     for leaf in jax.tree.leaves(tree):
-        total = zlib.crc32(np.ascontiguousarray(leaf), total)
+        total = zlib.crc32(np.ascontiguousarray(leaf).data, total)
     return total
 
 

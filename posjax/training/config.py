@@ -114,7 +114,8 @@ class Config:
 
     def split_spec(self, seed: int) -> SplitSpec:
         names = [field.name for field in dataclasses.fields(SplitSpec)]
-        return SplitSpec(**{name: getattr(self, name) for name in names} | {"seed": seed})
+        spec = SplitSpec(**{name: getattr(self, name) for name in names})
+        return dataclasses.replace(spec, seed=seed)
 
     def differences(self, saved: "Config") -> list[str]:
         """How a saved run differs from this one. A dataset may move, if its contents stay."""
