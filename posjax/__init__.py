@@ -13,15 +13,17 @@ from posjax.layers.encodings import (
     one_hot_positions,
     sinusoidal_positions,
 )
+from posjax.layers.looped import LoopedTransformer
 from posjax.layers.torch_weights import from_torch
 from posjax.layers.transformer import PositionalTransformer, TransformerBlock
-from posjax.models.predictor import Predictor as _Predictor
+from posjax.models.predictor import AnyPredictor as _Predictor
 from posjax.tasks.list_tasks import scale_equivariant
 from posjax.training.soap import soap
 from posjax.version import __version__
 
 __all__ = [
     "LearnedPositions",
+    "LoopedTransformer",
     "PositionalAttention",
     "PositionalTransformer",
     "TransformerBlock",
@@ -38,7 +40,7 @@ __all__ = [
 
 
 def load(workdir: str | os.PathLike[str], seed: int | None = None) -> _Predictor:
-    """The trained or compiled model in a run's folder, as a function of lists [batch, n].
+    """The trained or compiled model in a run's folder, as a function of a raw batch.
 
     It has `.model` and `.variables`. `seed` picks one of a `--num_seeds` run; the first by
     default. Raises ValueError if the folder holds no run that can be read.

@@ -24,9 +24,10 @@ def main(arguments: Sequence[str]) -> None:
     flags.parse(arguments)
     experiment, (splits,) = prepare(flags.given(Config), Options(**flags.given(Options)))
     config = experiment.config
-    task, spec = find_task(str(config.task)), config.split_spec(config.seed)
+    task, spec = str(config.task), config.split_spec(config.seed)
+    equivariant = config.kind == "lists" and find_task(task).scale_equivariant
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
     with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints that it is downloading.
-        folder = build_dataset(task, spec, splits, flags["data_dir"])
+        folder = build_dataset(task, equivariant, spec, splits, flags["data_dir"])
     print(folder)

@@ -9,7 +9,7 @@ from posjax.cli.flags import Flags
 from posjax.performance.ahead_of_time import compile_dispatch, tpu_devices
 from posjax.performance.layer import compiled_peak_bytes
 from posjax.training.config import Config, Options
-from posjax.training.experiment import Experiment
+from posjax.training.experiments import experiment_for
 from posjax.training.presets import make_config
 
 
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str]) -> None:
     names = [field.name for field in dataclasses.fields(Config) if field.name not in about_datasets]
     flags.add_settings(Config, names)
     flags.parse(arguments)
-    experiment = Experiment(make_config(**flags.given(Config)))
+    experiment = experiment_for(make_config(**flags.given(Config)))
     devices = tpu_devices(flags["topology"])
     compiled = compile_dispatch(experiment, devices, Options().log_every)
 

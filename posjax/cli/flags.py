@@ -9,7 +9,7 @@ from typing import Any
 from absl import flags
 
 from posjax.errors import InputError
-from posjax.training.config import allowed_values
+from posjax.training.config import Config, allowed_values, show
 from posjax.training.presets import DEFAULTS
 
 
@@ -26,7 +26,7 @@ class Flags:
     def add(
         self, name: str, kind: Any, meaning: str, default: Any = None, required: bool = False
     ) -> None:
-        """`kind` is bool, int, float, str or tuple[float, ...], or one of them or None."""
+        """`kind` is bool, int, float, str, a tuple of numbers, or one of them or None."""
         parser, self._expected[name] = _PARSERS[_without_none(kind)]
         flag = flags.Flag(parser, None, name, None, meaning, boolean=kind is bool)
         flag.value = default
@@ -39,12 +39,13 @@ class Flags:
         for field in dataclasses.fields(owner):
             if field.name == "dataset_checksum" or (only is not None and field.name not in only):
                 continue
-            default = DEFAULTS.get(field.name, field.default)
+            by_preset = dataclasses.MISSING if owner is Config else field.default
+            default = DEFAULTS.get(field.name, by_preset)
             notes = [field.metadata["help"], allowed_values(field)]
             if default is dataclasses.MISSING:
                 notes.append("the preset sets the default")
             elif default is not None:
-                notes.append(f"default {default}")
+                notes.append(f"default {show(default)}")
             self.add(field.name, field.type, "; ".join(filter(None, notes)))
 
     def parse(self, arguments: Sequence[str]) -> None:
@@ -80,10 +81,13 @@ class Flags:
         return message
 
 
-class _NumbersParser(flags.ArgumentParser[tuple[float, ...]]):
-    def parse(self, argument: str) -> tuple[float, ...]:
-        items = argument.strip().removeprefix("[").removesuffix("]").split(",")
-        return tuple(map(float, items))
+def _list_parser(item: type) -> flags.ArgumentParser[tuple[Any, ...]]:
+    class Parser(flags.ArgumentParser[tuple[Any, ...]]):
+        def parse(self, argument: str) -> tuple[Any, ...]:
+            items = argument.strip().removeprefix("[").removesuffix("]")
+            return tuple(map(item, items.split(","))) if items else ()
+
+    return Parser()
 
 
 _PARSERS: dict[Any, tuple[Any, str]] = {
@@ -91,7 +95,8 @@ _PARSERS: dict[Any, tuple[Any, str]] = {
     int: (flags.IntegerParser(), "a whole number"),
     float: (flags.FloatParser(), "a number"),
     str: (flags.ArgumentParser(), "text"),
-    tuple[float, ...]: (_NumbersParser(), "numbers with commas between, like 3,1,2"),
+    tuple[float, ...]: (_list_parser(float), "numbers with commas between, like 3,1,2"),
+    tuple[int, ...]: (_list_parser(int), "whole numbers with commas between, like 16,1000"),
 }
 
 

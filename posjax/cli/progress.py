@@ -22,7 +22,8 @@ class Progress:
 
     def __call__(self, row: Mapping[str, Any]) -> None:
         step = row["step"]
-        losses = f"loss {row['loss']:.2e}, validation {row['validation_mse']:.2e}"
+        (validation,) = (value for name, value in row.items() if name.startswith("validation"))
+        losses = f"loss {row['loss']:.2e}, validation {validation:.2e}"
         if not sys.stderr.isatty():
             self._print_line(step, losses)
             return

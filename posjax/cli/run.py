@@ -1,6 +1,7 @@
 """Trains a model, tests it at each scale and plots it. The same command resumes it."""
 
 import contextlib
+import json
 import re
 import zlib
 from collections.abc import Sequence
@@ -23,7 +24,10 @@ def main(arguments: Sequence[str]) -> None:
         flags.add_settings(owner)
     flags.parse(arguments)
     options = Options(**flags.given(Options))
-    hosts.start(hosts.Cluster(**flags.given(hosts.Cluster)), flags["batch_size"])
+    cluster = flags.given(hosts.Cluster)
+    if flags["model"] == "gpt2":  # Its products are large enough to share among threads.
+        cluster.setdefault("cpu_devices", 1)
+    hosts.start(hosts.Cluster(**cluster), flags["batch_size"])
     experiment, data = prepare(flags.given(Config), options)
     config = experiment.config
     folder = RunFolder(_default_workdir(config) if flags["workdir"] is None else flags["workdir"])
@@ -44,5 +48,7 @@ def main(arguments: Sequence[str]) -> None:
 def _default_workdir(config: Config) -> str:
     """Ends in a digest of the whole config, so that runs with different flags do not collide."""
     task = re.sub(r"\W", "_", config.task or "dataset")
-    digest = zlib.crc32(repr(config).encode())
+    # Settings at their field's default are left out, so that a new field renames no run.
+    settings = {k: v for k, v in vars(config).items() if v != getattr(Config, k, None)}
+    digest = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
     return f"runs/{task}-{config.model}-{digest:08x}"

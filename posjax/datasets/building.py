@@ -7,37 +7,49 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+import jax
 import tensorflow_datasets as tfds
 from etils import epath
 
-from posjax.datasets.schema import DATASET_VERSION, METADATA_KEY, scale_split
+from posjax.datasets.schema import (
+    DATASET_VERSION,
+    METADATA_KEY,
+    as_record,
+    other_split,
+    scale_split,
+)
 from posjax.errors import RunError
 from posjax.tasks.examples import Examples, Splits, SplitSpec
-from posjax.tasks.list_tasks import ListTask
 
 
-def build_dataset(task: ListTask, spec: SplitSpec, splits: Splits, data_dir: str) -> epath.Path:
+def build_dataset(
+    task: str, equivariant: bool, spec: SplitSpec, splits: Splits, data_dir: str
+) -> epath.Path:
     """Returns the dataset's folder. TFDS builds under another name, and renames once whole."""
-    settings = {"task": task.name, **dataclasses.asdict(spec)}
-    metadata = {"settings": settings, "scale_equivariant": task.scale_equivariant}
+    metadata = {
+        "settings": {"task": task, **dataclasses.asdict(spec)},
+        "scale_equivariant": equivariant,
+        "others": list(splits.others),
+    }
     # The targets count too: a user who edits a task must not be handed its old dataset.
-    digest = zlib.crc32(splits.train.targets, zlib.crc32(json.dumps(metadata).encode()))
+    digest = zlib.crc32(splits.train.targets.tobytes(), zlib.crc32(json.dumps(metadata).encode()))
     named = {"train": splits.train, "validation": splits.validation}
     named |= {scale_split(scale): examples for scale, examples in splits.tests.items()}
+    named |= {other_split(path): examples for path, examples in splits.others.items()}
 
     class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
-        name = "posjax_" + re.sub(r"[^a-z0-9]+", "_", task.name.lower())
+        name = "posjax_" + re.sub(r"[^a-z0-9]+", "_", task.lower())
         VERSION = tfds.core.Version(DATASET_VERSION)
 
         def _info(self) -> tfds.core.DatasetInfo:
-            values = tfds.features.Tensor(shape=(spec.n,), dtype=np.float32)
+            features = jax.tree.map(
+                lambda array: tfds.features.Tensor(shape=array.shape[1:], dtype=array.dtype.type),
+                as_record(splits.train),
+            )
             return tfds.core.DatasetInfo(
                 builder=self,
-                description=f"Lists of up to {spec.n} values and their {task.name} targets.",
-                features=tfds.features.FeaturesDict(
-                    {"inputs": values, "targets": values, "length": np.int32}
-                ),
+                description=f"Inputs and targets of the task {task}, with n = {spec.n}.",
+                features=tfds.features.FeaturesDict(features),
                 supervised_keys=("inputs", "targets"),
                 disable_shuffling=True,  # Reading it back gives the sampler's order.
                 metadata=tfds.core.MetadataDict({METADATA_KEY: metadata}),
@@ -47,8 +59,8 @@ def build_dataset(task: ListTask, spec: SplitSpec, splits: Splits, data_dir: str
             return {name: self._generate_examples(split) for name, split in named.items()}
 
         def _generate_examples(self, split: Examples) -> Iterator[tuple[int, dict[str, Any]]]:
-            for index, (inputs, targets, length) in enumerate(zip(*split, strict=True)):
-                yield index, {"inputs": inputs, "targets": targets, "length": length}
+            for index in range(len(split.targets)):
+                yield index, as_record(split.rows(index))
 
     Builder.BUILDER_CONFIGS = [
         tfds.core.BuilderConfig(name=f"n{spec.n}_seed{spec.seed}_{digest:08x}")

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
 
-from posjax.datasets.schema import METADATA_KEY, split_scale
+from posjax.datasets.schema import METADATA_KEY, other_split, split_scale
 from posjax.errors import InputError
 from posjax.tasks.examples import Examples, Splits
 
@@ -40,12 +41,17 @@ class PreparedDataset:
         self._tests = {
             scale: name for name in self._sizes if (scale := split_scale(name)) is not None
         }
-        if "test" in self._sizes:
-            self._tests.setdefault(1.0, "test")
-        first = next(self._records("train"))
-        self._n = len(self._values(first, input_feature, "train example 0"))
-
         ours = (info.metadata or {}).get(METADATA_KEY, {})
+        self._others: list[str] = ours.get("others", [])
+        self._holds_lists = not ours or "length" in info.features
+        if self._holds_lists:
+            first = next(self._records("train"))
+            self._n = len(self._values(first, input_feature, "train example 0"))
+            if "test" in self._sizes:
+                self._tests.setdefault(1.0, "test")
+        else:
+            self._n = ours["settings"]["n"]
+
         self.scale_equivariant: bool | None = ours.get("scale_equivariant")
         self.settings: dict[str, Any] = {
             "variable_length": False,
@@ -61,12 +67,13 @@ class PreparedDataset:
     def read(self) -> Splits:
         train = self._examples("train")
         if self._held_out:
-            validation = Examples(*(array[-self._held_out :] for array in train))
-            train = Examples(*(array[: -self._held_out] for array in train))
+            validation = train.rows(slice(-self._held_out, None))
+            train = train.rows(slice(-self._held_out))
         else:
             validation = self._examples("validation")
         tests = {scale: self._examples(name) for scale, name in sorted(self._tests.items())}
-        return Splits(train, validation, tests)
+        others = {path: self._examples(other_split(path)) for path in self._others}
+        return Splits(train, validation, tests, others)
 
     def _locate(self, path: epath.Path) -> epath.Path:
         """The version's folder: this one, or the only one below it."""
@@ -96,6 +103,12 @@ class PreparedDataset:
             raise self._refusal(f"must have a train split, but has {', '.join(info.splits)}")
 
     def _examples(self, split: str) -> Examples:
+        if self._holds_lists:
+            return self._lists(split)
+        columns = jax.tree.map(lambda *rows: np.stack(rows), *self._records(split))
+        return Examples(columns["inputs"], columns["targets"])
+
+    def _lists(self, split: str) -> Examples:
         inputs, targets = np.empty((2, self._sizes[split], self._n), np.float32)
         lengths = np.full(self._sizes[split], self._n, np.int32)
         for index, record in enumerate(self._records(split)):

@@ -1,17 +1,29 @@
 """How a task's splits are laid out as a TFDS dataset."""
 
 import re
+from typing import Any
 
-from posjax.tasks.examples import scale_label
+from posjax.tasks.examples import Examples, scale_label
 
 # Raise it whenever the sampler's output for a given seed changes.
 DATASET_VERSION = "1.0.0"
 METADATA_KEY = "posjax"
 
 
+def as_record(examples: Examples) -> dict[str, Any]:
+    """The features, by name. Only lists have a length."""
+    length = {} if examples.lengths is None else {"length": examples.lengths}
+    return {"inputs": examples.inputs, "targets": examples.targets, **length}
+
+
+def other_split(path: str) -> str:
+    """The name of the split at this path in the metrics. It may hold no slash and no dot."""
+    return path.replace("/", "_").replace(".", "p")
+
+
 def scale_split(scale: float) -> str:
-    """The split's name, which may hold no dot: `scale_10`, `scale_2p5`."""
-    return "scale_" + scale_label(scale).replace(".", "p")
+    """`scale_10`, `scale_2p5`."""
+    return other_split(f"scale/{scale_label(scale)}")
 
 
 def split_scale(name: str) -> float | None:

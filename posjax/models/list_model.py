@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from posjax.layers.attention import ATTENTION_TYPES, append_positions
-from posjax.layers.encodings import FIXED_ENCODINGS, LearnedPositions
+from posjax.layers.encodings import FIXED_ENCODINGS, LearnedPositions, sinusoidal_positions
 from posjax.layers.folded import FOLDED_ATTENTION, Folded, apply_folded, fold
 from posjax.layers.transformer import PositionalTransformer
 
@@ -23,6 +23,7 @@ class ListModel(nn.Module):
         encoding: the kind of P, one of `ENCODINGS`.
         positions_in_input: whether P is also appended to the network's input.
         normalize: whether to divide each list by its largest magnitude and scale the output back.
+        sinusoids: the width of a sinusoidal P, where the weights were trained with another n.
     """
 
     network: PositionalTransformer
@@ -30,6 +31,7 @@ class ListModel(nn.Module):
     encoding: str = "one_hot"
     positions_in_input: bool = False
     normalize: bool = False
+    sinusoids: int | None = None
 
     def setup(self) -> None:
         if self.encoding == "learned":
@@ -75,4 +77,6 @@ class ListModel(nn.Module):
     def _positions(self) -> jax.Array:
         if self.encoding == "learned":
             return self.positions()
+        if self.encoding == "sinusoidal":
+            return sinusoidal_positions(self.n + 1, self.sinusoids)
         return FIXED_ENCODINGS[self.encoding](self.n + 1)

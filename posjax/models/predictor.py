@@ -1,19 +1,29 @@
 """A model and its weights, called on raw lists."""
 
 import functools
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
 from posjax.models.list_model import ListModel
+from posjax.models.slices import map_in_slices
 
-# Rows go through in slices of about this many values, so memory does not grow with the batch.
-_VALUES_PER_CALL_ON_CPU, _VALUES_PER_CALL_ELSEWHERE = 2048, 65_536
+
+class AnyPredictor(Protocol):
+    """A model and its weights, called on a raw batch."""
+
+    model: Any
+    variables: Mapping[str, Any]
+
+    def __call__(self, inputs: Any, /) -> np.ndarray: ...
+
+    def attention(self, one_input: Any, /) -> np.ndarray: ...
 
 
 class Predictor:
@@ -42,9 +52,8 @@ class Predictor:
 
     def __call__(self, values: ArrayLike) -> np.ndarray:
         lists = finite_lists(values)
-        outputs = apply_in_slices(self.model, self.variables, *self._padded(lists))
-        if not np.isfinite(outputs).all():
-            raise InputError(f"values as large as {np.abs(lists).max():g} overflow this model")
+        outputs = apply_to_lists(self.model, self.variables, *self._padded(lists))
+        check_no_overflow(lists, outputs)
         return outputs[:, : lists.shape[-1]].reshape(lists.shape)
 
     def attention(self, values: ArrayLike) -> np.ndarray:
@@ -52,7 +61,7 @@ class Predictor:
         lists = finite_lists(values)
         if lists.ndim != 1:
             raise InputError(f"expected one list, got shape {lists.shape}")
-        return np.asarray(_attention(self.model, self.variables, *self._padded(lists)))
+        return sown_attention(self.model, self.variables, *self._padded(lists))
 
     def _padded(self, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Rows [count, n], and their lengths if the model masks what lies past them."""
@@ -80,36 +89,43 @@ def finite_lists(values: ArrayLike) -> np.ndarray:
     return given.astype(np.float32)
 
 
-def apply_in_slices(
+def check_no_overflow(lists: np.ndarray, outputs: np.ndarray) -> None:
+    if not np.isfinite(outputs).all():
+        raise InputError(f"values as large as {np.abs(lists).max():g} overflow this model")
+
+
+def apply_to_lists(
     model: ListModel, variables: Mapping[str, Any], rows: np.ndarray, lengths: np.ndarray | None
 ) -> np.ndarray:
-    """Outputs for rows [count, n]. Slices share one shape, so any count shares one compile."""
-    on_cpu = jax.default_backend() == "cpu"
-    size = max(1, (_VALUES_PER_CALL_ON_CPU if on_cpu else _VALUES_PER_CALL_ELSEWHERE) // model.n)
-    outputs = np.empty(rows.shape, np.float32)
-    for start in range(0, len(rows), size):
-        # The last slice is filled by repeating a row, whose outputs are then dropped.
-        chosen = np.minimum(np.arange(start, start + size), len(rows) - 1)
-        result = _apply(
-            model, variables, rows[chosen], None if lengths is None else lengths[chosen]
-        )
-        outputs[start : start + size] = np.asarray(result)[: len(rows) - start]
-    return outputs
+    """Outputs for rows [count, n], by the tuned path where there is one."""
+    folded = _fold(model, variables)
+    # The tuned path reads only a learned P, and each array passed adds to the cost of a call.
+    params = {k: v for k, v in variables["params"].items() if folded is None or k != "network"}
+    apply = functools.partial(_apply, model, {"params": params}, folded)
+    return map_in_slices(apply, (rows, lengths), model.n)
+
+
+def sown_attention(model: Any, variables: Mapping[str, Any], *inputs: Any) -> np.ndarray:
+    """Every layer's attention weights for a batch of one: [layers, heads, N, N]."""
+
+    def in_order(path: str) -> list[str]:
+        return [part.zfill(9) for part in re.split(r"(\d+)", path)]
+
+    sown = traverse_util.flatten_dict(_intermediates(model, variables, *inputs), sep="/")
+    layers = np.stack([sown[path][0] for path in sorted(sown, key=in_order)])
+    return layers.reshape(len(layers), *layers.shape[-3:])  # Drops the batch, if there is one.
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(
-    model: ListModel, variables: Mapping[str, Any], rows: jax.Array, lengths: jax.Array | None
-) -> Any:
-    return model.apply(variables, rows, lengths, model.apply(variables, method="fold"))
+def _fold(model: ListModel, variables: Mapping[str, Any]) -> Any:
+    return model.apply(variables, method="fold")
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _attention(
-    model: ListModel, variables: Mapping[str, Any], rows: jax.Array, lengths: jax.Array | None
-) -> jax.Array:
-    _, state = model.apply(variables, rows, lengths, mutable="intermediates")
-    layers = state["intermediates"]["network"]
-    sown = [layers[f"layer_{index}"]["attention"] for index in range(model.network.num_layers)]
-    weights = jnp.stack([layer["attention_weights"][0] for layer in sown])
-    return weights.reshape(len(sown), *weights.shape[-3:])  # Drops the batch of one, if any.
+def _apply(model: ListModel, variables: Mapping[str, Any], folded: Any, lists: Any) -> Any:
+    return model.apply(variables, *lists, folded)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _intermediates(model: Any, variables: Mapping[str, Any], *inputs: Any) -> Any:
+    return model.apply(variables, *inputs, mutable="intermediates")[1]

@@ -1,5 +1,6 @@
 """The real training step, lowered or compiled for accelerators that are not here."""
 
+import dataclasses
 import importlib.util
 import os
 import re
@@ -11,21 +12,22 @@ import jax
 import numpy as np
 
 from posjax.errors import InputError
-from posjax.tasks.examples import Examples
 from posjax.training.devices import micro_batches
-from posjax.training.experiment import Experiment
+from posjax.training.experiments import experiment_for
+from posjax.training.experiments.base import Experiment
 from posjax.training.step import make_dispatch
 
 
 def dispatch_shapes(experiment: Experiment, num_devices: int, num_steps: int) -> tuple[Any, ...]:
     """The arguments of `make_dispatch`'s function on accelerators, as shapes."""
     config = experiment.config
-    lists = (config.num_seeds, config.train_samples)
-    values = jax.ShapeDtypeStruct((*lists, config.n), np.float32)
-    batches = (num_steps, config.num_seeds, *micro_batches(config, num_devices, "tpu"))
+    small = dataclasses.replace(config, train_samples=16, eval_samples=1, lengths=())
+    sample = experiment.training_arrays(experiment_for(small).sample(0).train)
+    rows = (config.num_seeds, config.train_samples)
+    batches = (num_steps, config.num_seeds, *micro_batches(experiment, num_devices, "tpu"))
     per_device = (
         experiment.state_shapes,
-        Examples(values, values, jax.ShapeDtypeStruct(lists, np.int32)),
+        jax.tree.map(lambda a: jax.ShapeDtypeStruct((*rows, *a.shape[1:]), a.dtype), sample),
         jax.ShapeDtypeStruct(batches, np.int32),
         jax.ShapeDtypeStruct((num_steps,), bool),
     )

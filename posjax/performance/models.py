@@ -9,10 +9,11 @@ from typing import Any
 import jax
 
 from posjax.performance.timing import matmul_flops, matmul_probe, median_seconds
-from posjax.tasks.examples import Examples, Splits
+from posjax.tasks.examples import Splits
 from posjax.training.config import Options
 from posjax.training.data import prepare
-from posjax.training.experiment import Experiment, unstack
+from posjax.training.experiments.base import Experiment, unstack
+from posjax.training.experiments.lists import ListExperiment
 from posjax.training.stepper import Stepper
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
@@ -24,10 +25,10 @@ def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str
     folded, data = _paper_experiment(model, n, batch_size)
     steps = max(2, 80 // n) if jax.default_backend() == "cpu" else 100
     state = folded.initial_state()
-    batch = Examples(*(array[:batch_size] for array in data[0].train))
+    batch = data[0].train.rows(slice(batch_size))
 
     contenders, flops = {}, {}
-    for name, experiment in {_FOLDED: folded, _PLAIN: Experiment(folded.config, False)}.items():
+    for name, experiment in {_FOLDED: folded, _PLAIN: ListExperiment(folded.config, False)}.items():
         stepper = Stepper(experiment, data, state, steps)  # The very object that a run uses.
         contenders[name] = _advancing(stepper, steps)
         weights = jax.eval_shape(experiment.fold, unstack(state.params, 0))

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from posjax.errors import InputError
 from posjax.models.list_model import ListModel
 from posjax.models.predictor import Predictor
 from posjax.reporting.tables import format_table
@@ -17,6 +18,11 @@ from posjax.training.saved import load_predictor
 def bound_report(folder: RunFolder, seed: int | None = None) -> str:
     """Of one seed; the first by default."""
     predictor, config = load_predictor(folder.name, seed), folder.read_config()
+    if not isinstance(predictor, Predictor):
+        raise InputError(
+            f"--workdir={folder.name}: holds --task={config['task']} --model={config['model']}; "
+            "must hold one of the paper's Transformers on a list task"
+        )
     model = predictor.model
     layers = layer_norms(model.network, predictor.variables["params"]["network"])
     if is_compiled(config):

@@ -18,20 +18,23 @@ class Spread(NamedTuple):
 
 def published_mse(config: Mapping[str, Any]) -> dict[str, Spread]:
     """By scale, for this task, model and data. Empty if the paper has no such experiment."""
-    if config["strict_ood"] or config["encoding"] != "one_hot":
+    if config["strict_ood"] or config.get("families") or config["encoding"] != "one_hot":
         return {}
     if config["positions_in_input"] != (config["model"] == "standard"):
         return {}
     text = importlib.resources.files("posjax.reporting").joinpath("published.csv").read_text()
+    wanted = {name: str(config[name]) for name in ("task", "model", "n", "train_samples")}
+    wanted["model"] = wanted["model"].replace("gpt2", "gpt2-large")
     rows = [
         row
         for row in csv.DictReader(text.splitlines())
-        if row["metric"] == "mse"
-        and all(row[name] == str(config[name]) for name in ("task", "model", "n", "train_samples"))
+        if row["metric"] == "mse" and wanted.items() <= row.items()
     ]
     # The default setting appears in three experiments; "scale" covers it most fully.
     experiments = (
-        ["variable_length"] if config["variable_length"] else ["scale", "length", "samples"]
+        ["variable_length"]
+        if config["variable_length"]
+        else ["scale", "length", "samples", "mixed"]
     )
     for experiment in experiments:
         if found := [row for row in rows if row["experiment"] == experiment]:

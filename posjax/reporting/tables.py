@@ -3,7 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from flax import traverse_util
+
 from posjax.reporting.published import published_mse
+from posjax.tasks.list_splits import LENGTH_GROUPS
+
+_Rows = dict[str, dict[str, Any]]
+_HEADINGS = {
+    "mse": "MSE",
+    "cross_entropy": "cross-entropy",
+    "floor_mse": "query-blind floor",
+    "mape": "MAPE %",
+    "relative_error": "relative error",
+    "unparsed": "share unparsed",
+}
+_SHARES = ("accuracy", "unparsed")
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
@@ -13,30 +27,70 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def results_table(results: Mapping[str, Any]) -> str:
-    """Error by scale, beside the paper's median where it has one."""
-
-    def by_split(metrics: Mapping[str, Any]) -> dict[str, Any]:
-        scales = sorted(metrics["scale"], key=float)
-        tests = {f"c = {scale}": metrics["scale"][scale] for scale in scales}
-        return {"train": metrics["train"], "validation": metrics["validation"], **tests}
-
-    def column(metrics: Mapping[str, Any], name: str) -> list[str]:
-        return [_number(scores[name]) for scores in by_split(metrics).values()]
-
-    metrics = results["metrics"]
-    columns = {"": list(by_split(metrics))}
+    """Every split's scores, beside the paper's median where it has one."""
+    rows = _rows(results["metrics"])
+    names = list(rows["train"])
+    columns = {"": list(rows)} | {_heading(name): _column(rows, name) for name in names}
     if "range" in results:
-        columns["median MSE"] = column(metrics, "mse")
-        columns |= {f"{end} MSE": column(results["range"][end], "mse") for end in ("min", "max")}
-    else:
-        columns["MSE"] = column(metrics, "mse")
-    columns["MAPE %"] = column(metrics, "mape")
-    columns["relative error"] = column(metrics, "relative_error")
+        for end in ("min", "max"):
+            columns[f"{end} {_heading(names[0])}"] = _column(_rows(results["range"][end]), names[0])
     if published := published_mse(results["config"]):
         medians = {f"c = {scale}": spread.median for scale, spread in published.items()}
-        columns["paper's MSE"] = [_number(medians.get(split)) for split in columns[""]]
-    return format_table([list(columns), *zip(*columns.values(), strict=True)])
+        columns["paper's MSE"] = [_number(medians.get(split)) for split in rows]
+    parts = [format_table([list(columns), *zip(*columns.values(), strict=True)])]
+    if "length" in results["metrics"]:
+        parts.append(f"Relative MSE by length\n{_length_table(results['metrics'])}")
+    if published and "floor_mse" in names and not results["config"]["unseen_names"]:
+        parts.append("For c > 1 the paper's figures are of unseen names.")
+    if "range" in results:
+        parts.append(f"Medians of {len(results['seeds'])} seeds.")
+    return "\n\n".join(parts)
 
 
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2e}"
+def relative_mse_by_length(group: Mapping[str, Any]) -> dict[str, dict[int, float | None]]:
+    """By family, then by length: the MSE over the mean squared target."""
+    curves: dict[str, dict[int, float | None]] = {}
+    for length in sorted(group, key=int):
+        for family, scores in group[length].items():
+            error = scores["relative_error"]
+            curves.setdefault(family, {})[int(length)] = None if error is None else error**2
+    return curves
+
+
+def _rows(metrics: Mapping[str, Any]) -> _Rows:
+    rows = {name: metrics[name] for name in ("train", "validation", "test") if name in metrics}
+    rows |= {name.replace("_", " "): scores for name, scores in metrics.get("ood", {}).items()}
+    for group in ("scale", "seen_names", "unseen_names"):
+        prefix = "" if group == "scale" else group.replace("_", " ") + ", "
+        for scale in sorted(metrics.get(group, ()), key=float):
+            rows[f"{prefix}c = {scale}"] = metrics[group][scale]
+    order = [*_HEADINGS, "accuracy"]
+    flat = {split: traverse_util.flatten_dict(scores, sep="/") for split, scores in rows.items()}
+    names = sorted(flat["train"], key=lambda name: [*order, name].index(name))
+    return {split: {name: scores[name] for name in names} for split, scores in flat.items()}
+
+
+def _length_table(metrics: Mapping[str, Any]) -> str:
+    curves = {
+        family + ("" if factor == 1 else f" x {factor:,}"): curve
+        for group, factor in LENGTH_GROUPS.items()
+        for family, curve in relative_mse_by_length(metrics[group]).items()
+    }
+    rows = [
+        [f"{length:,}", *(_number(curve[length]) for curve in curves.values())]
+        for length in curves["paper"]
+    ]
+    return format_table([["n", *curves], *rows])
+
+
+def _heading(name: str) -> str:
+    return _HEADINGS.get(name, name.replace("accuracy_by_hops/", "k = "))
+
+
+def _column(rows: _Rows, name: str) -> list[str]:
+    form = ".4f" if name.startswith(_SHARES) else ".2e"
+    return [_number(scores[name], form) for scores in rows.values()]
+
+
+def _number(value: float | None, form: str = ".2e") -> str:
+    return "-" if value is None else format(value, form)

@@ -1,7 +1,6 @@
 """List tasks by name: the paper's five, and a user's own."""
 
 import dataclasses
-import difflib
 import functools
 import importlib
 from collections.abc import Callable
@@ -50,7 +49,6 @@ TASKS = {
         targets.maxsubarray,
     )
 }
-_ALIASES = {"sum": "cumsum", "min": "cummin", "median": "cummedian", "maxsub": "maxsubarray"}
 
 
 def scale_equivariant(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,16 +68,8 @@ def scale_equivariant(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def find_task(name: str) -> ListTask:
-    """The task for a built-in name, an alias, or `module:function`."""
-    if ":" in name:
-        return _import_task(name)
-    if _ALIASES.get(name, name) in TASKS:
-        return TASKS[_ALIASES.get(name, name)]
-    (nearest,) = difflib.get_close_matches(name.lower(), [*TASKS, *_ALIASES], n=1, cutoff=0)
-    raise InputError(
-        f"--task={name}: unknown task (nearest: {_ALIASES.get(nearest, nearest)}); "
-        f"must be one of {', '.join(TASKS)}, or module:function"
-    )
+    """The list task for a canonical name."""
+    return _import_task(name) if ":" in name else TASKS[name]
 
 
 def check_symmetry(task: ListTask, lists: np.ndarray) -> None:

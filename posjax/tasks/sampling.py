@@ -1,4 +1,4 @@
-"""The paper's distribution of lists, at any scale."""
+"""The paper's distribution of lists, at any scale, and two more for tests of length."""
 
 import numpy as np
 
@@ -8,6 +8,8 @@ TRAINING_BOUND = 2.0
 # Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
 MIN_OOD_SCALE = 1.05
 MAX_SCALE = 1e12
+# The paper's long lists are mostly drift, on which wrong algorithms do well. These others are not.
+FAMILIES = ("paper", "zero_mean", "walk")
 
 
 def check_scale(scale: float) -> None:
@@ -42,3 +44,12 @@ def sample_lists(
         lists[filled : filled + len(values)] = values
         filled += len(values)
     return lists
+
+
+def sample_family(rng: np.random.Generator, family: str, count: int, length: int) -> np.ndarray:
+    """Draws float32 lists [count, length] at scale 1 from one of `FAMILIES`."""
+    if family == "paper":
+        return sample_lists(rng, count, length)
+    noise = rng.uniform(-TRAINING_BOUND, TRAINING_BOUND, (count, length))
+    walk = noise.cumsum(axis=1) / np.sqrt(length)
+    return {"zero_mean": noise, "walk": walk}[family].astype(np.float32)

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from posjax.errors import InputError
 from posjax.models.list_model import ListModel
 from posjax.models.predictor import Predictor
-from posjax.tasks.list_tasks import TASKS, find_task
+from posjax.tasks.list_tasks import TASKS
+from posjax.tasks.names import canonical_name
 from posjax.theory.compiler import DEFAULT_ERROR, CompiledProtocol, compile_protocol
 from posjax.theory.networks import ceil_log2, sorting_stages
 from posjax.theory.protocol import Pairs, Protocol, check_count
@@ -48,7 +49,7 @@ def exact_model(task: str, n: int, error: float = DEFAULT_ERROR) -> Predictor:
 def exact_task(task: str) -> str:
     """The task's full name, if it has an exact model."""
     try:
-        name = None if ":" in task else find_task(task).name
+        name = None if ":" in task else canonical_name(task)
     except InputError:
         name = None
     if name not in _ALGORITHMS:

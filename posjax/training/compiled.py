@@ -16,7 +16,8 @@ from flax import traverse_util
 from posjax.errors import InputError
 from posjax.models.list_model import ListModel
 from posjax.models.predictor import Predictor
-from posjax.tasks.examples import Examples, SplitSpec, sample_splits, scale_label
+from posjax.tasks.examples import Examples, SplitSpec, scale_label
+from posjax.tasks.list_splits import sample_splits
 from posjax.tasks.list_tasks import TASKS
 from posjax.tasks.metrics import list_metrics
 from posjax.theory.compiler import compiled_network
@@ -96,11 +97,9 @@ def _metrics(exact: Predictor, task: str) -> dict[str, Any]:
     """Those of a trained run. Nothing was trained, so "train" is one more sample at scale 1."""
     spec = SplitSpec(
         n=exact.model.n,
-        variable_length=False,
         train_samples=_SAMPLES,
         eval_samples=_SAMPLES,
         scales=_SCALES,
-        strict_ood=False,
         seed=0,
     )
     splits = sample_splits(TASKS[task], spec)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from posjax.errors import InputError
-from posjax.tasks.examples import Splits, sample_splits
-from posjax.tasks.list_tasks import check_symmetry, find_task
+from posjax.tasks.examples import Splits
 from posjax.training.checkpoints import checksum
 from posjax.training.config import Options
-from posjax.training.experiment import Experiment
+from posjax.training.experiments import experiment_for
+from posjax.training.experiments.base import Experiment
 from posjax.training.memory import check_memory
 from posjax.training.presets import DEFAULTS, make_config
 
@@ -21,13 +21,9 @@ def prepare(choices: Mapping[str, Any], options: Options) -> tuple[Experiment, l
     for name in ("input_feature", "target_feature"):
         if name in choices:
             raise InputError(f"--{name}={choices[name]}: must be given with --dataset")
-    config = make_config(**choices)
-    experiment = Experiment(config)
+    experiment = experiment_for(make_config(**choices))
     check_memory(experiment, options)
-    task = find_task(str(config.task))
-    data = [sample_splits(task, config.split_spec(seed)) for seed in config.seeds]
-    check_symmetry(task, data[0].validation.inputs[:100])
-    return experiment, data
+    return experiment, [experiment.sample(seed) for seed in experiment.config.seeds]
 
 
 def _prepare_from_dataset(
@@ -41,7 +37,7 @@ def _prepare_from_dataset(
     for name, value in dataset.settings.items():
         if name in choices and getattr(make_config(**choices), name) != value:
             raise InputError(f"--{name}={choices[name]}: --dataset fixes it at {value}; drop it")
-    check_memory(Experiment(config), options)
+    check_memory(experiment_for(config), options)
     splits = dataset.read()
     config = dataclasses.replace(config, dataset_checksum=checksum(splits))
-    return Experiment(config), [splits] * config.num_seeds
+    return experiment_for(config), [splits] * config.num_seeds

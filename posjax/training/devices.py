@@ -7,11 +7,8 @@ import jax
 import numpy as np
 
 from posjax.errors import InputError
-from posjax.training.config import Config
+from posjax.training.experiments.base import Experiment
 from posjax.training.step import DEVICE_AXIS
-
-# A micro-batch's widest activation holds about this many floats, so that it stays in cache.
-_CPU_ACTIVATION_FLOATS = 30_000
 
 
 def replicate(tree: Any) -> Any:
@@ -24,8 +21,9 @@ def first_replica(tree: Any) -> Any:
     return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)).reshape(x.shape[1:]), tree)
 
 
-def micro_batches(config: Config, num_devices: int, platform: str) -> tuple[int, int]:
+def micro_batches(experiment: Experiment, num_devices: int, platform: str) -> tuple[int, int]:
     """How many micro-batches each device runs a step, and their size."""
+    config = experiment.config
     per_device, remainder = divmod(config.batch_size, num_devices)
     if remainder:
         nearest = max(1, round(config.batch_size / num_devices)) * num_devices
@@ -35,7 +33,7 @@ def micro_batches(config: Config, num_devices: int, platform: str) -> tuple[int,
         )
     if platform != "cpu":
         return 1, per_device
-    ideal = _CPU_ACTIVATION_FLOATS / ((config.n + 1) * max(config.width, config.mlp_width))
+    ideal = experiment.cpu_micro_batch
     sizes = [size for size in range(1, per_device + 1) if per_device % size == 0]
     # Tiny micro-batches, all that a prime batch offers, cost more than the cache saves.
     size = min(sizes, key=lambda size: (size < 16, abs(np.log(size / ideal))))

@@ -12,7 +12,7 @@ from posjax.errors import Interrupted
 from posjax.tasks.examples import Splits
 from posjax.training import hosts
 from posjax.training.config import Options
-from posjax.training.experiment import Experiment
+from posjax.training.experiments.base import Experiment
 from posjax.training.recorder import Recorder
 from posjax.training.run_folder import RunFolder
 from posjax.training.step import TrainState

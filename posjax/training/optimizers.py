@@ -1,5 +1,8 @@
 """The optimiser and schedule that a config names."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,25 +15,44 @@ _PLATEAU_FLOOR = 1e-6
 
 def make_optimizer(config: Config) -> optax.GradientTransformationExtraArgs:
     """Its `update` takes the batch's loss as `value`, which the plateau schedule watches."""
-    rule = {"soap": soap, "adam": optax.adam, "sgd": optax.sgd}[config.optimizer](1.0)
-    parts = [rule]
+    rules = {"soap": soap(1.0), "adam": optax.adam(1.0, b2=config.adam_b2), "sgd": optax.sgd(1.0)}
+    parts = [rules[config.optimizer]]
     if config.clip_norm:
         parts.insert(0, optax.clip_by_global_norm(config.clip_norm))
     if config.weight_decay:
         # The rule has already turned the gradient into a step downhill, hence the sign.
-        parts.append(optax.add_decayed_weights(-config.weight_decay))
+        parts.append(optax.add_decayed_weights(-config.weight_decay, mask=_is_matrix))
     parts.append(optax.scale_by_schedule(learning_rate_schedule(config)))
     if config.schedule == "plateau":
         parts.append(
             optax.contrib.reduce_on_plateau(
                 factor=0.9,
-                patience=51,  # Optax acts on the 51st bad epoch; PyTorch calls that patience 50.
+                patience=config.plateau_patience + 1,  # Optax counts the epoch that it acts on.
                 rtol=1e-4,
                 accumulation_size=config.steps_per_epoch,
                 min_scale=_PLATEAU_FLOOR / max(config.learning_rate, _PLATEAU_FLOOR),
             )
         )
     return optax.chain(*parts)
+
+
+def descend(
+    objective: Callable[[jax.Array, Any], jax.Array],
+) -> optax.GradientTransformationExtraArgs:
+    """Turns the gradient of the loss into that of `objective(loss, params)`.
+
+    The loss is by then the whole batch's, so the result is the same on any number of devices.
+    """
+
+    def update(gradient: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        slope, direct = jax.grad(objective, argnums=(0, 1))(extra["value"], params)
+        return optax.tree.add_scale(direct, slope, gradient), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+def _is_matrix(params: optax.Params) -> optax.Params:
+    return jax.tree.map(lambda param: param.ndim > 1, params)
 
 
 def learning_rate_schedule(config: Config) -> optax.Schedule:

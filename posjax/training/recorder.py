@@ -12,7 +12,7 @@ from posjax.errors import RunError
 from posjax.tasks.examples import Splits
 from posjax.training.checkpoints import Checkpoint, Checkpoints
 from posjax.training.config import Config, Options
-from posjax.training.experiment import Experiment, unstack
+from posjax.training.experiments.base import Experiment, unstack
 from posjax.training.results import final_results
 from posjax.training.run_folder import RunFolder, write_failure
 from posjax.training.step import TrainState
@@ -51,7 +51,11 @@ class Recorder(contextlib.ExitStack):
             )
         )
         self.callback(self._checkpoints.close)
-        return self._folder.read_results() is not None
+        if self._folder.read_results() is not None:
+            return True
+        for name, content in self._experiment.files.items():
+            self._folder.write(name, content)
+        return False
 
     def resume(self) -> tuple[int, TrainState]:
         """The step and the state to go on from."""
@@ -77,13 +81,13 @@ class Recorder(contextlib.ExitStack):
         """Logs the dispatch that ended at `step`, with losses [steps, seeds], if it was sound."""
         self._checkpoints.check()
         validation = [
-            self._experiment.score(unstack(state.params, index), splits.validation)["mse"]
+            self._experiment.validation_loss(unstack(state.params, index), splits.validation)
             for index, splits in enumerate(self._data)
         ]
         self._check_finite(step, state, np.vstack([losses, validation]))
         scalars = {
             "loss": float(np.median(losses.mean(axis=0, dtype=np.float64))),
-            "validation_mse": float(np.median(validation)),
+            f"validation_{self._experiment.criterion}": float(np.median(validation)),
         }
         self._history.append({"step": step, **scalars})
         if time.monotonic() - self._flushed > _HISTORY_FLUSH_SECONDS:

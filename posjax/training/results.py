@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import traverse_util
 
 from posjax.tasks.examples import Splits, scale_label
-from posjax.training.experiment import Experiment, unstack
+from posjax.training.experiments.base import Experiment, unstack
 from posjax.version import __version__
 
 
@@ -49,11 +50,13 @@ def environment() -> dict[str, Any]:
 
 
 def _score(experiment: Experiment, params: Any, splits: Splits) -> dict[str, Any]:
+    others = {path: experiment.score(params, examples) for path, examples in splits.others.items()}
     return {
-        "train": experiment.score(params, splits.train),
+        "train": experiment.training_score(params, splits.train),
         "validation": experiment.score(params, splits.validation),
         "scale": {
             scale_label(scale): experiment.score(params, examples)
             for scale, examples in splits.tests.items()
         },
+        **traverse_util.unflatten_dict(others, sep="/"),
     }

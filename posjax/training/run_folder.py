@@ -81,17 +81,20 @@ class RunFolder:
     def write(self, name: str, content: bytes) -> None:
         """Readers see the old file or the new one, never part of one."""
         # An object appears whole by itself; a local file needs a rename for that.
-        draft = self.path / (f".{name}.draft" if self.is_local else name)
+        path = self.path / name
+        draft = path.with_name(f".{path.name}.draft") if self.is_local else path
         try:
+            if self.is_local:
+                path.parent.mkdir(exist_ok=True)
             with draft.open("wb") as file:
                 file.write(content)
                 if self.is_local:
                     file.flush()
                     os.fsync(file.fileno())
             if self.is_local:
-                draft.replace(self.path / name)
+                draft.replace(path)
         except OSError as error:
-            raise write_failure(self.path / name, error) from error
+            raise write_failure(path, error) from error
 
     def _check_vacant_or_same(self, differences: Callable[[dict[str, Any]], list[str]]) -> None:
         if (self.path / _CONFIG).exists():

@@ -6,7 +6,7 @@ import numpy as np
 from posjax.tasks.examples import Splits
 from posjax.training import devices
 from posjax.training.data_order import DataOrder
-from posjax.training.experiment import Experiment, stack
+from posjax.training.experiments.base import Experiment, stack
 from posjax.training.step import TrainState, make_dispatch
 
 
@@ -18,12 +18,13 @@ class Stepper:
     ) -> None:
         config = experiment.config
         self._max_steps = max_steps
-        self._micro = devices.micro_batches(config, jax.device_count(), jax.default_backend())
+        self._micro = devices.micro_batches(experiment, jax.device_count(), jax.default_backend())
         self._orders = [
             DataOrder(seed, config.train_samples, config.batch_size) for seed in config.seeds
         ]
         self._dispatch = make_dispatch(experiment)
-        self._data = devices.replicate(stack([splits.train for splits in data]))
+        arrays = [experiment.training_arrays(splits.train) for splits in data]
+        self._data = devices.replicate(stack(arrays))
         self._state = devices.replicate(state)
 
     def advance(self, first_step: int, num_steps: int) -> tuple[TrainState, np.ndarray]:

@@ -23,7 +23,18 @@ from support import TINY, contents_of
         ("--scales=1,0.5", "--scales: 0.5 lies inside the training range"),
         ("--scales=1.0000001 --strict_ood", "--scales: 1.0000001 must be 1, or from 1.05"),
         ("--scales=inf", "--scales: inf must be 1, or from"),
-        ("--scales=", "--scales=: must be numbers"),
+        ("--scales=", "--scales: got 0, must be 1 to 100"),
+        ("--task=k-hop", "nearest: khop"),
+        ("--model=gpt2", "--model=gpt2: for --task=cummin, must be one of positional"),
+        ("--task=khop --model=looped", "must be one of positional, standard, rope, hybrid"),
+        ("--task=khop --n=1", "--n=1: must be 2 or more"),
+        ("--task=khop --scales=1,2", "--scales=1,2: does not apply to --task=khop"),
+        ("--task=mixed_min --n=9", "--n=9: does not apply to --task=mixed_min"),
+        ("--layout=characters", "--layout=characters: does not apply to --task=cummin"),
+        ("--model=looped --preset=paper", "the paper has no --model=looped"),
+        ("--model=looped --lengths=2000000", "must be from 1 to 1,048,576"),
+        ("--model=looped --lengths=1.5", "must be whole numbers"),
+        ("--lengths=64", "--lengths=64: must be from 8 to 8. Shorter lists need"),
         ("--batch_size=30", "must be a multiple of the 4 devices; pass --batch_size=32"),
         ("--train_samples=100000000", "--train_samples=100000000"),
         ("--width=4096 --mlp_width=16384", "the limit is --max_memory_gb=8"),
@@ -46,7 +57,7 @@ def test_a_bad_flag_is_refused_before_anything_is_written(
 
 def test_what_is_missing_is_named(refusal, tmp_path):
     assert "--task is required" in refusal("run")
-    assert "--values is required" in refusal("predict", "--workdir=x")
+    assert "--workdir is required" in refusal("predict", "--values=1")
     assert "must be one of run, predict" in refusal("train")
     assert "holds no config.json" in refusal("predict", f"--workdir={tmp_path}", "--values=1")
 
@@ -61,6 +72,7 @@ def test_what_is_missing_is_named(refusal, tmp_path):
         ("--values=1,nan,3", "must be finite"),
         ("--values=1,1e39,3", "must be finite"),
         ("--values=1,,3", "must be numbers with commas between"),
+        ("--prompt=CatA", "--values is required by this model, which takes no --prompt"),
         ("--seed=1", "--seed=1: this run has seeds 0 to 0"),
     ],
 )

@@ -163,3 +163,17 @@ def test_a_half_built_dataset_is_never_taken_for_a_whole_one(build, refusal, tmp
 def test_a_folder_of_several_datasets_is_ambiguous(build, refusal, tmp_path):
     assert build() != build("--seed=1")
     assert "holds several" in refusal("run", f"--dataset={tmp_path / 'data'}")
+
+
+@pytest.mark.parametrize("task", ["khop", "mixed_minmax"])
+def test_a_token_task_reads_back_as_it_was_sampled(task, tmp_path, capsys):
+    choices = {"task": task, "train_samples": 20, "eval_samples": 5}
+    flags = [f"--{name}={value}" for name, value in choices.items()]
+    assert main(["build_dataset", *flags, f"--data_dir={tmp_path}"]) == 0
+    experiment, read = prepare({"dataset": capsys.readouterr().out.strip()}, Options())
+    assert experiment.config.task == task
+    jax.tree.map(
+        lambda *pair: np.testing.assert_array_equal(*pair, strict=True),
+        read,
+        prepare(choices, Options())[1],
+    )

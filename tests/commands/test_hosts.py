@@ -9,7 +9,8 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.training.experiment import Experiment, unstack
+from posjax.training.experiments import experiment_for
+from posjax.training.experiments.base import unstack
 from posjax.training.presets import make_config
 from support import (
     TINY,
@@ -54,7 +55,7 @@ def test_two_hosts_match_one_device_over_20_sgd_steps(start_hosts, tmp_path):
 
     environment = results_of(tmp_path / "pod")["environment"]
     assert (environment["processes"], environment["devices"]) == (2, 4)
-    start = unstack(Experiment(make_config(**TINY_CHOICES)).initial_state().params, 0)
+    start = unstack(experiment_for(make_config(**TINY_CHOICES)).initial_state().params, 0)
     pod, one = (posjax.load(tmp_path / name).variables["params"] for name in ("pod", "one"))
     # How far the weights moved, which is stricter than where they are.
     moves = [jax.tree.map(lambda a, b: a - b, params, start) for params in (pod, one)]

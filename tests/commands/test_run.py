@@ -92,7 +92,7 @@ def test_several_seeds_of_variable_length_with_tensorboard_and_a_trace(
     monkeypatch.chdir(tmp_path)
     extras = ["--num_seeds=3", "--seed=4", "--variable_length", "--tensorboard", "--profile"]
     assert main(["run", *TINY, *extras]) == 0
-    assert "median MSE" in capsys.readouterr().out
+    assert "Medians of 3 seeds" in capsys.readouterr().out
     (workdir,) = (tmp_path / "runs").iterdir()
     results = results_of(workdir)
     summaries = [results["range"]["min"], results["metrics"], results["range"]["max"]]
@@ -121,10 +121,12 @@ def test_zero_steps_and_one_value_make_a_whole_run(tmp_path):
         ({"n": 32}, "1", 3.57e-5),
         ({"train_samples": 50_000}, "1", 4.27e-6),
         ({"variable_length": True, "preset": "paper"}, "7", 0.0137),
+        ({"task": "mixed_sum"}, "1", 0.121),
+        ({"task": "mixed_min", "model": "gpt2"}, "10", 183),
     ],
 )
 def test_the_papers_figure_is_that_of_the_same_experiment(choices, scale, median):
-    assert published_mse(vars(make_config(task="min", **choices)))[scale].median == median
+    assert published_mse(vars(make_config(**{"task": "min"} | choices)))[scale].median == median
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,16 @@ import jax
 import numpy as np
 import pytest
 
-from posjax.tasks.examples import SplitSpec, sample_splits
+from posjax.tasks.examples import SplitSpec
+from posjax.tasks.list_splits import block_targets, length_tests, sample_splits
 from posjax.tasks.list_tasks import TASKS
-from posjax.tasks.sampling import MIN_OOD_SCALE, sample_lists
+from posjax.tasks.sampling import MIN_OOD_SCALE, sample_family, sample_lists
 
 SPEC = SplitSpec(
     n=4,
-    variable_length=False,
     train_samples=40,
     eval_samples=40,
     scales=(1, 3),
-    strict_ood=False,
     seed=0,
 )
 
@@ -63,3 +62,40 @@ def test_variable_lengths_come_in_equal_shares_with_their_own_targets():
     for inputs, targets, length in zip(*train, strict=True):
         assert targets[:length].tolist() == sorted(inputs[:length])
         assert not inputs[length:].any()
+
+
+def test_the_other_families_have_their_moments():
+    noise, walk = (
+        sample_family(np.random.default_rng(0), family, 50_000, 4)
+        for family in ("zero_mean", "walk")
+    )
+    np.testing.assert_allclose(np.cov(noise.T), 4 / 3 * np.eye(4), atol=0.02)
+    np.testing.assert_allclose(walk, noise.cumsum(axis=1) / 2, atol=1e-6)
+
+
+def test_families_change_two_thirds_of_the_training_lists_and_no_test():
+    plain, mixed = (
+        sample_splits(TASKS["sort"], dataclasses.replace(SPEC, families=on)) for on in (False, True)
+    )
+    same = (plain.train.inputs == mixed.train.inputs).all(axis=1)
+    assert same.tolist() == [index % 3 == 0 for index in range(40)]
+    np.testing.assert_array_equal(mixed.train.targets, np.sort(mixed.train.inputs))
+    jax.tree.map(np.testing.assert_array_equal, plain.tests, mixed.tests)
+
+
+def test_length_tests_come_as_drawn_and_times_1000():
+    tests = length_tests(TASKS["cummin"], SPEC, [5, 1000])
+    assert len(tests) == 2 * 3 * 2
+    small, large = tests["length/1000/walk"], tests["length_times_1000/1000/walk"]
+    assert (tests["length/5/paper"].inputs.shape, small.inputs.shape) == ((40, 5), (5, 1000))
+    np.testing.assert_array_equal(large.targets, 1000 * np.minimum.accumulate(small.inputs, 1))
+
+
+def test_block_targets_are_those_of_the_shorter_lists():
+    targets = block_targets(TASKS["cumsum"], np.float32([[1, 2, 3, 4, 5]]))
+    assert targets[0].tolist() == [
+        [1, 2, 3, 4, 5],
+        [1, 3, 3, 7, 5],
+        [1, 3, 6, 10, 5],
+        [1, 3, 6, 10, 15],
+    ]

@@ -3,7 +3,8 @@ import statistics
 import numpy as np
 import pytest
 
-from posjax.tasks.list_tasks import TASKS, find_task
+from posjax.tasks.list_tasks import TASKS
+from posjax.tasks.names import canonical_name
 
 
 def best_run(values):
@@ -43,5 +44,5 @@ def test_padding_with_the_maximum_changes_no_target(name):
 
 
 def test_the_papers_names_are_aliases():
-    names = [find_task(alias).name for alias in ("sum", "min", "median", "maxsub")]
+    names = [canonical_name(alias) for alias in ("sum", "min", "median", "maxsub")]
     assert names == ["cumsum", "cummin", "cummedian", "maxsubarray"]

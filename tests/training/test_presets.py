@@ -5,7 +5,7 @@ import pytest
 
 from posjax.errors import InputError
 from posjax.training.devices import micro_batches
-from posjax.training.experiment import Experiment
+from posjax.training.experiments import experiment_for
 from posjax.training.optimizers import learning_rate_schedule, make_optimizer
 from posjax.training.presets import make_config
 
@@ -16,7 +16,7 @@ def paper(**choices):
 
 @pytest.mark.parametrize(("model", "count"), [("positional", 84_577), ("standard", 150_273)])
 def test_the_paper_preset_has_the_published_size(model, count):
-    shapes = Experiment(paper(model=model)).state_shapes
+    shapes = experiment_for(paper(model=model)).state_shapes
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes.params)) == count
 
 
@@ -34,7 +34,7 @@ def test_the_paper_preset_has_the_published_recipe():
 
 
 def test_the_papers_initial_weights():
-    layer = Experiment(paper(num_layers=1)).initial_state().params["network"]["layer_0"]
+    layer = experiment_for(paper(num_layers=1)).initial_state().params["network"]["layer_0"]
     attention = layer["attention"]
     for weights, bound in [
         (attention["query"]["kernel"], (6 / (9 + 36)) ** 0.5),
@@ -71,11 +71,37 @@ def test_the_fast_schedule_rises_and_then_falls_to_zero():
     )
 
 
-def test_weight_decay_shrinks_the_weights():
+def test_weight_decay_shrinks_the_matrices_alone():
     config = paper(optimizer="sgd", schedule="constant", learning_rate=0.5, weight_decay=0.1)
-    optimizer, weight = make_optimizer(config), jnp.array(2.0)
-    update, _ = optimizer.update(jnp.zeros(()), optimizer.init(weight), weight, value=0.0)
-    assert float(update) == pytest.approx(-0.1)
+    optimizer, weights = make_optimizer(config), [jnp.full((1, 1), 2.0), jnp.full(1, 2.0)]
+    gradients = [0 * weight for weight in weights]
+    updates, _ = optimizer.update(gradients, optimizer.init(weights), weights, value=0.0)
+    assert [update.item() for update in updates] == pytest.approx([-0.1, 0])
+
+
+@pytest.mark.parametrize(
+    ("choices", "expected"),
+    [
+        (
+            {"task": "khop"},
+            {"n": 99, "width": 60, "mlp_width": 240, "num_heads": 3, "steps": 100_000}
+            | {"batch_size": 64, "adam_b2": 0.95, "weight_decay": 0.1, "train_samples": 50_000},
+        ),
+        (
+            {"task": "mixed_sum"},
+            {"layout": "characters", "num_layers": 3, "width": 32, "steps": 2001 * 50}
+            | {"plateau_patience": 10, "gate_layers": 0, "unseen_names": True, "use_bias": True},
+        ),
+        (
+            {"task": "mixed_min", "model": "gpt2"},
+            {"pretrained": "openai-community/gpt2-large", "steps": 3 * 3125, "batch_size": 16}
+            | {"learning_rate": 2e-5, "warmup_steps": 100, "loss_on_prompt": True},
+        ),
+    ],
+)
+def test_the_token_tasks_have_the_published_recipes(choices, expected):
+    config = make_config(preset="paper", **choices)
+    assert {name: getattr(config, name) for name in expected} == expected
 
 
 def test_only_the_positional_model_drops_its_biases():
@@ -87,10 +113,13 @@ def test_only_the_positional_model_drops_its_biases():
 
 @pytest.mark.parametrize("devices", [8, 16, 64])
 def test_the_fast_batch_fits_a_pod(devices):
-    assert micro_batches(make_config(task="sort"), devices, "tpu") == (1, 128 // devices)
+    assert micro_batches(experiment_for(make_config(task="sort")), devices, "tpu") == (
+        1,
+        128 // devices,
+    )
 
 
 @pytest.mark.parametrize(("devices", "advice"), [(16, 992), (64, 1024)])
 def test_the_paper_batch_says_what_to_pass(devices, advice):
     with pytest.raises(InputError, match=f"pass --batch_size={advice}"):
-        micro_batches(paper(), devices, "tpu")
+        micro_batches(experiment_for(paper()), devices, "tpu")

@@ -4,12 +4,12 @@ import pytest
 
 from posjax.models.list_model import ENCODINGS, MODELS
 from posjax.performance.ahead_of_time import dispatch_shapes
-from posjax.tasks.examples import Examples
 from posjax.tasks.list_tasks import TASKS
 from posjax.training.config import Options
 from posjax.training.data import prepare
 from posjax.training.data_order import DataOrder
-from posjax.training.experiment import Experiment, stack, unstack
+from posjax.training.experiments import experiment_for
+from posjax.training.experiments.base import stack, unstack
 from posjax.training.presets import make_config
 from posjax.training.step import make_dispatch
 from posjax.training.stepper import Stepper
@@ -47,7 +47,7 @@ def test_four_devices_one_device_and_the_plain_formula_give_one_gradient(choices
         after, _ = jax.device_get(dispatch(*copies, indices, np.ones((devices, 1), bool)))
         return moved(state, unstack(after, devices - 1))
 
-    batch = Examples(*(array[:32] for array in splits.train))
+    batch = splits.train.rows(slice(32))
     plain = jax.jit(jax.grad(lambda params: experiment.loss((params, None), batch)))
     on_one = gradient(devices=1, micro_batches=1)
     assert relative_distance(gradient(devices=4, micro_batches=2), on_one) < 1e-5
@@ -94,7 +94,7 @@ def test_every_model_learns_every_task(model):
     ("model", "encoding"), list(zip(MODELS, [*ENCODINGS, "one_hot"], strict=True))
 )
 def test_a_shorter_list_is_not_touched_by_its_padding(model, encoding):
-    module = Experiment(make_config(**TINY_CHOICES, model=model, encoding=encoding)).model
+    module = experiment_for(make_config(**TINY_CHOICES, model=model, encoding=encoding)).model
     lists, lengths = np.float32([[1, -2, 0], [1, -2, 50], [1, -2, 0]]), np.int32([2, 2, 3])
     outputs = jax.jit(module.apply)(random_variables(module, lists), lists, lengths)
     np.testing.assert_allclose(outputs[0, :2], outputs[1, :2], rtol=1e-6)
@@ -102,7 +102,7 @@ def test_a_shorter_list_is_not_touched_by_its_padding(model, encoding):
 
 
 def test_the_normalized_rival_is_scale_equivariant():
-    module = Experiment(make_config(**TINY_CHOICES, model="normalized")).model
+    module = experiment_for(make_config(**TINY_CHOICES, model="normalized")).model
     lists = np.float32([[1, -2, 0.5], [1000, -2000, 500], [0, 0, 0]])
     outputs = jax.jit(module.apply)(random_variables(module, lists), lists)
     np.testing.assert_allclose(outputs[1:], [1000 * outputs[0], np.zeros(3)], rtol=1e-5)
@@ -118,9 +118,18 @@ def test_evaluation_counts_each_example_once_whatever_the_remainder():
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-@pytest.mark.parametrize("choices", [{"num_layers": 2}, {"preset": "paper", "model": "standard"}])
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"num_layers": 2},
+        {"preset": "paper", "model": "standard"},
+        {"model": "looped"},
+        {"task": "khop", "num_layers": 1},
+        {"task": "mixed_min", "num_layers": 1, "gate_layers": 1},
+    ],
+)
 def test_the_step_lowers_for_accelerators_at_full_precision(platform, choices):
-    experiment = Experiment(make_config(task="cummin", **choices))
+    experiment = experiment_for(make_config(**{"task": "cummin"} | choices))
     # jit around pmap is wrong on several hosts, but `export` needs it and runs nothing.
     export = jax.export.export(jax.jit(make_dispatch(experiment)), platforms=[platform])
     text = export(*dispatch_shapes(experiment, num_devices=4, num_steps=10)).mlir_module()

@@ -1,0 +1,90 @@
+"""Mixed-type prompts as GPT-2's tokens, and its answers as numbers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from posjax.baselines.gpt2 import greedy_decode
+from posjax.baselines.pretrained import Pretrained
+from posjax.errors import InputError
+from posjax.models.mixed_model import PromptPredictor
+from posjax.tasks.examples import Examples
+from posjax.tasks.mixed import Prompts
+from posjax.tasks.prompt_text import prompt_texts
+
+# Room for " ddd.dd" and the end of the text, even at one token a character.
+ANSWER_TOKENS = 8
+_CUE = ". Answer:"
+_PROMPTS_PER_CALL = 32
+_LENGTH_STEP = 8  # Prompts are padded to a multiple of this, so that few lengths are compiled.
+
+
+class Texts(NamedTuple):
+    """Tokenised prompts with their answers, padded on the left. Each array is [count, T]."""
+
+    tokens: Any
+    real: Any
+    in_answer: Any
+
+
+def tokenize_examples(pretrained: Pretrained, examples: Examples) -> Texts:
+    prompts = _prompt_tokens(pretrained, examples.inputs)
+    answers = [
+        [*pretrained.tokenizer.encode(f" {target:06.2f}").ids, pretrained.end_token]
+        for target in examples.targets[:, 0]
+    ]
+    tokens, real = _left_padded(list(map(list.__add__, prompts, answers)))
+    from_end = np.arange(tokens.shape[1])[::-1]
+    return Texts(tokens, real, from_end < np.array([[len(answer)] for answer in answers]))
+
+
+def parse_answer(text: str) -> float:
+    """NaN unless the text is one decimal number.
+
+    >>> parse_answer(" 012.50"), parse_answer(" 1.2.3")
+    (12.5, nan)
+    """
+    return float(text) if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", text) else np.nan
+
+
+class GPT2Predictor(PromptPredictor):
+    """Decodes greedily. An answer that does not parse is NaN."""
+
+    def __init__(
+        self, pretrained: Pretrained, variables: Mapping[str, Any], operations: Sequence[str]
+    ) -> None:
+        super().__init__(pretrained.model, variables, operations)
+        self._pretrained = pretrained
+
+    def answer(self, prompts: Prompts) -> np.ndarray:
+        tokens, real = _left_padded(_prompt_tokens(self._pretrained, prompts), _LENGTH_STEP)
+        size = min(len(tokens), _PROMPTS_PER_CALL)
+        decoded = []
+        for start in range(0, len(tokens), size):
+            rows = np.arange(start, start + size) % len(tokens)
+            decoded += jax.device_get(
+                greedy_decode(self.model, self.variables, tokens[rows], real[rows], ANSWER_TOKENS)
+            ).tolist()
+        end = self._pretrained.end_token
+        answers = [row[: [*row, end].index(end)] for row in decoded[: len(tokens)]]
+        return np.array([[parse_answer(self._pretrained.tokenizer.decode(a))] for a in answers])
+
+    def attention(self, text: str) -> np.ndarray:
+        raise InputError("GPT-2 keeps no attention weights")
+
+
+def _prompt_tokens(pretrained: Pretrained, prompts: Prompts) -> list[list[int]]:
+    rows = [pretrained.tokenizer.encode(text + _CUE).ids for text in prompt_texts(prompts)]
+    longest, limit = max(map(len, rows)) + ANSWER_TOKENS, pretrained.model.n_positions
+    if longest > limit:
+        raise InputError(f"a prompt and its answer take {longest} tokens; this GPT-2 has {limit}")
+    return rows
+
+
+def _left_padded(rows: Sequence[list[int]], step: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    length = -(-max(map(len, rows)) // step) * step
+    tokens = np.array([[-1] * (length - len(row)) + row for row in rows], np.int32)
+    return np.maximum(tokens, 0), tokens >= 0

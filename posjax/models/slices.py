@@ -1,0 +1,30 @@
+"""Running a compiled function on any number of examples."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+# Examples go through in slices of about this many nodes, so memory does not grow with the batch.
+_NODES_PER_CALL_ON_CPU, _NODES_PER_CALL_ELSEWHERE = 2048, 65_536
+
+
+def map_in_slices(function: Callable[[Any], Any], examples: Any, nodes: int) -> np.ndarray:
+    """`function` of a tree of arrays [count, ...], whose examples have this many nodes each.
+
+    Slices share one shape, so any count shares one compile.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    size = max(1, (_NODES_PER_CALL_ON_CPU if on_cpu else _NODES_PER_CALL_ELSEWHERE) // nodes)
+    count = len(jax.tree.leaves(examples)[0])
+
+    def piece(start: int) -> Any:
+        def cut(array: np.ndarray) -> np.ndarray:
+            rows = array[start : start + size]
+            # The last slice is filled with zeros, whose outputs are then dropped.
+            return np.concatenate([rows, np.zeros((size - len(rows), *rows.shape[1:]), rows.dtype)])
+
+        return function(jax.tree.map(cut, examples))
+
+    return np.concatenate([piece(start) for start in range(0, max(count, 1), size)])[:count]

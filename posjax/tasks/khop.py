@@ -1,0 +1,111 @@
+"""k-hop induction heads (Sanford, Hsu and Telgarsky 2024).
+
+An input is a hop count and then letters. Its target is a blank and then, for each letter, the
+one reached by that many hops. A hop goes to just after the letter's latest earlier occurrence.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, Splits, SplitSpec
+
+NAME = "khop"
+MAX_HOPS = 3  # Ids 0 to 3 are the hop counts.
+TRAINED_LETTERS = range(4, 9)
+UNSEEN_LETTERS = range(9, 14)
+UNDEFINED, BLANK, VOCABULARY = 14, 15, 16
+
+# Letters and their weights. Only the first test is the paper's, and no model can pass it.
+_OOD_TESTS = {
+    "unseen_letters": (UNSEEN_LETTERS, (1, 1, 1, 1, 1)),
+    "three_letters": (TRAINED_LETTERS[:3], (1, 1, 1)),
+    "skewed_letters": (TRAINED_LETTERS, (16, 8, 4, 2, 1)),
+}
+
+
+def hop_targets(inputs: np.ndarray) -> np.ndarray:
+    """Maps ids [count, n] to ids [count, n].
+
+    >>> hop_targets(np.array([[1, 4, 5, 6, 4, 6]])).tolist()
+    [[15, 14, 14, 14, 5, 4]]
+    """
+    hops, letters = inputs[:, :1], inputs[:, 1:]
+    count, length = letters.shape
+    rows = np.arange(count)
+    # Position `length` stands for a failed hop, and leads to itself.
+    find = np.full((count, length + 1), length)
+    after_latest = np.full((count, VOCABULARY), length)
+    for position in range(1, length):
+        after_latest[rows, letters[:, position - 1]] = position
+        find[:, position] = after_latest[rows, letters[:, position]]
+    reached = np.broadcast_to(np.arange(length), letters.shape)
+    for hop in range(MAX_HOPS):
+        reached = np.where(hop < hops, np.take_along_axis(find, reached, axis=1), reached)
+    padded = np.pad(letters, ((0, 0), (0, 1)), constant_values=UNDEFINED)
+    found = np.take_along_axis(padded, reached, axis=1)
+    return np.pad(found, ((0, 0), (1, 0)), constant_values=BLANK)
+
+
+def sample_examples(
+    rng: np.random.Generator,
+    count: int,
+    n: int,
+    letters: Sequence[int] = TRAINED_LETTERS,
+    weights: Sequence[float] | None = None,
+) -> Examples:
+    """Inputs of n tokens: a uniform hop count, then letters with none twice in a row."""
+    inputs = np.empty((count, n), np.int32)
+    inputs[:, 0] = rng.integers(MAX_HOPS + 1, size=count)
+    log_weights = np.log(np.ones(len(letters)) if weights is None else weights)
+    choices = np.array(letters)
+    for position in range(1, n):
+        scores = log_weights + rng.gumbel(size=(count, len(choices)))
+        scores[choices == inputs[:, position - 1, None]] = -np.inf
+        inputs[:, position] = choices[scores.argmax(axis=1)]
+    return Examples(inputs, hop_targets(inputs))
+
+
+def sample_splits(spec: SplitSpec) -> Splits:
+    return Splits(
+        train=sample_examples(spec.rng(TRAIN), spec.train_samples, spec.n),
+        validation=sample_examples(spec.rng(VALIDATION), spec.eval_samples, spec.n),
+        tests={},
+        others={
+            "test": sample_examples(spec.rng(TEST), spec.eval_samples, spec.n),
+            **{
+                f"ood/{name}": sample_examples(
+                    spec.rng(TEST, 1, name), spec.eval_samples, spec.n, *distribution
+                )
+                for name, distribution in _OOD_TESTS.items()
+            },
+        },
+    )
+
+
+def cross_entropy_loss(logits: jax.Array, batch: Examples) -> jax.Array:
+    """The mean over every position, for training."""
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
+
+
+def khop_metrics(logits: np.ndarray, examples: Examples) -> dict[str, Any]:
+    """Scores logits [count, n, VOCABULARY].
+
+    Accuracy leaves out the first position, whose target is always blank. That of a hop count
+    which was never drawn is NaN.
+    """
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    chosen = np.take_along_axis(shifted, examples.targets[..., None], axis=-1)[..., 0]
+    losses = np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - chosen
+    correct = (logits.argmax(axis=-1) == examples.targets)[:, 1:]
+    by_hops = {str(k): correct[examples.inputs[:, 0] == k] for k in range(MAX_HOPS + 1)}
+    return {
+        "cross_entropy": float(losses.mean()),
+        "accuracy": float(correct.mean()),
+        "accuracy_by_hops": {
+            k: float(hits.mean()) if hits.size else np.nan for k, hits in by_hops.items()
+        },
+    }

@@ -1,0 +1,72 @@
+"""The seeded splits of a list task."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, Splits, SplitSpec
+from posjax.tasks.list_tasks import ListTask
+from posjax.tasks.sampling import FAMILIES, sample_family, sample_lists
+
+# The metrics' two groups of length tests, and what each multiplies the values by.
+LENGTH_GROUPS = {"length": 1, "length_times_1000": 1000}
+_FULLY_SAMPLED_LENGTH, _FEWEST_LISTS = 128, 4
+
+
+def sample_splits(task: ListTask, spec: SplitSpec) -> Splits:
+    """The tests by scale are always of the paper's family."""
+
+    def draw(split: int, count: int, scale: float = 1) -> Examples:
+        rng = spec.rng(split, scale)
+        lengths = np.full(count, spec.n, np.int32)
+        if spec.variable_length:
+            lengths -= np.arange(count, dtype=np.int32) % spec.n
+        inputs, targets = np.zeros((2, count, spec.n), np.float32)
+        for length in map(int, np.unique(lengths)):
+            rows = lengths == length
+            lists = sample_lists(rng, int(rows.sum()), length, scale, spec.strict_ood)
+            if spec.families and split != TEST:
+                for index, family in enumerate(FAMILIES[1:], start=1):
+                    share = lists[index :: len(FAMILIES)]
+                    share[:] = sample_family(rng, family, len(share), length)
+            inputs[rows, :length] = lists
+            targets[rows, :length] = task.targets(lists)
+        return Examples(inputs, targets, lengths)
+
+    return Splits(
+        train=draw(TRAIN, spec.train_samples),
+        validation=draw(VALIDATION, spec.eval_samples),
+        tests={scale: draw(TEST, spec.eval_samples, scale) for scale in spec.scales},
+        others={},
+    )
+
+
+def length_tests(task: ListTask, spec: SplitSpec, lengths: Sequence[int]) -> dict[str, Examples]:
+    """Each family at each length, as drawn and times 1,000: "length/4096/walk" and so on."""
+    tests = {}
+    for length in lengths:
+        count = lists_at_length(spec.eval_samples, length)
+        for family in FAMILIES:
+            drawn = sample_family(spec.rng(TEST, 1, family, str(length)), family, count, length)
+            for group, factor in LENGTH_GROUPS.items():
+                lists = factor * drawn
+                tests[f"{group}/{length}/{family}"] = Examples(
+                    lists, task.targets(lists), np.full(count, length, np.int32)
+                )
+    return tests
+
+
+def lists_at_length(eval_samples: int, length: int) -> int:
+    """Longer lists get fewer, so that every test holds about as many values."""
+    fair_share = eval_samples * _FULLY_SAMPLED_LENGTH // length
+    return min(eval_samples, max(_FEWEST_LISTS, fair_share))
+
+
+def block_targets(task: ListTask, lists: np.ndarray) -> np.ndarray:
+    """[count, levels + 1, n]. Row l has the targets of `lists` cut into lists of 2^l values."""
+    n = lists.shape[1]
+
+    def cut(size: int) -> np.ndarray:
+        return np.hstack([task.targets(lists[:, at : at + size]) for at in range(0, n, size)])
+
+    return np.stack([cut(2**level) for level in range((n - 1).bit_length() + 1)], axis=1)

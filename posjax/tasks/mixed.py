@@ -1,0 +1,146 @@
+"""Mixed-type input: named values and decoy names, then a question about four of the names."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+
+from posjax.tasks.examples import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Examples,
+    Splits,
+    SplitSpec,
+    scale_label,
+)
+from posjax.tasks.metrics import list_metrics
+from posjax.tasks.sampling import check_scale
+
+ITEMS, DECOYS, QUERIED = 8, 2, 4
+ENTRIES = ITEMS + DECOYS
+# The first half of the symbols and of the marks are trained on. The rest are unseen.
+SYMBOLS = "ABCDEFGHIJKLMNOPQRSTabcdefghijklmnopqrst"
+MARKS = "+-*_"
+OPERATIONS = ("min", "max", "sum")
+MIXED_TASKS = {"mixed_min": ("min",), "mixed_sum": ("sum",), "mixed_minmax": ("min", "max")}
+
+_TRAINING_BOUND = 5.0
+
+
+class Prompts(TypedDict):
+    """NumPy or JAX arrays. Items are sorted by name, and the decoys lie among them."""
+
+    symbols: Any  # [count, ENTRIES] int32, into SYMBOLS.
+    marks: Any  # [count, ENTRIES] int32: 0 for an item, and 1 + its place in MARKS for a decoy.
+    values: Any  # [count, ENTRIES] float32; 0 for a decoy.
+    query: Any  # [count, QUERIED] int32, into SYMBOLS; sorted.
+    operation: Any  # [count] int32, into OPERATIONS.
+
+
+def answers(prompts: Prompts) -> np.ndarray:
+    """The exact targets, [count, 1]."""
+    named = (prompts["symbols"][:, :, None] == prompts["query"][:, None, :]).any(axis=-1)
+    asked = prompts["values"][named & (prompts["marks"] == 0)].reshape(-1, 1, QUERIED)
+    return _operate(asked, prompts["operation"]).astype(np.float32)
+
+
+def query_blind_answers(prompts: Prompts) -> np.ndarray:
+    """The best guess, in squared error, from everything but which names are asked for.
+
+    All queries are equally likely, so it is the mean of their 70 answers.
+    """
+    values = prompts["values"][prompts["marks"] == 0].reshape(-1, ITEMS)
+    queries = list(itertools.combinations(range(ITEMS), QUERIED))
+    total = sum(_operate(values[:, None, query], prompts["operation"]) for query in queries)
+    return np.asarray(total) / len(queries)
+
+
+def sample_examples(
+    rng: np.random.Generator,
+    count: int,
+    operations: Sequence[str],
+    scale: float = 1,
+    unseen: bool = False,
+) -> Examples:
+    """Prompts and their answers. A decoy's symbol may be an item's, even a queried one."""
+    alphabet, mark_kinds = len(SYMBOLS) // 2, len(MARKS) // 2
+    names = _subsets(rng, count, alphabet, ITEMS)
+    query = np.take_along_axis(names, _subsets(rng, count, ITEMS, QUERIED), axis=1)
+    is_item = np.ones((count, ENTRIES), bool)
+    np.put_along_axis(is_item, _subsets(rng, count, ENTRIES, DECOYS), False, axis=1)
+
+    symbols = rng.integers(alphabet, size=is_item.shape)
+    symbols[is_item] = names.ravel()
+    marks = 1 + unseen * mark_kinds + rng.integers(mark_kinds, size=is_item.shape)
+    values = np.zeros(is_item.shape, np.float32)
+    operation = rng.choice([OPERATIONS.index(name) for name in operations], count)
+    values[is_item] = _sample_values(rng, count, scale).ravel()
+    prompts = Prompts(
+        symbols=(symbols + unseen * alphabet).astype(np.int32),
+        marks=np.where(is_item, 0, marks).astype(np.int32),
+        values=values,
+        query=(query + unseen * alphabet).astype(np.int32),
+        operation=operation.astype(np.int32),
+    )
+    return Examples(prompts, answers(prompts))
+
+
+def sample_splits(task: str, spec: SplitSpec) -> Splits:
+    """Each scale is tested twice, on prompts that differ only in their names and marks."""
+
+    def draw(split: int, count: int, scale: float = 1, unseen: bool = False) -> Examples:
+        return sample_examples(spec.rng(split, scale), count, MIXED_TASKS[task], scale, unseen)
+
+    def test(scale: float, unseen: bool) -> Examples:
+        return draw(TEST, spec.eval_samples, scale, unseen)
+
+    other = "seen_names" if spec.unseen_names else "unseen_names"
+    return Splits(
+        train=draw(TRAIN, spec.train_samples),
+        validation=draw(VALIDATION, spec.eval_samples),
+        tests={scale: test(scale, spec.unseen_names and scale > 1) for scale in spec.scales},
+        others={
+            f"{other}/{scale_label(scale)}": test(scale, not spec.unseen_names)
+            for scale in spec.scales
+        },
+    )
+
+
+def mixed_metrics(outputs: np.ndarray, examples: Examples) -> dict[str, float]:
+    """Those of `list_metrics` for outputs [count, 1], and `floor_mse`, the query-blind MSE.
+
+    A NaN output is an answer that was not given, and is left out of all but the floor.
+    """
+    given = ~np.isnan(outputs[:, 0])
+    floor = np.mean((query_blind_answers(examples.inputs) - examples.targets) ** 2)
+    scores = dict.fromkeys(("mse", "mape", "relative_error"), np.nan)
+    if given.any():
+        answered = Examples(None, examples.targets[given], np.ones(given.sum(), np.int32))
+        scores = list_metrics(outputs[given], answered)
+    return {**scores, "floor_mse": float(floor)}
+
+
+def _operate(values: np.ndarray, operation: np.ndarray) -> np.ndarray:
+    """Reduces [count, 1, QUERIED] to [count, 1], in float64."""
+    results = [getattr(values.astype(np.float64), name)(axis=-1) for name in OPERATIONS]
+    return np.choose(operation[:, None], results)
+
+
+def _subsets(rng: np.random.Generator, count: int, population: int, size: int) -> np.ndarray:
+    """[count, size]: each row is sorted and has no repeats."""
+    return np.sort(rng.random((count, population)).argsort(axis=1)[:, :size])
+
+
+def _sample_values(rng: np.random.Generator, count: int, scale: float) -> np.ndarray:
+    """Uniform in a sub-interval of an interval of [0, 5c], which for c > 1 passes 5."""
+    check_scale(scale)
+    ends = np.empty((0, 2))
+    while len(ends) < count:
+        drawn = rng.uniform(0, _TRAINING_BOUND * scale, (count, 2))
+        ends = np.vstack([ends, drawn[(scale == 1) | (drawn.max(axis=1) > _TRAINING_BOUND)]])
+    ends = ends[:count]
+    for size in (2, ITEMS):
+        ends = ends[:, :1] + rng.random((count, size)) * (ends[:, 1:] - ends[:, :1])
+    return ends
