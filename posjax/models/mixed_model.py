@@ -20,29 +20,57 @@ from posjax.tasks.mixed import Prompts
 from posjax.tasks.prompt_text import parse_prompts
 
 
+# Gates on the way into `lead_in`, and on the way out of `network`.
+_OUTER_GATES = 4
+
+
 class MixedModel(nn.Module):
     """Maps a batch of `Prompts` to answers [batch, 1].
 
+    Without gates, `network` reads the text and the values together. With them, the answer is
+
+        sum(g2 * network(g1 * lead_in(g0 * values))) at node 0,   g0, g1, g2 = 1 + gates(text).
+
+    The gates never see a value, so a positional `lead_in` and `network` with no biases are
+    exactly scale-equivariant in the values, whatever the names. `lead_in` lets a node compare its
+    value with the others before a gate shuts it out, which a minimum needs: a shut gate gives 0.
+
     Attributes:
-        network: the only part that sees the values. Without `gates` it reads the text too.
-        gates: reads the text alone, and gives each node as many gates as `network` has outputs.
-            A node's value is multiplied by its gates on the way in, and the outputs of node 0
-            by its gates on the way out. So a positional `network` with no biases is exactly
-            scale-equivariant in the values, whatever the names.
         layout: one of `LAYOUTS`.
         positions_in_input: whether P, the identity, is also appended to the inputs.
         normalize: whether to divide the values by the largest, and scale the answer back.
+        text_gain: multiplies the one-hot features of the text.
     """
 
     network: PositionalTransformer
-    gates: PositionalTransformer | None
     layout: str
+    gates: PositionalTransformer | None = None
+    lead_in: PositionalTransformer | None = None
     positions_in_input: bool = False
     normalize: bool = False
+    text_gain: float = 1.0
+
+    @classmethod
+    def gated(
+        cls, network: PositionalTransformer, gate_layers: int, **attributes: Any
+    ) -> "MixedModel":
+        """With `gates` and `lead_in` sized to suit `network`."""
+        width = network.features
+        gates = network.clone(
+            num_layers=gate_layers,
+            features=2 * width,
+            mlp_features=4 * width,
+            out_features=width + 2 * _OUTER_GATES,
+            use_bias=True,
+        )
+        lead_in = network.clone(num_layers=1, out_features=width)
+        network = network.clone(out_features=_OUTER_GATES)
+        return cls(network, gates=gates, lead_in=lead_in, **attributes)
 
     def __call__(self, prompts: Prompts, folded: Mapping[str, Folded] | None = None) -> jax.Array:
         """`folded` is the result of `fold`, to take the tuned path."""
         text, values = LAYOUTS[self.layout].encode(prompts)
+        text *= self.text_gain
         unit = jnp.ones_like(values[:, 0])
         if self.normalize:
             unit = jnp.where(values.any(axis=1), values.max(axis=1), unit)
@@ -55,9 +83,11 @@ class MixedModel(nn.Module):
 
         if self.gates is None:
             return unit * run("network", jnp.concatenate([text, values], axis=-1))[:, 0]
-        gates = run("gates", text)
-        outputs = gates[:, 0] * run("network", gates * values)[:, 0]
-        return unit * outputs.sum(axis=-1, keepdims=True)
+        first, middle, last = jnp.split(
+            1 + run("gates", text), [_OUTER_GATES, -_OUTER_GATES], axis=-1
+        )
+        outputs = last * run("network", middle * run("lead_in", first * values))
+        return unit * outputs[:, 0].sum(axis=-1, keepdims=True)
 
     def fold(self) -> dict[str, Folded] | None:
         """The work that does not depend on the batch, or None where there is no tuned path."""

@@ -23,7 +23,8 @@ _OWN_SETTINGS = {
     "looped": _NETWORK | _LISTS | {"inner_loop", "relu_penalty"},
     "khop": _NETWORK | {"n", "positions_in_input"},
     "mixed": _NETWORK
-    | {"scales", "unseen_names", "layout", "gate_layers", "positions_in_input", "residual"},
+    | {"scales", "unseen_names", "layout", "gate_layers", "text_gain"}
+    | {"positions_in_input", "residual"},
     "gpt2": {"scales", "unseen_names", "pretrained", "loss_on_prompt"},
 }
 UNUSED_SETTINGS = {
@@ -122,6 +123,7 @@ class Config:
         between=(0, 64),
         default=0,
     )
+    text_gain: float = setting("multiplies a prompt's one-hot text", between=(0, 100), default=1.0)
     pretrained: str | None = setting("a GPT-2's Hugging Face name, or its folder", default=None)
     loss_on_prompt: bool = setting("train GPT-2 on the prompt's tokens too", default=False)
 

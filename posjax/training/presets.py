@@ -121,10 +121,10 @@ def _fast_looped(chosen: _Settings) -> _Settings:
         "num_heads": 4,
         "residual": True,
         "use_bias": not chosen["equivariant"],
-        "steps": 20_000,
-        "batch_size": 64,
+        "steps": 30_000,
+        "batch_size": 32,
         "learning_rate": 1e-2,
-        "relu_penalty": 3e-3,
+        "relu_penalty": 1e-3,
     }
 
 
@@ -153,7 +153,7 @@ def _paper_khop(chosen: _Settings) -> _Settings:
 
 def _fast_khop(chosen: _Settings) -> _Settings:
     sizes = {"n": 32, "width": 48, "mlp_width": 96, "steps": 4000, "batch_size": 32}
-    return _paper_khop(chosen) | _SOAP | sizes | {"learning_rate": 3e-3}
+    return _paper_khop(chosen) | _SOAP | sizes | {"learning_rate": 8e-3}
 
 
 def _paper_mixed(chosen: _Settings) -> _Settings:
@@ -169,22 +169,24 @@ def _paper_mixed(chosen: _Settings) -> _Settings:
 
 
 def _fast_mixed(chosen: _Settings) -> _Settings:
-    gate_layers = 2 if chosen["model"] == "positional" else 0
+    gate_layers = 1 if chosen["model"] == "positional" else 0
     gated = chosen.get("gate_layers", gate_layers) > 0
     return {
         **_TOKEN_SIZES,
         **_SOAP,
         "gate_layers": gate_layers,
-        "num_layers": 6,
+        # At 1, training stays for thousands of steps at the query-blind floor.
+        "text_gain": 5.0,
+        "num_layers": 3,
         # Without gates, the one network needs room for the names too.
         "width": 16 if gated else 32,
         "mlp_width": 32 if gated else 64,
         "num_heads": 2,
         "residual": True,
         "use_bias": not (gated and chosen["model"] == "positional"),
-        "steps": 8000,
-        "batch_size": 64,
-        "learning_rate": 7e-3,
+        "steps": 12_000,
+        "batch_size": 128,
+        "learning_rate": 5e-3,
     }
 
 

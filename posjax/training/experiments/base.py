@@ -77,8 +77,7 @@ class Experiment(abc.ABC):
     @property
     def map_labels(self) -> Sequence[str]:
         """A name for each of `attention_maps`."""
-        gates = [f"gate layer {index}" for index in range(self.config.gate_layers)]
-        return gates + [f"layer {index}" for index in range(self.config.num_layers)]
+        return [f"layer {index}" for index in range(self.config.num_layers)]
 
     @property
     def files(self) -> Mapping[str, bytes]:

@@ -19,6 +19,7 @@ from posjax.training.experiments.lists import sample_list_task
 from posjax.training.optimizers import descend
 
 _SOFTNESS_PENALTY = 0.3
+_SMALLEST_SIZE = 1e-3
 _TINY_MSE = 1e-20  # Keeps the root's slope finite.
 
 
@@ -65,8 +66,10 @@ class LoopedExperiment(Experiment):
         return Examples(examples.inputs, block_targets(task, examples.inputs))
 
     def loss(self, weights: Any, batch: Examples) -> jax.Array:
+        """Each list's MSE over its mean square, so that small lists count as much as large."""
         outputs = self.model.apply({"params": weights}, batch.inputs, every_level=True)
-        return optax.squared_error(outputs, batch.targets).mean()
+        sizes = jnp.mean(batch.inputs**2, axis=1) + _SMALLEST_SIZE
+        return jnp.mean(optax.squared_error(outputs, batch.targets).mean(axis=(1, 2)) / sizes)
 
     def score(self, params: Any, examples: Examples) -> dict[str, float]:
         return list_metrics(self.predictor(params).unchecked(examples.inputs), examples)

@@ -14,8 +14,6 @@ from posjax.tasks.prompt_text import prompt_texts
 from posjax.training.config import Config
 from posjax.training.experiments.base import Experiment, on_device, transformer_for
 
-_GATES = 8
-
 
 class MixedExperiment(Experiment):
     def __init__(self, config: Config) -> None:
@@ -23,21 +21,17 @@ class MixedExperiment(Experiment):
         self.nodes = LAYOUTS[config.layout].nodes
         self._operations = mixed.MIXED_TASKS[str(config.task)]
         self._example = mixed.sample_examples(np.random.default_rng(0), 1, self._operations).inputs
-        gates = transformer_for(
-            config,
-            num_layers=config.gate_layers,
-            features=2 * config.width,
-            mlp_features=2 * config.mlp_width,
-            out_features=_GATES,
-            use_bias=True,
-        )
-        self.model = MixedModel(
-            network=transformer_for(config, out_features=_GATES if config.gate_layers else 1),
-            gates=gates if config.gate_layers else None,
-            layout=config.layout,
-            positions_in_input=config.positions_in_input,
-            normalize=config.model == "normalized",
-        )
+        attributes: dict[str, Any] = {
+            "layout": config.layout,
+            "positions_in_input": config.positions_in_input,
+            "normalize": config.model == "normalized",
+            "text_gain": config.text_gain,
+        }
+        network = transformer_for(config)
+        if config.gate_layers:
+            self.model = MixedModel.gated(network, config.gate_layers, **attributes)
+        else:
+            self.model = MixedModel(network, **attributes)
 
     def sample(self, seed: int) -> Splits:
         return mixed.sample_splits(str(self.config.task), self.config.split_spec(seed))
@@ -64,3 +58,8 @@ class MixedExperiment(Experiment):
 
     def attention_maps(self, params: Any) -> np.ndarray:
         return self.predictor(params).attention(*prompt_texts(self._example))
+
+    @property
+    def map_labels(self) -> list[str]:
+        gates = [f"gate layer {index}" for index in range(self.config.gate_layers)]
+        return [*gates, *["lead-in layer"] * bool(gates), *super().map_labels]
