@@ -83,9 +83,8 @@ class MixedModel(nn.Module):
 
         if self.gates is None:
             return unit * run("network", jnp.concatenate([text, values], axis=-1))[:, 0]
-        first, middle, last = jnp.split(
-            1 + run("gates", text), [_OUTER_GATES, -_OUTER_GATES], axis=-1
-        )
+        gates = 1 + run("gates", text)
+        first, last, middle = jnp.split(gates, [_OUTER_GATES, 2 * _OUTER_GATES], axis=-1)
         outputs = last * run("network", middle * run("lead_in", first * values))
         return unit * outputs[:, 0].sum(axis=-1, keepdims=True)
 
