@@ -153,7 +153,9 @@ def _paper_khop(chosen: _Settings) -> _Settings:
 
 def _fast_khop(chosen: _Settings) -> _Settings:
     sizes = {"n": 32, "width": 48, "mlp_width": 96, "steps": 4000, "batch_size": 32}
-    return _paper_khop(chosen) | _SOAP | sizes | {"learning_rate": 8e-3}
+    # With the paper's 3 heads and no decay, the standard model stalls near 98% accuracy.
+    tuned = {"num_heads": 6, "learning_rate": 8e-3, "weight_decay": 0.1}
+    return _paper_khop(chosen) | _SOAP | sizes | tuned
 
 
 def _paper_mixed(chosen: _Settings) -> _Settings:
