@@ -20,6 +20,7 @@ FOLDERS = [
     "datasets",
     "training",
     "reporting",
+    "sweeps",
     "performance",
     "cli",
 ]

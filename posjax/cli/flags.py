@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import sys
 from collections.abc import Collection, Sequence
+from dataclasses import MISSING
 from typing import Any
 
 from absl import flags
@@ -26,7 +27,7 @@ class Flags:
     def add(
         self, name: str, kind: Any, meaning: str, default: Any = None, required: bool = False
     ) -> None:
-        """`kind` is bool, int, float, str, a tuple of numbers, or one of them or None."""
+        """`kind` is one of `_PARSERS`, or that or None."""
         parser, self._expected[name] = _PARSERS[_without_none(kind)]
         flag = flags.Flag(parser, None, name, None, meaning, boolean=kind is bool)
         flag.value = default
@@ -39,14 +40,14 @@ class Flags:
         for field in dataclasses.fields(owner):
             if field.name == "dataset_checksum" or (only is not None and field.name not in only):
                 continue
-            by_preset = dataclasses.MISSING if owner is Config else field.default
-            default = DEFAULTS.get(field.name, by_preset)
+            default = DEFAULTS.get(field.name, MISSING) if owner is Config else field.default
             notes = [field.metadata["help"], allowed_values(field)]
-            if default is dataclasses.MISSING:
+            if default is MISSING and owner is Config:
                 notes.append("the preset sets the default")
-            elif default is not None:
+            elif default not in (MISSING, None, ()):
                 notes.append(f"default {show(default)}")
-            self.add(field.name, field.type, "; ".join(filter(None, notes)))
+            required = default is MISSING and owner is not Config
+            self.add(field.name, field.type, "; ".join(filter(None, notes)), required=required)
 
     def parse(self, arguments: Sequence[str]) -> None:
         if {"-h", "--help"} & set(arguments):
@@ -85,7 +86,7 @@ def _list_parser(item: type) -> flags.ArgumentParser[tuple[Any, ...]]:
     class Parser(flags.ArgumentParser[tuple[Any, ...]]):
         def parse(self, argument: str) -> tuple[Any, ...]:
             items = argument.strip().removeprefix("[").removesuffix("]")
-            return tuple(map(item, items.split(","))) if items else ()
+            return tuple(item(part.strip()) for part in items.split(",")) if items else ()
 
     return Parser()
 
@@ -96,6 +97,7 @@ _PARSERS: dict[Any, tuple[Any, str]] = {
     float: (flags.FloatParser(), "a number"),
     str: (flags.ArgumentParser(), "text"),
     tuple[float, ...]: (_list_parser(float), "numbers with commas between, like 3,1,2"),
+    tuple[str, ...]: (_list_parser(str), "names with commas between"),
     tuple[int, ...]: (_list_parser(int), "whole numbers with commas between, like 16,1000"),
 }
 

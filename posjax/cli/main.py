@@ -12,6 +12,8 @@ from posjax.errors import InputError, Interrupted, RunError
 _COMMANDS = {
     "run": "train, evaluate and plot a model",
     "predict": "apply a saved model to a list",
+    "sweep": "make the runs of one of the paper's experiments",
+    "report": "write a sweep's page, table and figures",
     "compile": "write a task's exact model as a run",
     "bound": "print a trained model's norms, capacity and Lipschitz bound",
     "build_dataset": "write a task as a TFDS dataset",
@@ -43,9 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (
-        BrokenPipeError
-    ):  # The reader has gone, as `head` does. Python would flush again at exit.
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0

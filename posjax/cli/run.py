@@ -1,9 +1,6 @@
 """Trains a model, tests it at each scale and plots it. The same command resumes it."""
 
 import contextlib
-import json
-import re
-import zlib
 from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
@@ -30,7 +27,7 @@ def main(arguments: Sequence[str]) -> None:
     hosts.start(hosts.Cluster(**cluster), flags["batch_size"])
     experiment, data = prepare(flags.given(Config), options)
     config = experiment.config
-    folder = RunFolder(_default_workdir(config) if flags["workdir"] is None else flags["workdir"])
+    folder = RunFolder(f"runs/{config.run_name}" if flags["workdir"] is None else flags["workdir"])
 
     with hosts.exit_if_a_host_is_lost(), contextlib.closing(Progress(config.steps)) as progress:
         train(experiment, data, folder, options, progress)
@@ -43,12 +40,3 @@ def main(arguments: Sequence[str]) -> None:
         print(results_table(results), flush=True)
         draw_missing_figures(folder, results)
         print(f"\nWeights, results and figures are in {folder.name}")
-
-
-def _default_workdir(config: Config) -> str:
-    """Ends in a digest of the whole config, so that runs with different flags do not collide."""
-    task = re.sub(r"\W", "_", config.task or "dataset")
-    # Settings at their field's default are left out, so that a new field renames no run.
-    settings = {k: v for k, v in vars(config).items() if v != getattr(Config, k, None)}
-    digest = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
-    return f"runs/{task}-{config.model}-{digest:08x}"

@@ -56,6 +56,6 @@ def _factor(tables: Tables, level: jax.typing.ArrayLike, bits: range) -> jax.Arr
 
     def table(bit: int) -> jax.Array:
         at_or_above = jnp.where(bit == level, tables.at_level[..., :2], jnp.eye(2)[None])
-        return jnp.where(bit < level, tables.below, at_or_above)
+        return jnp.where(jnp.less(bit, level), tables.below, at_or_above)
 
     return functools.reduce(jax.vmap(jnp.kron), map(table, reversed(bits)))

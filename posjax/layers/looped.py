@@ -99,7 +99,7 @@ class LoopedTransformer(nn.Module):
             variable_broadcast="params",
             split_rngs={"params": False},
             unroll=max(1, len(steps)) if len(steps) <= _MOST_UNROLLED else 1,
-        )(self, first, steps)
+        )(self, first, jnp.asarray(steps))
         decoder = dense(self.out_features, name="decoder")
         if not every_level:
             return jnp.moveaxis(decoder(last[:num_nodes]), 0, -2)

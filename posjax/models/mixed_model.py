@@ -19,7 +19,6 @@ from posjax.models.slices import map_in_slices
 from posjax.tasks.mixed import Prompts
 from posjax.tasks.prompt_text import parse_prompts
 
-
 # Gates on the way into `lead_in`, and on the way out of `network`.
 _OUTER_GATES = 4
 

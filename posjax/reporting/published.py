@@ -5,6 +5,7 @@ Fountoulakis (ICML 2025).
 """
 
 import csv
+import functools
 import importlib.resources
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,6 +16,15 @@ class Spread(NamedTuple):
     median: float
     high: float
 
+    @classmethod
+    def of(cls, row: Mapping[str, str]) -> "Spread":
+        return cls(float(row["min"]), float(row["median"]), float(row["max"]))
+
+
+def published_rows(**wanted: str) -> list[dict[str, str]]:
+    """The rows with these values in these columns."""
+    return [row for row in _all_rows() if wanted.items() <= row.items()]
+
 
 def published_mse(config: Mapping[str, Any]) -> dict[str, Spread]:
     """By scale, for this task, model and data. Empty if the paper has no such experiment."""
@@ -22,14 +32,8 @@ def published_mse(config: Mapping[str, Any]) -> dict[str, Spread]:
         return {}
     if config["positions_in_input"] != (config["model"] == "standard"):
         return {}
-    text = importlib.resources.files("posjax.reporting").joinpath("published.csv").read_text()
     wanted = {name: str(config[name]) for name in ("task", "model", "n", "train_samples")}
     wanted["model"] = wanted["model"].replace("gpt2", "gpt2-large")
-    rows = [
-        row
-        for row in csv.DictReader(text.splitlines())
-        if row["metric"] == "mse" and wanted.items() <= row.items()
-    ]
     # The default setting appears in three experiments; "scale" covers it most fully.
     experiments = (
         ["variable_length"]
@@ -37,9 +41,12 @@ def published_mse(config: Mapping[str, Any]) -> dict[str, Spread]:
         else ["scale", "length", "samples", "mixed"]
     )
     for experiment in experiments:
-        if found := [row for row in rows if row["experiment"] == experiment]:
-            return {
-                row["scale"]: Spread(float(row["min"]), float(row["median"]), float(row["max"]))
-                for row in found
-            }
+        if rows := published_rows(experiment=experiment, metric="mse", **wanted):
+            return {row["scale"]: Spread.of(row) for row in rows}
     return {}
+
+
+@functools.cache
+def _all_rows() -> list[dict[str, str]]:
+    text = importlib.resources.files("posjax.reporting").joinpath("published.csv").read_text()
+    return list(csv.DictReader(text.splitlines()))

@@ -1,7 +1,10 @@
 """What a run is: every setting that its result depends on, and the values each may take."""
 
 import dataclasses
+import json
 import math
+import re
+import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -20,7 +23,7 @@ _NETWORK = {"num_layers", "width", "mlp_width", "num_heads", "use_bias"}
 _LISTS = {"n", "scales", "strict_ood", "families", "lengths", "input_feature", "target_feature"}
 _OWN_SETTINGS = {
     "lists": _NETWORK | _LISTS | {"variable_length", "encoding", "positions_in_input", "residual"},
-    "looped": _NETWORK | _LISTS | {"inner_loop", "relu_penalty"},
+    "looped": _NETWORK | _LISTS | {"inner_loop", "relu_penalty", "trials"},
     "khop": _NETWORK | {"n", "positions_in_input"},
     "mixed": _NETWORK
     | {"scales", "unseen_names", "layout", "gate_layers", "text_gain"}
@@ -138,6 +141,11 @@ class Config:
     relu_penalty: float = setting(
         "on the squared weights of looped's ReLUs", between=(0, 1), default=0.0
     )
+    trials: int = setting(
+        "short starts of looped, which share 60% of the steps; the best gets the rest",
+        between=(0, 100),
+        default=0,
+    )
     adam_b2: float = setting("decay of Adam's second moment", between=(0, 0.99999), default=0.999)
     plateau_patience: int = setting(
         "epochs with no gain that the plateau schedule allows", between=(0, 10**6), default=50
@@ -194,6 +202,15 @@ class Config:
         return kind_of(self.task, self.model)
 
     @property
+    def run_name(self) -> str:
+        """Ends in a digest of the whole config, so that different runs do not collide."""
+        task = re.sub(r"\W", "_", self.task or "dataset")
+        # Settings at their field's default are left out, so that a new field renames no run.
+        settings = {k: v for k, v in vars(self).items() if v != getattr(Config, k, None)}
+        digest = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
+        return f"{task}-{self.model}-{digest:08x}"
+
+    @property
     def seeds(self) -> range:
         return range(self.seed, self.seed + self.num_seeds)
 
@@ -218,8 +235,9 @@ class Config:
     def from_json(cls, stored: Mapping[str, Any]) -> "Config":
         if "kind" in stored:
             raise InputError(f"--workdir holds a {stored['kind']} model, not a training run")
+        fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
         try:
-            return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
+            return cls(**fields)
         except (TypeError, InputError) as error:
             raise InputError(
                 f"config.json is not that of a training run that this posjax knows ({error})"

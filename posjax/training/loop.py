@@ -12,7 +12,7 @@ from posjax.errors import Interrupted
 from posjax.tasks.examples import Splits
 from posjax.training import hosts
 from posjax.training.config import Options
-from posjax.training.experiments.base import Experiment
+from posjax.training.experiments.base import Experiment, stack, unstack
 from posjax.training.recorder import Recorder
 from posjax.training.run_folder import RunFolder
 from posjax.training.step import TrainState
@@ -37,6 +37,7 @@ def train(
     """
     total = experiment.config.steps
     intervals = (options.log_every, options.checkpoint_every)
+    milestones = (*experiment.revision_steps, total)
     with hosts.stop_requests() as stop_signal, Recorder(folder, experiment, data, options) as log:
         if hosts.from_lead(np.int32(bool(hosts.on_lead(log.claim)))):
             _logger.info("this run has already finished")
@@ -44,13 +45,15 @@ def train(
         step, state = _starting_point(experiment, log)
         stepper = Stepper(experiment, data, state, max_steps=min(*intervals, total))
         # The first dispatch is mostly compilation, so it is traced only if it is also the last.
-        traced_step = min(_next_stop(step, total, intervals) + 1, total)
+        traced_step = min(_next_stop(step, milestones, intervals) + 1, total)
 
         while step < total:
             if number := stop_signal():
                 hosts.on_lead(log.save_and_wait, step, state)
                 raise Interrupted(number, step)
-            stop = _next_stop(step, total, intervals)
+            if step in experiment.revision_steps:
+                stepper.load(hosts.from_lead(_revised(experiment, step, state)))
+            stop = _next_stop(step, milestones, intervals)
             with _trace(folder, options.profile and step < traced_step <= stop):
                 state, losses = stepper.advance(step, stop - step)
             step = stop
@@ -69,9 +72,15 @@ def _starting_point(experiment: Experiment, log: Recorder) -> tuple[int, TrainSt
     return int(step), state
 
 
-def _next_stop(step: int, total: int, intervals: tuple[int, ...]) -> int:
+def _revised(experiment: Experiment, step: int, state: TrainState) -> TrainState:
+    seeds = enumerate(experiment.config.seeds)
+    return stack([experiment.revise(step, seed, unstack(state, index)) for index, seed in seeds])
+
+
+def _next_stop(step: int, milestones: tuple[int, ...], intervals: tuple[int, ...]) -> int:
     """Dispatches end at fixed steps, so a resumed run logs the same lines as an unbroken one."""
-    return min(total, *(step + interval - step % interval for interval in intervals))
+    ahead = [milestone for milestone in milestones if milestone > step]
+    return min(*ahead, *(step + interval - step % interval for interval in intervals))
 
 
 def _trace(folder: RunFolder, wanted: bool) -> contextlib.AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ import optax
 
 from posjax.training.config import Config
 from posjax.training.soap import soap
+from posjax.training.trials import phase_of
 
 _PLATEAU_FLOOR = 1e-6
 
@@ -59,8 +60,9 @@ def learning_rate_schedule(config: Config) -> optax.Schedule:
     """A linear warm-up, capped by a line from the peak down to 0 if the schedule is linear."""
 
     def rate(step: jax.typing.ArrayLike) -> jax.Array:
-        warm = (step + 1) / max(config.warmup_steps, 1)
-        cap = 1 - step / max(config.steps, 1) if config.schedule == "linear" else 1.0
-        return config.learning_rate * jnp.minimum(warm, cap)
+        done, length, factor = phase_of(config, step)
+        warm = (done + 1) / max(config.warmup_steps, 1)
+        cap = 1 - done / length if config.schedule == "linear" else 1.0
+        return config.learning_rate * factor * jnp.minimum(warm, cap)
 
     return rate

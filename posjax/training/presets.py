@@ -58,7 +58,7 @@ def make_config(equivariant: bool | None = None, /, **choices: Any) -> Config:
 
     recipe = _RECIPES[kind, chosen["preset"]](chosen | {"equivariant": bool(equivariant)})
     by_model = {"positions_in_input": chosen["model"] in ("standard", "normalized")}
-    settings = DEFAULTS | by_model | recipe
+    settings: _Settings = DEFAULTS | by_model | recipe
     for name in UNUSED_SETTINGS[kind] & choices.keys():
         if choices[name] != settings.get(name, getattr(Config, name, None)):
             raise InputError(
@@ -107,6 +107,10 @@ def _fast_lists(chosen: _Settings) -> _Settings:
 
 
 def _fast_looped(chosen: _Settings) -> _Settings:
+    # Spare heads and several starts make it likely that the one exact algorithm is found.
+    # Sums and minima need neither, and sorting's inner loop leaves no time for them.
+    search = {"num_heads": 8, "trials": 4, "steps": 60_000}
+    plain = {"num_heads": 4, "steps": 30_000}
     return {
         **_LIST_SIZES,
         **_SOAP,
@@ -118,10 +122,9 @@ def _fast_looped(chosen: _Settings) -> _Settings:
         "num_layers": 2,
         "width": 6,
         "mlp_width": 24,
-        "num_heads": 4,
         "residual": True,
         "use_bias": not chosen["equivariant"],
-        "steps": 30_000,
+        **(plain if chosen["task"] in ("cumsum", "cummin", "sort") else search),
         "batch_size": 32,
         "learning_rate": 1e-2,
         "relu_penalty": 1e-3,
@@ -154,7 +157,7 @@ def _paper_khop(chosen: _Settings) -> _Settings:
 def _fast_khop(chosen: _Settings) -> _Settings:
     sizes = {"n": 32, "width": 48, "mlp_width": 96, "steps": 4000, "batch_size": 32}
     # With the paper's 3 heads and no decay, the standard model stalls near 98% accuracy.
-    tuned = {"num_heads": 6, "learning_rate": 8e-3, "weight_decay": 0.1}
+    tuned = {"num_heads": 6, "learning_rate": 2e-2, "weight_decay": 0.1}
     return _paper_khop(chosen) | _SOAP | sizes | tuned
 
 

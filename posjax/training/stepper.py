@@ -25,6 +25,9 @@ class Stepper:
         self._dispatch = make_dispatch(experiment)
         arrays = [experiment.training_arrays(splits.train) for splits in data]
         self._data = devices.replicate(stack(arrays))
+        self.load(state)
+
+    def load(self, state: TrainState) -> None:
         self._state = devices.replicate(state)
 
     def advance(self, first_step: int, num_steps: int) -> tuple[TrainState, np.ndarray]:

@@ -1,8 +1,14 @@
+import shutil
+
+import jax
 import numpy as np
 import pytest
 
 import posjax
 from posjax.cli.main import main
+from posjax.training.experiments.looped import LoopedExperiment
+from posjax.training.optimizers import learning_rate_schedule
+from posjax.training.presets import make_config
 from support import results_of
 
 SIZES = ["--train_samples=2000", "--eval_samples=20", "--scales=1", "--batch_size=32"]
@@ -10,7 +16,7 @@ SIZES = ["--train_samples=2000", "--eval_samples=20", "--scales=1", "--batch_siz
 
 def test_trained_on_8_values_it_sums_100(tmp_path, capsys, refusal):
     network = ["--model=looped", "--n=8", "--num_layers=1", "--mlp_width=16", "--width=4"]
-    recipe = ["--steps=1500", "--learning_rate=0.02", "--lengths=3,100"]
+    recipe = ["--steps=2500", "--learning_rate=0.02", "--lengths=3,100", "--trials=2"]
     assert main(["run", "--task=cumsum", *network, *recipe, *SIZES, f"--workdir={tmp_path}"]) == 0
     assert "walk x 1,000" in capsys.readouterr().out
     assert {"length.png", "attention.png"} < {path.name for path in tmp_path.iterdir()}
@@ -34,3 +40,37 @@ def test_the_rivals_are_tested_at_other_lengths(rival, tmp_path):
     by_length = results_of(tmp_path)["metrics"]["length"]
     assert sorted(by_length) == ["2", "4", "9"]
     assert by_length["9"]["walk"]["mse"] > 0
+
+
+def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, monkeypatch):
+    errors, judged = [3.0, 1.0, 2.0, 2.0], []
+
+    def judge(_self, params, _seed):
+        judged.append(params)
+        return errors[len(judged) - 1]
+
+    monkeypatch.setattr(LoopedExperiment, "_error_on_longer_lists", judge)
+    # At a rate of zero, each trial ends on the weights that it began with.
+    flags = ["run", "--task=cummin", "--model=looped", "--n=2", "--lengths=", *SIZES]
+    flags += ["--trials=3", "--steps=10", "--learning_rate=0", "--checkpoint_every=3"]
+    assert main([*flags, f"--workdir={tmp_path}"]) == 0
+    assert len({params["network"]["below"][0].item() for params in judged}) == 3
+    jax.tree.map(
+        np.testing.assert_array_equal, posjax.load(tmp_path).variables["params"], judged[1]
+    )
+
+    (tmp_path / "results.json").unlink()
+    for step in ("9", "10"):  # Back to the end of the last trial.
+        shutil.rmtree(tmp_path / "checkpoints" / step)
+    assert main([*flags, f"--workdir={tmp_path}"]) == 0
+    assert len(judged) == 4
+    jax.tree.map(
+        np.testing.assert_array_equal, posjax.load(tmp_path).variables["params"], judged[1]
+    )
+
+
+def test_each_trial_has_a_whole_schedule():
+    choices = {"trials": 2, "steps": 10, "warmup_steps": 0, "learning_rate": 1}
+    rate = learning_rate_schedule(make_config(task="cummin", model="looped", **choices))
+    expected = [1, 2 / 3, 1 / 3, 1, 2 / 3, 1 / 3, 0.3, 0.225, 0.15, 0.075]
+    np.testing.assert_allclose(rate(np.arange(10)), expected, rtol=1e-5)

@@ -135,9 +135,13 @@ def test_logits_match_transformers_on_the_real_weights(name):
     model, variables = load(name)
     tokens = np.int32([Pretrained(name).tokenizer.encode(EXAMPLE).ids])
     assert tokens[0].tolist() == transformers.AutoTokenizer.from_pretrained(name)(EXAMPLE).input_ids
-    with torch.no_grad():
-        theirs = transformers.GPT2LMHeadModel.from_pretrained(name)(torch.tensor(tokens)).logits
     ours, _ = jax.jit(model.apply)(variables, tokens, tokens >= 0)
-    difference = np.abs(ours - theirs.numpy()).max()
-    print(f"{name}: the largest difference is {difference:.1e}")
-    assert difference < 1e-3
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(name)
+    with torch.no_grad():
+        single = theirs(torch.tensor(tokens)).logits.numpy()
+        double = theirs.double()(torch.tensor(tokens)).logits.numpy()
+    pairs = {"ours to float32": (ours, single), "their float32 to float64": (single, double)}
+    for label, (first, second) in {"ours to float64": (ours, double), **pairs}.items():
+        print(f"{name}, {label}: {np.abs(np.asarray(first) - second).max():.1e}")
+    # Their float32 logits of gpt2 are themselves more than 1e-3 from their float64 ones.
+    np.testing.assert_allclose(ours, double, rtol=0, atol=1e-3)

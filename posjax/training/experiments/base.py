@@ -29,11 +29,13 @@ class Experiment(abc.ABC):
         model: the Flax module.
         nodes: in one example.
         criterion: the score that is logged on the validation split.
+        revision_steps: the steps after which training goes on from `revise` of its state.
     """
 
     model: Any
     nodes: int
     criterion = "mse"
+    revision_steps: Sequence[int] = ()
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -63,6 +65,10 @@ class Experiment(abc.ABC):
     def fold(self, params: Any) -> Any:
         """The part of the loss that needs no batch."""
         return params
+
+    def revise(self, step: int, seed: int, state: TrainState) -> TrainState:
+        """One seed's state to go on from."""
+        return state
 
     def training_arrays(self, examples: Examples) -> Any:
         """What goes to the devices: a tree of arrays with a row for each example."""

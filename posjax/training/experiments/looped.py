@@ -1,5 +1,6 @@
 """The looped model on a list task."""
 
+import logging
 from typing import Any
 
 import jax
@@ -9,18 +10,24 @@ import optax
 
 from posjax.layers.looped import LoopedTransformer
 from posjax.models.looped_model import LoopedModel, LoopedPredictor
-from posjax.tasks.examples import Examples, Splits
+from posjax.tasks.examples import VALIDATION, Examples, Splits
 from posjax.tasks.list_splits import block_targets
 from posjax.tasks.list_tasks import find_task
 from posjax.tasks.metrics import list_metrics
+from posjax.tasks.sampling import FAMILIES, sample_family
 from posjax.training.config import Config
 from posjax.training.experiments.base import PRECISION, Experiment, on_device
 from posjax.training.experiments.lists import sample_list_task
 from posjax.training.optimizers import descend
+from posjax.training.step import TrainState
+from posjax.training.trials import Best, carry_best, trial_ends
 
 _SOFTNESS_PENALTY = 0.3
 _SMALLEST_SIZE = 1e-3
 _TINY_MSE = 1e-20  # Keeps the root's slope finite.
+_VALIDATION_STRETCH = 4
+
+_logger = logging.getLogger(__name__)
 
 
 class LoopedExperiment(Experiment):
@@ -43,10 +50,11 @@ class LoopedExperiment(Experiment):
             precision=PRECISION,
         )
         self.model = LoopedModel(network)
-        self.optimizer = optax.chain(descend(self._objective), self.optimizer)
+        self.optimizer = optax.chain(descend(self._objective), self.optimizer, carry_best())
+        self.revision_steps = trial_ends(config)
 
     def _objective(self, mse: jax.Array, params: Any) -> jax.Array:
-        """Many blocks fit short lists. That with hard attention and the fewest ReLUs fits long ones.
+        """Of the blocks that fit short lists, one with hard attention and few ReLUs fits long ones.
 
         Against the root of the MSE, unlike the MSE, a small penalty leaves an exact fit exact.
         """
@@ -60,6 +68,29 @@ class LoopedExperiment(Experiment):
 
     def initial_params(self, key: jax.Array) -> Any:
         return jax.jit(self.model.init)(key, jnp.zeros((1, 2)))["params"]
+
+    def revise(self, step: int, seed: int, state: TrainState) -> TrainState:
+        """Ends a trial: on to fresh weights, or after the last trial to the best one's."""
+        *moments, best = state.optimizer
+        error = self._error_on_longer_lists(state.params, seed)
+        _logger.info("seed %d: the trial that ended at step %d scores %.1e", seed, step, error)
+        if error < best.error or step == self.revision_steps[0]:
+            best = Best(np.float32(error), state.params)
+        key = jax.random.fold_in(jax.random.key(seed), step)
+        params = best.params if step == self.revision_steps[-1] else self.initial_params(key)
+        return TrainState(params, (*moments, best))
+
+    def _error_on_longer_lists(self, params: Any, seed: int) -> float:
+        """The worst family's relative MSE. Nearly right algorithms pass on short lists."""
+        config, errors = self.config, []
+        length = _VALIDATION_STRETCH * config.n
+        for family in FAMILIES:
+            rng = config.split_spec(seed).rng(VALIDATION, 1, family, str(length))
+            lists = sample_family(rng, family, config.eval_samples, length)
+            targets = find_task(str(config.task)).targets(lists)
+            outputs = self.predictor(params).unchecked(lists).astype(np.float64)
+            errors.append(np.mean((outputs - targets) ** 2) / (np.mean(targets**2) + _TINY_MSE))
+        return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
 
     def training_arrays(self, examples: Examples) -> Examples:
         task = find_task(str(self.config.task))

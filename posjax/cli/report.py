@@ -1,0 +1,16 @@
+"""Writes a sweep's report.html, results.csv and figures, from the runs that have finished."""
+
+from collections.abc import Sequence
+
+from posjax.cli.flags import Flags
+from posjax.sweeps.folder import SweepFolder
+from posjax.sweeps.report import write_report
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(__doc__)
+    flags.add("workdir", str, "the folder of a sweep", required=True)
+    flags.parse(arguments)
+    folder = SweepFolder(flags["workdir"])
+    finished, missing = (len({entry.run for entry in part}) for part in write_report(folder))
+    print(f"{finished} runs have finished and {missing} are missing: see {folder.path}/report.html")

@@ -1,0 +1,136 @@
+"""A sweep's folder: a folder for each run, the plans that name them, and `results.csv`."""
+
+import csv
+import io
+import json
+import logging
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from flax import traverse_util
+
+from posjax.errors import InputError
+from posjax.sweeps.plans import Entry
+from posjax.sweeps.studies import STUDIES
+from posjax.training.run_folder import RunFolder
+
+_TABLE, _PLANS = "results.csv", "plans"
+_METRICS = ("mse", "mape", "relative_error", "floor_mse", "unparsed", "cross_entropy", "accuracy")
+_COLUMNS = (*Entry._fields, "test", *_METRICS)
+# A spreadsheet takes a cell that starts with one of these, but for the last, as a formula.
+_QUOTED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+_logger = logging.getLogger(__name__)
+
+# By test, like "scale/10", and then by metric. A score that is not finite is left out.
+Scores = dict[str, dict[str, float]]
+
+
+class Outcomes(NamedTuple):
+    finished: dict[Entry, Scores]
+    missing: list[Entry]
+
+
+class SweepFolder(RunFolder):
+    """A run that `results.csv` lists counts as finished, even without its folder."""
+
+    def run(self, name: str) -> RunFolder:
+        return RunFolder(f"{self.name.rstrip('/')}/{name}")
+
+    def write_plan(self, entries: Iterable[Entry], worker: int) -> None:
+        """Each plan and worker has its own file, so that no two processes write one."""
+        plan = {"entries": [entry._asdict() for entry in entries]}
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._refusal(f"must be a folder that can be written ({error})") from error
+        digest = zlib.crc32(json.dumps(plan).encode())
+        self._write_json(f"{_PLANS}/{digest:08x}-{worker}.json", plan)
+
+    def outcomes(self, entries: Iterable[Entry] | None = None) -> Outcomes:
+        """Of these entries, or else of all that any plan or the table names."""
+        listed = self._read_table()
+        wanted = list(dict.fromkeys([*listed, *self._planned()] if entries is None else entries))
+        scores = {entry.run: entry_scores for entry, entry_scores in listed.items()}
+        for name in dict.fromkeys(entry.run for entry in wanted):
+            try:
+                if results := self.run(name).read_results():
+                    scores[name] = _scores(results)
+            except InputError as error:
+                _logger.warning("%s", error)
+        return Outcomes(
+            finished={entry: scores[entry.run] for entry in wanted if entry.run in scores},
+            missing=[entry for entry in wanted if entry.run not in scores],
+        )
+
+    def write_table(self, finished: Mapping[Entry, Scores]) -> None:
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(_COLUMNS)
+        for entry, scores in finished.items():
+            for test, metrics in scores.items():
+                numbers = (f"{metrics[name]:.5g}" if name in metrics else "" for name in _METRICS)
+                writer.writerow([*map(_as_text, entry), test, *numbers])
+        self.write(_TABLE, text.getvalue().encode())
+
+    def _planned(self) -> list[Entry]:
+        entries = []
+        for path in sorted((self.path / _PLANS).glob("*.json")):
+            name = f"{_PLANS}/{path.name}"
+            plan = self._read_json(name)
+            try:
+                entries += [_known(Entry(**fields)) for fields in plan["entries"]]
+            except (KeyError, TypeError, ValueError) as error:
+                raise self._refusal(f"its {name} is not a sweep's plan ({error})") from error
+        return entries
+
+    def _read_table(self) -> dict[Entry, Scores]:
+        path = self.path / _TABLE
+        if not path.exists():
+            return {}
+        listed: dict[Entry, Scores] = {}
+        try:
+            rows = csv.DictReader(io.StringIO(path.read_bytes().decode("utf-8-sig")), restval="?")
+            if absent := set(_COLUMNS) - set(rows.fieldnames or ()):
+                raise ValueError(f"no column {min(absent)}")
+            for row in rows:
+                fields: dict[str, Any] = {k: row[k].removeprefix("'") for k in Entry._fields}
+                fields["value"] = int(fields["value"]) if fields["value"] else None
+                fields["seed"] = int(fields["seed"])
+                metrics = {name: float(row[name]) for name in _METRICS if row[name]}
+                listed.setdefault(_known(Entry(**fields)), {})[row["test"]] = metrics
+        except (ValueError, csv.Error) as error:
+            reason = f"its {_TABLE} is not one that `report` wrote ({error}); move it away"
+            raise self._refusal(reason) from error
+        return listed
+
+
+def _scores(results: Mapping[str, Any]) -> Scores:
+    groups = dict(results["metrics"])
+    # A mixed-type run holds one kind of names under "scale", and which depends on its preset.
+    if "unseen_names" in groups:
+        groups["seen_names"] = groups.pop("scale")
+    elif "seen_names" in groups:
+        groups["unseen_names"] = {c: at for c, at in groups.pop("scale").items() if c != "1"}
+    scores: Scores = {}
+    for (*test, metric), score in traverse_util.flatten_dict(groups).items():
+        if metric in _METRICS:
+            metrics = scores.setdefault("/".join(test), {})
+            if score is not None and math.isfinite(score):
+                metrics[metric] = score
+    return scores
+
+
+def _known(entry: Entry) -> Entry:
+    """A study and a recipe become the name of a file."""
+    if entry.study not in STUDIES or entry.variant not in STUDIES[entry.study].variants:
+        raise ValueError(f"no study {entry.study} has a variant {entry.variant}")
+    if not entry.recipe.replace("-", "").isalnum():
+        raise ValueError(f"{entry.recipe} is not a recipe")
+    return entry
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_QUOTED_STARTS) else cell
