@@ -142,7 +142,7 @@ class Config:
         "on the squared weights of looped's ReLUs", between=(0, 1), default=0.0
     )
     trials: int = setting(
-        "short starts of looped, which share 60% of the steps; the best gets the rest",
+        "short starts of looped, which share 70% of the steps; the best gets the rest",
         between=(0, 100),
         default=0,
     )

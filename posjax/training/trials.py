@@ -1,7 +1,7 @@
 """Short trials from fresh weights, the best of which is then trained to the end.
 
 Each trial has a whole schedule of its own, since a model is only judged well once its rate has
-fallen. The optimiser's moments carry over: the next warm-up outlasts them.
+fallen.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import optax
 
 from posjax.training.config import Config
 
-_SHARE_OF_STEPS = 0.6
+_SHARE_OF_STEPS = 0.7
 _FINAL_RATE = 0.3  # Of the peak: enough to improve the best trial, too little to undo it.
 
 
@@ -39,6 +39,18 @@ def phase_of(config: Config, step: Any) -> tuple[Any, Any, Any]:
         jnp.where(trying, ends.step, config.steps - ends[-1]),
         jnp.where(trying, 1.0, _FINAL_RATE),
     )
+
+
+def restarted(fresh: Any, previous: Any, best: Best) -> Any:
+    """A fresh optimiser's state, with this `best` and the previous one's place in the schedule."""
+
+    def part(new: Any, old: Any) -> Any:
+        if isinstance(new, Best):
+            return best
+        return old if isinstance(new, optax.ScaleByScheduleState) else new
+
+    kept = (Best, optax.ScaleByScheduleState)
+    return jax.tree.map(part, fresh, previous, is_leaf=lambda node: isinstance(node, kept))
 
 
 def carry_best() -> optax.GradientTransformation:

@@ -2,6 +2,7 @@ import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import posjax
@@ -9,6 +10,7 @@ from posjax.cli.main import main
 from posjax.training.experiments.looped import LoopedExperiment
 from posjax.training.optimizers import learning_rate_schedule
 from posjax.training.presets import make_config
+from posjax.training.trials import Best, carry_best, restarted
 from support import results_of
 
 SIZES = ["--train_samples=2000", "--eval_samples=20", "--scales=1", "--batch_size=32"]
@@ -74,3 +76,12 @@ def test_each_trial_has_a_whole_schedule():
     rate = learning_rate_schedule(make_config(task="cummin", model="looped", **choices))
     expected = [1, 2 / 3, 1 / 3, 1, 2 / 3, 1 / 3, 0.3, 0.225, 0.15, 0.075]
     np.testing.assert_allclose(rate(np.arange(10)), expected, rtol=1e-5)
+
+
+def test_a_new_trial_forgets_the_moments_but_not_the_step():
+    optimizer = optax.chain(optax.trace(0.9), optax.scale_by_schedule(float), carry_best())
+    params = np.ones(2, np.float32)
+    fresh = optimizer.init(params)
+    _, used = optimizer.update(params, fresh)
+    moments, schedule, best = restarted(fresh, used, Best(0.5, params))
+    assert (moments.trace.sum(), schedule.count, best.error) == (0, 1, 0.5)

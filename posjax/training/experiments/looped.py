@@ -20,7 +20,7 @@ from posjax.training.experiments.base import PRECISION, Experiment, on_device
 from posjax.training.experiments.lists import sample_list_task
 from posjax.training.optimizers import descend
 from posjax.training.step import TrainState
-from posjax.training.trials import Best, carry_best, trial_ends
+from posjax.training.trials import Best, carry_best, restarted, trial_ends
 
 _SOFTNESS_PENALTY = 0.3
 _SMALLEST_SIZE = 1e-3
@@ -71,14 +71,14 @@ class LoopedExperiment(Experiment):
 
     def revise(self, step: int, seed: int, state: TrainState) -> TrainState:
         """Ends a trial: on to fresh weights, or after the last trial to the best one's."""
-        *moments, best = state.optimizer
+        best = state.optimizer[-1]
         error = self._error_on_longer_lists(state.params, seed)
         _logger.info("seed %d: the trial that ended at step %d scores %.1e", seed, step, error)
         if error < best.error or step == self.revision_steps[0]:
             best = Best(np.float32(error), state.params)
         key = jax.random.fold_in(jax.random.key(seed), step)
         params = best.params if step == self.revision_steps[-1] else self.initial_params(key)
-        return TrainState(params, (*moments, best))
+        return TrainState(params, restarted(self.optimizer.init(params), state.optimizer, best))
 
     def _error_on_longer_lists(self, params: Any, seed: int) -> float:
         """The worst family's relative MSE. Nearly right algorithms pass on short lists."""
