@@ -38,18 +38,21 @@ def make_optimizer(config: Config) -> optax.GradientTransformationExtraArgs:
 
 
 def descend(
-    objective: Callable[[jax.Array, Any], jax.Array],
+    objective: Callable[[jax.Array, Any, jax.Array], jax.Array],
 ) -> optax.GradientTransformationExtraArgs:
-    """Turns the gradient of the loss into that of `objective(loss, params)`.
+    """Turns the gradient of the loss into that of `objective(loss, params, step)`.
 
     The loss is by then the whole batch's, so the result is the same on any number of devices.
     """
 
     def update(gradient: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        slope, direct = jax.grad(objective, argnums=(0, 1))(extra["value"], params)
-        return optax.tree.add_scale(direct, slope, gradient), state
+        slope, direct = jax.grad(objective, argnums=(0, 1))(extra["value"], params, state.count)
+        counted = optax.ScaleByScheduleState(state.count + 1)
+        return optax.tree.add_scale(direct, slope, gradient), counted
 
-    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    return optax.GradientTransformationExtraArgs(
+        lambda params: optax.ScaleByScheduleState(jnp.zeros((), jnp.int32)), update
+    )
 
 
 def _is_matrix(params: optax.Params) -> optax.Params:

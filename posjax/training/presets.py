@@ -109,7 +109,7 @@ def _fast_lists(chosen: _Settings) -> _Settings:
 def _fast_looped(chosen: _Settings) -> _Settings:
     # Spare heads and several starts make it likely that the one exact algorithm is found.
     # Sums and minima need neither, and sorting's inner loop leaves no time for them.
-    search = {"num_heads": 8, "trials": 3, "steps": 60_000}
+    search = {"num_heads": 8, "trials": 3, "steps": 56_000, "train_samples": 100_000}
     plain = {"num_heads": 4, "steps": 30_000}
     return {
         **_LIST_SIZES,

@@ -26,6 +26,8 @@ _SOFTNESS_PENALTY = 0.3
 _SMALLEST_SIZE = 1e-3
 _TINY_MSE = 1e-20  # Keeps the root's slope finite.
 _VALIDATION_STRETCH = 4
+# Once the trials have found the algorithm, the whole penalty would only bend it in rare cases.
+_FINAL_PENALTY = 0.05
 
 _logger = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ class LoopedExperiment(Experiment):
         self.optimizer = optax.chain(descend(self._objective), self.optimizer, carry_best())
         self.revision_steps = trial_ends(config)
 
-    def _objective(self, mse: jax.Array, params: Any) -> jax.Array:
+    def _objective(self, mse: jax.Array, params: Any, step: jax.Array) -> jax.Array:
         """Of the blocks that fit short lists, one with hard attention and few ReLUs fits long ones.
 
         Against the root of the MSE, unlike the MSE, a small penalty leaves an exact fit exact.
@@ -61,7 +63,10 @@ class LoopedExperiment(Experiment):
         network = {"params": params["network"]}
         softness, size = self.model.network.apply(network, method="penalties")
         error = jnp.sqrt(mse + _TINY_MSE)
-        return error * (1 + _SOFTNESS_PENALTY * softness) + self.config.relu_penalty * size
+        penalty = self.config.relu_penalty * size
+        if self.revision_steps:
+            penalty *= jnp.where(step < self.revision_steps[-1], 1, _FINAL_PENALTY)
+        return error * (1 + _SOFTNESS_PENALTY * softness) + penalty
 
     def sample(self, seed: int) -> Splits:
         return sample_list_task(self.config, seed)
