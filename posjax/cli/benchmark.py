@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
-from posjax.performance import layer, models
+from posjax.performance import layer, looped, models
 from posjax.reporting.tables import format_table
 from posjax.training import hosts
 from posjax.training.config import check_settings, setting
@@ -14,7 +14,7 @@ from posjax.training.results import environment
 @dataclasses.dataclass(frozen=True)
 class _Plan:
     only: str | None = setting(
-        "one part", choices=("step", "inference", "samples", "layer"), default=None
+        "one part", choices=("step", "inference", "samples", "looped", "layer"), default=None
     )
     rounds: int = setting("timings per median", between=(1, 1000), default=9)
     n: int | None = setting("one list length, in place of 8 and 32", between=(1, 256), default=None)
@@ -52,6 +52,9 @@ def main(arguments: Sequence[str]) -> None:
         _show(
             "The default run, by training samples", [header, *models.time_data_sizes(plan.rounds)]
         )
+    if plan.only in (None, "looped"):
+        rows = looped.time_lengths(plan.rounds)
+        _show("The looped model on one list", [["n", "ms", "peak MB"], *rows])
     if plan.only in (None, "layer"):
         sizes = [2**power for power in range(6, plan.max_nodes.bit_length())]
         _show(

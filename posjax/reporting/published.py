@@ -21,6 +21,10 @@ class Spread(NamedTuple):
         return cls(float(row["min"]), float(row["median"]), float(row["max"]))
 
 
+def published_name(model: str) -> str:
+    return "gpt2-large" if model == "gpt2" else model
+
+
 def published_rows(**wanted: str) -> list[dict[str, str]]:
     """The rows with these values in these columns."""
     return [row for row in _all_rows() if wanted.items() <= row.items()]
@@ -33,7 +37,7 @@ def published_mse(config: Mapping[str, Any]) -> dict[str, Spread]:
     if config["positions_in_input"] != (config["model"] == "standard"):
         return {}
     wanted = {name: str(config[name]) for name in ("task", "model", "n", "train_samples")}
-    wanted["model"] = wanted["model"].replace("gpt2", "gpt2-large")
+    wanted["model"] = published_name(wanted["model"])
     # The default setting appears in three experiments; "scale" covers it most fully.
     experiments = (
         ["variable_length"]

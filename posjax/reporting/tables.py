@@ -42,6 +42,8 @@ def results_table(results: Mapping[str, Any]) -> str:
         parts.append(f"Relative MSE by length\n{_length_table(results['metrics'])}")
     if published and "floor_mse" in names and not results["config"]["unseen_names"]:
         parts.append("For c > 1 the paper's figures are of unseen names.")
+    if published and results["config"]["model"] == "gpt2":
+        parts.append("The paper's model is gpt2-large, trained on 150,000 prompts.")
     if "range" in results:
         parts.append(f"Medians of {len(results['seeds'])} seeds.")
     return "\n\n".join(parts)

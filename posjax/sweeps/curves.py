@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from posjax.reporting.published import Spread, published_rows
+from posjax.reporting.published import Spread, published_name, published_rows
 from posjax.sweeps.folder import Scores
 from posjax.sweeps.plans import Entry
 from posjax.sweeps.studies import STUDIES
@@ -31,8 +31,7 @@ def our_curve(
 def published_curve(study: str, task: str, variant: str, test: str) -> Curve:
     """The paper's counterpart of `our_curve`, or nothing."""
     setting = STUDIES[study].setting
-    model = variant.replace("gpt2", "gpt2-large")
-    rows = published_rows(experiment=study, task=task, model=model, metric="mse")
+    rows = published_rows(experiment=study, task=task, model=published_name(variant), metric="mse")
     if setting:
         rows = [row for row in rows if test == f"scale/{row['scale']}"]
     elif study == "mixed":  # The paper's names are seen at c = 1 and unseen beyond.

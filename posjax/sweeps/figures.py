@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from posjax.reporting.published import published_name
 from posjax.sweeps.curves import Curve, our_curve, published_curve
 from posjax.sweeps.folder import Scores
 from posjax.sweeps.plans import Entry
@@ -70,10 +71,9 @@ def _draw_panel(axes: Any, finished: Mapping[Entry, Scores], task: str, test: st
     for variant, marker, colour in zip(study.variants, _MARKERS, _COLOURS, strict=False):
         ours = our_curve(finished, task, variant, test, study.metric)
         _draw(axes, ours, variant.replace("_", " "), marker=marker, color=colour)
-        if ours:
-            theirs = published_curve(name, task, variant, test)
-            hollow = {"marker": marker, "color": colour, "fillstyle": "none", "linestyle": "--"}
-            _draw(axes, theirs, f"{variant}, paper", **hollow)
+        theirs = published_curve(name, task, variant, test)
+        hollow = {"marker": marker, "color": colour, "fillstyle": "none", "linestyle": "--"}
+        _draw(axes, theirs, f"{published_name(variant)}, paper", **hollow)
         floor = floor or our_curve(finished, task, variant, test, "floor_mse")
     _draw(axes, floor, "query-blind floor", color="black", linestyle=":")
 

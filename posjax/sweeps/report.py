@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from posjax.errors import InputError
-from posjax.reporting.published import Spread
+from posjax.reporting.published import Spread, published_name
 from posjax.sweeps.curves import our_curve, published_curve
 from posjax.sweeps.figures import label_of_test, sorted_tasks, study_figure
 from posjax.sweeps.folder import Outcomes, Scores, SweepFolder
@@ -89,7 +89,7 @@ def _table(finished: Mapping[Entry, Scores]) -> str:
             ours = our_curve(finished, task, variant, test, study.metric)
             rows.append(([label, variant.replace("_", " "), str(len(seeds))], ours))
             if theirs := published_curve(name, task, variant, test):
-                rows.append(([label, f"{variant}, paper", "10"], theirs))
+                rows.append(([label, f"{published_name(variant)}, paper", "10"], theirs))
     xs = sorted({x for _, curve in rows for x in curve})
     header = ["task", "model", "seeds", *(f"{study.setting or 'c'} = {x:g}" for x in xs)]
     lines = (

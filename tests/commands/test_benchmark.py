@@ -33,6 +33,12 @@ def test_a_tiny_benchmark_prints_its_tables(monkeypatch, capsys):
     assert our_megabytes < flax_megabytes
 
 
+def test_the_looped_models_memory_is_far_from_quadratic(capsys):
+    assert main(["benchmark", "--only=looped", "--rounds=1"]) == 0
+    short, long = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
+    assert short < long < 40 * short
+
+
 @pytest.mark.parametrize("topology", ["v5e", "2x2"])
 def test_a_malformed_topology_is_refused(topology, refusal):
     assert "VERSION:SHAPE" in refusal("compile_for_tpu", "--task=sort", f"--topology={topology}")
