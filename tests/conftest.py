@@ -8,6 +8,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # Tiny programs: compiling is the cost.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.devices()  # Fixes their count, so that no test can change it for those after it.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,10 +21,8 @@ def main(arguments: Sequence[str]) -> None:
         flags.add_settings(owner)
     flags.parse(arguments)
     options = Options(**flags.given(Options))
-    cluster = flags.given(hosts.Cluster)
-    if flags["model"] == "gpt2":  # Its products are large enough to share among threads.
-        cluster.setdefault("cpu_devices", 1)
-    hosts.start(hosts.Cluster(**cluster), flags["batch_size"])
+    cluster = hosts.Cluster(**flags.given(hosts.Cluster))
+    hosts.start(cluster, flags["batch_size"], large_model=flags["model"] == "gpt2")
     experiment, data = prepare(flags.given(Config), options)
     config = experiment.config
     folder = RunFolder(f"runs/{config.run_name}" if flags["workdir"] is None else flags["workdir"])

@@ -51,8 +51,12 @@ def main(arguments: Sequence[str]) -> None:
     flags.parse(arguments)
     share, options = _Share(**flags.given(_Share)), Options(**flags.given(Options))
     plan = make_plan(Request(**flags.given(Request)))
-    batch_size = math.gcd(*(make_config(**choices).batch_size for choices in plan.values()))
-    hosts.start(hosts.Cluster(**flags.given(hosts.Cluster)), batch_size)
+    configs = {entry: make_config(**choices) for entry, choices in plan.items()}
+    hosts.start(
+        hosts.Cluster(**flags.given(hosts.Cluster)),
+        math.gcd(*(config.batch_size for config in configs.values())),
+        large_model=any(config.model == "gpt2" for config in configs.values()),
+    )
     folder = SweepFolder(flags["workdir"])
 
     first_entries: dict[str, Entry] = {}
@@ -61,7 +65,7 @@ def main(arguments: Sequence[str]) -> None:
     # Shares are cut from the whole plan, so they stay the same as runs finish.
     runs = list(first_entries.values())[share.worker :: share.num_workers]
     waiting = folder.outcomes(runs).missing
-    seconds = {entry: estimated_seconds(make_config(**plan[entry])) for entry in waiting}
+    seconds = {entry: estimated_seconds(configs[entry]) for entry in waiting}
     _show_plan(runs, seconds)
     if not flags["dry_run"]:
         folder.write_plan(plan, share.worker)

@@ -105,7 +105,11 @@ class PreparedDataset:
     def _examples(self, split: str) -> Examples:
         if self._holds_lists:
             return self._lists(split)
-        columns = jax.tree.map(lambda *rows: np.stack(rows), *self._records(split))
+        # A scalar is read as a Python number, so it must be given its type again.
+        dtypes = self._builder.info.features.np_dtype
+        columns = jax.tree.map(
+            lambda dtype, *rows: np.array(rows, dtype), dtypes, *self._records(split)
+        )
         return Examples(columns["inputs"], columns["targets"])
 
     def _lists(self, split: str) -> Examples:

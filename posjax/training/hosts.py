@@ -54,14 +54,15 @@ class Cluster:
             )
 
 
-def start(cluster: Cluster, batch_size: int | None = None) -> None:
+def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = False) -> None:
     """Configures JAX for this process. Call it before anything touches a device.
 
     `batch_size` is the user's, if any: the default count of CPU devices will divide it.
+    A large model gets one CPU device, whose threads share its products and one copy of it.
     """
     if cluster.cpu_devices is not None:
         jax.config.update("jax_num_cpu_devices", cluster.cpu_devices)
-    elif not cluster.distributed:
+    elif not (cluster.distributed or large_model):
         _use_all_cores(batch_size)
     if cluster.compilation_cache is not None:
         jax.config.update("jax_compilation_cache_dir", cluster.compilation_cache)

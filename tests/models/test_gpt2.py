@@ -91,7 +91,7 @@ def test_a_training_text_is_the_prompt_and_a_padded_answer(tiny_gpt2):
 def test_a_fine_tuned_run_learns_the_format_and_needs_no_download(tiny_gpt2, tmp_path, capsys):
     source, workdir = shutil.copytree(tiny_gpt2, tmp_path / "source"), tmp_path / "run"
     recipe = ["--steps=150", "--learning_rate=0.02", "--batch_size=4", "--scales=1"]
-    flags = [*recipe, "--cpu_devices=4", f"--pretrained={source}", f"--workdir={workdir}"]
+    flags = [*recipe, f"--pretrained={source}", f"--workdir={workdir}"]
     assert main([*RUN, *flags]) == 0
     assert "share unparsed" in capsys.readouterr().out
     scores = results_of(workdir)["metrics"]["scale"]["1"]
@@ -105,7 +105,7 @@ def test_a_model_that_cannot_be_fetched_says_what_to_do(monkeypatch, refusal, tm
         raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    line = refusal(*RUN, "--cpu_devices=4", f"--workdir={tmp_path}")
+    line = refusal(*RUN, f"--workdir={tmp_path}")
     assert "--pretrained=distilbert/distilgpt2" in line
     assert "into a folder and pass that" in line
     assert not list(tmp_path.iterdir())

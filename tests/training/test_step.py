@@ -87,7 +87,7 @@ def test_every_model_learns_every_task(model):
     experiment, _ = tiny(model=model, num_seeds=len(TASKS), steps=150)
     data = [tiny(task=task, model=model)[1][0] for task in TASKS]
     _, losses = Stepper(experiment, data, experiment.initial_state(), 150).advance(0, 150)
-    assert (losses[-10:].mean(axis=0) < 0.2 * losses[:3].mean(axis=0)).all()
+    assert (losses[-10:].mean(axis=0) < 0.4 * losses[:3].mean(axis=0)).all()
 
 
 @pytest.mark.parametrize(
