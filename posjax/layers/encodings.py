@@ -52,18 +52,27 @@ FIXED_ENCODINGS: dict[str, Callable[[int], jax.Array]] = {
 }
 
 
-def rotate_by_position(x: jax.Array) -> jax.Array:
+def rotate_by_position(x: jax.Array, turned: jax.Array | None = None) -> jax.Array:
     """Turns feature pairs of x [..., N, H, d] by angles proportional to the node's index.
 
-    Feature i pairs with feature i + d // 2. With d odd, the last one stays as it is.
+    `turned` is `quarter_turn(x)`, where the caller has a cheaper way to it.
     """
     num_nodes, _, features = x.shape[-3:]
-    half = features // 2
-    angles = _angles(num_nodes, 2 * half).reshape((1,) * (x.ndim - 3) + (num_nodes, 1, half))
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # As constants: XLA would otherwise compute each sine again for every example.
+    with jax.ensure_compile_time_eval():
+        angles = _angles(num_nodes, features - features % 2)
+        angles = jnp.pad(jnp.tile(angles, 2), ((0, 0), (0, features % 2)))
+        angles = angles.reshape((1,) * (x.ndim - 3) + (num_nodes, 1, features))
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+    turned = quarter_turn(x) if turned is None else turned
+    return (x * cos + turned * sin).astype(x.dtype)
+
+
+def quarter_turn(x: jax.Array) -> jax.Array:
+    """Feature i of d pairs with feature i + d // 2. With d odd, the last stays as it is."""
+    half = x.shape[-1] // 2
     first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
-    turned = [first * cos - second * sin, first * sin + second * cos, rest]
-    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+    return jnp.concatenate([-second, first, rest], axis=-1)
 
 
 def _angles(num_nodes: int, features: int) -> jax.Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from posjax.layers.attention import ATTENTION_TYPES, append_positions
 from posjax.layers.encodings import FIXED_ENCODINGS, LearnedPositions, sinusoidal_positions
-from posjax.layers.folded import FOLDED_ATTENTION, Folded, apply_folded, fold
+from posjax.layers.folded import Folded, apply_folded, fold
 from posjax.layers.transformer import PositionalTransformer
 
 # "normalized" is a standard model whose input is divided by its largest magnitude.
@@ -68,10 +68,8 @@ class ListModel(nn.Module):
         outputs = outputs[:, : self.n, 0]
         return outputs * magnitude if self.normalize else outputs
 
-    def fold(self) -> Folded | None:
-        """The work that does not depend on the batch, or None where there is no tuned path."""
-        if self.network.attention not in FOLDED_ATTENTION:
-            return None
+    def fold(self) -> Folded:
+        """The work that does not depend on the batch."""
         return fold(self.network, self.variables["params"]["network"], self._positions())
 
     def _positions(self) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from posjax.errors import InputError
 from posjax.layers.attention import append_positions
-from posjax.layers.folded import FOLDED_ATTENTION, Folded, apply_folded, fold
+from posjax.layers.folded import Folded, apply_folded, fold
 from posjax.layers.transformer import PositionalTransformer
 from posjax.models.layouts import LAYOUTS
 from posjax.models.predictor import sown_attention
@@ -87,10 +87,8 @@ class MixedModel(nn.Module):
         outputs = last * run("network", middle * run("lead_in", first * values))
         return unit * outputs[:, 0].sum(axis=-1, keepdims=True)
 
-    def fold(self) -> dict[str, Folded] | None:
-        """The work that does not depend on the batch, or None where there is no tuned path."""
-        if self.network.attention not in FOLDED_ATTENTION:
-            return None
+    def fold(self) -> dict[str, Folded]:
+        """The work that does not depend on the batch."""
         return {
             name: fold(getattr(self, name), params, self._positions())
             for name, params in self.variables["params"].items()

@@ -97,10 +97,10 @@ def check_no_overflow(lists: np.ndarray, outputs: np.ndarray) -> None:
 def apply_to_lists(
     model: ListModel, variables: Mapping[str, Any], rows: np.ndarray, lengths: np.ndarray | None
 ) -> np.ndarray:
-    """Outputs for rows [count, n], by the tuned path where there is one."""
+    """Outputs for rows [count, n], by the tuned path."""
     folded = _fold(model, variables)
     # The tuned path reads only a learned P, and each array passed adds to the cost of a call.
-    params = {k: v for k, v in variables["params"].items() if folded is None or k != "network"}
+    params = {k: v for k, v in variables["params"].items() if k != "network"}
     apply = functools.partial(_apply, model, {"params": params}, folded)
     return map_in_slices(apply, (rows, lengths), model.n)
 

@@ -11,13 +11,13 @@ X, P = random_normal(0, 6, 5, 1), random_normal(1, 5, 3)
 VISIBLE = np.arange(5) < np.array([1, 2, 3, 4, 5, 5])[:, None]
 
 
-@pytest.mark.parametrize("attention", ["positional", "standard"])
+@pytest.mark.parametrize("attention", ["positional", "standard", "rope", "hybrid"])
 @pytest.mark.parametrize(
     ("settings", "visible"),
     [
         ({}, None),
         ({"use_bias": False, "residual": True}, None),
-        ({"residual": True, "mlp_features": (6, 10), "qkv_features": 4}, VISIBLE),
+        ({"residual": True, "mlp_features": (6, 10), "qkv_features": 6}, VISIBLE),
     ],
 )
 def test_folded_equals_plain_in_outputs_and_gradients(attention, settings, visible):

@@ -45,9 +45,9 @@ class ListExperiment(Experiment):
 
     def fold(self, params: Any) -> tuple[Any, Any]:
         """What `loss` reads, as (params, folded)."""
-        folded = self.model.apply({"params": params}, method="fold") if self._folded else None
-        if folded is None:
+        if not self._folded:
             return params, None
+        folded = self.model.apply({"params": params}, method="fold")
         # Of the parameters, the tuned path still reads only a learned P.
         return {name: tree for name, tree in params.items() if name != "network"}, folded
 

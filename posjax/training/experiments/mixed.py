@@ -40,14 +40,11 @@ class MixedExperiment(Experiment):
         shapes = jax.eval_shape(lambda: self._example)
         return self.model.lazy_init(key, shapes)["params"]
 
-    def fold(self, params: Any) -> tuple[Any, Any]:
-        """What `loss` reads: the parameters, or what they fold to."""
-        folded = self.model.apply({"params": params}, method="fold")
-        return (params, None) if folded is None else ({}, folded)
+    def fold(self, params: Any) -> Any:
+        return self.model.apply({"params": params}, method="fold")
 
-    def loss(self, weights: tuple[Any, Any], batch: Examples) -> jax.Array:
-        params, folded = weights
-        outputs = self.model.apply({"params": params}, batch.inputs, folded)
+    def loss(self, weights: Any, batch: Examples) -> jax.Array:
+        outputs = self.model.apply({}, batch.inputs, weights)
         return optax.squared_error(outputs, batch.targets).mean()
 
     def score(self, params: Any, examples: Examples) -> dict[str, float]:
