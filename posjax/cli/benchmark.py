@@ -7,8 +7,8 @@ from posjax.cli.flags import Flags
 from posjax.performance import layer, looped, models
 from posjax.reporting.tables import format_table
 from posjax.training import hosts
-from posjax.training.config import check_settings, setting
 from posjax.training.results import environment
+from posjax.training.settings import check_settings, setting
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax
 
 from posjax.cli.flags import Flags
 from posjax.performance.ahead_of_time import compile_dispatch, tpu_devices
-from posjax.performance.layer import compiled_peak_bytes
+from posjax.performance.timing import compiled_peak_bytes
 from posjax.training.config import Config, Options
 from posjax.training.experiments import experiment_for
 from posjax.training.presets import make_config

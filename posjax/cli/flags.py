@@ -10,8 +10,9 @@ from typing import Any
 from absl import flags
 
 from posjax.errors import InputError
-from posjax.training.config import Config, allowed_values, show
+from posjax.training.config import Config
 from posjax.training.presets import DEFAULTS
+from posjax.training.settings import allowed_values, show
 
 
 class Flags:

@@ -8,7 +8,6 @@ import math
 import shlex
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import tqdm
@@ -20,10 +19,10 @@ from posjax.reporting.tables import format_table
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Entry, Request, estimated_seconds, make_plan
 from posjax.training import hosts
-from posjax.training.config import Options, check_settings, setting
-from posjax.training.data import prepare
+from posjax.training.config import Config, Options
+from posjax.training.data import prepare_sampled
 from posjax.training.loop import train
-from posjax.training.presets import make_config
+from posjax.training.settings import check_settings, setting
 
 _logger = logging.getLogger(__name__)
 
@@ -51,11 +50,10 @@ def main(arguments: Sequence[str]) -> None:
     flags.parse(arguments)
     share, options = _Share(**flags.given(_Share)), Options(**flags.given(Options))
     plan = make_plan(Request(**flags.given(Request)))
-    configs = {entry: make_config(**choices) for entry, choices in plan.items()}
     hosts.start(
         hosts.Cluster(**flags.given(hosts.Cluster)),
-        math.gcd(*(config.batch_size for config in configs.values())),
-        large_model=any(config.model == "gpt2" for config in configs.values()),
+        math.gcd(*(config.batch_size for config in plan.values())),
+        large_model=any(config.model == "gpt2" for config in plan.values()),
     )
     folder = SweepFolder(flags["workdir"])
 
@@ -65,7 +63,7 @@ def main(arguments: Sequence[str]) -> None:
     # Shares are cut from the whole plan, so they stay the same as runs finish.
     runs = list(first_entries.values())[share.worker :: share.num_workers]
     waiting = folder.outcomes(runs).missing
-    seconds = {entry: estimated_seconds(configs[entry]) for entry in waiting}
+    seconds = {entry: estimated_seconds(plan[entry]) for entry in waiting}
     _show_plan(runs, seconds)
     if not flags["dry_run"]:
         folder.write_plan(plan, share.worker)
@@ -87,7 +85,7 @@ def _show_plan(runs: Sequence[Entry], seconds: Mapping[Entry, float]) -> None:
 
 def _make_runs(
     folder: SweepFolder,
-    plan: Mapping[Entry, Mapping[str, Any]],
+    plan: Mapping[Entry, Config],
     seconds: Mapping[Entry, float],
     options: Options,
 ) -> None:
@@ -100,7 +98,7 @@ def _make_runs(
             line += f"  (about {_clock(pace * (sum(seconds.values()) - done))} left)"
         print(line, flush=True)
         try:
-            experiment, data = prepare(plan[entry], options)
+            experiment, data = prepare_sampled(plan[entry], options)
             with contextlib.closing(Progress(experiment.config.steps)) as progress:
                 train(experiment, data, folder.run(entry.run), options, progress)
         except Interrupted:

@@ -25,7 +25,7 @@ class LoopedModel(nn.Module):
     network: LoopedTransformer
 
     def __call__(self, values: jax.Array, every_level: bool = False) -> jax.Array:
-        filled = fill_to_power_of_two(values, jnp)
+        filled = _fill_to_power_of_two(values, jnp)
         return self.network(filled[..., None], every_level)[..., : values.shape[1], 0]
 
 
@@ -44,7 +44,7 @@ class LoopedPredictor:
 
     def unchecked(self, rows: np.ndarray) -> np.ndarray:
         # Filled here, so that all lengths with the same number of levels share a compile.
-        filled = fill_to_power_of_two(rows, np)
+        filled = _fill_to_power_of_two(rows, np)
         apply = functools.partial(_apply, self.model, self.variables)
         return map_in_slices(apply, filled, filled.shape[1])[:, : rows.shape[1]]
 
@@ -55,7 +55,7 @@ class LoopedPredictor:
         return np.asarray(self.model.network.apply(network, levels, method="attention_weights"))
 
 
-def fill_to_power_of_two(rows: Any, library: Any) -> Any:
+def _fill_to_power_of_two(rows: Any, library: Any) -> Any:
     """With each list's largest value, which changes no output of a prefix task or of sorting."""
     missing = 2 ** (rows.shape[1] - 1).bit_length() - rows.shape[1]
     return library.hstack([rows, rows.max(axis=1, keepdims=True).repeat(missing, axis=1)])

@@ -8,7 +8,7 @@ import jax
 
 from posjax.layers.attention import PositionalAttention
 from posjax.layers.encodings import sinusoidal_positions
-from posjax.performance.timing import median_seconds
+from posjax.performance.timing import compiled_peak_bytes, median_seconds
 
 BATCH, WIDTH, HEADS = 16, 64, 2
 
@@ -29,13 +29,6 @@ def time_layer(num_nodes: int, rounds: int) -> list[str]:
         *(f"{1e3 * time:.1f}" for time in seconds.values()),
         *(f"{peak / 1e6:.1f}" for _, peak in programs.values()),
     ]
-
-
-def compiled_peak_bytes(compiled: Any) -> int:
-    """Arguments, outputs and temporaries of a compiled program, on one device."""
-    memory = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    return held - memory.alias_size_in_bytes
 
 
 def _compile(layer: nn.Module, *inputs: jax.Array) -> tuple[Any, int]:

@@ -5,8 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from posjax.performance.layer import compiled_peak_bytes
-from posjax.performance.timing import median_seconds
+from posjax.performance.timing import compiled_peak_bytes, median_seconds
 from posjax.training.experiments import experiment_for
 from posjax.training.presets import make_config
 

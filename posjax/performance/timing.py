@@ -1,4 +1,4 @@
-"""Measuring: interleaved timings, operation counts and the machine's matmul rate."""
+"""Measuring: interleaved timings, memory, operation counts and the machine's matmul rate."""
 
 import math
 import statistics
@@ -25,6 +25,13 @@ def median_seconds(
             jax.block_until_ready(call())
             samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times[_WARM_UP_CALLS:]) for name, times in samples.items()}
+
+
+def compiled_peak_bytes(compiled: Any) -> int:
+    """Arguments, outputs and temporaries of a compiled program, on one device."""
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return held - memory.alias_size_in_bytes
 
 
 def matmul_flops(function: Callable[..., Any], *args: Any) -> int:

@@ -30,13 +30,13 @@ def draw_missing_figures(folder: RunFolder, results: Mapping[str, Any]) -> None:
         return attention_figure(weights, title + which, experiment.map_labels)
 
     drawings: dict[str, Callable[[], Figure | None]] = {
-        "loss.png": lambda: loss_figure(folder.read_history(), title),
+        "loss.png": lambda: _loss_figure(folder.read_history(), title),
         "attention.png": attention,
     }
     if "mse" in metrics["train"]:
         drawings["scale.png"] = lambda: scale_figure(metrics, published_mse(config), title)
     if "length" in metrics:
-        drawings["length.png"] = lambda: length_figure(metrics["length"], config["n"], title)
+        drawings["length.png"] = lambda: _length_figure(metrics["length"], config["n"], title)
     for name, draw in drawings.items():
         if not (folder.path / name).exists() and (figure := draw()):
             save_figure(folder, name, figure)
@@ -48,18 +48,18 @@ def save_figure(folder: RunFolder, name: str, figure: Figure) -> None:
     folder.write(name, image.getvalue())
 
 
-def loss_figure(history: Sequence[Mapping[str, Any]], title: str) -> Figure:
+def _loss_figure(history: Sequence[Mapping[str, Any]], title: str) -> Figure:
     by_entropy = any("validation_cross_entropy" in row for row in history)
     key = "validation_cross_entropy" if by_entropy else "validation_mse"
-    figure, axes = error_axes(title, "step", "cross-entropy" if by_entropy else "MSE")
+    figure, axes = _error_axes(title, "step", "cross-entropy" if by_entropy else "MSE")
     steps = [row["step"] for row in history]
     axes.plot(steps, [row["loss"] for row in history], ".-", label="training")
     axes.plot(steps, [row[key] for row in history], ".--", label="validation")
-    return finish(figure, axes)
+    return _finish(figure, axes)
 
 
 def scale_figure(metrics: Mapping[str, Any], published: Mapping[str, Any], title: str) -> Figure:
-    figure, axes = error_axes(title, "scale c")
+    figure, axes = _error_axes(title, "scale c")
     scales = sorted(metrics["scale"], key=float)
 
     def plot(group: str, name: str, style: str, label: str) -> None:
@@ -81,17 +81,17 @@ def scale_figure(metrics: Mapping[str, Any], published: Mapping[str, Any], title
     if 0 < len(shown) <= 10 and float(shown[-1]) <= 20:
         axes.set_xticks([float(scale) for scale in shown], shown)
         axes.set_xticks([], minor=True)
-    return finish(figure, axes)
+    return _finish(figure, axes)
 
 
-def length_figure(by_length: Mapping[str, Any], trained_length: int, title: str) -> Figure:
-    figure, axes = error_axes(title, "length", "MSE over the mean squared target")
+def _length_figure(by_length: Mapping[str, Any], trained_length: int, title: str) -> Figure:
+    figure, axes = _error_axes(title, "length", "MSE over the mean squared target")
     curves = relative_mse_by_length(by_length)
     for (family, curve), style in zip(curves.items(), ("o-", "s--", "^-."), strict=True):
         axes.plot(list(curve), np.array(list(curve.values()), float), style, label=family)
     axes.axvline(trained_length, color="0.35", linestyle=":", label="longest in training")
     axes.set_xscale("log")
-    return finish(figure, axes)
+    return _finish(figure, axes)
 
 
 def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()) -> Figure:
@@ -118,7 +118,7 @@ def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()
     return figure
 
 
-def error_axes(title: str, x_label: str, y_label: str = "MSE") -> tuple[Figure, Any]:
+def _error_axes(title: str, x_label: str, y_label: str = "MSE") -> tuple[Figure, Any]:
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
@@ -127,7 +127,7 @@ def error_axes(title: str, x_label: str, y_label: str = "MSE") -> tuple[Figure, 
     return figure, axes
 
 
-def finish(figure: Figure, axes: Any) -> Figure:
+def _finish(figure: Figure, axes: Any) -> Figure:
     if any((np.asarray(line.get_ydata(), float) > 0).any() for line in axes.lines):
         axes.set_yscale("log")
     axes.legend()

@@ -15,6 +15,7 @@ from posjax.errors import InputError
 from posjax.sweeps.plans import Entry
 from posjax.sweeps.studies import STUDIES
 from posjax.training.run_folder import RunFolder
+from posjax.training.workdir import Workdir
 
 _TABLE, _PLANS = "results.csv", "plans"
 _METRICS = ("mse", "mape", "relative_error", "floor_mse", "unparsed", "cross_entropy", "accuracy")
@@ -33,7 +34,7 @@ class Outcomes(NamedTuple):
     missing: list[Entry]
 
 
-class SweepFolder(RunFolder):
+class SweepFolder(Workdir):
     """A run that `results.csv` lists counts as finished, even without its folder."""
 
     def run(self, name: str) -> RunFolder:
@@ -45,7 +46,7 @@ class SweepFolder(RunFolder):
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise self._refusal(f"must be a folder that can be written ({error})") from error
+            raise self._unwritable(error) from error
         digest = zlib.crc32(json.dumps(plan).encode())
         self._write_json(f"{_PLANS}/{digest:08x}-{worker}.json", plan)
 

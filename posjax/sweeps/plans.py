@@ -9,9 +9,10 @@ from posjax.errors import InputError
 from posjax.sweeps.studies import EXPERIMENTS, STUDIES, Study
 from posjax.tasks.list_tasks import TASKS
 from posjax.tasks.names import BUILT_IN, canonical_name
-from posjax.training.config import Config, check_settings, setting
+from posjax.training.config import Config
 from posjax.training.experiments import experiment_for
 from posjax.training.presets import make_config
+from posjax.training.settings import check_settings, setting
 
 # On one CPU core, this puts the presets within about twice their measured time.
 _SECONDS_PER_ACTIVATION, _SECONDS_TO_COMPILE = 4e-9, 25
@@ -54,8 +55,8 @@ class Entry(NamedTuple):
     command: str
 
 
-def make_plan(request: Request) -> dict[Entry, dict[str, Any]]:
-    """Each entry with its run's flags. Seeds come last, so a part of a sweep has whole curves."""
+def make_plan(request: Request) -> dict[Entry, Config]:
+    """Each entry with its run's config. Seeds come last, so a part of a sweep has whole curves."""
     tasks = [canonical_name(task) for task in request.tasks]
     studies = {n: s for n, s in STUDIES.items() if request.experiment in (s.experiment, "all")}
     _check_known(
@@ -75,8 +76,9 @@ def make_plan(request: Request) -> dict[Entry, dict[str, Any]]:
             choices = {"task": task, **study.variants[variant]}
             choices |= {study.setting: value} if study.setting else {}
             choices |= {"preset": request.preset, **overrides, "seed": seed}
-            run = make_config(**choices).run_name
-            plan[Entry(name, recipe, task, variant, value, seed, run, _command(choices))] = choices
+            config = make_config(**choices)
+            place = (name, recipe, task, variant, value, seed)
+            plan[Entry(*place, config.run_name, _command(choices))] = config
     if not plan:
         raise InputError("--tasks and --models: no experiment has these tasks with these models")
     return plan

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from posjax.errors import InputError
-from posjax.training.run_folder import write_failure
+from posjax.training.workdir import write_failure
 
 _KEPT = 3
 _COMMIT_MARKER = "commit_success.txt"

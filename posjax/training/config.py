@@ -5,7 +5,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from posjax.errors import InputError
@@ -13,9 +13,10 @@ from posjax.models.layouts import LAYOUTS
 from posjax.models.list_model import ENCODINGS, MODELS
 from posjax.models.looped_model import MAX_LENGTH
 from posjax.tasks import khop
-from posjax.tasks.examples import SplitSpec, scale_label
+from posjax.tasks.examples import SplitSpec
 from posjax.tasks.mixed import MIXED_TASKS
 from posjax.tasks.sampling import check_scale
+from posjax.training.settings import check_settings, setting, show
 
 _MAX_TESTS = 100
 _MAX_DENSE_LENGTH = 4096
@@ -47,40 +48,6 @@ def kind_of(task: str | None, model: str) -> str:
         which = f"--task={task}" if task else "a dataset of lists"
         raise InputError(f"--model={model}: for {which}, must be one of {', '.join(kinds)}")
     return kinds[model]
-
-
-def setting(
-    meaning: str,
-    *,
-    between: tuple[float, float] | None = None,
-    choices: Collection[str] | None = None,
-    default: Any = dataclasses.MISSING,
-) -> Any:
-    """A dataclass field that carries its own help and limits. Each becomes a flag."""
-    metadata = {"help": meaning, "between": between, "choices": choices}
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-def allowed_values(field: dataclasses.Field[Any]) -> str | None:
-    """A setting's limits in words."""
-    if field.metadata["choices"]:
-        return f"one of {', '.join(field.metadata['choices'])}"
-    if field.metadata["between"]:
-        return "from {:,.10g} to {:,.10g}".format(*field.metadata["between"])
-    return None
-
-
-def check_settings(owner: Any, values: Mapping[str, Any]) -> None:
-    """Raises InputError for the first value outside the limits that its field declares."""
-    for field in dataclasses.fields(owner):
-        value = values.get(field.name)
-        if value is None:
-            continue
-        choices, between = field.metadata["choices"], field.metadata["between"]
-        if (choices and value not in choices) or (
-            between and not between[0] <= value <= between[1]
-        ):
-            raise InputError(f"--{field.name}={value}: must be {allowed_values(field)}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -260,8 +227,3 @@ class Options:
 
     def __post_init__(self) -> None:
         check_settings(self, vars(self))
-
-
-def show(value: Any) -> str:
-    """A setting's value as a flag takes it."""
-    return ",".join(map(scale_label, value)) if isinstance(value, tuple) else str(value)

@@ -7,7 +7,7 @@ from typing import Any
 from posjax.errors import InputError
 from posjax.tasks.examples import Splits
 from posjax.training.checkpoints import checksum
-from posjax.training.config import Options
+from posjax.training.config import Config, Options
 from posjax.training.experiments import experiment_for
 from posjax.training.experiments.base import Experiment
 from posjax.training.memory import check_memory
@@ -21,9 +21,13 @@ def prepare(choices: Mapping[str, Any], options: Options) -> tuple[Experiment, l
     for name in ("input_feature", "target_feature"):
         if name in choices:
             raise InputError(f"--{name}={choices[name]}: must be given with --dataset")
-    experiment = experiment_for(make_config(**choices))
+    return prepare_sampled(make_config(**choices), options)
+
+
+def prepare_sampled(config: Config, options: Options) -> tuple[Experiment, list[Splits]]:
+    experiment = experiment_for(config)
     check_memory(experiment, options)
-    return experiment, [experiment.sample(seed) for seed in experiment.config.seeds]
+    return experiment, [experiment.sample(seed) for seed in config.seeds]
 
 
 def _prepare_from_dataset(

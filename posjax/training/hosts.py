@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from posjax.errors import InputError, RunError
-from posjax.training.config import check_settings, setting
+from posjax.training.settings import check_settings, setting
 
 _MESSAGE_BYTES = 4096
 _LOOPBACK = ("127.", "localhost:", "[::1]:")

@@ -5,9 +5,10 @@ import jax
 from posjax.errors import InputError
 from posjax.tasks.list_splits import LENGTH_GROUPS, lists_at_length
 from posjax.tasks.sampling import FAMILIES
-from posjax.training.config import UNUSED_SETTINGS, Options, show
+from posjax.training.config import UNUSED_SETTINGS, Options
 from posjax.training.devices import micro_batches
 from posjax.training.experiments.base import Experiment
+from posjax.training.settings import show
 
 _FLOAT_BYTES = 4
 

@@ -6,7 +6,8 @@ from typing import Any
 from posjax.errors import InputError
 from posjax.tasks.list_tasks import find_task
 from posjax.tasks.names import BUILT_IN, canonical_name
-from posjax.training.config import UNUSED_SETTINGS, Config, check_settings, kind_of, show
+from posjax.training.config import UNUSED_SETTINGS, Config, kind_of
+from posjax.training.settings import check_settings, show
 
 DEFAULTS: dict[str, Any] = {
     "task": None,

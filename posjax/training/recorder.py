@@ -14,8 +14,9 @@ from posjax.training.checkpoints import Checkpoint, Checkpoints
 from posjax.training.config import Config, Options
 from posjax.training.experiments.base import Experiment, unstack
 from posjax.training.results import final_results
-from posjax.training.run_folder import RunFolder, write_failure
+from posjax.training.run_folder import RunFolder
 from posjax.training.step import TrainState
+from posjax.training.workdir import write_failure
 
 _HISTORY_FLUSH_SECONDS = 2
 

@@ -1,35 +1,23 @@
-"""A run's folder: its files, their format version, and who may write to it."""
+"""A run's folder: its files, and who may write to it."""
 
 import contextlib
 import json
-import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import filelock
 from etils import epath
 
-from posjax.errors import InputError, RunError
-
-FORMAT_VERSION = 1
+from posjax.training.workdir import Workdir
 
 _CONFIG, _METRICS, _RESULTS = "config.json", "metrics.jsonl", "results.json"
 _CHECKPOINTS = "checkpoints"
 
 
-class RunFolder:
-    """Reads and writes one workdir, local or `gs://`. Every write replaces a whole file."""
-
-    def __init__(self, workdir: epath.PathLike) -> None:
-        self.name = os.fspath(workdir)
-        if not self.name:
-            raise InputError("--workdir is empty: must be a folder")
-        self.is_local = "://" not in self.name
-        # Orbax wants absolute paths, and `abspath` would mangle a URL.
-        absolute = os.path.abspath(os.path.expanduser(self.name)) if self.is_local else self.name
-        self.path = epath.Path(absolute)
-        self.checkpoints = self.path / _CHECKPOINTS
+class RunFolder(Workdir):
+    @property
+    def checkpoints(self) -> epath.Path:
+        return self.path / _CHECKPOINTS
 
     @contextlib.contextmanager
     def claim(
@@ -48,7 +36,7 @@ class RunFolder:
             except filelock.Timeout:
                 raise self._refusal("is in use by another run; wait, or pick another") from None
             except OSError as error:
-                raise self._refusal(f"must be a folder that can be written ({error})") from error
+                raise self._unwritable(error) from error
             self._check_vacant_or_same(differences)
             if not (self.path / _CONFIG).exists():
                 self._write_json(_CONFIG, config)
@@ -78,24 +66,6 @@ class RunFolder:
         # Object stores cannot append, and a killed append would leave half a line.
         self.write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
-    def write(self, name: str, content: bytes) -> None:
-        """Readers see the old file or the new one, never part of one."""
-        # An object appears whole by itself; a local file needs a rename for that.
-        path = self.path / name
-        draft = path.with_name(f".{path.name}.draft") if self.is_local else path
-        try:
-            if self.is_local:
-                path.parent.mkdir(exist_ok=True)
-            with draft.open("wb") as file:
-                file.write(content)
-                if self.is_local:
-                    file.flush()
-                    os.fsync(file.fileno())
-            if self.is_local:
-                draft.replace(path)
-        except OSError as error:
-            raise write_failure(path, error) from error
-
     def _check_vacant_or_same(self, differences: Callable[[dict[str, Any]], list[str]]) -> None:
         if (self.path / _CONFIG).exists():
             if found := differences(self.read_config()):
@@ -104,43 +74,3 @@ class RunFolder:
         for name in (_METRICS, _RESULTS, _CHECKPOINTS):
             if (self.path / name).exists():
                 raise self._refusal(f"holds {name} but no {_CONFIG}; pick another")
-
-    def _read_json(self, name: str) -> dict[str, Any]:
-        stored = self._parse(name, (self.path / name).read_bytes(), "format_version")
-        if stored["format_version"] > FORMAT_VERSION:
-            raise self._refusal(
-                f"has format version {stored['format_version']}, and this posjax reads "
-                f"up to {FORMAT_VERSION}; upgrade posjax"
-            )
-        return stored
-
-    def _parse(self, name: str, text: bytes, integer_key: str) -> dict[str, Any]:
-        try:
-            stored = json.loads(text)
-        except ValueError as error:
-            raise self._refusal(f"its {name} is damaged ({error})") from error
-        if not isinstance(stored, dict) or not isinstance(stored.get(integer_key), int):
-            raise self._refusal(f"its {name} has no {integer_key}, so posjax did not write it")
-        return stored
-
-    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
-        stored = _without_nan({"format_version": FORMAT_VERSION, **content})
-        self.write(name, json.dumps(stored, indent=2).encode() + b"\n")
-
-    def _refusal(self, reason: str) -> InputError:
-        return InputError(f"--workdir={self.name}: {reason}")
-
-
-def write_failure(path: epath.Path, error: Exception) -> RunError:
-    cause = "the disk is full" if "No space left" in str(error) else str(error)[:300]
-    return RunError(
-        f"could not write {path}: {cause}. What was saved before is kept; "
-        "the same command resumes from it"
-    )
-
-
-def _without_nan(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, Mapping):
-        return {key: _without_nan(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value

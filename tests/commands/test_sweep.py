@@ -96,8 +96,7 @@ def test_it_goes_on_past_a_failed_run_and_workers_share_the_rest(monkeypatch, tm
 @pytest.mark.parametrize("preset", ["fast", "paper"])
 def test_only_bias_free_variants_lose_their_biases(preset):
     plan = make_plan(Request(experiment="all", seeds=(0,), preset=preset))
-    configs = {entry: make_config(**choices) for entry, choices in plan.items()}
-    assert all(config.use_bias == (e.variant != "bias_free") for e, config in configs.items())
+    assert all(config.use_bias == (e.variant != "bias_free") for e, config in plan.items())
 
 
 def test_a_sweep_reuses_a_default_run_and_a_dry_run_writes_nothing(tmp_path, capsys):

@@ -86,7 +86,10 @@ class LoopedExperiment(Experiment):
         return TrainState(params, restarted(self.optimizer.init(params), state.optimizer, best))
 
     def _error_on_longer_lists(self, params: Any, seed: int) -> float:
-        """The worst family's relative MSE. Nearly right algorithms pass on short lists."""
+        """The worst family's relative MSE. Nearly right algorithms pass on short lists.
+
+        Unlike `relative_error`, it still ranks trials where a family's targets are all zero.
+        """
         config, errors = self.config, []
         length = _VALIDATION_STRETCH * config.n
         for family in FAMILIES:
