@@ -36,7 +36,7 @@ class ContentHeads(NamedTuple):
     them, of [N H, N] weights. Products this small cost by their number, not their size.
     """
 
-    logits: "_Bilinear | _Rotary"
+    logits: "_Bilinear | _Rotary"  # Gives [B, N H, N].
     out: Affine  # [H d, m]: each head's Wv, and all that follows it.
 
     def __call__(self, carried: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -58,7 +58,7 @@ class _Bilinear(NamedTuple):
 
 
 class _Rotated(NamedTuple):
-    """RoPE's queries or keys, [B, N, H, d_k]. The kernel's quarter turn spares the batch one."""
+    """RoPE's queries or keys, [B, N, H, d_k]. The quarter turn is folded into a second Dense."""
 
     dense: Affine
     turned: Affine
@@ -79,8 +79,8 @@ class _Rotary(NamedTuple):
     key: _Rotated
 
     def __call__(self, carried: jax.Array, num_heads: int) -> jax.Array:
-        logits = attention_logits(*(side(carried, num_heads) for side in self), precision="highest")
-        return jax.lax.collapse(logits.swapaxes(1, 2), 1, 3)
+        queries, keys = self.query(carried, num_heads), self.key(carried, num_heads)
+        return jax.lax.collapse(attention_logits(queries, keys, "highest").swapaxes(1, 2), 1, 3)
 
 
 def fold_attention(
@@ -97,8 +97,8 @@ def fold_attention(
     num_heads = len(paths)
     query, key = Affine.of(params["query"]), Affine.of(params["key"])
     if kind == "positional":
-        by_head = (dense(p).reshape(len(p), num_heads, -1) for dense in (query, key))
-        logits = attention_logits(*by_head, precision="highest")
+        queries, keys = (dense(p).reshape(len(p), num_heads, -1) for dense in (query, key))
+        logits = attention_logits(queries, keys, "highest")
         return [_positional_head(head, *path) for head, path in zip(logits, paths, strict=True)]
 
     to_source = to_stream.beside_identity(p.shape[1]) if kind == "hybrid" else to_stream
