@@ -11,7 +11,7 @@ from posjax.sweeps.curves import our_curve, published_curve
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Request, make_plan
 from posjax.training.presets import make_config
-from support import contents_of, results_of
+from support import ROOT, contents_of, results_of
 
 TINY_SWEEP = [
     "sweep",
@@ -106,6 +106,13 @@ def test_a_sweep_reuses_a_default_run_and_a_dry_run_writes_nothing(tmp_path, cap
     assert main(["sweep", *flags, "--dry_run"]) == 0
     assert capsys.readouterr().out.splitlines()[-2].split()[:3] == ["all", "4", "3"]
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_the_published_table_is_of_runs_that_the_presets_still_make():
+    published = SweepFolder(ROOT / "docs" / "results").outcomes().finished
+    planned = [make_plan(Request(experiment="all", preset=name)) for name in ("fast", "paper")]
+    assert published
+    assert not set(published).difference(*planned)
 
 
 def test_a_partial_report_gives_medians_and_says_what_is_missing(tmp_path):
