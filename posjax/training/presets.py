@@ -103,7 +103,7 @@ def _fast_lists(chosen: _Settings) -> _Settings:
         "use_bias": not (chosen["equivariant"] and chosen["model"] == "positional"),
         "steps": 10_000,
         "batch_size": 128,
-        "learning_rate": 2.5e-2 if chosen["model"] == "normalized" else 1.4e-2,
+        "learning_rate": 1.4e-2,
     }
 
 
