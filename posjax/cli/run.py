@@ -27,7 +27,10 @@ def main(arguments: Sequence[str]) -> None:
     config = experiment.config
     folder = RunFolder(f"runs/{config.run_name}" if flags["workdir"] is None else flags["workdir"])
 
-    with hosts.exit_if_a_host_is_lost(), contextlib.closing(Progress(config.steps)) as progress:
+    with (
+        hosts.exit_if_a_host_is_lost(cluster.peer_timeout),
+        contextlib.closing(Progress(config.steps)) as progress,
+    ):
         train(experiment, data, folder, options, progress)
     if hosts.is_lead() and (results := folder.read_results()):
         print(

@@ -16,6 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from posjax.errors import InputError, RunError
+from posjax.training import heartbeat
 from posjax.training.settings import check_settings, setting
 
 _MESSAGE_BYTES = 4096
@@ -73,7 +74,7 @@ def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = F
     jax.config.update("jax_enable_preemption_service", False)
     explicit = cluster.coordinator is not None
     on_loopback = explicit and str(cluster.coordinator).startswith(_LOOPBACK)
-    # When JAX's own time-out passes it aborts with a C++ stack trace, so ours comes first.
+    # When JAX's own time-outs pass it aborts with a C++ stack trace, so ours come first.
     complaint = (
         f"timed out after --peer_timeout={cluster.peer_timeout} s waiting for all hosts "
         f"to join at {cluster.coordinator or 'the detected coordinator'}"
@@ -88,7 +89,8 @@ def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = F
             cluster_detection_method="deactivate" if explicit else None,
             coordinator_bind_address=cluster.coordinator if on_loopback else None,
             initialization_timeout=cluster.peer_timeout + 30,
-            heartbeat_timeout_seconds=cluster.peer_timeout,
+            # It can pass half this time after a death.
+            heartbeat_timeout_seconds=3 * cluster.peer_timeout + 30,
         )
     except ValueError as error:
         raise InputError(
@@ -111,17 +113,26 @@ def _use_all_cores(batch_size: int | None) -> None:
 
 
 @contextlib.contextmanager
-def exit_if_a_host_is_lost() -> Iterator[None]:
-    """Turns a failed collective into one line and an exit."""
-    try:
+def exit_if_a_host_is_lost(peer_timeout: int) -> Iterator[None]:
+    """Turns a failed collective, or a silent host, into one line and an exit."""
+    if jax.process_count() == 1:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or not re.search("Gloo|NCCL", str(error)):
-            raise
+        return
+
+    def give_up(cause: str) -> None:
         _exit_now(
-            f"lost contact with another host ({' '.join(str(error).split())[:200]}); "
+            f"lost contact with another host ({cause}); "
             "the same command resumes from the last checkpoint"
         )
+
+    silence = f"silent for --peer_timeout={peer_timeout} s"
+    with heartbeat.watching(peer_timeout, lambda: give_up(silence)):
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not re.search("Gloo|NCCL", str(error)):
+                raise
+            give_up(" ".join(str(error).split())[:200])
 
 
 def _exit_now(message: str) -> None:

@@ -83,13 +83,20 @@ def test_sigterm_to_one_host_stops_both_and_one_process_resumes(start_hosts, tmp
     assert moved[-1]["loss"] < max(3 * unbroken[-1]["loss"], 1e-4)
 
 
-def test_a_host_that_dies_is_reported_by_the_lead(start_hosts, tmp_path):
-    lead, other = start_hosts(
-        *TINY, "--steps=1000", "--checkpoint_every=100", f"--workdir={tmp_path}"
-    )
-    wait_for_checkpoint(tmp_path, lead)
-    other.kill()
-    assert "error: lost contact with another host" in finish(lead, 1)[1]
+@pytest.mark.parametrize(
+    ("victim", "fate", "cause"),
+    [
+        (1, signal.SIGKILL, ""),  # The collective fails or hangs, by chance.
+        (1, signal.SIGSTOP, "silent for --peer_timeout=15 s"),
+        (0, signal.SIGSTOP, "silent for --peer_timeout=15 s"),
+    ],
+)
+def test_a_lost_host_is_reported_by_the_other(start_hosts, tmp_path, victim, fate, cause):
+    flags = [*TINY, "--steps=1000", "--checkpoint_every=100", "--peer_timeout=15"]
+    processes = start_hosts(*flags, f"--workdir={tmp_path}")
+    wait_for_checkpoint(tmp_path, processes[0])
+    processes[victim].send_signal(fate)
+    assert f"error: lost contact with another host ({cause}" in finish(processes[1 - victim], 1)[1]
     assert posjax.load(tmp_path)([1, 2, 3]).shape == (3,)
 
 
