@@ -89,7 +89,7 @@ def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = F
             cluster_detection_method="deactivate" if explicit else None,
             coordinator_bind_address=cluster.coordinator if on_loopback else None,
             initialization_timeout=cluster.peer_timeout + 30,
-            # It can pass half this time after a death.
+            # JAX can give up on a host after half of this, which must still outlast ours.
             heartbeat_timeout_seconds=3 * cluster.peer_timeout + 30,
         )
     except ValueError as error:
