@@ -17,8 +17,8 @@ from posjax.layers.looped import LoopedTransformer
 from posjax.layers.torch_weights import from_torch
 from posjax.layers.transformer import PositionalTransformer, TransformerBlock
 from posjax.models.predictor import AnyPredictor as _Predictor
+from posjax.optim.soap import soap
 from posjax.tasks.list_tasks import scale_equivariant
-from posjax.training.soap import soap
 from posjax.version import __version__
 
 __all__ = [

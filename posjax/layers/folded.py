@@ -9,8 +9,7 @@ A residual model has to build it, and saves only the product with Wo.
 Shapes: B lists, N nodes, and d features of whatever is being carried.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,8 @@ import jax.numpy as jnp
 from posjax.layers.affine import Affine
 from posjax.layers.folded_attention import ContentHeads, PositionalHead, fold_attention
 from posjax.layers.transformer import PositionalTransformer
+from posjax.layers.weights import BlockWeights, read_weights
+from posjax.types import Params
 
 
 class _Layer(NamedTuple):
@@ -32,20 +33,17 @@ class Folded(NamedTuple):
     decoder: Affine
 
 
-def fold(model: PositionalTransformer, params: Mapping[str, Any], p: jax.Array) -> Folded:
+def fold(model: PositionalTransformer, params: Params, p: jax.Array) -> Folded:
     """All of the computation that does not depend on x."""
     layers = []
-    to_stream = Affine.of(params["encoder"])
-    for index in range(model.num_layers):
-        layer = params[f"layer_{index}"]
-        own, paths = _fold_first_hidden(layer, to_stream, model.num_heads)
-        heads = fold_attention(model.attention, layer["attention"], p, to_stream, paths)
-        depth = sum(name.startswith("hidden_") for name in layer)
-        deeper = [Affine.of(layer[f"hidden_{level}"]) for level in range(1, depth)]
-        out = Affine.of(layer["out"])
-        layers.append(_Layer(own, heads, deeper, (to_stream, out) if model.residual else None))
-        to_stream = Affine() if model.residual else out
-    return Folded(layers, to_stream.then(Affine.of(params["decoder"])))
+    to_stream, blocks, decoder = read_weights(params)
+    for block in blocks:
+        own, paths = _fold_first_hidden(block, to_stream, model.num_heads)
+        heads = fold_attention(model.attention, block, p, to_stream, paths)
+        residual = (to_stream, block.out) if model.residual else None
+        layers.append(_Layer(own, heads, block.hidden[1:], residual))
+        to_stream = Affine() if model.residual else block.out
+    return Folded(layers, to_stream.then(decoder))
 
 
 def apply_folded(folded: Folded, x: jax.Array, visible: jax.Array | None = None) -> jax.Array:
@@ -73,14 +71,14 @@ def apply_folded(folded: Folded, x: jax.Array, visible: jax.Array | None = None)
 
 
 def _fold_first_hidden(
-    layer: Mapping[str, Any], to_stream: Affine, num_heads: int
+    block: BlockWeights, to_stream: Affine, num_heads: int
 ) -> tuple[Affine, list[tuple[jax.Array, jax.Array]]]:
     """The node's own path to the first hidden layer, and each head's in two matrices."""
-    hidden = Affine.of(layer["hidden_0"])
+    hidden = block.hidden[0]
     reads_stream, reads_attention = jnp.split(hidden.kernel, 2)
     own = to_stream.then(Affine(reads_stream, hidden.bias))
-    value = to_stream.then(Affine.of(layer["attention"]["value"]))
-    out = Affine.of(layer["attention"]["out"]).then(Affine(reads_attention))
+    value = to_stream.then(block.value)
+    out = block.attention_out.then(Affine(reads_attention))
     if own.bias is not None:
         # Each row of weights sums to one, so the values' bias passes through unchanged.
         own = Affine(own.kernel, own.bias + out(value.bias))

@@ -4,8 +4,7 @@ Shapes: B lists, N nodes, H heads, d features carried, and m in the first hidden
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 from posjax.layers.affine import Affine, einsum, matmul
 from posjax.layers.attention import append_positions, attention_logits, masked_softmax
 from posjax.layers.encodings import quarter_turn, rotate_by_position
+from posjax.layers.weights import BlockWeights
 
 
 class PositionalHead(NamedTuple):
@@ -85,7 +85,7 @@ class _Rotary(NamedTuple):
 
 def fold_attention(
     kind: str,
-    params: Mapping[str, Any],
+    block: BlockWeights,
     p: jax.Array,
     to_stream: Affine,
     paths: list[tuple[jax.Array, jax.Array]],
@@ -95,7 +95,7 @@ def fold_attention(
     `paths` has two matrices for each head: to its values, and from them to that layer.
     """
     num_heads = len(paths)
-    query, key = Affine.of(params["query"]), Affine.of(params["key"])
+    query, key = block.query, block.key
     if kind == "positional":
         queries, keys = (dense(p).reshape(len(p), num_heads, -1) for dense in (query, key))
         logits = attention_logits(queries, keys, "highest")

@@ -4,13 +4,14 @@ The bound's constants are unknown, so the term compares models and certifies not
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from posjax.layers.transformer import PositionalTransformer
+from posjax.layers.weights import BlockWeights, read_weights
+from posjax.types import Params
 
 
 class Norms(NamedTuple):
@@ -33,9 +34,8 @@ class Capacity(NamedTuple):
     standard: float
 
 
-def layer_norms(network: PositionalTransformer, params: Mapping[str, Any]) -> list[LayerNorms]:
-    layers = in_float64(params)
-    return [_layer_norms(network, layers[f"layer_{i}"]) for i in range(network.num_layers)]
+def layer_norms(network: PositionalTransformer, params: Params) -> list[LayerNorms]:
+    return [_layer_norms(network, block) for block in read_weights(in_float64(params)).blocks]
 
 
 def capacity(
@@ -64,21 +64,20 @@ def spectral_norm(matrix: np.ndarray) -> float:
     return float(np.linalg.norm(matrix, 2))
 
 
-def in_float64(params: Mapping[str, Any]) -> Any:
+def in_float64(params: Params) -> Params:
     return jax.tree.map(lambda array: np.asarray(array, np.float64), params)
 
 
-def _layer_norms(network: PositionalTransformer, layer: Mapping[str, Any]) -> LayerNorms:
+def _layer_norms(network: PositionalTransformer, block: BlockWeights) -> LayerNorms:
     queries, keys, values = (
-        np.split(layer["attention"][name]["kernel"], network.num_heads, axis=1)
-        for name in ("query", "key", "value")
+        np.split(dense.kernel, network.num_heads, axis=1)
+        for dense in (block.query, block.key, block.value)
     )
-    hidden = [f"hidden_{depth}" for depth in range(len(layer) - 2)]
     matrices = {
         "value": _largest([matrix_norms(value) for value in values]),
-        "attention out": matrix_norms(layer["attention"]["out"]["kernel"]),
-        **{name.replace("_", " "): matrix_norms(layer[name]["kernel"]) for name in hidden},
-        "MLP out": matrix_norms(layer["out"]["kernel"]),
+        "attention out": matrix_norms(block.attention_out.kernel),
+        **{f"hidden {i}": matrix_norms(dense.kernel) for i, dense in enumerate(block.hidden)},
+        "MLP out": matrix_norms(block.out.kernel),
     }
     if network.attention == "rope":  # A rotation stands between the two, so bound them apart.
         products = [spectral_norm(q) * spectral_norm(k) for q, k in zip(queries, keys, strict=True)]

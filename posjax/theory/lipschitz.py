@@ -5,7 +5,7 @@ Both are in the maximum norm on lists: max_i |f(x)_i - f(y)_i| over max_i |x_i -
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from posjax.errors import InputError
+from posjax.layers.weights import BlockWeights, read_weights
 from posjax.models.list_model import ListModel
 from posjax.models.predictor import Predictor
 from posjax.tasks.sampling import sample_lists
@@ -43,23 +44,22 @@ def lipschitz_bound(predictor: Predictor) -> float:
     network = predictor.model.network
     if not has_lipschitz_bound(predictor.model):
         raise InputError("only positional models have a global Lipschitz bound")
-    params = in_float64(predictor.variables["params"]["network"])
+    encoder, blocks, decoder = read_weights(in_float64(predictor.variables["params"]["network"]))
     # Any further input columns hold P, which does not move.
-    stream = [(_Change(np.ones(1), 1.0), params["encoder"]["kernel"][:1])]
-    for index in range(network.num_layers):
-        layer = params[f"layer_{index}"]
-        change = _read(stream, _paths(layer, network.num_heads))
-        for depth in range(1, len(layer) - 2):
-            change = _through(change, [layer[f"hidden_{depth}"]["kernel"]])
-        stream = [*(stream if network.residual else []), (change, layer["out"]["kernel"])]
-    return _ROUNDED_UP * _read(stream, [params["decoder"]["kernel"]]).radius
+    stream = [(_Change(np.ones(1), 1.0), encoder.kernel[:1])]
+    for block in blocks:
+        change = _read(stream, _paths(block, network.num_heads))
+        for dense in block.hidden[1:]:
+            change = _through(change, [dense.kernel])
+        stream = [*(stream if network.residual else []), (change, block.out.kernel)]
+    return _ROUNDED_UP * _read(stream, [decoder.kernel]).radius
 
 
-def _paths(layer: Mapping[str, Any], heads: int) -> list[np.ndarray]:
+def _paths(block: BlockWeights, heads: int) -> list[np.ndarray]:
     """The matrices from the stream to the first ReLU: the node's own, then one for each head."""
-    own, attended = np.split(layer["hidden_0"]["kernel"], 2)
-    values = np.split(layer["attention"]["value"]["kernel"], heads, axis=1)
-    outs = np.split(layer["attention"]["out"]["kernel"] @ attended, heads)
+    own, attended = np.split(block.hidden[0].kernel, 2)
+    values = np.split(block.value.kernel, heads, axis=1)
+    outs = np.split(block.attention_out.kernel @ attended, heads)
     return [own, *map(np.matmul, values, outs)]
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from flax import traverse_util
 
 from posjax.errors import InputError
+from posjax.layers.weights import read_weights
 from posjax.models.list_model import ListModel
 from posjax.models.predictor import Predictor
 from posjax.tasks.examples import Examples, SplitSpec, scale_label
@@ -86,11 +87,11 @@ def load_compiled(folder: RunFolder) -> Predictor:
 
 
 def _model_of(params: Mapping[str, Any]) -> ListModel:
-    layer = params["layer_0"]
-    nodes = len(layer["attention"]["query"]["kernel"])
-    width, heads = layer["attention"]["value"]["kernel"].shape
-    hidden = [layer[f"hidden_{depth}"]["kernel"].shape[1] for depth in range(len(layer) - 2)]
-    return ListModel(compiled_network(nodes, len(params) - 2, heads, width, hidden), nodes - 1)
+    blocks = read_weights(params).blocks
+    nodes = len(blocks[0].query.kernel)
+    width, heads = blocks[0].value.kernel.shape
+    hidden = [dense.kernel.shape[1] for dense in blocks[0].hidden]
+    return ListModel(compiled_network(nodes, len(blocks), heads, width, hidden), nodes - 1)
 
 
 def _metrics(exact: Predictor, task: str) -> dict[str, Any]:

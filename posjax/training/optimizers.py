@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from posjax.optim.soap import soap
 from posjax.training.config import Config
-from posjax.training.soap import soap
 from posjax.training.trials import phase_of
 
 _PLATEAU_FLOOR = 1e-6

@@ -1,0 +1,40 @@
+"""A `PositionalTransformer`'s parameters by their roles: the one reader of their names."""
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from posjax.layers.affine import Affine
+from posjax.types import Params
+
+
+class BlockWeights(NamedTuple):
+    query: Affine
+    key: Affine
+    value: Affine
+    attention_out: Affine
+    hidden: list[Affine]  # The first reads concat(X, attention).
+    out: Affine
+
+
+class NetworkWeights(NamedTuple):
+    encoder: Affine
+    blocks: list[BlockWeights]
+    decoder: Affine
+
+
+def read_weights(params: Params) -> NetworkWeights:
+    def block(layer: Params) -> BlockWeights:
+        query, key, value, out = (
+            Affine.of(layer["attention"][name]) for name in ("query", "key", "value", "out")
+        )
+        hidden = list(map(Affine.of, _numbered(layer, "hidden")))
+        return BlockWeights(query, key, value, out, hidden, Affine.of(layer["out"]))
+
+    blocks = list(map(block, _numbered(params, "layer")))
+    return NetworkWeights(Affine.of(params["encoder"]), blocks, Affine.of(params["decoder"]))
+
+
+def _numbered(params: Mapping[str, Params], prefix: str) -> list[Params]:
+    names = (f"{prefix}_{index}" for index in itertools.count())
+    return [params[name] for name in itertools.takewhile(params.__contains__, names)]

@@ -1,0 +1,1 @@
+"""SOAP, and the optimiser and schedule of a recipe, as plain Optax transformations."""

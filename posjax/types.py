@@ -1,0 +1,10 @@
+"""Names for the kinds of value that have no class of their own."""
+
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any  # A NumPy or JAX array, which may be traced.
+Tree: TypeAlias = Any  # Arrays in nested containers, as `jax.tree` walks them.
+Params: TypeAlias = Tree  # A Flax module's "params" collection, or a part of it.
+Variables: TypeAlias = dict[str, Params]  # What `module.apply` takes.
+Json: TypeAlias = dict[str, Any]  # The contents of a stored file.
+Values: TypeAlias = dict[str, Any]  # Settings, by the names of their flags.
