@@ -12,6 +12,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 import posjax
+from posjax.models.configs import make_config
+from posjax.tasks.table import find_task
+from posjax.training.job import Job
 
 ROOT = pathlib.Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -34,6 +37,14 @@ TINY = [
     "--log_every=10",
     "--checkpoint_every=20",
 ]
+
+
+def config_of(task, **choices):
+    return make_config(find_task(task), **choices)
+
+
+def job_of(task, **choices):
+    return Job(config_of(task, **choices))
 
 
 def random_normal(seed, *shape):

@@ -1,28 +1,22 @@
 import ast
 import dataclasses
+import importlib.util
 import re
 import subprocess
 import sys
 
 import pytest
 
-from posjax.training.config import Config, Options
-from posjax.training.hosts import Cluster
+from posjax.cluster.hosts import Cluster
+from posjax.models.configs import setting_groups
+from posjax.training.options import Options
 from support import ROOT
 
-# Each folder may import only from those before it.
-FOLDERS = [
-    "layers",
-    "tasks",
-    "models",
-    "theory",
-    "baselines",
-    "datasets",
-    "training",
-    "reporting",
-    "sweeps",
-    "performance",
-    "cli",
+# Each part of the package may import only from those before it.
+PARTS = [
+    *("version", "types", "errors", "settings"),
+    *("layers", "nnx", "optim", "tasks", "datasets", "baselines", "cluster", "runs", "reporting"),
+    *("models", "theory", "loading", "training", "sweeps", "performance", "__init__", "cli"),
 ]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
@@ -45,18 +39,47 @@ def test_importing_posjax_loads_nothing_heavy_and_changes_nothing():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_imports_point_one_way(folder):
-    later = {f"posjax.{name}" for name in FOLDERS[FOLDERS.index(folder) + 1 :]}
-    paths = list((ROOT / "posjax" / folder).rglob("*.py"))
-    assert paths
+def imported_parts(source, package):
+    """The parts of posjax that this source imports, in whichever way."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Call) and re.search(
+            "import_module|__import__", ast.unparse(node.func)
+        ):
+            names += re.findall(r"'(posjax[\w.]*)", ast.unparse(node))
+    ours = ([*name.split("."), ""] for name in names)
+    return {part if part in PARTS else "__init__" for root, part, *_ in ours if root == "posjax"}
+
+
+@pytest.mark.parametrize(
+    ("statement", "part"),
+    [
+        ("from posjax.cli.run import main", "cli"),
+        ("import posjax.cli.run as command", "cli"),
+        ("from posjax import cli", "cli"),
+        ("from ..cli import run", "cli"),
+        ("from .. import cli", "cli"),
+        ("def late(): importlib.import_module(f'posjax.cli.{name}')", "cli"),
+        ("from posjax import load", "__init__"),
+        ("import posjax", "__init__"),
+    ],
+)
+def test_every_form_of_import_is_seen(statement, part):
+    assert imported_parts(statement, "posjax.tasks") == {part}
+
+
+def test_imports_point_one_way():
+    paths = [path.relative_to(ROOT) for path in (ROOT / "posjax").rglob("*.py")]
+    assert len(paths) > len(PARTS)
     for path in paths:
-        nodes = [
-            node
-            for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.ImportFrom)
-        ]
-        assert not {".".join(node.module.split(".")[:2]) for node in nodes} & later, path
+        later = PARTS[PARTS.index(path.parts[1].removesuffix(".py")) + 1 :]
+        imported = imported_parts((ROOT / path).read_text(), ".".join(path.parts[:-1]))
+        assert not imported.intersection(later), path
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
@@ -69,7 +92,7 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
 
 def test_every_flag_of_run_is_documented():
     page = (ROOT / "docs" / "flags.md").read_text()
-    names = {
-        field.name for owner in (Config, Options, Cluster) for field in dataclasses.fields(owner)
-    }
-    assert {name for name in names if f"`--{name}`" not in page} == {"dataset_checksum"}
+    groups = (*setting_groups(), Options, Cluster)
+    flags = {f.name for group in groups for f in dataclasses.fields(group) if f.metadata["help"]}
+    assert len(flags) > 50
+    assert not {name for name in flags if f"`--{name}`" not in page}

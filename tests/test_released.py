@@ -11,6 +11,11 @@ from flax import traverse_util
 
 import posjax
 from posjax.cli.main import main
+from posjax.models.configs import make_config
+from posjax.runs.config import run_name
+from posjax.sweeps.plans import Request, make_plan
+from posjax.tasks.lists import LIST_TASKS
+from posjax.tasks.table import find_task
 from support import DATA, contents_of, relative_distance, results_of
 
 ARCHIVE = DATA / "release_1.tar.xz"
@@ -30,7 +35,8 @@ def released(tmp_path, monkeypatch):
 
 
 def scores(workdir):
-    return traverse_util.flatten_dict(results_of(workdir)["metrics"])
+    flat = traverse_util.flatten_dict(results_of(workdir)["metrics"])
+    return {path: score for path, score in flat.items() if score is not None}
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -76,3 +82,12 @@ def test_a_dataset_is_built_under_the_same_name(tmp_path, capsys):
     flags = ["--task=sort", "--n=3", "--variable_length", "--scales=1,2.5", "--train_samples=40"]
     assert main(["build_dataset", *flags, "--eval_samples=6", "--data_dir=new"]) == 0
     assert (tmp_path / capsys.readouterr().out.strip().replace("new/", "datasets/")).is_dir()
+
+
+def test_every_run_of_every_sweep_keeps_its_name():
+    plans = [make_plan(Request(experiment="all", seeds=(0,), preset=p)) for p in ("fast", "paper")]
+    names = {entry.command: entry.run for plan in plans for entry in plan}
+    for task in [*LIST_TASKS, "released_tasks:cummax"]:
+        config = make_config(find_task(task), model="looped")
+        names[f"posjax run --task={task} --model=looped"] = run_name(config.stored)
+    assert names == RUN_NAMES

@@ -5,7 +5,6 @@ left, and `real` [B, T] marks the tokens that are not padding.
 """
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -13,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from posjax.layers.attention import attend, attention_logits, masked_softmax
+from posjax.types import Array, Tree, Variables
 
 _PRECISION = "highest"
 _dense = functools.partial(nn.Dense, precision=_PRECISION)
@@ -27,7 +27,7 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, mask: jax.Array, cache: jax.Array | None, start: Any
+        self, x: jax.Array, mask: jax.Array, cache: jax.Array | None, start: Array
     ) -> tuple[jax.Array, jax.Array]:
         width = x.shape[-1]
         norm = functools.partial(nn.LayerNorm, self.epsilon, use_fast_variance=False)
@@ -59,7 +59,7 @@ class GPT2(nn.Module):
         real: jax.Array,
         last: int | None = None,
         cache: Cache | None = None,
-        start: Any = 0,
+        start: Array = 0,
     ) -> tuple[jax.Array, Cache]:
         """Next-token logits [B, last, vocabulary], and the cache with these tokens in it.
 
@@ -86,7 +86,7 @@ class GPT2(nn.Module):
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
 def greedy_decode(
-    model: GPT2, variables: Mapping[str, Any], tokens: jax.Array, real: jax.Array, count: int
+    model: GPT2, variables: Variables, tokens: jax.Array, real: jax.Array, count: int
 ) -> jax.Array:
     """The `count` tokens that follow each prompt: [B, count]."""
     apply: Any = functools.partial(model.apply, variables)
@@ -95,7 +95,7 @@ def greedy_decode(
     cache = [jnp.pad(memory, ((0, 0), (0, 0), (0, count), (0, 0), (0, 0))) for memory in cache]
     real = jnp.pad(real, ((0, 0), (0, count)), constant_values=True)
 
-    def extend(carry: tuple[jax.Array, Cache], slot: jax.Array) -> tuple[Any, jax.Array]:
+    def extend(carry: tuple[jax.Array, Cache], slot: jax.Array) -> tuple[Tree, jax.Array]:
         token, cache = carry
         logits, cache = apply(token[:, None], real, cache=cache, start=slot)
         token = logits[:, 0].argmax(axis=-1)

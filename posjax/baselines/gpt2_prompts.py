@@ -1,8 +1,8 @@
 """Mixed-type prompts as GPT-2's tokens, and its answers as numbers."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,10 +10,10 @@ import numpy as np
 from posjax.baselines.gpt2 import greedy_decode
 from posjax.baselines.pretrained import Pretrained
 from posjax.errors import InputError
-from posjax.models.mixed_model import PromptPredictor
 from posjax.tasks.examples import Examples
 from posjax.tasks.mixed import Prompts
 from posjax.tasks.prompt_text import prompt_texts
+from posjax.types import Array, Variables
 
 # Room for " ddd.dd" and the end of the text, even at one token a character.
 ANSWER_TOKENS = 8
@@ -25,9 +25,9 @@ _LENGTH_STEP = 8  # Prompts are padded to a multiple of this, so that few length
 class Texts(NamedTuple):
     """Tokenised prompts with their answers, padded on the left. Each array is [count, T]."""
 
-    tokens: Any
-    real: Any
-    in_answer: Any
+    tokens: Array
+    real: Array
+    in_answer: Array
 
 
 def tokenize_examples(pretrained: Pretrained, examples: Examples) -> Texts:
@@ -50,30 +50,19 @@ def parse_answer(text: str) -> float:
     return float(text) if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", text) else np.nan
 
 
-class GPT2Predictor(PromptPredictor):
-    """Decodes greedily. An answer that does not parse is NaN."""
-
-    def __init__(
-        self, pretrained: Pretrained, variables: Mapping[str, Any], operations: Sequence[str]
-    ) -> None:
-        super().__init__(pretrained.model, variables, operations)
-        self._pretrained = pretrained
-
-    def answer(self, prompts: Prompts) -> np.ndarray:
-        tokens, real = _left_padded(_prompt_tokens(self._pretrained, prompts), _LENGTH_STEP)
-        size = min(len(tokens), _PROMPTS_PER_CALL)
-        decoded = []
-        for start in range(0, len(tokens), size):
-            rows = np.arange(start, start + size) % len(tokens)
-            decoded += jax.device_get(
-                greedy_decode(self.model, self.variables, tokens[rows], real[rows], ANSWER_TOKENS)
-            ).tolist()
-        end = self._pretrained.end_token
-        answers = [row[: [*row, end].index(end)] for row in decoded[: len(tokens)]]
-        return np.array([[parse_answer(self._pretrained.tokenizer.decode(a))] for a in answers])
-
-    def attention(self, text: str) -> np.ndarray:
-        raise InputError("GPT-2 keeps no attention weights")
+def decode_answers(pretrained: Pretrained, variables: Variables, prompts: Prompts) -> np.ndarray:
+    """[count], decoded greedily. An answer that does not parse is NaN."""
+    tokens, real = _left_padded(_prompt_tokens(pretrained, prompts), _LENGTH_STEP)
+    size = min(len(tokens), _PROMPTS_PER_CALL)
+    decoded = []
+    for start in range(0, len(tokens), size):
+        rows = np.arange(start, start + size) % len(tokens)
+        decoded += jax.device_get(
+            greedy_decode(pretrained.model, variables, tokens[rows], real[rows], ANSWER_TOKENS)
+        ).tolist()
+    end = pretrained.end_token
+    answers = [row[: [*row, end].index(end)] for row in decoded[: len(tokens)]]
+    return np.array([parse_answer(pretrained.tokenizer.decode(answer)) for answer in answers])
 
 
 def _prompt_tokens(pretrained: Pretrained, prompts: Prompts) -> list[list[int]]:

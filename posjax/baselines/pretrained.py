@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import json
-import os
 import re
 from typing import Any
 
@@ -12,7 +11,8 @@ from etils import epath
 from flax import traverse_util
 
 from posjax.baselines.gpt2 import GPT2
-from posjax.errors import InputError
+from posjax.errors import InputError, describe, named
+from posjax.types import Params
 
 _CONFIG, _TOKENIZER, _WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
 _LIBRARIES = ("huggingface_hub", "safetensors", "tokenizers")
@@ -39,7 +39,7 @@ class Pretrained:
 
     def __init__(self, source: str) -> None:
         if not all(map(importlib.util.find_spec, _LIBRARIES)):
-            raise InputError("--model=gpt2: needs the `gpt2` extra: pip install '.[gpt2]'")
+            raise InputError("GPT-2 needs the `gpt2` extra: pip install '.[gpt2]'")
         import tokenizers
 
         self._source = source
@@ -54,11 +54,11 @@ class Pretrained:
             self.end_token: int = config["eos_token_id"]
             self.tokenizer: Any = tokenizers.Tokenizer.from_str(self.files[_TOKENIZER].decode())
         except Exception as error:  # `tokenizers` raises a bare Exception.
-            raise self._refusal(f"must be a GPT-2 ({type(error).__name__}: {error})") from error
+            raise self._refusal(f"must be a GPT-2 ({describe(error)})") from error
         if hasattr(self.tokenizer, "compile"):  # From tokenizers 1.0 on.
             self.tokenizer = self.tokenizer.compile() or self.tokenizer
 
-    def params(self, shapes: Any) -> dict[str, Any]:
+    def params(self, shapes: Params) -> Params:
         """The weights, as a tree like `shapes`."""
         import safetensors.numpy
 
@@ -96,4 +96,4 @@ class Pretrained:
             ) from error
 
     def _refusal(self, reason: str) -> InputError:
-        return InputError(f"--pretrained={os.fspath(self._source)}: {reason}")
+        return InputError(f"{named('pretrained', self._source)}: {reason}")

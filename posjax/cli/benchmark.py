@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
+from posjax.cluster import hosts
 from posjax.performance import layer, looped, models
 from posjax.reporting.tables import format_table
-from posjax.training import hosts
-from posjax.training.results import environment
-from posjax.training.settings import check_settings, setting
+from posjax.runs.environment import environment
+from posjax.settings import Settings, setting
 
 
-@dataclasses.dataclass(frozen=True)
-class _Plan:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Plan(Settings):
     only: str | None = setting(
         "one part", choices=("step", "inference", "samples", "looped", "layer"), default=None
     )
@@ -20,9 +20,6 @@ class _Plan:
     n: int | None = setting("one list length, in place of 8 and 32", between=(1, 256), default=None)
     batch_size: int = setting("lists a step", between=(1, 2**20), default=1000)
     max_nodes: int = setting("the layer's largest N", between=(64, 8192), default=2048)
-
-    def __post_init__(self) -> None:
-        check_settings(self, vars(self))
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
-from posjax.reporting.bounds import bound_report
-from posjax.training.run_folder import RunFolder
+from posjax.loading import load
+from posjax.theory.report import bound_report
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -12,4 +12,4 @@ def main(arguments: Sequence[str]) -> None:
     flags.add("workdir", str, "the folder of a run", required=True)
     flags.add("seed", int, "which seed of a --num_seeds run; default the first")
     flags.parse(arguments)
-    print(bound_report(RunFolder(flags["workdir"]), flags["seed"]))
+    print(bound_report(load(flags["workdir"], flags["seed"])))

@@ -11,23 +11,20 @@ import tensorflow_datasets as tfds
 from posjax.cli.flags import Flags
 from posjax.datasets.building import build_dataset
 from posjax.tasks.examples import SplitSpec
-from posjax.tasks.list_tasks import find_task
-from posjax.training.config import Config, Options
-from posjax.training.data import prepare
+from posjax.training.options import Options
+from posjax.training.setup import prepare
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
     flags.add("data_dir", str, "the TFDS root to write under; default data", default="data")
-    flags.add_settings(Config, ["task", *(field.name for field in dataclasses.fields(SplitSpec))])
+    flags.add_config(only=["task", *(field.name for field in dataclasses.fields(SplitSpec))])
     flags.add_settings(Options, ["max_memory_gb"])
     flags.parse(arguments)
-    experiment, (splits,) = prepare(flags.given(Config), Options(**flags.given(Options)))
-    config = experiment.config
-    task, spec = str(config.task), config.split_spec(config.seed)
-    equivariant = config.kind == "lists" and find_task(task).scale_equivariant
+    job, (splits,) = prepare(flags.choices(), Options(**flags.given(Options)))
+    task, seed = job.config.task, job.config.run.seed
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
     with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints that it is downloading.
-        folder = build_dataset(task, equivariant, spec, splits, flags["data_dir"])
+        folder = build_dataset(task, seed, splits, flags["data_dir"])
     print(folder)

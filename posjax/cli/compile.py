@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 
+from posjax.cli.figures import draw_figures
 from posjax.cli.flags import Flags
-from posjax.errors import InputError
-from posjax.reporting.compiled import compiled_summary, draw_compiled_figures
-from posjax.tasks.list_tasks import TASKS
-from posjax.theory.algorithms import LONGEST_LIST, exact_model, exact_task
+from posjax.models.predictor import parts_of
+from posjax.reporting.tables import results_table, title_of
+from posjax.runs.folder import RunFolder
+from posjax.tasks.lists import LIST_TASKS
+from posjax.theory.algorithms import LONGEST_LIST, exact_model
 from posjax.theory.compiler import DEFAULT_ERROR
-from posjax.training.compiled import load_compiled, save_compiled
-from posjax.training.run_folder import RunFolder
+from posjax.theory.stored import load_compiled, save_compiled
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
-    flags.add("task", str, f"one of {', '.join(TASKS)}", required=True)
+    flags.add("task", str, f"one of {', '.join(LIST_TASKS)}", required=True)
     flags.add("n", int, f"values in a list; from 1 to {LONGEST_LIST}; default 8", default=8)
     flags.add(
         "error",
@@ -25,16 +26,19 @@ def main(arguments: Sequence[str]) -> None:
     )
     flags.add("workdir", str, "the run's folder, local or gs://; default runs/TASK-exact-N")
     flags.parse(arguments)
-    n, error, workdir = flags["n"], flags["error"], flags["workdir"]
-    try:
-        task = exact_task(flags["task"])
-        exact = exact_model(task, n, error)
-    except InputError as refusal:  # It starts with the argument's name, which is the flag's.
-        raise InputError(f"--{refusal}") from refusal
+    exact = exact_model(flags["task"], flags["n"], flags["error"])
+    default = "runs/{task}-exact-{n}".format(**parts_of(exact)[1].config)
+    folder = RunFolder(default if flags["workdir"] is None else flags["workdir"])
+    save_compiled(folder, exact)
 
-    folder = RunFolder(f"runs/{task}-exact-{n}" if workdir is None else workdir)
-    results = save_compiled(folder, exact, task, error)
     stored = load_compiled(folder)  # An earlier release may have written it.
-    print(compiled_summary(stored, results), flush=True)
-    draw_compiled_figures(folder, stored, results)
-    print(f"Weights, results and figures are in {folder.name}")
+    results, network = parts_of(stored)[1].results, stored.model.network
+    assert results is not None
+    print(
+        f"{title_of(results['config'])}: layers {network.num_layers}, heads {network.num_heads}, "
+        f"width {network.features}, parameters {results['parameters']:,}\n\n"
+        f"{results_table(results)}\n\n"
+        "The worst error is over the list's largest input or output magnitude.",
+        flush=True,
+    )
+    draw_figures(stored)

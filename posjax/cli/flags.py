@@ -9,10 +9,11 @@ from typing import Any
 
 from absl import flags
 
-from posjax.errors import InputError
-from posjax.training.config import Config
-from posjax.training.presets import DEFAULTS
-from posjax.training.settings import allowed_values, show
+from posjax.errors import InputError, show
+from posjax.models.configs import RunSettings, setting_groups
+from posjax.models.table import model_names
+from posjax.settings import Field, Settings, allowed_values
+from posjax.types import Values
 
 
 class Flags:
@@ -24,9 +25,10 @@ class Flags:
         self._expected: dict[str, str] = {}
         self._required: list[str] = []
         self._help: list[str] = []
+        self._config: list[str] = []
 
     def add(
-        self, name: str, kind: Any, meaning: str, default: Any = None, required: bool = False
+        self, name: str, kind: object, meaning: str, default: object = None, required: bool = False
     ) -> None:
         """`kind` is one of `_PARSERS`, or that or None."""
         parser, self._expected[name] = _PARSERS[_without_none(kind)]
@@ -36,19 +38,30 @@ class Flags:
         self._required += [name] * required
         self._help.append(f"  --{'[no]' * (kind is bool)}{name}: {meaning}")
 
-    def add_settings(self, owner: Any, only: Collection[str] | None = None) -> None:
-        """A flag for each field of a dataclass of `setting`s."""
+    def add_settings(self, owner: type[Settings], only: Collection[str] | None = None) -> None:
+        """A flag for each setting."""
         for field in dataclasses.fields(owner):
-            if field.name == "dataset_checksum" or (only is not None and field.name not in only):
-                continue
-            default = DEFAULTS.get(field.name, MISSING) if owner is Config else field.default
-            notes = [field.metadata["help"], allowed_values(field)]
-            if default is MISSING and owner is Config:
-                notes.append("the preset sets the default")
-            elif default not in (MISSING, None, ()):
-                notes.append(f"default {show(default)}")
-            required = default is MISSING and owner is not Config
-            self.add(field.name, field.type, "; ".join(filter(None, notes)), required=required)
+            if only is None or field.name in only:
+                self._add_field(field, required=field.default is MISSING)
+
+    def add_config(
+        self, only: Collection[str] | None = None, without: Collection[str] = ()
+    ) -> None:
+        """A flag for each setting that any task, model or recipe has."""
+        for field in (field for group in setting_groups() for field in dataclasses.fields(group)):
+            wanted = field.name not in without and (only is None or field.name in only)
+            if wanted and field.metadata["help"] and field.name not in self._config:
+                self._config.append(field.name)
+                self._add_field(field)
+
+    def _add_field(self, field: Field, required: bool = False) -> None:
+        notes = [field.metadata["help"], allowed_values(field)]
+        if field.name == "model":  # Its values come from a table that is made after the field.
+            notes.append(f"one of {', '.join(model_names())}")
+        by_preset = field.name in self._config and field not in dataclasses.fields(RunSettings)
+        if field.default not in (MISSING, None, ()):
+            notes.append(f"default {show(field.default)}" + " or the preset's" * by_preset)
+        self.add(field.name, field.type, "; ".join(filter(None, notes)), required=required)
 
     def parse(self, arguments: Sequence[str]) -> None:
         if {"-h", "--help"} & set(arguments):
@@ -70,10 +83,14 @@ class Flags:
     def __getitem__(self, name: str) -> Any:
         return self._values[name].value
 
-    def given(self, owner: Any) -> dict[str, Any]:
+    def given(self, owner: type[Settings]) -> Values:
         """The fields of this dataclass that the command line set."""
         names = [field.name for field in dataclasses.fields(owner) if field.name in self._values]
         return {name: self[name] for name in names if self._values[name].present}
+
+    def choices(self) -> Values:
+        """The settings of a run that the command line set."""
+        return {name: self[name] for name in self._config if self._values[name].present}
 
     def _explain(self, message: str) -> str:
         """Replaces Python's words for a value that does not parse."""
@@ -83,16 +100,16 @@ class Flags:
         return message
 
 
-def _list_parser(item: type) -> flags.ArgumentParser[tuple[Any, ...]]:
-    class Parser(flags.ArgumentParser[tuple[Any, ...]]):
-        def parse(self, argument: str) -> tuple[Any, ...]:
+def _list_parser(item: type) -> flags.ArgumentParser[tuple[object, ...]]:
+    class Parser(flags.ArgumentParser[tuple[object, ...]]):
+        def parse(self, argument: str) -> tuple[object, ...]:
             items = argument.strip().removeprefix("[").removesuffix("]")
             return tuple(item(part.strip()) for part in items.split(",")) if items else ()
 
     return Parser()
 
 
-_PARSERS: dict[Any, tuple[Any, str]] = {
+_PARSERS: dict[object, tuple[Any, str]] = {
     bool: (flags.BooleanParser(), "true or false"),
     int: (flags.IntegerParser(), "a whole number"),
     float: (flags.FloatParser(), "a number"),
@@ -103,5 +120,5 @@ _PARSERS: dict[Any, tuple[Any, str]] = {
 }
 
 
-def _without_none(kind: Any) -> Any:
-    return next((plain for plain in (int, float, str) if kind == plain | None), kind)
+def _without_none(kind: object) -> object:
+    return next((plain for plain in (bool, int, float, str) if kind == plain | None), kind)

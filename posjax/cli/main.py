@@ -5,9 +5,10 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
-from posjax.errors import InputError, Interrupted, RunError
+from posjax.errors import InputError, Interrupted, RunError, naming_flags
 
 _COMMANDS = {
     "run": "train, evaluate and plot a model",
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise InputError(f"unknown command {command}; must be one of {', '.join(_COMMANDS)}")
-        importlib.import_module(f"posjax.cli.{command}").main(flags)
+        with naming_flags():
+            importlib.import_module(f"posjax.cli.{command}").main(flags)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         return 128 + stop.signal_number
@@ -68,6 +70,8 @@ def _set_up_logging() -> None:
 
 
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
-    # After a failed save, each write still in flight complains of this. The cause is reported.
-    if str(event.exc_value) != "Event loop is closed":
+    # After a failed save, each write still in flight complains from within asyncio that its
+    # loop has gone. The save's own cause is reported.
+    frames = [frame for frame, _ in traceback.walk_tb(event.exc_traceback)]
+    if not (frames and frames[-1].f_globals.get("__package__") == "asyncio"):
         sys.__unraisablehook__(event)

@@ -7,7 +7,8 @@ import numpy as np
 import posjax
 from posjax.cli.flags import Flags
 from posjax.errors import InputError, RunError
-from posjax.models.mixed_model import PromptPredictor
+from posjax.models.predictor import parts_of
+from posjax.tasks.mixed_task import Questions
 from posjax.tasks.prompt_text import EXAMPLE
 
 
@@ -19,7 +20,7 @@ def main(arguments: Sequence[str]) -> None:
     flags.add("seed", int, "which seed of a --num_seeds run; default the first")
     flags.parse(arguments)
     predictor = posjax.load(flags["workdir"], flags["seed"])
-    takes_text = isinstance(predictor, PromptPredictor)
+    takes_text = isinstance(parts_of(predictor)[0].form, Questions)
     name, other = ("prompt", "values") if takes_text else ("values", "prompt")
     if flags[name] is None or flags[other] is not None:
         raise InputError(f"--{name} is required by this model, which takes no --{other}")

@@ -1,7 +1,6 @@
 """Makes the runs of one of the paper's experiments. The same command resumes it."""
 
 import collections
-import contextlib
 import dataclasses
 import logging
 import math
@@ -13,27 +12,28 @@ import jax
 import tqdm
 
 from posjax.cli.flags import Flags
-from posjax.cli.progress import Progress
-from posjax.errors import InputError, Interrupted, RunError
+from posjax.cluster import hosts
+from posjax.errors import InputError, RunError, describe
+from posjax.models.configs import Config
 from posjax.reporting.tables import format_table
+from posjax.runs.recorder import Recorder
+from posjax.settings import Settings, setting
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Entry, Request, estimated_seconds, make_plan
-from posjax.training import hosts
-from posjax.training.config import Config, Options
-from posjax.training.data import prepare_sampled
 from posjax.training.loop import train
-from posjax.training.settings import check_settings, setting
+from posjax.training.options import Options
+from posjax.training.setup import prepare
 
 _logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Share:
+class _Share(Settings):
     num_workers: int = setting("processes that share the sweep", between=(1, 10**5), default=1)
     worker: int = setting("which of them this is, from 0", between=(0, 10**5), default=0)
 
     def __post_init__(self) -> None:
-        check_settings(self, vars(self))
+        super().__post_init__()
         if self.worker >= self.num_workers:
             raise InputError(
                 f"--worker={self.worker}: must be below --num_workers={self.num_workers}"
@@ -52,8 +52,8 @@ def main(arguments: Sequence[str]) -> None:
     plan = make_plan(Request(**flags.given(Request)))
     hosts.start(
         hosts.Cluster(**flags.given(hosts.Cluster)),
-        math.gcd(*(config.batch_size for config in plan.values())),
-        large_model=any(config.model == "gpt2" for config in plan.values()),
+        math.gcd(*(config.recipe.batch_size for config in plan.values())),
+        large_model=any(config.kind.pretrained for config in plan.values()),
     )
     folder = SweepFolder(flags["workdir"])
 
@@ -98,13 +98,11 @@ def _make_runs(
             line += f"  (about {_clock(pace * (sum(seconds.values()) - done))} left)"
         print(line, flush=True)
         try:
-            experiment, data = prepare_sampled(plan[entry], options)
-            with contextlib.closing(Progress(experiment.config.steps)) as progress:
-                train(experiment, data, folder.run(entry.run), options, progress)
-        except Interrupted:
-            raise
+            choices = {k: v for k, v in plan[entry].own_values.items() if "feature" not in k}
+            log = Recorder(folder.run(entry.run), options.tensorboard)
+            train(*prepare(choices, options), log, options)
         except Exception as error:  # Whatever one run meets, the others may still finish.
-            _logger.warning("%s failed: %s: %s", entry.run, type(error).__name__, error)
+            _logger.warning("%s failed: %s", entry.run, describe(error))
             failed.append(entry.run)
         done += seconds[entry]
         jax.clear_caches()  # Or compiled programs pile up over hundreds of runs.

@@ -5,7 +5,6 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import tensorflow_datasets as tfds
@@ -19,16 +18,17 @@ from posjax.datasets.schema import (
     scale_split,
 )
 from posjax.errors import RunError
-from posjax.tasks.examples import Examples, Splits, SplitSpec
+from posjax.tasks.examples import Examples, Splits
+from posjax.tasks.task import Task
+from posjax.types import Tree
 
 
-def build_dataset(
-    task: str, equivariant: bool, spec: SplitSpec, splits: Splits, data_dir: str
-) -> epath.Path:
+def build_dataset(task: Task, seed: int, splits: Splits, data_dir: str) -> epath.Path:
     """Returns the dataset's folder. TFDS builds under another name, and renames once whole."""
+    spec = task.spec(seed)
     metadata = {
-        "settings": {"task": task, **dataclasses.asdict(spec)},
-        "scale_equivariant": equivariant,
+        "settings": {"task": task.name, **dataclasses.asdict(spec)},
+        "scale_equivariant": task.scale_equivariant,
         "others": list(splits.others),
     }
     # The targets count too: a user who edits a task must not be handed its old dataset.
@@ -38,7 +38,7 @@ def build_dataset(
     named |= {other_split(path): examples for path, examples in splits.others.items()}
 
     class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
-        name = "posjax_" + re.sub(r"[^a-z0-9]+", "_", task.lower())
+        name = "posjax_" + re.sub(r"[^a-z0-9]+", "_", str(task.name).lower())
         VERSION = tfds.core.Version(DATASET_VERSION)
 
         def _info(self) -> tfds.core.DatasetInfo:
@@ -48,17 +48,17 @@ def build_dataset(
             )
             return tfds.core.DatasetInfo(
                 builder=self,
-                description=f"Inputs and targets of the task {task}, with n = {spec.n}.",
+                description=f"Inputs and targets of the task {task.name}, with n = {spec.n}.",
                 features=tfds.features.FeaturesDict(features),
                 supervised_keys=("inputs", "targets"),
                 disable_shuffling=True,  # Reading it back gives the sampler's order.
                 metadata=tfds.core.MetadataDict({METADATA_KEY: metadata}),
             )
 
-        def _split_generators(self, _: Any) -> dict[str, Any]:
+        def _split_generators(self, _: object) -> dict[str, Tree]:
             return {name: self._generate_examples(split) for name, split in named.items()}
 
-        def _generate_examples(self, split: Examples) -> Iterator[tuple[int, dict[str, Any]]]:
+        def _generate_examples(self, split: Examples) -> Iterator[tuple[int, Tree]]:
             for index in range(len(split.targets)):
                 yield index, as_record(split.rows(index))
 

@@ -1,8 +1,8 @@
 """Reads a prepared TFDS dataset into memory, checking it on the way."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +10,25 @@ import tensorflow_datasets as tfds
 from etils import epath
 
 from posjax.datasets.schema import METADATA_KEY, other_split, split_scale
-from posjax.errors import InputError
+from posjax.errors import InputError, named
 from posjax.tasks.examples import Examples, Splits
+from posjax.tasks.table import canonical_name, find_task
+from posjax.tasks.task import StoredData, Task
+from posjax.types import Json, Values
 
 _INFO = "dataset_info.json"
 _RECORDS_PER_READ = 4096
+
+
+def dataset_task(choices: Values) -> Task:
+    """The task that the dataset was built from, or that the caller names, on its examples."""
+    features = choices.get("input_feature", "inputs"), choices.get("target_feature", "targets")
+    dataset = PreparedDataset(choices["dataset"], *features)
+    name = dataset.settings.pop("task", choices.get("task"))
+    task = Task() if name is None else find_task(name, dataset.scale_equivariant)
+    if (given := choices.get("task")) and canonical_name(given) != task.name:
+        raise InputError(f"{named('task', given)}: the data fixes it at {name}; drop it")
+    return dataclasses.replace(task, stored=StoredData(dataset.settings, dataset.read))
 
 
 class PreparedDataset:
@@ -53,7 +67,7 @@ class PreparedDataset:
             self._n = ours["settings"]["n"]
 
         self.scale_equivariant: bool | None = ours.get("scale_equivariant")
-        self.settings: dict[str, Any] = {
+        self.settings: Values = {
             "variable_length": False,
             "strict_ood": False,
             **ours.get("settings", {}),
@@ -96,7 +110,7 @@ class PreparedDataset:
         for flag, feature in self._features.items():
             if feature not in features:
                 raise InputError(
-                    f"--{flag}={feature}: the dataset has no such feature; "
+                    f"{named(flag, feature)}: the dataset has no such feature; "
                     f"must be one of {', '.join(sorted(features))}"
                 )
         if "train" not in info.splits:
@@ -129,7 +143,7 @@ class PreparedDataset:
                 lengths[index] = record["length"]
         return Examples(inputs, targets, lengths)
 
-    def _values(self, record: dict[str, Any], feature: str, where: str) -> np.ndarray:
+    def _values(self, record: Json, feature: str, where: str) -> np.ndarray:
         values = np.asarray(record[feature])
         if (
             values.dtype.kind not in "biuf"
@@ -144,7 +158,7 @@ class PreparedDataset:
             raise self._refusal(f"{feature!r} must be finite, but has NaN or infinity in {where}")
         return values.ravel()
 
-    def _records(self, split: str) -> Iterator[dict[str, Any]]:
+    def _records(self, split: str) -> Iterator[Json]:
         with self._reading(f"split {split!r}"):
             source = self._builder.as_data_source(split=split, file_format="array_record")
             size = self._sizes[split]
@@ -163,4 +177,4 @@ class PreparedDataset:
             ) from error
 
     def _refusal(self, reason: str) -> InputError:
-        return InputError(f"--dataset={self._name}: {reason}")
+        return InputError(f"{named('dataset', self._name)}: {reason}")

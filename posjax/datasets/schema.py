@@ -1,16 +1,16 @@
 """How a task's splits are laid out as a TFDS dataset."""
 
 import re
-from typing import Any
 
 from posjax.tasks.examples import Examples, scale_label
+from posjax.types import Tree
 
 # Raise it whenever the sampler's output for a given seed changes.
 DATASET_VERSION = "1.0.0"
 METADATA_KEY = "posjax"
 
 
-def as_record(examples: Examples) -> dict[str, Any]:
+def as_record(examples: Examples) -> dict[str, Tree]:
     """The features, by name. Only lists have a length."""
     length = {} if examples.lengths is None else {"length": examples.lengths}
     return {"inputs": examples.inputs, "targets": examples.targets, **length}

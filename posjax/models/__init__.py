@@ -1,1 +1,1 @@
-"""Whole models for a task: input encoding, P, the network, and the predictor."""
+"""The kinds of model, each with its settings, recipes and network, and the one predictor."""

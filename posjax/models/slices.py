@@ -1,16 +1,17 @@
 """Running a compiled function on any number of examples."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+
+from posjax.types import Array, Tree
 
 # Examples go through in slices of about this many nodes, so memory does not grow with the batch.
 _NODES_PER_CALL_ON_CPU, _NODES_PER_CALL_ELSEWHERE = 2048, 65_536
 
 
-def map_in_slices(function: Callable[[Any], Any], examples: Any, nodes: int) -> np.ndarray:
+def map_in_slices(function: Callable[[Tree], Array], examples: Tree, nodes: int) -> np.ndarray:
     """`function` of a tree of arrays [count, ...], whose examples have this many nodes each.
 
     Slices share one shape, so any count shares one compile.
@@ -19,7 +20,7 @@ def map_in_slices(function: Callable[[Any], Any], examples: Any, nodes: int) -> 
     size = max(1, (_NODES_PER_CALL_ON_CPU if on_cpu else _NODES_PER_CALL_ELSEWHERE) // nodes)
     count = len(jax.tree.leaves(examples)[0])
 
-    def piece(start: int) -> Any:
+    def piece(start: int) -> Array:
         def cut(array: np.ndarray) -> np.ndarray:
             rows = array[start : start + size]
             # The last slice is filled with zeros, whose outputs are then dropped.

@@ -1,6 +1,5 @@
 """The real training step, lowered or compiled for accelerators that are not here."""
 
-import dataclasses
 import importlib.util
 import os
 import re
@@ -12,33 +11,30 @@ import jax
 import numpy as np
 
 from posjax.errors import InputError
-from posjax.training.devices import micro_batches
-from posjax.training.experiments import experiment_for
-from posjax.training.experiments.base import Experiment
+from posjax.runs.trees import stacked_shapes
+from posjax.training.job import Job
 from posjax.training.step import make_dispatch
+from posjax.types import Tree
 
 
-def dispatch_shapes(experiment: Experiment, num_devices: int, num_steps: int) -> tuple[Any, ...]:
+def dispatch_shapes(job: Job, num_devices: int, num_steps: int) -> Tree:
     """The arguments of `make_dispatch`'s function on accelerators, as shapes."""
-    config = experiment.config
-    small = dataclasses.replace(config, train_samples=16, eval_samples=1, lengths=())
-    sample = experiment.training_arrays(experiment_for(small).sample(0).train)
-    rows = (config.num_seeds, config.train_samples)
-    batches = (num_steps, config.num_seeds, *micro_batches(experiment, num_devices, "tpu"))
+    task, seeds = job.config.task, job.config.run.num_seeds
+    few = vars(task.settings) | {"train_samples": 16, "eval_samples": 1, "lengths": ()}
+    sample = job.objective.arrays(task.with_settings(few).splits(0).train)
+    rows = (seeds, task.settings.train_samples)
     per_device = (
-        experiment.state_shapes,
+        job.state_shapes,
         jax.tree.map(lambda a: jax.ShapeDtypeStruct((*rows, *a.shape[1:]), a.dtype), sample),
-        jax.ShapeDtypeStruct(batches, np.int32),
-        jax.ShapeDtypeStruct((num_steps,), bool),
+        jax.ShapeDtypeStruct((num_steps, seeds, job.micro_batch(num_devices, "tpu")), np.int32),
+        jax.ShapeDtypeStruct((num_steps,), np.int32),
     )
-    return jax.tree.map(
-        lambda s: jax.ShapeDtypeStruct((num_devices, *s.shape), s.dtype), per_device
-    )
+    return stacked_shapes(per_device, num_devices)
 
 
-def compile_dispatch(experiment: Experiment, devices: Sequence[Any], num_steps: int) -> Any:
-    dispatch: Any = make_dispatch(experiment, list(devices))
-    return dispatch.lower(*dispatch_shapes(experiment, len(devices), num_steps)).compile()
+def compile_dispatch(job: Job, devices: Sequence[Any], num_steps: int) -> Any:
+    dispatch: Any = make_dispatch(job, job.micro_batch(len(devices), "tpu"), list(devices))
+    return dispatch.lower(*dispatch_shapes(job, len(devices), num_steps)).compile()
 
 
 def tpu_devices(topology: str) -> Sequence[Any]:

@@ -1,20 +1,22 @@
 """Whole models against PyTorch: the training step, and inference."""
 
+import dataclasses
 import functools
 import importlib.util
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
+from posjax.models.model import Model
+from posjax.models.predictor import Origin, Predictor
 from posjax.performance.timing import matmul_flops, matmul_probe, median_seconds
+from posjax.runs.trees import unstack
 from posjax.tasks.examples import Splits
-from posjax.training.config import Options
-from posjax.training.data import prepare
-from posjax.training.experiments.base import Experiment, unstack
-from posjax.training.experiments.lists import ListExperiment
-from posjax.training.stepper import Stepper
+from posjax.training.job import Job
+from posjax.training.options import Options
+from posjax.training.setup import prepare
+from posjax.training.step import Dispatcher
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 _FOLDED, _PLAIN = "posjax", "posjax, unfolded"
@@ -22,21 +24,21 @@ _FOLDED, _PLAIN = "posjax", "posjax, unfolded"
 
 def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
     """Rows of: contender, ms a step, speed over PyTorch's best, share of the matmul rate."""
-    folded, data = _paper_experiment(model, n, batch_size)
+    folded, data = _paper_job(model, n, batch_size)
     steps = max(2, 80 // n) if jax.default_backend() == "cpu" else 100
     state = folded.initial_state()
     batch = data[0].train.rows(slice(batch_size))
 
     contenders, flops = {}, {}
-    for name, experiment in {_FOLDED: folded, _PLAIN: ListExperiment(folded.config, False)}.items():
-        stepper = Stepper(experiment, data, state, steps)  # The very object that a run uses.
-        contenders[name] = _advancing(stepper, steps)
-        weights = jax.eval_shape(experiment.fold, unstack(state.params, 0))
-        flops[name] = matmul_flops(jax.grad(experiment.loss), weights, batch)
+    for name, job in {_FOLDED: folded, _PLAIN: _unfolded(folded)}.items():
+        dispatcher = Dispatcher(job, data, state, steps)  # The very object that a run uses.
+        contenders[name] = _advancing(dispatcher, steps)
+        weights = jax.eval_shape(job.model.fold, unstack(state.params, 0))
+        flops[name] = matmul_flops(jax.grad(job.objective.loss), weights, batch)
     if HAS_TORCH:
         from posjax.performance.torch_contenders import training_contenders
 
-        contenders |= training_contenders(folded.config, batch, steps)
+        contenders |= training_contenders(folded.config.stored, batch, steps)
     probe, probe_flops = matmul_probe()
     seconds = median_seconds({**contenders, "probe": probe}, rounds)
     rate = probe_flops / seconds.pop("probe")
@@ -51,35 +53,35 @@ def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str
 
 def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
     """Rows of: contender, ms a batch, speed over PyTorch's best. NumPy in, NumPy out."""
-    experiment, data = _paper_experiment(model, n, batch_size)
-    predictor = experiment.predictor(unstack(experiment.initial_state().params, 0))
+    job, data = _paper_job(model, n, batch_size)
+    predictor = Predictor(job.model, job.model.init(jax.random.key(0)), Origin({}))
     lists = data[0].train.inputs[:batch_size]
     plain = jax.jit(predictor.model.apply)
-    contenders: dict[str, Callable[[], Any]] = {
+    contenders: dict[str, Callable[[], object]] = {
         _FOLDED: lambda: predictor(lists),
         _PLAIN: lambda: jax.device_get(plain(predictor.variables, lists)),
     }
     if HAS_TORCH:
         from posjax.performance.torch_contenders import inference_contenders
 
-        contenders |= inference_contenders(experiment.config, lists)
+        contenders |= inference_contenders(job.config.stored, lists)
     return _rows(median_seconds(contenders, rounds))
 
 
 def time_data_sizes(rounds: int) -> list[list[str]]:
     """Rows of: training samples, set-up seconds, data MB, ms a step. Of the default run."""
     steps = Options().log_every
-    experiment, _ = prepare({"task": "cummin"}, Options())
-    state = experiment.initial_state()
+    job, _ = prepare({"task": "cummin"}, Options())
+    state = job.initial_state()
 
-    def set_up(samples: int) -> tuple[Stepper, int]:
-        experiment, data = prepare({"task": "cummin", "train_samples": samples}, Options())
+    def set_up(samples: int) -> tuple[Dispatcher, int]:
+        job, data = prepare({"task": "cummin", "train_samples": samples}, Options())
         size = sum(array.nbytes for array in jax.tree.leaves(data))
-        return Stepper(experiment, data, state, steps), size
+        return Dispatcher(job, data, state, steps), size
 
     built = {samples: set_up(samples) for samples in (30_000, 300_000)}
     set_up_seconds = median_seconds({m: functools.partial(set_up, m) for m in built}, rounds)
-    runs = {m: _advancing(stepper, steps) for m, (stepper, _) in built.items()}
+    runs = {m: _advancing(dispatcher, steps) for m, (dispatcher, _) in built.items()}
     seconds = median_seconds(runs, rounds)
     return [
         [
@@ -92,15 +94,22 @@ def time_data_sizes(rounds: int) -> list[list[str]]:
     ]
 
 
-def _paper_experiment(model: str, n: int, batch_size: int) -> tuple[Experiment, list[Splits]]:
+def _paper_job(model: str, n: int, batch_size: int) -> tuple[Job, list[Splits]]:
     choices = {"task": "cummin", "preset": "paper", "model": model, "n": n}
     sizes = {"batch_size": batch_size, "train_samples": 30 * batch_size}
     return prepare(choices | sizes, Options())
 
 
-def _advancing(stepper: Stepper, steps: int) -> Callable[[], Any]:
+def _unfolded(job: Job) -> Job:
+    """The same job through the module's plain formula."""
+    plain = Model(job.model.module, job.model.form, job.model.footprint)
+    kind = job.config.kind._replace(build=lambda _: plain)
+    return Job(dataclasses.replace(job.config, kind=kind))
+
+
+def _advancing(dispatcher: Dispatcher, steps: int) -> Callable[[], object]:
     first_steps = itertools.count(0, steps)
-    return lambda: stepper.advance(next(first_steps), steps)
+    return lambda: dispatcher.advance(next(first_steps), steps)
 
 
 def _rows(seconds: dict[str, float]) -> list[list[str]]:

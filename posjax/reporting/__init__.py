@@ -1,1 +1,1 @@
-"""Tables and figures, from saved runs."""
+"""Tables and figures of stored results."""

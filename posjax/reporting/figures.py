@@ -1,54 +1,40 @@
 """The figures of a run. They use no pyplot, so they need no display."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from posjax.reporting.published import published_mse
-from posjax.reporting.tables import relative_mse_by_length
-from posjax.training.run_folder import RunFolder
-from posjax.training.saved import load_trained
+from posjax.reporting.published import Spread, published_mse
+from posjax.reporting.tables import relative_mse_by_length, title_of
+from posjax.types import Json
 
 _MOST_MAPS_A_SIDE = 16
 
 
-def draw_missing_figures(folder: RunFolder, results: Mapping[str, Any]) -> None:
-    """Draws whichever figures a finished run lacks."""
-    config = results["config"]
-    title = f"{config['task'] or config['dataset']}, {config['model']}, n = {config['n']}"
-    metrics = results["metrics"]
-
-    def attention() -> Figure | None:
-        experiment, params = load_trained(folder)
-        if (weights := experiment.attention_maps(params)) is None:
-            return None
-        which = "" if config["model"] in ("positional", "looped") else ", on one random input"
-        return attention_figure(weights, title + which, experiment.map_labels)
-
-    drawings: dict[str, Callable[[], Figure | None]] = {
-        "loss.png": lambda: _loss_figure(folder.read_history(), title),
-        "attention.png": attention,
-    }
+def result_figures(history: Sequence[Json], results: Json) -> dict[str, Figure]:
+    """Those that apply to this run, by file name."""
+    config, metrics = results["config"], results["metrics"]
+    title, figures = title_of(config), {}
+    if "kind" not in config:
+        figures["loss.png"] = _loss_figure(history, title)
     if "mse" in metrics["train"]:
-        drawings["scale.png"] = lambda: scale_figure(metrics, published_mse(config), title)
+        figures["scale.png"] = _scale_figure(metrics, published_mse(config), title)
     if "length" in metrics:
-        drawings["length.png"] = lambda: _length_figure(metrics["length"], config["n"], title)
-    for name, draw in drawings.items():
-        if not (folder.path / name).exists() and (figure := draw()):
-            save_figure(folder, name, figure)
+        figures["length.png"] = _length_figure(metrics["length"], config["n"], title)
+    return figures
 
 
-def save_figure(folder: RunFolder, name: str, figure: Figure) -> None:
+def as_png(figure: Figure) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=120)
-    folder.write(name, image.getvalue())
+    return image.getvalue()
 
 
-def _loss_figure(history: Sequence[Mapping[str, Any]], title: str) -> Figure:
+def _loss_figure(history: Sequence[Json], title: str) -> Figure:
     by_entropy = any("validation_cross_entropy" in row for row in history)
     key = "validation_cross_entropy" if by_entropy else "validation_mse"
     figure, axes = _error_axes(title, "step", "cross-entropy" if by_entropy else "MSE")
@@ -58,7 +44,7 @@ def _loss_figure(history: Sequence[Mapping[str, Any]], title: str) -> Figure:
     return _finish(figure, axes)
 
 
-def scale_figure(metrics: Mapping[str, Any], published: Mapping[str, Any], title: str) -> Figure:
+def _scale_figure(metrics: Json, published: Mapping[str, Spread], title: str) -> Figure:
     figure, axes = _error_axes(title, "scale c")
     scales = sorted(metrics["scale"], key=float)
 
@@ -84,7 +70,7 @@ def scale_figure(metrics: Mapping[str, Any], published: Mapping[str, Any], title
     return _finish(figure, axes)
 
 
-def _length_figure(by_length: Mapping[str, Any], trained_length: int, title: str) -> Figure:
+def _length_figure(by_length: Json, trained_length: int, title: str) -> Figure:
     figure, axes = _error_axes(title, "length", "MSE over the mean squared target")
     curves = relative_mse_by_length(by_length)
     for (family, curve), style in zip(curves.items(), ("o-", "s--", "^-."), strict=True):
@@ -118,7 +104,7 @@ def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()
     return figure
 
 
-def _error_axes(title: str, x_label: str, y_label: str = "MSE") -> tuple[Figure, Any]:
+def _error_axes(title: str, x_label: str, y_label: str = "MSE") -> tuple[Figure, Axes]:
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
@@ -127,7 +113,7 @@ def _error_axes(title: str, x_label: str, y_label: str = "MSE") -> tuple[Figure,
     return figure, axes
 
 
-def _finish(figure: Figure, axes: Any) -> Figure:
+def _finish(figure: Figure, axes: Axes) -> Figure:
     if any((np.asarray(line.get_ydata(), float) > 0).any() for line in axes.lines):
         axes.set_yscale("log")
     axes.legend()

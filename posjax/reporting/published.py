@@ -8,7 +8,14 @@ import csv
 import functools
 import importlib.resources
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from posjax.types import Json
+
+# Where the paper's counterpart of one of our models differs from it: its name there, and a note.
+COUNTERPARTS = {
+    "gpt2": ("gpt2-large", "The paper's model is gpt2-large, trained on 150,000 prompts.")
+}
 
 
 class Spread(NamedTuple):
@@ -22,7 +29,7 @@ class Spread(NamedTuple):
 
 
 def published_name(model: str) -> str:
-    return "gpt2-large" if model == "gpt2" else model
+    return COUNTERPARTS[model][0] if model in COUNTERPARTS else model
 
 
 def published_rows(**wanted: str) -> list[dict[str, str]]:
@@ -30,9 +37,14 @@ def published_rows(**wanted: str) -> list[dict[str, str]]:
     return [row for row in _all_rows() if wanted.items() <= row.items()]
 
 
-def published_mse(config: Mapping[str, Any]) -> dict[str, Spread]:
+def published_mse(config: Json) -> dict[str, Spread]:
     """By scale, for this task, model and data. Empty if the paper has no such experiment."""
-    if config["strict_ood"] or config.get("families") or config["encoding"] != "one_hot":
+    if (
+        "kind" in config
+        or config["strict_ood"]
+        or config.get("families")
+        or config["encoding"] != "one_hot"
+    ):
         return {}
     if config["positions_in_input"] != (config["model"] == "standard"):
         return {}

@@ -1,14 +1,14 @@
 """Plain-text tables."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from flax import traverse_util
 
-from posjax.reporting.published import published_mse
+from posjax.reporting.published import COUNTERPARTS, published_mse
 from posjax.tasks.list_splits import LENGTH_GROUPS
+from posjax.types import Json
 
-_Rows = dict[str, dict[str, Any]]
+_Rows = dict[str, Json]
 _HEADINGS = {
     "mse": "MSE",
     "cross_entropy": "cross-entropy",
@@ -16,6 +16,7 @@ _HEADINGS = {
     "mape": "MAPE %",
     "relative_error": "relative error",
     "unparsed": "share unparsed",
+    "worst_error": "worst error",
 }
 _SHARES = ("accuracy", "unparsed")
 
@@ -26,7 +27,12 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
-def results_table(results: Mapping[str, Any]) -> str:
+def title_of(config: Json) -> str:
+    task = config["task"] or config["dataset"]
+    return f"{task}, {config.get('model', 'exact')}, n = {config['n']}"
+
+
+def results_table(results: Json) -> str:
     """Every split's scores, beside the paper's median where it has one."""
     rows = _rows(results["metrics"])
     names = list(rows["train"])
@@ -42,14 +48,14 @@ def results_table(results: Mapping[str, Any]) -> str:
         parts.append(f"Relative MSE by length\n{_length_table(results['metrics'])}")
     if published and "floor_mse" in names and not results["config"]["unseen_names"]:
         parts.append("For c > 1 the paper's figures are of unseen names.")
-    if published and results["config"]["model"] == "gpt2":
-        parts.append("The paper's model is gpt2-large, trained on 150,000 prompts.")
+    if published and results["config"]["model"] in COUNTERPARTS:
+        parts.append(COUNTERPARTS[results["config"]["model"]][1])
     if "range" in results:
         parts.append(f"Medians of {len(results['seeds'])} seeds.")
     return "\n\n".join(parts)
 
 
-def relative_mse_by_length(group: Mapping[str, Any]) -> dict[str, dict[int, float | None]]:
+def relative_mse_by_length(group: Json) -> dict[str, dict[int, float | None]]:
     """By family, then by length: the MSE over the mean squared target."""
     curves: dict[str, dict[int, float | None]] = {}
     for length in sorted(group, key=int):
@@ -59,8 +65,10 @@ def relative_mse_by_length(group: Mapping[str, Any]) -> dict[str, dict[int, floa
     return curves
 
 
-def _rows(metrics: Mapping[str, Any]) -> _Rows:
-    rows = {name: metrics[name] for name in ("train", "validation", "test") if name in metrics}
+def _rows(metrics: Json) -> _Rows:
+    rows: _Rows = {
+        name: metrics[name] for name in ("train", "validation", "test") if name in metrics
+    }
     rows |= {name.replace("_", " "): scores for name, scores in metrics.get("ood", {}).items()}
     for group in ("scale", "seen_names", "unseen_names"):
         prefix = "" if group == "scale" else group.replace("_", " ") + ", "
@@ -72,7 +80,7 @@ def _rows(metrics: Mapping[str, Any]) -> _Rows:
     return {split: {name: scores[name] for name in names} for split, scores in flat.items()}
 
 
-def _length_table(metrics: Mapping[str, Any]) -> str:
+def _length_table(metrics: Json) -> str:
     curves = {
         family + ("" if factor == 1 else f" x {factor:,}"): curve
         for group, factor in LENGTH_GROUPS.items()

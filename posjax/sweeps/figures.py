@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from posjax.reporting.published import published_name
@@ -33,7 +36,7 @@ def study_figure(finished: Mapping[Entry, Scores]) -> Figure:
     shape = (1, len(study.tests)) if len(tasks) == 1 else (len(study.tests), len(tasks))
     figure = Figure(figsize=(max(7, 3.1 * shape[1]), 2.9 * shape[0] + 1.2), layout="constrained")
     panels = figure.subplots(*shape, squeeze=False, sharey=len(tasks) == 1).flat
-    legend: dict[str, Any] = {}
+    legend: dict[object, Artist] = {}
     for axes, (test, task) in zip(panels, itertools.product(study.tests, tasks), strict=True):
         _draw_panel(axes, finished, task, test)
         axes.set_title(f"{task}{label_of_test(test)}", parse_math=False, fontsize="medium")
@@ -47,7 +50,7 @@ def study_figure(finished: Mapping[Entry, Scores]) -> Figure:
         handles=list(legend.values()),
         loc="outside lower center",
         ncols=4,
-        title=credit if any(label.endswith("paper") for label in legend) else None,
+        title=credit if any(str(label).endswith("paper") for label in legend) else None,
     )
     return figure
 
@@ -64,7 +67,7 @@ def label_of_test(test: str) -> str:
     return "" if test == "scale" else f", {words}"
 
 
-def _draw_panel(axes: Any, finished: Mapping[Entry, Scores], task: str, test: str) -> None:
+def _draw_panel(axes: Axes, finished: Mapping[Entry, Scores], task: str, test: str) -> None:
     name = next(iter(finished)).study
     study = STUDIES[name]
     floor: Curve = {}
@@ -77,8 +80,8 @@ def _draw_panel(axes: Any, finished: Mapping[Entry, Scores], task: str, test: st
         floor = floor or our_curve(finished, task, variant, test, "floor_mse")
     _draw(axes, floor, "query-blind floor", color="black", linestyle=":")
 
-    xs = sorted({x for line in axes.lines for x in line.get_xdata()})
-    if any(y > 0 for line in axes.lines for y in line.get_ydata()):
+    xs = sorted({x for line in axes.lines for x in np.ravel(line.get_xdata())})
+    if any(y > 0 for line in axes.lines for y in np.ravel(line.get_ydata())):
         axes.set(xscale="linear" if study.setting == "num_layers" else "log", yscale="log")
         ticks = xs if len(xs) <= _MOST_TICKS else [*xs[:2], xs[(len(xs) - 1) // 2], xs[-1]]
         axes.set_xticks(ticks, [f"{x / 1000:g}k" if x >= 1000 else f"{x:g}" for x in ticks])
@@ -86,7 +89,7 @@ def _draw_panel(axes: Any, finished: Mapping[Entry, Scores], task: str, test: st
     axes.grid(alpha=0.3)
 
 
-def _draw(axes: Any, curve: Curve, label: str, **style: Any) -> None:
+def _draw(axes: Axes, curve: Curve, label: str, **style: Any) -> None:
     if curve:
         low, median, high = zip(*curve.values(), strict=True)
         axes.plot(list(curve), median, label=label, markersize=5, linewidth=1.2, **style)

@@ -7,15 +7,16 @@ import logging
 import math
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flax import traverse_util
 
 from posjax.errors import InputError
+from posjax.runs.folder import RunFolder
+from posjax.runs.store import Store
 from posjax.sweeps.plans import Entry
 from posjax.sweeps.studies import STUDIES
-from posjax.training.run_folder import RunFolder
-from posjax.training.workdir import Workdir
+from posjax.types import Json, Values
 
 _TABLE, _PLANS = "results.csv", "plans"
 _METRICS = ("mse", "mape", "relative_error", "floor_mse", "unparsed", "cross_entropy", "accuracy")
@@ -34,7 +35,7 @@ class Outcomes(NamedTuple):
     missing: list[Entry]
 
 
-class SweepFolder(Workdir):
+class SweepFolder(Store):
     """A run that `results.csv` lists counts as finished, even without its folder."""
 
     def run(self, name: str) -> RunFolder:
@@ -84,7 +85,7 @@ class SweepFolder(Workdir):
             try:
                 entries += [_known(Entry(**fields)) for fields in plan["entries"]]
             except (KeyError, TypeError, ValueError) as error:
-                raise self._refusal(f"its {name} is not a sweep's plan ({error})") from error
+                raise self.refusal(f"its {name} is not a sweep's plan ({error})") from error
         return entries
 
     def _read_table(self) -> dict[Entry, Scores]:
@@ -97,18 +98,18 @@ class SweepFolder(Workdir):
             if absent := set(_COLUMNS) - set(rows.fieldnames or ()):
                 raise ValueError(f"no column {min(absent)}")
             for row in rows:
-                fields: dict[str, Any] = {k: row[k].removeprefix("'") for k in Entry._fields}
+                fields: Values = {k: row[k].removeprefix("'") for k in Entry._fields}
                 fields["value"] = int(fields["value"]) if fields["value"] else None
                 fields["seed"] = int(fields["seed"])
                 metrics = {name: float(row[name]) for name in _METRICS if row[name]}
                 listed.setdefault(_known(Entry(**fields)), {})[row["test"]] = metrics
         except (ValueError, csv.Error) as error:
             reason = f"its {_TABLE} is not one that `report` wrote ({error}); move it away"
-            raise self._refusal(reason) from error
+            raise self.refusal(reason) from error
         return listed
 
 
-def _scores(results: Mapping[str, Any]) -> Scores:
+def _scores(results: Json) -> Scores:
     groups = dict(results["metrics"])
     # A mixed-type run holds one kind of names under "scale", and which depends on its preset.
     if "unseen_names" in groups:
@@ -133,5 +134,5 @@ def _known(entry: Entry) -> Entry:
     return entry
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_QUOTED_STARTS) else cell

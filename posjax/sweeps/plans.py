@@ -3,23 +3,23 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from posjax.errors import InputError
+from posjax.models.configs import Config, make_config
+from posjax.runs.config import run_name
+from posjax.settings import Settings, setting
 from posjax.sweeps.studies import EXPERIMENTS, STUDIES, Study
-from posjax.tasks.list_tasks import TASKS
-from posjax.tasks.names import BUILT_IN, canonical_name
-from posjax.training.config import Config
-from posjax.training.experiments import experiment_for
-from posjax.training.presets import make_config
-from posjax.training.settings import check_settings, setting
+from posjax.tasks.lists import LIST_TASKS
+from posjax.tasks.table import TASKS, canonical_name, find_task
+from posjax.types import Values
 
 # On one CPU core, this puts the presets within about twice their measured time.
 _SECONDS_PER_ACTIVATION, _SECONDS_TO_COMPILE = 4e-9, 25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
+class Request(Settings):
     """A sweep, as its flags give it."""
 
     experiment: str = setting("which of the paper's", choices=(*EXPERIMENTS, "all"))
@@ -30,7 +30,7 @@ class Request:
     steps: int | None = setting("in place of the preset's", between=(0, 10**9), default=None)
 
     def __post_init__(self) -> None:
-        check_settings(self, vars(self))
+        super().__post_init__()
         if not self.seeds:
             raise InputError("--seeds is empty: must be whole numbers, like 0,1,2")
 
@@ -76,26 +76,27 @@ def make_plan(request: Request) -> dict[Entry, Config]:
             choices = {"task": task, **study.variants[variant]}
             choices |= {study.setting: value} if study.setting else {}
             choices |= {"preset": request.preset, **overrides, "seed": seed}
-            config = make_config(**choices)
+            config = make_config(find_task(task), **choices)
             place = (name, recipe, task, variant, value, seed)
-            plan[Entry(*place, config.run_name, _command(choices))] = config
+            plan[Entry(*place, run_name(config.stored), _command(choices))] = config
     if not plan:
         raise InputError("--tasks and --models: no experiment has these tasks with these models")
     return plan
 
 
 def estimated_seconds(config: Config) -> float:
-    """On one CPU core, roughly. Zero for GPT-2, whose size is not known until it is fetched."""
-    if config.kind == "gpt2":
+    """On one CPU core, roughly. Zero for a pretrained model, which would have to be fetched."""
+    if config.kind.pretrained:
         return 0.0
-    activations = config.steps * config.batch_size * experiment_for(config).activation_floats
+    examples = config.recipe.steps * config.recipe.batch_size
+    activations = examples * config.build().footprint.activation_floats
     return _SECONDS_TO_COMPILE + _SECONDS_PER_ACTIVATION * activations
 
 
 def _tasks(study: Study, wanted: Sequence[str]) -> Sequence[str]:
     """A study of the five list tasks also takes a user's own."""
-    takes_own = study.tasks[0] in TASKS
-    chosen = [t for t in wanted if t in study.tasks or (takes_own and t not in BUILT_IN)]
+    takes_own = study.tasks[0] in LIST_TASKS
+    chosen = [t for t in wanted if t in study.tasks or (takes_own and t not in TASKS)]
     return chosen if wanted else study.tasks
 
 
@@ -108,8 +109,8 @@ def _check_known(flag: str, given: Sequence[str], known: Sequence[str]) -> None:
             )
 
 
-def _command(choices: dict[str, Any]) -> str:
-    def flag(name: str, value: Any) -> str:
+def _command(choices: Values) -> str:
+    def flag(name: str, value: object) -> str:
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no{name}"
         return f"--{name}={value}"

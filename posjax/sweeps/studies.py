@@ -2,18 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from posjax.models.list_model import ENCODINGS
-from posjax.tasks import khop
-from posjax.tasks.list_tasks import TASKS
-from posjax.tasks.mixed import MIXED_TASKS
+from posjax.models.transformer import ENCODINGS
+from posjax.tasks.lists import LIST_TASKS
+from posjax.tasks.mixed_task import MIXED_TASKS
+from posjax.types import Values
 
 # As in the paper, every variant keeps its biases unless its name says otherwise.
-_Flags = dict[str, Any]
-_POSITIONAL: _Flags = {"model": "positional", "use_bias": True}
-_STANDARD: _Flags = {"model": "standard"}
-_BIAS_FREE: _Flags = {"model": "positional", "use_bias": False}
+_POSITIONAL: Values = {"model": "positional", "use_bias": True}
+_STANDARD: Values = {"model": "standard"}
+_BIAS_FREE: Values = {"model": "positional", "use_bias": False}
 _RIVALS = {"positional": _POSITIONAL, "standard": _STANDARD, "bias_free": _BIAS_FREE}
 _AT_1_AND_3 = ("scale/1", "scale/3")
 
@@ -33,8 +31,8 @@ class Study:
 
     experiment: str
     title: str
-    variants: Mapping[str, Mapping[str, Any]]
-    tasks: Sequence[str] = tuple(TASKS)
+    variants: Mapping[str, Values]
+    tasks: Sequence[str] = tuple(LIST_TASKS)
     setting: str | None = None
     values: Sequence[int | None] = (None,)
     fast_values: Sequence[int] = ()
@@ -95,7 +93,7 @@ STUDIES = {
         "khop",
         "k-hop induction heads",
         {name: {"model": name} for name in ("positional", "standard", "hybrid")},
-        tasks=(khop.NAME,),
+        tasks=("khop",),
         setting="num_layers",
         values=range(1, 9),
         fast_values=range(1, 7),

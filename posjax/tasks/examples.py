@@ -3,10 +3,12 @@
 import dataclasses
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+
+from posjax.types import Array, Tree
 
 TRAIN, VALIDATION, TEST = range(3)
 
@@ -14,11 +16,11 @@ TRAIN, VALIDATION, TEST = range(3)
 class Examples(NamedTuple):
     """NumPy or JAX arrays, or dicts of them, with a leading axis of examples."""
 
-    inputs: Any
-    targets: Any
-    lengths: Any = None  # For lists, which are padded with zeros to n: [count] int32.
+    inputs: Tree
+    targets: Array
+    lengths: Array = None  # For lists, which are padded with zeros to n: [count] int32.
 
-    def rows(self, chosen: Any) -> "Examples":
+    def rows(self, chosen: Array) -> "Examples":
         return jax.tree.map(lambda array: array[chosen], self)
 
 
@@ -33,10 +35,10 @@ class Splits(NamedTuple):
 class SplitSpec:
     """Which splits to draw."""
 
-    n: int
+    n: int = 8
     train_samples: int
     eval_samples: int
-    scales: Sequence[float]
+    scales: Sequence[float] = ()
     seed: int
     variable_length: bool = False
     strict_ood: bool = False

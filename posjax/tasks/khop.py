@@ -4,16 +4,21 @@ An input is a hop count and then letters. Its target is a blank and then, for ea
 one reached by that many hops. A hop goes to just after the letter's latest earlier occurrence.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import optax
 
+from posjax.errors import InputError
+from posjax.settings import setting
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, Splits, SplitSpec
+from posjax.tasks.forms import Query, as_rows, finite_lists
+from posjax.tasks.settings import MOST_NODES, DataSettings
+from posjax.tasks.task import Task
+from posjax.types import Array, Json
 
-NAME = "khop"
 MAX_HOPS = 3  # Ids 0 to 3 are the hop counts.
 TRAINED_LETTERS = range(4, 9)
 UNSEEN_LETTERS = range(9, 14)
@@ -86,12 +91,7 @@ def sample_splits(spec: SplitSpec) -> Splits:
     )
 
 
-def cross_entropy_loss(logits: jax.Array, batch: Examples) -> jax.Array:
-    """The mean over every position, for training."""
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
-
-
-def khop_metrics(logits: np.ndarray, examples: Examples) -> dict[str, Any]:
+def khop_metrics(logits: np.ndarray, examples: Examples) -> Json:
     """Scores logits [count, n, VOCABULARY].
 
     Accuracy leaves out the first position, whose target is always blank. That of a hop count
@@ -109,3 +109,50 @@ def khop_metrics(logits: np.ndarray, examples: Examples) -> dict[str, Any]:
             k: float(hits.mean()) if hits.size else np.nan for k, hits in by_hops.items()
         },
     }
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Up to n ids, each answered by logits over the same ids."""
+
+    n: int
+    vocabulary: int = VOCABULARY
+
+    def example(self) -> np.ndarray:
+        return sample_examples(np.random.default_rng(0), 1, self.n).inputs
+
+    def read(self, given: Array) -> Query:
+        numbers = finite_lists(given)
+        known = np.isin(numbers, range(VOCABULARY))
+        if not known.all():
+            raise InputError(
+                f"ids must be whole numbers from 0 to {VOCABULARY - 1}, got {numbers[~known][0]:g}"
+            )
+        return as_rows(numbers.astype(np.int32))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KHopSettings(DataSettings):
+    n: int = setting("tokens in an input", between=(2, MOST_NODES))
+
+
+class KHopTask(Task):
+    Settings, FormType = KHopSettings, Tokens
+    criterion = "cross_entropy"
+    scores_all_training = False  # The logits of all would take more memory than the run.
+
+    @property
+    def form(self) -> Tokens:
+        return Tokens(self.settings.n)
+
+    def sample(self, spec: SplitSpec) -> Splits:
+        return sample_splits(spec)
+
+    def loss(self, outputs: jax.Array, batch: Examples) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(outputs, batch.targets).mean()
+
+    def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
+        return khop_metrics(outputs, examples)
+
+
+KHOP = KHopTask(name="khop")

@@ -1,19 +1,20 @@
 """The seeded splits of a list task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, Splits, SplitSpec
-from posjax.tasks.list_tasks import ListTask
 from posjax.tasks.sampling import FAMILIES, sample_family, sample_lists
 
 # The metrics' two groups of length tests, and what each multiplies the values by.
 LENGTH_GROUPS = {"length": 1, "length_times_1000": 1000}
 _FULLY_SAMPLED_LENGTH, _FEWEST_LISTS = 128, 4
 
+Targets = Callable[[np.ndarray], np.ndarray]  # Of a batch of lists.
 
-def sample_splits(task: ListTask, spec: SplitSpec) -> Splits:
+
+def sample_splits(targets_of: Targets, spec: SplitSpec) -> Splits:
     """The tests by scale are always of the paper's family."""
 
     def draw(split: int, count: int, scale: float = 1) -> Examples:
@@ -30,7 +31,7 @@ def sample_splits(task: ListTask, spec: SplitSpec) -> Splits:
                     share = lists[index :: len(FAMILIES)]
                     share[:] = sample_family(rng, family, len(share), length)
             inputs[rows, :length] = lists
-            targets[rows, :length] = task.targets(lists)
+            targets[rows, :length] = targets_of(lists)
         return Examples(inputs, targets, lengths)
 
     return Splits(
@@ -41,7 +42,9 @@ def sample_splits(task: ListTask, spec: SplitSpec) -> Splits:
     )
 
 
-def length_tests(task: ListTask, spec: SplitSpec, lengths: Sequence[int]) -> dict[str, Examples]:
+def length_tests(
+    targets_of: Targets, spec: SplitSpec, lengths: Sequence[int]
+) -> dict[str, Examples]:
     """Each family at each length, as drawn and times 1,000: "length/4096/walk" and so on."""
     tests = {}
     for length in lengths:
@@ -51,7 +54,7 @@ def length_tests(task: ListTask, spec: SplitSpec, lengths: Sequence[int]) -> dic
             for group, factor in LENGTH_GROUPS.items():
                 lists = factor * drawn
                 tests[f"{group}/{length}/{family}"] = Examples(
-                    lists, task.targets(lists), np.full(count, length, np.int32)
+                    lists, targets_of(lists), np.full(count, length, np.int32)
                 )
     return tests
 
@@ -62,11 +65,11 @@ def lists_at_length(eval_samples: int, length: int) -> int:
     return min(eval_samples, max(_FEWEST_LISTS, fair_share))
 
 
-def block_targets(task: ListTask, lists: np.ndarray) -> np.ndarray:
+def block_targets(targets_of: Targets, lists: np.ndarray) -> np.ndarray:
     """[count, levels + 1, n]. Row l has the targets of `lists` cut into lists of 2^l values."""
     n = lists.shape[1]
 
     def cut(size: int) -> np.ndarray:
-        return np.hstack([task.targets(lists[:, at : at + size]) for at in range(0, n, size)])
+        return np.hstack([targets_of(lists[:, at : at + size]) for at in range(0, n, size)])
 
     return np.stack([cut(2**level) for level in range((n - 1).bit_length() + 1)], axis=1)

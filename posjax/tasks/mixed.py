@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from posjax.tasks.examples import (
 )
 from posjax.tasks.metrics import list_metrics
 from posjax.tasks.sampling import check_scale
+from posjax.types import Array
 
 ITEMS, DECOYS, QUERIED = 8, 2, 4
 ENTRIES = ITEMS + DECOYS
@@ -24,7 +25,6 @@ ENTRIES = ITEMS + DECOYS
 SYMBOLS = "ABCDEFGHIJKLMNOPQRSTabcdefghijklmnopqrst"
 MARKS = "+-*_"
 OPERATIONS = ("min", "max", "sum")
-MIXED_TASKS = {"mixed_min": ("min",), "mixed_sum": ("sum",), "mixed_minmax": ("min", "max")}
 
 _TRAINING_BOUND = 5.0
 
@@ -32,11 +32,11 @@ _TRAINING_BOUND = 5.0
 class Prompts(TypedDict):
     """NumPy or JAX arrays. Items are sorted by name, and the decoys lie among them."""
 
-    symbols: Any  # [count, ENTRIES] int32, into SYMBOLS.
-    marks: Any  # [count, ENTRIES] int32: 0 for an item, and 1 + its place in MARKS for a decoy.
-    values: Any  # [count, ENTRIES] float32; 0 for a decoy.
-    query: Any  # [count, QUERIED] int32, into SYMBOLS; sorted.
-    operation: Any  # [count] int32, into OPERATIONS.
+    symbols: Array  # [count, ENTRIES] int32, into SYMBOLS.
+    marks: Array  # [count, ENTRIES] int32: 0 for an item, and 1 + its place in MARKS for a decoy.
+    values: Array  # [count, ENTRIES] float32; 0 for a decoy.
+    query: Array  # [count, QUERIED] int32, into SYMBOLS; sorted.
+    operation: Array  # [count] int32, into OPERATIONS.
 
 
 def answers(prompts: Prompts) -> np.ndarray:
@@ -87,11 +87,11 @@ def sample_examples(
     return Examples(prompts, answers(prompts))
 
 
-def sample_splits(task: str, spec: SplitSpec) -> Splits:
+def sample_splits(operations: Sequence[str], spec: SplitSpec) -> Splits:
     """Each scale is tested twice, on prompts that differ only in their names and marks."""
 
     def draw(split: int, count: int, scale: float = 1, unseen: bool = False) -> Examples:
-        return sample_examples(spec.rng(split, scale), count, MIXED_TASKS[task], scale, unseen)
+        return sample_examples(spec.rng(split, scale), count, operations, scale, unseen)
 
     def test(scale: float, unseen: bool) -> Examples:
         return draw(TEST, spec.eval_samples, scale, unseen)

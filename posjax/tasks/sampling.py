@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from posjax.errors import InputError
+from posjax.errors import InputError, named
 
 TRAINING_BOUND = 2.0
 # Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
@@ -17,7 +17,7 @@ def check_scale(scale: float) -> None:
     if scale != 1 and not MIN_OOD_SCALE <= scale <= MAX_SCALE:
         why = "lies inside the training range, so no OOD list can be drawn; it " * (scale < 1)
         raise InputError(
-            f"--scales: {scale} {why}must be 1, or from {MIN_OOD_SCALE} to {MAX_SCALE:g}"
+            f"{named('scales')}: {scale} {why}must be 1, or from {MIN_OOD_SCALE} to {MAX_SCALE:g}"
         )
 
 

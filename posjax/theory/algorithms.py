@@ -7,15 +7,14 @@ word, whichever the local step ignores.
 
 from collections.abc import Callable
 
-from posjax.errors import InputError
-from posjax.models.list_model import ListModel
-from posjax.models.predictor import Predictor
-from posjax.tasks.list_tasks import TASKS
-from posjax.tasks.names import canonical_name
+from posjax.errors import InputError, named
+from posjax.models.predictor import Origin, Predictor
+from posjax.tasks.table import canonical_name
 from posjax.theory.compiler import DEFAULT_ERROR, CompiledProtocol, compile_protocol
 from posjax.theory.networks import ceil_log2, sorting_stages
 from posjax.theory.protocol import Pairs, Protocol, check_count
 from posjax.theory.routing import self_route
+from posjax.theory.stored import KIND, list_model_of
 from posjax.theory.words import Word, if_positive, maximum, minimum
 
 # The attention tables hold layers x heads x n^2 numbers, and cummedian has n layers.
@@ -34,26 +33,26 @@ def exact_model(task: str, n: int, error: float = DEFAULT_ERROR) -> Predictor:
         error: the most that soft attention may add to float32's rounding, as a multiple of the
             list's largest magnitude.
     """
-    algorithm = _ALGORITHMS[exact_task(task)]
+    task = _exact_task(task)
     if check_count("n", n) > LONGEST_LIST:
-        raise InputError(f"n={n}: must be at most {LONGEST_LIST}")
+        raise InputError(f"{named('n', n)}: must be at most {LONGEST_LIST}")
     protocol = Protocol(n)
-    protocol.output(algorithm(protocol, protocol.input("values")))
-    compiled = compile_protocol(protocol, error)
-    params = {"network": compiled.variables["params"]}
-    return Predictor(
-        ListModel(compiled.model, protocol.machines), {"params": params}, pad_with_max=True
-    )
+    protocol.output(_ALGORITHMS[task](protocol, protocol.input("values")))
+    params = {"network": compile_protocol(protocol, error).variables["params"]}
+    config = {"kind": KIND, "task": task, "n": protocol.machines, "error": error}
+    return Predictor(list_model_of(params), params, Origin(config))
 
 
-def exact_task(task: str) -> str:
+def _exact_task(task: str) -> str:
     """The task's full name, if it has an exact model."""
     try:
         name = None if ":" in task else canonical_name(task)
     except InputError:
         name = None
     if name not in _ALGORITHMS:
-        raise InputError(f"task={task}: has no exact model; must be one of {', '.join(TASKS)}")
+        raise InputError(
+            f"{named('task', task)}: has no exact model; must be one of {', '.join(_ALGORITHMS)}"
+        )
     return name
 
 

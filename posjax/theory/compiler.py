@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from posjax.errors import InputError
+from posjax.errors import InputError, named
 from posjax.layers.transformer import PositionalTransformer
 from posjax.theory.circuit import Circuit
 from posjax.theory.interpreter import checked_inputs, checked_outputs
@@ -73,7 +73,7 @@ def compile_protocol(
     """
     for name, value in {"error": error, "temperature": temperature}.items():
         if value is not None and not 0 < value < math.inf:
-            raise InputError(f"{name}={value}: must be positive and finite")
+            raise InputError(f"{named(name, value)}: must be positive and finite")
     trace, steps = protocol.trace, schedule(protocol)
     width = max(len(words) for step in steps for words in (step.held, step.received, step.kept))
     circuits = [Circuit(step, width) for step in steps]

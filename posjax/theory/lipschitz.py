@@ -6,7 +6,7 @@ Both are in the maximum norm on lists: max_i |f(x)_i - f(y)_i| over max_i |x_i -
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ import numpy as np
 
 from posjax.errors import InputError
 from posjax.layers.weights import BlockWeights, read_weights
-from posjax.models.list_model import ListModel
 from posjax.models.predictor import Predictor
+from posjax.models.transformer import ListModel
 from posjax.tasks.sampling import sample_lists
 from posjax.theory.capacity import in_float64, spectral_norm
+from posjax.types import Array, Variables
 
 _CLIMBS, _BISECTIONS = 8, 12
 _ROUNDED_UP = 1 + 1e-9  # Covers float64's rounding in the norms.
@@ -142,12 +143,12 @@ def _bisect(probe: _Probe, middle: np.ndarray, chord: np.ndarray) -> None:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _gradient(
-    model: ListModel, variables: Any, lists: jax.Array, lengths: Any, outputs: jax.Array
+    model: ListModel, variables: Variables, lists: jax.Array, lengths: Array, outputs: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The gradient and the value of output `outputs[b]` of each list b."""
 
     def chosen(lists: jax.Array) -> tuple[jax.Array, jax.Array]:
-        results: Any = model.apply(variables, lists, lengths)
+        results: Array = model.apply(variables, lists, lengths)
         values = jnp.take_along_axis(results, outputs[:, None], axis=1)[:, 0]
         return values.sum(), values
 

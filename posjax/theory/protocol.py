@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from posjax.errors import InputError
-from posjax.models.predictor import finite_lists
+from posjax.errors import InputError, named
+from posjax.tasks.forms import finite_lists
 from posjax.theory.words import (
     LARGEST_WHOLE,
     Flag,
@@ -126,5 +126,5 @@ class Protocol:
 
 def check_count(name: str, value: int) -> int:
     if not isinstance(value, numbers.Integral) or value < 1:
-        raise InputError(f"{name}={value!r}: must be a whole number, at least 1")
+        raise InputError(f"{named(name, value)}: must be a whole number, at least 1")
     return int(value)

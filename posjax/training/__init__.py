@@ -1,1 +1,1 @@
-"""Config, optimisers, the step, the loop, devices, checkpoints and saved runs."""
+"""`fit`: the step and the loop."""

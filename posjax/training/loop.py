@@ -2,88 +2,117 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
-from posjax.errors import Interrupted
+from posjax.cluster import hosts
+from posjax.cluster.signals import stop_requests
+from posjax.errors import Interrupted, RunError, named
+from posjax.runs.recorder import Recorder
+from posjax.runs.state import TrainState
+from posjax.runs.trees import unstack
 from posjax.tasks.examples import Splits
-from posjax.training import hosts
-from posjax.training.config import Options
-from posjax.training.experiments.base import Experiment, stack, unstack
-from posjax.training.recorder import Recorder
-from posjax.training.run_folder import RunFolder
-from posjax.training.step import TrainState
-from posjax.training.stepper import Stepper
+from posjax.training.job import Job
+from posjax.training.options import Options
+from posjax.training.progress import Progress
+from posjax.training.scores import final_results
+from posjax.training.step import Dispatcher
+from posjax.training.trials import end_trial
 
 _logger = logging.getLogger(__name__)
 
 
-def train(
-    experiment: Experiment,
-    data: list[Splits],
-    folder: RunFolder,
-    options: Options,
-    on_progress: Callable[[Mapping[str, Any]], None] = lambda row: None,
-) -> None:
-    """Starts or resumes the run in `folder`, and writes its results.
-
-    `on_progress` is called on the lead host with each new line of `metrics.jsonl`.
+def train(job: Job, data: list[Splits], log: Recorder, options: Options) -> None:
+    """Starts or resumes the run, and writes its results.
 
     Raises:
         Interrupted: on SIGTERM or Ctrl-C, once the state is saved.
     """
-    total = experiment.config.steps
-    intervals = (options.log_every, options.checkpoint_every)
-    milestones = (*experiment.revision_steps, total)
-    with hosts.stop_requests() as stop_signal, Recorder(folder, experiment, data, options) as log:
-        if hosts.from_lead(np.int32(bool(hosts.on_lead(log.claim)))):
+    total, trial_ends = job.config.recipe.steps, job.config.recipe.trial_ends
+    intervals, milestones = (options.log_every, options.checkpoint_every), (*trial_ends, total)
+
+    def record(step: int, state: TrainState, losses: np.ndarray) -> None:
+        log.record(step, _scalars(job, data, log, step, state, losses))
+        if step % options.checkpoint_every == 0:
+            log.save(step, state)
+        progress(log.history[-1])
+
+    def finish(state: TrainState) -> None:
+        log.save(total, state, wait=True)
+        log.finish(final_results(job, state.params, data))
+
+    with stop_requests() as stop_signal, log, contextlib.closing(Progress(total)) as progress:
+        finished = hosts.on_lead(log.claim, job.config.stored, job.model.files)
+        if hosts.from_lead(np.int32(bool(finished))):
             _logger.info("this run has already finished")
             return
-        step, state = _starting_point(experiment, log)
-        stepper = Stepper(experiment, data, state, max_steps=min(*intervals, total))
+        step, state = _starting_point(job, log)
+        dispatcher = Dispatcher(job, data, state, max_steps=min(*intervals, total))
         # The first dispatch is mostly compilation, so it is traced only if it is also the last.
         traced_step = min(_next_stop(step, milestones, intervals) + 1, total)
 
         while step < total:
             if number := stop_signal():
-                hosts.on_lead(log.save_and_wait, step, state)
+                hosts.on_lead(log.save, step, state, True)
                 raise Interrupted(number, step)
-            if step in experiment.revision_steps:
-                stepper.load(hosts.from_lead(_revised(experiment, step, state)))
+            if step in trial_ends:
+                dispatcher.load(hosts.from_lead(end_trial(job, data, step, state)))
             stop = _next_stop(step, milestones, intervals)
-            with _trace(folder, options.profile and step < traced_step <= stop):
-                state, losses = stepper.advance(step, stop - step)
+            with _trace(log, options.profile and step < traced_step <= stop):
+                state, losses = dispatcher.advance(step, stop - step)
             step = stop
-            if row := hosts.on_lead(log.record, step, state, losses):
-                on_progress(row)
-        hosts.on_lead(log.finish, state)
+            hosts.on_lead(record, step, state, losses)
+        hosts.on_lead(finish, state)
 
 
-def _starting_point(experiment: Experiment, log: Recorder) -> tuple[int, TrainState]:
-    start = hosts.on_lead(log.resume)
+def _starting_point(job: Job, log: Recorder) -> tuple[int, TrainState]:
+    def begin() -> tuple[int, TrainState]:
+        checkpoint = log.resume(job.state_shapes)
+        return (0, job.initial_state()) if checkpoint is None else checkpoint[:2]
+
+    start = hosts.on_lead(begin)
     if start is None:  # Not the lead: offer arrays of the right shapes to be filled.
-        start = 0, jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), experiment.state_shapes)
+        start = 0, jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), job.state_shapes)
     step, state = hosts.from_lead((np.int32(start[0]), start[1]))
     if step:
         _logger.info("resuming from step %d", step)
     return int(step), state
 
 
-def _revised(experiment: Experiment, step: int, state: TrainState) -> TrainState:
-    seeds = enumerate(experiment.config.seeds)
-    return stack([experiment.revise(step, seed, unstack(state, index)) for index, seed in seeds])
+def _scalars(
+    job: Job, data: list[Splits], log: Recorder, step: int, state: TrainState, losses: np.ndarray
+) -> dict[str, float]:
+    """Of the dispatch that ended at `step`, with losses [steps, seeds], if it was sound."""
+    validated = (
+        job.objective.validate(unstack(state.params, index), splits.validation)
+        for index, splits in enumerate(data)
+    )
+    (criterion, *_), validation = zip(*validated, strict=True)
+    sound = np.isfinite(np.vstack([losses, validation])).all(axis=0)
+    for leaf in jax.tree.leaves(state):
+        sound &= ~np.isnan(leaf).reshape(len(sound), -1).any(axis=1)
+    if not sound.all():
+        log.flush()
+        kept = f"The last good checkpoint, of step {log.saved_step}, is kept"
+        raise RunError(
+            f"the loss of seed {job.config.run.seeds[np.argmin(sound)]} became non-finite by step "
+            f"{step}; try less than {named('learning_rate', job.config.recipe.learning_rate)}. "
+            + ("No checkpoint had been saved yet" if log.saved_step is None else kept)
+        )
+    return {
+        "loss": float(np.median(losses.mean(axis=0, dtype=np.float64))),
+        f"validation_{criterion}": float(np.median(validation)),
+    }
 
 
 def _next_stop(step: int, milestones: tuple[int, ...], intervals: tuple[int, ...]) -> int:
     """Dispatches end at fixed steps, so a resumed run logs the same lines as an unbroken one."""
     ahead = [milestone for milestone in milestones if milestone > step]
-    return min(*ahead, *(step + interval - step % interval for interval in intervals))
+    return min([*ahead, *(step + interval - step % interval for interval in intervals)])
 
 
-def _trace(folder: RunFolder, wanted: bool) -> contextlib.AbstractContextManager[Any]:
+def _trace(log: Recorder, wanted: bool) -> contextlib.AbstractContextManager[None]:
     if wanted and hosts.is_lead():
-        return jax.profiler.trace(str(folder.path / "profile"))
+        return jax.profiler.trace(str(log.folder.path / "profile"))
     return contextlib.nullcontext()

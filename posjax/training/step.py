@@ -1,106 +1,121 @@
 """The compiled training program: pmap over devices, scan over steps, vmap over seeds.
 
-Shapes: D local devices, S steps a dispatch, K seeds, M micro-batches of B examples.
+Shapes: D local devices, S steps a dispatch, K seeds, B examples for each device.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+import functools
+from collections.abc import Callable, Sequence
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-DEVICE_AXIS = "devices"
+from posjax.cluster import devices
+from posjax.cluster.devices import DEVICE_AXIS
+from posjax.runs.state import TrainState
+from posjax.runs.trees import stack
+from posjax.tasks.examples import Splits
+from posjax.training.data_order import DataOrder
+from posjax.training.job import Job
+from posjax.types import Array, Tree
+
+_Step = Callable[..., tuple[TrainState, jax.Array]]
+_IDLE = -1
 
 
-class Objective(Protocol):
-    """A loss in two stages, `loss(fold(params), batch)`, so that micro-batches share the first."""
+def make_dispatch(job: Job, micro_batch: int, on: Sequence[Array] | None = None) -> _Step:
+    """Returns `dispatch(state, data, indices, steps) -> (state, losses)`.
 
-    optimizer: optax.GradientTransformationExtraArgs
-
-    def fold(self, params: Any) -> Any: ...
-
-    def loss(self, weights: Any, batch: Any) -> jax.Array: ...
-
-
-class TrainState(NamedTuple):
-    params: Any
-    optimizer: Any
-
-
-def make_dispatch(
-    objective: Objective,
-    devices: list[Any] | None = None,
-) -> Callable[..., tuple[TrainState, jax.Array]]:
-    """Returns `dispatch(state, data, indices, active) -> (state, losses)`.
-
-    state and data have leaves [D, K, ...], the same on every device. indices [D, S, K, M, B]
-    pick each device's examples. A step whose `active` [D, S] is False is skipped, so that one
-    program serves a dispatch of any length. losses is [D, S, K].
+    state and data have leaves [D, K, ...], the same on every device. indices [D, S, K, B] pick
+    each device's examples, and steps [D, S] number the steps. A negative one is skipped, so that
+    one program serves a dispatch of any length. losses is [D, S, K].
     """
+    objective, num_seeds = job.objective, job.config.run.num_seeds
 
-    def step(state: TrainState, data: Any, indices: jax.Array) -> tuple[TrainState, jax.Array]:
-        batches = jax.tree.map(lambda array: array[indices], data)
-        weights, unfold = jax.vjp(objective.fold, state.params)
-        loss, gradient = _mean_over_devices(
-            _mean_loss_and_gradient(objective.loss, weights, batches)
+    def step(state: TrainState, data: Tree, indices: Array, number: Array) -> Tree:
+        weights, unfold = jax.vjp(job.model.fold, state.params)
+
+        def loss_and_gradient(rows: jax.Array) -> tuple[jax.Array, Tree]:
+            batch = jax.tree.map(lambda array: array[rows], data)
+            return jax.value_and_grad(objective.loss)(weights, batch)
+
+        over_the_batch = optax.microbatching.microbatch(
+            loss_and_gradient,
+            argnums=0,
+            microbatch_size=micro_batch if micro_batch < len(indices) else None,
+            accumulator=optax.microbatching.AccumulationType.MEAN,
         )
-        updates, moments = objective.optimizer.update(
-            *unfold(gradient), state.optimizer, state.params, value=loss
+        loss, gradient = _mean_over_devices(over_the_batch(indices))
+        slope, direct = jax.grad(objective.regularised, (0, 1))(loss, state.params, number)
+        updates, moments = job.optimizer.update(
+            optax.tree.add_scale(direct, slope, *unfold(gradient)),
+            state.optimizer,
+            state.params,
+            value=loss,
         )
-        return TrainState(optax.apply_updates(state.params, updates), moments), loss
+        return TrainState(optax.apply_updates(state.params, updates), moments, state.best), loss
 
-    def dispatch(
-        state: TrainState, data: Any, indices: jax.Array, active: jax.Array
-    ) -> tuple[TrainState, jax.Array]:
-        chex.assert_rank([indices, active], [4, 1])
-        num_seeds = indices.shape[1]
+    def dispatch(state: TrainState, data: Tree, indices: Array, steps: Array) -> Tree:
+        chex.assert_rank([indices, steps], [3, 1])
 
-        def step_if_active(state: TrainState, inputs: Any) -> tuple[TrainState, jax.Array]:
-            batch_indices, is_active = inputs
+        def step_unless_idle(state: TrainState, inputs: tuple[Array, Array]) -> Tree:
+            rows, number = inputs
+            each_seed = _over_seeds(functools.partial(step, number=number), num_seeds)
             return jax.lax.cond(
-                is_active,
-                lambda: _over_seeds(step, num_seeds)(state, data, batch_indices),
+                number != _IDLE,
+                lambda: each_seed(state, data, rows),
                 lambda: (state, jnp.zeros(num_seeds)),
             )
 
-        return jax.lax.scan(step_if_active, state, (indices, active))
+        return jax.lax.scan(step_unless_idle, state, (indices, steps))
 
     # pmap stays outermost: under jit or scan, pmean would silently skip the other hosts.
-    return jax.pmap(dispatch, DEVICE_AXIS, devices=devices)
+    return jax.pmap(dispatch, DEVICE_AXIS, devices=on)
 
 
-def _over_seeds(function: Callable[..., Any], num_seeds: int) -> Callable[..., Any]:
+class Dispatcher:
+    """The state and the data on the devices. A call takes up to `max_steps` steps."""
+
+    def __init__(self, job: Job, data: list[Splits], state: TrainState, max_steps: int) -> None:
+        config = job.config
+        sizes = config.task.settings.train_samples, config.recipe.batch_size
+        self._max_steps = max_steps
+        self._orders = [DataOrder(seed, *sizes) for seed in config.run.seeds]
+        micro_batch = job.micro_batch(jax.device_count(), jax.default_backend())
+        self._dispatch = make_dispatch(job, micro_batch)
+        self._data = devices.replicate(stack([job.objective.arrays(s.train) for s in data]))
+        self.load(state)
+
+    def load(self, state: TrainState) -> None:
+        self._state = devices.replicate(state)
+
+    def advance(self, first_step: int, num_steps: int) -> tuple[TrainState, np.ndarray]:
+        """Returns a host copy of the new state, and the losses [num_steps, seeds]."""
+        idle = (0, self._max_steps - num_steps)
+        indices = np.stack([order.batches(first_step, num_steps) for order in self._orders], axis=1)
+        local = devices.local_indices(np.pad(indices, (idle, (0, 0), (0, 0))))
+        numbers = np.arange(first_step, first_step + num_steps, dtype=np.int32)
+        steps = np.tile(np.pad(numbers, idle, constant_values=_IDLE), (len(local), 1))
+        self._state, losses = self._dispatch(self._state, self._data, local, steps)
+        return devices.first_replica(self._state), devices.first_replica(losses)[:num_steps]
+
+
+def _over_seeds(function: _Step, num_seeds: int) -> _Step:
     """vmap, except that one seed keeps plain matrix products, which are faster on CPUs."""
     if num_seeds > 1:
         return jax.vmap(function)
 
-    def single(*args: Any) -> Any:
+    def single(*args: Tree) -> Tree:
         outputs = function(*jax.tree.map(lambda array: array[0], args))
         return jax.tree.map(lambda array: array[None], outputs)
 
     return single
 
 
-def _mean_over_devices(tree: Any) -> Any:
+def _mean_over_devices(tree: Tree) -> Tree:
     """As one vector: CPU devices would otherwise meet once for each array."""
     vector, unravel = ravel_pytree(tree)
     return unravel(jax.lax.pmean(vector, DEVICE_AXIS))
-
-
-def _mean_loss_and_gradient(
-    loss_function: Callable[..., jax.Array], params: Any, batches: Any
-) -> tuple[jax.Array, optax.Updates]:
-    """Averages over the micro-batches, the leading axis of `batches`."""
-    count = len(jax.tree.leaves(batches)[0])
-    loss_and_gradient = jax.value_and_grad(loss_function)
-    if count == 1:
-        return loss_and_gradient(params, jax.tree.map(lambda array: array[0], batches))
-
-    def add(total: Any, batch: Any) -> tuple[Any, None]:
-        return optax.tree.add(total, loss_and_gradient(params, batch)), None
-
-    total, _ = jax.lax.scan(add, (jnp.zeros(()), optax.tree.zeros_like(params)), batches)
-    return optax.tree.scale(1 / count, total)

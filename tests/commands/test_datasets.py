@@ -9,8 +9,8 @@ import pytest
 import tensorflow_datasets as tfds
 
 from posjax.cli.main import main
-from posjax.training.config import Options
-from posjax.training.data import prepare
+from posjax.training.options import Options
+from posjax.training.setup import prepare
 from support import TINY, assert_same_run, random_normal, results_of
 
 DATA_FLAGS = ["--n=3", "--train_samples=200", "--eval_samples=37", "--scales=1,10"]
@@ -104,8 +104,8 @@ def test_lengths_and_odd_scales_survive(build):
     folder = build("--task=sort", "--variable_length", "--scales=2.5,1e6", "--seed=3")
     choices = {"task": "sort", "n": 3, "train_samples": 200, "eval_samples": 37, "seed": 3}
     _, sampled = prepare(choices | {"variable_length": True, "scales": (2.5, 1e6)}, Options())
-    experiment, read = prepare({"dataset": str(folder)}, Options())
-    assert experiment.config.variable_length
+    job, read = prepare({"dataset": str(folder)}, Options())
+    assert job.config.stored["variable_length"]
     jax.tree.map(np.testing.assert_array_equal, read, sampled)
 
 
@@ -136,7 +136,7 @@ def test_a_users_dataset_trains_with_biases_and_a_held_out_tenth(tmp_path, refus
             "--input_feature=inputs: the dataset has no such feature; must be one of note, x, y",
         ),
         ([1, 2], [*FEATURES, "--target_feature=note"], "'note' must be numbers"),
-        ([1, 2], [*FEATURES, "--n=5"], "--n=5: --dataset fixes it at 2"),
+        ([1, 2], [*FEATURES, "--n=5"], "--n=5: the data fixes it at 2"),
         ([1, 2, 3], FEATURES, "is ragged: 'x' has 3 values in train example 9"),
         ([1, np.nan], FEATURES, "'x' must be finite, but has NaN or infinity in train example 9"),
     ],
@@ -170,8 +170,8 @@ def test_a_token_task_reads_back_as_it_was_sampled(task, tmp_path, capsys):
     choices = {"task": task, "train_samples": 20, "eval_samples": 5}
     flags = [f"--{name}={value}" for name, value in choices.items()]
     assert main(["build_dataset", *flags, f"--data_dir={tmp_path}"]) == 0
-    experiment, read = prepare({"dataset": capsys.readouterr().out.strip()}, Options())
-    assert experiment.config.task == task
+    job, read = prepare({"dataset": capsys.readouterr().out.strip()}, Options())
+    assert job.config.task.name == task
     jax.tree.map(
         lambda *pair: np.testing.assert_array_equal(*pair, strict=True),
         read,

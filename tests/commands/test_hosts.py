@@ -9,13 +9,12 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.training.experiments import experiment_for
-from posjax.training.experiments.base import unstack
-from posjax.training.presets import make_config
+from posjax.runs.trees import unstack
 from support import (
     TINY,
     TINY_CHOICES,
     finish,
+    job_of,
     relative_distance,
     results_of,
     start_run,
@@ -55,7 +54,7 @@ def test_two_hosts_match_one_device_over_20_sgd_steps(start_hosts, tmp_path):
 
     environment = results_of(tmp_path / "pod")["environment"]
     assert (environment["processes"], environment["devices"]) == (2, 4)
-    start = unstack(experiment_for(make_config(**TINY_CHOICES)).initial_state().params, 0)
+    start = unstack(job_of(**TINY_CHOICES).initial_state().params, 0)
     pod, one = (posjax.load(tmp_path / name).variables["params"] for name in ("pod", "one"))
     # How far the weights moved, which is stricter than where they are.
     moves = [jax.tree.map(lambda a, b: a - b, params, start) for params in (pod, one)]

@@ -7,11 +7,10 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.training.experiments.looped import LoopedExperiment
-from posjax.training.optimizers import learning_rate_schedule
-from posjax.training.presets import make_config
-from posjax.training.trials import Best, carry_best, restarted
-from support import results_of
+from posjax.models.looped import EveryLevel
+from posjax.optim.recipe import learning_rate_schedule
+from posjax.training.trials import restarted
+from support import config_of, results_of
 
 SIZES = ["--train_samples=2000", "--eval_samples=20", "--scales=1", "--batch_size=32"]
 
@@ -47,11 +46,11 @@ def test_the_rivals_are_tested_at_other_lengths(rival, tmp_path):
 def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, monkeypatch):
     errors, judged = [3.0, 1.0, 2.0, 2.0], []
 
-    def judge(_self, params, _seed):
+    def judge(_self, params, _seed, _splits):
         judged.append(params)
         return errors[len(judged) - 1]
 
-    monkeypatch.setattr(LoopedExperiment, "_error_on_longer_lists", judge)
+    monkeypatch.setattr(EveryLevel, "trial_error", judge)
     # At a rate of zero, each trial ends on the weights that it began with.
     flags = ["run", "--task=cummin", "--model=looped", "--n=2", "--lengths=", *SIZES]
     flags += ["--trials=3", "--steps=10", "--learning_rate=0", "--checkpoint_every=3"]
@@ -73,15 +72,15 @@ def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, mon
 
 def test_each_trial_has_a_whole_schedule():
     choices = {"trials": 2, "steps": 10, "warmup_steps": 0, "learning_rate": 1}
-    rate = learning_rate_schedule(make_config(task="cummin", model="looped", **choices))
+    rate = learning_rate_schedule(config_of(task="cummin", model="looped", **choices).recipe)
     expected = [1, 2 / 3, 1 / 3, 1, 2 / 3, 1 / 3, 0.3, 0.225, 0.15, 0.075]
     np.testing.assert_allclose(rate(np.arange(10)), expected, rtol=1e-5)
 
 
 def test_a_new_trial_forgets_the_moments_but_not_the_step():
-    optimizer = optax.chain(optax.trace(0.9), optax.scale_by_schedule(float), carry_best())
+    optimizer = optax.chain(optax.trace(0.9), optax.scale_by_schedule(float))
     params = np.ones(2, np.float32)
     fresh = optimizer.init(params)
     _, used = optimizer.update(params, fresh)
-    moments, schedule, best = restarted(fresh, used, Best(0.5, params))
-    assert (moments.trace.sum(), schedule.count, best.error) == (0, 1, 0.5)
+    moments, schedule = restarted(fresh, used)
+    assert (moments.trace.sum(), schedule.count) == (0, 1)

@@ -5,9 +5,8 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.tasks.list_tasks import find_task
-from posjax.training.presets import make_config
-from support import TINY, results_of
+from posjax.tasks.table import find_task
+from support import TINY, config_of, results_of
 
 MODULE = """
 import itertools
@@ -47,8 +46,8 @@ def test_any_function_from_list_to_list_will_do(name):
 
 
 def test_a_task_keeps_its_biases_unless_it_declares_the_symmetry():
-    assert make_config(task="own_tasks:plain_python").use_bias
-    assert not make_config(task="own_tasks:declared").use_bias
+    assert config_of(task="own_tasks:plain_python").network.use_bias
+    assert not config_of(task="own_tasks:declared").network.use_bias
 
 
 def test_it_trains_and_then_loads_without_its_module(tmp_path):

@@ -13,8 +13,8 @@ from etils.epath import backend, gpath
 
 import posjax
 from posjax.cli.main import main
-from posjax.training.run_folder import RunFolder
-from posjax.training.stepper import Stepper
+from posjax.runs.folder import RunFolder
+from posjax.training.step import Dispatcher
 from support import TINY, assert_same_run, finish, start_run, wait_for_checkpoint
 
 # The plateau schedule adds state of its own, which a resumed run must also get back.
@@ -37,13 +37,13 @@ def unfinished(finished_run, tmp_path):
 
 def after_step(monkeypatch, step, action):
     """Passes what the dispatch that ends at `step` returns through `action`."""
-    advance = Stepper.advance
+    advance = Dispatcher.advance
 
     def wrapped(self, first_step, num_steps):
         result = advance(self, first_step, num_steps)
         return action(*result) if first_step + num_steps == step else result
 
-    monkeypatch.setattr(Stepper, "advance", wrapped)
+    monkeypatch.setattr(Dispatcher, "advance", wrapped)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
@@ -159,7 +159,7 @@ def test_a_full_disk_keeps_what_was_saved(
 
 
 def test_two_runs_cannot_share_a_workdir(unfinished, refusal):
-    with RunFolder(unfinished).claim({}, lambda stored: []):
+    with RunFolder(unfinished).claim(RunFolder(unfinished).read_config()):
         assert "in use by another run" in refusal("run", *TINY, f"--workdir={unfinished}")
 
 
@@ -173,7 +173,7 @@ def test_a_gs_workdir_stays_a_url_and_goes_through_epath(monkeypatch, tmp_path):
     monkeypatch.setattr(gpath._GPath, "_backend", backend.fsspec_backend)
     monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: Bucket())
     folder = RunFolder("gs://bucket/a run")
-    with folder.claim({"n": 3}, lambda stored: []):
+    with folder.claim({"n": 3}):
         folder.write_history([{"step": 1}])
     assert str(folder.checkpoints) == "gs://bucket/a run/checkpoints"
     assert (folder.read_config(), folder.read_history()) == ({"n": 3}, [{"step": 1}])

@@ -9,11 +9,10 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.cli.progress import Progress
 from posjax.reporting.published import published_mse
 from posjax.reporting.tables import results_table
-from posjax.training.presets import make_config
-from support import DATA, TINY, contents_of, results_of
+from posjax.training.progress import Progress
+from support import DATA, TINY, config_of, contents_of, results_of
 
 FIGURES = ["attention.png", "loss.png", "scale.png"]
 
@@ -126,18 +125,18 @@ def test_zero_steps_and_one_value_make_a_whole_run(tmp_path):
     ],
 )
 def test_the_papers_figure_is_that_of_the_same_experiment(choices, scale, median):
-    assert published_mse(vars(make_config(**{"task": "min"} | choices)))[scale].median == median
+    assert published_mse(config_of(**{"task": "min"} | choices).stored)[scale].median == median
 
 
 @pytest.mark.parametrize(
     "choices", [{"n": 7}, {"model": "rope"}, {"strict_ood": True}, {"encoding": "binary"}]
 )
 def test_no_figure_is_shown_where_the_paper_has_none(choices):
-    assert published_mse(vars(make_config(task="min", **choices))) == {}
+    assert published_mse(config_of(task="min", **choices).stored) == {}
 
 
 def test_the_table_puts_the_papers_figure_on_its_scale(finished_run):
-    results = results_of(finished_run) | {"config": vars(make_config(task="cummin"))}
+    results = results_of(finished_run) | {"config": config_of(task="cummin").stored}
     last_row = results_table(results).splitlines()[-1].split()
     assert (last_row[:3], last_row[-1]) == (["c", "=", "10"], "4.32e-02")
 

@@ -7,11 +7,11 @@ import pytest
 from posjax.cli import sweep
 from posjax.cli.main import main
 from posjax.errors import RunError
+from posjax.runs.config import run_name
 from posjax.sweeps.curves import our_curve, published_curve
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Request, make_plan
-from posjax.training.presets import make_config
-from support import ROOT, contents_of, results_of
+from support import ROOT, config_of, contents_of, results_of
 
 TINY_SWEEP = [
     "sweep",
@@ -79,8 +79,8 @@ def test_finished_runs_are_skipped_and_broken_ones_resumed(tiny_sweep, tmp_path,
 def test_it_goes_on_past_a_failed_run_and_workers_share_the_rest(monkeypatch, tmp_path, capsys):
     tried = []
 
-    def train(experiment, *_):
-        tried.append(experiment.config.run_name)
+    def train(job, *_):
+        tried.append(run_name(job.config.stored))
         if len(tried) == 1:
             raise RunError("the loss became non-finite")
 
@@ -96,11 +96,13 @@ def test_it_goes_on_past_a_failed_run_and_workers_share_the_rest(monkeypatch, tm
 @pytest.mark.parametrize("preset", ["fast", "paper"])
 def test_only_bias_free_variants_lose_their_biases(preset):
     plan = make_plan(Request(experiment="all", seeds=(0,), preset=preset))
-    assert all(config.use_bias == (e.variant != "bias_free") for e, config in plan.items())
+    assert all(
+        config.stored["use_bias"] == (e.variant != "bias_free") for e, config in plan.items()
+    )
 
 
 def test_a_sweep_reuses_a_default_run_and_a_dry_run_writes_nothing(tmp_path, capsys):
-    name = make_config(task="cummin").run_name
+    name = run_name(config_of(task="cummin").stored)
     SweepFolder(tmp_path).run(name).write_results({"metrics": {}})
     flags = ["--experiment=scale", "--tasks=min", "--seeds=0", f"--workdir={tmp_path}"]
     assert main(["sweep", *flags, "--dry_run"]) == 0

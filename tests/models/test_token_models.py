@@ -4,16 +4,14 @@ import pytest
 
 from posjax.models.layouts import _CHARACTERS, LAYOUTS
 from posjax.tasks.prompt_text import EXAMPLE, parse_prompts
-from posjax.training.experiments import experiment_for
-from posjax.training.presets import make_config
-from support import random_variables
+from support import job_of, random_variables
 
 SMALL = {"num_layers": 2, "width": 6, "mlp_width": 8}
 WITH_DECOYS = EXAMPLE.replace("CatB 2,", "Cat-D, CatB 2, Cat+K,")
 
 
 def small_model(**choices):
-    return experiment_for(make_config(**SMALL, **choices)).model
+    return job_of(**SMALL, **choices).model.module
 
 
 def prompts(*texts):

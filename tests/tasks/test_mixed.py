@@ -9,6 +9,7 @@ import pytest
 from posjax.errors import InputError
 from posjax.tasks import mixed
 from posjax.tasks.examples import SplitSpec
+from posjax.tasks.mixed_task import MIXED_TASKS
 from posjax.tasks.prompt_text import EXAMPLE, parse_prompts, prompt_texts
 
 FUNCTIONS = {"min": min, "max": max, "sum": sum}
@@ -16,10 +17,10 @@ FUNCTIONS = {"min": min, "max": max, "sum": sum}
 
 def draw(task, count, scale=1, unseen=False):
     rng = np.random.default_rng(0)
-    return mixed.sample_examples(rng, count, mixed.MIXED_TASKS[task], scale, unseen)
+    return mixed.sample_examples(rng, count, MIXED_TASKS[task].operations, scale, unseen)
 
 
-@pytest.mark.parametrize("task", mixed.MIXED_TASKS)
+@pytest.mark.parametrize("task", MIXED_TASKS)
 @pytest.mark.parametrize(("scale", "unseen"), [(1, False), (10, True)])
 def test_answers_and_the_floor_match_plain_python(task, scale, unseen):
     prompts, targets, _ = draw(task, 200, scale, unseen)
@@ -37,7 +38,7 @@ def test_answers_and_the_floor_match_plain_python(task, scale, unseen):
         assert blind[row, 0] == pytest.approx(statistics.mean(every_answer))
         traps += any(mark and symbol in prompt["query"] for symbol, mark, _ in entries)
     assert traps > 20
-    assert {mixed.OPERATIONS[i] for i in prompts["operation"]} == set(mixed.MIXED_TASKS[task])
+    assert {mixed.OPERATIONS[i] for i in prompts["operation"]} == set(MIXED_TASKS[task].operations)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_seen_and_unseen_names_are_tested_on_the_same_values(unseen_names):
     spec = SplitSpec(
         n=8, train_samples=50, eval_samples=50, scales=(1, 3), seed=0, unseen_names=unseen_names
     )
-    splits = mixed.sample_splits("mixed_min", spec)
+    splits = mixed.sample_splits(["min"], spec)
     if unseen_names:
         seen, unseen = splits.others["seen_names/3"], splits.tests[3]
     else:

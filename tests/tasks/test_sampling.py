@@ -6,7 +6,7 @@ import pytest
 
 from posjax.tasks.examples import SplitSpec
 from posjax.tasks.list_splits import block_targets, length_tests, sample_splits
-from posjax.tasks.list_tasks import TASKS
+from posjax.tasks.lists import LIST_TASKS
 from posjax.tasks.sampling import MIN_OOD_SCALE, sample_family, sample_lists
 
 SPEC = SplitSpec(
@@ -45,7 +45,7 @@ def test_the_rarest_allowed_range_can_be_sampled():
 
 def test_splits_are_seeded_and_independent():
     def splits(**changes):
-        return sample_splits(TASKS["sort"], dataclasses.replace(SPEC, **changes))
+        return sample_splits(LIST_TASKS["sort"].targets, dataclasses.replace(SPEC, **changes))
 
     first = splits()
     jax.tree.map(np.testing.assert_array_equal, first, splits())
@@ -57,7 +57,9 @@ def test_splits_are_seeded_and_independent():
 
 
 def test_variable_lengths_come_in_equal_shares_with_their_own_targets():
-    train = sample_splits(TASKS["sort"], dataclasses.replace(SPEC, variable_length=True)).train
+    train = sample_splits(
+        LIST_TASKS["sort"].targets, dataclasses.replace(SPEC, variable_length=True)
+    ).train
     assert np.bincount(train.lengths).tolist() == [0, 10, 10, 10, 10]
     for inputs, targets, length in zip(*train, strict=True):
         assert targets[:length].tolist() == sorted(inputs[:length])
@@ -75,7 +77,8 @@ def test_the_other_families_have_their_moments():
 
 def test_families_change_two_thirds_of_the_training_lists_and_no_test():
     plain, mixed = (
-        sample_splits(TASKS["sort"], dataclasses.replace(SPEC, families=on)) for on in (False, True)
+        sample_splits(LIST_TASKS["sort"].targets, dataclasses.replace(SPEC, families=on))
+        for on in (False, True)
     )
     same = (plain.train.inputs == mixed.train.inputs).all(axis=1)
     assert same.tolist() == [index % 3 == 0 for index in range(40)]
@@ -84,7 +87,7 @@ def test_families_change_two_thirds_of_the_training_lists_and_no_test():
 
 
 def test_length_tests_come_as_drawn_and_times_1000():
-    tests = length_tests(TASKS["cummin"], SPEC, [5, 1000])
+    tests = length_tests(LIST_TASKS["cummin"].targets, SPEC, [5, 1000])
     assert len(tests) == 2 * 3 * 2
     small, large = tests["length/1000/walk"], tests["length_times_1000/1000/walk"]
     assert (tests["length/5/paper"].inputs.shape, small.inputs.shape) == ((40, 5), (5, 1000))
@@ -92,7 +95,7 @@ def test_length_tests_come_as_drawn_and_times_1000():
 
 
 def test_block_targets_are_those_of_the_shorter_lists():
-    targets = block_targets(TASKS["cumsum"], np.float32([[1, 2, 3, 4, 5]]))
+    targets = block_targets(LIST_TASKS["cumsum"].targets, np.float32([[1, 2, 3, 4, 5]]))
     assert targets[0].tolist() == [
         [1, 2, 3, 4, 5],
         [1, 3, 3, 7, 5],

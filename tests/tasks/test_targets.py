@@ -3,8 +3,8 @@ import statistics
 import numpy as np
 import pytest
 
-from posjax.tasks.list_tasks import TASKS
-from posjax.tasks.names import canonical_name
+from posjax.tasks.lists import LIST_TASKS
+from posjax.tasks.table import canonical_name
 
 
 def best_run(values):
@@ -25,7 +25,7 @@ ORACLES = {
 }
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", LIST_TASKS)
 @pytest.mark.parametrize("n", [1, 2, 3, 8, 13])
 def test_targets_equal_plain_python(name, n):
     rng = np.random.default_rng(n)
@@ -33,14 +33,16 @@ def test_targets_equal_plain_python(name, n):
     with_ties = rng.integers(-2, 3, (30, n))
     lists = np.float32([*spread_out, *with_ties, *-np.abs(spread_out[:5]), np.zeros(n)])
     expected = np.float32([ORACLES[name](values) for values in lists.tolist()])
-    np.testing.assert_allclose(TASKS[name].targets(lists), expected, rtol=2e-7)
+    np.testing.assert_allclose(LIST_TASKS[name].targets(lists), expected, rtol=2e-7)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", LIST_TASKS)
 def test_padding_with_the_maximum_changes_no_target(name):
     lists = np.random.default_rng(0).normal(size=(50, 3))
     padded = np.hstack([lists, *[lists.max(axis=1, keepdims=True)] * 5])
-    np.testing.assert_array_equal(TASKS[name].targets(padded)[:, :3], TASKS[name].targets(lists))
+    np.testing.assert_array_equal(
+        LIST_TASKS[name].targets(padded)[:, :3], LIST_TASKS[name].targets(lists)
+    )
 
 
 def test_the_papers_names_are_aliases():

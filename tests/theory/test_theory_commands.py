@@ -87,10 +87,10 @@ def test_a_folder_with_another_run_is_refused_and_left_alone(compiled, trained, 
     assert "n is 3 there and 4 here" in refusal(
         "compile", "--task=sort", "--n=4", f"--workdir={compiled}"
     )
-    assert "holds another run (a trained one)" in refusal(
+    assert "holds another run (a training run)" in refusal(
         "compile", "--task=cummin", "--n=3", f"--workdir={trained}"
     )
-    assert "training run" in refusal("run", *TINY, f"--workdir={compiled}")
+    assert "a compiled model" in refusal("run", *TINY, f"--workdir={compiled}")
     assert contents(compiled) | contents(trained) == before
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import posjax
-from posjax.tasks.list_tasks import TASKS
+from posjax.tasks.lists import LIST_TASKS
 from posjax.tasks.sampling import sample_lists
 from posjax.theory import exact_model
 
@@ -37,7 +37,7 @@ def hard_lists(n, count=40):
 def worst_error(task, lists, outputs):
     """Over each list's largest input or output magnitude."""
     assert outputs.dtype == np.float32
-    targets = TASKS[task].function(lists.astype(np.float64))
+    targets = LIST_TASKS[task].function(lists.astype(np.float64))
     sizes = np.abs(np.hstack([lists, targets])).max(axis=1, keepdims=True)
     return (np.abs(outputs - targets) / np.where(sizes > 0, sizes, 1)).max()
 
@@ -68,13 +68,13 @@ def forward_in_numpy(exact, lists):
     return (x @ kernel(params["decoder"]))[:, :-1, 0]
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", LIST_TASKS)
 def test_the_predictor_agrees_with_the_oracle(task):
     lists = hard_lists(5)
     assert worst_error(task, lists, exact_model(task, 5)(lists)) < TOLERANCE
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", LIST_TASKS)
 @pytest.mark.parametrize(
     "lengths",
     [(1, 2, 3, 8, 13, 64), pytest.param(range(1, 65), marks=pytest.mark.slow)],
@@ -87,7 +87,7 @@ def test_the_weights_agree_with_the_oracle(task, lengths):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", LIST_TASKS)
 def test_the_predictor_and_the_plain_network_agree_with_the_oracle_at_every_size(task):
     errors = []
     for n in (1, 2, 3, 5, 8, 13, 32, 64):
@@ -99,7 +99,7 @@ def test_the_predictor_and_the_plain_network_agree_with_the_oracle_at_every_size
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", LIST_TASKS)
 def test_the_largest_model_builds_and_runs_in_30_seconds_and_2_gb(task):
     # A child's ru_maxrss starts from its parent's, which by now may be large.
     script = f"""
@@ -122,7 +122,7 @@ print(built - started, time.monotonic() - started, int(peak) * 1024 / 1e9)
 
 @pytest.mark.parametrize(("n", "log"), [(2, 1), (13, 4), (64, 6)])
 def test_depths(n, log):
-    networks = {task: exact_model(task, n).model.network for task in TASKS}
+    networks = {task: exact_model(task, n).model.network for task in LIST_TASKS}
     assert all(type(network) is posjax.PositionalTransformer for network in networks.values())
     assert {task: network.num_layers for task, network in networks.items()} == {
         "cumsum": log,
@@ -141,7 +141,7 @@ def test_a_looser_error_gives_softer_attention():
 @pytest.mark.parametrize(
     ("task", "n", "message"),
     [
-        ("khop", 8, "task=khop: has no exact model"),
+        ("khop", 8, "task='khop': has no exact model"),
         ("numpy:cumsum", 8, "has no exact model"),
         ("sort", 0, "n=0: must be a whole number"),
         ("sort", 2.5, "n=2.5: must be a whole number"),

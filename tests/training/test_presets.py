@@ -4,37 +4,34 @@ import numpy as np
 import pytest
 
 from posjax.errors import InputError
-from posjax.training.devices import micro_batches
-from posjax.training.experiments import experiment_for
-from posjax.training.optimizers import learning_rate_schedule, make_optimizer
-from posjax.training.presets import make_config
+from posjax.optim.recipe import learning_rate_schedule
+from support import config_of, job_of
 
 
 def paper(**choices):
-    return make_config(task="cummin", preset="paper", **choices)
+    return job_of(task="cummin", preset="paper", **choices)
 
 
 @pytest.mark.parametrize(("model", "count"), [("positional", 84_577), ("standard", 150_273)])
 def test_the_paper_preset_has_the_published_size(model, count):
-    shapes = experiment_for(paper(model=model)).state_shapes
+    shapes = paper(model=model).state_shapes
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes.params)) == count
 
 
 def test_the_paper_preset_has_the_published_recipe():
-    fixed, variable = paper(), paper(variable_length=True)
-    assert (fixed.steps, fixed.batch_size, fixed.learning_rate) == (60_030, 1000, 5e-4)
-    assert (fixed.optimizer, fixed.clip_norm, fixed.train_samples) == ("adam", 0, 30_000)
-    assert (variable.train_samples, variable.batch_size, variable.learning_rate) == (
-        500_000,
-        2048,
-        1e-4,
-    )
-    assert [paper(n=n).num_layers for n in (1, 2, 7, 8, 32)] == [1, 2, 3, 4, 6]
-    assert paper(train_samples=5000).steps == 2001 * 5
+    def values(*names, **choices):
+        return [paper(**choices).config.stored[name] for name in names]
+
+    sizes = "train_samples", "batch_size", "learning_rate"
+    assert values(*sizes, "steps") == [30_000, 1000, 5e-4, 60_030]
+    assert values("optimizer", "clip_norm") == ["adam", 0]
+    assert values(*sizes, variable_length=True) == [500_000, 2048, 1e-4]
+    assert [values("num_layers", n=n)[0] for n in (1, 2, 7, 8, 32)] == [1, 2, 3, 4, 6]
+    assert values("steps", train_samples=5000) == [2001 * 5]
 
 
 def test_the_papers_initial_weights():
-    layer = experiment_for(paper(num_layers=1)).initial_state().params["network"]["layer_0"]
+    layer = paper(num_layers=1).initial_state().params["network"]["layer_0"]
     attention = layer["attention"]
     for weights, bound in [
         (attention["query"]["kernel"], (6 / (9 + 36)) ** 0.5),
@@ -50,7 +47,7 @@ def test_the_papers_initial_weights():
 
 
 def test_the_rate_falls_after_51_flat_epochs_down_to_a_floor():
-    optimizer = make_optimizer(paper(train_samples=2000, optimizer="sgd"))
+    optimizer = paper(train_samples=2000, optimizer="sgd").optimizer
 
     def step(state, _):
         update, state = optimizer.update(jnp.ones(()), state, value=jnp.ones(()))
@@ -64,7 +61,7 @@ def test_the_rate_falls_after_51_flat_epochs_down_to_a_floor():
 
 def test_the_fast_schedule_rises_and_then_falls_to_zero():
     rate = learning_rate_schedule(
-        make_config(task="sort", steps=100, warmup_steps=10, learning_rate=1)
+        config_of(task="sort", steps=100, warmup_steps=10, learning_rate=1).recipe
     )
     np.testing.assert_allclose(
         [rate(step) for step in (0, 4, 50, 99)], [0.1, 0.5, 0.5, 0.01], rtol=1e-5
@@ -72,8 +69,8 @@ def test_the_fast_schedule_rises_and_then_falls_to_zero():
 
 
 def test_weight_decay_shrinks_the_matrices_alone():
-    config = paper(optimizer="sgd", schedule="constant", learning_rate=0.5, weight_decay=0.1)
-    optimizer, weights = make_optimizer(config), [jnp.full((1, 1), 2.0), jnp.full(1, 2.0)]
+    job = paper(optimizer="sgd", schedule="constant", learning_rate=0.5, weight_decay=0.1)
+    optimizer, weights = job.optimizer, [jnp.full((1, 1), 2.0), jnp.full(1, 2.0)]
     gradients = [0 * weight for weight in weights]
     updates, _ = optimizer.update(gradients, optimizer.init(weights), weights, value=0.0)
     assert [update.item() for update in updates] == pytest.approx([-0.1, 0])
@@ -100,26 +97,23 @@ def test_weight_decay_shrinks_the_matrices_alone():
     ],
 )
 def test_the_token_tasks_have_the_published_recipes(choices, expected):
-    config = make_config(preset="paper", **choices)
-    assert {name: getattr(config, name) for name in expected} == expected
+    config = config_of(preset="paper", **choices)
+    assert {name: config.stored[name] for name in expected} == expected
 
 
 def test_only_the_positional_model_drops_its_biases():
-    assert not make_config(task="sort").use_bias
-    assert make_config(task="sort", model="standard").use_bias
-    assert make_config(task="sort", use_bias=True).use_bias
-    assert paper().use_bias
+    assert not config_of(task="sort").network.use_bias
+    assert config_of(task="sort", model="standard").network.use_bias
+    assert config_of(task="sort", use_bias=True).network.use_bias
+    assert paper().config.network.use_bias
 
 
 @pytest.mark.parametrize("devices", [8, 16, 64])
 def test_the_fast_batch_fits_a_pod(devices):
-    assert micro_batches(experiment_for(make_config(task="sort")), devices, "tpu") == (
-        1,
-        128 // devices,
-    )
+    assert job_of(task="sort").micro_batch(devices, "tpu") == 128 // devices
 
 
 @pytest.mark.parametrize(("devices", "advice"), [(16, 992), (64, 1024)])
 def test_the_paper_batch_says_what_to_pass(devices, advice):
-    with pytest.raises(InputError, match=f"pass --batch_size={advice}"):
-        micro_batches(experiment_for(paper()), devices, "tpu")
+    with pytest.raises(InputError, match=f"pass batch_size={advice}"):
+        paper().micro_batch(devices, "tpu")

@@ -2,18 +2,16 @@ import jax
 import numpy as np
 import pytest
 
-from posjax.models.list_model import ENCODINGS, MODELS
+from posjax.models.kind import ATTENTION_OF
+from posjax.models.transformer import ENCODINGS
 from posjax.performance.ahead_of_time import dispatch_shapes
-from posjax.tasks.list_tasks import TASKS
-from posjax.training.config import Options
-from posjax.training.data import prepare
+from posjax.runs.trees import stack, unstack
+from posjax.tasks.lists import LIST_TASKS
 from posjax.training.data_order import DataOrder
-from posjax.training.experiments import experiment_for
-from posjax.training.experiments.base import stack, unstack
-from posjax.training.presets import make_config
-from posjax.training.step import make_dispatch
-from posjax.training.stepper import Stepper
-from support import TINY_CHOICES, random_variables, relative_distance
+from posjax.training.options import Options
+from posjax.training.setup import prepare
+from posjax.training.step import Dispatcher, make_dispatch
+from support import TINY_CHOICES, job_of, random_variables, relative_distance
 
 # One step of this moves the weights by minus the gradient.
 PLAIN_SGD = {
@@ -29,6 +27,11 @@ def tiny(**choices):
     return prepare(TINY_CHOICES | choices, Options())
 
 
+def plain_loss(job, params, batch):
+    outputs = job.model.module.apply({"params": params}, batch.inputs, batch.lengths)
+    return job.config.task.loss(outputs, batch)
+
+
 def moved(before, after):
     return jax.tree.map(np.subtract, before.params, after.params)
 
@@ -37,18 +40,18 @@ def moved(before, after):
     "choices", [{}, {"variable_length": True, "encoding": "learned", "use_bias": True}]
 )
 def test_four_devices_one_device_and_the_plain_formula_give_one_gradient(choices):
-    experiment, (splits,) = tiny(**PLAIN_SGD, **choices)
-    state = experiment.initial_state()
+    job, (splits,) = tiny(**PLAIN_SGD, **choices)
+    state = job.initial_state()
 
     def gradient(devices, micro_batches):
         copies = stack([(state, stack([splits.train]))] * devices)
-        indices = np.arange(32).reshape(devices, 1, 1, micro_batches, -1)
-        dispatch = make_dispatch(experiment, jax.devices()[:devices])
-        after, _ = jax.device_get(dispatch(*copies, indices, np.ones((devices, 1), bool)))
+        indices = np.arange(32).reshape(devices, 1, 1, -1)
+        dispatch = make_dispatch(job, 32 // devices // micro_batches, jax.devices()[:devices])
+        after, _ = jax.device_get(dispatch(*copies, indices, np.zeros((devices, 1), np.int32)))
         return moved(state, unstack(after, devices - 1))
 
     batch = splits.train.rows(slice(32))
-    plain = jax.jit(jax.grad(lambda params: experiment.loss((params, None), batch)))
+    plain = jax.jit(jax.grad(lambda params: plain_loss(job, params, batch)))
     on_one = gradient(devices=1, micro_batches=1)
     assert relative_distance(gradient(devices=4, micro_batches=2), on_one) < 1e-5
     assert relative_distance(on_one, plain(unstack(state.params, 0))) < 1e-5
@@ -56,9 +59,9 @@ def test_four_devices_one_device_and_the_plain_formula_give_one_gradient(choices
 
 def test_each_of_several_seeds_starts_as_its_own_run():
     def first_step(**choices):
-        experiment, data = tiny(**PLAIN_SGD, **choices)
-        state = experiment.initial_state()
-        after, _ = Stepper(experiment, data, state, max_steps=1).advance(0, 1)
+        job, data = tiny(**PLAIN_SGD, **choices)
+        state = job.initial_state()
+        after, _ = Dispatcher(job, data, state, max_steps=1).advance(0, 1)
         return unstack(state, -1), data[-1], unstack(moved(state, after), -1)
 
     *start, gradient = first_step(seed=3, num_seeds=3)
@@ -68,8 +71,8 @@ def test_each_of_several_seeds_starts_as_its_own_run():
 
 
 def test_how_steps_are_cut_into_dispatches_does_not_matter():
-    experiment, data = tiny()
-    whole, pieces = (Stepper(experiment, data, experiment.initial_state(), 25) for _ in range(2))
+    job, data = tiny()
+    whole, pieces = (Dispatcher(job, data, job.initial_state(), 25) for _ in range(2))
     pieces.advance(0, 7)
     jax.tree.map(np.testing.assert_array_equal, pieces.advance(7, 18)[0], whole.advance(0, 25)[0])
 
@@ -81,20 +84,20 @@ def test_every_epoch_is_a_new_permutation_whatever_the_batch():
     assert DataOrder(0, 10, 4).batches(2, 2).ravel().tolist() == epochs.ravel()[8:16].tolist()
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ATTENTION_OF)
 def test_every_model_learns_every_task(model):
     # A task only supplies data, so all five go through one program, in the places of five seeds.
-    experiment, _ = tiny(model=model, num_seeds=len(TASKS), steps=150)
-    data = [tiny(task=task, model=model)[1][0] for task in TASKS]
-    _, losses = Stepper(experiment, data, experiment.initial_state(), 150).advance(0, 150)
+    job, _ = tiny(model=model, num_seeds=len(LIST_TASKS), steps=150)
+    data = [tiny(task=task, model=model)[1][0] for task in LIST_TASKS]
+    _, losses = Dispatcher(job, data, job.initial_state(), 150).advance(0, 150)
     assert (losses[-10:].mean(axis=0) < 0.4 * losses[:3].mean(axis=0)).all()
 
 
 @pytest.mark.parametrize(
-    ("model", "encoding"), list(zip(MODELS, [*ENCODINGS, "one_hot"], strict=True))
+    ("model", "encoding"), list(zip(ATTENTION_OF, [*ENCODINGS, "one_hot"], strict=True))
 )
 def test_a_shorter_list_is_not_touched_by_its_padding(model, encoding):
-    module = experiment_for(make_config(**TINY_CHOICES, model=model, encoding=encoding)).model
+    module = job_of(**TINY_CHOICES, model=model, encoding=encoding).model.module
     lists, lengths = np.float32([[1, -2, 0], [1, -2, 50], [1, -2, 0]]), np.int32([2, 2, 3])
     outputs = jax.jit(module.apply)(random_variables(module, lists), lists, lengths)
     np.testing.assert_allclose(outputs[0, :2], outputs[1, :2], rtol=1e-6)
@@ -102,17 +105,17 @@ def test_a_shorter_list_is_not_touched_by_its_padding(model, encoding):
 
 
 def test_the_normalized_rival_is_scale_equivariant():
-    module = experiment_for(make_config(**TINY_CHOICES, model="normalized")).model
+    module = job_of(**TINY_CHOICES, model="normalized").model.module
     lists = np.float32([[1, -2, 0.5], [1000, -2000, 500], [0, 0, 0]])
     outputs = jax.jit(module.apply)(random_variables(module, lists), lists)
     np.testing.assert_allclose(outputs[1:], [1000 * outputs[0], np.zeros(3)], rtol=1e-5)
 
 
 def test_evaluation_counts_each_example_once_whatever_the_remainder():
-    experiment, (splits,) = tiny(eval_samples=1501)
-    params = unstack(experiment.initial_state().params, 0)
-    expected = jax.jit(experiment.loss)((params, None), splits.validation)
-    assert experiment.score(params, splits.validation)["mse"] == pytest.approx(
+    job, (splits,) = tiny(eval_samples=1501)
+    params = unstack(job.initial_state().params, 0)
+    expected = jax.jit(plain_loss, static_argnums=0)(job, params, splits.validation)
+    assert job.objective.score(params, splits.validation)["mse"] == pytest.approx(
         float(expected), rel=1e-5
     )
 
@@ -129,10 +132,12 @@ def test_evaluation_counts_each_example_once_whatever_the_remainder():
     ],
 )
 def test_the_step_lowers_for_accelerators_at_full_precision(platform, choices):
-    experiment = experiment_for(make_config(**{"task": "cummin"} | choices))
+    job = job_of(**{"task": "cummin"} | choices)
     # jit around pmap is wrong on several hosts, but `export` needs it and runs nothing.
-    export = jax.export.export(jax.jit(make_dispatch(experiment)), platforms=[platform])
-    text = export(*dispatch_shapes(experiment, num_devices=4, num_steps=10)).mlir_module()
+    export = jax.export.export(
+        jax.jit(make_dispatch(job, job.micro_batch(4, platform))), platforms=[platform]
+    )
+    text = export(*dispatch_shapes(job, num_devices=4, num_steps=10)).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert "all_reduce" in text
     assert "lapack" not in text

@@ -1,0 +1,36 @@
+"""Turning SIGTERM and Ctrl-C into a stop at the same step on every host."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], int]]:
+    """Catches SIGTERM and SIGINT. A second Ctrl-C stops at once.
+
+    Yields a function that all hosts call at the same step. It returns the number of a
+    signal that any of them has received, or 0.
+    """
+    received = [0]
+
+    def note(number: int, _: object) -> None:
+        if number == received[0] == signal.SIGINT:
+            raise KeyboardInterrupt
+        received[0] = number
+
+    def poll() -> int:
+        if jax.process_count() == 1:
+            return received[0]
+        return int(multihost_utils.process_allgather(np.int32(received[0])).max())
+
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                restore.callback(signal.signal, number, signal.signal(number, note))
+        yield poll

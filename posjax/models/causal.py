@@ -1,0 +1,80 @@
+"""A GPT-style Transformer on tokens, as in the paper's k-hop experiment."""
+
+import flax.linen as nn
+import jax
+
+from posjax.layers.attention import ATTENTION_TYPES
+from posjax.layers.causal import SMALL_NORMAL, CausalBlock
+from posjax.models.kind import (
+    PAPER,
+    Blueprint,
+    ModelKind,
+    StackSettings,
+    input_for,
+)
+from posjax.models.model import PRECISION, Model, check_between
+from posjax.tasks.khop import VOCABULARY, Tokens
+from posjax.tasks.task import Task
+from posjax.types import Values
+
+
+class KHopModel(nn.Module):
+    """Maps ids [batch, length] to logits [batch, length, 16], causally.
+
+    Attributes:
+        block: the settings of every layer.
+        n: the longest input, and the rows of the one learned P.
+        positions_in_input: whether P is also added to the stream.
+    """
+
+    block: CausalBlock
+    num_layers: int
+    features: int
+    n: int
+    positions_in_input: bool
+
+    @nn.compact
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        p = self.param("positions", SMALL_NORMAL, (self.n, self.features))[: ids.shape[1]]
+        x = nn.Embed(VOCABULARY, self.features, embedding_init=SMALL_NORMAL, name="embedding")(ids)
+        if self.positions_in_input:
+            x += p[None]
+        for index in range(self.num_layers):
+            x = self.block.copy(name=f"layer_{index}")(x, p)
+        return nn.Dense(
+            VOCABULARY,
+            use_bias=self.block.use_bias,
+            precision=self.block.precision,
+            kernel_init=SMALL_NORMAL,
+            name="decoder",
+        )(x)
+
+
+class CausalTransformer(Model):
+    def check_length(self, length: int, in_a_test: bool = False) -> None:
+        check_between(length, 1, self.form.n)
+
+
+def _build(blueprint: Blueprint) -> CausalTransformer:
+    name, sizes, form, _ = blueprint
+    block = CausalBlock(sizes.num_heads, sizes.mlp_width, name, sizes.use_bias, PRECISION)
+    module = KHopModel(block, sizes.num_layers, sizes.width, form.n, sizes.positions_in_input)
+    return CausalTransformer(module, form, sizes.footprint(form.n, name == "positional"))
+
+
+def _paper(chosen: Values, task: Task) -> Values:
+    network = {"width": 60, "mlp_width": 240, "num_heads": 3, "encoding": "learned"}
+    sizes = {"n": 99, "train_samples": 50_000, "steps": 100_000, "batch_size": 64}
+    adamw = {"adam_b2": 0.95, "schedule": "constant", "clip_norm": 1.0, "weight_decay": 0.1}
+    return PAPER | network | sizes | adamw | input_for(chosen)
+
+
+def _fast(chosen: Values, task: Task) -> Values:
+    # With the paper's 3 heads and no decay, the standard model stalls near 98% accuracy.
+    network = {"width": 48, "mlp_width": 96, "num_heads": 6, "encoding": "learned"}
+    sizes = {"n": 32, "train_samples": 50_000, "steps": 4000, "batch_size": 32}
+    soap = {"learning_rate": 2e-2, "weight_decay": 0.1, "adam_b2": 0.95}
+    return input_for(chosen) | network | sizes | soap
+
+
+KIND = ModelKind(ATTENTION_TYPES, Tokens, StackSettings, _build, {"fast": _fast, "paper": _paper})

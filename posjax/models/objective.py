@@ -1,0 +1,48 @@
+"""What training minimises, and how it judges the weights."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from posjax.models.model import Model
+from posjax.optim.recipe import Recipe
+from posjax.tasks.examples import Examples, Splits
+from posjax.types import Array, Json, Params, Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """The task's own loss and metrics, unless a kind of model needs others."""
+
+    model: Model
+    task: Any
+    settings: Any  # Those of the model's kind.
+    recipe: Recipe
+
+    def arrays(self, examples: Examples) -> Tree:
+        """What goes to the devices, with a row for each example."""
+        return examples
+
+    def loss(self, weights: Tree, batch: Tree) -> jax.Array:
+        """Of the model's folded weights, on rows of `arrays`."""
+        return self.task.loss(self.model.apply(weights, batch.inputs, batch.lengths), batch)
+
+    def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
+        """What is descended. `loss` is the whole batch's, so the devices' count does not matter."""
+        return loss
+
+    def score(self, params: Params, examples: Examples) -> Json:
+        outputs = self.model.predict(params, examples.inputs, examples.lengths)
+        return self.task.metrics(outputs, examples)
+
+    def training_score(self, params: Params, examples: Examples) -> Json:
+        count = None if self.task.scores_all_training else self.task.settings.eval_samples
+        return self.score(params, examples.rows(slice(count)))
+
+    def validate(self, params: Params, examples: Examples) -> tuple[str, float]:
+        """The name and the value of the score that is logged."""
+        return self.task.criterion, float(self.score(params, examples)[self.task.criterion])
+
+    def trial_error(self, params: Params, seed: int, splits: Splits) -> float:
+        return self.validate(params, splits.validation)[1]

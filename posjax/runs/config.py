@@ -1,0 +1,63 @@
+"""A run's config as it is stored: one flat table of settings, whose digest names the run."""
+
+import json
+import re
+import zlib
+
+from posjax.errors import show
+from posjax.types import Values
+
+# Format 1 stores every setting of every kind. Where a run has no use for one, it stores these.
+_FILLERS: Values = {
+    "n": 8,
+    "variable_length": False,
+    "scales": (),
+    "strict_ood": False,
+    "input_feature": "inputs",
+    "target_feature": "targets",
+    **dict.fromkeys(("num_layers", "width", "mlp_width", "num_heads"), 1),
+    "encoding": "one_hot",
+    "positions_in_input": False,
+    "residual": True,
+    "use_bias": True,
+}
+# The same, but at these values a setting is also left out of the digest.
+_NEUTRAL: Values = {
+    **dict.fromkeys(("task", "dataset", "dataset_checksum", "pretrained")),
+    **dict.fromkeys(("families", "unseen_names", "inner_loop", "loss_on_prompt"), False),
+    "lengths": (),
+    "layout": "compact",
+    "gate_layers": 0,
+    "text_gain": 1.0,
+    "relu_penalty": 0.0,
+    "trials": 0,
+    "adam_b2": 0.999,
+    "plateau_patience": 50,
+}
+UNUSED = _FILLERS | _NEUTRAL
+
+
+def stored_form(values: Values) -> Values:
+    """Of a run's settings, or of a `config.json` that an earlier release wrote."""
+    filled = values | {name: value for name, value in UNUSED.items() if name not in values}
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in filled.items()}
+
+
+def run_name(config: Values) -> str:
+    """Ends in a digest of the whole config, so that different runs do not collide."""
+    telling = {k: v for k, v in config.items() if (k, v) not in _NEUTRAL.items()}
+    digest = zlib.crc32(json.dumps(telling, sort_keys=True).encode())
+    task = re.sub(r"\W", "_", config["task"] or "dataset")
+    return f"{task}-{config['model']}-{digest:08x}"
+
+
+def differences(there: Values, here: Values) -> list[str]:
+    """How a stored run differs from this one. A dataset may move, if its contents stay."""
+    if there.get("kind") != here.get("kind"):
+        return [f"a {there['kind']} model" if "kind" in there else "a training run"]
+    there, here = stored_form(there), stored_form(here)
+    return [
+        f"{name} is {show(there.get(name))} there and {show(here.get(name))} here"
+        for name in here | there
+        if there.get(name) != here.get(name) and name != "dataset"
+    ]

@@ -1,0 +1,48 @@
+"""Trees of arrays: flat for storage, and stacked by seed."""
+
+import zlib
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from posjax.types import Array, Tree
+
+
+def by_path(tree: Tree) -> dict[str, Array]:
+    """A flat dict, so that what is stored does not depend on Optax's container types."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def from_paths(flat: Mapping[str, Array], like: Tree) -> Tree:
+    """The inverse of `by_path`. Raises ValueError unless the arrays have the shapes of `like`."""
+    wanted = by_path(like)
+    for path, leaf in wanted.items():
+        if path not in flat or flat[path].shape != leaf.shape:
+            raise ValueError(f"it has no {path} of shape {leaf.shape}")
+    return jax.tree.unflatten(jax.tree.structure(like), [flat[path] for path in wanted])
+
+
+def checksum(tree: Tree) -> int:
+    """CRC-32 of every array's bytes."""
+    total = 0
+    for leaf in jax.tree.leaves(tree):
+        total = zlib.crc32(np.ascontiguousarray(leaf).data, total)
+    return total
+
+
+def stack(trees: list[Tree]) -> Tree:
+    """One tree with a leading axis of seeds."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def unstack(tree: Tree, index: int) -> Tree:
+    """One seed's part of a stacked tree."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def stacked_shapes(shapes: Tree, count: int) -> Tree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), shapes)

@@ -1,0 +1,63 @@
+"""The mixed-type tasks: their settings, and their prompts as a predictor takes them."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import optax
+
+from posjax.settings import setting
+from posjax.tasks import mixed
+from posjax.tasks.examples import Examples, Splits, SplitSpec
+from posjax.tasks.forms import Query
+from posjax.tasks.prompt_text import parse_prompts
+from posjax.tasks.settings import ScaleSettings
+from posjax.tasks.task import Task
+from posjax.types import Array, Json
+
+
+@dataclasses.dataclass(frozen=True)
+class Questions:
+    """Prompts that ask for one of these operations, each answered by one number."""
+
+    operations: tuple[str, ...]
+
+    def example(self) -> mixed.Prompts:
+        return mixed.sample_examples(np.random.default_rng(0), 1, self.operations).inputs
+
+    def read(self, given: Array) -> Query:
+        texts, shape = ([given], ()) if isinstance(given, str) else (given, (len(given),))
+        return Query(parse_prompts(texts, self.operations), shape)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixedSettings(ScaleSettings):
+    unseen_names: bool = setting("report unseen names as the main test for c > 1", default=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class MixedTask(Task):
+    Settings, FormType = MixedSettings, Questions
+
+    operations: tuple[str, ...]
+
+    @property
+    def form(self) -> Questions:
+        return Questions(self.operations)
+
+    def sample(self, spec: SplitSpec) -> Splits:
+        return mixed.sample_splits(self.operations, spec)
+
+    def loss(self, outputs: jax.Array, batch: Examples) -> jax.Array:
+        return optax.squared_error(outputs[:, None], batch.targets).mean()
+
+    def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
+        return mixed.mixed_metrics(outputs[:, None], examples)
+
+
+MIXED_TASKS = {
+    f"mixed_{''.join(operations)}": MixedTask(
+        name=f"mixed_{''.join(operations)}", operations=operations
+    )
+    for operations in [("min",), ("sum",), ("min", "max")]
+}

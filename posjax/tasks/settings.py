@@ -1,0 +1,64 @@
+"""The settings that say which examples a run has."""
+
+import dataclasses
+
+from posjax.errors import InputError, named
+from posjax.settings import Settings, setting
+from posjax.tasks.sampling import check_scale
+
+MOST_NODES = 256
+_MOST_TESTS = 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    """Those of every task."""
+
+    train_samples: int = setting("examples to train on", 30_000, between=(1, 10**8))
+    eval_samples: int = setting(
+        "examples to validate on, and in each test", 1000, between=(1, 10**6)
+    )
+    dataset: str | None = setting("a TFDS dataset's folder, in place of the sampler", default=None)
+    dataset_checksum: int | None = setting(None, default=None)
+
+    def check_sampling(self, sampled: bool) -> None:
+        """Raises InputError unless they suit a task whose examples are sampled, or are not."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScaleSettings(DataSettings):
+    scales: tuple[float, ...] = setting("scales c to test at", tuple(range(1, 11)))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["scales"] = tuple(sorted(set(map(float, self.scales))))
+
+    def check_sampling(self, sampled: bool) -> None:
+        if sampled and not 1 <= len(self.scales) <= _MOST_TESTS:
+            count = len(self.scales)
+            raise InputError(f"{named('scales')}: got {count}, must be 1 to {_MOST_TESTS}")
+        for scale in self.scales if sampled else ():
+            check_scale(scale)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ArraySettings(ScaleSettings):
+    n: int = setting("values in a list, or tokens for khop", between=(1, MOST_NODES), default=8)
+    variable_length: bool = setting("train and test on lengths 1 to n", default=False)
+    strict_ood: bool = setting("reject test lists that lie wholly in the training range", False)
+    families: bool = setting("train on zero-mean lists and random walks too", default=False)
+    lengths: tuple[int, ...] = setting("list lengths to test at, with commas between", default=())
+    input_feature: str = setting("the dataset's feature that holds the inputs", default="inputs")
+    target_feature: str = setting("the dataset's feature that holds the targets", default="targets")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["lengths"] = tuple(sorted(set(self.lengths)))
+
+    def check_sampling(self, sampled: bool) -> None:
+        super().check_sampling(sampled)
+        if self.lengths and not sampled:
+            raise InputError(f"{named('lengths', self.lengths)}: needs a sampler, not stored data")
+        if len(self.lengths) > _MOST_TESTS:
+            count = len(self.lengths)
+            raise InputError(f"{named('lengths')}: got {count}, must be up to {_MOST_TESTS}")

@@ -1,0 +1,49 @@
+"""A progress bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+
+import tqdm
+
+from posjax.types import Json
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    """Call it with each line of `metrics.jsonl`."""
+
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._bar: tqdm.tqdm | None = None
+        # The pace is measured from the first report, which leaves out compilation.
+        self._first: tuple[int, float] | None = None
+        self._last_line = -float("inf")
+
+    def __call__(self, row: Json) -> None:
+        step = row["step"]
+        (validation,) = (value for name, value in row.items() if name.startswith("validation"))
+        losses = f"loss {row['loss']:.2e}, validation {validation:.2e}"
+        if not sys.stderr.isatty():
+            self._print_line(step, losses)
+            return
+        if self._bar is None:
+            self._bar = tqdm.tqdm(total=self._total, initial=step, unit="step", dynamic_ncols=True)
+        self._bar.set_postfix_str(losses, refresh=False)
+        self._bar.update(step - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _print_line(self, step: int, losses: str) -> None:
+        now = time.monotonic()
+        first_step, first_time = self._first = self._first or (step, now)
+        if step < self._total and now - self._last_line < _SECONDS_BETWEEN_LINES:
+            return
+        line = f"step {step}/{self._total}: {losses}"
+        if step > first_step:
+            left = (self._total - step) * (now - first_time) / (step - first_step)
+            line += f", {tqdm.tqdm.format_interval(left)} left"
+        print(line, file=sys.stderr, flush=True)
+        self._last_line = now
