@@ -15,8 +15,11 @@ from posjax.layers.looped import LoopedTransformer
 from posjax.layers.torch_weights import from_torch
 from posjax.layers.transformer import PositionalTransformer, TransformerBlock
 from posjax.loading import load
+from posjax.models.predictor import Predictor
 from posjax.optim.soap import soap
 from posjax.tasks.functions import scale_equivariant
+from posjax.tasks.task import Task
+from posjax.training.fit import fit
 from posjax.version import __version__
 
 __all__ = [
@@ -24,9 +27,12 @@ __all__ = [
     "LoopedTransformer",
     "PositionalAttention",
     "PositionalTransformer",
+    "Predictor",
+    "Task",
     "TransformerBlock",
     "__version__",
     "binary_positions",
+    "fit",
     "from_torch",
     "load",
     "one_hot_positions",

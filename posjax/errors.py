@@ -3,10 +3,13 @@
 import contextlib
 import contextvars
 import dataclasses
+import inspect
+import itertools
+import traceback
+import warnings
 from collections.abc import Iterator
 
-import numpy as np
-
+USERS_ERRORS = (Exception, SystemExit)  # A `sys.exit(0)` must not pass for a finished run.
 _in_a_command = contextvars.ContextVar("in_a_command", default=False)
 
 
@@ -50,9 +53,27 @@ def same_again() -> str:
 def show(value: object) -> str:
     """A value as a flag takes it."""
     if isinstance(value, tuple):
-        return ",".join(np.format_float_positional(item, trim="-") for item in value)
+        return ",".join(show(item).removesuffix(".0") for item in value)
     return str(value)
+
+
+def warn(message: str) -> None:
+    """Of an answer that may be wrong. It points to the caller's line."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    ours = itertools.takewhile(
+        lambda f: f.f_globals.get("__name__", "").startswith("posjax."), frames
+    )
+    warnings.warn(message, stacklevel=len(list(ours)) + 1)
 
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+@contextlib.contextmanager
+def users_code(complaint: str) -> Iterator[None]:
+    """Whatever a user's own code raises within it becomes an InputError."""
+    try:
+        yield
+    except USERS_ERRORS as error:
+        raise InputError(f"{complaint} ({describe(error)})") from error

@@ -1,49 +1,118 @@
-"""Opening a stored model. It writes nothing, and imports no user's task."""
+"""Opening a stored model. It writes nothing, builds no optimiser and imports no user's code."""
 
 import logging
 import os
 
+import flax.linen as nn
+import jax
+from flax import traverse_util
+
 from posjax.errors import InputError, named
 from posjax.models.configs import stored_config
-from posjax.models.predictor import Origin, Predictor
+from posjax.models.model import Model
+from posjax.models.predictor import Predictor
+from posjax.runs import saved
 from posjax.runs.folder import RunFolder
+from posjax.runs.libraries import quiet_libraries
+from posjax.runs.saved import Origin, damaged_weights, read_arrays
 from posjax.runs.state import TrainState
-from posjax.runs.trees import stacked_shapes, unstack
-from posjax.theory.stored import load_compiled
+from posjax.runs.trees import checksum, from_paths, stacked_shapes, unstack
+from posjax.theory import stored as compiled
 from posjax.types import Json
 
 _logger = logging.getLogger(__name__)
 
 
-def load(workdir: str | os.PathLike[str], seed: int | None = None) -> Predictor:
-    """The trained or compiled model in a run's folder, as a function of a raw batch.
+def load(
+    workdir: str | os.PathLike[str], seed: int | None = None, *, model: nn.Module | None = None
+) -> Predictor:
+    """The predictor in a folder that `fit`, `Predictor.save` or a command wrote.
 
-    It has `.model` and `.variables`. `seed` picks one of a `--num_seeds` run; the first by
-    default. Raises ValueError if the folder holds no run that can be read.
+    Of an unfinished run it gives the newest whole checkpoint, with a warning. It raises ValueError
+    if the folder holds nothing that can be read.
+
+    Args:
+        workdir: the folder, local or `gs://`.
+        seed: picks one of a run with `num_seeds`; the first by default.
+        model: your own module, if the run trained one. Without it you get the same function from
+            an exported copy, but no `attention`, no other length and no further training.
+
+    Example:
+        >>> import posjax, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = posjax.fit("sort", n=2, num_layers=1, steps=5, workdir=folder, progress=False)
+        ...     load(folder).results["steps"]
+        5
     """
     folder = RunFolder(workdir)
     stored = folder.read_config()
-    if "kind" not in stored:
-        return _load_trained(folder, stored, seed)
-    if seed is not None:
-        raise InputError(f"{named('seed', seed)}: a compiled run has no seeds; drop it")
-    return load_compiled(folder)
+    openers = {None: _open_run, saved.KIND: _open_saved, compiled.KIND: _open_compiled}
+    if stored.get("kind") not in openers:
+        raise folder.refusal(f"holds a {stored['kind']} model, which needs a newer posjax")
+    with quiet_libraries(), jax.set_mesh(None):
+        return openers[stored.get("kind")](folder, stored, seed, model)
 
 
-def _load_trained(folder: RunFolder, stored: Json, seed: int | None) -> Predictor:
+def _open_run(
+    folder: RunFolder, stored: Json, seed: int | None, module: nn.Module | None
+) -> Predictor:
     from posjax.runs.checkpoints import Checkpoints  # Orbax is slow to import.
 
-    config = stored_config(stored)
+    config = stored_config(stored, module)
     seeds, steps = config.run.seeds, config.recipe.steps
     seed = seeds[0] if seed is None else seed
     if seed not in seeds:
         raise InputError(f"{named('seed', seed)}: this run has seeds {seeds[0]} to {seeds[-1]}")
     model = config.build(folder.path)
     like = TrainState(stacked_shapes(model.param_shapes(), len(seeds)))
-    checkpoint = Checkpoints(folder.checkpoints).restore(like)
+    checkpoint, _ = Checkpoints(folder.checkpoints).newest(like)
     if checkpoint is None:
-        raise folder.refusal("holds no checkpoint yet")
+        raise folder.refusal(
+            "holds no whole checkpoint; the call or command that began it makes one"
+        )
     if checkpoint.step < steps:
         _logger.warning("these weights are from step %d of %d", checkpoint.step, steps)
-    origin = Origin(stored, seed, folder.read_history(), folder.read_results(), folder.name)
+    results = folder.sound_results(stored) if checkpoint.step == steps else None
+    origin = Origin(stored, folder.history_until(checkpoint), seed, results, folder.name)
     return Predictor(model, unstack(checkpoint.state.params, seeds.index(seed)), origin)
+
+
+def _open_saved(
+    folder: RunFolder, stored: Json, seed: int | None, module: nn.Module | None
+) -> Predictor:
+    config, arrays = stored["of"], read_arrays(folder)
+    if seed not in (None, stored["seed"]):
+        raise InputError(f"{named('seed', seed)}: only seed {stored['seed']} was saved here")
+    model: Model
+    if config.get("kind") == compiled.KIND:
+        _refuse_module(module)
+        params = traverse_util.unflatten_dict(arrays, sep=".")
+        model = compiled.list_model_of(params)
+    else:
+        model = stored_config(config, module).build(folder.path)
+        shapes = model.param_shapes()
+        try:
+            params = from_paths(arrays, shapes)
+        except ValueError as error:
+            raise damaged_weights(folder, str(error)) from error
+        params = jax.tree.map(lambda array, like: array.astype(like.dtype), params, shapes)
+    if checksum(params) != stored["checksum"]:
+        raise damaged_weights(folder, "its checksum is wrong")
+    results = folder.sound_results(config)
+    return Predictor(
+        model, params, Origin(config, folder.read_history(), stored["seed"], results, folder.name)
+    )
+
+
+def _open_compiled(
+    folder: RunFolder, stored: Json, seed: int | None, module: nn.Module | None
+) -> Predictor:
+    if seed is not None:
+        raise InputError(f"{named('seed', seed)}: a compiled run has no seeds; drop it")
+    _refuse_module(module)
+    return compiled.load_compiled(folder)
+
+
+def _refuse_module(module: nn.Module | None) -> None:
+    if module is not None:
+        raise InputError("model: this folder holds a compiled model; drop it")

@@ -1,13 +1,27 @@
 """Dataclass fields that carry their own help and limits, so that each can become a flag."""
 
 import dataclasses
+import numbers
+import os
+import typing
 from collections.abc import Collection
+from types import NoneType, UnionType
 from typing import Any, Self
+
+import numpy as np
 
 from posjax.errors import InputError, named
 from posjax.types import Values
 
 Field = dataclasses.Field[Any]
+
+# What each type of setting accepts, and that in words.
+_KINDS: dict[object, tuple[tuple[type, ...], str]] = {
+    bool: ((bool, np.bool_), "True or False"),
+    int: ((numbers.Real,), "a whole number"),
+    float: ((numbers.Real,), "a number"),
+    str: ((str, os.PathLike), "text"),
+}
 
 
 def setting(
@@ -50,10 +64,31 @@ def allowed_values(field: Field) -> str | None:
     return None
 
 
-def _checked(field: Field, value: Any) -> Any:
+def _checked(field: Field, given: object) -> object:
+    """In the field's own type, so that a digest is the same from Python as from a flag."""
+    kinds = typing.get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
+    if given is None and NoneType in kinds:
+        return None
+    try:
+        value = _converted(kinds[0], given)
+    except (TypeError, ValueError, OverflowError):
+        expected = _KINDS.get(kinds[0], ((), "a list of numbers or names"))[1]
+        raise InputError(f"{named(field.name, given)}: must be {expected}") from None
     choices, between = field.metadata["choices"], field.metadata["between"]
-    if value is not None and (
-        (choices and value not in choices) or (between and not between[0] <= value <= between[1])
-    ):
-        raise InputError(f"{named(field.name, value)}: must be {allowed_values(field)}")
+    if (choices and value not in choices) or (between and not between[0] <= value <= between[1]):
+        raise InputError(f"{named(field.name, given)}: must be {allowed_values(field)}")
     return value
+
+
+def _converted(kind: Any, value: Any) -> Any:
+    if typing.get_origin(kind) is tuple:
+        items = [value] if np.isscalar(value) else value
+        return tuple(_converted(typing.get_args(kind)[0], item) for item in items)
+    if kind not in _KINDS:
+        return value
+    accepted = isinstance(value, _KINDS[kind][0]) and (kind is bool or type(value) is not bool)
+    if not accepted:
+        raise TypeError
+    if kind is int and value != int(value):
+        raise ValueError
+    return os.fspath(value) if kind is str else kind(value)

@@ -112,3 +112,35 @@ def wait_for_checkpoint(workdir, process):
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def tiny_fit(task, **changes):
+    """A few steps of a small model. The sizes that arrays decide are left to them."""
+    sizes = ("n", "train_samples", "eval_samples")
+    sampled = (
+        callable(task)
+        or isinstance(task, str)
+        or (isinstance(task, posjax.Task) and not task.stored)
+    )
+    choices = {k: v for k, v in TINY_CHOICES.items() if sampled or k not in sizes}
+    if not isinstance(changes.get("model", ""), str) or "init_from" in changes:
+        choices = {
+            k: v for k, v in choices.items() if k not in ("num_layers", "width", "mlp_width")
+        }
+    return posjax.fit(**choices | {"task": task, "log_every": 30, "progress": False} | changes)
+
+
+def validation(predictor, metric="relative_error"):
+    return predictor.results["metrics"]["validation"][metric]
+
+
+def run_python(script, *arguments):
+    """In a process of its own, which must succeed. Returns what it printed."""
+    process = subprocess.Popen(
+        [sys.executable, "-c", script, *map(str, arguments)],
+        env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    return finish(process)

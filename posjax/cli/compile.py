@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from posjax.cli.figures import draw_figures
 from posjax.cli.flags import Flags
 from posjax.models.predictor import parts_of
-from posjax.reporting.tables import results_table, title_of
+from posjax.reporting.tables import results_table
 from posjax.runs.folder import RunFolder
 from posjax.tasks.lists import LIST_TASKS
 from posjax.theory.algorithms import LONGEST_LIST, exact_model
@@ -32,10 +32,10 @@ def main(arguments: Sequence[str]) -> None:
     save_compiled(folder, exact)
 
     stored = load_compiled(folder)  # An earlier release may have written it.
-    results, network = parts_of(stored)[1].results, stored.model.network
+    results, network = stored.results, stored.model.network
     assert results is not None
     print(
-        f"{title_of(results['config'])}: layers {network.num_layers}, heads {network.num_heads}, "
+        f"{parts_of(stored)[1].title}: layers {network.num_layers}, heads {network.num_heads}, "
         f"width {network.features}, parameters {results['parameters']:,}\n\n"
         f"{results_table(results)}\n\n"
         "The worst error is over the list's largest input or output magnitude.",

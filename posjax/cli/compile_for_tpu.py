@@ -18,7 +18,7 @@ def main(arguments: Sequence[str]) -> None:
     flags.add("topology", str, "VERSION:SHAPE; default v5e:2x2", default="v5e:2x2")
     flags.add_config(without=("dataset", "input_feature", "target_feature"))
     flags.parse(arguments)
-    job = Job(make_config(task_of(flags.choices()), **flags.choices()))
+    job = Job(make_config(task_of(flags.choices(), Options()), **flags.choices()))
     devices = tpu_devices(flags["topology"])
     compiled = compile_dispatch(job, devices, Options().log_every)
 

@@ -4,18 +4,16 @@ import contextlib
 
 from posjax.errors import InputError
 from posjax.models.predictor import Predictor, parts_of
-from posjax.reporting.figures import as_png, attention_figure, result_figures
-from posjax.reporting.tables import title_of
+from posjax.reporting.figures import CURVES, as_png, attention_figure, curves_figure, has_curves
 from posjax.runs.folder import RunFolder
 
 
 def draw_figures(predictor: Predictor) -> None:
     model, origin = parts_of(predictor)
-    assert origin.results is not None
-    figures = result_figures(origin.history, origin.results)
+    figures = {f"{of}.png": curves_figure(of, [origin]) for of in CURVES if has_curves(of, origin)}
     with contextlib.suppress(InputError):  # Not every model keeps its attention weights.
         weights = model.attention(predictor.variables["params"], model.form.example())
-        title = f"{title_of(origin.config)}, on one random input"
+        title = f"{origin.title}, on one random input"
         figures["attention.png"] = attention_figure(weights, title, model.layer_names())
     folder = RunFolder(str(origin.workdir))
     for name, figure in figures.items():

@@ -6,10 +6,13 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 
 from posjax.errors import InputError, Interrupted, RunError, naming_flags
+from posjax.runs.libraries import quiet_libraries
 
+_logger = logging.getLogger(__name__)
 _COMMANDS = {
     "run": "train, evaluate and plot a model",
     "predict": "apply a saved model to a list",
@@ -37,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise InputError(f"unknown command {command}; must be one of {', '.join(_COMMANDS)}")
-        with naming_flags():
+        with naming_flags(), quiet_libraries(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _logger.warning("%s", message)
             importlib.import_module(f"posjax.cli.{command}").main(flags)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
@@ -64,8 +68,6 @@ def _set_up_logging() -> None:
     ours = logging.getLogger("posjax")
     ours.handlers, ours.propagate = [_StandardError()], False
     ours.setLevel(logging.INFO)
-    # Orbax and TFDS narrate through absl, and log a traceback for each error they also raise.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unraisable
 
 

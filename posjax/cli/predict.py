@@ -6,10 +6,11 @@ import numpy as np
 
 import posjax
 from posjax.cli.flags import Flags
-from posjax.errors import InputError, RunError
+from posjax.errors import InputError, RunError, named
 from posjax.models.predictor import parts_of
 from posjax.tasks.mixed_task import Questions
 from posjax.tasks.prompt_text import EXAMPLE
+from posjax.types import Array
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -20,17 +21,26 @@ def main(arguments: Sequence[str]) -> None:
     flags.add("seed", int, "which seed of a --num_seeds run; default the first")
     flags.parse(arguments)
     predictor = posjax.load(flags["workdir"], flags["seed"])
-    takes_text = isinstance(parts_of(predictor)[0].form, Questions)
-    name, other = ("prompt", "values") if takes_text else ("values", "prompt")
-    if flags[name] is None or flags[other] is not None:
+    form = parts_of(predictor)[0].form
+    name, other = ("prompt", "values") if isinstance(form, Questions) else ("values", "prompt")
+    given = flags[name]
+    if given is None or flags[other] is not None:
         raise InputError(f"--{name} is required by this model, which takes no --{other}")
     try:
-        outputs = np.atleast_1d(predictor(flags[name]))
+        outputs = predictor(_by_node(given, getattr(form, "in_features", None)))
     except InputError as error:
-        given = "" if takes_text else "=" + ",".join(f"{value:g}" for value in flags[name])
-        raise InputError(f"--{name}{given}: {error}") from error
+        raise InputError(
+            f"{named(name) if name == 'prompt' else named(name, given)}: {error}"
+        ) from error
     if np.isnan(outputs).any():
         raise RunError("the model's answer is not a number")
-    if outputs.ndim == 2:  # Logits.
+    if form.num_classes:
         outputs = outputs.argmax(axis=-1)
-    print(",".join(f"{value:.6g}" for value in outputs))
+    for row in np.atleast_2d(outputs):
+        print(",".join(f"{value:.6g}" for value in row))
+
+
+def _by_node(values: Array, features: int | None) -> Array:
+    if features and len(values) % features:
+        raise InputError(f"must be {features} values for each node, node after node")
+    return np.reshape(values, (-1, features)) if features else values

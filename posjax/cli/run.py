@@ -5,38 +5,34 @@ from collections.abc import Sequence
 from posjax.cli.figures import draw_figures
 from posjax.cli.flags import Flags
 from posjax.cluster import hosts
-from posjax.loading import load
+from posjax.models.predictor import parts_of
 from posjax.models.table import is_pretrained
 from posjax.reporting.tables import results_table
-from posjax.runs.config import run_name
-from posjax.runs.folder import RunFolder
-from posjax.runs.recorder import Recorder
-from posjax.training.loop import train
+from posjax.training.fit import NamedRunIn, fit
 from posjax.training.options import Options
-from posjax.training.setup import prepare
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
-    flags.add("workdir", str, "the run's folder, local or gs://; default runs/<its settings>")
+    default = NamedRunIn("runs")
+    flags.add("workdir", str, "the run's folder, local or gs://; default runs/<its name>", default)
+    flags.add("init_from", str, "a run's folder, whose weights to start from")
     flags.add_config()
     for owner in (Options, hosts.Cluster):
         flags.add_settings(owner)
     flags.parse(arguments)
-    options = Options(**flags.given(Options))
     cluster = hosts.Cluster(**flags.given(hosts.Cluster))
     hosts.start(cluster, flags["batch_size"], large_model=is_pretrained(flags["model"]))
-    job, data = prepare(flags.choices(), options)
-    config = job.config.stored
-    folder = RunFolder(f"runs/{run_name(config)}" if flags["workdir"] is None else flags["workdir"])
 
     with hosts.exit_if_a_host_is_lost(cluster.peer_timeout):
-        train(job, data, Recorder(folder, options.tensorboard), options)
-    if hosts.is_lead() and (results := folder.read_results()):
+        settings = flags.choices() | flags.given(Options)
+        predictor = fit(workdir=flags["workdir"], init_from=flags["init_from"], **settings)
+    if hosts.is_lead() and (results := predictor.results):
+        origin = parts_of(predictor)[1]
         print(
-            f"{config['task'] or config['dataset']}, {config['model']}, {config['preset']} preset: "
+            f"{origin.task_name}, {origin.model_name}, {origin.config['preset']} preset: "
             f"{results['parameters']:,} parameters, {results['steps']:,} steps, "
-            f"{results['wall_seconds']:.0f} s\n"
+            f"{results['wall_seconds']:.0f} s\n\n{results_table(results)}",
+            flush=True,
         )
-        print(results_table(results), flush=True)
-        draw_figures(load(folder.name))
+        draw_figures(predictor)

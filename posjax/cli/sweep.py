@@ -14,15 +14,13 @@ import tqdm
 from posjax.cli.flags import Flags
 from posjax.cluster import hosts
 from posjax.errors import InputError, RunError, describe
-from posjax.models.configs import Config
 from posjax.reporting.tables import format_table
-from posjax.runs.recorder import Recorder
 from posjax.settings import Settings, setting
 from posjax.sweeps.folder import SweepFolder
-from posjax.sweeps.plans import Entry, Request, estimated_seconds, make_plan
-from posjax.training.loop import train
+from posjax.sweeps.plans import Entry, Planned, Request, estimated_seconds, make_plan
+from posjax.tasks.table import TASKS
+from posjax.training.fit import fit
 from posjax.training.options import Options
-from posjax.training.setup import prepare
 
 _logger = logging.getLogger(__name__)
 
@@ -52,8 +50,8 @@ def main(arguments: Sequence[str]) -> None:
     plan = make_plan(Request(**flags.given(Request)))
     hosts.start(
         hosts.Cluster(**flags.given(hosts.Cluster)),
-        math.gcd(*(config.recipe.batch_size for config in plan.values())),
-        large_model=any(config.kind.pretrained for config in plan.values()),
+        math.gcd(*(config.recipe.batch_size for _, config in plan.values())),
+        large_model=any(config.kind.pretrained for _, config in plan.values()),
     )
     folder = SweepFolder(flags["workdir"])
 
@@ -62,8 +60,15 @@ def main(arguments: Sequence[str]) -> None:
         first_entries.setdefault(entry.run, entry)
     # Shares are cut from the whole plan, so they stay the same as runs finish.
     runs = list(first_entries.values())[share.worker :: share.num_workers]
-    waiting = folder.outcomes(runs).missing
-    seconds = {entry: estimated_seconds(plan[entry]) for entry in waiting}
+    finished = folder.outcomes(runs).finished
+    # A user's function may have changed since its run, which only `fit` can tell.
+    waiting = [
+        entry
+        for entry in runs
+        if entry not in finished
+        or (entry.task not in TASKS and folder.run(entry.run).path.exists())
+    ]
+    seconds = {entry: estimated_seconds(plan[entry].config) for entry in waiting}
     _show_plan(runs, seconds)
     if not flags["dry_run"]:
         folder.write_plan(plan, share.worker)
@@ -85,7 +90,7 @@ def _show_plan(runs: Sequence[Entry], seconds: Mapping[Entry, float]) -> None:
 
 def _make_runs(
     folder: SweepFolder,
-    plan: Mapping[Entry, Config],
+    plan: Mapping[Entry, Planned],
     seconds: Mapping[Entry, float],
     options: Options,
 ) -> None:
@@ -98,9 +103,7 @@ def _make_runs(
             line += f"  (about {_clock(pace * (sum(seconds.values()) - done))} left)"
         print(line, flush=True)
         try:
-            choices = {k: v for k, v in plan[entry].own_values.items() if "feature" not in k}
-            log = Recorder(folder.run(entry.run), options.tensorboard)
-            train(*prepare(choices, options), log, options)
+            fit(workdir=folder.run(entry.run).name, **plan[entry].choices, **vars(options))
         except Exception as error:  # Whatever one run meets, the others may still finish.
             _logger.warning("%s failed: %s", entry.run, describe(error))
             failed.append(entry.run)

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Iterator
 
 import jax
-import orbax.checkpoint as ocp
 
 _FOLDER = "posjax/heartbeat"
 _BEATS_PER_TIMEOUT, _LONGEST_PAUSE = 10, 2
@@ -23,6 +22,8 @@ def watching(timeout: float, on_silence: Callable[[], None]) -> Iterator[Callabl
     All hosts enter it. One that is merely busy, as the lead is while it evaluates, still beats.
     Yields a function that listens for a few beats, and says whether every host was heard.
     """
+    import orbax.checkpoint as ocp  # It is slow to import, and one host has no use for it.
+
     pause = min(timeout / _BEATS_PER_TIMEOUT, _LONGEST_PAUSE)
     done, all_heard = threading.Event(), threading.Event()
 

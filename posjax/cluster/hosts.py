@@ -19,7 +19,6 @@ from posjax.settings import Settings, setting
 from posjax.types import Tree
 
 _Result = TypeVar("_Result")
-_MESSAGE_BYTES = 4096
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 
 
@@ -157,12 +156,19 @@ def on_lead(action: Callable[..., _Result], *args: object) -> _Result | None:
             result = action(*args)
         except (InputError, RunError) as error:
             failure = error
-    report = json.dumps([isinstance(failure, InputError), str(failure or "")[:600]])
-    received = from_lead(np.frombuffer(report.encode().ljust(_MESSAGE_BYTES), np.uint8))
-    bad_input, message = json.loads(received.tobytes())
+    bad_input, message = json_from_lead([isinstance(failure, InputError), str(failure or "")])
     if message:
         raise failure or (InputError if bad_input else RunError)(message)
     return result
+
+
+def json_from_lead(value: _Result) -> _Result:
+    """The lead host's plain lists, dicts, text and numbers, on every host."""
+    if jax.process_count() == 1:
+        return value
+    text = json.dumps(value).encode()
+    size = int(from_lead(np.int32(len(text))))
+    return json.loads(from_lead(np.frombuffer(text[:size].ljust(size), np.uint8)).tobytes())
 
 
 def from_lead(tree: Tree) -> Tree:

@@ -11,8 +11,8 @@ from jax.experimental import multihost_utils
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[], int]]:
-    """Catches SIGTERM and SIGINT. A second Ctrl-C stops at once.
+def stop_requests(catch: bool) -> Iterator[Callable[[], int]]:
+    """With `catch`, catches SIGTERM and SIGINT. A second Ctrl-C stops at once.
 
     Yields a function that all hosts call at the same step. It returns the number of a
     signal that any of them has received, or 0.
@@ -30,7 +30,9 @@ def stop_requests() -> Iterator[Callable[[], int]]:
         return int(multihost_utils.process_allgather(np.int32(received[0])).max())
 
     with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
+        for number in (signal.SIGTERM, signal.SIGINT):
+            # A handler that is None was not set from Python, and could not be put back.
+            replaceable = signal.getsignal(number) is not None
+            if catch and replaceable and threading.current_thread() is threading.main_thread():
                 restore.callback(signal.signal, number, signal.signal(number, note))
         yield poll

@@ -26,8 +26,9 @@ from posjax.types import Tree
 def build_dataset(task: Task, seed: int, splits: Splits, data_dir: str) -> epath.Path:
     """Returns the dataset's folder. TFDS builds under another name, and renames once whole."""
     spec = task.spec(seed)
+    shapes = {name: value for name, value in task.facts(vars(task.settings)).items() if value}
     metadata = {
-        "settings": {"task": task.name, **dataclasses.asdict(spec)},
+        "settings": {"task": task.name, **dataclasses.asdict(spec), **shapes},
         "scale_equivariant": task.scale_equivariant,
         "others": list(splits.others),
     }

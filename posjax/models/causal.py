@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from posjax.layers.attention import ATTENTION_TYPES
 from posjax.layers.causal import SMALL_NORMAL, CausalBlock
@@ -19,7 +20,7 @@ from posjax.types import Values
 
 
 class KHopModel(nn.Module):
-    """Maps ids [batch, length] to logits [batch, length, 16], causally.
+    """Maps ids [..., length] to logits [..., length, 16], causally.
 
     Attributes:
         block: the settings of every layer.
@@ -35,10 +36,11 @@ class KHopModel(nn.Module):
 
     @nn.compact
     def __call__(self, ids: jax.Array) -> jax.Array:
-        p = self.param("positions", SMALL_NORMAL, (self.n, self.features))[: ids.shape[1]]
+        ids = jnp.asarray(ids)
+        p = self.param("positions", SMALL_NORMAL, (self.n, self.features))[: ids.shape[-1]]
         x = nn.Embed(VOCABULARY, self.features, embedding_init=SMALL_NORMAL, name="embedding")(ids)
         if self.positions_in_input:
-            x += p[None]
+            x += jnp.broadcast_to(p, x.shape)
         for index in range(self.num_layers):
             x = self.block.copy(name=f"layer_{index}")(x, p)
         return nn.Dense(
@@ -56,7 +58,7 @@ class CausalTransformer(Model):
 
 
 def _build(blueprint: Blueprint) -> CausalTransformer:
-    name, sizes, form, _ = blueprint
+    name, sizes, form, *_ = blueprint
     block = CausalBlock(sizes.num_heads, sizes.mlp_width, name, sizes.use_bias, PRECISION)
     module = KHopModel(block, sizes.num_layers, sizes.width, form.n, sizes.positions_in_input)
     return CausalTransformer(module, form, sizes.footprint(form.n, name == "positional"))

@@ -4,9 +4,12 @@ import dataclasses
 import difflib
 from typing import Any
 
+import flax.linen as nn
+import numpy as np
 from etils import epath
 
 from posjax.errors import InputError, named
+from posjax.models import own
 from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.model import Model
 from posjax.models.table import KINDS, kind_for
@@ -17,6 +20,8 @@ from posjax.tasks.table import TASKS
 from posjax.tasks.task import Task
 from posjax.types import Values
 
+_FINE_TUNING_RATE = 0.3  # Of the preset's peak, which would undo what the weights have learned.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
@@ -25,6 +30,7 @@ class RunSettings(Settings):
     preset: str = setting("the recipe that the rest override", "fast", choices=("fast", "paper"))
     seed: int = setting("seeds the data, its order and the weights", 0, between=(0, 2**31 - 1))
     num_seeds: int = setting("consecutive seeds to train at once", between=(1, 1024), default=1)
+    init_checksum: int | None = setting(None, None)  # Of the weights that it starts from.
 
     @property
     def seeds(self) -> range:
@@ -38,6 +44,7 @@ class Config:
     Attributes:
         task: with its settings.
         network: the settings of `kind`.
+        module: the user's own, if that is the model.
         implied: settings of other kinds that the recipe gives a value all the same.
     """
 
@@ -46,7 +53,8 @@ class Config:
     kind: ModelKind
     network: Any
     recipe: Recipe
-    implied: Values
+    module: nn.Module | None = None
+    implied: Values = dataclasses.field(default_factory=dict)
 
     @property
     def own_values(self) -> Values:
@@ -58,7 +66,9 @@ class Config:
         return stored_form(self.own_values | self.implied)
 
     def build(self, folder: epath.Path | None = None) -> Model:
-        return self.kind.build(Blueprint(self.run.model, self.network, self.task.form, folder))
+        return self.kind.build(
+            Blueprint(self.run.model, self.network, self.task.form, folder, self.module)
+        )
 
 
 def setting_groups() -> list[type[Settings]]:
@@ -67,62 +77,88 @@ def setting_groups() -> list[type[Settings]]:
     return [RunSettings, *of_tasks, *(kind.settings for kind in KINDS), Recipe]
 
 
-def make_config(task: Task, /, **choices: object) -> Config:
-    """The preset's settings, with these choices in place of its own."""
-    run = RunSettings.of(choices | {"task": task.name})
+def make_config(task: Task, inherited: Values | None = None, /, **choices: Any) -> Config:
+    """The preset's settings, with these choices in place of its own.
+
+    `inherited` comes between the two. It has the settings of a model to start from.
+    """
+    inherited = inherited or {}
+    given = (inherited | choices).get("model", RunSettings.model)
+    model, module = (given, None) if isinstance(given, str) else (own.name_of(given), given)
+    choices |= {"task": task.name, "model": model}
+    run = RunSettings.of(choices)
     kind = kind_for(run.model, task)
     if run.preset not in kind.presets:
-        model = named("model", run.model)
-        raise InputError(f"{named('preset', run.preset)}: has no recipe for {model}; use fast")
-    chosen: Values = choices | vars(run)
+        raise InputError(
+            f"{named('preset', run.preset)}: has no recipe for {named('model', model)}; use fast"
+        )
+    chosen = choices | vars(run)
     for group in (task.Settings, kind.settings, Recipe):
-        chosen |= group.checked(choices)
-    facts = task.stored.settings if task.stored else {}
+        chosen = group.checked(inherited) | chosen | group.checked(choices)
+    chosen["dataset"] = choices.get("dataset")
+    facts = task.facts(chosen)
     defaults = kind.presets[run.preset](chosen | facts, task)
-    config = _assemble(task, kind, defaults | chosen | facts, defaults)
+    if inherited:
+        chosen |= _for_fine_tuning(defaults, inherited, choices)
+    config = _assemble(task, kind, defaults | chosen | facts, defaults, module)
     config.task.settings.check_sampling(sampled=task.stored is None)
-
-    wished = vars(task.Settings.of(defaults | facts | chosen))
-    for name, value in choices.items():
-        if name in facts and wished.get(name, value) != config.stored[name]:
-            raise InputError(
-                f"{named(name, value)}: the data fixes it at {config.stored[name]}; drop it"
-            )
-        if name not in config.own_values:
-            _refuse_unless_moot(name, value, config)
+    _check_choices(choices, facts, config)
     return config
 
 
-def stored_config(stored: Values) -> Config:
+def stored_config(stored: Values, module: nn.Module | None = None) -> Config:
     """From a `config.json`. It imports no user's task, so its task has no examples."""
     values = stored_form(stored)
     try:
         task = TASKS.get(values["task"]) or Task(name=values["task"])
-        config = _assemble(task, kind_for(values["model"], task), values, values)
+        config = _assemble(task, kind_for(values["model"], task), values, values, module)
         if unknown := config.implied.keys() - UNUSED.keys():
             raise InputError(f"unknown setting {min(unknown)}")
     except (KeyError, TypeError, InputError) as error:
         raise InputError(
             f"config.json is not that of a training run that this posjax knows ({error})"
         ) from error
+    # Its module may have moved, so the names need not match; what it computes must.
+    if module is not None and own.name_of(module) and config.kind is not own.KIND:
+        raise InputError(f"model: this run trained {values['model']!r}, not a module; drop it")
     return config
 
 
-def _assemble(task: Task, kind: ModelKind, values: Values, defaults: Values) -> Config:
+def _for_fine_tuning(defaults: Values, inherited: Values, choices: Values) -> Values:
+    """A model gains biases if the new task needs them, and the rate starts lower."""
+    changes = {"learning_rate": _FINE_TUNING_RATE * Recipe.of(defaults).learning_rate}
+    if "use_bias" in inherited and choices["task"] != inherited["task"]:
+        changes["use_bias"] = inherited["use_bias"] or defaults.get("use_bias", True)
+    return {name: value for name, value in changes.items() if name not in choices}
+
+
+def _assemble(
+    task: Task, kind: ModelKind, values: Values, defaults: Values, module: nn.Module | None
+) -> Config:
     groups = (task.with_settings(values), kind, kind.settings.of(values), Recipe.of(values))
-    config = Config(RunSettings.of(values), *groups, implied={})
-    own = config.own_values
-    return dataclasses.replace(config, implied={k: v for k, v in defaults.items() if k not in own})
+    config = Config(RunSettings.of(values), *groups, module)
+    implied = {name: value for name, value in defaults.items() if name not in config.own_values}
+    return dataclasses.replace(config, implied=implied)
 
 
-def _refuse_unless_moot(name: str, value: object, config: Config) -> None:
-    """Another kind's setting is let through only with the value that is stored for it anyway."""
-    known = {field.name for group in setting_groups() for field in dataclasses.fields(group)}
-    if name not in known:
-        (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
-        raise InputError(f"{named(name)}: unknown setting (nearest: {named(nearest)})")
-    if name not in config.stored or value != config.stored[name]:
-        raise InputError(
-            f"{named(name, value)}: does not apply to {named('task', config.run.task)} "
-            f"{named('model', config.run.model)}; drop it"
-        )
+def _check_choices(choices: Values, facts: Values, config: Config) -> None:
+    """None may go unheeded. Another kind's setting passes only with the value stored for it."""
+    groups = [*setting_groups(), config.task.Settings]
+    known = {f.name for group in groups for f in dataclasses.fields(group) if f.metadata["help"]}
+    outcome = UNUSED | config.stored
+    wished = choices | vars(config.task.Settings.of(outcome | choices))
+    for name, value in choices.items():
+        if name not in known:
+            (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+            raise InputError(f"{named(name)}: unknown setting (nearest: {named(nearest)})")
+        if name in outcome and np.array_equal(wished[name], outcome[name]):
+            continue
+        if name in facts:
+            cause = f"the {'data' if config.task.stored else 'task'} fixes it at {outcome[name]}"
+            raise InputError(f"{named(name, value)}: {cause}; drop it")
+        if name not in config.own_values:
+            task = f"{named('task', config.run.task)} " * bool(config.run.task)
+            raise InputError(
+                f"{named(name, value)}: does not apply to {task}"
+                f"{named('model', config.run.model)}; drop it"
+            )

@@ -17,12 +17,12 @@ from posjax.models.kind import (
     ModelKind,
     steps_of,
 )
-from posjax.models.model import Footprint
+from posjax.models.model import Footprint, Model
 from posjax.models.objective import Objective
-from posjax.models.prompts import PromptModel
 from posjax.settings import Settings, setting
 from posjax.tasks.examples import Examples
 from posjax.tasks.mixed_task import Questions
+from posjax.tasks.numbers import is_traced
 from posjax.tasks.task import Task
 from posjax.types import Array, Json, Params, Tree, Values
 
@@ -37,8 +37,8 @@ class GPT2Settings(Settings):
     loss_on_prompt: bool = setting("train GPT-2 on the prompt's tokens too")
 
 
-@dataclasses.dataclass(frozen=True)
-class FineTuned(PromptModel):
+@dataclasses.dataclass(frozen=True, eq=False)
+class FineTuned(Model):
     source: Pretrained
 
     def init(self, key: jax.Array) -> Params:
@@ -49,6 +49,8 @@ class FineTuned(PromptModel):
         return jax.eval_shape(lambda: self.module.init(jax.random.key(0), tokens, real))["params"]
 
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
+        if is_traced(params):
+            raise InputError("GPT-2 answers in text, so it cannot run under jit, grad or vmap")
         return decode_answers(self.source, {"params": jax.device_put(params)}, inputs)
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
@@ -65,7 +67,7 @@ class NextToken(Objective):
     def arrays(self, examples: Examples) -> Texts:
         return tokenize_examples(self.model.source, examples)
 
-    def loss(self, weights: Params, batch: Texts) -> jax.Array:
+    def loss(self, weights: Params, batch: Texts, key: Array = None) -> jax.Array:
         """Cross-entropy: the mean over each text, then over the batch."""
         whole = self.settings.loss_on_prompt
         last = batch.tokens.shape[1] - 1 if whole else ANSWER_TOKENS
@@ -99,7 +101,7 @@ class NextToken(Objective):
 
 
 def _build(blueprint: Blueprint) -> FineTuned:
-    _, settings, form, folder = blueprint
+    _, settings, form, folder, _ = blueprint
     source = Pretrained(str(folder / _FOLDER) if folder else settings.pretrained)
     module, scored = source.model, _TOKENS if settings.loss_on_prompt else ANSWER_TOKENS
     kept = 24 * _TOKENS * module.n_layer * module.n_embd + 3 * scored * module.vocab_size

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 from etils import epath
 
 from posjax.errors import InputError, named
@@ -32,6 +33,7 @@ class Blueprint(NamedTuple):
     settings: Any  # An instance of its kind's `settings`.
     form: Any
     folder: epath.Path | None = None  # That of a stored model, which holds its `files`.
+    module: nn.Module | None = None  # The user's own.
 
 
 class ModelKind(NamedTuple):

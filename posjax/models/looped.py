@@ -36,23 +36,23 @@ _FINAL_PENALTY = 0.05
 
 
 class LoopedModel(nn.Module):
-    """Maps lists [batch, n] to [batch, n], or with `every_level` to [batch, levels + 1, n]."""
+    """Maps lists [..., n] to [..., n], or with `every_level` to [..., levels + 1, n]."""
 
     network: LoopedTransformer
 
     def __call__(self, values: jax.Array, every_level: bool = False) -> jax.Array:
-        filled = filled_with_max(values, 2 ** _levels(values.shape[1]))
-        return self.network(filled[..., None], every_level)[..., : values.shape[1], 0]
+        values = jnp.asarray(values)
+        filled = filled_with_max(values, 2 ** _levels(values.shape[-1]))
+        return self.network(filled[..., None], every_level)[..., : values.shape[-1], 0]
 
 
 class Looped(Model):
     def init(self, key: jax.Array) -> Params:
         return jax.jit(self.module.init)(key, jnp.zeros((1, 2)))["params"]
 
-    def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
-        # Filled here, so that all lengths with the same number of levels share a compile.
-        length = inputs.shape[1]
-        return super().predict(params, filled_with_max(inputs, 2 ** _levels(length)))[:, :length]
+    def filled(self, inputs: Array, lengths: Array) -> tuple[Array, None]:
+        # Filled here too, so that all lengths with the same number of levels share a compile.
+        return filled_with_max(inputs, 2 ** _levels(inputs.shape[1])), None
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
         """Dense weights for a list this long, once filled: [steps, heads, N + 1, N + 1]."""
@@ -78,7 +78,7 @@ class EveryLevel(Objective):
     def arrays(self, examples: Examples) -> Examples:
         return Examples(examples.inputs, block_targets(self.task.targets, examples.inputs))
 
-    def loss(self, weights: Params, batch: Examples) -> jax.Array:
+    def loss(self, weights: Params, batch: Examples, key: Array) -> jax.Array:
         """Each list's MSE over its mean square, so that small lists count as much as large."""
         outputs = self.model.module.apply({"params": weights}, batch.inputs, every_level=True)
         sizes = jnp.mean(batch.inputs**2, axis=1) + _SMALLEST_SIZE
@@ -123,7 +123,7 @@ def _levels(length: int) -> int:
 
 
 def _build(blueprint: Blueprint) -> Looped:
-    _, settings, form, _ = blueprint
+    _, settings, form, *_ = blueprint
     network = LoopedTransformer(
         features=settings.width,
         num_heads=settings.num_heads,
@@ -139,11 +139,17 @@ def _build(blueprint: Blueprint) -> Looped:
 
 
 def _fast(chosen: Values, task: Task) -> Values:
-    if not isinstance(task, ListTask) or chosen.get("variable_length") or chosen.get("n") == 1:
+    other = ("variable_length", "in_features", "out_features", "num_classes", "per_example")
+    if not isinstance(task, ListTask) or any(map(chosen.get, other)) or chosen.get("n") == 1:
         raise InputError(
             f"{named('model', 'looped')}: cuts lists of one length into shorter ones and needs "
-            f"their targets, so it must have a function of a list, {named('n')} of 2 or more, "
-            f"and no {named('variable_length')}"
+            f"their targets, so it must have a function from a list to a list, "
+            f"{named('n')} of 2 or more, and no {named('variable_length')}"
+        )
+    if task.own_loss or not task.has_papers_lists:
+        raise InputError(
+            f"{named('model', 'looped')}: has its own loss and its own families of lists, "
+            "so it takes a task with no loss and no sampler"
         )
     # Spare heads and several starts make it likely that the one exact algorithm is found.
     search: Values = {"num_heads": 8, "trials": 3, "steps": 56_000, "train_samples": 100_000}

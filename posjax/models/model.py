@@ -12,6 +12,7 @@ from flax import traverse_util
 
 from posjax.errors import InputError
 from posjax.models.slices import map_in_slices
+from posjax.tasks.numbers import is_traced, pad_nodes
 from posjax.types import Array, Params, Tree
 
 # TPUs and GPUs otherwise round float32 products too coarsely for losses near 1e-6.
@@ -32,11 +33,11 @@ class Footprint(NamedTuple):
         return cls(nodes, nodes * kept_per_node, _CPU_ACTIVATION_FLOATS / (nodes * widest))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     """As it stands, it suits a module that maps a batch of inputs to their outputs.
 
-    Equal models share their compiled programs. `params` are always one seed's.
+    That is also given `lengths`, if they differ. `params` are always one seed's.
     """
 
     module: Any
@@ -44,8 +45,8 @@ class Model:
     footprint: Footprint
 
     def init(self, key: jax.Array) -> Params:
-        shapes = jax.eval_shape(self.form.example)
-        return self.module.lazy_init(key, shapes)["params"]
+        inputs, lengths = jax.eval_shape(lambda: self.filled(self.form.example(), None))
+        return self.module.lazy_init(key, inputs, *_given(lengths))["params"]
 
     def param_shapes(self) -> Params:
         return jax.eval_shape(lambda: self.init(jax.random.key(0)))
@@ -54,21 +55,50 @@ class Model:
         """The weights that `apply` reads: here goes any work that needs no batch."""
         return params
 
-    def apply(self, weights: Tree, inputs: Tree, lengths: Array) -> jax.Array:
-        return self.module.apply({"params": weights}, inputs)
+    def apply(self, weights: Tree, inputs: Tree, lengths: Array, key: Array = None) -> jax.Array:
+        """On the result of `filled`. There is a `key` only in training."""
+        return self.module.apply({"params": weights}, inputs, *_given(lengths))
+
+    def filled(self, inputs: Tree, lengths: Array) -> tuple[Tree, Array]:
+        """The inputs at a length that the module takes, and their lengths if it needs them."""
+        if not self.form.variable_length:
+            return inputs, None
+        if lengths is None:
+            lengths = np.full(len(inputs), inputs.shape[1], np.int32)
+        return pad_nodes(inputs, max(self.form.n, inputs.shape[1])), lengths
 
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
-        """Outputs for any number of examples. One that overflows is infinite."""
-        apply = functools.partial(_apply, self, _fold(self, params))
-        outputs = map_in_slices(apply, (inputs, lengths), self.nodes(inputs))
-        return np.where(np.isnan(outputs), np.inf, outputs)
+        """Outputs for any number of examples. Unless traced, one that overflows is infinite."""
+        weights, batch = _fold(self, params), self.filled(inputs, lengths)
+        apply = functools.partial(_apply, self, weights)
+        if is_traced((weights, batch)):
+            outputs = apply(batch)
+        else:
+            outputs = map_in_slices(apply, batch, self.nodes(batch[0]))
+            outputs = np.where(np.isnan(outputs), np.inf, outputs)
+        return outputs if self.form.per_example else outputs[:, : self.nodes(inputs)]
 
     def nodes(self, inputs: Tree) -> int:
         return jax.tree.leaves(inputs)[0].shape[1]
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
         """The weights that the layers sow for a batch of one: [layers, heads, N, N]."""
-        return sown_attention(self.module, params, inputs)
+
+        def in_order(path: str) -> list[str]:
+            return [part.zfill(9) for part in re.split(r"(\d+)", path)]
+
+        sown = traverse_util.flatten_dict(
+            _sown(self, params, self.filled(inputs, lengths)), sep="/"
+        )
+        paths = [path for path in sorted(sown, key=in_order) if path.endswith("attention_weights")]
+        layers = [call.reshape(-1, *call.shape[-2:]) for path in paths for call in sown[path]]
+        if len({layer.shape for layer in layers}) != 1:
+            raise InputError("this model keeps no attention weights, or none of one shape")
+        return np.stack(layers)
+
+    def intermediates(self, params: Params, inputs: Tree, lengths: Array) -> Tree:
+        variables = {"params": params}
+        return self.module.apply(variables, inputs, *_given(lengths), mutable="intermediates")[1]
 
     def layer_names(self) -> list[str]:
         """For each of `attention`'s layers, where their numbers would not do."""
@@ -76,12 +106,25 @@ class Model:
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         """Raises InputError unless it takes inputs this long."""
-        check_between(length, self.form.n, self.form.n)
+        check_between(length, 1 if self.form.variable_length else self.form.n, self.form.n)
 
     @property
     def files(self) -> Mapping[str, bytes]:
         """What a run must store to be opened again, besides its config and weights."""
         return {}
+
+    @property
+    def fingerprint(self) -> list[float]:
+        """Numbers that change with the user's own code in it, if there is any."""
+        return []
+
+    def __eq__(self, other: object) -> bool:
+        """Equal models share their compiled programs."""
+        same = ("__class__", "module", "form", "fingerprint")
+        return all(getattr(other, name, None) == getattr(self, name) for name in same)
+
+    def __hash__(self) -> int:
+        return hash((type(self.module), self.form))  # A module with a list in it has no hash.
 
 
 def check_between(length: int, shortest: int, longest: int, hint: str = "") -> None:
@@ -92,17 +135,12 @@ def check_between(length: int, shortest: int, longest: int, hint: str = "") -> N
 
 def filled_with_max(rows: Array, length: int) -> Array:
     xp = rows.__array_namespace__()
-    filler = xp.repeat(rows.max(axis=1, keepdims=True), length - rows.shape[1], axis=1)
-    return xp.concat([rows, filler], axis=1)
+    filler = xp.repeat(rows.max(axis=-1, keepdims=True), length - rows.shape[-1], axis=-1)
+    return xp.concat([rows, filler], axis=-1)
 
 
-def sown_attention(module: Any, params: Params, *inputs: Tree) -> np.ndarray:
-    def in_order(path: str) -> list[str]:
-        return [part.zfill(9) for part in re.split(r"(\d+)", path)]
-
-    sown = traverse_util.flatten_dict(_intermediates(module, params, *inputs), sep="/")
-    layers = np.stack([sown[path][0] for path in sorted(sown, key=in_order)])
-    return layers.reshape(len(layers), *layers.shape[-3:])  # Drops the batch, if there is one.
+def _given(lengths: Array) -> list[Array]:
+    return [] if lengths is None else [lengths]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -112,9 +150,10 @@ def _fold(model: Model, params: Params) -> Tree:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(model: Model, weights: Tree, batch: tuple[Tree, Array]) -> jax.Array:
-    return model.apply(weights, *batch)
+    with jax.default_matmul_precision(PRECISION):
+        return model.apply(weights, *batch)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _intermediates(module: Any, params: Params, *inputs: Tree) -> Tree:
-    return module.apply({"params": params}, *inputs, mutable="intermediates")[1]
+def _sown(model: Model, params: Params, batch: tuple[Tree, Array]) -> Tree:
+    return model.intermediates(params, *batch)

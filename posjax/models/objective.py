@@ -24,9 +24,10 @@ class Objective:
         """What goes to the devices, with a row for each example."""
         return examples
 
-    def loss(self, weights: Tree, batch: Tree) -> jax.Array:
+    def loss(self, weights: Tree, batch: Tree, key: Array) -> jax.Array:
         """Of the model's folded weights, on rows of `arrays`."""
-        return self.task.loss(self.model.apply(weights, batch.inputs, batch.lengths), batch)
+        outputs = self.model.apply(weights, *self.model.filled(batch.inputs, batch.lengths), key)
+        return self.task.loss(outputs, batch)
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
         """What is descended. `loss` is the whole batch's, so the devices' count does not matter."""

@@ -105,20 +105,18 @@ class MixedModel(nn.Module):
         return jnp.eye(LAYOUTS[self.layout].nodes)
 
 
-class PromptModel(Model):
+class PromptTransformer(Model):
+    def fold(self, params: Params) -> Tree:
+        return self.module.apply({"params": params}, method="fold")
+
+    def apply(self, weights: Tree, inputs: Prompts, lengths: Array, key: Array = None) -> jax.Array:
+        return self.module.apply({}, inputs, weights)[:, 0]
+
     def nodes(self, inputs: Prompts) -> int:
         return self.footprint.nodes
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         """Every prompt that can be read fits."""
-
-
-class PromptTransformer(PromptModel):
-    def fold(self, params: Params) -> Tree:
-        return self.module.apply({"params": params}, method="fold")
-
-    def apply(self, weights: Tree, inputs: Prompts, lengths: Array) -> jax.Array:
-        return self.module.apply({}, inputs, weights)[:, 0]
 
     def layer_names(self) -> list[str]:
         if self.module.gates is None:
@@ -136,7 +134,7 @@ class PromptSettings(TransformerSettings):
 
 
 def _build(blueprint: Blueprint) -> PromptTransformer:
-    name, settings, form, _ = blueprint
+    name, settings, form, *_ = blueprint
     module = MixedModel(
         settings.network(name),
         settings.layout,

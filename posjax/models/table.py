@@ -1,7 +1,7 @@
 """The kinds of model. A new one is a file and a row."""
 
 from posjax.errors import InputError, named
-from posjax.models import causal, gpt2, looped, prompts, transformer
+from posjax.models import causal, gpt2, looped, own, prompts, transformer
 from posjax.models.kind import ModelKind
 from posjax.tasks.task import Task
 
@@ -13,6 +13,8 @@ def model_names() -> list[str]:
 
 
 def kind_for(model: str, task: Task) -> ModelKind:
+    if ":" in model:
+        return own.KIND
     able = {name: kind for kind in KINDS if kind.reads is task.FormType for name in kind.names}
     if model not in able:
         which = named("task", task.name) if task.name else "these examples"

@@ -1,13 +1,13 @@
 """The paper's Transformers on lists."""
 
 import dataclasses
+import math
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from posjax.errors import named
+from posjax.errors import InputError, named
 from posjax.layers.attention import append_positions
 from posjax.layers.encodings import FIXED_ENCODINGS, LearnedPositions, sinusoidal_positions
 from posjax.layers.folded import Folded, apply_folded, fold
@@ -22,9 +22,10 @@ from posjax.models.kind import (
     input_for,
     steps_of,
 )
-from posjax.models.model import Model, check_between, filled_with_max, sown_attention
+from posjax.models.model import Model, check_between, filled_with_max
 from posjax.settings import setting
 from posjax.tasks.forms import Arrays
+from posjax.tasks.numbers import real_nodes
 from posjax.tasks.task import Task
 from posjax.types import Array, Params, Tree, Values
 
@@ -33,15 +34,19 @@ _LONGEST_TEST = 4096  # These models build N x N matrices.
 
 
 class ListModel(nn.Module):
-    """Adds the scratch node and P to a batch of lists, and runs `network` on them.
+    """Adds the scratch node and P to lists, and runs `network` on them.
 
     Attributes:
-        network: reads and writes one feature per node.
-        n: the longest list. Node n is the scratch node: it holds 0 and gives no output.
+        network: reads and writes the features of each node.
+        n: the longest list. Node n is the scratch node, which starts at 0.
         encoding: the kind of P, one of `ENCODINGS`.
         positions_in_input: whether P is also appended to the network's input.
-        normalize: whether to divide each list by its largest magnitude and scale the output back.
+        normalize: whether to divide each list by its largest magnitude.
         sinusoids: the width of a sinusoidal P, where the weights were trained with another n.
+        vectors_in: whether the input has a last axis of features.
+        vectors_out: whether the output has.
+        per_example: whether the output is the scratch node's, and not all the others'.
+        logits: whether the output is of classes, which `normalize` does not scale back.
     """
 
     network: PositionalTransformer
@@ -50,6 +55,10 @@ class ListModel(nn.Module):
     positions_in_input: bool = False
     normalize: bool = False
     sinusoids: int | None = None
+    vectors_in: bool = False
+    vectors_out: bool = False
+    per_example: bool = False
+    logits: bool = False
 
     def setup(self) -> None:
         if self.encoding == "learned":
@@ -58,33 +67,39 @@ class ListModel(nn.Module):
     def __call__(
         self, values: jax.Array, lengths: jax.Array | None = None, folded: Folded | None = None
     ) -> jax.Array:
-        """Maps [batch, n] to [batch, n].
+        """Maps plain lists [..., n] to [..., n], with any batch axes or none.
 
         Args:
             values: the lists.
-            lengths: [batch]. No node attends to those past a list's length, so a shorter
+            lengths: [...]. No node attends to those past a list's length, so a shorter
                 list uses the first rows of P and the scratch node keeps the last.
             folded: the result of `fold`, to take the tuned path. That sows no attention weights.
         """
-        p = self._positions()
-        visible = None
+        x = jnp.asarray(values) if self.vectors_in else jnp.asarray(values)[..., None]
+        if x.shape[-2:-1] != (self.n,):
+            raise InputError(f"expected {self.n} nodes, got shape {jnp.shape(values)}")
+        batch, p = x.shape[:-2], self._positions()
+        x, visible = x.reshape(-1, *x.shape[-2:]), None
         if lengths is not None:
-            real = jnp.arange(self.n)[None, :] < lengths[:, None]
-            values = jnp.where(real, values, 0)
-            visible = jnp.pad(real, ((0, 0), (0, 1)), constant_values=True)
+            real = real_nodes(jnp.reshape(jnp.asarray(lengths), -1), x)
+            x = jnp.where(real, x, 0)
+            visible = jnp.pad(real[..., 0], ((0, 0), (0, 1)), constant_values=True)
         if self.normalize:
-            magnitude = jnp.abs(values).max(axis=1, keepdims=True)
-            values = values / jnp.where(magnitude > 0, magnitude, 1)
-        x = jnp.pad(values, ((0, 0), (0, 1)))[..., None]
+            magnitude = jnp.abs(x).max(axis=(1, 2), keepdims=True)
+            x = x / jnp.where(magnitude > 0, magnitude, 1)
+        x = jnp.pad(x, ((0, 0), (0, 1), (0, 0)))
         if self.positions_in_input:
             x = append_positions(x, p)
 
         if folded is not None:
-            outputs = apply_folded(folded, x, visible)
+            y = apply_folded(folded, x, visible)
         else:
-            outputs = self.network(x, p, None if visible is None else visible[:, None, None, :])
-        outputs = outputs[:, : self.n, 0]
-        return outputs * magnitude if self.normalize else outputs
+            y = self.network(x, p, None if visible is None else visible[:, None, None, :])
+        if self.normalize and not self.logits:
+            y *= magnitude
+        y = y[:, self.n] if self.per_example else y[:, : self.n]
+        y = y if self.vectors_out else y[..., 0]
+        return y.reshape(batch + y.shape[1:])
 
     def fold(self) -> Folded:
         """The work that does not depend on the batch."""
@@ -104,22 +119,23 @@ class ListTransformer(Model):
         # Of the parameters, the tuned path still reads only a learned P.
         return {name: tree for name, tree in params.items() if name != "network"}, folded
 
-    def apply(self, weights: Tree, inputs: Array, lengths: Array) -> jax.Array:
+    def apply(self, weights: Tree, inputs: Array, lengths: Array, key: Array = None) -> jax.Array:
         params, folded = weights
-        lengths = lengths if self.form.variable_length else None
         return self.module.apply({"params": params}, inputs, lengths, folded)
+
+    def filled(self, inputs: Array, lengths: Array) -> tuple[Array, Array]:
+        if self.form.variable_length or inputs.shape[1] == self.form.n:
+            return super().filled(inputs, lengths)
+        return filled_with_max(inputs, self.form.n), None
 
     def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
         n, length = self.form.n, inputs.shape[1]
-        if length > n:
-            module = self.module.clone(n=length, sinusoids=n + 1)
-            return dataclasses.replace(self, module=module, form=Arrays(length)).predict(
-                params, inputs
-            )
-        return super().predict(params, *self._filled(inputs, lengths))[:, :length]
-
-    def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
-        return sown_attention(self.module, params, *self._filled(inputs, lengths))
+        if length <= n:
+            return super().predict(params, inputs, lengths)
+        padded = lengths is not None and bool((lengths < length).any())
+        form = dataclasses.replace(self.form, n=length, variable_length=padded)
+        longer = ListTransformer(self.module.clone(n=length, sinusoids=n + 1), form, self.footprint)
+        return longer.predict(params, inputs, lengths)
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         form, module = self.form, self.module
@@ -134,12 +150,6 @@ class ListTransformer(Model):
         longest = _LONGEST_TEST if stretches and in_a_test else form.n
         check_between(length, shortest, longest, hint * in_a_test)
 
-    def _filled(self, inputs: Array, lengths: Array) -> tuple[Array, Array]:
-        """Rows of n, and their lengths if the model masks what lies past them."""
-        if lengths is None:
-            lengths = np.full(len(inputs), inputs.shape[1], np.int32)
-        return filled_with_max(inputs, self.form.n), lengths if self.form.variable_length else None
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ListSettings(TransformerSettings):
@@ -147,9 +157,19 @@ class ListSettings(TransformerSettings):
 
 
 def _build(blueprint: Blueprint) -> ListTransformer:
-    name, settings, form, _ = blueprint
-    network, normalize = settings.network(name), name == "normalized"
-    module = ListModel(network, form.n, settings.encoding, settings.positions_in_input, normalize)
+    name, settings, form, *_ = blueprint
+    network = settings.network(name).clone(out_features=math.prod(form.answer_shape))
+    module = ListModel(
+        network,
+        form.n,
+        settings.encoding,
+        settings.positions_in_input,
+        normalize=name == "normalized",
+        vectors_in=form.in_features is not None,
+        vectors_out=bool(form.answer_shape),
+        per_example=form.per_example,
+        logits=form.num_classes is not None,
+    )
     shared = network.attention == "positional" and not form.variable_length
     return ListTransformer(module, form, settings.footprint(form.n + 1, shared))
 

@@ -9,8 +9,9 @@ from collections.abc import Callable
 import jax
 
 from posjax.models.model import Model
-from posjax.models.predictor import Origin, Predictor
+from posjax.models.predictor import Predictor
 from posjax.performance.timing import matmul_flops, matmul_probe, median_seconds
+from posjax.runs.saved import Origin
 from posjax.runs.trees import unstack
 from posjax.tasks.examples import Splits
 from posjax.training.job import Job
@@ -34,7 +35,7 @@ def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str
         dispatcher = Dispatcher(job, data, state, steps)  # The very object that a run uses.
         contenders[name] = _advancing(dispatcher, steps)
         weights = jax.eval_shape(job.model.fold, unstack(state.params, 0))
-        flops[name] = matmul_flops(jax.grad(job.objective.loss), weights, batch)
+        flops[name] = matmul_flops(jax.grad(job.objective.loss), weights, batch, None)
     if HAS_TORCH:
         from posjax.performance.torch_contenders import training_contenders
 
@@ -54,7 +55,7 @@ def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str
 def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
     """Rows of: contender, ms a batch, speed over PyTorch's best. NumPy in, NumPy out."""
     job, data = _paper_job(model, n, batch_size)
-    predictor = Predictor(job.model, job.model.init(jax.random.key(0)), Origin({}))
+    predictor = Predictor(job.model, job.model.init(jax.random.key(0)), Origin({}, []))
     lists = data[0].train.inputs[:batch_size]
     plain = jax.jit(predictor.model.apply)
     contenders: dict[str, Callable[[], object]] = {

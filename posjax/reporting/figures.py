@@ -1,31 +1,56 @@
 """The figures of a run. They use no pyplot, so they need no display."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from posjax.reporting.published import Spread, published_mse
-from posjax.reporting.tables import relative_mse_by_length, title_of
+from posjax.errors import InputError
+from posjax.reporting.published import published_mse
+from posjax.reporting.tables import heading, relative_mse_by_length
+from posjax.runs.saved import Origin
 from posjax.types import Json
 
 _MOST_MAPS_A_SIDE = 16
 
 
-def result_figures(history: Sequence[Json], results: Json) -> dict[str, Figure]:
-    """Those that apply to this run, by file name."""
-    config, metrics = results["config"], results["metrics"]
-    title, figures = title_of(config), {}
-    if "kind" not in config:
-        figures["loss.png"] = _loss_figure(history, title)
-    if "mse" in metrics["train"]:
-        figures["scale.png"] = _scale_figure(metrics, published_mse(config), title)
-    if "length" in metrics:
-        figures["length.png"] = _length_figure(metrics["length"], config["n"], title)
-    return figures
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows it by this, with no need of pyplot."""
+        return as_png(self)
+
+
+def curves_figure(of: str, runs: Sequence[Origin]) -> Figure:
+    """One of `CURVES`, for these runs side by side."""
+    if of not in CURVES:
+        raise InputError(f"of={of!r}: must be one of {', '.join(CURVES)}")
+    figure = _Figure(figsize=(6, 4), layout="constrained")
+    axes, names = figure.subplots(), [run.model_name for run in runs]
+    for index, (run, name) in enumerate(zip(runs, names, strict=True)):
+        if not has_curves(of, run):
+            raise InputError(f"of={of!r}: {run.title} has no such curve")
+        label = name + f" ({index + 1})" * (names.count(name) > 1)
+        CURVES[of](axes, run, label, f"C{index}" if len(runs) > 1 else None)
+    tasks = ", ".join(dict.fromkeys(run.task_name for run in runs))
+    axes.set_title(runs[0].title if len(runs) == 1 else tasks, parse_math=False)
+    values = np.concatenate([[], *(np.asarray(line.get_ydata(), float) for line in axes.lines)])
+    if (values > 0).any() and not (values < 0).any() and axes.get_ylabel() != "accuracy":
+        axes.set_yscale("log")
+    axes.grid(alpha=0.3)
+    for text in axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines]).get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def has_curves(of: str, run: Origin) -> bool:
+    return (
+        run.seed is not None
+        if of == "loss"
+        else bool(run.results and run.results["metrics"].get(of))
+    )
 
 
 def as_png(figure: Figure) -> bytes:
@@ -34,50 +59,58 @@ def as_png(figure: Figure) -> bytes:
     return image.getvalue()
 
 
-def _loss_figure(history: Sequence[Json], title: str) -> Figure:
-    by_entropy = any("validation_cross_entropy" in row for row in history)
-    key = "validation_cross_entropy" if by_entropy else "validation_mse"
-    figure, axes = _error_axes(title, "step", "cross-entropy" if by_entropy else "MSE")
-    steps = [row["step"] for row in history]
-    axes.plot(steps, [row["loss"] for row in history], ".-", label="training")
-    axes.plot(steps, [row[key] for row in history], ".--", label="validation")
-    return _finish(figure, axes)
+def _draw_loss(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
+    keys = (key for row in run.history for key in row if key.startswith("validation_"))
+    key, steps = next(keys, "validation_loss"), [row["step"] for row in run.history]
+    axes.set(xlabel="step", ylabel=heading(key.removeprefix("validation_")))
+    for name, split, style in [("loss", "training", ".-"), (key, "validation", ".--")]:
+        values = [row[name] for row in run.history]
+        axes.plot(steps, values, style, color=colour, label=f"{label}, {split}")
 
 
-def _scale_figure(metrics: Json, published: Mapping[str, Spread], title: str) -> Figure:
-    figure, axes = _error_axes(title, "scale c")
+def _draw_scale(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
+    """`colour` is None for a run by itself, which also gets the paper's figures."""
+    assert run.results is not None
+    results, metrics = run.results, run.results["metrics"]
     scales = sorted(metrics["scale"], key=float)
+    score = "mse" if "mse" in metrics["train"] else "accuracy"
+    axes.set(xlabel="scale c", ylabel=heading(score), xscale="log")
 
-    def plot(group: str, name: str, style: str, label: str) -> None:
-        errors = np.array([metrics[group][scale][name] for scale in scales], float)
-        axes.plot([float(scale) for scale in scales], errors, style, label=label)
+    def curve(scores: Json, group: str = "scale", name: str = score) -> tuple[np.ndarray, ...]:
+        return np.array(scales, float), np.array([scores[group][c][name] for c in scales], float)
 
-    plot("scale", "mse", "o-", "this run")
+    (line,) = axes.plot(*curve(metrics), "o-", color=colour, label=label)
+    if "range" in results:
+        (xs, least), (_, most) = (curve(results["range"][end]) for end in ("min", "max"))
+        axes.fill_between(xs, least, most, color=line.get_color(), alpha=0.15, linewidth=0)
     for group in sorted(metrics.keys() & {"seen_names", "unseen_names"}):
-        plot(group, "mse", "^-.", "this run, " + group.replace("_", " "))
-        plot("scale", "floor_mse", "k:", "query-blind floor")
-    if published:
+        axes.plot(
+            *curve(metrics, group), "^-.", color=colour, label=f"{label}, {group.replace('_', ' ')}"
+        )
+        axes.plot(*curve(metrics, name="floor_mse"), "k:", label="query-blind floor")
+    if published := published_mse(results["config"]) if colour is None else {}:
         theirs = [float(scale) for scale in published]
         low, median, high = zip(*published.values(), strict=True)
         axes.plot(theirs, median, "s--", color="0.35", label="paper: median and range of 10 runs")
         axes.fill_between(theirs, low, high, color="0.88")
     shown = sorted({*scales, *published}, key=float)
-    if shown:
-        axes.set_xscale("log")
-    if 0 < len(shown) <= 10 and float(shown[-1]) <= 20:
+    if len(shown) <= 10 and float(shown[-1]) <= 20:
         axes.set_xticks([float(scale) for scale in shown], shown)
         axes.set_xticks([], minor=True)
-    return _finish(figure, axes)
 
 
-def _length_figure(by_length: Json, trained_length: int, title: str) -> Figure:
-    figure, axes = _error_axes(title, "length", "MSE over the mean squared target")
-    curves = relative_mse_by_length(by_length)
+def _draw_length(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
+    assert run.results is not None
+    axes.set(xlabel="length", ylabel="MSE over the mean squared target", xscale="log")
+    curves = relative_mse_by_length(run.results["metrics"]["length"])
     for (family, curve), style in zip(curves.items(), ("o-", "s--", "^-."), strict=True):
-        axes.plot(list(curve), np.array(list(curve.values()), float), style, label=family)
-    axes.axvline(trained_length, color="0.35", linestyle=":", label="longest in training")
-    axes.set_xscale("log")
-    return _finish(figure, axes)
+        errors = np.array(list(curve.values()), float)
+        axes.plot(list(curve), errors, style, color=colour, label=f"{label}, {family}")
+    trained = f"{label}, longest in training"
+    axes.axvline(run.config["n"], color=colour or "0.35", linestyle=":", label=trained)
+
+
+CURVES = {"loss": _draw_loss, "scale": _draw_scale, "length": _draw_length}
 
 
 def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()) -> Figure:
@@ -101,20 +134,4 @@ def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()
     figure.colorbar(image, cax=bar, label="weight")
     figure.suptitle(title, parse_math=False)
     figure.supxlabel("Row i: what node i attends to. Any scratch node is last.", fontsize="medium")
-    return figure
-
-
-def _error_axes(title: str, x_label: str, y_label: str = "MSE") -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.set_title(title, parse_math=False)
-    axes.grid(alpha=0.3)
-    return figure, axes
-
-
-def _finish(figure: Figure, axes: Axes) -> Figure:
-    if any((np.asarray(line.get_ydata(), float) > 0).any() for line in axes.lines):
-        axes.set_yscale("log")
-    axes.legend()
     return figure

@@ -46,6 +46,8 @@ def published_mse(config: Json) -> dict[str, Spread]:
         or config["encoding"] != "one_hot"
     ):
         return {}
+    if "init_checksum" in config:
+        return {}
     if config["positions_in_input"] != (config["model"] == "standard"):
         return {}
     wanted = {name: str(config[name]) for name in ("task", "model", "n", "train_samples")}

@@ -27,19 +27,14 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
-def title_of(config: Json) -> str:
-    task = config["task"] or config["dataset"]
-    return f"{task}, {config.get('model', 'exact')}, n = {config['n']}"
-
-
 def results_table(results: Json) -> str:
     """Every split's scores, beside the paper's median where it has one."""
     rows = _rows(results["metrics"])
     names = list(rows["train"])
-    columns = {"": list(rows)} | {_heading(name): _column(rows, name) for name in names}
+    columns = {"": list(rows)} | {heading(name): _column(rows, name) for name in names}
     if "range" in results:
         for end in ("min", "max"):
-            columns[f"{end} {_heading(names[0])}"] = _column(_rows(results["range"][end]), names[0])
+            columns[f"{end} {heading(names[0])}"] = _column(_rows(results["range"][end]), names[0])
     if published := published_mse(results["config"]):
         medians = {f"c = {scale}": spread.median for scale, spread in published.items()}
         columns["paper's MSE"] = [_number(medians.get(split)) for split in rows]
@@ -70,6 +65,7 @@ def _rows(metrics: Json) -> _Rows:
         name: metrics[name] for name in ("train", "validation", "test") if name in metrics
     }
     rows |= {name.replace("_", " "): scores for name, scores in metrics.get("ood", {}).items()}
+    rows |= {f"test {name!r}": scores for name, scores in metrics.get("tests", {}).items()}
     for group in ("scale", "seen_names", "unseen_names"):
         prefix = "" if group == "scale" else group.replace("_", " ") + ", "
         for scale in sorted(metrics.get(group, ()), key=float):
@@ -93,7 +89,7 @@ def _length_table(metrics: Json) -> str:
     return format_table([["n", *curves], *rows])
 
 
-def _heading(name: str) -> str:
+def heading(name: str) -> str:
     return _HEADINGS.get(name, name.replace("accuracy_by_hops/", "k = "))
 
 

@@ -2,26 +2,20 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
 from posjax.errors import InputError, describe
-from posjax.runs.state import TrainState, verified_state
+from posjax.runs.state import Checkpoint, TrainState, verified_state
 from posjax.runs.store import write_failure
 from posjax.runs.trees import by_path, checksum
+from posjax.types import Json, Tree
 
 _KEPT = 3
 _logger = logging.getLogger(__name__)
-
-
-class Checkpoint(NamedTuple):
-    step: int
-    state: TrainState  # Of NumPy arrays, with a leading axis of seeds.
-    wall_seconds: float
 
 
 class Checkpoints:
@@ -38,10 +32,7 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         """Starts writing. A failure surfaces in the next `save`, `check` or `close`."""
         parts = checkpoint.state.parts()
-        record = {
-            "wall_seconds": checkpoint.wall_seconds,
-            "checksums": {name: checksum(part) for name, part in parts.items()},
-        }
+        record = checkpoint.notes | {"checksums": {k: checksum(part) for k, part in parts.items()}}
         items = {name: ocp.args.StandardSave(by_path(part)) for name, part in parts.items()}
         with self._writing():
             if self._manager is None:
@@ -64,31 +55,36 @@ class Checkpoints:
             with self._writing():
                 manager.close()
 
-    def restore(self, like: TrainState, set_aside: bool = False) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if there is none at all.
+    def newest(
+        self, like: TrainState, vet: Callable[[Json], None] = lambda notes: None
+    ) -> tuple[Checkpoint | None, list[int]]:
+        """The newest that is whole, if any, and the steps of the damaged ones after it.
 
         Args:
             like: the shapes of the parts to read.
-            set_aside: rename damaged newer ones, so that their steps can be saved again.
+            vet: sees the notes before the arrays are read, and may raise InputError. Another
+                model's arrays would otherwise pass for damage.
         """
         damaged: list[int] = []
         for step in self._steps():
             try:
-                checkpoint = self._read(step, like)
+                return self._read(step, like, vet), damaged
+            except InputError:
+                raise
             except Exception as error:  # Orbax and TensorStore raise many kinds for a torn file.
                 cause = " ".join(describe(error).split())[:180]
                 _logger.warning("checkpoint %d is damaged, so it is skipped (%s)", step, cause)
                 damaged.append(step)
-                continue
-            for newer in damaged if set_aside else ():
-                self._set_aside(newer)
-            return checkpoint
-        if damaged:
-            raise InputError(
-                f"every checkpoint in {self._directory} is damaged; "
-                "move that folder away to train from the start"
-            )
-        return None
+        return None, damaged
+
+    def set_aside(self, steps: list[int]) -> None:
+        """Moves them out of the way, so that those steps can be saved again."""
+        shelf = self._directory.parent / "damaged_checkpoints"
+        for step in steps:
+            with self._writing():
+                shelf.mkdir(exist_ok=True)
+                place = shelf / f"{step}.{len(list(shelf.iterdir()))}"
+                (self._directory / str(step)).rename(place)
 
     def _steps(self) -> list[int]:
         """Newest first, without any save that is still in progress."""
@@ -97,20 +93,18 @@ class Checkpoints:
         found = ocp.step.standard_name_format().find_all(self._directory)
         return sorted((metadata.step for metadata in found), reverse=True)
 
-    def _read(self, step: int, like: TrainState) -> Checkpoint:
-        with self._open() as manager:
-            record = manager.restore(step, args=ocp.args.Composite(record=ocp.args.JsonRestore()))
-            checksums = record["record"]["checksums"]
-            items = {name: ocp.args.StandardRestore() for name in like.parts() if name in checksums}
-            stored = manager.restore(step, args=ocp.args.Composite(**items))
-        state = verified_state(dict(stored), checksums, like)
-        return Checkpoint(step, state, record["record"]["wall_seconds"])
+    def _read(self, step: int, like: TrainState, vet: Callable[[Json], None]) -> Checkpoint:
+        def restore(**items: ocp.args.CheckpointArgs) -> Tree:
+            return dict(manager.restore(step, args=ocp.args.Composite(**items)))
 
-    def _set_aside(self, step: int) -> None:
-        shelf = self._directory.parent / "damaged_checkpoints"
-        with self._writing():
-            shelf.mkdir(exist_ok=True)
-            (self._directory / str(step)).rename(shelf / f"{step}.{len(list(shelf.iterdir()))}")
+        with self._open() as manager:
+            notes = restore(record=ocp.args.JsonRestore())["record"]
+            checksums = notes.pop("checksums")
+            vet(notes)
+            stored = restore(
+                **{k: ocp.args.StandardRestore() for k in like.parts() if k in checksums}
+            )
+        return Checkpoint(step, verified_state(stored, checksums, like), notes)
 
     def _open(self, writing: bool = False) -> ocp.CheckpointManager:
         me = jax.process_index()

@@ -34,13 +34,19 @@ _NEUTRAL: Values = {
     "adam_b2": 0.999,
     "plateau_patience": 50,
 }
-UNUSED = _FILLERS | _NEUTRAL
+# Settings from after the first release. At these values they are not stored at all.
+_LATER: Values = {
+    **dict.fromkeys(("num_classes", "in_features", "out_features", "init_checksum")),
+    "per_example": False,
+}
+UNUSED = _FILLERS | _NEUTRAL | _LATER
 
 
 def stored_form(values: Values) -> Values:
     """Of a run's settings, or of a `config.json` that an earlier release wrote."""
     filled = values | {name: value for name, value in UNUSED.items() if name not in values}
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in filled.items()}
+    kept = {k: v for k, v in filled.items() if (k, v) not in _LATER.items()}
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in kept.items()}
 
 
 def run_name(config: Values) -> str:

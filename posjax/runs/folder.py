@@ -2,17 +2,21 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 
 import filelock
 from etils import epath
 
 from posjax.runs.config import differences
-from posjax.runs.store import Store
+from posjax.runs.state import Checkpoint
+from posjax.runs.store import Damaged, Store
 from posjax.types import Json
 
-_CONFIG, _METRICS, _RESULTS = "config.json", "metrics.jsonl", "results.json"
+CONFIG, _METRICS, _RESULTS = "config.json", "metrics.jsonl", "results.json"
 _CHECKPOINTS, WEIGHTS = "checkpoints", "weights.npz"
+_RESULT_KEYS = {"config", "environment", "steps", "parameters", "wall_seconds"}
+_logger = logging.getLogger(__name__)
 
 
 class RunFolder(Store):
@@ -34,39 +38,85 @@ class RunFolder(Store):
             except OSError as error:
                 raise self._unwritable(error) from error
             self._check_vacant_or_same(config)
-            if not (self.path / _CONFIG).exists():
-                self._write_json(_CONFIG, config)
+            if not (self.path / CONFIG).exists():
+                self.write_config(config)
             yield
 
     def read_config(self) -> Json:
-        if not (self.path / _CONFIG).exists():
-            raise self.refusal(f"holds no {_CONFIG}; must be the folder of a run")
-        config = self._read_json(_CONFIG)
+        if not (self.path / CONFIG).exists():
+            raise self.damage(f"holds no {CONFIG}; must be the folder of a run")
+        config = self._read_json(CONFIG)
         del config["format_version"]
+        if not config:
+            raise self.damage(f"its {CONFIG} holds no settings")
         return config
+
+    def write_config(self, config: Json) -> None:
+        self._write_json(CONFIG, config)
 
     def read_results(self) -> Json | None:
         """None until the run has finished."""
-        return self._read_json(_RESULTS) if (self.path / _RESULTS).exists() else None
+        if not (self.path / _RESULTS).exists():
+            return None
+        results = self._read_json(_RESULTS)
+        if not isinstance(results.get("metrics"), dict):
+            raise self.damage(f"its {_RESULTS} has no metrics")
+        return results
 
-    def write_results(self, results: Json) -> None:
-        self._write_json(_RESULTS, results)
+    def sound_results(self, config: Json) -> Json | None:
+        """The same, but None with a warning unless they are whole, and of the run with `config`."""
+        try:
+            results = self.read_results()
+            if results and (absent := _RESULT_KEYS - results.keys()):
+                raise self.damage(f"its {_RESULTS} has no {min(absent)}")
+            if results and differences(results["config"], config):
+                raise self.damage(f"its {_RESULTS} is of another run")
+        except Damaged as damage:
+            _logger.warning("%s, so it is not used", damage)
+            return None
+        return results
+
+    def write_results(self, results: Json | None) -> None:
+        if results is None:
+            (self.path / _RESULTS).unlink(missing_ok=True)
+        else:
+            self._write_json(_RESULTS, results)
 
     def read_history(self) -> list[Json]:
-        if not (self.path / _METRICS).exists():
-            return []
-        lines = (self.path / _METRICS).read_bytes().splitlines()
-        return [self._parse(_METRICS, line, "step") for line in lines if line.strip()]
+        """The lines up to any that is damaged."""
+        path, rows = self.path / _METRICS, []
+        try:
+            for line in filter(
+                bytes.strip, path.read_bytes().splitlines() if path.exists() else ()
+            ):
+                rows.append(self._parse(_METRICS, line, "step"))
+        except Damaged as damage:
+            _logger.warning("%s from line %d on", damage, len(rows) + 1)
+        return rows
+
+    def history_until(self, checkpoint: Checkpoint) -> list[Json]:
+        """The checkpoint's own copy, or if it has none what the file still holds."""
+        written = [row for row in self.read_history() if row["step"] <= checkpoint.step]
+        history = checkpoint.notes.get("history", written)
+        if written != history:
+            _logger.warning("%s has lost lines, so the checkpoint's copy is used", _METRICS)
+        elif (last := history[-1]["step"] if history else 0) < checkpoint.step:
+            _logger.warning("%s has lost its lines after step %d", _METRICS, last)
+        return history
 
     def write_history(self, rows: Sequence[Json]) -> None:
         # Object stores cannot append, and a killed append would leave half a line.
         self.write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def _check_vacant_or_same(self, config: Json) -> None:
-        if (self.path / _CONFIG).exists():
-            if found := differences(self.read_config(), config):
+        if (self.path / CONFIG).exists():
+            try:
+                found = differences(self.read_config(), config)
+            except Damaged as damage:
+                raise Damaged(f"{damage}; pick another") from None
+            if found:
                 raise self.refusal(f"holds another run ({'; '.join(found)}); pick another")
             return
         for name in (_METRICS, _RESULTS, _CHECKPOINTS, WEIGHTS):
             if (self.path / name).exists():
-                raise self.refusal(f"holds {name} but no {_CONFIG}; pick another")
+                raise self.refusal(f"holds {name} but no {CONFIG}; pick another")

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from posjax.runs.trees import checksum, from_paths
-from posjax.types import Array, Params, Tree
+from posjax.types import Array, Json, Params, Tree
 
 
 class Trial(NamedTuple):
@@ -24,6 +24,12 @@ class TrainState(NamedTuple):
 
     def parts(self) -> dict[str, Tree]:
         return {name: part for name, part in self._asdict().items() if part is not None}
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    state: TrainState  # Of NumPy arrays, with a leading axis of seeds.
+    notes: Json  # "wall_seconds", and except in the first release the rest of `FolderRecorder`'s.
 
 
 def verified_state(

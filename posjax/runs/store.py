@@ -1,8 +1,10 @@
 """A folder of versioned files, local or `gs://`. Every write replaces a whole file."""
 
+import errno
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 
 from etils import epath
@@ -13,10 +15,16 @@ from posjax.types import Json
 FORMAT_VERSION = 1
 
 
+class Damaged(InputError):
+    """A file that is missing or cannot be read, as against one that is whole but another's."""
+
+
 class Store:
     """What the folders of a run and of a sweep share."""
 
     def __init__(self, workdir: epath.PathLike) -> None:
+        if not isinstance(workdir, str | os.PathLike):
+            raise InputError(f"{named('workdir', workdir)}: must be a folder")
         self.name = os.fspath(workdir)
         if not self.name:
             raise InputError(f"{named('workdir')} is empty: must be a folder")
@@ -31,6 +39,8 @@ class Store:
         path = self.path / name
         draft = path.with_name(f".{path.name}.draft") if self.is_local else path
         try:
+            if path.exists() and path.read_bytes() == content:
+                return
             if self.is_local:
                 path.parent.mkdir(exist_ok=True)
             with draft.open("wb") as file:
@@ -56,14 +66,13 @@ class Store:
         try:
             stored = json.loads(text)
         except ValueError as error:
-            raise self.refusal(f"its {name} is damaged ({error})") from error
+            raise self.damage(f"its {name} is damaged ({error})") from error
         if not isinstance(stored, dict) or not isinstance(stored.get(integer_key), int):
-            raise self.refusal(f"its {name} has no {integer_key}, so posjax did not write it")
+            raise self.damage(f"its {name} has no {integer_key}, so posjax did not write it")
         return stored
 
     def _write_json(self, name: str, content: Json) -> None:
-        stored = _without_nan({"format_version": FORMAT_VERSION, **content})
-        self.write(name, json.dumps(stored, indent=2).encode() + b"\n")
+        self.write(name, json.dumps(as_stored(content), indent=2).encode() + b"\n")
 
     def _unwritable(self, error: OSError) -> InputError:
         return self.refusal(f"must be a folder that can be written ({error})")
@@ -71,12 +80,23 @@ class Store:
     def refusal(self, reason: str) -> InputError:
         return InputError(f"{named('workdir', self.name)}: {reason}")
 
+    def damage(self, reason: str) -> Damaged:
+        return Damaged(*self.refusal(reason).args)
+
+
+def as_stored(content: Json) -> Json:
+    """Just as it would be read back from its file."""
+    return json.loads(json.dumps(_without_nan({"format_version": FORMAT_VERSION, **content})))
+
 
 def write_failure(path: epath.Path, error: Exception) -> RunError:
-    cause = "the disk is full" if "No space left" in str(error) else str(error)[:300]
+    # TensorStore has no OSError. It gives the number as a payload, at the end of a long message.
+    payload = re.search(r"os_error_code='(\d+)'", str(error))
+    number = int(payload[1]) if payload else getattr(error, "errno", None)
+    cause = os.strerror(number) if number else str(error)[:300]
     return RunError(
-        f"could not write {path}: {cause}. What was saved before is kept; "
-        f"{same_again()} resumes from it"
+        f"{'the disk is full' if number == errno.ENOSPC else cause}: could not write {path}. "
+        f"What was saved before is kept; {same_again()} resumes from it"
     )
 
 

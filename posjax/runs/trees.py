@@ -46,3 +46,14 @@ def unstack(tree: Tree, index: int) -> Tree:
 
 def stacked_shapes(shapes: Tree, count: int) -> Tree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), shapes)
+
+
+def random_like(shapes: Tree) -> Tree:
+    """Small numbers that do not depend on JAX's generator, which changes between versions."""
+    rng = np.random.RandomState(0)
+
+    def draw(leaf: Array) -> np.ndarray:
+        fan_in = np.prod(leaf.shape[:-1]) if leaf.ndim > 1 else 4
+        return np.asarray(rng.normal(size=leaf.shape) / np.sqrt(fan_in), leaf.dtype)
+
+    return jax.tree.map(draw, shapes)

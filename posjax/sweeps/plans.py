@@ -55,8 +55,13 @@ class Entry(NamedTuple):
     command: str
 
 
-def make_plan(request: Request) -> dict[Entry, Config]:
-    """Each entry with its run's config. Seeds come last, so a part of a sweep has whole curves."""
+class Planned(NamedTuple):
+    choices: Values
+    config: Config
+
+
+def make_plan(request: Request) -> dict[Entry, Planned]:
+    """Each entry with its run. Seeds come last, so a part of a sweep has whole curves."""
     tasks = [canonical_name(task) for task in request.tasks]
     studies = {n: s for n, s in STUDIES.items() if request.experiment in (s.experiment, "all")}
     _check_known(
@@ -78,7 +83,9 @@ def make_plan(request: Request) -> dict[Entry, Config]:
             choices |= {"preset": request.preset, **overrides, "seed": seed}
             config = make_config(find_task(task), **choices)
             place = (name, recipe, task, variant, value, seed)
-            plan[Entry(*place, run_name(config.stored), _command(choices))] = config
+            plan[Entry(*place, run_name(config.stored), _command(choices))] = Planned(
+                choices, config
+            )
     if not plan:
         raise InputError("--tasks and --models: no experiment has these tasks with these models")
     return plan

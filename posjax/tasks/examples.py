@@ -2,13 +2,13 @@
 
 import dataclasses
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from posjax.types import Array, Tree
+from posjax.types import Array, Tree, Values
 
 TRAIN, VALIDATION, TEST = range(3)
 
@@ -29,6 +29,13 @@ class Splits(NamedTuple):
     validation: Examples
     tests: dict[float, Examples]  # By scale.
     others: dict[str, Examples]  # Further tests, by their path in the metrics: "ood/skewed".
+
+
+class StoredData(NamedTuple):
+    """Examples that are read, not sampled."""
+
+    settings: Values  # Those that the examples decide.
+    read: Callable[[], Splits]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,14 @@
 """What a task's examples look like. This is all that a model knows of a task."""
 
+import abc
 import dataclasses
-from typing import NamedTuple, Protocol
+import math
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
+from posjax.tasks.numbers import finite_lists, padded_batch, zero_past
 from posjax.types import Array, Tree
 
 
@@ -16,50 +18,87 @@ class Query(NamedTuple):
     inputs: Tree  # [count, ...]
     shape: tuple[int, ...]  # The batch dimensions that the caller had.
     lengths: Array = None
+    ragged: bool = False  # Whether the caller gave lists of different lengths, unpadded.
 
 
-class Form(Protocol):
+class Form(abc.ABC):
+    """An example has up to n nodes, and targets for each of them or for the whole of it."""
+
+    n: int
+    variable_length: bool = False
+    per_example: bool = False
+    num_classes: int | None = None
+
+    @abc.abstractmethod
     def example(self) -> Tree:
         """A batch of one typical input."""
 
-    def read(self, given: ArrayLike) -> Query:
+    @abc.abstractmethod
+    def read(self, given: Array, lengths: Array = None) -> Query:
         """Raises InputError, with the cause, for what no model of this form can take."""
+
+    @property
+    def answer_shape(self) -> tuple[int, ...]:
+        """Of a model's output for one node, or for one example."""
+        return axis_of(self.num_classes)
+
+    def output_shape(self, length: int) -> tuple[int, ...]:
+        return self.answer_shape if self.per_example else (length, *self.answer_shape)
 
 
 @dataclasses.dataclass(frozen=True)
-class Arrays:
-    """Numbers at each of n nodes.
+class Arrays(Form):
+    """Numbers at each node.
 
     Attributes:
-        variable_length: whether examples may be shorter than n.
         pad_with_max: whether filling a list up with its largest value changes no target.
+        in_features: the size of the input's last axis; None if a node has one plain number.
+        out_features: the same, of the targets.
     """
 
     n: int
     variable_length: bool = False
     pad_with_max: bool = False
+    in_features: int | None = None
+    out_features: int | None = None
+    num_classes: int | None = None
+    per_example: bool = False
+
+    @property
+    def maps_lists_to_lists(self) -> bool:
+        return not (self.in_features or self.answer_shape or self.per_example)
+
+    @property
+    def answer_shape(self) -> tuple[int, ...]:
+        return axis_of(self.num_classes or self.out_features)
 
     def example(self) -> np.ndarray:
-        return np.random.default_rng(0).uniform(-2, 2, (1, self.n)).astype(np.float32)
+        shape = (1, self.n, *axis_of(self.in_features))
+        return np.random.default_rng(0).uniform(-2, 2, shape).astype(np.float32)
 
-    def read(self, given: ArrayLike) -> Query:
-        return as_rows(finite_lists(given))
+    def read(self, given: Array, lengths: Array = None) -> Query:
+        features, ragged = axis_of(self.in_features), False
+        if self.variable_length and lengths is None:
+            given, lengths = padded_batch(given, "values")
+            ragged = lengths is not None
+        elif lengths is not None:
+            given, lengths = zero_past(given, lengths, "values")
+        values = finite_lists(given)
+        nodes = values.ndim - len(features) - 1
+        if nodes < 0 or values.shape[nodes + 1 :] != features:
+            raise InputError(
+                f"got shape {values.shape}, but this model takes [..., n, {features[0]}]"
+            )
+        if lengths is not None and lengths.shape != values.shape[:nodes]:
+            raise InputError(f"got lengths {lengths.shape} for a batch {values.shape[:nodes]}")
+        query = as_rows(values, nodes)
+        return query._replace(lengths=None if lengths is None else lengths.ravel(), ragged=ragged)
 
 
-def as_rows(lists: Array) -> Query:
-    shape = lists.shape[:-1]
-    return Query(lists.reshape(int(np.prod(shape)), lists.shape[-1]), shape)
+def as_rows(values: Array, batch_axes: int) -> Query:
+    shape = values.shape[:batch_axes]
+    return Query(values.reshape(math.prod(shape), *values.shape[batch_axes:]), shape)
 
 
-def finite_lists(values: ArrayLike) -> np.ndarray:
-    """`values` as float32 [..., length], or an InputError that says why not."""
-    try:
-        given = np.asarray(values).astype(np.float64, casting="same_kind")
-    except (TypeError, ValueError) as error:
-        raise InputError(f"values must be real numbers in lists of one length ({error})") from None
-    if given.ndim == 0:
-        raise InputError(f"expected a list of values, got the single number {given}")
-    usable = np.abs(given) <= np.finfo(np.float32).max
-    if not usable.all():
-        raise InputError(f"values must be finite in float32, got {given[~usable][0]}")
-    return given.astype(np.float32)
+def axis_of(size: int | None) -> tuple[int, ...]:
+    return () if size is None else (size,)

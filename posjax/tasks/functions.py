@@ -1,64 +1,202 @@
-"""A user's own function as a task."""
+"""A user's own function as a task, with the paper's sampler or their own."""
 
+import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from posjax.errors import InputError, describe, named
+from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
+from posjax.tasks.arrays import Reader, as_classes
+from posjax.tasks.examples import TEST, Examples, Splits, SplitSpec
+from posjax.tasks.forms import axis_of
+from posjax.tasks.list_splits import lists_at_length
 from posjax.tasks.lists import ListTask
+from posjax.tasks.numbers import fits_float32, padded_batch, real_numbers
+from posjax.tasks.settings import ArraySettings
+from posjax.types import Array, Values
 
 _DECLARATION = "_posjax_scale_equivariant"
 
-ListFunction = Callable[..., ArrayLike]
+ListFunction = Callable[..., Array]
 
 
 def scale_equivariant(function: ListFunction) -> ListFunction:
     """Declares that a task's function satisfies f(c x) = c f(x) for every c > 0.
 
     The `fast` preset then trains the positional model without biases, which gives it the
-    same symmetry. The claim is checked on sample lists before training.
+    same symmetry, so it works on values of any size. The claim is checked before training.
+
+    Args:
+        function: of one list.
+
+    Example:
+        >>> @scale_equivariant
+        ... def running_maximum(values):
+        ...     return np.maximum.accumulate(values)
     """
 
     # A wrapper, since built-in and jitted functions may refuse new attributes.
     @functools.wraps(function)
-    def declared(*args: object, **kwargs: object) -> ArrayLike:
+    def declared(*args: object, **kwargs: object) -> Array:
         return function(*args, **kwargs)
 
     setattr(declared, _DECLARATION, True)
+    declared.__module__, declared.__qualname__ = _name_of(function).split(":", 1)
     return declared
 
 
-def imported_task(name: str, equivariant: bool | None = None) -> ListTask:
-    @functools.cache
-    def function() -> ListFunction:
-        module_name, _, function_name = name.partition(":")
-        try:
-            return getattr(importlib.import_module(module_name), function_name)
-        except Exception as error:  # Importing runs the user's code, which may raise anything.
-            raise InputError(
-                f"{named('task', name)}: must be an importable module:function ({describe(error)})"
-            ) from error
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class FunctionTask(ListTask):
+    """Its `function` takes one input at a time.
 
-    def one_target(values: np.ndarray) -> np.ndarray:
-        call = function()
+    Attributes:
+        declared: `num_classes` and `per_example`, or None where the user left one open.
+        tests: inputs, by their path in the metrics.
+    """
+
+    sampler: Callable[[np.random.Generator, int, int], Array] | None = None
+    declared: Values = dataclasses.field(default_factory=dict)
+    tests: Mapping[str, Array] = dataclasses.field(default_factory=dict, repr=False)
+
+    def facts(self, choices: Values) -> Values:
+        """The shapes, from one call."""
+        if self.stored:
+            return self.stored.settings
+        given = choices | {k: v for k, v in self.declared.items() if v is not None}
+        settings = ArraySettings.of(given)
+        (example,) = self.draw(np.random.default_rng(0), 1, settings.n)
+        shape = self._call(example).shape
+        per_example = given.get("per_example", shape == ())
+        rest = shape if per_example else shape[1:]
+        if len(rest) > (settings.num_classes is None):
+            raise self._wrong_shape(shape, settings.n)
+        facts = {
+            "in_features": example.shape[1] if example.ndim == 2 else None,
+            "out_features": rest[0] if rest else None,
+            "num_classes": settings.num_classes,
+            "per_example": per_example,
+        }
+        if self.sampler:  # Other scales may mean nothing for its inputs, so they must be asked for.
+            facts |= {"scales": given.get("scales", (1,)), "families": False, "strict_ood": False}
+        return facts
+
+    @property
+    def has_papers_lists(self) -> bool:
+        return self.sampler is None
+
+    def draw(
+        self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
+    ) -> np.ndarray:
+        if self.sampler is None:
+            return super().draw(rng, count, n, scale, strict)
+        with users_code(f"sampler(rng, {count}, {n}) failed"):
+            drawn = self.sampler(rng, count, n)
+        inputs = real_numbers(drawn, "the sampler's inputs")
+        if inputs.shape[:2] != (count, n) or inputs.ndim > 3:
+            raise InputError(
+                f"sampler(rng, {count}, {n}) must give shape [{count}, {n}] or [{count}, {n}, d], "
+                f"but gave {inputs.shape}; the setting n picks the length"
+            )
+        return _as_inputs(inputs if scale == 1 else scale * inputs, "the sampler's inputs")
+
+    def sample(self, spec: SplitSpec) -> Splits:
+        splits = super().sample(spec)
+        return splits._replace(others=splits.others | self._own_tests())
+
+    def length_tests(self, spec: SplitSpec) -> dict[str, Examples]:
+        if not (self.sampler or self.settings.num_classes):
+            return super().length_tests(spec)
+        tests = {}
+        for n in self.settings.lengths:
+            inputs = self.draw(spec.rng(TEST, 1, str(n)), lists_at_length(spec.eval_samples, n), n)
+            lengths = np.full(len(inputs), n, np.int32)
+            tests[f"tests/length {n}"] = Examples(np.float32(inputs), self.targets(inputs), lengths)
+        return tests
+
+    def targets(self, lists: np.ndarray) -> np.ndarray:
+        targets = super().targets(lists)
+        if classes := self.settings.num_classes:
+            return as_classes(targets, classes, f"the targets of {named('task', self.name)}")
+        return targets
+
+    def evaluate(self, lists: np.ndarray) -> np.ndarray:
+        n, answer = lists.shape[1], axis_of(self.settings.out_features)
+        expected = answer if self.settings.per_example else (n, *answer)
+        targets = np.empty((len(lists), *expected))
+        for index, values in enumerate(lists):
+            target = self._call(values)
+            if target.shape != expected:
+                raise self._wrong_shape(target.shape, n)
+            targets[index] = target
+        return targets
+
+    def _call(self, values: np.ndarray) -> np.ndarray:
         try:
             # A copy, in case the function sorts or edits its argument in place.
-            target = np.asarray(call(values.copy()), np.float64)
-        except Exception as error:
-            raise InputError(
-                f"{named('task', name)}: failed on {values.tolist()} ({describe(error)})"
-            ) from error
-        if target.shape != values.shape:
-            raise InputError(
-                f"{named('task', name)}: must return one value per input, "
-                f"but gave shape {target.shape} for a list of {len(values)}"
-            )
-        return target
+            with np.errstate(all="ignore"):
+                target = self.function(values.astype(int if values.dtype.kind in "iu" else float))
+            return real_numbers(target, "its targets")
+        except USERS_ERRORS as error:
+            raise self._refusal(f"failed on {values.tolist()} ({describe(error)})") from error
 
+    def _own_tests(self) -> dict[str, Examples]:
+        settings, tests = self.settings, {}
+        reader = Reader(settings.num_classes, settings.per_example)
+        for path, given in self.tests.items():
+            inputs, lengths = padded_batch(given, path)
+            if inputs.ndim < 2 or inputs.shape[2:] != axis_of(settings.in_features):
+                raise InputError(f"{path} must be a batch of inputs, but has shape {inputs.shape}")
+            if lengths is not None and not settings.variable_length:
+                raise InputError(f"{path} is ragged, so it needs {named('variable_length', True)}")
+            cuts = [None] * len(inputs) if lengths is None else lengths
+            rows = [row[:cut] for row, cut in zip(_as_inputs(inputs, path), cuts, strict=True)]
+            targets = [self.targets(row[None])[0] for row in rows]
+            tests[path], _ = reader.examples(path, (rows, targets))
+        return tests
+
+    def _wrong_shape(self, shape: tuple[int, ...], n: int) -> InputError:
+        return self._refusal(
+            f"must return one value per input or one number, always in the same way, but gave "
+            f"shape {shape} for a list of {n}. For a vector that is about the whole list, "
+            f"pass {named('per_example', True)}"
+        )
+
+
+def function_task(
+    function: ListFunction, equivariant: bool | None = None, **fields: Any
+) -> FunctionTask:
+    if not callable(function):
+        raise InputError(f"f={function!r}: must be a function of one list")
     if equivariant is None:
-        equivariant = getattr(function(), _DECLARATION, False)
-    batched = functools.partial(np.apply_along_axis, one_target, -1)
-    return ListTask(name=name, function=batched, scale_equivariant=bool(equivariant))
+        equivariant = getattr(function, _DECLARATION, False)
+    fields.setdefault("name", _name_of(function))
+    return FunctionTask(function=function, scale_equivariant=bool(equivariant), **fields)
+
+
+def imported_task(name: str, equivariant: bool | None = None) -> FunctionTask:
+    """Given its symmetry, the function is not imported until it is called."""
+
+    @functools.cache
+    def imported() -> ListFunction:
+        module_name, _, function_name = name.partition(":")
+        with users_code(f"{named('task', name)}: must be an importable module:function"):
+            return getattr(importlib.import_module(module_name), function_name)
+
+    function = imported() if equivariant is None else lambda values: imported()(values)
+    return function_task(function, equivariant, name=name)
+
+
+def _name_of(function: ListFunction) -> str:
+    """As `module:function`, which no built-in task can be mistaken for."""
+    module = getattr(function, "__module__", None) or type(function).__module__
+    return f"{module}:{getattr(function, '__qualname__', type(function).__qualname__)}"
+
+
+def _as_inputs(inputs: np.ndarray, name: str) -> np.ndarray:
+    """Rounded as the model will see them, before their targets are worked out."""
+    if not fits_float32(inputs).all():
+        raise InputError(f"{name} must be finite in float32")
+    return inputs if inputs.dtype.kind in "iu" else inputs.astype(np.float32)

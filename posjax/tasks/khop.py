@@ -8,13 +8,16 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from posjax.errors import InputError
+from posjax.errors import InputError, warn
 from posjax.settings import setting
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, Splits, SplitSpec
-from posjax.tasks.forms import Query, as_rows, finite_lists
+from posjax.tasks.forms import Form, Query, as_rows
+from posjax.tasks.metrics import class_metrics
+from posjax.tasks.numbers import finite_lists, is_traced
 from posjax.tasks.settings import MOST_NODES, DataSettings
 from posjax.tasks.task import Task
 from posjax.types import Array, Json
@@ -97,13 +100,10 @@ def khop_metrics(logits: np.ndarray, examples: Examples) -> Json:
     Accuracy leaves out the first position, whose target is always blank. That of a hop count
     which was never drawn is NaN.
     """
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    chosen = np.take_along_axis(shifted, examples.targets[..., None], axis=-1)[..., 0]
-    losses = np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - chosen
     correct = (logits.argmax(axis=-1) == examples.targets)[:, 1:]
     by_hops = {str(k): correct[examples.inputs[:, 0] == k] for k in range(MAX_HOPS + 1)}
     return {
-        "cross_entropy": float(losses.mean()),
+        "cross_entropy": class_metrics(logits, examples.targets)["cross_entropy"],
         "accuracy": float(correct.mean()),
         "accuracy_by_hops": {
             k: float(hits.mean()) if hits.size else np.nan for k, hits in by_hops.items()
@@ -112,23 +112,34 @@ def khop_metrics(logits: np.ndarray, examples: Examples) -> Json:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokens:
+class Tokens(Form):
     """Up to n ids, each answered by logits over the same ids."""
 
     n: int
-    vocabulary: int = VOCABULARY
+    num_classes = VOCABULARY
 
     def example(self) -> np.ndarray:
         return sample_examples(np.random.default_rng(0), 1, self.n).inputs
 
-    def read(self, given: Array) -> Query:
+    def read(self, given: Array, lengths: Array = None) -> Query:
         numbers = finite_lists(given)
-        known = np.isin(numbers, range(VOCABULARY))
-        if not known.all():
+        query = as_rows(numbers, numbers.ndim - 1)
+        ids, first = query.inputs, np.arange(numbers.shape[-1])[None] == 0
+        low = np.where(first, 0, TRAINED_LETTERS[0])
+        high = np.where(first, MAX_HOPS, UNSEEN_LETTERS[-1])
+        valid = (ids >= low) & (ids <= high) & (ids % 1 == 0)
+        if is_traced(ids):  # Nothing can be raised, but an id past the table embeds as NaN.
+            return query._replace(inputs=jnp.where(valid, ids, VOCABULARY).astype(np.int32))
+        if not valid.all():
+            row, at = np.argwhere(~valid)[0]
             raise InputError(
-                f"ids must be whole numbers from 0 to {VOCABULARY - 1}, got {numbers[~known][0]:g}"
+                f"position {at}{f' of input {row}' * (len(ids) > 1)} must be a "
+                f"{'letter' if at else 'hop count'}, a whole number from {low[0, at]} to "
+                f"{high[0, at]}, got {ids[row, at]:g}"
             )
-        return as_rows(numbers.astype(np.int32))
+        if (unseen := ids[ids >= UNSEEN_LETTERS[0]]).size:
+            warn(f"letter {unseen[0]:g} never occurs in training, so the model cannot know it")
+        return query._replace(inputs=ids.astype(np.int32))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

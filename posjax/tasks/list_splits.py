@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 
+from posjax.tasks.arrays import padded
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, Splits, SplitSpec
 from posjax.tasks.sampling import FAMILIES, sample_family, sample_lists
 
@@ -12,27 +14,29 @@ LENGTH_GROUPS = {"length": 1, "length_times_1000": 1000}
 _FULLY_SAMPLED_LENGTH, _FEWEST_LISTS = 128, 4
 
 Targets = Callable[[np.ndarray], np.ndarray]  # Of a batch of lists.
+Sampler = Callable[[np.random.Generator, int, int, float, bool], np.ndarray]  # As `sample_lists`.
 
 
-def sample_splits(targets_of: Targets, spec: SplitSpec) -> Splits:
-    """The tests by scale are always of the paper's family."""
+def sample_splits(
+    targets_of: Targets, spec: SplitSpec, sample: Sampler = sample_lists, per_example: bool = False
+) -> Splits:
+    """The tests by scale are never of the other families."""
 
     def draw(split: int, count: int, scale: float = 1) -> Examples:
-        rng = spec.rng(split, scale)
+        rng, groups = spec.rng(split, scale), []
         lengths = np.full(count, spec.n, np.int32)
         if spec.variable_length:
             lengths -= np.arange(count, dtype=np.int32) % spec.n
-        inputs, targets = np.zeros((2, count, spec.n), np.float32)
         for length in map(int, np.unique(lengths)):
-            rows = lengths == length
-            lists = sample_lists(rng, int(rows.sum()), length, scale, spec.strict_ood)
+            lists = sample(rng, int((lengths == length).sum()), length, scale, spec.strict_ood)
             if spec.families and split != TEST:
                 for index, family in enumerate(FAMILIES[1:], start=1):
                     share = lists[index :: len(FAMILIES)]
                     share[:] = sample_family(rng, family, len(share), length)
-            inputs[rows, :length] = lists
-            targets[rows, :length] = targets_of(lists)
-        return Examples(inputs, targets, lengths)
+            group = Examples(np.asarray(lists, np.float32), targets_of(lists))
+            groups.append(padded(group, spec.n, per_example))
+        by_length = jax.tree.map(lambda *arrays: np.concatenate(arrays), *groups)
+        return by_length.rows(lengths.argsort(kind="stable").argsort())._replace(lengths=lengths)
 
     return Splits(
         train=draw(TRAIN, spec.train_samples),

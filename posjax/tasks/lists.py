@@ -7,10 +7,12 @@ import numpy as np
 
 from posjax.errors import InputError, named
 from posjax.tasks import targets
-from posjax.tasks.examples import Splits, SplitSpec
+from posjax.tasks.examples import VALIDATION, Examples, Splits, SplitSpec
 from posjax.tasks.forms import Arrays
 from posjax.tasks.list_splits import length_tests, sample_splits
+from posjax.tasks.sampling import sample_lists
 from posjax.tasks.task import Task
+from posjax.types import Values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,21 +31,43 @@ class ListTask(Task):
     one_number_suffices: bool = False
     looks_ahead: bool = False
 
+    def facts(self, choices: Values) -> Values:
+        return {"num_classes": None, "per_example": False} | super().facts(choices)
+
     @property
     def form(self) -> Arrays:
-        return Arrays(self.settings.n, self.settings.variable_length, self.pad_with_max)
+        form = super().form
+        assert isinstance(form, Arrays)
+        return dataclasses.replace(
+            form, pad_with_max=self.pad_with_max and form.maps_lists_to_lists
+        )
+
+    @property
+    def has_papers_lists(self) -> bool:
+        return True
+
+    def draw(
+        self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
+    ) -> np.ndarray:
+        return sample_lists(rng, count, n, scale, strict)
 
     def sample(self, spec: SplitSpec) -> Splits:
-        splits = sample_splits(self.targets, spec)
+        splits = sample_splits(self.targets, spec, self.draw, self.settings.per_example)
         if self.scale_equivariant:
-            self._check_symmetry(splits.validation.inputs[:100])
-        return splits._replace(others=length_tests(self.targets, spec, self.settings.lengths))
+            self._check_symmetry(self.draw(spec.rng(VALIDATION), 100, spec.n))
+        return splits._replace(others=self.length_tests(spec))
+
+    def length_tests(self, spec: SplitSpec) -> dict[str, Examples]:
+        return length_tests(self.targets, spec, self.settings.lengths)
+
+    def evaluate(self, lists: np.ndarray) -> np.ndarray:
+        return self.function(lists.astype(np.float64))
 
     def targets(self, lists: np.ndarray) -> np.ndarray:
         """Computed in float64 and rounded once, to float32."""
         with np.errstate(all="ignore"):
-            result = self.function(lists.astype(np.float64)).astype(np.float32)
-        finite = np.isfinite(result).all(axis=-1)
+            result = self.evaluate(lists).astype(np.float32)
+        finite = np.isfinite(result).reshape(len(lists), -1).all(axis=1)
         if not finite.all():
             culprit = lists[np.argmin(finite)].tolist()
             raise self._refusal(f"targets must be finite, but not for {culprit}")
@@ -51,11 +75,11 @@ class ListTask(Task):
 
     def _check_symmetry(self, lists: np.ndarray) -> None:
         expected = self.targets(lists)
-        for factor in (0.25, 8):
+        for factor in (0.25, 8.0):
             actual = self.targets(factor * lists) / factor
             if not np.allclose(actual, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max()):
                 raise self._refusal(
-                    f"is declared scale_equivariant, but f({factor} x) is not {factor} f(x); "
+                    f"is declared scale_equivariant, but f({factor:g} x) is not {factor:g} f(x); "
                     "remove the declaration"
                 )
 

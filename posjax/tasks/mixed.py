@@ -15,7 +15,7 @@ from posjax.tasks.examples import (
     SplitSpec,
     scale_label,
 )
-from posjax.tasks.metrics import list_metrics
+from posjax.tasks.metrics import error_metrics
 from posjax.tasks.sampling import check_scale
 from posjax.types import Array
 
@@ -109,7 +109,7 @@ def sample_splits(operations: Sequence[str], spec: SplitSpec) -> Splits:
 
 
 def mixed_metrics(outputs: np.ndarray, examples: Examples) -> dict[str, float]:
-    """Those of `list_metrics` for outputs [count, 1], and `floor_mse`, the query-blind MSE.
+    """Those of `error_metrics` for outputs [count, 1], and `floor_mse`, the query-blind MSE.
 
     A NaN output is an answer that was not given, and is left out of all but the floor.
     """
@@ -117,8 +117,7 @@ def mixed_metrics(outputs: np.ndarray, examples: Examples) -> dict[str, float]:
     floor = np.mean((query_blind_answers(examples.inputs) - examples.targets) ** 2)
     scores = dict.fromkeys(("mse", "mape", "relative_error"), np.nan)
     if given.any():
-        answered = Examples(None, examples.targets[given], np.ones(given.sum(), np.int32))
-        scores = list_metrics(outputs[given], answered)
+        scores = error_metrics(outputs[given], examples.targets[given])
     return {**scores, "floor_mse": float(floor)}
 
 

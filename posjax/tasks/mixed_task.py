@@ -9,7 +9,7 @@ import optax
 from posjax.settings import setting
 from posjax.tasks import mixed
 from posjax.tasks.examples import Examples, Splits, SplitSpec
-from posjax.tasks.forms import Query
+from posjax.tasks.forms import Form, Query
 from posjax.tasks.prompt_text import parse_prompts
 from posjax.tasks.settings import ScaleSettings
 from posjax.tasks.task import Task
@@ -17,17 +17,19 @@ from posjax.types import Array, Json
 
 
 @dataclasses.dataclass(frozen=True)
-class Questions:
+class Questions(Form):
     """Prompts that ask for one of these operations, each answered by one number."""
 
+    n, per_example = mixed.ENTRIES, True
     operations: tuple[str, ...]
 
     def example(self) -> mixed.Prompts:
         return mixed.sample_examples(np.random.default_rng(0), 1, self.operations).inputs
 
-    def read(self, given: Array) -> Query:
-        texts, shape = ([given], ()) if isinstance(given, str) else (given, (len(given),))
-        return Query(parse_prompts(texts, self.operations), shape)
+    def read(self, given: Array, lengths: Array = None) -> Query:
+        texts = [given] if isinstance(given, str) else given
+        prompts = parse_prompts(texts, self.operations)
+        return Query(prompts, () if isinstance(given, str) else (len(texts),))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class MixedSettings(ScaleSettings):
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class MixedTask(Task):
     Settings, FormType = MixedSettings, Questions
+    criterion = "mse"
 
     operations: tuple[str, ...]
 

@@ -18,7 +18,7 @@ class DataSettings(Settings):
     eval_samples: int = setting(
         "examples to validate on, and in each test", 1000, between=(1, 10**6)
     )
-    dataset: str | None = setting("a TFDS dataset's folder, in place of the sampler", default=None)
+    dataset: str | None = setting("an .npz file or a TFDS folder, in place of the sampler", None)
     dataset_checksum: int | None = setting(None, default=None)
 
     def check_sampling(self, sampled: bool) -> None:
@@ -50,6 +50,10 @@ class ArraySettings(ScaleSettings):
     lengths: tuple[int, ...] = setting("list lengths to test at, with commas between", default=())
     input_feature: str = setting("the dataset's feature that holds the inputs", default="inputs")
     target_feature: str = setting("the dataset's feature that holds the targets", default="targets")
+    num_classes: int | None = setting("the targets are this many classes", None, between=(2, 2**16))
+    per_example: bool = setting("the targets are for whole examples, not for each node", False)
+    in_features: int | None = setting(None, None)
+    out_features: int | None = setting(None, None)
 
     def __post_init__(self) -> None:
         super().__post_init__()

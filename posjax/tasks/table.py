@@ -25,5 +25,4 @@ def canonical_name(name: str) -> str:
 
 
 def find_task(name: str, scale_equivariant: bool | None = None) -> Task:
-    """Given its symmetry, a user's function is not imported until it is called."""
     return TASKS.get(canonical_name(name)) or imported_task(name, scale_equivariant)

@@ -8,7 +8,8 @@ word, whichever the local step ignores.
 from collections.abc import Callable
 
 from posjax.errors import InputError, named
-from posjax.models.predictor import Origin, Predictor
+from posjax.models.predictor import Predictor
+from posjax.runs.saved import Origin
 from posjax.tasks.table import canonical_name
 from posjax.theory.compiler import DEFAULT_ERROR, CompiledProtocol, compile_protocol
 from posjax.theory.networks import ceil_log2, sorting_stages
@@ -40,7 +41,7 @@ def exact_model(task: str, n: int, error: float = DEFAULT_ERROR) -> Predictor:
     protocol.output(_ALGORITHMS[task](protocol, protocol.input("values")))
     params = {"network": compile_protocol(protocol, error).variables["params"]}
     config = {"kind": KIND, "task": task, "n": protocol.machines, "error": error}
-    return Predictor(list_model_of(params), params, Origin(config))
+    return Predictor(list_model_of(params), params, Origin(config, []))
 
 
 def _exact_task(task: str) -> str:

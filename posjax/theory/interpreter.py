@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
-from posjax.tasks.forms import finite_lists
+from posjax.tasks.numbers import finite_lists
 from posjax.theory.protocol import Protocol
 from posjax.theory.words import Constant, Flag, IfPositive, Input, Maximum, Received, Sum, Word
 

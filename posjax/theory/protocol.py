@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.errors import InputError, named
-from posjax.tasks.forms import finite_lists
+from posjax.tasks.numbers import finite_lists
 from posjax.theory.words import (
     LARGEST_WHOLE,
     Flag,

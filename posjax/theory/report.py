@@ -5,27 +5,27 @@ import textwrap
 from posjax.errors import InputError, named
 from posjax.models.predictor import Predictor, parts_of
 from posjax.models.transformer import ListModel
-from posjax.reporting.tables import format_table, title_of
+from posjax.reporting.tables import format_table
 from posjax.theory.capacity import LayerNorms, capacity, layer_norms
 from posjax.theory.lipschitz import has_lipschitz_bound, lipschitz_bound, steepest_slope
 from posjax.types import Json
 
 
 def bound_report(predictor: Predictor) -> str:
-    model, (_, origin) = predictor.model, parts_of(predictor)
+    model, (wrapper, origin) = predictor.model, parts_of(predictor)
     config = origin.config
-    if not isinstance(model, ListModel):
+    if not (isinstance(model, ListModel) and wrapper.form.maps_lists_to_lists):
         held = " ".join(named(name, config.get(name)) for name in ("task", "model"))
         raise InputError(
             f"{named('workdir', origin.workdir)}: holds {held}; "
-            "must hold one of the paper's Transformers on a list task"
+            "must hold one of the paper's Transformers on a task from lists to lists"
         )
     layers = layer_norms(model.network, predictor.variables["params"]["network"])
     if origin.seed is None:
-        title = title_of(config)
+        title = origin.title
         learning = "A compiled model has no training samples, so no capacity term and no gap."
     else:
-        title, gap = f"{title_of(config)}, seed {origin.seed}", _gap(origin.results, origin.seed)
+        title, gap = f"{origin.title}, seed {origin.seed}", _gap(origin.results, origin.seed)
         learning = _capacity_section(model, layers, config["train_samples"], gap)
     return "\n\n".join([title, _norms_section(layers), learning, _lipschitz_section(predictor)])
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
-from posjax.tasks.forms import finite_lists
+from posjax.tasks.numbers import finite_lists
 from posjax.theory.networks import benes_stages, benes_switches, ceil_log2, sorting_stages
 from posjax.theory.protocol import Protocol, check_count
 from posjax.theory.words import Word, if_positive, maximum, minimum

@@ -4,24 +4,26 @@
 `PositionalTransformer`, and their shapes give its sizes, so loading never runs the compiler.
 """
 
-import io
+import contextlib
 import time
 
+import jax
 import numpy as np
 from flax import traverse_util
 
-from posjax.errors import describe
+from posjax.errors import InputError, describe
 from posjax.layers.weights import read_weights
 from posjax.models.model import Footprint
-from posjax.models.predictor import Origin, Predictor, parts_of
+from posjax.models.predictor import Predictor, parts_of
 from posjax.models.transformer import ListModel, ListTransformer
 from posjax.runs.environment import environment
-from posjax.runs.folder import WEIGHTS, RunFolder
+from posjax.runs.folder import RunFolder
+from posjax.runs.saved import Origin, damaged_weights, read_arrays, write_arrays
 from posjax.tasks.examples import Examples, SplitSpec, scale_label
 from posjax.tasks.forms import Arrays
 from posjax.tasks.list_splits import sample_splits
 from posjax.tasks.lists import LIST_TASKS
-from posjax.tasks.metrics import list_metrics
+from posjax.tasks.metrics import error_metrics
 from posjax.theory.compiler import compiled_network
 from posjax.types import Json, Params
 
@@ -34,12 +36,11 @@ def save_compiled(folder: RunFolder, exact: Predictor) -> None:
     """Stores and scores an exact model, unless the folder has it already."""
     started, config = time.monotonic(), parts_of(exact)[1].config
     with folder.claim(config):
-        if (folder.path / WEIGHTS).exists() and folder.read_results():
-            return
+        with contextlib.suppress(InputError):  # Whatever is lost or damaged is made again.
+            if load_compiled(folder).results:
+                return
         kernels = traverse_util.flatten_dict(exact.variables["params"]["network"], sep="/")
-        archive = io.BytesIO()
-        np.savez_compressed(archive, **kernels)
-        folder.write(WEIGHTS, archive.getvalue())
+        write_arrays(folder, jax.device_get(kernels))
         results = {
             "config": config,
             "environment": environment(),
@@ -52,17 +53,13 @@ def save_compiled(folder: RunFolder, exact: Predictor) -> None:
 
 
 def load_compiled(folder: RunFolder) -> Predictor:
+    config = folder.read_config()
+    params = {"network": traverse_util.unflatten_dict(read_arrays(folder), sep="/")}
     try:
-        # A zip file has a checksum for each member.
-        with np.load(io.BytesIO((folder.path / WEIGHTS).read_bytes())) as archive:
-            params = {"network": traverse_util.unflatten_dict(dict(archive), sep="/")}
         model = list_model_of(params)
-    except Exception as error:  # A torn archive raises many kinds.
-        raise folder.refusal(
-            f"its {WEIGHTS} is missing or damaged ({describe(error)}); "
-            "delete that file and compile again"
-        ) from error
-    origin = Origin(folder.read_config(), results=folder.read_results(), workdir=folder.name)
+    except LookupError as error:
+        raise damaged_weights(folder, describe(error)) from error
+    origin = Origin(config, [], results=folder.sound_results(config), workdir=folder.name)
     return Predictor(model, params, origin)
 
 
@@ -90,7 +87,7 @@ def _metrics(exact: Predictor, task: str) -> Json:
         outputs = exact(examples.inputs)
         sizes = np.abs(np.hstack([examples.inputs, examples.targets])).max(axis=1, keepdims=True)
         worst = float((np.abs(outputs - examples.targets) / sizes).max())
-        return {**list_metrics(outputs, examples), "worst_error": worst}
+        return {**error_metrics(outputs, examples.targets), "worst_error": worst}
 
     return {
         "train": score(splits.train),

@@ -20,7 +20,8 @@ def check_memory(job: Job, options: Options) -> None:
     seeds, train, held_out = (config[k] for k in ("num_seeds", "train_samples", "eval_samples"))
 
     examples = train + held_out * (1 + len(config["scales"]))
-    stored = seeds * examples * 2 * footprint.nodes * (2 + sharers)
+    features = config.get("in_features", 1) + config.get("out_features", 1)
+    stored = seeds * examples * features * footprint.nodes * (2 + sharers)
     long_values = sum(lists_at_length(held_out, n) * n for n in config["lengths"])
     sampling = 8 * train * footprint.nodes  # The sampler's float64 temporaries.
     order = 3 * min(options.log_every, config["steps"]) * seeds * config["batch_size"]

@@ -15,4 +15,5 @@ class Options(Settings):
         "refuse a run estimated to need more memory than this", between=(0, 10**6), default=8.0
     )
     tensorboard: bool = setting("write scalars to WORKDIR/tensorboard", default=False)
+    progress: bool = setting("show a progress bar, or lines where there is no terminal", True)
     profile: bool = setting("trace one dispatch to WORKDIR/profile", default=False)

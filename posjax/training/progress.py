@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and plain lines elsewhere."""
+"""A progress bar in a terminal or a notebook, and plain lines elsewhere."""
 
 import sys
 import time
@@ -13,24 +13,27 @@ _SECONDS_BETWEEN_LINES = 10
 class Progress:
     """Call it with each line of `metrics.jsonl`."""
 
-    def __init__(self, total_steps: int) -> None:
-        self._total = total_steps
+    def __init__(self, total_steps: int, first_step: int = 0, shown: bool = True) -> None:
+        self._total, self._shown = total_steps, shown
+        # A notebook's stream is no terminal, but it too redraws a line.
+        redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._bar: tqdm.tqdm | None = None
+        if shown and redraws:
+            self._bar = tqdm.tqdm(
+                total=total_steps, initial=first_step, unit="step", dynamic_ncols=True
+            )
         # The pace is measured from the first report, which leaves out compilation.
         self._first: tuple[int, float] | None = None
         self._last_line = -float("inf")
 
     def __call__(self, row: Json) -> None:
-        step = row["step"]
         (validation,) = (value for name, value in row.items() if name.startswith("validation"))
         losses = f"loss {row['loss']:.2e}, validation {validation:.2e}"
-        if not sys.stderr.isatty():
-            self._print_line(step, losses)
-            return
-        if self._bar is None:
-            self._bar = tqdm.tqdm(total=self._total, initial=step, unit="step", dynamic_ncols=True)
-        self._bar.set_postfix_str(losses, refresh=False)
-        self._bar.update(step - self._bar.n)
+        if self._bar is not None:
+            self._bar.set_postfix_str(losses, refresh=False)
+            self._bar.update(row["step"] - self._bar.n)
+        elif self._shown:
+            self._print_line(row["step"], losses)
 
     def close(self) -> None:
         if self._bar is not None:

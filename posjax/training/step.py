@@ -33,14 +33,16 @@ def make_dispatch(job: Job, micro_batch: int, on: Sequence[Array] | None = None)
     each device's examples, and steps [D, S] number the steps. A negative one is skipped, so that
     one program serves a dispatch of any length. losses is [D, S, K].
     """
-    objective, num_seeds = job.objective, job.config.run.num_seeds
+    objective, seeds = job.objective, job.config.run.seeds
 
-    def step(state: TrainState, data: Tree, indices: Array, number: Array) -> Tree:
+    def step(state: TrainState, data: Tree, indices: Array, seed: Array, number: Array) -> Tree:
         weights, unfold = jax.vjp(job.model.fold, state.params)
 
         def loss_and_gradient(rows: jax.Array) -> tuple[jax.Array, Tree]:
             batch = jax.tree.map(lambda array: array[rows], data)
-            return jax.value_and_grad(objective.loss)(weights, batch)
+            # No two micro-batches of a step start with the same example, on any device.
+            key = functools.reduce(jax.random.fold_in, [seed, number, rows[0]], jax.random.key(0))
+            return jax.value_and_grad(objective.loss)(weights, batch, key)
 
         over_the_batch = optax.microbatching.microbatch(
             loss_and_gradient,
@@ -63,11 +65,11 @@ def make_dispatch(job: Job, micro_batch: int, on: Sequence[Array] | None = None)
 
         def step_unless_idle(state: TrainState, inputs: tuple[Array, Array]) -> Tree:
             rows, number = inputs
-            each_seed = _over_seeds(functools.partial(step, number=number), num_seeds)
+            each_seed = _over_seeds(functools.partial(step, number=number), len(seeds))
             return jax.lax.cond(
                 number != _IDLE,
-                lambda: each_seed(state, data, rows),
-                lambda: (state, jnp.zeros(num_seeds)),
+                lambda: each_seed(state, data, rows, np.array(seeds, np.uint32)),
+                lambda: (state, jnp.zeros(len(seeds))),
             )
 
         return jax.lax.scan(step_unless_idle, state, (indices, steps))

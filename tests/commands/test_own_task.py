@@ -5,7 +5,6 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.tasks.table import find_task
 from support import TINY, config_of, results_of
 
 MODULE = """
@@ -21,7 +20,8 @@ def in_place(values):
     return values
 declared = posjax.scale_equivariant(np.maximum.accumulate)
 
-def one_number(values): return max(values)
+def too_few(values): return values[1:]
+def exits(values): raise SystemExit(0)
 def raises(values): return {}[0]
 def not_finite(values): return np.log(values)
 @posjax.scale_equivariant
@@ -41,7 +41,7 @@ def own_module(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["plain_python", "with_jax", "in_place", "declared"])
 def test_any_function_from_list_to_list_will_do(name):
     lists = np.float32([[1, 3, 2], [0, -1, 5]])
-    assert find_task(f"own_tasks:{name}").targets(lists).tolist() == [[1, 3, 3], [0, 0, 5]]
+    assert config_of(f"own_tasks:{name}").task.targets(lists).tolist() == [[1, 3, 3], [0, 0, 5]]
     assert lists[0].tolist() == [1, 3, 2]
 
 
@@ -65,7 +65,8 @@ def test_it_trains_and_then_loads_without_its_module(tmp_path):
     ("name", "cause"),
     [
         ("missing", "no attribute 'missing'"),
-        ("one_number", "one value per input"),
+        ("too_few", "one value per input"),
+        ("exits", "SystemExit: 0"),
         ("raises", "KeyError"),
         ("not_finite", "must be finite"),
         ("falsely_declared", "remove the declaration"),

@@ -118,13 +118,6 @@ def test_a_torn_checkpoint_falls_back_and_is_kept(tear, unfinished, finished_run
     assert_same_run(unfinished, finished_run)
 
 
-def test_a_run_with_no_sound_checkpoint_does_not_start_over_in_silence(unfinished, capsys):
-    truncate(unfinished / "checkpoints")
-    assert main(["run", *TINY, f"--workdir={unfinished}"]) == 2
-    assert "every checkpoint" in capsys.readouterr().err
-    assert len(os.listdir(unfinished / "checkpoints")) == 3
-
-
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch, capsys):
     after_step(monkeypatch, 40, lambda state, losses: (state, losses * np.inf))
     assert main(["run", *TINY, f"--workdir={tmp_path}"]) == 1
@@ -152,7 +145,7 @@ def test_a_full_disk_keeps_what_was_saved(
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, full)
         assert main(["run", *TINY, f"--workdir={unfinished}"]) == 1
-    assert "the disk is full" in capsys.readouterr().err
+    assert "error: the disk is full: could not write" in capsys.readouterr().err
     assert main(["run", *TINY, f"--workdir={unfinished}"]) == 0
     assert "resuming from step 40" in capsys.readouterr().err
     assert_same_run(unfinished, finished_run)

@@ -143,6 +143,7 @@ def test_the_table_puts_the_papers_figure_on_its_scale(finished_run):
 
 @pytest.mark.parametrize("on_terminal", [False, True])
 def test_progress_is_a_bar_only_on_a_terminal(on_terminal, capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
     progress = Progress(total_steps=20)
     for step in (10, 20):

@@ -79,12 +79,12 @@ def test_finished_runs_are_skipped_and_broken_ones_resumed(tiny_sweep, tmp_path,
 def test_it_goes_on_past_a_failed_run_and_workers_share_the_rest(monkeypatch, tmp_path, capsys):
     tried = []
 
-    def train(job, *_):
-        tried.append(run_name(job.config.stored))
+    def fit(workdir, **_):
+        tried.append(workdir.rpartition("/")[2])
         if len(tried) == 1:
             raise RunError("the loss became non-finite")
 
-    monkeypatch.setattr(sweep, "train", train)
+    monkeypatch.setattr(sweep, "fit", fit)
     flags = [*TINY_SWEEP, "--seeds=0,1", "--num_workers=2", f"--workdir={tmp_path}"]
     assert main([*flags, "--worker=0"]) == 1
     assert f"1 of 2 runs failed: {tried[0]}" in capsys.readouterr().err
@@ -97,7 +97,7 @@ def test_it_goes_on_past_a_failed_run_and_workers_share_the_rest(monkeypatch, tm
 def test_only_bias_free_variants_lose_their_biases(preset):
     plan = make_plan(Request(experiment="all", seeds=(0,), preset=preset))
     assert all(
-        config.stored["use_bias"] == (e.variant != "bias_free") for e, config in plan.items()
+        config.stored["use_bias"] == (e.variant != "bias_free") for e, (_, config) in plan.items()
     )
 
 

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import posjax
@@ -20,12 +19,12 @@ def test_khop_trains_and_predicts(tmp_path, capsys, refusal):
     assert metrics["ood"]["unseen_letters"]["accuracy_by_hops"]["0"] < 0.05
     assert {path.name for path in tmp_path.glob("*.png")} == {"loss.png", "attention.png"}
 
-    assert posjax.load(tmp_path)(np.zeros((2, 6), int)).shape == (2, 6, 16)
+    assert posjax.load(tmp_path)([[0, 4, 5, 4, 5, 4]] * 2).shape == (2, 6, 16)
     predict = ["predict", f"--workdir={tmp_path}"]
     assert main([*predict, "--values=0,4,7,5"]) == 0
     assert capsys.readouterr().out == "15,4,7,5\n"
-    assert "from 0 to 15, got 16" in refusal(*predict, "--values=0,16")
-    assert "from 0 to 15, got 4.5" in refusal(*predict, "--values=0,4.5")
+    assert "from 4 to 13, got 16" in refusal(*predict, "--values=0,16")
+    assert "from 4 to 13, got 4.5" in refusal(*predict, "--values=0,4.5")
     assert "takes 1 to 6" in refusal(*predict, "--values=0,4,5,4,5,4,5")
 
 

@@ -63,4 +63,4 @@ def test_accuracy_is_by_hop_count_and_leaves_out_the_blank():
     assert scores["accuracy"] == 0.75
     np.testing.assert_equal(list(scores["accuracy_by_hops"].values()), [1, np.nan, 0.5, np.nan])
     assert scores["cross_entropy"] == pytest.approx(np.log(32) - 4 / 6 * np.log(17))
-    assert khop.cross_entropy_loss(logits, examples) == pytest.approx(scores["cross_entropy"])
+    assert khop.KHOP.loss(logits, examples) == pytest.approx(scores["cross_entropy"])

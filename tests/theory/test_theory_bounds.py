@@ -8,8 +8,9 @@ import pytest
 
 from posjax import PositionalTransformer
 from posjax.models.model import Footprint
-from posjax.models.predictor import Origin, Predictor
+from posjax.models.predictor import Predictor
 from posjax.models.transformer import ListModel, ListTransformer
+from posjax.runs.saved import Origin
 from posjax.tasks.forms import Arrays
 from posjax.theory import exact_model
 from posjax.theory.capacity import capacity, layer_norms, matrix_norms
@@ -22,7 +23,7 @@ def random_predictor(seed=0, variable_length=False, wrapper=None, **network):
     shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 4), np.float32))
     variables = jax.tree.map(lambda leaf: rng.normal(0, 0.6, leaf.shape).astype("f4"), shapes)
     wrapped = ListTransformer(model, Arrays(4, variable_length), Footprint.of(5, 4))
-    predictor = Predictor(wrapped, variables["params"], Origin({}))
+    predictor = Predictor(wrapped, variables["params"], Origin({}, []))
     predictor.variables = variables  # As NumPy arrays, which the tests can edit.
     return predictor
 

@@ -1,0 +1,96 @@
+"""A user's numbers as arrays, or an error that says why not. Traced values go unchecked."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.errors import InputError
+from posjax.types import Array, Tree
+
+
+def is_traced(tree: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def real_numbers(values: Array, name: str = "values") -> Array:
+    """As an array of the type that they have."""
+    try:
+        given = jnp.asarray(values) if is_traced(values) else np.ma.asarray(_unboxed(values))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be real numbers in lists of one length ({error})") from None
+    if not np.can_cast(given.dtype, np.float64, "same_kind"):
+        raise InputError(f"{name} must be real numbers, got {given.dtype}")
+    if np.ma.is_masked(given):
+        raise InputError(f"{name} has masked entries; fill them in or leave them out")
+    return given if is_traced(given) else np.asarray(given)
+
+
+def finite_lists(values: Array) -> Array:
+    """As float32 [..., length]."""
+    given = real_numbers(values)
+    if given.ndim == 0:
+        raise InputError(f"expected a list of values, got the single number {given}")
+    if not is_traced(given) and not (usable := fits_float32(given)).all():
+        raise InputError(f"values must be finite in float32, got {given[~usable][0]}")
+    return given.astype(np.float32)
+
+
+def fits_float32(values: np.ndarray) -> np.ndarray:
+    return np.abs(values.astype(np.float64)) <= np.finfo(np.float32).max
+
+
+def padded_batch(values: Array, name: str) -> tuple[Array, np.ndarray | None]:
+    """Lists of different lengths as one array, and their lengths. Other values get None."""
+    rows = _unboxed(values)
+    sized = isinstance(rows, list | tuple) and all(map(_is_sized, rows))
+    if not sized or len(set(map(len, rows))) <= 1:
+        return real_numbers(rows, name), None
+    rows = [real_numbers(row, name) for row in rows]
+    lengths = np.array([len(row) for row in rows], np.int32)
+    if not lengths.all():
+        raise InputError(f"example {np.argmin(lengths)} of {name} is empty")
+    return real_numbers([pad_nodes(row[None], lengths.max())[0] for row in rows], name), lengths
+
+
+def zero_past(values: Array, lengths: Array, name: str) -> tuple[Array, Array]:
+    """A padded batch with zeros for its padding, whatever that held, and its lengths."""
+    values, lengths = real_numbers(values, name), real_numbers(lengths, "lengths")
+    if values.ndim <= lengths.ndim or values.shape[: lengths.ndim] != lengths.shape:
+        raise InputError(f"lengths {lengths.shape} must have one entry for each example of {name}")
+    n = values.shape[lengths.ndim]
+    valid = (lengths >= 1) & (lengths <= n) & (lengths % 1 == 0)
+    xp = jnp if is_traced((values, lengths)) else np
+    if is_traced(lengths):  # Nothing can be raised, so a wrong length gives NaN.
+        values = jnp.where(_lead(valid, values), values, jnp.nan)
+        lengths = jnp.where(valid, lengths, n)
+    elif not valid.all():
+        raise InputError(f"lengths must be whole numbers from 1 to {n}, got {lengths[~valid][0]}")
+    return xp.where(real_nodes(lengths, values), values, 0), lengths.astype(np.int32)
+
+
+def real_nodes(lengths: Array, like: Array) -> Array:
+    """True before each example's length, with as many axes as `like` [..., n, ...]."""
+    nodes = np.arange(like.shape[lengths.ndim]).reshape((1,) * lengths.ndim + (-1,))
+    return _lead(nodes < lengths[..., None], like)
+
+
+def pad_nodes(rows: Array, n: int) -> Array:
+    """[count, length, ...] to [count, n, ...], with zeros."""
+    widths = [(0, 0), (0, n - rows.shape[1])] + [(0, 0)] * (rows.ndim - 2)
+    return rows.__array_namespace__().pad(rows, widths)
+
+
+def _lead(array: Array, like: Array) -> Array:
+    return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
+
+
+def _is_sized(row: object) -> bool:
+    return isinstance(row, list | tuple) or bool(getattr(row, "ndim", 0))
+
+
+def _unboxed(values: Array) -> Array:
+    """An array or a table of Python objects, as pandas gives, as plain lists."""
+    if isinstance(values, list | tuple | jax.Array):
+        return values
+    array = np.asanyarray(values)
+    return array.tolist() if array.dtype == object else array

@@ -1,0 +1,199 @@
+"""After damage, or a change to the user's code, a run is never stale and never stuck."""
+
+import json
+import os
+import shutil
+import sys
+import tarfile
+
+import numpy as np
+import optax
+import pytest
+
+import posjax
+from posjax.cli.main import main
+from support import (
+    DATA,
+    TINY,
+    assert_same_run,
+    contents_of,
+    finish,
+    results_of,
+    start_run,
+    tiny_fit,
+)
+
+
+@pytest.fixture
+def copy(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")
+
+
+@pytest.fixture
+def rerun(copy, finished_run, capsys):
+    """Runs the command on the copy, which must end whole. Returns what it said."""
+
+    def run():
+        capsys.readouterr()
+        assert main(["run", *TINY, f"--workdir={copy}"]) == 0
+        said = capsys.readouterr().err
+        assert_same_run(copy, finished_run)
+        for name in ("config.json", "loss.png", "scale.png", "attention.png"):
+            assert (copy / name).read_bytes() == (finished_run / name).read_bytes()
+        assert "warning" not in capsys.readouterr().err
+        return said
+
+    return run
+
+
+@pytest.fixture
+def define(tmp_path, monkeypatch):
+    """Writes a module anew, as a user does between two commands."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    names = set()
+
+    def write(name, source):
+        (tmp_path / f"{name}.py").write_text(source)
+        sys.modules.pop(name, None)
+        names.add(name)
+
+    yield write
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def cut(path, share=0.5):
+    os.truncate(path, int(share * path.stat().st_size))
+
+
+def test_lost_checkpoints_are_trained_again(copy, rerun):
+    shutil.rmtree(copy / "checkpoints")
+    assert "weights of step 60 are lost, so the run is trained again from step 0" in rerun()
+    for path in (copy / "checkpoints" / "60" / "params").rglob("d/*"):
+        cut(path)
+    assert "weights of step 60 are lost, so the run is trained again from step 40" in rerun()
+    for path in (copy / "checkpoints").glob("*/record/metadata"):
+        cut(path)
+    assert "trained again from step 0" in rerun()
+    assert len(os.listdir(copy / "damaged_checkpoints")) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("results.json", '{"format_version": 1, "con'),
+        ("results.json", '{"format_version": 1}'),
+        ("results.json", '{"format_version": 1, "metrics": {}}'),
+        ("metrics.jsonl", '{"step": 10, "lo'),
+        ("metrics.jsonl", ""),
+        ("config.json", '{"format_version": 1}'),
+    ],
+)
+def test_what_a_whole_checkpoint_gives_is_made_again_without_training(name, text, copy, rerun):
+    checkpoints = contents_of(copy / "checkpoints")
+    (copy / name).write_text(text)
+    said = rerun()
+    assert any(line.startswith("warning") and name in line for line in said.splitlines())
+    assert contents_of(copy / "checkpoints") == checkpoints
+
+
+@pytest.mark.parametrize(
+    "share", [pytest.param(0.15, id="some"), pytest.param(1, id="all", marks=pytest.mark.slow)]
+)
+def test_any_one_file_may_be_cut_or_deleted(share, copy, rerun, finished_run):
+    rng = np.random.default_rng(0)
+    paths = sorted(p.relative_to(copy) for p in copy.rglob("*") if p.is_file())
+    # Data files have random names, so the choice is by place. Every top-level file is taken.
+    chosen = [path for path in paths if len(path.parts) == 1 or rng.random() < share]
+    assert len(chosen) > 12
+    for path in chosen:
+        for delete in [False, True] if share == 1 else [rng.random() < 0.5]:
+            shutil.rmtree(copy)
+            shutil.copytree(finished_run, copy)
+            (copy / path).unlink() if delete else cut(copy / path, rng.random())
+            rerun()
+
+
+def test_a_damaged_config_is_not_replaced_by_another_runs(copy, refusal):
+    cut(copy / "config.json")
+    before = contents_of(copy)
+    assert "pick another" in refusal("run", *TINY, "--seed=1", f"--workdir={copy}")
+    assert contents_of(copy) == before
+
+
+def test_load_does_not_pair_earlier_weights_with_the_final_results(copy):
+    shutil.rmtree(copy / "checkpoints" / "60")
+    predictor = posjax.load(copy)
+    assert (predictor.results, predictor.history[-1]["step"]) == (None, 40)
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_an_edited_function_is_refused_and_a_reworded_one_is_not(
+    finished, define, refusal, tmp_path
+):
+    command = ["run", *TINY, "--task=mine:f", "--workdir=run"]
+    define("mine", "def f(v): return v")
+    assert main(command) == 0
+    if not finished:
+        (tmp_path / "run" / "results.json").unlink()
+        shutil.rmtree(tmp_path / "run" / "checkpoints" / "60")
+    before = contents_of(tmp_path / "run" / "checkpoints")
+    define("mine", "def f(v): return -100 * v")
+    assert "its task now gives other examples or targets" in refusal(*command)
+    assert contents_of(tmp_path / "run" / "checkpoints") == before
+    define("mine", "def f(values):\n    return 1 * values")
+    assert main(command) == 0
+
+
+def test_a_released_run_has_no_checksum_and_still_notices(define, refusal, tmp_path):
+    with tarfile.open(DATA / "release_1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    flags = json.loads((tmp_path / "answers.json").read_text())["own_task"]["flags"].split()
+    define("released_tasks", "def cummax(values): return -100 * values")
+    for folder in ("runs", "half_finished"):
+        assert "other targets" in refusal("run", *flags, f"--workdir={folder}/own_task")
+
+
+def test_a_sweep_notices_an_edited_function(define, capsys):
+    sweep = ["sweep", "--experiment=ablations", "--models=standard_depth_1", "--tasks=mine:f"]
+    sweep += ["--seeds=0", "--steps=0", "--workdir=sweep"]
+    define("mine", "def f(v): return v")
+    assert main(sweep) == 0
+    define("mine", "def f(v): return -v")
+    assert main(sweep) == 1
+    assert "its task now gives other examples" in capsys.readouterr().err
+
+
+def test_another_loss_is_refused(tmp_path):
+    def fit(loss):
+        return tiny_fit(posjax.Task.from_function(abs, loss=loss), workdir=tmp_path, steps=0)
+
+    assert fit(optax.l2_loss).results == fit(optax.l2_loss).results == results_of(tmp_path)
+    with pytest.raises(ValueError, match="its loss or a metric now gives other values"):
+        fit(optax.squared_error)
+
+
+def test_a_module_that_exits_as_it_is_imported_is_an_error(define, refusal):
+    define("mine", "import sys; sys.exit(0)")
+    assert "SystemExit" in refusal("run", *TINY, "--task=mine:f")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process")
+def test_under_a_file_size_limit_the_cause_comes_first(tmp_path):
+    resource = pytest.importorskip("resource")
+    process = start_run(*TINY, "--cpu_devices=1", "--compilation_cache=", f"--workdir={tmp_path}")
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))
+    _, err = finish(process, 1)
+    assert err.splitlines()[-1].startswith("error: File too large: could not write")
+
+
+def test_a_compiled_run_is_made_again_from_any_damage(tmp_path):
+    command = ["compile", "--task=sort", "--n=3", f"--workdir={tmp_path}"]
+    assert main(command) == 0
+    metrics = results_of(tmp_path)["metrics"]
+    for name in ("weights.npz", "results.json"):
+        cut(tmp_path / name)
+        assert main(command) == 0
+        assert posjax.load(tmp_path).results["metrics"] == metrics
