@@ -6,11 +6,12 @@ import jax
 
 from posjax.cli.flags import Flags
 from posjax.models.configs import make_config
-from posjax.performance.ahead_of_time import compile_dispatch, tpu_devices
+from posjax.performance.ahead_of_time import tpu_devices
 from posjax.performance.timing import compiled_peak_bytes
 from posjax.training.job import Job
 from posjax.training.options import Options
 from posjax.training.setup import task_of
+from posjax.training.step import compile_dispatch
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -60,7 +60,7 @@ class Predictor:
             >>> predictor = posjax.theory.exact_model("cumsum", 3)
             >>> predictor([3, 1, 2]).round(3).tolist()
             [3.0, 4.0, 6.0]
-            >>> jax.grad(lambda x: predictor(x).sum())(jnp.arange(1.0, 4.0)).round().tolist()
+            >>> jax.grad(lambda x: predictor(x).sum())(np.float32([1, 2, 3])).round().tolist()
             [3.0, 2.0, 1.0]
         """
         query = self._read(values, lengths)
@@ -148,7 +148,7 @@ class Predictor:
         Example:
             >>> import posjax
             >>> program = posjax.theory.exact_model("sort", 3).export()
-            >>> program.call(jnp.array([[3.0, 1.0, 2.0]])).round().tolist()
+            >>> program.call(np.float32([[3, 1, 2]])).round().tolist()
             [[1.0, 2.0, 3.0]]
         """
         inputs = self._model.form.example()

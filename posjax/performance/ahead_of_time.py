@@ -1,4 +1,4 @@
-"""The real training step, lowered or compiled for accelerators that are not here."""
+"""Stand-ins for accelerators that are not here, to compile the real training step for."""
 
 import importlib.util
 import os
@@ -8,33 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from posjax.errors import InputError
-from posjax.runs.trees import stacked_shapes
-from posjax.training.job import Job
-from posjax.training.step import make_dispatch
-from posjax.types import Tree
-
-
-def dispatch_shapes(job: Job, num_devices: int, num_steps: int) -> Tree:
-    """The arguments of `make_dispatch`'s function on accelerators, as shapes."""
-    task, seeds = job.config.task, job.config.run.num_seeds
-    few = vars(task.settings) | {"train_samples": 16, "eval_samples": 1, "lengths": ()}
-    sample = job.objective.arrays(task.with_settings(few).splits(0).train)
-    rows = (seeds, task.settings.train_samples)
-    per_device = (
-        job.state_shapes,
-        jax.tree.map(lambda a: jax.ShapeDtypeStruct((*rows, *a.shape[1:]), a.dtype), sample),
-        jax.ShapeDtypeStruct((num_steps, seeds, job.micro_batch(num_devices, "tpu")), np.int32),
-        jax.ShapeDtypeStruct((num_steps,), np.int32),
-    )
-    return stacked_shapes(per_device, num_devices)
-
-
-def compile_dispatch(job: Job, devices: Sequence[Any], num_steps: int) -> Any:
-    dispatch: Any = make_dispatch(job, job.micro_batch(len(devices), "tpu"), list(devices))
-    return dispatch.lower(*dispatch_shapes(job, len(devices), num_steps)).compile()
 
 
 def tpu_devices(topology: str) -> Sequence[Any]:

@@ -4,12 +4,16 @@ Every example counts equally, whatever its length, and padding does not count. `
 where the targets are for whole examples.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from posjax.tasks.numbers import real_nodes
 from posjax.types import Array
+
+_NUMBERS_AT_ONCE = 2**20
 
 
 def mean_loss(losses: jax.Array, lengths: Array) -> jax.Array:
@@ -30,35 +34,42 @@ def error_metrics(outputs: Array, targets: Array, lengths: Array = None) -> dict
 
         The last two are NaN if every target is zero.
     """
-    weights = _weights(targets, lengths)
-    real = weights > 0
-    weights, targets = weights[real], targets[real].astype(np.float64)
-    errors = outputs[real] - targets
-    mse = float(np.average(errors**2, weights=weights))
-    nonzero = targets != 0
-    if not nonzero.any():
+
+    def terms(outputs: np.ndarray, targets: np.ndarray) -> list[np.ndarray]:
+        errors, nonzero = outputs - targets.astype(np.float64), targets != 0
+        ratios = np.divide(errors, targets, out=np.zeros_like(errors), where=nonzero)
+        return [errors**2, np.abs(ratios), nonzero, np.square(targets, dtype=np.float64)]
+
+    mse, ratio, nonzero, square = _means(terms, outputs, targets, lengths)
+    if not nonzero:
         return {"mse": mse, "mape": np.nan, "relative_error": np.nan}
-    ratios = np.abs(errors[nonzero] / targets[nonzero])
-    return {
-        "mse": mse,
-        "mape": float(100 * np.average(ratios, weights=weights[nonzero])),
-        "relative_error": float(np.sqrt(mse / np.average(targets**2, weights=weights))),
-    }
+    return {"mse": mse, "mape": 100 * ratio / nonzero, "relative_error": (mse / square) ** 0.5}
 
 
 def class_metrics(logits: Array, targets: Array, lengths: Array = None) -> dict[str, float]:
-    weights = _weights(targets, lengths)
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    chosen = np.take_along_axis(shifted, targets[..., None], axis=-1)[..., 0]
-    losses = np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - chosen
-    return {
-        "cross_entropy": float(np.average(losses, weights=weights)),
-        "accuracy": float(np.average(logits.argmax(axis=-1) == targets, weights=weights)),
-    }
+    def terms(logits: np.ndarray, targets: np.ndarray) -> list[np.ndarray]:
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        chosen = np.take_along_axis(shifted, targets[..., None], axis=-1)[..., 0]
+        losses = np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - chosen
+        return [losses, logits.argmax(axis=-1) == targets]
+
+    cross_entropy, accuracy = _means(terms, logits, targets, lengths)
+    return {"cross_entropy": cross_entropy, "accuracy": accuracy}
 
 
-def _weights(targets: np.ndarray, lengths: Array) -> np.ndarray:
-    if lengths is None:
-        return np.ones(targets.shape)
-    real = real_nodes(lengths, targets)
-    return np.broadcast_to(real / real.sum(axis=1, keepdims=True), targets.shape)
+def _means(
+    terms: Callable[[Array, Array], list[Array]], outputs: Array, targets: Array, lengths: Array
+) -> list[float]:
+    """The mean over examples of each term's mean over an example's real nodes."""
+
+    def sums(rows: slice) -> list[float]:
+        real = True if lengths is None else real_nodes(lengths[rows], targets[rows])
+        own_axes = tuple(range(1, targets.ndim))
+        return [
+            term.mean(own_axes, where=real).sum() for term in terms(outputs[rows], targets[rows])
+        ]
+
+    # In slices: the float64 temporaries of a whole training set would outweigh all else in a run.
+    size = max(1, _NUMBERS_AT_ONCE // outputs[0].size)
+    totals = np.sum([sums(slice(at, at + size)) for at in range(0, len(targets), size)], axis=0)
+    return (totals / len(targets)).tolist()

@@ -32,6 +32,7 @@ def prepare(
         choices = choices | {name: inherited.get(name) for name in ("task", "dataset")}
     config = make_config(task_of(choices, options), inherited, **choices)
     job = Job(config, start=None if source is None else starting_params(source, config))
+    _ = job.model.fingerprint  # Its checks of a user's module give the clearest errors.
     check_memory(job, options)
 
     task, seeds = job.config.task, config.run.seeds

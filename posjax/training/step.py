@@ -5,6 +5,7 @@ Shapes: D local devices, S steps a dispatch, K seeds, B examples for each device
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import chex
 import jax
@@ -16,7 +17,7 @@ from jax.flatten_util import ravel_pytree
 from posjax.cluster import devices
 from posjax.cluster.devices import DEVICE_AXIS
 from posjax.runs.state import TrainState
-from posjax.runs.trees import stack
+from posjax.runs.trees import stack, stacked_shapes
 from posjax.tasks.examples import Splits
 from posjax.training.data_order import DataOrder
 from posjax.training.job import Job
@@ -26,7 +27,7 @@ _Step = Callable[..., tuple[TrainState, jax.Array]]
 _IDLE = -1
 
 
-def make_dispatch(job: Job, micro_batch: int, on: Sequence[Array] | None = None) -> _Step:
+def make_dispatch(job: Job, micro_batch: int, on: Sequence[Any] | None = None) -> _Step:
     """Returns `dispatch(state, data, indices, steps) -> (state, losses)`.
 
     state and data have leaves [D, K, ...], the same on every device. indices [D, S, K, B] pick
@@ -76,6 +77,27 @@ def make_dispatch(job: Job, micro_batch: int, on: Sequence[Array] | None = None)
 
     # pmap stays outermost: under jit or scan, pmean would silently skip the other hosts.
     return jax.pmap(dispatch, DEVICE_AXIS, devices=on)
+
+
+def dispatch_shapes(job: Job, num_devices: int, num_steps: int) -> Tree:
+    """One device's part of the arguments of `make_dispatch`'s function, as shapes."""
+    task, seeds = job.config.task, job.config.run.num_seeds
+    few = vars(task.settings) | {"train_samples": 16, "eval_samples": 1, "lengths": ()}
+    sample = job.objective.arrays(task.with_settings(few).splits(0).train.rows(slice(16)))
+    rows, share = (seeds, task.settings.train_samples), job.config.recipe.batch_size // num_devices
+    return (
+        job.state_shapes,
+        jax.tree.map(lambda a: jax.ShapeDtypeStruct((*rows, *a.shape[1:]), a.dtype), sample),
+        jax.ShapeDtypeStruct((num_steps, seeds, share), np.int32),
+        jax.ShapeDtypeStruct((num_steps,), np.int32),
+    )
+
+
+def compile_dispatch(job: Job, on: Sequence[Any], num_steps: int) -> Any:
+    """Ahead of time, for these devices, which need not be real."""
+    dispatch: Any = make_dispatch(job, job.micro_batch(len(on), on[0].platform), list(on))
+    shapes = stacked_shapes(dispatch_shapes(job, len(on), num_steps), len(on))
+    return dispatch.lower(*shapes).compile()
 
 
 class Dispatcher:

@@ -1,5 +1,6 @@
 """Real processes, joined on loopback."""
 
+import concurrent.futures
 import json
 import signal
 import socket
@@ -17,9 +18,16 @@ from support import (
     job_of,
     relative_distance,
     results_of,
+    run_python,
     start_run,
     wait_for_checkpoint,
 )
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @pytest.fixture
@@ -28,12 +36,9 @@ def start_hosts():
     started = []
 
     def start(*flags, ids=(0, 1)):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
         cluster = [
             "--distributed",
-            f"--coordinator={address}",
+            f"--coordinator={free_address()}",
             "--num_processes=2",
             "--cpu_devices=2",
         ]
@@ -107,3 +112,26 @@ def test_the_leads_refusal_reaches_every_host(start_hosts, finished_run):
 def test_a_missing_peer_ends_in_a_clear_time_out(start_hosts, tmp_path):
     (lead,) = start_hosts(*TINY, "--peer_timeout=2", f"--workdir={tmp_path}", ids=[0])
     assert "error: timed out after --peer_timeout=2 s waiting for all hosts" in finish(lead, 1)[1]
+
+
+FIT_ON_A_HOST = """
+import json, sys
+import flax.linen as nn, jax
+address, index = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+import posjax
+p = posjax.fit("cumsum", model=nn.Dense(3), n=3, steps=20, train_samples=64, optimizer="adam")
+print(json.dumps([p([3, 1, 2]).tolist(), p.history, p.results["metrics"]]))
+"""
+
+
+def test_fit_gives_every_host_the_same_predictor():
+    address = free_address()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        printed = pool.map(lambda index: run_python(FIT_ON_A_HOST, address, index)[0], (0, 1))
+        lead, other = (json.loads(text.splitlines()[-1]) for text in printed)
+    assert lead == other
+    assert lead[1][-1]["step"] == 20

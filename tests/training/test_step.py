@@ -4,13 +4,12 @@ import pytest
 
 from posjax.models.kind import ATTENTION_OF
 from posjax.models.transformer import ENCODINGS
-from posjax.performance.ahead_of_time import dispatch_shapes
-from posjax.runs.trees import stack, unstack
+from posjax.runs.trees import stack, stacked_shapes, unstack
 from posjax.tasks.lists import LIST_TASKS
 from posjax.training.data_order import DataOrder
 from posjax.training.options import Options
 from posjax.training.setup import prepare
-from posjax.training.step import Dispatcher, make_dispatch
+from posjax.training.step import Dispatcher, dispatch_shapes, make_dispatch
 from support import TINY_CHOICES, job_of, random_variables, relative_distance
 
 # One step of this moves the weights by minus the gradient.
@@ -87,10 +86,17 @@ def test_every_epoch_is_a_new_permutation_whatever_the_batch():
 @pytest.mark.parametrize("model", ATTENTION_OF)
 def test_every_model_learns_every_task(model):
     # A task only supplies data, so all five go through one program, in the places of five seeds.
-    job, _ = tiny(model=model, num_seeds=len(LIST_TASKS), steps=150)
-    data = [tiny(task=task, model=model)[1][0] for task in LIST_TASKS]
-    _, losses = Dispatcher(job, data, job.initial_state(), 150).advance(0, 150)
-    assert (losses[-10:].mean(axis=0) < 0.4 * losses[:3].mean(axis=0)).all()
+    sizes = {"model": model, "num_layers": 2, "train_samples": 1000, "learning_rate": 0.03}
+    job, _ = tiny(num_seeds=len(LIST_TASKS), steps=300, **sizes)
+    data = [tiny(task=task, **sizes)[1][0] for task in LIST_TASKS]
+    state, losses = Dispatcher(job, data, job.initial_state(), 300).advance(0, 300)
+    assert (losses[-10:].mean(axis=0) < 0.15 * losses[:3].mean(axis=0)).all()
+    # Most of that fall is open to a linear map, so these two must also beat the best one.
+    for task, splits, error in zip(LIST_TASKS, data, job.validate(state, data)[1], strict=True):
+        if task in ("cummin", "maxsubarray"):
+            weights = np.linalg.lstsq(splits.train.inputs, splits.train.targets)[0]
+            linear = np.mean((splits.validation.inputs @ weights - splits.validation.targets) ** 2)
+            assert error < linear / 5
 
 
 @pytest.mark.parametrize(
@@ -137,7 +143,9 @@ def test_the_step_lowers_for_accelerators_at_full_precision(platform, choices):
     export = jax.export.export(
         jax.jit(make_dispatch(job, job.micro_batch(4, platform))), platforms=[platform]
     )
-    text = export(*dispatch_shapes(job, num_devices=4, num_steps=10)).mlir_module()
+    text = export(
+        *stacked_shapes(dispatch_shapes(job, num_devices=4, num_steps=10), 4)
+    ).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert "all_reduce" in text
     assert "lapack" not in text
