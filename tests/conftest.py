@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 
@@ -18,6 +20,14 @@ def compilation_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_compiled_programs():
+    """JAX keeps every one, which over the whole suite comes to gigabytes."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

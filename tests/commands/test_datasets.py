@@ -9,6 +9,7 @@ import pytest
 import tensorflow_datasets as tfds
 
 from posjax.cli.main import main
+from posjax.tasks.forms import Arrays
 from posjax.training.options import Options
 from posjax.training.setup import prepare
 from support import TINY, assert_same_run, random_normal, results_of
@@ -178,3 +179,42 @@ def test_a_token_task_reads_back_as_it_was_sampled(task, tmp_path, capsys):
         read,
         prepare(choices, Options())[1],
     )
+
+
+def test_a_users_dataset_may_be_ragged_with_features_and_a_label(tmp_path):
+    class Shapes(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            x = tfds.features.Tensor(shape=(None, 2), dtype=np.float32)
+            features = {"x": x, "y": tfds.features.ClassLabel(num_classes=3)}
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
+            )
+
+        def _split_generators(self, _):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            return ((i, {"x": random_normal(i, 1 + i % 4, 2), "y": i % 3}) for i in range(20))
+
+    tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
+    offline = tfds.download.DownloadConfig(try_download_gcs=False)
+    Shapes(data_dir=tmp_path, file_format="array_record").download_and_prepare(
+        download_config=offline
+    )
+    job, (splits,) = prepare(
+        {"dataset": tmp_path, "input_feature": "x", "target_feature": "y"}, Options()
+    )
+    assert job.model.form == Arrays(4, True, in_features=2, num_classes=3, per_example=True)
+    assert (splits.validation.lengths.tolist(), splits.validation.targets.tolist()) == (
+        [3, 4],
+        [0, 1],
+    )
+    np.testing.assert_array_equal(splits.train.inputs[1], [*random_normal(1, 2, 2), [0, 0], [0, 0]])
+
+
+def test_a_function_that_gives_one_number_survives_being_built(build):
+    job, (splits,) = prepare({"dataset": build("--task=numpy:max")}, Options())
+    assert job.model.form.per_example
+    np.testing.assert_array_equal(splits.train.targets, splits.train.inputs.max(axis=1))

@@ -9,6 +9,9 @@ import posjax
 from posjax.cli.main import main
 from posjax.models.looped import EveryLevel
 from posjax.optim.recipe import learning_rate_schedule
+from posjax.tasks.examples import SplitSpec
+from posjax.tasks.list_splits import length_tests
+from posjax.tasks.lists import LIST_TASKS
 from posjax.training.trials import restarted
 from support import config_of, results_of
 
@@ -40,7 +43,21 @@ def test_the_rivals_are_tested_at_other_lengths(rival, tmp_path):
     assert main(["run", "--task=cummin", rival, *flags, *SIZES]) == 0
     by_length = results_of(tmp_path)["metrics"]["length"]
     assert sorted(by_length) == ["2", "4", "9"]
-    assert by_length["9"]["walk"]["mse"] > 0
+
+    # The same scores from the bare network, with P as wide as in training and a scratch node last.
+    predictor = posjax.load(tmp_path)
+    network, params = predictor.model.network, predictor.variables["params"]["network"]
+    spec = SplitSpec(train_samples=1, eval_samples=20, seed=0)
+    for length, nodes in [(2, 5), (9, 10)]:
+        lists = length_tests(LIST_TASKS["cummin"].targets, spec, [length])[
+            f"length/{length}/walk"
+        ].inputs
+        x = np.pad(lists, ((0, 0), (0, nodes - length)))[..., None]
+        mask = np.isin(np.arange(nodes), [*range(length), nodes - 1])[None, None, None]
+        p = posjax.sinusoidal_positions(nodes, 5)
+        outputs = jax.jit(network.apply)({"params": params}, x, p, mask)[:, :length, 0]
+        expected = np.mean((outputs - np.minimum.accumulate(lists, axis=1)) ** 2)
+        assert by_length[str(length)]["walk"]["mse"] == pytest.approx(float(expected), rel=1e-4)
 
 
 def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, monkeypatch):

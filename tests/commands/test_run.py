@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import shutil
+import subprocess
 import sys
 
 import matplotlib.image
@@ -12,7 +14,7 @@ from posjax.cli.main import main
 from posjax.reporting.published import published_mse
 from posjax.reporting.tables import results_table
 from posjax.training.progress import Progress
-from support import DATA, TINY, config_of, contents_of, results_of
+from support import DATA, ROOT, TINY, config_of, contents_of, results_of
 
 FIGURES = ["attention.png", "loss.png", "scale.png"]
 
@@ -152,3 +154,14 @@ def test_progress_is_a_bar_only_on_a_terminal(on_terminal, capsys, monkeypatch):
     shown = capsys.readouterr().err
     assert ("\r" in shown, "left" in shown) == (on_terminal, not on_terminal)
     assert "loss 5.00e-01" in shown
+
+
+@pytest.mark.slow
+def test_the_default_run_gives_the_readmes_figure_within_tenfold(tmp_path):
+    promised = float(
+        re.search(r"\| cummin \| (\S+) \|", (ROOT / "README.md").read_text("utf-8"))[1]
+    )
+    command = [sys.executable, ROOT / "experiments" / "run.py", "--task=cummin"]
+    subprocess.run([*command, f"--workdir={tmp_path}"], check=True)
+    measured = results_of(tmp_path)["metrics"]["scale"]["10"]["mse"]
+    assert promised / 10 < measured < promised * 10

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 import posjax
 from posjax.cli.main import main
+from posjax.tasks import mixed
 from posjax.tasks.prompt_text import EXAMPLE
 from support import results_of
 
@@ -28,14 +30,25 @@ def test_khop_trains_and_predicts(tmp_path, capsys, refusal):
     assert "takes 1 to 6" in refusal(*predict, "--values=0,4,5,4,5,4,5")
 
 
-def test_mixed_trains_and_answers_a_prompt(tmp_path, capsys, refusal):
-    network = ["--num_layers=1", "--gate_layers=1", "--width=4", "--mlp_width=8"]
-    flags = [*network, *RECIPE, "--steps=300", "--scales=1,10", f"--workdir={tmp_path}"]
-    assert main(["run", "--task=mixed_sum", *flags]) == 0
+def test_mixed_learns_to_read_the_query_and_answers_a_prompt(
+    tmp_path, capsys, refusal, monkeypatch
+):
+    # With fixed names and values far apart, the query matters most, and is learned in seconds.
+    subsets = mixed._subsets
+
+    def fixed_but_for_the_query(rng, count, population, size):
+        drawn = subsets(rng, count, population, size)
+        return drawn if size == mixed.QUERIED else np.tile(np.arange(size), (count, 1))
+
+    monkeypatch.setattr(mixed, "_subsets", fixed_but_for_the_query)
+    monkeypatch.setattr(mixed, "_sample_values", lambda rng, k, c: c * rng.random((k, 8)) ** 3)
+    network = ["--num_layers=1", "--gate_layers=1", "--width=8", "--mlp_width=16"]
+    flags = [*network, *RECIPE, "--steps=1200", "--learning_rate=0.01", "--scales=1,10"]
+    assert main(["run", "--task=mixed_sum", *flags, f"--workdir={tmp_path}"]) == 0
     table = capsys.readouterr().out
     assert all(words in table for words in ("query-blind floor", "unseen names, c = 10"))
     seen = results_of(tmp_path)["metrics"]["scale"]["10"]
-    assert seen["mse"] < 3 * seen["floor_mse"]
+    assert seen["mse"] < seen["floor_mse"] / 10
 
     predict, prompt = ["predict", f"--workdir={tmp_path}"], EXAMPLE.replace("min", "sum")
     assert main([*predict, f"--prompt={prompt}"]) == 0
