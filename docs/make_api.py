@@ -1,0 +1,89 @@
+"""Writes docs/api.md from the docstrings of the public names: `python docs/make_api.py`."""
+
+import inspect
+import pathlib
+import types
+from collections.abc import Iterator
+
+import griffe
+
+import posjax
+
+PAGE = pathlib.Path(__file__).with_name("api.md")
+FIRST = ("fit", "Task", "Predictor", "load", "scale_equivariant")
+# Classes that users get from a function and do not call themselves, and their public methods.
+MADE_BY_POSJAX = {
+    "Task": ("from_function", "from_arrays"),
+    "Predictor": ("__call__", "attention", "save", "plot", "export"),
+}
+HEAD = """# API
+
+This page is made from the docstrings by `python docs/make_api.py`. Every name that is not here is
+private. The examples run after `import jax, jax.numpy as jnp, numpy as np` and
+`from posjax import *`, or the same from the module that holds the name."""
+
+
+def public_objects(module: types.ModuleType = posjax) -> Iterator[tuple[str, object]]:
+    """Each public function, class and method, by its full name."""
+    members = {name: getattr(module, name) for name in module.__all__ if name[0] != "_"}
+    inner = [member for member in members.values() if inspect.ismodule(member)]
+    for name in sorted(members, key=lambda name: [*FIRST, name].index(name)):
+        member = members[name]
+        if member in inner:
+            continue
+        yield f"{module.__name__}.{name}", member
+        written_here = {} if not inspect.isclass(member) else vars(member)
+        with_examples = [
+            k for k, v in written_here.items() if callable(v) and ">>>" in (v.__doc__ or "")
+        ]
+        for method in MADE_BY_POSJAX.get(name, with_examples):
+            yield f"{module.__name__}.{name}.{method}", getattr(member, method)
+    for child in inner:
+        yield from public_objects(child)
+
+
+def parameters(name: str, member: object) -> list[inspect.Parameter]:
+    """Those that a user passes. Flax adds `parent` and `name` to every Linen module."""
+    if name.rpartition(".")[2] in MADE_BY_POSJAX or not callable(member):
+        return []
+    hidden = ("self", "parent", "name") if inspect.isclass(member) else ("self",)
+    function = member.__init__ if inspect.isclass(member) else member
+    return [p for p in inspect.signature(function).parameters.values() if p.name not in hidden]
+
+
+def sections(member: object) -> list[griffe.DocstringSection]:
+    text = (inspect.getdoc(member) or "").replace("Example:", "Examples:")
+    return griffe.Docstring(text).parse("google", warnings=False)
+
+
+def entry(name: str, member: object) -> str:
+    parts = [f"{'#' * (2 + inspect.isfunction(member) * ('.' in member.__qualname__))} `{name}`"]
+    if given := parameters(name, member):
+        plain = [p.replace(annotation=p.empty) for p in given]
+        parts.append(
+            f"`{name.removesuffix('.__call__').rpartition('.')[2]}{inspect.Signature(plain)}`"
+        )
+    for section in sections(member):
+        if section.kind.value == "text":
+            parts.append(section.value)
+        elif section.kind.value == "examples":
+            parts += [f"```pycon\n{text}\n```" for _, text in section.value]
+        elif section.kind.value in ("parameters", "attributes"):
+            rows = [
+                f"| `{item.name}` | {' '.join(item.description.split()).replace('|', '&#124;')} |"
+                for item in section.value
+            ]
+            label = "argument" if section.kind.value == "parameters" else "attribute"
+            parts.append("\n".join([f"| {label} | meaning |", "|---|---|", *rows]))
+        else:
+            described = " ".join(" ".join(item.description.split()) for item in section.value)
+            parts.append(f"{section.kind.value.capitalize()}: {described}")
+    return "\n\n".join(parts)
+
+
+def page() -> str:
+    return "\n\n".join([HEAD, *(entry(*item) for item in public_objects())]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
