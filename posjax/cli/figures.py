@@ -2,6 +2,9 @@
 
 import contextlib
 
+import jax
+import numpy as np
+
 from posjax.errors import InputError
 from posjax.models.predictor import Predictor, parts_of
 from posjax.reporting.figures import CURVES, as_png, attention_figure, curves_figure, has_curves
@@ -12,8 +15,12 @@ def draw_figures(predictor: Predictor) -> None:
     model, origin = parts_of(predictor)
     figures = {f"{of}.png": curves_figure(of, [origin]) for of in CURVES if has_curves(of, origin)}
     with contextlib.suppress(InputError):  # Not every model keeps its attention weights.
-        weights = model.attention(predictor.variables["params"], model.form.example())
-        title = f"{origin.title}, on one random input"
+        example = model.form.example()
+        weights, on_zeros = (
+            model.attention(predictor.variables["params"], inputs)
+            for inputs in (example, jax.tree.map(np.zeros_like, example))
+        )
+        title = origin.title + ", on one random input" * (not np.allclose(weights, on_zeros))
         figures["attention.png"] = attention_figure(weights, title, model.layer_names())
     folder = RunFolder(str(origin.workdir))
     for name, figure in figures.items():

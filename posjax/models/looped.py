@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from posjax.errors import InputError, named
+from posjax.errors import InputError, named, warn
 from posjax.layers.looped import LoopedTransformer
 from posjax.models.kind import (
     Blueprint,
@@ -66,6 +66,11 @@ class Looped(Model):
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         check_between(length, 1, _LONGEST)
+        if not (in_a_test or self.form.pad_with_max) and length != (filled := 2 ** _levels(length)):
+            warn(
+                f"the looped model fills a list of {length:,} up to {filled:,} with its largest "
+                "value, so its answer is wrong if that changes the task's targets"
+            )
 
 
 class EveryLevel(Objective):

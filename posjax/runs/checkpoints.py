@@ -14,6 +14,7 @@ from posjax.runs.store import write_failure
 from posjax.runs.trees import by_path, checksum
 from posjax.types import Json, Tree
 
+SHELF = "damaged_checkpoints"
 _KEPT = 3
 _logger = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class Checkpoints:
 
     def set_aside(self, steps: list[int]) -> None:
         """Moves them out of the way, so that those steps can be saved again."""
-        shelf = self._directory.parent / "damaged_checkpoints"
+        shelf = self._directory.parent / SHELF
         for step in steps:
             with self._writing():
                 shelf.mkdir(exist_ok=True)

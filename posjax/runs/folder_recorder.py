@@ -1,6 +1,7 @@
 """A run's folder as it trains, and its repair when the run is taken up again."""
 
 import contextlib
+import json
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from posjax.errors import InputError
-from posjax.runs.checkpoints import Checkpoints
+from posjax.runs.checkpoints import SHELF, Checkpoints
 from posjax.runs.config import differences
 from posjax.runs.fingerprints import what_changed
 from posjax.runs.folder import CONFIG, RunFolder
@@ -73,6 +74,8 @@ class FolderRecorder(Recorder):
                 lost,
                 step,
             )
+            if results is not None:  # They are of the lost weights, and all that is left of them.
+                folder.write(f"{SHELF}/results.json", json.dumps(results, indent=2).encode())
             folder.write_results(None)
         for name, content in run.files.items():
             folder.write(name, content)

@@ -18,7 +18,7 @@ _logger = logging.getLogger(__name__)
 def inherited_from(source: Predictor) -> Values:
     """The defaults that make a new run's model the same as this one."""
     model, origin = parts_of(source)
-    inherited = {name: origin.config.get(name) for name in ("task", "dataset")}
+    inherited = {"task": None if origin.config.get("dataset") else origin.config.get("task")}
     inherited |= {"n": model.form.n, "variable_length": model.form.variable_length, "trials": 0}
     config = None if "kind" in origin.config else stored_config(origin.config)
     if config is not None and config.kind.names:

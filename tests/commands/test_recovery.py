@@ -77,7 +77,8 @@ def test_lost_checkpoints_are_trained_again(copy, rerun):
     for path in (copy / "checkpoints").glob("*/record/metadata"):
         cut(path)
     assert "trained again from step 0" in rerun()
-    assert len(os.listdir(copy / "damaged_checkpoints")) == 4
+    assert len(list(copy.glob("damaged_checkpoints/*/record"))) == 4
+    assert results_of(copy / "damaged_checkpoints")["metrics"] == results_of(copy)["metrics"]
 
 
 @pytest.mark.parametrize(
