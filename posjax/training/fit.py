@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 
 from posjax.cluster import hosts
+from posjax.cluster.agreement import check_agreement
 from posjax.errors import InputError, named
 from posjax.models.predictor import Predictor
 from posjax.runs.config import run_name
@@ -14,12 +15,14 @@ from posjax.runs.folder import RunFolder
 from posjax.runs.libraries import quiet_libraries
 from posjax.runs.recorder import Recorder
 from posjax.runs.saved import Origin
-from posjax.runs.trees import unstack
+from posjax.runs.trees import checksum, unstack
 from posjax.tasks.examples import Splits
 from posjax.training.job import Job
 from posjax.training.loop import train
 from posjax.training.options import Options
 from posjax.training.setup import TaskLike, prepare
+from posjax.types import Json
+from posjax.version import __version__
 
 Folder = str | os.PathLike[str]
 
@@ -77,6 +80,7 @@ def fit(
     # The step makes its own mesh, of every device.
     with quiet_libraries(), jax.set_mesh(None):
         job, data = prepare(choices, options, init_from)
+        check_agreement(lambda: _shared_facts(job, data, options))
         with jax.enable_x64(False), jax.default_matmul_precision("highest"):
             log = _recorder(job, data, workdir, options)
             state = train(job, data, log, options)
@@ -94,6 +98,18 @@ def _check_options(settings: dict[str, object], options: Options, workdir: objec
     for name in ("tensorboard", "profile"):
         if getattr(options, name) and workdir is None:
             raise InputError(f"{named(name, True)}: needs a {named('workdir')} to write to")
+
+
+def _shared_facts(job: Job, data: list[Splits], options: Options) -> Json:
+    """A dataset's path may differ between hosts. The two intervals decide when they meet."""
+    return job.config.stored | {
+        "dataset": None,
+        "log_every": options.log_every,
+        "checkpoint_every": options.checkpoint_every,
+        "the examples' checksum": checksum(data),
+        "posjax's version": __version__,
+        "JAX's version": jax.__version__,
+    }
 
 
 def _recorder(

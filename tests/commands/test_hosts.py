@@ -109,6 +109,22 @@ def test_the_leads_refusal_reaches_every_host(start_hosts, finished_run):
         assert "seed is 0 there and 1 here" in finish(process, 2)[1]
 
 
+def test_hosts_that_were_given_different_runs_do_not_train_one(tmp_path):
+    cluster = ["--distributed", f"--coordinator={free_address()}", "--num_processes=2"]
+    flags = [*TINY, *cluster, "--cpu_devices=1", f"--workdir={tmp_path}"]
+    hosts = [
+        start_run(*flags, f"--task={task}", f"--process_id={index}")
+        for index, task in enumerate(["cumsum", "cummin"])
+    ]
+    try:
+        for process in hosts:
+            assert "task is cumsum on host 0 and cummin on host 1" in finish(process, 2)[1]
+    finally:
+        for process in hosts:
+            process.kill()
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_missing_peer_ends_in_a_clear_time_out(start_hosts, tmp_path):
     (lead,) = start_hosts(*TINY, "--peer_timeout=2", f"--workdir={tmp_path}", ids=[0])
     assert "error: timed out after --peer_timeout=2 s waiting for all hosts" in finish(lead, 1)[1]
