@@ -3,14 +3,16 @@
 The names in `__all__` are the public interface. Every other module and name is private.
 """
 
-from posjax import theory
+from posjax import nnx, theory
 from posjax.layers.attention import PositionalAttention
+from posjax.layers.bitwise_layer import BitwiseAttention, bitwise_attention
 from posjax.layers.encodings import (
     LearnedPositions,
     binary_positions,
     one_hot_positions,
     sinusoidal_positions,
 )
+from posjax.layers.functional import positional_attention, positional_attention_weights
 from posjax.layers.looped import LoopedTransformer
 from posjax.layers.torch_weights import from_torch
 from posjax.layers.transformer import PositionalTransformer, TransformerBlock
@@ -23,6 +25,7 @@ from posjax.training.fit import fit
 from posjax.version import __version__
 
 __all__ = [
+    "BitwiseAttention",
     "LearnedPositions",
     "LoopedTransformer",
     "PositionalAttention",
@@ -32,10 +35,14 @@ __all__ = [
     "TransformerBlock",
     "__version__",
     "binary_positions",
+    "bitwise_attention",
     "fit",
     "from_torch",
     "load",
+    "nnx",
     "one_hot_positions",
+    "positional_attention",
+    "positional_attention_weights",
     "scale_equivariant",
     "sinusoidal_positions",
     "soap",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
 from posjax.cluster import hosts
-from posjax.performance import layer, looped, models
+from posjax.performance import layer, long_sequences, looped, models
 from posjax.reporting.tables import format_table
 from posjax.runs.environment import environment
 from posjax.settings import Settings, setting
@@ -14,12 +14,15 @@ from posjax.settings import Settings, setting
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Plan(Settings):
     only: str | None = setting(
-        "one part", choices=("step", "inference", "samples", "looped", "layer"), default=None
+        "one part",
+        choices=("step", "inference", "samples", "looped", "layer", "decode", "network", "long"),
+        default=None,
     )
     rounds: int = setting("timings per median", between=(1, 1000), default=9)
     n: int | None = setting("one list length, in place of 8 and 32", between=(1, 256), default=None)
     batch_size: int = setting("lists a step", between=(1, 2**20), default=1000)
     max_nodes: int = setting("the layer's largest N", between=(64, 8192), default=2048)
+    long_nodes: int = setting("N of the long batch", between=(64, 65_536), default=4096)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -52,16 +55,27 @@ def main(arguments: Sequence[str]) -> None:
     if plan.only in (None, "looped"):
         rows = looped.time_lengths(plan.rounds)
         _show("The looped model on one list", [["n", "ms", "peak MB"], *rows])
+    _time_layers(plan)
+
+
+def _time_layers(plan: _Plan) -> None:
+    sizes = [2**power for power in range(6, plan.max_nodes.bit_length())]
+    shape = f"batch {layer.BATCH}, width {layer.WIDTH}, {layer.HEADS} heads"
     if plan.only in (None, "layer"):
-        sizes = [2**power for power in range(6, plan.max_nodes.bit_length())]
-        _show(
-            f"One layer with gradients, batch {layer.BATCH}, width {layer.WIDTH}, "
-            f"{layer.HEADS} heads",
-            [
-                ["N", "posjax ms", "Flax ms", "posjax peak MB", "Flax peak MB"],
-                *(layer.time_layer(size, plan.rounds) for size in sizes),
-            ],
-        )
+        header = ["N", *(f"{name} {unit}" for unit in ("ms", "peak MB") for name in layer.RIVALS)]
+        rows = [layer.time_layer(size, plan.rounds) for size in sizes]
+        _show(f"One layer with gradients, {shape}", [header, *rows])
+    if plan.only in (None, "decode"):
+        rows = [layer.time_decoding(size, plan.rounds) for size in sizes]
+        _show(f"Microseconds a step of decoding, {shape}", [["N", *layer.RIVALS], *rows])
+    if plan.only in (None, "network"):
+        rows = layer.time_network(plan.batch_size, plan.rounds)
+        title = f"The public network's gradient, n = 8, batch {plan.batch_size:,}"
+        _show(title, [["", "ms", "speed"], *rows])
+    if plan.only in (None, "long"):
+        rows = long_sequences.time_long(plan.long_nodes, plan.rounds)
+        title = f"One layer with gradients, width {layer.WIDTH}, {long_sequences.HEADS} heads"
+        _show(title, [["", "s", "peak GiB", "plain formula's GiB"], *rows])
 
 
 def _show(title: str, rows: list[list[str]]) -> None:

@@ -2,30 +2,35 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax.typing import PrecisionLike
 
+from posjax.types import Array
+
+# For products of weights with each other, whose rounding every example would share.
 matmul = functools.partial(jnp.matmul, precision="highest")
-einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 class Affine(NamedTuple):
     """x -> x @ kernel + bias. No kernel is the identity, and the bias is [1, out] or None."""
 
-    kernel: Any = None
-    bias: Any = None
+    kernel: Array = None
+    bias: Array = None
 
     @classmethod
-    def of(cls, dense: Mapping[str, Any]) -> "Affine":
+    def of(cls, dense: Mapping[str, Array]) -> "Affine":
         return cls(dense["kernel"], dense["bias"][None] if "bias" in dense else None)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, precision: PrecisionLike = "highest") -> jax.Array:
+        """In the dtype of x."""
         if self.kernel is None:
             return x
-        y = _tall_matmul(x.reshape(-1, x.shape[-1]), self.kernel)
-        return (y if self.bias is None else y + self.bias).reshape(*x.shape[:-1], -1)
+        y = _tall_matmul(jax.lax.collapse(x, 0, -1), self.kernel.astype(x.dtype), precision)
+        y = y if self.bias is None else y + self.bias.astype(x.dtype)
+        return y.reshape(*x.shape[:-1], y.shape[-1])
 
     def then(self, other: "Affine") -> "Affine":
         if self.kernel is None:
@@ -51,19 +56,10 @@ class Affine(NamedTuple):
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *parts)
 
 
-@jax.custom_vjp
-def _tall_matmul(rows: jax.Array, kernel: jax.Array) -> jax.Array:
+def _tall_matmul(rows: jax.Array, kernel: jax.Array, precision: PrecisionLike) -> jax.Array:
     """rows @ kernel, with the kernel's gradient computed whichever way round is wider."""
-    return matmul(rows, kernel)
-
-
-def _tall_matmul_backward(inputs: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    rows, kernel = inputs
-    to_rows = einsum("ro,io->ri", gradient, kernel)
     if kernel.shape[0] <= kernel.shape[1]:
-        return to_rows, einsum("ri,ro->io", rows, gradient)
+        return jnp.matmul(rows, kernel, precision=precision)
     # XLA's CPU kernel is much slower for a narrow result. The barrier keeps the swap in place.
-    return to_rows, jax.lax.optimization_barrier(einsum("ro,ri->oi", gradient, rows)).T
-
-
-_tall_matmul.defvjp(lambda *inputs: (matmul(*inputs), inputs), _tall_matmul_backward)
+    swapped = jax.lax.optimization_barrier(kernel.T)
+    return jnp.einsum("ri,oi->ro", rows, swapped, precision=precision)

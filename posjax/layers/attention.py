@@ -1,50 +1,37 @@
-"""Multi-head attention: the paper's formula, and the modules built on it.
-
-Shapes: N nodes, H heads, d stream features, d_p features of P, and d_k and d_v
-features per head. `...` is any number of batch dimensions, none included.
-"""
+"""The Linen attention modules. `heads.py` has their function, and `formula.py` the formula."""
 
 import functools
-import math
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers import initializers
-from posjax.layers.encodings import rotate_by_position
+from posjax.layers.decoding import Cache
+from posjax.layers.dense import linen_dense, stream_dtype
+from posjax.layers.encodings import append_positions
+from posjax.layers.formula import attend, attention_logits, masked_softmax
+from posjax.layers.heads import AttentionSettings, apply_attention, attention_layout
+from posjax.layers.inputs import read_inputs
+from posjax.layers.sharding import spec_of, with_spec
+from posjax.types import Array
 
-
-def attention_logits(
-    query: jax.Array, key: jax.Array, precision: PrecisionLike = None
-) -> jax.Array:
-    """Q K^T / sqrt(d_k), in float32 or wider: two [..., N, H, d_k] give [..., H, N, N]."""
-    dtype = jnp.promote_types(query.dtype, jnp.float32)
-    products = jnp.einsum(
-        "...ihd,...jhd->...hij", query, key, precision=precision, preferred_element_type=dtype
-    )
-    return products / math.sqrt(query.shape[-1])
-
-
-def masked_softmax(logits: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-    """Softmax over the entries where `mask` is True. A row with none is all zeros."""
-    if mask is None:
-        return jax.nn.softmax(logits)
-    # A finite floor, where -inf would make a fully masked row NaN.
-    weights = jax.nn.softmax(jnp.where(mask, logits, jnp.finfo(logits.dtype).min))
-    return jnp.where(mask, weights, 0)
-
-
-def attend(weights: jax.Array, value: jax.Array, precision: PrecisionLike = None) -> jax.Array:
-    """concat_h(A_h V_h): [..., H, N, N] and [..., N, H, d_v] give [..., N, H d_v]."""
-    weights = weights.astype(value.dtype)
-    heads = jnp.einsum("...hij,...jhd->...ihd", weights, value, precision=precision)
-    return jax.lax.collapse(heads, -2)
+__all__ = [
+    "ATTENTION_TYPES",
+    "PositionalAttention",
+    "append_positions",
+    "attend",
+    "attention_logits",
+    "drops_weights",
+    "masked_softmax",
+]
 
 
 class _Attention(nn.Module):
-    """Attention over `x`, with queries and keys read from a source that a subclass picks."""
+    """Attention over `x`, with queries and keys read from what a subclass's `kind` says."""
+
+    kind: ClassVar[str]
 
     num_heads: int
     qkv_features: int | None = None
@@ -55,56 +42,78 @@ class _Attention(nn.Module):
     param_dtype: Dtype = jnp.float32
     precision: PrecisionLike = None
     kernel_init: Initializer | None = None
-
-    def _source(self, x: jax.Array, p: jax.Array) -> jax.Array:
-        raise NotImplementedError
-
-    def _prepare(self, query_or_key: jax.Array) -> jax.Array:
-        return query_or_key
+    dropout_rate: float = 0.0
+    decode: bool = False
+    deterministic: bool | None = None
+    broadcast_dropout: bool = True
+    out_kernel_init: Initializer | None = None
+    bias_init: Initializer | None = None
+    out_bias_init: Initializer | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array, p: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """Maps x [..., N, d] and p [N, d_p] to [..., N, out_features].
+    def __call__(
+        self,
+        x: Array,
+        p: Array,
+        mask: Array | None = None,
+        *,
+        p_query: Array | None = None,
+        bias: Array | None = None,
+        is_causal: bool = False,
+        deterministic: bool | None = None,
+        dropout_rng: jax.Array | None = None,
+    ) -> jax.Array:
+        """Mixes the nodes of x.
 
-        `mask` is True where a node may attend, and broadcasts to [..., H, N, N].
+        Args:
+            x: [..., N, d]. In a step of decoding, the next node alone: [..., 1, d].
+            p: [N, d_p], or [..., N, d_p] for each example. Always all N rows.
+            mask: True or 1 where a query may attend; broadcasts to [..., H, M, N].
+            p_query: the positions that ask, [M, d_p] or [..., M, d_p]; `p` by default.
+            bias: added to the logits; broadcasts like `mask`.
+            is_causal: whether query i attends to nodes 0 to i only. Decoding always does.
+            deterministic: True turns dropout off. With dropout, give it here or to the module.
+            dropout_rng: a key to use in place of the "dropout" stream.
+
+        Returns:
+            [..., M, out_features], where M is the number of rows of `p_query`, or of x.
         """
-        check_shapes(x, p, mask, self.num_heads)
-        source = self._source(x, p)
-        key_features, value_features = self._head_features(source.shape[-1], x.shape[-1])
-        dtype = self.dtype or stream_dtype(x, self.param_dtype)
-        dense = functools.partial(
-            nn.Dense,
-            use_bias=self.use_bias,
-            dtype=dtype,
-            param_dtype=self.param_dtype,
-            precision=self.precision,
+        inputs = read_inputs(self, self.kind, x, p, mask, p_query, bias, is_causal)
+        layout = attention_layout(self, self.kind, x.shape[-1], p.shape[-1], self.out_features)
+        if not drops_weights(self, deterministic):
+            dropout_rng = None
+        elif dropout_rng is None:
+            dropout_rng = self.make_rng("dropout")
+        sow = functools.partial(self.sow, "intermediates", "attention_weights")
+
+        output, cache = apply_attention(
+            self,
+            self.kind,
+            linen_dense(self, layout),
+            inputs,
+            dropout_rng,
+            self._cache(x, p.shape[-2], layout["value"].out_features) if self.decode else None,
+            sow if self.is_mutable_collection("intermediates") else None,
         )
+        if cache is not None:
+            self.put_variable("cache", "cached_value", cache.values)
+            self.put_variable("cache", "cache_index", cache.position)
+        return output
 
-        def heads(name: str, inputs: jax.Array, features: int, init: Initializer) -> jax.Array:
-            flat = dense(self.num_heads * features, kernel_init=init, name=name)(inputs)
-            return flat.reshape(*flat.shape[:-1], self.num_heads, features)
-
-        key_init = self.kernel_init or initializers.paper_query_key
-        value_init = self.kernel_init or initializers.paper_value
-        query = self._prepare(heads("query", source, key_features, key_init))
-        key = self._prepare(heads("key", source, key_features, key_init))
-        value = heads("value", x, value_features, value_init)
-
-        weights = masked_softmax(attention_logits(query, key, self.precision), mask)
-        self.sow("intermediates", "attention_weights", weights)
-        out = dense(self.out_features or x.shape[-1], kernel_init=value_init, name="out")
-        return out(attend(weights, value, self.precision))
-
-    def _head_features(self, source_features: int, stream_features: int) -> tuple[int, int]:
-        """d_k and d_v."""
-        total = stream_features if self.qkv_features is None else self.qkv_features
-        if total < 1 or total % self.num_heads:
-            raise ValueError(
-                f"num_heads={self.num_heads} must divide the width of the values, {total}"
-            )
-        per_head = total // self.num_heads
-        default = source_features if self.qkv_features is None else per_head
-        return self.key_features or default, per_head
+    @nn.nowrap
+    def _cache(self, x: jax.Array, num_nodes: int, value_features: int) -> Cache | None:
+        """The stored cache. As in Flax, the call that makes an empty one does not decode."""
+        names = "cached_value", "cache_index"
+        if self.has_variable("cache", "cached_value"):
+            return Cache(*(self.get_variable("cache", name) for name in names))
+        if x.shape[-2] != num_nodes:
+            raise ValueError(f"there is no cache yet: `init` on all {num_nodes} nodes makes one")
+        dtype = self.dtype or stream_dtype(x, self.param_dtype)
+        empty = Cache.empty(x.shape[:-1], self.num_heads, value_features, dtype)
+        values = with_spec(empty.values, (*spec_of(x)[:-2], None, None, None), like=x)
+        for name, array in zip(names, (values, empty.position), strict=True):
+            self.put_variable("cache", name, array)
+        return None
 
 
 class PositionalAttention(_Attention):
@@ -113,14 +122,10 @@ class PositionalAttention(_Attention):
         A_h = softmax((P Wq_h)(P Wk_h)^T / sqrt(d_k))
         out = concat_h(A_h X Wv_h) Wo
 
-    A is computed once for the whole batch, and sown as `intermediates/attention_weights`.
+    A is computed once for the whole batch. It is sown as `intermediates/attention_weights`
+    whenever that collection is mutable.
 
-    >>> x, p = jnp.ones((5, 9, 16)), jnp.eye(9)
-    >>> layer = PositionalAttention(num_heads=2)
-    >>> layer.apply(layer.init(jax.random.key(0), x, p), x, p).shape
-    (5, 9, 16)
-
-    Attributes:
+    Args:
         num_heads: H.
         qkv_features: width of Q, K and V over all heads, as in Flax. The default is the
             paper's: V as wide as x, and each head's Q and K as wide as P.
@@ -131,63 +136,51 @@ class PositionalAttention(_Attention):
         param_dtype: of the parameters.
         precision: of every product.
         kernel_init: for all four matrices; the paper's Xavier scheme by default.
+        dropout_rate: the chance that an attention weight is dropped.
+        decode: whether to take one node a call, and keep the values in the "cache" collection.
+        deterministic: True turns dropout off. With dropout, give it here or to the call.
+        broadcast_dropout: whether all examples and heads drop the same weights.
+        out_kernel_init: for Wo, in place of `kernel_init`.
+        bias_init: for all four biases; zeros by default.
+        out_bias_init: for Wo's bias, in place of `bias_init`.
+
+    Example:
+        >>> x, p = jnp.ones((5, 9, 16)), jnp.eye(9)
+        >>> layer = PositionalAttention(num_heads=2)
+        >>> variables = layer.init(jax.random.key(0), x, p)
+        >>> layer.apply(variables, x, p, is_causal=True).shape
+        (5, 9, 16)
     """
 
-    def _source(self, x: jax.Array, p: jax.Array) -> jax.Array:
-        return p
+    kind = "positional"
 
 
 class StandardAttention(_Attention):
     """Self-attention: Q and K read the stream."""
 
-    def _source(self, x: jax.Array, p: jax.Array) -> jax.Array:
-        return x
+    kind = "standard"
 
 
-class RotaryAttention(StandardAttention):
+class RotaryAttention(_Attention):
     """Self-attention with Q and K rotated by the node's index (RoPE)."""
 
-    def _prepare(self, query_or_key: jax.Array) -> jax.Array:
-        return rotate_by_position(query_or_key)
+    kind = "rope"
 
 
 class HybridAttention(_Attention):
     """Q and K read the stream and P side by side."""
 
-    def _source(self, x: jax.Array, p: jax.Array) -> jax.Array:
-        return append_positions(x, p)
+    kind = "hybrid"
 
 
 ATTENTION_TYPES: dict[str, type[_Attention]] = {
-    "positional": PositionalAttention,
-    "standard": StandardAttention,
-    "rope": RotaryAttention,
-    "hybrid": HybridAttention,
+    module.kind: module
+    for module in (PositionalAttention, StandardAttention, RotaryAttention, HybridAttention)
 }
 
 
-def append_positions(x: jax.Array, p: jax.Array) -> jax.Array:
-    """concat(X, P): [..., N, d] and [N, d_p] give [..., N, d + d_p]."""
-    p = jnp.broadcast_to(p, (*x.shape[:-1], p.shape[-1]))
-    return jnp.concatenate([x, p.astype(stream_dtype(x, jnp.float32))], axis=-1)
-
-
-def stream_dtype(x: jax.Array, fallback: Dtype) -> Dtype:
-    """The dtype of x where it is a float, so that bfloat16 in gives bfloat16 out."""
-    return jax.dtypes.result_type(x) if jnp.issubdtype(x.dtype, jnp.floating) else fallback
-
-
-def check_shapes(x: jax.Array, p: jax.Array, mask: jax.Array | None, num_heads: int) -> None:
-    """Raises ValueError unless x, p and mask agree on the batch and the nodes."""
-    if num_heads < 1:
-        raise ValueError(f"num_heads={num_heads} must be at least 1")
-    if x.ndim < 2 or p.ndim != 2 or p.shape[0] != x.shape[-2]:
-        raise ValueError(
-            f"expected x [..., N, d] and p [N, d_p] with the same N, got {x.shape} and {p.shape}"
-        )
-    if mask is None:
-        return
-    full = (*x.shape[:-2], num_heads, len(p), len(p))
-    sizes = zip(reversed(mask.shape), reversed(full), strict=False)
-    if mask.ndim > len(full) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise ValueError(f"mask {mask.shape} does not broadcast to [..., heads, N, N] = {full}")
+def drops_weights(module: AttentionSettings, deterministic: bool | None) -> bool:
+    """Whether dropout is on in this call."""
+    return module.dropout_rate > 0 and not nn.merge_param(
+        "deterministic", module.deterministic, deterministic
+    )

@@ -4,10 +4,10 @@ import functools
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from flax.typing import PrecisionLike
 
 from posjax.layers.attention import ATTENTION_TYPES
+from posjax.layers.dense import operands
 
 SMALL_NORMAL = nn.initializers.normal(0.02)
 
@@ -37,8 +37,12 @@ class CausalBlock(nn.Module):
             name="attention",
         )
         dense = functools.partial(
-            nn.Dense, use_bias=self.use_bias, precision=self.precision, kernel_init=SMALL_NORMAL
+            nn.Dense,
+            use_bias=self.use_bias,
+            precision=self.precision,
+            kernel_init=SMALL_NORMAL,
+            promote_dtype=operands,
         )
-        x += attention(x, p, jnp.tri(len(p), dtype=bool)[(None,) * (x.ndim - 1)])
+        x += attention(x, p, is_causal=True)
         hidden = nn.gelu(dense(self.mlp_features, name="hidden")(x))
         return x + dense(x.shape[-1], name="out")(hidden)

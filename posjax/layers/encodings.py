@@ -5,27 +5,64 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.typing import Dtype, Initializer
+
+from posjax.layers.bitwise import count_levels
+from posjax.layers.dense import placed, stream_dtype
+from posjax.layers.initializers import unit_rows
+from posjax.layers.sharding import auto_sharded, spec_of
 
 _WAVELENGTH_BASE = 10_000.0
 
 
 def one_hot_positions(num_nodes: int) -> jax.Array:
-    """The [N, N] identity: the paper's P."""
+    """The paper's P: the identity.
+
+    Args:
+        num_nodes: N.
+
+    Returns:
+        [N, N].
+
+    Example:
+        >>> one_hot_positions(2).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
     return jnp.eye(num_nodes)
 
 
 def binary_positions(num_nodes: int) -> jax.Array:
-    """The bits of each index as -1 and 1, highest first: [N, ceil(log2 N)].
+    """The bits of each index as -1 and 1, highest first.
 
-    >>> binary_positions(3).tolist()
-    [[-1.0, -1.0], [-1.0, 1.0], [1.0, -1.0]]
+    Args:
+        num_nodes: N.
+
+    Returns:
+        [N, ceil(log2 N)], with at least one column.
+
+    Example:
+        >>> binary_positions(3).tolist()
+        [[-1.0, -1.0], [-1.0, 1.0], [1.0, -1.0]]
     """
-    shifts = jnp.arange(max(1, (num_nodes - 1).bit_length()))[::-1]
+    shifts = jnp.arange(max(1, count_levels(num_nodes)))[::-1]
     return 2.0 * ((jnp.arange(num_nodes)[:, None] >> shifts[None, :]) & 1) - 1.0
 
 
 def sinusoidal_positions(num_nodes: int, features: int | None = None) -> jax.Array:
-    """Sines and cosines in alternate columns: [N, features], with N features by default."""
+    """Sines and cosines of the index, in alternate columns.
+
+    Args:
+        num_nodes: N.
+        features: columns; N by default, as in the paper. Set it for long sequences, since the
+            attention's parameters grow with its square.
+
+    Returns:
+        [N, features].
+
+    Example:
+        >>> sinusoidal_positions(4096, features=4)[0].tolist()
+        [0.0, 1.0, 0.0, 1.0]
+    """
     features = num_nodes if features is None else features
     angles = _angles(num_nodes, features)
     waves = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
@@ -33,16 +70,30 @@ def sinusoidal_positions(num_nodes: int, features: int | None = None) -> jax.Arr
 
 
 class LearnedPositions(nn.Module):
-    """A trained [num_nodes, features] table. Call it once and give the result to every layer."""
+    """A trained P. Call it once and give the result to every layer.
+
+    Args:
+        num_nodes: rows of the table.
+        features: its columns.
+        param_dtype: of the table.
+        embedding_init: for the table; rows of about unit length by default.
+
+    Example:
+        >>> p, variables = LearnedPositions(9, features=4).init_with_output(jax.random.key(0))
+        >>> p.shape
+        (9, 4)
+    """
 
     num_nodes: int
     features: int
+    param_dtype: Dtype = float
+    embedding_init: Initializer | None = None
 
     @nn.compact
     def __call__(self) -> jax.Array:
-        # Rows of about unit length, like those of the identity.
-        init = nn.initializers.normal(self.features**-0.5)
-        return self.param("table", init, (self.num_nodes, self.features))
+        """The table, [num_nodes, features]."""
+        init = placed(self.embedding_init or unit_rows(self.features))
+        return self.param("table", init, (self.num_nodes, self.features), self.param_dtype)
 
 
 FIXED_ENCODINGS: dict[str, Callable[[int], jax.Array]] = {
@@ -50,6 +101,16 @@ FIXED_ENCODINGS: dict[str, Callable[[int], jax.Array]] = {
     "binary": binary_positions,
     "sinusoidal": sinusoidal_positions,
 }
+
+
+def append_positions(x: jax.Array, p: jax.Array) -> jax.Array:
+    """concat(X, P): [..., N, d] and [..., N, d_p] give [..., N, d + d_p]."""
+
+    def append(x: jax.Array, p: jax.Array) -> jax.Array:
+        p = jnp.broadcast_to(p, (*x.shape[:-1], p.shape[-1]))
+        return jnp.concatenate([x, p.astype(stream_dtype(x, jnp.float32))], axis=-1)
+
+    return auto_sharded(append, spec_of(x)[:-1], x, p)
 
 
 def rotate_by_position(x: jax.Array, turned: jax.Array | None = None) -> jax.Array:

@@ -4,7 +4,8 @@ Between two ReLUs the network is linear once the attention weights are known. So
 multiplies each layer's last Dense into every matrix that would have read the stream, and Wo
 into the MLP's first matrix. Those products are small and do not depend on the batch.
 `apply_folded` then carries each ReLU's output to the next, and never builds the stream.
-A residual model has to build it, and saves only the product with Wo.
+A residual model has to build it, and saves only the product with Wo. So does one whose MLP is
+so wide that the stream is the cheaper thing to carry.
 
 Shapes: B lists, N nodes, and d features of whatever is being carried.
 """
@@ -13,19 +14,23 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax.typing import PrecisionLike
 
 from posjax.layers.affine import Affine
-from posjax.layers.folded_attention import ContentHeads, PositionalHead, fold_attention
-from posjax.layers.transformer import PositionalTransformer
+from posjax.layers.block import NetworkSettings
+from posjax.layers.dense import stream_dtype
+from posjax.layers.folded_attention import Head, PositionalHead, fold_attention, ruled_heads
+from posjax.layers.rules import Rules
 from posjax.layers.weights import BlockWeights, read_weights
 from posjax.types import Params
 
 
 class _Layer(NamedTuple):
     own: Affine  # From what is carried to the first hidden layer, with all the biases.
-    heads: list[PositionalHead] | list[ContentHeads]
+    heads: list[Head]
     deeper: list[Affine]  # Further hidden layers.
-    residual: tuple[Affine, Affine] | None  # To the stream: from the carried, and the hidden.
+    out: Affine  # From the last hidden layer to what is carried next.
+    residual: Affine | None  # From what is carried to the stream, if that is added.
 
 
 class Folded(NamedTuple):
@@ -33,57 +38,79 @@ class Folded(NamedTuple):
     decoder: Affine
 
 
-def fold(model: PositionalTransformer, params: Params, p: jax.Array) -> Folded:
-    """All of the computation that does not depend on x."""
+def fold(
+    model: NetworkSettings,
+    params: Params,
+    p: jax.Array,
+    p_query: jax.Array | None = None,
+    rules: Rules | None = None,
+) -> Folded:
+    """All of the computation that does not depend on x.
+
+    With `rules`, positional attention takes all that the layer takes, at a little more cost.
+    """
     layers = []
     to_stream, blocks, decoder = read_weights(params)
+    p = p.astype(decoder.kernel.dtype)
     for block in blocks:
-        own, paths = _fold_first_hidden(block, to_stream, model.num_heads)
-        heads = fold_attention(model.attention, block, p, to_stream, paths)
-        residual = (to_stream, block.out) if model.residual else None
-        layers.append(_Layer(own, heads, block.hidden[1:], residual))
-        to_stream = Affine() if model.residual else block.out
+        own, value, out = _fold_first_hidden(block, to_stream)
+        if rules is not None:
+            asking = p if p_query is None else p_query.astype(p.dtype)
+            heads = ruled_heads(block, model.num_heads, asking, p, rules, value, out)
+        else:
+            heads = fold_attention(
+                model.attention, block, model.num_heads, p, to_stream, value, out
+            )
+            if own.bias is not None:
+                # Each row of weights sums to one, so the values' bias passes through unchanged.
+                own = Affine(own.kernel, own.bias + out(value.bias))
+        residual = to_stream if model.residual else None
+        builds_stream = model.residual or _stream_is_cheaper(block)
+        out, to_stream = (block.out, Affine()) if builds_stream else (Affine(), block.out)
+        layers.append(_Layer(own, heads, block.hidden[1:], out, residual))
     return Folded(layers, to_stream.then(decoder))
 
 
-def apply_folded(folded: Folded, x: jax.Array, visible: jax.Array | None = None) -> jax.Array:
-    """The model's output for x [B, N, d], at full precision.
+def apply_folded(
+    folded: Folded,
+    x: jax.Array,
+    visible: jax.Array | None = None,
+    precision: PrecisionLike = "highest",
+) -> jax.Array:
+    """The model's output for x [B, N, d], in the dtype of x.
 
     `visible` [B, N] marks the nodes that may be attended to: at least one in each list.
     """
     mask = None if visible is None else visible[:, None, :]
     node_major = isinstance(folded.layers[0].heads[0], PositionalHead)
+    x = x.astype(stream_dtype(x, folded.decoder.kernel.dtype))
     carried = x.swapaxes(0, 1) if node_major else x
     for layer in folded.layers:
-        hidden = layer.own(carried)
+        hidden = layer.own(carried, precision)
         for head in layer.heads:
-            hidden += head(carried, mask)
+            hidden += head(carried, mask, precision)
         hidden = _relu(hidden)
         for dense in layer.deeper:
-            hidden = _relu(dense(hidden))
-        if layer.residual is None:
-            carried = hidden
-        else:
-            to_stream, out = layer.residual
-            carried = to_stream(carried) + out(hidden)
-    outputs = folded.decoder(carried)
+            hidden = _relu(dense(hidden, precision))
+        update = layer.out(hidden, precision)
+        carried = update if layer.residual is None else layer.residual(carried, precision) + update
+    outputs = folded.decoder(carried, precision)
     return outputs.swapaxes(0, 1) if node_major else outputs
 
 
-def _fold_first_hidden(
-    block: BlockWeights, to_stream: Affine, num_heads: int
-) -> tuple[Affine, list[tuple[jax.Array, jax.Array]]]:
-    """The node's own path to the first hidden layer, and each head's in two matrices."""
+def _fold_first_hidden(block: BlockWeights, to_stream: Affine) -> tuple[Affine, Affine, Affine]:
+    """Ways to the first hidden layer: the node's own, to the values, and on from their mixture."""
     hidden = block.hidden[0]
     reads_stream, reads_attention = jnp.split(hidden.kernel, 2)
     own = to_stream.then(Affine(reads_stream, hidden.bias))
-    value = to_stream.then(block.value)
-    out = block.attention_out.then(Affine(reads_attention))
-    if own.bias is not None:
-        # Each row of weights sums to one, so the values' bias passes through unchanged.
-        own = Affine(own.kernel, own.bias + out(value.bias))
-    values = jnp.split(value.kernel, num_heads, axis=1)
-    return own, list(zip(values, jnp.split(out.kernel, num_heads), strict=True))
+    return own, to_stream.then(block.value), block.attention_out.then(Affine(reads_attention))
+
+
+def _stream_is_cheaper(block: BlockWeights) -> bool:
+    """Whether the next block's matrices cost less on the stream than on the last hidden layer."""
+    hidden, stream = block.out.kernel.shape
+    read = block.hidden[0].kernel.shape[1] + block.value.kernel.shape[1]
+    return stream * (hidden + read) < hidden * read
 
 
 @jax.custom_jvp

@@ -4,14 +4,17 @@ Shapes: B lists, N nodes, H heads, d features carried, and m in the first hidden
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from flax.typing import PrecisionLike
 
-from posjax.layers.affine import Affine, einsum, matmul
-from posjax.layers.attention import append_positions, attention_logits, masked_softmax
-from posjax.layers.encodings import quarter_turn, rotate_by_position
+from posjax.layers.affine import Affine, matmul
+from posjax.layers.encodings import append_positions, quarter_turn, rotate_by_position
+from posjax.layers.formula import attention_logits, masked_softmax, split_heads
+from posjax.layers.mixing import fast_attention
+from posjax.layers.rules import Rules, clear_padding
 from posjax.layers.weights import BlockWeights
 
 
@@ -22,11 +25,37 @@ class PositionalHead(NamedTuple):
     value: Affine
     out: Affine
 
-    def __call__(self, carried: jax.Array, mask: jax.Array | None) -> jax.Array:
-        values, weights = self.value(carried), masked_softmax(self.logits, mask)
+    def __call__(
+        self, carried: jax.Array, mask: jax.Array | None, precision: PrecisionLike
+    ) -> jax.Array:
+        values = self.value(carried, precision)
+        weights = masked_softmax(self.logits, mask).astype(values.dtype)
         if mask is not None:
-            return self.out(einsum("bij,jbd->ibd", weights, values))
-        return self.out(matmul(weights, values.reshape(len(values), -1)).reshape(values.shape))
+            mixed = jnp.einsum("bij,jbd->ibd", weights, values, precision=precision)
+        else:
+            mixed = jnp.matmul(weights, jax.lax.collapse(values, 1), precision=precision)
+        return self.out(mixed.reshape(values.shape), precision)
+
+
+class RuledHeads(NamedTuple):
+    """Maps [..., N, d] to [..., N, m], by the layer's own mixing: under any rules, at any length.
+
+    A row of weights may be empty here, so the values keep their bias.
+    """
+
+    query: jax.Array
+    key: jax.Array
+    rules: Rules
+    value: Affine
+    out: Affine
+
+    def __call__(
+        self, carried: jax.Array, _: jax.Array | None, precision: PrecisionLike
+    ) -> jax.Array:
+        values = split_heads(self.value(carried, precision), self.key.shape[-2])
+        values = clear_padding(values, self.rules.real_keys(), 2)
+        mixed = fast_attention(self.query, self.key, values, self.rules, precision)
+        return self.out(jax.lax.collapse(mixed, -2), precision)
 
 
 class ContentHeads(NamedTuple):
@@ -39,10 +68,16 @@ class ContentHeads(NamedTuple):
     logits: "_Bilinear | _Rotary"  # Gives [B, N H, N].
     out: Affine  # [H d, m]: each head's Wv, and all that follows it.
 
-    def __call__(self, carried: jax.Array, mask: jax.Array | None) -> jax.Array:
+    def __call__(
+        self, carried: jax.Array, mask: jax.Array | None, precision: PrecisionLike
+    ) -> jax.Array:
         num_heads = len(self.out.kernel) // carried.shape[-1]
-        mixed = matmul(masked_softmax(self.logits(carried, num_heads), mask), carried)
-        return self.out(mixed.reshape(*carried.shape[:2], -1))
+        weights = masked_softmax(self.logits(carried, num_heads, precision), mask)
+        mixed = jnp.matmul(weights.astype(carried.dtype), carried, precision=precision)
+        return self.out(mixed.reshape(*carried.shape[:2], len(self.out.kernel)), precision)
+
+
+Head: TypeAlias = PositionalHead | RuledHeads | ContentHeads
 
 
 class _Bilinear(NamedTuple):
@@ -51,10 +86,13 @@ class _Bilinear(NamedTuple):
     g: Affine
     p: jax.Array | None
 
-    def __call__(self, carried: jax.Array, num_heads: int) -> jax.Array:
+    def __call__(self, carried: jax.Array, num_heads: int, precision: PrecisionLike) -> jax.Array:
         source = carried if self.p is None else append_positions(carried, self.p)
-        queries = self.g(source).reshape(len(source), source.shape[1] * num_heads, -1)
-        return einsum("bqd,bjd->bqj", queries, source)
+        queries = jax.lax.collapse(split_heads(self.g(source, precision), num_heads), 1, 3)
+        dtype = jnp.promote_types(source.dtype, jnp.float32)
+        return jnp.einsum(
+            "bqd,bjd->bqj", queries, source, precision=precision, preferred_element_type=dtype
+        )
 
 
 class _Rotated(NamedTuple):
@@ -67,9 +105,10 @@ class _Rotated(NamedTuple):
     def of(cls, dense: Affine, num_heads: int) -> "_Rotated":
         return cls(dense, Affine.join(jax.tree.map(quarter_turn, dense.split(num_heads))))
 
-    def __call__(self, carried: jax.Array, num_heads: int) -> jax.Array:
-        shape = (*carried.shape[:2], num_heads, -1)
-        return rotate_by_position(*(dense(carried).reshape(shape) for dense in self))
+    def __call__(self, carried: jax.Array, num_heads: int, precision: PrecisionLike) -> jax.Array:
+        return rotate_by_position(
+            *(split_heads(dense(carried, precision), num_heads) for dense in self)
+        )
 
 
 class _Rotary(NamedTuple):
@@ -78,38 +117,53 @@ class _Rotary(NamedTuple):
     query: _Rotated
     key: _Rotated
 
-    def __call__(self, carried: jax.Array, num_heads: int) -> jax.Array:
-        queries, keys = self.query(carried, num_heads), self.key(carried, num_heads)
-        return jax.lax.collapse(attention_logits(queries, keys, "highest").swapaxes(1, 2), 1, 3)
+    def __call__(self, carried: jax.Array, num_heads: int, precision: PrecisionLike) -> jax.Array:
+        queries, keys = (side(carried, num_heads, precision) for side in self)
+        return jax.lax.collapse(attention_logits(queries, keys, precision).swapaxes(1, 2), 1, 3)
 
 
 def fold_attention(
     kind: str,
     block: BlockWeights,
+    num_heads: int,
     p: jax.Array,
     to_stream: Affine,
-    paths: list[tuple[jax.Array, jax.Array]],
-) -> list[PositionalHead] | list[ContentHeads]:
-    """The terms that attention adds to the first hidden layer.
+    value: Affine,
+    out: Affine,
+) -> list[Head]:
+    """The terms that attention adds to the first hidden layer, without the two biases.
 
-    `paths` has two matrices for each head: to its values, and from them to that layer.
+    `value` leads from what is carried to the values, and `out` from their mixture to that layer.
     """
-    num_heads = len(paths)
+    values, outs = jnp.split(value.kernel, num_heads, axis=1), jnp.split(out.kernel, num_heads)
     query, key = block.query, block.key
     if kind == "positional":
-        queries, keys = (dense(p).reshape(len(p), num_heads, -1) for dense in (query, key))
+        queries, keys = (split_heads(dense(p), num_heads) for dense in (query, key))
         logits = attention_logits(queries, keys, "highest")
-        return [_positional_head(head, *path) for head, path in zip(logits, paths, strict=True)]
+        return list(map(_positional_head, logits, values, outs))
 
     to_source = to_stream.beside_identity(p.shape[1]) if kind == "hybrid" else to_stream
     query, key = to_source.then(query), to_source.then(key)
-    out = Affine(jnp.concatenate([matmul(*path) for path in paths]))
+    out = Affine(jnp.concatenate(list(map(matmul, values, outs))))
     if kind == "rope":
         return [
             ContentHeads(_Rotary(*(_Rotated.of(side, num_heads) for side in (query, key))), out)
         ]
     g = Affine.join(list(map(_key_on_the_query_side, query.split(num_heads), key.split(num_heads))))
     return [ContentHeads(_Bilinear(g, p if kind == "hybrid" else None), out)]
+
+
+def ruled_heads(
+    block: BlockWeights,
+    num_heads: int,
+    p_query: jax.Array,
+    p: jax.Array,
+    rules: Rules,
+    value: Affine,
+    out: Affine,
+) -> list[Head]:
+    query, key = split_heads(block.query(p_query), num_heads), split_heads(block.key(p), num_heads)
+    return [RuledHeads(query, key, rules, value, out)]
 
 
 def _positional_head(logits: jax.Array, value: jax.Array, out: jax.Array) -> PositionalHead:

@@ -28,3 +28,8 @@ def paper_query_key(key: jax.Array, shape: Shape, dtype: Dtype = jnp.float32) ->
     """Xavier uniform with twice the fan-out: the paper draws Q and K as one matrix."""
     fan_in, fan_out = shape
     return uniform_within(math.sqrt(6 / (fan_in + 2 * fan_out)))(key, shape, dtype)
+
+
+def unit_rows(features: int) -> Initializer:
+    """For a learned P: rows of about unit length, like those of the identity."""
+    return nn.initializers.normal(features**-0.5)

@@ -1,13 +1,13 @@
 """Weights saved by the authors' PyTorch models, as Flax variables."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from posjax.layers.transformer import PositionalTransformer
+from posjax.types import Array, Variables
 
 _LAYER_PARTS = {
     "attn.v_proj": "attention/value",
@@ -18,14 +18,28 @@ _LAYER_PARTS = {
 
 
 def from_torch(
-    state_dict: Mapping[str, Any], attention: str = "positional"
-) -> tuple[PositionalTransformer, dict[str, Any]]:
+    state_dict: Mapping[str, Array], attention: str = "positional"
+) -> tuple[PositionalTransformer, Variables]:
     """Builds the model that a state dict describes; use it as `model.apply(variables, x, p)`.
 
     Args:
         state_dict: name to NumPy array or CPU tensor. Sizes are read from the shapes.
         attention: "positional" or "standard"; the weights alone do not say which. The
             authors' standard model expects P already appended to x.
+
+    Returns:
+        A `PositionalTransformer` that multiplies at full precision, and its variables.
+
+    Example:
+        >>> layer = {"attn.qk_proj": (12, 3), "attn.v_proj": (8, 8), "attn.o_proj": (8, 8)}
+        >>> layer |= {"mlp.mlp.0": (8, 16), "mlp.mlp.2": (8, 8)}
+        >>> shapes = {f"transformer_layers.0.{name}": shape for name, shape in layer.items()}
+        >>> shapes |= {"encoding": (8, 1), "decoding": (1, 8)}
+        >>> state_dict = {f"{name}.weight": jnp.ones(shape) for name, shape in shapes.items()}
+        >>> state_dict |= {f"{name}.bias": jnp.ones(shape[0]) for name, shape in shapes.items()}
+        >>> model, variables = from_torch(state_dict)
+        >>> model.num_heads, model.apply(variables, jnp.ones((5, 3, 1)), jnp.eye(3)).shape
+        (2, (5, 3, 1))
     """
     if attention not in ("positional", "standard"):
         raise ValueError(f"attention={attention!r} must be 'positional' or 'standard'")
@@ -70,6 +84,7 @@ def from_torch(
         num_heads=num_heads,
         mlp_features=params["layer_0/hidden_0/kernel"].shape[1],
         attention=attention,
+        precision="highest",  # PyTorch's float32; the default on a TPU is bfloat16.
     )
     _check_fit(model, params, x=jnp.zeros((1, in_features)), p=jnp.zeros((1, key_features)))
     return model, {"params": unflatten_dict(params, sep="/")}

@@ -1,4 +1,4 @@
-"""The paper's block, and the network that stacks it."""
+"""The paper's block, and the network that stacks it, in Linen."""
 
 from collections.abc import Sequence
 
@@ -7,26 +7,53 @@ import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers import initializers
-from posjax.layers.attention import ATTENTION_TYPES, check_shapes, stream_dtype
+from posjax.layers.attention import ATTENTION_TYPES, drops_weights
+from posjax.layers.block import (
+    apply_block,
+    block_layout,
+    block_settings,
+    network_layout,
+    read_block_inputs,
+)
+from posjax.layers.dense import linen_dense
+from posjax.layers.heads import attention_settings
+from posjax.layers.self_folding import apply_by_folding, gains_by_folding
+from posjax.types import Array
 
 
 class TransformerBlock(nn.Module):
     """One layer of the paper: MLP(concat(X, attention(X, P))), as wide as its input.
 
-    There is no normalisation or dropout.
+    There is no normalisation.
 
-    Attributes:
+    Args:
         num_heads: attention heads.
-        mlp_features: hidden width of the ReLU MLP, or one width per hidden layer;
-            that of x by default.
-        attention: what Q and K read: "positional" (P), "standard" (the stream), "rope"
-            (the stream, rotated by position) or "hybrid" (both).
+        mlp_features: hidden width of the ReLU MLP, or one width per hidden layer; that of x by
+            default.
+        attention: what Q and K read: "positional" (P), "standard" (the stream), "rope" (the
+            stream, rotated by position) or "hybrid" (both).
         residual: whether to add X to the result, which the paper does not.
-        kernel_init: for every matrix, with biases then starting at zero; the paper's
-            scheme by default.
+        qkv_features: width of Q, K and V over all heads; the paper's by default.
+        key_features: width of one head's Q and K, where it should differ from V's.
+        use_bias: False drops every bias.
+        dtype: of the products and the output; that of x by default.
+        param_dtype: of the parameters.
+        precision: of every product.
+        kernel_init: for every matrix, with biases then starting at zero; the paper's scheme by
+            default.
+        dropout_rate: the chance that an attention weight is dropped.
+        decode: whether to take one node a call, as in `PositionalAttention`.
+        deterministic: True turns dropout off. With dropout, give it here or to the call.
+        broadcast_dropout: whether all examples and heads drop the same weights.
+        out_kernel_init: for the attention's Wo, in place of `kernel_init`.
+        bias_init: for every bias.
+        out_bias_init: for the bias of the attention's Wo, in place of `bias_init`.
 
-    The other attributes are those of `PositionalAttention`.
+    Example:
+        >>> x, p = jnp.ones((5, 9, 16)), jnp.eye(9)
+        >>> block = TransformerBlock(mlp_features=(32, 32), residual=True)
+        >>> block.apply(block.init(jax.random.key(0), x, p), x, p).shape
+        (5, 9, 16)
     """
 
     num_heads: int = 2
@@ -40,51 +67,74 @@ class TransformerBlock(nn.Module):
     param_dtype: Dtype = jnp.float32
     precision: PrecisionLike = None
     kernel_init: Initializer | None = None
+    dropout_rate: float = 0.0
+    decode: bool = False
+    deterministic: bool | None = None
+    broadcast_dropout: bool = True
+    out_kernel_init: Initializer | None = None
+    bias_init: Initializer | None = None
+    out_bias_init: Initializer | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array, p: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """Maps x [..., N, d] and p [N, d_p] to [..., N, d]."""
-        if self.attention not in ATTENTION_TYPES:
-            raise ValueError(
-                f"attention={self.attention!r} must be one of {', '.join(ATTENTION_TYPES)}"
-            )
-        attention = ATTENTION_TYPES[self.attention](
-            num_heads=self.num_heads,
-            qkv_features=self.qkv_features,
-            key_features=self.key_features,
-            use_bias=self.use_bias,
-            dtype=self.dtype,
-            param_dtype=self.param_dtype,
-            precision=self.precision,
-            kernel_init=self.kernel_init,
-            name="attention",
-        )
-        hidden = jnp.concatenate([x, attention(x, p, mask)], axis=-1)
-        widths = x.shape[-1] if self.mlp_features is None else self.mlp_features
-        for index, features in enumerate([widths] if isinstance(widths, int) else widths):
-            hidden = nn.relu(_dense(self, f"hidden_{index}", features, hidden))
-        update = _dense(self, "out", x.shape[-1], hidden)
-        return x.astype(update.dtype) + update if self.residual else update
+    def __call__(
+        self,
+        x: Array,
+        p: Array,
+        mask: Array | None = None,
+        *,
+        p_query: Array | None = None,
+        bias: Array | None = None,
+        is_causal: bool = False,
+        deterministic: bool | None = None,
+    ) -> jax.Array:
+        """Maps x [..., N, d] to [..., N, d].
+
+        The arguments are those of `PositionalAttention`, except that `p_query` needs N rows.
+        """
+        inputs = read_block_inputs(self, self.attention, x, p, mask, p_query, bias, is_causal)
+        attention = ATTENTION_TYPES[self.attention](**attention_settings(self), name="attention")
+        attended = attention(**inputs.as_arguments(), deterministic=deterministic)
+        dense = linen_dense(self, block_layout(self, x.shape[-1]))
+        return apply_block(self, dense, inputs.x, attended)
 
 
 class PositionalTransformer(nn.Module):
     """The paper's network: Dense, `num_layers` blocks that all read one P, Dense.
 
     The defaults are the paper's for lists of 8 values. With positional attention and no
-    biases, f(c x) = c f(x) for every c > 0.
+    biases, f(c x) = c f(x) for every c > 0. P never enters the stream: append it to x where a
+    baseline needs it there, as the paper's standard model does.
 
-    >>> x, p = jnp.ones((5, 9, 1)), jnp.eye(9)
-    >>> model = PositionalTransformer()
-    >>> model.apply(model.init(jax.random.key(0), x, p), x, p).shape
-    (5, 9, 1)
-
-    Attributes:
+    Args:
         num_layers: blocks.
         features: width of the stream.
         out_features: outputs per node.
+        num_heads: attention heads.
+        mlp_features: hidden width of each block's MLP, or one width per hidden layer.
+        attention: "positional", "standard", "rope" or "hybrid", as in `TransformerBlock`.
+        residual: whether each block adds its input to its result.
+        qkv_features: width of Q, K and V over all heads; the paper's by default.
+        key_features: width of one head's Q and K, where it should differ from V's.
+        use_bias: False drops every bias.
+        dtype: of the products and the output; that of x by default.
+        param_dtype: of the parameters.
+        precision: of every product with the stream.
+        kernel_init: for every matrix, with biases then starting at zero.
+        dropout_rate: the chance that an attention weight is dropped.
+        decode: whether to take one node a call, as in `PositionalAttention`.
+        deterministic: True turns dropout off. With dropout, give it here or to the call.
+        broadcast_dropout: whether all examples and heads drop the same weights.
+        out_kernel_init: for each attention's Wo, in place of `kernel_init`.
+        bias_init: for every bias.
+        out_bias_init: for the bias of each attention's Wo, in place of `bias_init`.
+        folded: whether to multiply adjacent matrices together first, where that saves work.
+            Only the rounding changes. False always calls each block and Dense in turn.
 
-    The other attributes are those of `TransformerBlock`. P never enters the stream:
-    append it to x where a baseline needs it there, as the paper's standard model does.
+    Example:
+        >>> x, p = jnp.ones((5, 9, 1)), jnp.eye(9)
+        >>> model = PositionalTransformer()
+        >>> model.apply(model.init(jax.random.key(0), x, p), x, p).shape
+        (5, 9, 1)
     """
 
     num_layers: int = 4
@@ -101,42 +151,44 @@ class PositionalTransformer(nn.Module):
     param_dtype: Dtype = jnp.float32
     precision: PrecisionLike = None
     kernel_init: Initializer | None = None
+    dropout_rate: float = 0.0
+    decode: bool = False
+    deterministic: bool | None = None
+    broadcast_dropout: bool = True
+    out_kernel_init: Initializer | None = None
+    bias_init: Initializer | None = None
+    out_bias_init: Initializer | None = None
+    folded: bool = True
 
     @nn.compact
-    def __call__(self, x: jax.Array, p: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """Maps x [..., N, d] and p [N, d_p] to [..., N, out_features]."""
-        check_shapes(x, p, mask, self.num_heads)
-        x = _dense(self, "encoder", self.features, x)
+    def __call__(
+        self,
+        x: Array,
+        p: Array,
+        mask: Array | None = None,
+        *,
+        p_query: Array | None = None,
+        bias: Array | None = None,
+        is_causal: bool = False,
+        deterministic: bool | None = None,
+    ) -> jax.Array:
+        """Maps x [..., N, d] to [..., N, out_features], with the arguments of a block."""
+        inputs = read_block_inputs(self, self.attention, x, p, mask, p_query, bias, is_causal)
+        needs_the_blocks = (
+            self.is_initializing()
+            or self.is_mutable_collection("intermediates")
+            or self.decode
+            or drops_weights(self, deterministic)
+        )
+        params = self.variables.get("params", {})
+        if not needs_the_blocks and gains_by_folding(self, params, inputs):
+            return apply_by_folding(self, params, inputs)
+
+        dense = linen_dense(self, network_layout(self, x.shape[-1]))
+        x = dense("encoder")(inputs.x)
         for index in range(self.num_layers):
-            x = TransformerBlock(
-                num_heads=self.num_heads,
-                mlp_features=self.mlp_features,
-                attention=self.attention,
-                residual=self.residual,
-                qkv_features=self.qkv_features,
-                key_features=self.key_features,
-                use_bias=self.use_bias,
-                dtype=self.dtype,
-                param_dtype=self.param_dtype,
-                precision=self.precision,
-                kernel_init=self.kernel_init,
-                name=f"layer_{index}",
-            )(x, p, mask)
-        return _dense(self, "decoder", self.out_features, x)
-
-
-def _dense(
-    owner: TransformerBlock | PositionalTransformer, name: str, features: int, x: jax.Array
-) -> jax.Array:
-    """Applies a Dense with its owner's settings."""
-    paper_init = initializers.paper_dense(x.shape[-1])
-    return nn.Dense(
-        features,
-        use_bias=owner.use_bias,
-        dtype=owner.dtype or stream_dtype(x, owner.param_dtype),
-        param_dtype=owner.param_dtype,
-        precision=owner.precision,
-        kernel_init=owner.kernel_init or paper_init,
-        bias_init=nn.initializers.zeros if owner.kernel_init else paper_init,
-        name=name,
-    )(x)
+            block = TransformerBlock(
+                attention=self.attention, **block_settings(self), name=f"layer_{index}"
+            )
+            x = block(**inputs._replace(x=x).as_arguments(), deterministic=deterministic)
+        return dense("decoder")(x)

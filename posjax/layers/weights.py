@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import flax.linen as nn
+from flax.core import unfreeze
+
 from posjax.layers.affine import Affine
 from posjax.types import Params
 
@@ -31,8 +34,14 @@ def read_weights(params: Params) -> NetworkWeights:
         hidden = list(map(Affine.of, _numbered(layer, "hidden")))
         return BlockWeights(query, key, value, out, hidden, Affine.of(layer["out"]))
 
+    params = unboxed(params)
     blocks = list(map(block, _numbered(params, "layer")))
     return NetworkWeights(Affine.of(params["encoder"]), blocks, Affine.of(params["decoder"]))
+
+
+def unboxed(params: Params) -> Params:
+    """Plain dicts of arrays, also where the parameters are frozen or partitioned."""
+    return nn.meta.unbox(unfreeze(params))
 
 
 def _numbered(params: Mapping[str, Params], prefix: str) -> list[Params]:

@@ -1,14 +1,19 @@
 """SOAP (Vyas et al. 2024): Adam in the eigenbasis of Shampoo's two factors."""
 
 import collections
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from posjax.layers.faults import refuse_or_poison
+from posjax.layers.sharding import replicate, spec_of, with_spec
+from posjax.types import Tree
+
 # Rounding in a rotation leaks a large direction into the small ones that SOAP amplifies.
 _PRECISION = jax.lax.Precision.HIGHEST
+_MAX_FEATURES = 1024
 
 
 class _Side(NamedTuple):
@@ -44,18 +49,13 @@ def soap(
     eps: float = 1e-12,
     weight_decay: float = 0.0,
     refresh_every: int = 20,
-    max_features: int = 1024,
+    max_features: int | None = None,
 ) -> optax.GradientTransformation:
     """The SOAP optimiser.
 
     A parameter with two or more axes counts as a matrix whose columns are its last axis.
     Vectors and scalars get plain Adam. The bases start as the identity, so use a warm-up.
-
-    >>> optimizer = soap(0.1)
-    >>> params = {"kernel": jnp.ones((3, 2))}
-    >>> updates, state = optimizer.update(params, optimizer.init(params), params)
-    >>> updates["kernel"].shape
-    (3, 2)
+    Parameters must be real. On an Explicit mesh every device holds the whole state.
 
     Args:
         learning_rate: a number or an Optax schedule.
@@ -64,16 +64,37 @@ def soap(
         eps: added to the denominator.
         weight_decay: decoupled, as in AdamW. Unless it is 0, `update` needs the parameters.
         refresh_every: steps between refreshes of the bases, each one QR iteration.
-        max_features: a side longer than this is not rotated, since that costs its square.
+        max_features: a side longer than this is not rotated, since that costs its square; 1,024
+            by default. It sets the state's shapes, so `optax.inject_hyperparams` needs it in
+            `static_args` if it is given.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> optimizer = soap(0.1)
+        >>> params = {"kernel": jnp.ones((3, 2))}
+        >>> updates, state = optimizer.update(params, optimizer.init(params), params)
+        >>> updates["kernel"].shape
+        (3, 2)
     """
-    if refresh_every < 1:
-        raise ValueError(f"refresh_every={refresh_every} must be at least 1")
-    if not (0 <= b1 < 1 and 0 <= b2 < 1):
-        raise ValueError(f"b1={b1} and b2={b2} must lie in [0, 1)")
+    # Under `inject_hyperparams` every number may be traced.
+    faults = [
+        refuse_or_poison(refresh_every < 1, f"refresh_every={refresh_every} must be at least 1"),
+        refuse_or_poison(_is_no_decay(b1), f"b1={b1} must lie in [0, 1)"),
+        refuse_or_poison(_is_no_decay(b2), f"b2={b2} must lie in [0, 1)"),
+    ]
+    floor = eps + sum(poison for poison in faults if poison is not None)
+    decays = isinstance(weight_decay, jax.core.Tracer) or weight_decay != 0
 
     def init(params: optax.Params) -> SoapState:
+        if isinstance(max_features, jax.core.Tracer):
+            raise ValueError("max_features sets the state's shapes: name it in `static_args`")
+        if any(map(jnp.iscomplexobj, jax.tree.leaves(params))):
+            raise ValueError("SOAP takes no complex parameters: split them into two real arrays")
+        longest = _MAX_FEATURES if max_features is None else max_features
         stacks = _stack_by_shape(params)
-        start = jax.vmap(lambda param: _initial_moments(param, max_features))
+        start = jax.vmap(lambda param: _initial_moments(param, longest))
         return SoapState(jnp.zeros((), jnp.int32), {k: start(v) for k, v in stacks.items()})
 
     def update(
@@ -84,7 +105,7 @@ def soap(
         def update_one(gradient: jax.Array, old: _Moments) -> tuple[jax.Array, _Moments]:
             new = _observe(old, gradient.reshape(old.mean.shape).astype(old.mean.dtype), b1, b2)
             mean = _rotate(new.mean, new) / (1 - b1**step)
-            spread = jnp.sqrt(new.square / (1 - b2**step)) + eps
+            spread = jnp.sqrt(new.square / (1 - b2**step)) + floor
             return _rotate_back(mean / spread, new).reshape(gradient.shape), new
 
         def refresh_all(_: int, moments: dict[str, _Moments]) -> dict[str, _Moments]:
@@ -102,25 +123,33 @@ def soap(
 
     return optax.chain(
         optax.GradientTransformation(init, update),
-        optax.add_decayed_weights(weight_decay) if weight_decay else optax.identity(),
+        optax.add_decayed_weights(weight_decay) if decays else optax.identity(),
         optax.scale_by_learning_rate(learning_rate),
     )
+
+
+def _is_no_decay(rate: float) -> bool:
+    return (rate < 0) | (rate >= 1) | (rate != rate)
 
 
 def _shape_name(array: jax.Array) -> str:
     return "x".join(map(str, jnp.shape(array))) or "scalar"
 
 
-def _stack_by_shape(tree: Any) -> dict[str, jax.Array]:
+def _stack_by_shape(tree: Tree) -> dict[str, jax.Array]:
     groups = collections.defaultdict(list)
-    for leaf in jax.tree.leaves(tree):
+    for leaf in jax.tree.leaves(replicate(tree)):
         groups[_shape_name(leaf)].append(leaf)
     return {shape: jnp.stack(leaves) for shape, leaves in groups.items()}
 
 
-def _unstack(stacks: dict[str, jax.Array], like: Any) -> Any:
+def _unstack(stacks: dict[str, jax.Array], like: Tree) -> Tree:
     rows = {shape: iter(jnp.unstack(stack)) for shape, stack in stacks.items()}
-    return jax.tree.map(lambda leaf: next(rows[_shape_name(leaf)]).astype(leaf.dtype), like)
+
+    def take(leaf: jax.Array) -> jax.Array:
+        return with_spec(next(rows[_shape_name(leaf)]).astype(leaf.dtype), spec_of(leaf), like=leaf)
+
+    return jax.tree.map(take, like)
 
 
 def _initial_moments(param: jax.Array, max_features: int) -> _Moments:

@@ -44,7 +44,7 @@ def test_folded_equals_plain_in_outputs_and_gradients(attention, settings, visib
 def test_folding_halves_the_paper_models_arithmetic():
     model, x, p = PositionalTransformer(), np.ones((1000, 9, 1), np.float32), np.eye(9)
     variables = jax.eval_shape(model.init, jax.random.key(0), x, p)
-    plain = matmul_flops(model.apply, variables, x, p)
+    plain = matmul_flops(model.clone(folded=False).apply, variables, x, p)
     folded = matmul_flops(lambda v: apply_folded(fold(model, v["params"], p), x), variables)
     assert plain == pytest.approx(2 * 9000 * 4 * (5 * 64 * 64 + 9 * 64), rel=0.01)
     assert folded < 0.5 * plain

@@ -1,0 +1,126 @@
+"""Positional attention as public functions of arrays, for layers of one's own."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax.typing import PrecisionLike
+
+from posjax.layers.dense import stream_dtype
+from posjax.layers.formula import attention_weights
+from posjax.layers.mixing import fast_attention
+from posjax.layers.rules import Rules, broadcasts_to, clear_padding, read_rules
+from posjax.layers.sharding import auto_sharded
+from posjax.types import Array
+
+
+def positional_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    *,
+    bias: Array | None = None,
+    is_causal: bool = False,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    broadcast_dropout: bool = True,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """softmax(Q K^T / sqrt(d_k) + bias) V, where Q and K may lack the batch dimensions of V.
+
+    The weights are then computed once for the whole batch, also under a padding mask. Long
+    inputs are taken in blocks of rows, so memory grows linearly with their length.
+
+    Args:
+        query: [M, H, d_k], or [..., M, H, d_k] for each example.
+        key: [N, H, d_k], or [..., N, H, d_k] for each example.
+        value: [..., N, H, d_v].
+        mask: True or 1 where a query may attend; broadcasts to [..., H, M, N].
+        bias: added to the logits; broadcasts like `mask`.
+        is_causal: whether query i attends to nodes 0 to i only.
+        dropout_rate: the chance that a weight is dropped.
+        dropout_rng: a random key, which a rate above 0 needs.
+        broadcast_dropout: whether all examples and heads drop the same weights.
+        precision: of both products.
+
+    Returns:
+        [..., M, H, d_v], in the dtype of `value`. A query with nothing to attend to gives zeros.
+
+    Example:
+        >>> query = key = jnp.zeros((3, 1, 4))
+        >>> value = jnp.array([2.0, 4.0, 9.0]).reshape(1, 3, 1, 1)
+        >>> positional_attention(query, key, value, is_causal=True).ravel().round(3).tolist()
+        [2.0, 3.0, 5.0]
+    """
+    if value.ndim < 3 or value.shape[-3:-1] != key.shape[-3:-1]:
+        raise ValueError(
+            "expected key [..., N, H, d_k] and value [..., N, H, d_v], "
+            f"got {key.shape} and {value.shape}"
+        )
+    if dropout_rate > 0 and dropout_rng is None:
+        raise ValueError(f"dropout_rate={dropout_rate} needs dropout_rng")
+    batch = value.shape[:-3]
+    query, key, rules = _read(batch, query, key, mask, bias, is_causal)
+    rules = rules.with_dropout(
+        dropout_rate, dropout_rng, (*batch, key.shape[-2]), broadcast_dropout
+    )
+    value = clear_padding(value.astype(stream_dtype(value, jnp.float32)), rules.real_keys(), 2)
+    return fast_attention(query, key, value, rules, precision)
+
+
+def positional_attention_weights(
+    query: Array,
+    key: Array,
+    mask: Array | None = None,
+    *,
+    bias: Array | None = None,
+    is_causal: bool = False,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """The weights that `positional_attention` gives the values, as whole matrices.
+
+    Args:
+        query: [..., M, H, d_k].
+        key: [..., N, H, d_k].
+        mask: True or 1 where a query may attend; broadcasts with [..., H, M, N].
+        bias: added to the logits; broadcasts like `mask`.
+        is_causal: whether query i attends to nodes 0 to i only.
+        precision: of the product.
+
+    Returns:
+        [..., H, M, N], in float32 or wider, with only the batch dimensions that the arguments
+        have. Each row sums to one, or to zero if its query has nothing to attend to.
+
+    Example:
+        >>> query = key = jnp.zeros((2, 1, 4))
+        >>> positional_attention_weights(query, key, is_causal=True).tolist()
+        [[[1.0, 0.0], [0.5, 0.5]]]
+    """
+    given = [array for array in (query, key, mask, bias) if array is not None]
+    batch = jnp.broadcast_shapes(*(jnp.shape(array)[:-3] for array in given))
+    return whole_weights(*_read(batch, query, key, mask, bias, is_causal), precision)
+
+
+def whole_weights(
+    query: jax.Array, key: jax.Array, rules: Rules, precision: PrecisionLike
+) -> jax.Array:
+    """`attention_weights` on any mesh."""
+    return auto_sharded(
+        functools.partial(attention_weights, precision=precision), (), query, key, rules
+    )
+
+
+def _read(
+    batch: tuple[int, ...], query: Array, key: Array, mask: Array, bias: Array, is_causal: bool
+) -> tuple[jax.Array, jax.Array, Rules]:
+    fit = all(side.ndim >= 3 and broadcasts_to(side.shape[:-3], batch) for side in (query, key))
+    if not fit or query.shape[-2:] != key.shape[-2:]:
+        raise ValueError(
+            "expected query [..., M, H, d_k] and key [..., N, H, d_k] whose batch dimensions "
+            f"broadcast to {batch}, got {query.shape} and {key.shape}"
+        )
+    shape = (*batch, key.shape[-2], query.shape[-3], key.shape[-3])
+    rules = read_rules(shape, mask, bias, is_causal)
+    query = clear_padding(query, rules.real_queries(), 2)
+    return query, clear_padding(key, rules.real_keys(), 2), rules

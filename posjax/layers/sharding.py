@@ -1,0 +1,46 @@
+"""What an Explicit mesh needs. With an Auto mesh or none, these functions change nothing.
+
+On an Explicit mesh an array's type says how it is sharded, and JAX refuses any operation whose
+result could be sharded in more than one way.
+"""
+
+from collections.abc import Callable
+
+import jax
+from jax.sharding import PartitionSpec
+
+from posjax.types import Array, Tree
+
+Spec = tuple[str | tuple[str, ...] | None, ...]
+
+
+def spec_of(array: Array) -> Spec:
+    """For each axis, the Explicit mesh axes that it is sharded over, or None."""
+    return tuple(jax.typeof(array).sharding.spec)
+
+
+def with_spec(array: Array, spec: Spec, like: Array = None) -> Array:
+    """`array`, sharded by `spec` over its own mesh, or over that of `like`."""
+    if spec_of(array) == spec:
+        return array
+    sharding = jax.typeof(array if like is None else like).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*spec)))
+
+
+def gather(array: Array, last_axes: int) -> Array:
+    """`array`, with this many of its last axes whole on every device."""
+    return with_spec(array, spec_of(array)[:-last_axes] + (None,) * last_axes)
+
+
+def replicate(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: with_spec(leaf, (None,) * len(spec_of(leaf))), tree)
+
+
+def auto_sharded(function: Callable[..., Array], spec: Spec, *args: Tree) -> Array:
+    """`function(*args)`, sharded by `spec`. The compiler chooses the shardings on the way."""
+    sharded = [leaf for leaf in jax.tree.leaves(args) if any(spec_of(leaf))]
+    if not sharded:
+        return function(*args)
+    result = jax.typeof(sharded[0]).sharding.update(spec=PartitionSpec(*spec))
+    explicit = result.mesh.explicit_axes
+    return jax.sharding.auto_axes(function, axes=explicit, out_sharding=result)(*args)

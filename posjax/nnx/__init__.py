@@ -1,0 +1,20 @@
+"""posjax's layers as Flax NNX modules.
+
+Each calls the same pure function as its Linen twin, and has the same parameter names and shapes.
+"""
+
+from posjax.nnx.attention import LearnedPositions, PositionalAttention
+from posjax.nnx.looped import BitwiseAttention, LoopedTransformer
+from posjax.nnx.transformer import PositionalTransformer, TransformerBlock
+from posjax.nnx.weights import linen_variables, load_linen_variables
+
+__all__ = [
+    "BitwiseAttention",
+    "LearnedPositions",
+    "LoopedTransformer",
+    "PositionalAttention",
+    "PositionalTransformer",
+    "TransformerBlock",
+    "linen_variables",
+    "load_linen_variables",
+]

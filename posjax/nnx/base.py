@@ -1,0 +1,81 @@
+"""What the NNX modules share: their settings, and the making of their Linear layers."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, Initializer, PrecisionLike
+
+from posjax.layers.dense import Dense, Layout, operands
+from posjax.types import Array
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class DenseOwner(nnx.Module):
+    """A module with the `DenseSettings`."""
+
+    rngs: dataclasses.InitVar[nnx.Rngs]
+    use_bias: bool = True
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
+    kernel_init: Initializer | None = None
+
+    def _build(self, layout: Layout, rngs: nnx.Rngs) -> None:
+        """Makes the Linear layers. It comes last, since it drops the initialisers."""
+        for name, dense in layout.items():
+            linear = nnx.Linear(
+                dense.in_features,
+                dense.out_features,
+                use_bias=self.use_bias,
+                dtype=self.dtype,
+                param_dtype=self.param_dtype,
+                precision=self.precision,
+                kernel_init=dense.kernel_init,
+                bias_init=dense.bias_init,
+                promote_dtype=_operands,
+                rngs=rngs,
+            )
+            setattr(self, name, linear)
+        for field in dataclasses.fields(self):
+            if field.name.endswith("_init"):
+                # Functions compare by identity, so equal modules would differ as trees.
+                setattr(self, field.name, None)
+            elif isinstance(widths := getattr(self, field.name), list):
+                setattr(self, field.name, tuple(widths))  # Settings must hash.
+
+    def _dense(self, name: str) -> Dense:
+        return getattr(self, name)
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class AttentionOwner(DenseOwner):
+    """A module with the `AttentionSettings`, but for `num_heads`."""
+
+    qkv_features: int | None = None
+    key_features: int | None = None
+    dropout_rate: float = 0.0
+    decode: bool = False
+    deterministic: bool | None = None
+    broadcast_dropout: bool = True
+    out_kernel_init: Initializer | None = None
+    bias_init: Initializer | None = None
+    out_bias_init: Initializer | None = None
+
+    def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
+        """For `nnx.view`."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+        if decode is not None:
+            self.decode = decode
+
+
+def check_features(name: str, array: Array, features: int) -> None:
+    if array.shape[-1] != features:
+        raise ValueError(
+            f"this module was built for {name} with {features} features, got shape {array.shape}"
+        )
+
+
+def _operands(arrays: tuple[Array, ...], /, *, dtype: Dtype = None, inexact: bool = True) -> Array:
+    return operands(*arrays, dtype=dtype)

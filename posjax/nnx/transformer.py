@@ -1,0 +1,205 @@
+"""The paper's block, and the network that stacks it, in NNX."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype
+
+from posjax.layers.block import (
+    apply_block,
+    block_layout,
+    block_settings,
+    network_layout,
+    read_block_inputs,
+)
+from posjax.layers.heads import attention_settings
+from posjax.layers.inputs import check_kind
+from posjax.layers.self_folding import apply_by_folding, gains_by_folding
+from posjax.nnx.attention import ATTENTION_TYPES, Attention
+from posjax.nnx.base import AttentionOwner, check_features
+from posjax.nnx.weights import linen_variables
+from posjax.types import Array
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class TransformerBlock(AttentionOwner):
+    """`posjax.TransformerBlock` in NNX: MLP(concat(X, attention(X, P))).
+
+    Args:
+        in_features: width of x, and of the output.
+        position_features: width of P.
+        num_heads: attention heads.
+        rngs: for the parameters, and for dropout.
+        mlp_features: hidden width of the MLP, or one width per hidden layer; that of x by default.
+        attention: what Q and K read: "positional", "standard", "rope" or "hybrid".
+        residual: whether to add X to the result.
+        qkv_features: width of Q, K and V over all heads; the paper's by default.
+        key_features: width of one head's Q and K, where it should differ from V's.
+        use_bias: False drops every bias.
+        dtype: of the products and the output; that of x by default.
+        param_dtype: of the parameters.
+        precision: of every product.
+        kernel_init: for every matrix; as in Linen by default.
+        dropout_rate: the chance that an attention weight is dropped.
+        decode: whether to take one node a call, after `init_cache`.
+        deterministic: True turns dropout off. `train()` and `eval()` set it.
+        broadcast_dropout: whether all examples and heads drop the same weights.
+        out_kernel_init: for the attention's Wo, in place of `kernel_init`.
+        bias_init: for every bias.
+        out_bias_init: for the bias of the attention's Wo, in place of `bias_init`.
+
+    Example:
+        >>> block = TransformerBlock(16, 9, residual=True, rngs=nnx.Rngs(0))
+        >>> block(jnp.ones((5, 9, 16)), jnp.eye(9)).shape
+        (5, 9, 16)
+    """
+
+    in_features: int
+    position_features: int
+    num_heads: int = 2
+    _: dataclasses.KW_ONLY
+    mlp_features: int | Sequence[int] | None = None
+    attention: dataclasses.InitVar[str] = "positional"
+    residual: bool = False
+
+    def __post_init__(self, rngs: nnx.Rngs, attention: str) -> None:
+        check_kind(attention)
+        sizes = self.in_features, self.position_features
+        layer = ATTENTION_TYPES[attention](*sizes, **attention_settings(self), rngs=rngs)
+        self.attention = layer  # type: ignore[attr-defined]  # Linen's name for it.
+        self._build(block_layout(self, self.in_features), rngs)
+
+    def __call__(
+        self,
+        x: Array,
+        p: Array,
+        mask: Array | None = None,
+        *,
+        p_query: Array | None = None,
+        bias: Array | None = None,
+        is_causal: bool = False,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+        sow_weights: bool = False,
+    ) -> jax.Array:
+        """Maps x [..., N, d] to [..., N, d].
+
+        The arguments are those of `PositionalAttention`, except that `p_query` needs N rows.
+        """
+        layer = self._layer()
+        inputs = read_block_inputs(layer, layer.kind, x, p, mask, p_query, bias, is_causal)
+        attended = layer(
+            **inputs.as_arguments(), deterministic=deterministic, rngs=rngs, sow_weights=sow_weights
+        )
+        return apply_block(self, self._dense, inputs.x, attended)
+
+    def init_cache(self, input_shape: tuple[int, ...], dtype: Dtype = jnp.float32) -> None:
+        """Makes an empty cache, for an x that will grow to `input_shape`, [..., N, d]."""
+        self._layer().init_cache(input_shape, dtype)
+
+    def _layer(self) -> Attention:
+        return self.attention  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class PositionalTransformer(AttentionOwner):
+    """`posjax.PositionalTransformer` in NNX: Dense, blocks that all read one P, Dense.
+
+    Args:
+        in_features: width of x.
+        position_features: width of P.
+        num_heads: attention heads.
+        rngs: for the parameters, and for dropout.
+        num_layers: blocks.
+        features: width of the stream.
+        out_features: outputs per node.
+        mlp_features: hidden width of each block's MLP, or one width per hidden layer.
+        attention: what Q and K read: "positional", "standard", "rope" or "hybrid".
+        residual: whether each block adds its input to its result.
+        folded: whether to multiply adjacent matrices together first, where that saves work.
+        qkv_features: width of Q, K and V over all heads; the paper's by default.
+        key_features: width of one head's Q and K, where it should differ from V's.
+        use_bias: False drops every bias.
+        dtype: of the products and the output; that of x by default.
+        param_dtype: of the parameters.
+        precision: of every product.
+        kernel_init: for every matrix; as in Linen by default.
+        dropout_rate: the chance that an attention weight is dropped.
+        decode: whether to take one node a call, after `init_cache`.
+        deterministic: True turns dropout off. `train()` and `eval()` set it.
+        broadcast_dropout: whether all examples and heads drop the same weights.
+        out_kernel_init: for the attention's Wo, in place of `kernel_init`.
+        bias_init: for every bias.
+        out_bias_init: for the bias of the attention's Wo, in place of `bias_init`.
+
+    Example:
+        >>> model = PositionalTransformer(1, 9, num_layers=1, rngs=nnx.Rngs(0))
+        >>> model(jnp.ones((5, 9, 1)), jnp.eye(9)).shape
+        (5, 9, 1)
+    """
+
+    in_features: int
+    position_features: int
+    num_heads: int = 2
+    _: dataclasses.KW_ONLY
+    num_layers: int = 4
+    features: int = 64
+    out_features: int = 1
+    mlp_features: int | Sequence[int] | None = None
+    attention: str = "positional"
+    residual: bool = False
+    folded: bool = True
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        sizes, settings = (self.features, self.position_features), block_settings(self)
+        for index in range(self.num_layers):
+            block = TransformerBlock(*sizes, attention=self.attention, **settings, rngs=rngs)
+            setattr(self, f"layer_{index}", block)
+        self._build(network_layout(self, self.in_features), rngs)
+
+    def __call__(
+        self,
+        x: Array,
+        p: Array,
+        mask: Array | None = None,
+        *,
+        p_query: Array | None = None,
+        bias: Array | None = None,
+        is_causal: bool = False,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+        sow_weights: bool = False,
+    ) -> jax.Array:
+        """Maps x [..., N, d] to [..., N, out_features], with the arguments of a block."""
+        inputs = read_block_inputs(self, self.attention, x, p, mask, p_query, bias, is_causal)
+        check_features("x", x, self.in_features)
+        if not (sow_weights or self._needs_the_blocks(deterministic)):
+            params = linen_variables(self)["params"]
+            if gains_by_folding(self, params, inputs):
+                return apply_by_folding(self, params, inputs)
+
+        x = self._dense("encoder")(inputs.x)
+        for block in self._blocks():
+            arguments = inputs._replace(x=x).as_arguments()
+            x = block(**arguments, deterministic=deterministic, rngs=rngs, sow_weights=sow_weights)
+        return self._dense("decoder")(x)
+
+    def init_cache(self, input_shape: tuple[int, ...], dtype: Dtype = jnp.float32) -> None:
+        """Makes empty caches, for an x that will grow to `input_shape`, [..., N, d]."""
+        for block in self._blocks():
+            block.init_cache(input_shape, dtype)
+
+    def _blocks(self) -> list[TransformerBlock]:
+        return [getattr(self, f"layer_{index}") for index in range(self.num_layers)]
+
+    def _needs_the_blocks(self, deterministic: bool | None) -> bool:
+        """Folding reads only the parameters, so it would miss a layer that was swapped."""
+        own_types = {type(self), TransformerBlock, ATTENTION_TYPES[self.attention], nnx.Linear}
+        modules = [module for _, module in nnx.iter_modules(self)]
+        layers = [module for module in modules if isinstance(module, Attention)]
+        return not own_types.issuperset(map(type, modules)) or any(
+            layer.decode or layer.drops_weights(deterministic) for layer in layers
+        )
