@@ -10,10 +10,10 @@ def refuse_or_poison(is_bad: Array, message: str) -> jax.Array | None:
     """Raises ValueError if any of `is_bad` is known to be true, and gives None if none is.
 
     Where that is only known at run time, it gives a number to add to the result: NaN or 0.
+    A test made with operators stays in NumPy for a NumPy array, and so is known even under jit.
     """
-    if not isinstance(is_bad, bool):  # A plain number must not start a device.
-        with jax.ensure_compile_time_eval():
-            is_bad = jnp.any(is_bad)
+    if not isinstance(is_bad, bool):
+        is_bad = is_bad.any()
     if isinstance(is_bad, jax.core.Tracer):
         return jnp.where(is_bad, jnp.nan, 0.0)
     if is_bad:

@@ -48,10 +48,10 @@ def positional_attention(
         [..., M, H, d_v], in the dtype of `value`. A query with nothing to attend to gives zeros.
 
     Example:
-        >>> query = key = jnp.zeros((3, 1, 4))
-        >>> value = jnp.array([2.0, 4.0, 9.0]).reshape(1, 3, 1, 1)
-        >>> positional_attention(query, key, value, is_causal=True).ravel().round(3).tolist()
-        [2.0, 3.0, 5.0]
+        >>> query = key = jnp.zeros((2, 1, 4))
+        >>> value = jnp.array([2.0, 4.0]).reshape(1, 2, 1, 1)
+        >>> positional_attention(query, key, value, is_causal=True).ravel().tolist()
+        [2.0, 3.0]
     """
     if value.ndim < 3 or value.shape[-3:-1] != key.shape[-3:-1]:
         raise ValueError(

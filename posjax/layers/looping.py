@@ -87,17 +87,17 @@ def apply_looped(
 def read_lengths(lengths: Array, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """Which nodes of x are real, [..., N, 1], and what `refuse_or_poison` says of the lengths."""
     *batch, num_nodes, _ = x.shape
-    with jax.ensure_compile_time_eval():
-        lengths = jnp.asarray(lengths)
-        if lengths.dtype.kind not in "iu" or not broadcasts_to(lengths.shape, tuple(batch)):
-            raise ValueError(
-                f"lengths must be integers of shape {tuple(batch)}, "
-                f"got {lengths.dtype} of shape {lengths.shape}"
-            )
-        lengths = lengths.astype(int)
-        poison = refuse_or_poison(
-            (lengths < 0) | (lengths > num_nodes), f"lengths must lie between 0 and {num_nodes}"
+    if not isinstance(lengths, jax.Array):
+        lengths = np.asarray(lengths)
+    if lengths.dtype.kind not in "iu" or not broadcasts_to(lengths.shape, tuple(batch)):
+        raise ValueError(
+            f"lengths must be integers of shape {tuple(batch)}, "
+            f"got {lengths.dtype} of shape {lengths.shape}"
         )
+    lengths = lengths.astype(np.int32)
+    poison = refuse_or_poison(
+        (lengths < 0) | (lengths > num_nodes), f"lengths must lie between 0 and {num_nodes}"
+    )
     indices, ends = jnp.broadcast_arrays(jnp.arange(num_nodes), replicate(lengths)[..., None])
     real = jnp.broadcast_to(indices < ends, x.shape[:-1])[..., None]
     return with_spec(real, (*spec_of(x)[:-1], None), like=x), poison

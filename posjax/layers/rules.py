@@ -82,17 +82,16 @@ class Rules(struct.PyTreeNode):
 
 def read_rules(shape: tuple[int, ...], mask: Array, bias: Array, is_causal: bool) -> Rules:
     """Checks a caller's arguments against the `shape` of the weights, [..., H, M, N]."""
-    with jax.ensure_compile_time_eval():  # So that a constant mask is checked under jit too.
-        mask, bias = _broadcastable("mask", mask, shape), _broadcastable("bias", bias, shape)
-        if bias is not None and bias.dtype == bool:
-            raise ValueError("bias is added to the logits; give booleans as `mask`")
-        if mask is not None and mask.dtype != bool:
-            poison = refuse_or_poison((mask < 0) | ~jnp.isfinite(mask), _NOT_A_MASK)
-            mask = mask != 0
-            if poison is not None:
-                # No row may be left empty, or it would escape the NaN.
-                mask |= jnp.isnan(poison)
-                bias = poison.reshape(1, 1, 1) if bias is None else bias + poison
+    poison = None
+    if mask is not None and jnp.result_type(mask) != jnp.bool_:
+        poison = refuse_or_poison((mask < 0) | (mask != mask) | (mask == jnp.inf), _NOT_A_MASK)
+        mask = mask != 0
+    mask, bias = _broadcastable("mask", mask, shape), _broadcastable("bias", bias, shape)
+    if bias is not None and bias.dtype == bool:
+        raise ValueError("bias is added to the logits; give booleans as `mask`")
+    if poison is not None:
+        mask |= jnp.isnan(poison)  # An empty row would escape the NaN.
+        bias = poison.reshape(1, 1, 1) if bias is None else bias + poison
     return Rules(jnp.arange(shape[-2])[:, None], mask, bias, is_causal=bool(is_causal))
 
 

@@ -43,4 +43,6 @@ def auto_sharded(function: Callable[..., Array], spec: Spec, *args: Tree) -> Arr
         return function(*args)
     result = jax.typeof(sharded[0]).sharding.update(spec=PartitionSpec(*spec))
     explicit = result.mesh.explicit_axes
-    return jax.sharding.auto_axes(function, axes=explicit, out_sharding=result)(*args)
+    automatic = jax.sharding.auto_axes(function, axes=explicit, out_sharding=result)
+    # Keeps the backward pass from saving arrays from inside, which an unrolled scan cannot stack.
+    return jax.checkpoint(automatic)(*args)

@@ -60,7 +60,7 @@ class Attention(AttentionOwner):
             is_causal: whether query i attends to nodes 0 to i only. Decoding always does.
             deterministic: True turns dropout off; the module's attribute by default.
             rngs: for dropout, in place of the module's own stream.
-            sow_weights: whether to sow `attention_weights` as an `nnx.Intermediate`.
+            sow_weights: whether to sow `attention_weights`, for `nnx.capture` to collect.
 
         Returns:
             [..., M, out_features], where M is the number of rows of `p_query`, or of x.

@@ -40,6 +40,7 @@ class BitwiseAttention(_TableOwner):
         kernel_init: for every matrix; as in Linen by default.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> BitwiseAttention(16, num_heads=2, rngs=nnx.Rngs(0))(jnp.ones((5, 2, 16))).shape
         (5, 2, 16)
     """
@@ -82,6 +83,7 @@ class LoopedTransformer(_TableOwner):
         kernel_init: for every matrix; as in Linen by default.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> LoopedTransformer(1, rngs=nnx.Rngs(0))(jnp.ones((5, 2, 1))).shape
         (5, 2, 1)
     """

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from flax.errors import ScopeParamNotFoundError
 
 from posjax import PositionalTransformer
 from posjax.layers.folded import apply_folded, fold
@@ -48,3 +49,54 @@ def test_folding_halves_the_paper_models_arithmetic():
     folded = matmul_flops(lambda v: apply_folded(fold(model, v["params"], p), x), variables)
     assert plain == pytest.approx(2 * 9000 * 4 * (5 * 64 * 64 + 9 * 64), rel=0.01)
     assert folded < 0.5 * plain
+    assert matmul_flops(model.apply, variables, x, p) == folded
+
+
+@pytest.mark.parametrize(
+    ("settings", "lists"),
+    [
+        ({}, 1),
+        ({"mlp_features": 512}, 100),
+        ({"mlp_features": ()}, 100),
+        ({"num_layers": 0}, 100),
+        ({"attention": "standard", "num_heads": 8, "qkv_features": 64}, 100),
+    ],
+)
+def test_the_public_network_never_folds_into_more_arithmetic(settings, lists):
+    model = PositionalTransformer(**{"num_layers": 2} | settings)
+    x = np.ones((lists, 5, 1), np.float32).repeat(2, axis=0)
+    variables = jax.eval_shape(model.init, jax.random.key(0), x, P)
+    plain = model.clone(folded=False)
+    assert matmul_flops(model.apply, variables, x, P) <= matmul_flops(plain.apply, variables, x, P)
+
+
+MANY = random_normal(3, 8, 5, 1)
+SMALL = PositionalTransformer(num_layers=1, features=4)
+
+
+def test_the_folded_network_takes_jacfwd():
+    variables = random_variables(SMALL, MANY, P)
+    folded, plain = (
+        jax.jit(jax.jacfwd(model.apply))(variables, MANY, P)
+        for model in (SMALL, SMALL.clone(folded=False))
+    )
+    assert relative_distance(folded, plain) < 1e-5
+
+
+@pytest.mark.parametrize("attention", ["positional", "standard", "rope", "hybrid"])
+def test_the_folded_network_keeps_bfloat16_and_its_precision(attention):
+    model = SMALL.clone(attention=attention, dtype="bfloat16", precision="high")
+    program = jax.make_jaxpr(model.apply)(random_variables(model, MANY, P), MANY, P)
+    assert program.out_avals[0].dtype == "bfloat16"
+    products = [e for e in program.eqns if e.primitive.name == "dot_general"]
+    on_the_stream = [e for e in products if e.invars[0].aval.dtype == "bfloat16"]
+    assert {e.params["precision"][0] for e in on_the_stream} == {jax.lax.Precision.HIGH}
+    assert len(on_the_stream) < len(products)
+
+
+def test_a_large_batch_still_sows_and_still_checks_the_parameters():
+    variables = random_variables(SMALL, MANY, P)
+    _, sown = jax.eval_shape(lambda: SMALL.apply(variables, MANY, P, mutable="intermediates"))
+    assert [weights.shape for weights in jax.tree.leaves(sown)] == [(2, 5, 5)]
+    with pytest.raises(ScopeParamNotFoundError, match="layer_1"):
+        jax.eval_shape(SMALL.clone(num_layers=2).apply, variables, MANY, P)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 
 import posjax
 from posjax.layers.bitwise import Tables, attend_by_bits, dense_weights
@@ -69,3 +70,49 @@ def test_it_takes_any_batch_and_length_and_is_scale_equivariant():
     assert jax.eval_shape(apply, variables, x.astype(jnp.bfloat16)).dtype == jnp.bfloat16
     with pytest.raises(ValueError, match="at least one node"):
         apply(variables, x[:0])
+
+
+@pytest.mark.parametrize("inner_loop", [False, True])
+def test_with_lengths_each_list_gets_what_it_gets_alone(inner_loop):
+    model = posjax.LoopedTransformer(**SMALL, inner_loop=inner_loop)
+    x, lengths = random_normal(0, 4, 5, 1), np.array([0, 1, 3, 5])
+    variables, apply = random_variables(model, x), jax.jit(model.apply)
+    padded = np.where(np.arange(5)[:, None] < lengths[:, None, None], x, np.nan)
+    outputs = np.asarray(apply(variables, padded, lengths=lengths))
+    for nodes, output, length in zip(x, outputs, lengths, strict=True):
+        assert not output[length:].any()
+        if length:
+            np.testing.assert_allclose(output[:length], apply(variables, nodes[:length]), atol=1e-5)
+    assert np.isnan(apply(variables, x, lengths=lengths + 1)).all()
+    for wrong, message in [(lengths + 1, "between 0 and 5"), (lengths / 2, "must be integers")]:
+        with pytest.raises(ValueError, match=message):
+            jax.eval_shape(lambda wrong=wrong: model.apply(variables, x, lengths=wrong))
+
+
+@pytest.mark.parametrize(
+    "model", [posjax.LoopedTransformer(mlp_features=np.int64(8)), posjax.BitwiseAttention(1)]
+)
+@pytest.mark.parametrize("nodes", [4, 40])
+def test_an_empty_batch_and_numpys_integers(model, nodes):
+    x = np.ones((0, nodes, 1), np.float32)
+    assert jax.eval_shape(model.init_with_output, jax.random.key(0), x)[0].shape == x.shape
+
+
+def test_the_attention_as_a_layer_of_its_own():
+    layer, x, lengths = posjax.BitwiseAttention(2), random_normal(0, 2, 20, 4), np.array([20, 13])
+    variables = random_variables(layer, x)
+    params = variables["params"]
+    scores = (np.exp(4 * params[name].reshape(2, 2, -1)) for name in Tables._fields)
+    tables = Tables(*(score / score.sum(axis=-1, keepdims=True) for score in scores))
+    real = np.arange(20)[:, None] < lengths[:, None, None]
+    values = (real * reference.dense(params["value"], x)).reshape(2, 20, 2, 2)
+    padded, apply = np.where(real, x, np.nan), jax.jit(layer.apply)
+    for level, bit in [(0, 0), (3, 3), (None, 4)]:
+        mixed = np.einsum("hij,bjhd->bihd", weights_by_definition(tables, bit, 20), values)
+        expected = reference.dense(params["out"], mixed.reshape(x.shape))
+        np.testing.assert_allclose(
+            apply(variables, padded, level, lengths=lengths), expected, atol=1e-5
+        )
+    assert np.isnan(apply(variables, padded, 5, lengths=lengths)).all()
+    with pytest.raises(ValueError, match="from 0 to 4"):
+        jax.eval_shape(lambda: layer.apply(variables, x, 5))

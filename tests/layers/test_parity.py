@@ -62,6 +62,13 @@ def test_the_benchmarks_pytorch_model_is_the_authors(attention):
     assert_close(ours.apply(variables, stored["inputs"], stored["positions"]), stored["outputs"])
 
 
+def test_the_model_multiplies_at_full_precision():
+    stored, weights, _ = load("positional")
+    model, variables = posjax.from_torch(weights)
+    lowered = jax.jit(model.apply).lower(variables, stored["inputs"], stored["positions"])
+    assert lowered.as_text().count("dot_general") == lowered.as_text().count("HIGHEST, HIGHEST") > 0
+
+
 def test_a_state_dict_that_does_not_fit_is_refused():
     _, weights, _ = load("positional")
     with pytest.raises(ValueError, match="must have shape"):

@@ -1,8 +1,10 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import AxisType
 
 from posjax import soap
 from support import random_normal, relative_distance
@@ -102,3 +104,47 @@ def test_a_long_side_is_not_rotated():
 def test_bad_settings_are_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         soap(0.1, **settings)
+
+
+@pytest.mark.parametrize("weight_decay", [0.0, 0.5])
+def test_injected_hyperparameters_work_under_jit(weight_decay):
+    params, settings = random_normal(0, 4, 3), {"weight_decay": weight_decay, "refresh_every": 1}
+    plain, injected = soap(0.1, **settings), optax.inject_hyperparams(soap)(0.7, **settings)
+
+    @jax.jit
+    def second_updates():
+        updates, state = [], injected.init(params)
+        state.hyperparams["learning_rate"] = jnp.float32(0.1)
+        for optimizer, start in [(plain, plain.init(params)), (injected, state)]:
+            _, middle = optimizer.update(params, start, params)
+            updates.append(optimizer.update(params**2, middle, params)[0])
+        return updates
+
+    np.testing.assert_allclose(*second_updates(), atol=1e-5)
+
+
+def test_injected_settings_that_are_bad_are_never_silent():
+    params = jnp.ones(2)
+    optimizer = optax.inject_hyperparams(soap)(0.1)
+    state = optimizer.init(params)
+    state.hyperparams["b1"] = jnp.float32(1.5)
+    assert np.isnan(jax.jit(optimizer.update)(params, state, params)[0]).all()
+    with pytest.raises(ValueError, match="static_args"):
+        jax.jit(optax.inject_hyperparams(soap)(0.1, max_features=8).init)(params)
+
+
+def test_complex_parameters_are_refused():
+    with pytest.raises(ValueError, match="complex"):
+        soap(0.1).init({"real": np.ones(2), "complex": np.ones((2, 2), np.complex64)})
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_parameters_of_one_shape_may_be_partitioned_differently(kind):
+    names = [(None, "a", "b"), (None, "b", None)]
+    gradients = [nn.Partitioned(random_normal(k, 6, 4, 4), n) for k, n in enumerate(names)]
+    run = jax.jit(lambda gradients: updates_for(soap(0.1, refresh_every=4), gradients))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), axis_types=(kind, kind))):
+        updates = run(jax.device_put(gradients, nn.get_partition_spec(gradients)))
+    assert relative_distance(jax.device_get(updates), run(gradients)) < 1e-4
+    if kind == AxisType.Explicit:
+        assert [tuple(update.value.sharding.spec) for update in updates] == names
