@@ -76,7 +76,7 @@ def attend_by_bits(
     for low in reversed(range(0, num_bits, _BITS_PER_FACTOR)):
         high = min(low + _BITS_PER_FACTOR, num_bits)
         factor = _factor(tables, level, range(low, high)).astype(x.dtype)
-        group = 2 ** (high - low), features << low
+        group = 2 ** (high - low), 2**low * features
         if high == num_bits:
             grouped, formula = x.reshape(group), "hij,jr->hir"
         else:

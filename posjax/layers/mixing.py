@@ -27,10 +27,18 @@ def fast_attention(
     most_weights: int = MOST_WEIGHTS,
 ) -> jax.Array:
     """Takes and gives what `plain_attention` does."""
-    way = _with_shared_weights if _gains_by_sharing(query, key, value, rules) else _plainly
     spec = spec_of(value)[: -2 if query.shape[-3] == value.shape[-3] else -3]
-    run = functools.partial(way, precision=precision, most_weights=most_weights)
+    if has_symbolic_size(query, key, value):
+        run = functools.partial(plain_attention, precision=precision)
+    else:
+        way = _with_shared_weights if _gains_by_sharing(query, key, value, rules) else _plainly
+        run = functools.partial(way, precision=precision, most_weights=most_weights)
     return auto_sharded(run, spec, query, key, value, rules)
+
+
+def has_symbolic_size(*arrays: jax.Array) -> bool:
+    """Whether `jax.export` has left a size open, so that no path can be chosen by it."""
+    return any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape)
 
 
 def _plainly(

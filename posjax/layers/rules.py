@@ -70,10 +70,9 @@ class Rules(struct.PyTreeNode):
     def real_queries(self) -> jax.Array | None:
         """[..., M]: the queries that may attend to some node, and are not padded nodes."""
         parts = [part.any(axis=(-3, -1)) for part in self._masks()]
-        keys = self.real_keys()
-        return _all_of(
-            [*parts, keys] if keys is not None and keys.shape[-1] == len(self.rows) else parts
-        )
+        if (keys := self.real_keys()) is not None and keys.shape[-1] == self.rows.shape[0]:
+            parts.append(keys)
+        return _all_of(parts)
 
     def _masks(self) -> list[jax.Array]:
         masks = [] if self.mask is None else [self.mask]

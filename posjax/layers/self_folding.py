@@ -10,7 +10,7 @@ from posjax.layers.dense import Layout, stream_dtype
 from posjax.layers.folded import apply_folded, fold
 from posjax.layers.heads import attention_layout
 from posjax.layers.inputs import Inputs
-from posjax.layers.mixing import MOST_WEIGHTS
+from posjax.layers.mixing import MOST_WEIGHTS, has_symbolic_size
 from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.layers.weights import unboxed
 from posjax.types import Params, Tree
@@ -24,13 +24,15 @@ _MOST_CONTENT_HEADS = 2
 def gains_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -> bool:
     """Whether folding is allowed, gives the blocks' function, and saves work."""
     x, p = inputs.x, inputs.p
+    if not network.folded or has_symbolic_size(x, p):
+        return False
     layout = block_layout(network, network.features)
     has_relus = network.num_layers > 0 and "hidden_0" in layout
     many_nodes = math.prod(x.shape[:-1]) >= _NODES_PER_FEATURE * network.features
     suits_heads = network.attention == "positional" or (
         network.num_heads <= _MOST_CONTENT_HEADS and _is_simple(network, inputs)
     )
-    if not (network.folded and has_relus and many_nodes and suits_heads):
+    if not (has_relus and many_nodes and suits_heads):
         return False
     # Parameters that do not fit the settings are left to the blocks, which say what is wrong.
     shapes = jax.tree.map(jnp.shape, unboxed(params))

@@ -118,3 +118,13 @@ def test_an_empty_batch_and_numpys_integers(module):
 def test_misuse_is_named(module, keywords, message):
     with pytest.raises(ValueError, match=message):
         trace(module, X, P, **keywords)
+
+
+@every_module
+def test_export_with_any_batch_size(module):
+    (batch,) = jax.export.symbolic_shape("batch")
+    mask, apply = REAL[:, None, None], jax.jit(module.apply)
+    variables = random_variables(module, X, P)
+    x_shape, mask_shape = (jax.ShapeDtypeStruct((batch, *a.shape[1:]), a.dtype) for a in (X, mask))
+    exported = jax.export.export(apply)(variables, x_shape, P, mask_shape)
+    assert exported.out_avals[0].shape[:2] == (batch, 4)
