@@ -59,8 +59,8 @@ def _gains_by_sharing(query: jax.Array, key: jax.Array, value: jax.Array, rules:
     """Whether a padding mask alone would make the weights differ from one example to the next."""
     if rules.mask is None or rules.mask.shape[-2] > 1:
         return False
-    # With few queries, each example's weights are no larger than its values.
-    many_queries = query.shape[-3] > value.shape[-1]
+    # With few queries, each example's own weights cost less than more passes over its values.
+    many_queries = query.shape[-3] > 3 * value.shape[-1]
     unpadded = rules.replace(mask=None)
     return many_queries and _row_size(query, key, unpadded) < _row_size(query, key, rules)
 

@@ -13,7 +13,7 @@ from support import random_normal, random_variables, relative_distance
 X, P = random_normal(0, 8, 4, 4), random_normal(1, 4, 3)
 REAL = np.arange(4) < np.array([1, 2, 3, 4, 2, 2, 3, 3])[:, None]
 MODULES = {
-    "layer": posjax.PositionalAttention(2),
+    "layer": posjax.PositionalAttention(2, qkv_features=2),  # Narrow, so it shares its weights.
     "block": posjax.TransformerBlock(attention="hybrid", residual=True),
     "folded network": posjax.PositionalTransformer(num_layers=1, features=4),
     "plain network": posjax.PositionalTransformer(num_layers=2, features=4, folded=False),
@@ -87,7 +87,7 @@ def test_nan_in_padding_touches_no_real_node_and_no_gradient(name, each_has_a_p,
 
 @every_module
 def test_a_very_wide_p_gives_a_warning(module):
-    wide = jax.ShapeDtypeStruct((4, 4096), "f4")
+    module, wide = module.clone(qkv_features=None), jax.ShapeDtypeStruct((4, 4096), "f4")
     with pytest.warns(UserWarning, match=r"features=.*key_features"):
         jax.eval_shape(module.init, jax.random.key(0), X, wide)
     with warnings.catch_warnings(action="error"):

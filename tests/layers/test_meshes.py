@@ -17,7 +17,7 @@ AXES = ("data", "model")
 BOXED = {"kernel_init": nn.with_partitioning(nn.initializers.lecun_normal(), AXES)}
 NETWORK = posjax.PositionalTransformer(num_layers=1, features=4, out_features=2, **BOXED)
 CASES = {
-    "layer": (posjax.PositionalAttention(2, **BOXED), {"p": P, "mask": MASK}),
+    "layer": (posjax.PositionalAttention(2, qkv_features=2, **BOXED), {"p": P, "mask": MASK}),
     "block": (posjax.TransformerBlock(attention="hybrid", residual=True, **BOXED), {"p": X}),
     "folded network": (NETWORK, {"p": P}),
     "looped": (posjax.LoopedTransformer(2, 2, 1, 2, **BOXED), {"lengths": LENGTHS}),

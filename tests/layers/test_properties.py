@@ -66,7 +66,7 @@ def assert_agrees(module, x, call, formula):
 @settings(seeded, max_examples=20)
 @given(st.data(), st.sampled_from([(3,), (), (2, 3), (0,)]), st.sampled_from(list(TOLERANCES)))
 def test_the_layer(data, batch, dtype):
-    heads, nodes = data.draw(st.integers(1, 2)), data.draw(st.sampled_from([6, 1]))
+    heads, nodes = data.draw(st.integers(1, 2)), data.draw(st.sampled_from([7, 1]))
     call = data.draw(calls(batch, heads, data.draw(st.sampled_from([nodes, 1, 8])), nodes))
     x = random_normal(0, *batch, nodes, 4).astype(jnp.dtype(dtype))
     layer = posjax.PositionalAttention(heads, use_bias=data.draw(st.booleans()))
