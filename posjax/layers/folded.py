@@ -79,7 +79,8 @@ def apply_folded(
 ) -> jax.Array:
     """The model's output for x [B, N, d], in the dtype of x.
 
-    `visible` [B, N] marks the nodes that may be attended to: at least one in each list.
+    `visible` [B, N] marks the nodes that may be attended to: at least one in each list. A fold
+    with rules has its own mask, and takes none here.
     """
     mask = None if visible is None else visible[:, None, :]
     node_major = isinstance(folded.layers[0].heads[0], PositionalHead)

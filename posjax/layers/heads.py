@@ -10,7 +10,7 @@ from typing import Protocol
 
 import flax.linen as nn
 import jax
-from flax.typing import Initializer
+from flax.typing import Dtype, Initializer
 
 from posjax.layers import initializers
 from posjax.layers.decoding import Cache, keys_on_the_query_side
@@ -51,34 +51,40 @@ def apply_attention(
     sow: Callable[[jax.Array], object] | None,
 ) -> tuple[jax.Array, Cache | None]:
     """concat_h(softmax(Q_h K_h^T / sqrt(d_k)) X Wv_h) Wo, and the cache with x added."""
-    x, p, p_query, rules = inputs
+    x, p, _, rules = inputs
     heads = (*x.shape[:-2], layer.num_heads)
     rules = rules.with_dropout(layer.dropout_rate, dropout_rng, heads, layer.broadcast_dropout)
-    value = split_heads(dense("value")(x), layer.num_heads)
-    source = p if kind == "positional" else append_positions(x, p) if kind == "hybrid" else x
-    source = source.astype(value.dtype)  # What Q and K read.
 
+    value = split_heads(dense("value")(x), layer.num_heads)
     if cache is None:
         value = clear_padding(value, rules.real_keys(), 2)  # Large padding may have overflowed.
     else:
         rules = rules.replace(rows=cache.position.reshape(1, 1), is_causal=True)
-        p_query = cache.row_of(p)
+        inputs = inputs._replace(p_query=cache.row_of(p))
         cache = cache.append(value, p.shape[-2], rules)
         value = cache.values.astype(value.dtype)
-
-    asking = source if p_query is None else p_query.astype(value.dtype)
-    query = split_heads(dense("query")(asking), layer.num_heads)
-    if cache is None or sow is not None:  # Linen cannot capture a Dense's output under a vjp.
-        key = split_heads(dense("key")(source), layer.num_heads)
-    else:
-        query, key = keys_on_the_query_side(dense("key"), query, source)
-    if kind == "rope":
-        query, key = rotate_by_position(query), rotate_by_position(key)
+    # Linen cannot capture a Dense's output under the vjp that spares a step its keys.
+    spare_keys = cache is not None and sow is None
+    query, key = _query_and_key(kind, dense, inputs, layer.num_heads, value.dtype, spare_keys)
 
     if sow is not None:
         sow(whole_weights(query, key, rules, layer.precision))
     mixed = fast_attention(query, key, value, rules, layer.precision)
     return dense("out")(jax.lax.collapse(mixed, -2)), cache
+
+
+def _query_and_key(
+    kind: str, dense: DenseByName, inputs: Inputs, num_heads: int, dtype: Dtype, spare_keys: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Q = P Wq and K = P Wk, or what a baseline has in their place."""
+    x, p, p_query, _ = inputs
+    source = p if kind == "positional" else append_positions(x, p) if kind == "hybrid" else x
+    asking = source if p_query is None else p_query
+    query = split_heads(dense("query")(asking.astype(dtype)), num_heads)
+    if spare_keys:
+        return keys_on_the_query_side(dense("key"), query, source.astype(dtype))
+    key = split_heads(dense("key")(source.astype(dtype)), num_heads)
+    return (rotate_by_position(query), rotate_by_position(key)) if kind == "rope" else (query, key)
 
 
 def attention_layout(

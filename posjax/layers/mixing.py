@@ -57,7 +57,7 @@ def _plainly(
 
 def _gains_by_sharing(query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules) -> bool:
     """Whether a padding mask alone would make the weights differ from one example to the next."""
-    if rules.mask is None or rules.mask.shape[-2] > 1:
+    if rules.mask is None or rules.mask.shape[-2:] != (1, key.shape[-3]):
         return False
     # With few queries, each example's own weights cost less than more passes over its values.
     many_queries = query.shape[-3] > 3 * value.shape[-1]

@@ -24,14 +24,23 @@ def test_contenders_take_turns_and_warm_up_is_not_counted(monkeypatch):
 
 def test_a_tiny_benchmark_prints_its_tables(monkeypatch, capsys):
     monkeypatch.setattr(models, "HAS_TORCH", False)  # torch.compile takes minutes.
-    for part in ("step", "inference", "decode", "network", "long", "layer"):
-        flags = ["--n=1", "--batch_size=8", "--rounds=1", "--max_nodes=64", "--long_nodes=64"]
-        assert main(["benchmark", *flags, f"--only={part}"]) == 0
+    for part in ("step", "inference", "layer"):
+        flags = ["--n=1", "--batch_size=8", "--rounds=1", "--max_nodes=64", f"--only={part}"]
+        assert main(["benchmark", *flags]) == 0
     printed = capsys.readouterr().out
     assert len(re.findall(r"posjax, unfolded +\d+\.\d+", printed)) == 4
-    assert all(row in printed for row in ("a step of decoding", "folded  ", "batch 8, padded"))
     our_megabytes, *rivals = map(float, printed.split()[-3:])
     assert our_megabytes < min(rivals)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("part", "row"), [("decode", "64"), ("network", "folded"), ("long", "batch 8, padded")]
+)
+def test_the_layers_other_tables(part, row, capsys):
+    flags = ["--batch_size=64", "--rounds=1", "--max_nodes=64", "--long_nodes=64"]
+    assert main(["benchmark", *flags, f"--only={part}"]) == 0
+    assert re.search(rf"{row}( +[\d.]+){{2,3}}\n", capsys.readouterr().out)
 
 
 def test_the_looped_models_memory_is_far_from_quadratic(capsys):

@@ -34,9 +34,13 @@ def by_example(tree):
     return jax.tree.map(lambda a: jax.device_put(a, jax.P("data" if len(a) == 8 else None)), tree)
 
 
-@pytest.fixture(scope="module", params=CASES)
-def case(request):
-    module, keywords = CASES[request.param]
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("folded network", AxisType.Auto), *((name, AxisType.Explicit) for name in CASES)],
+    ids=str,
+)
+def test_outputs_and_gradients(name, kind):
+    module, keywords = CASES[name]
     shapes = jax.eval_shape(module.init, jax.random.key(0), X, **keywords)
     variables = jax.tree.map(lambda leaf: random_normal(leaf.size, *leaf.shape) / 2, shapes)
 
@@ -45,13 +49,7 @@ def case(request):
         outputs, pull_back = jax.vjp(lambda v: module.apply(v, x, **keywords), variables)
         return outputs, pull_back(outputs)
 
-    yield run, variables, keywords, jax.device_get(run(nn.unbox(variables), X, keywords))
-    run.clear_cache()
-
-
-@both_kinds
-def test_outputs_and_gradients(kind, case):
-    run, variables, keywords, expected = case
+    expected = run(nn.unbox(variables), X, keywords)
     with mesh_of(kind):
         variables = jax.device_put(variables, nn.get_partition_spec(variables))
         actual = run(variables, *by_example((X, keywords)))

@@ -35,6 +35,7 @@ def calls(draw, batch, heads, queries, nodes):
             (queries, nodes),
             (*batch, heads, queries, nodes),
             (*batch, 1, queries, 1),
+            (*batch, 1, 1, 1),
             (nodes,),
         ]
     )
