@@ -5,7 +5,9 @@ import pathlib
 import types
 from collections.abc import Iterator
 
+import flax.linen as nn
 import griffe
+from flax import nnx
 
 import posjax
 
@@ -56,13 +58,33 @@ def sections(member: object) -> list[griffe.DocstringSection]:
     return griffe.Docstring(text).parse("google", warnings=False)
 
 
+def signature(name: str, member: object) -> str:
+    """Without annotations, and with a class or a function among the defaults by its name."""
+    plain = [
+        p.replace(annotation=p.empty, default=getattr(p.default, "__name__", p.default))
+        if p.default is not p.empty
+        else p.replace(annotation=p.empty)
+        for p in parameters(name, member)
+    ]
+    return f"`{name.removesuffix('.__call__').rpartition('.')[2]}{inspect.Signature(plain)}`"
+
+
 def entry(name: str, member: object) -> str:
-    parts = [f"{'#' * (2 + inspect.isfunction(member) * ('.' in member.__qualname__))} `{name}`"]
-    if given := parameters(name, member):
-        plain = [p.replace(annotation=p.empty) for p in given]
-        parts.append(
-            f"`{name.removesuffix('.__call__').rpartition('.')[2]}{inspect.Signature(plain)}`"
-        )
+    is_method = inspect.isfunction(member) and "." in member.__qualname__
+    parts = [f"{'###' if is_method else '##'} `{name}`"]
+    if parameters(name, member):
+        parts.append(signature(name, member))
+    parts += described(member)
+    if inspect.isclass(member) and issubclass(member, nn.Module | nnx.Module):
+        parts += [
+            f"It is called as {signature('module', member.__call__)}.",
+            *described(member.__call__),
+        ]
+    return "\n\n".join(parts)
+
+
+def described(member: object) -> list[str]:
+    parts = []
     for section in sections(member):
         if section.kind.value == "text":
             parts.append(section.value)
@@ -76,9 +98,9 @@ def entry(name: str, member: object) -> str:
             label = "argument" if section.kind.value == "parameters" else "attribute"
             parts.append("\n".join([f"| {label} | meaning |", "|---|---|", *rows]))
         else:
-            described = " ".join(" ".join(item.description.split()) for item in section.value)
-            parts.append(f"{section.kind.value.capitalize()}: {described}")
-    return "\n\n".join(parts)
+            words = " ".join(" ".join(item.description.split()) for item in section.value)
+            parts.append(f"{section.kind.value.capitalize()}: {words}")
+    return parts
 
 
 def page() -> str:

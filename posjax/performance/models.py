@@ -57,7 +57,7 @@ def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[lis
     job, data = _paper_job(model, n, batch_size)
     predictor = Predictor(job.model, job.model.init(jax.random.key(0)), Origin({}, []))
     lists = data[0].train.inputs[:batch_size]
-    plain = jax.jit(predictor.model.apply)
+    plain = jax.jit(_unfolded(job).model.module.apply)
     contenders: dict[str, Callable[[], object]] = {
         _FOLDED: lambda: predictor(lists),
         _PLAIN: lambda: jax.device_get(plain(predictor.variables, lists)),
@@ -103,7 +103,9 @@ def _paper_job(model: str, n: int, batch_size: int) -> tuple[Job, list[Splits]]:
 
 def _unfolded(job: Job) -> Job:
     """The same job through the module's plain formula."""
-    plain = Model(job.model.module, job.model.form, job.model.footprint)
+    module = job.model.module
+    unfolded = module.clone(network=module.network.clone(folded=False))
+    plain = Model(unfolded, job.model.form, job.model.footprint)
     kind = job.config.kind._replace(build=lambda _: plain)
     return Job(dataclasses.replace(job.config, kind=kind))
 

@@ -62,6 +62,7 @@ def test_its_gradient_is_that_of_its_module_on_a_single_list(name, runs):
     plain = jax.jit(jax.jacrev(lambda x: predictor.model.apply(predictor.variables, x)))(x)
     assert np.abs(ours).max() > 0.01
     np.testing.assert_allclose(ours, plain, atol=1e-5)
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(predictor))(x), plain, atol=1e-5)
 
 
 def test_under_jit_what_would_be_refused_is_not_finite(runs):

@@ -27,7 +27,9 @@ def tiny(**choices):
 
 
 def plain_loss(job, params, batch):
-    outputs = job.model.module.apply({"params": params}, batch.inputs, batch.lengths)
+    module = job.model.module
+    unfolded = module.clone(network=module.network.clone(folded=False))
+    outputs = unfolded.apply({"params": params}, batch.inputs, batch.lengths)
     return job.config.task.loss(outputs, batch)
 
 
