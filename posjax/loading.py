@@ -9,7 +9,6 @@ from flax import traverse_util
 
 from posjax.errors import InputError, named
 from posjax.models.configs import stored_config
-from posjax.models.model import Model
 from posjax.models.predictor import Predictor
 from posjax.runs import saved
 from posjax.runs.folder import RunFolder
@@ -18,7 +17,7 @@ from posjax.runs.saved import Origin, damaged_weights, read_arrays
 from posjax.runs.state import TrainState
 from posjax.runs.trees import checksum, from_paths, stacked_shapes, unstack
 from posjax.theory import stored as compiled
-from posjax.types import Json
+from posjax.types import Json, Params
 
 _logger = logging.getLogger(__name__)
 
@@ -83,25 +82,26 @@ def _open_saved(
     config, arrays = stored["of"], read_arrays(folder)
     if seed not in (None, stored["seed"]):
         raise InputError(f"{named('seed', seed)}: only seed {stored['seed']} was saved here")
-    model: Model
-    if config.get("kind") == compiled.KIND:
+    results = folder.sound_results(config)
+    origin = Origin(config, folder.read_history(), stored["seed"], results, folder.name)
+
+    def checked(params: Params) -> Params:
+        if checksum(params) != stored["checksum"]:
+            raise damaged_weights(folder, "its checksum is wrong")
+        return params
+
+    if config.get("kind") in compiled.KINDS:
         _refuse_module(module)
         params = traverse_util.unflatten_dict(arrays, sep=".")
-        model = compiled.list_model_of(params)
-    else:
-        model = stored_config(config, module).build(folder.path)
-        shapes = model.param_shapes()
-        try:
-            params = from_paths(arrays, shapes)
-        except ValueError as error:
-            raise damaged_weights(folder, str(error)) from error
-        params = jax.tree.map(lambda array, like: array.astype(like.dtype), params, shapes)
-    if checksum(params) != stored["checksum"]:
-        raise damaged_weights(folder, "its checksum is wrong")
-    results = folder.sound_results(config)
-    return Predictor(
-        model, params, Origin(config, folder.read_history(), stored["seed"], results, folder.name)
-    )
+        return compiled.constructed_predictor(folder, checked(params), origin)
+    model = stored_config(config, module).build(folder.path)
+    shapes = model.param_shapes()
+    try:
+        params = from_paths(arrays, shapes)
+    except ValueError as error:
+        raise damaged_weights(folder, str(error)) from error
+    params = jax.tree.map(lambda array, like: array.astype(like.dtype), params, shapes)
+    return Predictor(model, checked(params), origin)
 
 
 def _open_compiled(

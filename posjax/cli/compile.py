@@ -8,8 +8,9 @@ from posjax.models.predictor import parts_of
 from posjax.reporting.tables import results_table
 from posjax.runs.folder import RunFolder
 from posjax.tasks.lists import LIST_TASKS
-from posjax.theory.algorithms import LONGEST_LIST, exact_model
+from posjax.theory.algorithms import exact_model
 from posjax.theory.compiler import DEFAULT_ERROR
+from posjax.theory.limits import LONGEST_LIST
 from posjax.theory.stored import load_compiled, save_compiled
 
 
@@ -21,7 +22,7 @@ def main(arguments: Sequence[str]) -> None:
         "error",
         float,
         "the most that soft attention may add, over the list's largest magnitude; "
-        f"default {DEFAULT_ERROR:g}",
+        f"at the default, {DEFAULT_ERROR:g}, attention saturates and adds nothing",
         default=DEFAULT_ERROR,
     )
     flags.add("workdir", str, "the run's folder, local or gs://; default runs/TASK-exact-N")

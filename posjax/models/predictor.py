@@ -1,7 +1,7 @@
 """A model and its weights, called on raw inputs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -114,7 +114,8 @@ class Predictor:
 
         Args:
             *rivals: other predictors to draw beside it.
-            of: "loss" against the step, or the test error against the "scale" or the "length".
+            of: "loss" against the step, the test error against the "scale" or the "length", or
+                its own "attention" maps on a typical input.
 
         Example:
             >>> import posjax
@@ -122,11 +123,16 @@ class Predictor:
             >>> predictor.plot().axes[0].get_xlabel()
             'step'
         """
-        from posjax.reporting.figures import curves_figure  # Matplotlib is slow to import.
+        from posjax.reporting import figures  # Matplotlib is slow to import.
 
         if not all(isinstance(rival, Predictor) for rival in rivals):
             raise InputError("rivals must be predictors; pick the curves with of=")
-        return curves_figure(of, [parts_of(predictor)[1] for predictor in (self, *rivals)])
+        if of == "attention":
+            if rivals:
+                raise InputError("of='attention': draws one predictor; drop the rivals")
+            weights = self._model.attention(self.variables["params"], self._model.form.example())
+            return figures.attention_figure(weights, self._origin.title, self._model.layer_names())
+        return figures.curves_figure(of, [parts_of(predictor)[1] for predictor in (self, *rivals)])
 
     def export(
         self,
@@ -138,7 +144,8 @@ class Predictor:
         """The model and its weights as a `jax.export` program, which runs without posjax.
 
         The program takes a float32 batch of any size. That of a model that was trained on
-        different lengths takes their int32 `lengths` too.
+        different lengths takes their int32 `lengths` too. That of a protocol takes a batch of
+        each input, and stacks several outputs on a last axis.
 
         Args:
             path: a file to write it to, for `jax.export.deserialize`.
@@ -158,7 +165,8 @@ class Predictor:
         self._model.check_length(length)
         batch = [pad_nodes(inputs[:, :1], length).astype(np.float32)]
         batch += [np.full(1, length, np.int32)] * self._model.form.variable_length
-        exported = export_for_any_batch(self, (), batch, platforms)
+        function, batch = self._program(batch)
+        exported = export_for_any_batch(function, (), batch, platforms)
         if path is not None:
             epath.Path(path).expanduser().write_bytes(bytes(exported.serialize(vjp_order=1)))
         return exported
@@ -181,6 +189,10 @@ class Predictor:
     def __repr__(self) -> str:
         size = sum(leaf.size for leaf in jax.tree.leaves(self.variables))
         return f"<Predictor: {self._origin.title}, {size:,} parameters>"
+
+    def _program(self, batch: list[np.ndarray]) -> tuple[Callable[..., jax.Array], list[Array]]:
+        """What `export` traces, and its arguments for this batch."""
+        return self, batch
 
     def _read(self, values: Array, lengths: Array = None) -> Query:
         if lengths is not None and not self._model.form.variable_length:

@@ -6,9 +6,9 @@ The names in `__all__` are the public interface.
 from posjax.theory.algorithms import exact_model, list_ranking
 from posjax.theory.compiler import compile_protocol
 from posjax.theory.interpreter import interpret
+from posjax.theory.operations import if_positive, maximum, minimum
 from posjax.theory.protocol import Protocol
 from posjax.theory.routing import benes_route, benes_settings, self_route
-from posjax.theory.words import if_positive, maximum, minimum
 
 __all__ = [
     "Protocol",

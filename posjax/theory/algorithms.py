@@ -11,37 +11,39 @@ from posjax.errors import InputError, named
 from posjax.models.predictor import Predictor
 from posjax.runs.saved import Origin
 from posjax.tasks.table import canonical_name
-from posjax.theory.compiler import DEFAULT_ERROR, CompiledProtocol, compile_protocol
+from posjax.theory.compiled import CompiledProtocol
+from posjax.theory.compiler import DEFAULT_ERROR, compile_protocol
+from posjax.theory.exact import KIND, exact_predictor
+from posjax.theory.limits import LONGEST_LIST, LONGEST_RANKED_LIST, check_count
 from posjax.theory.networks import ceil_log2, sorting_stages
-from posjax.theory.protocol import Pairs, Protocol, check_count
+from posjax.theory.operations import if_positive, maximum, minimum
+from posjax.theory.protocol import Pairs, Protocol
 from posjax.theory.routing import self_route
-from posjax.theory.stored import KIND, list_model_of
-from posjax.theory.words import Word, if_positive, maximum, minimum
-
-# The attention tables hold layers x heads x n^2 numbers, and cummedian has n layers.
-LONGEST_LIST = 128
+from posjax.theory.words import Word
 
 
 def exact_model(task: str, n: int, error: float = DEFAULT_ERROR) -> Predictor:
     """A predictor for one of the five list tasks, with constructed weights.
 
-    >>> exact_model("sort", 3)([3.0, 1.0, 2.0]).round(4).tolist()
-    [1.0, 2.0, 3.0]
+    A call warns of any output that is not the task's. It gives float32, and within
+    `jax.enable_x64(True)` float64.
 
     Args:
         task: cumsum, cummin, cummedian, sort or maxsubarray.
-        n: the length of its lists.
-        error: the most that soft attention may add to float32's rounding, as a multiple of the
-            list's largest magnitude.
+        n: the length of its lists, up to 128.
+        error: the most that soft attention may add to an output, as a multiple of the list's
+            largest magnitude. At the default or under it, attention saturates and adds 0.
+
+    Example:
+        >>> exact_model("sort", 3)([1e9, 1, 2]).tolist()
+        [1.0, 2.0, 1000000000.0]
     """
     task = _exact_task(task)
-    if check_count("n", n) > LONGEST_LIST:
-        raise InputError(f"{named('n', n)}: must be at most {LONGEST_LIST}")
-    protocol = Protocol(n)
+    protocol = Protocol(check_count("n", n, LONGEST_LIST))
     protocol.output(_ALGORITHMS[task](protocol, protocol.input("values")))
     params = {"network": compile_protocol(protocol, error).variables["params"]}
-    config = {"kind": KIND, "task": task, "n": protocol.machines, "error": error}
-    return Predictor(list_model_of(params), params, Origin(config, []))
+    config = {"kind": KIND, "task": task, "n": protocol.machines, "error": float(error)}
+    return exact_predictor(params, Origin(config, []))
 
 
 def _exact_task(task: str) -> str:
@@ -62,8 +64,15 @@ def list_ranking(n: int) -> CompiledProtocol:
 
     Its input is each node's successor, or -1 at an end. Several lists may share the n nodes.
     It refuses two nodes with one successor, and cycles.
+
+    Args:
+        n: the number of nodes, up to 512.
+
+    Example:
+        >>> list_ranking(2)([1, -1]).tolist()
+        [1.0, 0.0]
     """
-    protocol = Protocol(n)
+    protocol = Protocol(check_count("n", n, LONGEST_RANKED_LIST))
     successor = protocol.input("successor", bound=n, whole=True)
     distance = if_positive(successor + 1, 1, 0)
     for _ in range(max(1, ceil_log2(protocol.machines))):

@@ -3,175 +3,172 @@
 Shapes: N machines and so N + 1 nodes, the scratch node last; H heads; d words in the stream.
 """
 
-import dataclasses
-import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import numbers
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from numpy.typing import ArrayLike
+from flax import traverse_util
 
 from posjax.errors import InputError, named
-from posjax.layers.transformer import PositionalTransformer
+from posjax.runs.saved import Origin
+from posjax.tasks.numbers import fits_float32
 from posjax.theory.circuit import Circuit
-from posjax.theory.interpreter import checked_inputs, checked_outputs
+from posjax.theory.compiled import KIND, CompiledProtocol
+from posjax.theory.limits import MOST_HIDDEN_LAYERS, MOST_WEIGHTS, check_size
+from posjax.theory.listing import listing_of
 from posjax.theory.protocol import Protocol
 from posjax.theory.schedule import Step, schedule
-from posjax.theory.words import Constant, Flag, Input, Received
+from posjax.theory.words import Constant, Received, Trace, Word
 
-DEFAULT_ERROR = 1e-7
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class CompiledProtocol:
-    """A network that is called as `interpret` is, less the protocol.
-
-    Attributes:
-        model: an ordinary `PositionalTransformer`. Its outputs are the protocol's, then its flags.
-        variables: its weights.
-        temperature: T. Attention logits are T at a message's sender, and -T elsewhere.
-        error: the most that an output can differ from the interpreter's, as a multiple of
-            max(1, the largest input magnitude). It does not count float32's rounding.
-    """
-
-    model: PositionalTransformer
-    variables: Mapping[str, Any] = dataclasses.field(repr=False)
-    temperature: float
-    error: float
-    _inputs: tuple[Input, ...] = dataclasses.field(repr=False)
-    _constants: tuple[Constant, ...] = dataclasses.field(repr=False)
-    _flags: tuple[Flag, ...] = dataclasses.field(repr=False)
-
-    def __call__(self, *inputs: ArrayLike) -> Any:
-        x, p = self.encode(*inputs)
-        results = np.asarray(_apply(self.model, self.variables, x, p))[..., :-1, :]
-        if not np.isfinite(results).all():
-            raise InputError(f"values as large as {np.abs(x).max():g} overflow this model")
-        return checked_outputs(self._flags, np.moveaxis(results, -1, 0))
-
-    def encode(self, *inputs: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """x and p for `model.apply`: the inputs, the constant columns and the scratch node."""
-        arrays = checked_inputs(self._inputs, inputs)
-        columns = np.broadcast_arrays(*arrays, *(word.values for word in self._constants))
-        *batch, machines = arrays.shape[1:]
-        x = np.zeros((*batch, machines + 1, len(columns)), np.float32)
-        x[..., :machines, :] = np.stack(columns, axis=-1)
-        return x, np.eye(machines + 1, dtype=np.float32)
+DEFAULT_ERROR = 1e-7  # Float32 resolves no less, so at this or under it attention saturates.
+SATURATED = 400.0  # At this temperature, exp(-2T) is 0 even in float64.
 
 
 def compile_protocol(
     protocol: Protocol, error: float = DEFAULT_ERROR, temperature: float | None = None
 ) -> CompiledProtocol:
-    """Builds the network that runs a protocol. Raises ValueError if a machine's memory overflows.
+    """Builds the network that runs a protocol, as a predictor.
+
+    It raises ValueError if a machine's memory overflows, or if the network would be too large.
 
     Args:
         protocol: what to compile.
-        error: the accuracy to reach, in the sense of `CompiledProtocol.error`.
+        error: the most that soft attention may add to an output, as a multiple of max(1, the
+            largest input magnitude). At the default or under it, attention saturates and adds 0.
         temperature: T, in place of the least one that guarantees `error`.
+
+    Example:
+        >>> protocol = Protocol(3)
+        >>> protocol.output(*protocol.round((protocol.input("x"), [(0, 1), (1, 2), (2, 0)])))
+        >>> compile_protocol(protocol)([1, 2, 1e9]).tolist()
+        [1000000000.0, 1.0, 2.0]
     """
     for name, value in {"error": error, "temperature": temperature}.items():
-        if value is not None and not 0 < value < math.inf:
+        if value is not None and not (isinstance(value, numbers.Real) and 0 < value < math.inf):
             raise InputError(f"{named(name, value)}: must be positive and finite")
-    trace, steps = protocol.trace, schedule(protocol)
+    trace = protocol.trace
+    tables = max(1, len(trace.rounds)) * max([1, *map(len, trace.rounds)])
+    check_size(2 * tables * (trace.machines + 1) ** 2, "weights of attention", MOST_WEIGHTS)
+    check_size(len(trace.rounds), "hidden layers or more", MOST_HIDDEN_LAYERS)
+    steps = schedule(protocol)
     width = max(len(words) for step in steps for words in (step.held, step.received, step.kept))
     circuits = [Circuit(step, width) for step in steps]
-    constants = tuple(word for word in steps[0].held if isinstance(word, Constant))
+    constants = [word for word in steps[0].held if isinstance(word, Constant)]
 
     # The error is at most 2 N exp(-2T) x rounds x the gains x the largest number fed in.
     largest = max([1.0, *(word.span.magnitude for word in constants)])
     log_growth = math.log(2 * trace.machines * largest * max(1, len(trace.rounds)))
     log_growth += sum(math.log(circuit.gain) for circuit in circuits)
     if temperature is None:
-        if trace.flags:  # They are read by rounding, and depend on bounded inputs alone.
-            bounds = [word.span.high for word in trace.inputs if word.span.high < math.inf]
-            error = min(error, 0.25 / max([1.0, *bounds]))
-        temperature = max(1.0, (log_growth - math.log(error)) / 2)
+        temperature = _least_temperature(trace, error, log_growth)
     with np.errstate(over="ignore"):
-        error = float(np.exp(log_growth - 2 * temperature))
+        error = float(np.exp(log_growth - 2 * temperature)) if temperature < SATURATED else 0.0
 
-    model, params = _build(protocol, steps, circuits, width, temperature)
-    variables = {"params": jax.device_put(params)}
-    inputs, flags = tuple(trace.inputs), tuple(trace.flags)
-    return CompiledProtocol(model, variables, temperature, error, inputs, constants, flags)
+    kernels = _build(trace, steps, circuits, width, temperature)
+    config = {
+        "kind": KIND,
+        "task": "protocol",
+        "n": trace.machines,
+        "temperature": float(temperature),
+        "error": error,
+        "protocol": listing_of(trace),
+        "columns": _places(trace.words, constants),
+        "residues": {path: kernel.residues for path, kernel in kernels.items() if kernel.residues},
+    }
+    params = {f"{path}/kernel": kernel.rounded for path, kernel in kernels.items()}
+    return CompiledProtocol(traverse_util.unflatten_dict(params, sep="/"), Origin(config, []))
 
 
-def compiled_network(
-    nodes: int, layers: int, heads: int, width: int, hidden: Sequence[int], outputs: int = 1
-) -> PositionalTransformer:
-    """The paper's network without biases, with heads that each carry one number.
+class _Kernel(NamedTuple):
+    rounded: np.ndarray  # To float32.
+    residues: list[tuple[int, int, float]]  # What that lost, as a row, a column and a number.
 
-    Saved runs are rebuilt through this, so what it returns must never change.
-    """
-    return PositionalTransformer(
-        num_layers=layers,
-        features=width,
-        out_features=outputs,
-        num_heads=heads,
-        mlp_features=tuple(hidden),
-        qkv_features=heads,
-        key_features=nodes,
-        use_bias=False,
-        precision="highest",
-    )
+
+def _least_temperature(trace: Trace, error: float, log_growth: float) -> float:
+    if error <= DEFAULT_ERROR:
+        return SATURATED
+    if trace.flags:  # They are read by rounding, and depend on bounded inputs alone.
+        bounds = [word.span.high for word in trace.inputs if word.span.high < math.inf]
+        error = min(error, 0.25 / max([1.0, *bounds]))
+    return min(SATURATED, max(1.0, (log_growth - math.log(error)) / 2))
 
 
 def _build(
-    protocol: Protocol, steps: list[Step], circuits: list[Circuit], width: int, temperature: float
-) -> tuple[PositionalTransformer, dict[str, Any]]:
-    nodes, columns = protocol.machines + 1, len(steps[0].held)
+    trace: Trace, steps: list[Step], circuits: list[Circuit], width: int, temperature: float
+) -> dict[str, _Kernel]:
+    """Each Dense's kernel, by its path."""
+    nodes, columns = trace.machines + 1, len(steps[0].held)
+    check_size(len(steps) * 2 * width**2, "weights of MLPs or more", MOST_WEIGHTS)
     encoder = np.eye(columns)
     if circuits[0].depth == 0 and len(steps) > 1:  # A linear first step needs no layer.
         encoder = circuits[0].kernels(depth=0)[0][:columns]
         steps, circuits = steps[1:], circuits[1:]
     depth = max(1, *(circuit.depth for circuit in circuits))
+    check_size(len(steps) * depth, "hidden layers", MOST_HIDDEN_LAYERS)
     heads = max(1, *(len(step.received) for step in steps))
     mlps = [circuit.kernels(depth) for circuit in circuits]
     hidden = [max(1, *(mlp[level].shape[1] for mlp in mlps)) for level in range(depth)]
-    results = protocol.trace.results
-    decoder = _selection([steps[-1].kept.index(word) for word in results], width)
+    shapes = list(itertools.pairwise([2 * width, *hidden, width]))
+    check_size(len(steps) * sum(map(math.prod, shapes)), "weights of MLPs", MOST_WEIGHTS)
+    decoder = np.eye(width)[:, _places(steps[-1].kept, trace.results)]
 
-    params = {"encoder": _dense(encoder, columns, width), "decoder": _dense(decoder)}
-    names, sizes = [*(f"hidden_{level}" for level in range(depth)), "out"], [2 * width, *hidden]
+    kernels = {"encoder": _kernel(encoder, (columns, width)), "decoder": _kernel(decoder)}
+    names = [*(f"hidden_{level}" for level in range(depth)), "out"]
     for index, (step, mlp) in enumerate(zip(steps, mlps, strict=True)):
-        params[f"layer_{index}"] = {
-            "attention": _attention(step, nodes, heads, width, temperature),
-            **dict(zip(names, map(_dense, mlp, sizes, [*hidden, width]), strict=True)),
-        }
-    return compiled_network(nodes, len(steps), heads, width, hidden, len(results)), params
+        layer = _attention(step, nodes, heads, width, temperature)
+        layer |= dict(zip(names, map(_kernel, mlp, shapes), strict=True))
+        kernels |= {f"layer_{index}/{name}": kernel for name, kernel in layer.items()}
+    return kernels
 
 
-def _attention(step: Step, nodes: int, heads: int, width: int, temperature: float) -> Any:
+def _attention(
+    step: Step, nodes: int, heads: int, width: int, temperature: float
+) -> dict[str, _Kernel]:
     """With P and Wk the identity, Wq is the table of logits."""
     messages = [*step.received, *[None] * (heads - len(step.received))]
-    logits = np.hstack([temperature * (2 * _pattern(message, nodes) - 1) for message in messages])
-    sent = _selection([step.held.index(word.operands[0]) for word in step.received], width)
+    sent = np.eye(width)[:, _places(step.held, [word.operands[0] for word in step.received])]
     return {
-        "query": _dense(logits * math.sqrt(nodes)),  # Attention divides by sqrt(d_k).
-        "key": _dense(np.tile(np.eye(nodes), heads)),
-        "value": _dense(sent, width, heads),
-        "out": _dense(np.eye(heads, width)),
+        "attention/query": _kernel(np.hstack([_query(m, nodes, temperature) for m in messages])),
+        "attention/key": _kernel(np.tile(np.eye(nodes), heads)),
+        "attention/value": _kernel(sent, (width, heads)),
+        "attention/out": _kernel(np.eye(heads, width)),
     }
 
 
-def _pattern(message: Received | None, nodes: int) -> np.ndarray:
-    """B: row i marks node i's sender, or the scratch node if it has none."""
-    senders = {} if message is None else message.senders
-    return np.eye(nodes)[[senders.get(node, nodes - 1) for node in range(nodes)]]
+def _query(message: Received | None, nodes: int, temperature: float) -> np.ndarray:
+    """Row i has T at node i's sender, or at the scratch node if it has none, and -T elsewhere."""
+    scale, scratch = math.sqrt(nodes), nodes - 1  # Attention divides by sqrt(d_k).
+    senders, shares = np.full(nodes, scratch), np.ones(nodes)
+    if message is not None:
+        (receivers,) = message.shares.nonzero()
+        senders[receivers], shares[receivers] = (
+            message.senders[receivers],
+            message.shares[receivers],
+        )
+    with np.errstate(over="ignore"):
+        peak = float(np.float32(temperature * scale))  # Rounded now, it leaves no residue.
+    query = np.where(np.eye(nodes, dtype=bool)[senders], peak, -peak)
+    # A row that takes a share is lowered by T, since float32 is finest near 0.
+    (rows,) = (shares < 1).nonzero()
+    query[rows] = -2 * peak
+    query[rows, senders[rows]] = scale * np.log(shares[rows])
+    query[rows, scratch] = scale * np.log1p(-shares[rows])
+    return query
 
 
-def _selection(columns: list[int], width: int) -> np.ndarray:
-    return np.eye(width)[:, columns]
+def _places(words: Sequence[Word], wanted: Sequence[Word]) -> list[int]:
+    place = {word: index for index, word in enumerate(words)}
+    return [place[word] for word in wanted]
 
 
-def _dense(kernel: np.ndarray, *padded_shape: int) -> dict[str, Any]:
-    """A Dense's parameters. Layers share their shapes, so most kernels are padded with zeros."""
-    padded = np.zeros(padded_shape or kernel.shape, np.float32)
-    padded[: kernel.shape[0], : kernel.shape[1]] = kernel
-    return {"kernel": padded}
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _apply(model: PositionalTransformer, variables: Any, x: jax.Array, p: jax.Array) -> Any:
-    return model.apply(variables, x, p)
+def _kernel(matrix: np.ndarray, padded_shape: tuple[int, int] | None = None) -> _Kernel:
+    """Layers share their shapes, so most kernels are padded with zeros."""
+    if not (usable := fits_float32(matrix)).all():
+        raise InputError(f"this needs a weight of {matrix[~usable][0]:g}, which overflows float32")
+    rounded = np.zeros(padded_shape or matrix.shape, np.float32)
+    rounded[: matrix.shape[0], : matrix.shape[1]] = matrix
+    lost = matrix - matrix.astype(np.float32)
+    return _Kernel(rounded, [(i, j, float(lost[i, j])) for i, j in np.argwhere(lost).tolist()])

@@ -12,9 +12,17 @@ from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
 from posjax.tasks.numbers import finite_lists
+from posjax.theory.limits import (
+    MOST_BENES_WIRES,
+    MOST_SELF_ROUTED_MESSAGES,
+    MOST_SELF_ROUTED_WIRES,
+    check_count,
+    check_size,
+)
 from posjax.theory.networks import benes_stages, benes_switches, ceil_log2, sorting_stages
-from posjax.theory.protocol import Protocol, check_count
-from posjax.theory.words import Word, if_positive, maximum, minimum
+from posjax.theory.operations import if_positive, maximum, minimum
+from posjax.theory.protocol import Protocol
+from posjax.theory.words import Word
 
 _Record = Sequence[Word]
 _Wiring = Callable[[np.ndarray], np.ndarray]  # Wires, to the wire that each one reads.
@@ -24,9 +32,22 @@ def benes_route(protocol: Protocol, *words: Word) -> tuple[Word, ...]:
     """Moves each machine's s words to any machines, through a Beneš network.
 
     The switch settings become the protocol's next inputs, and `benes_settings` finds them.
-    Returns the s words that arrive, in the order of their senders, and then zeros.
+
+    Args:
+        protocol: gains the rounds and the inputs.
+        *words: the s that each machine sends. The inputs that they read need a `bound`.
+
+    Returns:
+        The s words that arrive, in the order of their senders, and then zeros.
+
+    Example:
+        >>> from posjax.theory import interpret
+        >>> protocol = Protocol(3)
+        >>> protocol.output(*benes_route(protocol, protocol.input("x", bound=100)))
+        >>> interpret(protocol, [10, 20, 30], *benes_settings([2, 0, 1])).tolist()
+        [20.0, 30.0, 10.0]
     """
-    slots = _slots(check_count("words to route", len(words)))
+    slots = _slots(protocol.machines, check_count("words to route", len(words)), MOST_BENES_WIRES)
     records = [[protocol.trace.word(word)] for word in words]
     records += [[protocol.trace.word(0)]] * (slots - len(words))
 
@@ -46,8 +67,12 @@ def benes_settings(*destinations: ArrayLike) -> np.ndarray:
     """The inputs that `benes_route` declared, as [inputs, ..., machines].
 
     Args:
-        destinations: for each of the s words, the machine [..., machines] that it goes to,
+        *destinations: for each of the s words, the machine [..., machines] that it goes to,
             or -1 for none. At most s may go to one machine.
+
+    Example:
+        >>> benes_settings([1, 0]).tolist()  # One switch, which crosses, and two real arrivals.
+        [[1.0, 1.0], [1.0, 1.0]]
     """
     count = check_count("words to route", len(destinations))
     arrays = [finite_lists(array) for array in destinations]
@@ -55,9 +80,9 @@ def benes_settings(*destinations: ArrayLike) -> np.ndarray:
         raise InputError(f"destinations must have one shape, got {[a.shape for a in arrays]}")
     wanted = np.stack(arrays, axis=-1)
     *batch, machines, _ = wanted.shape
+    slots = _slots(machines, count, MOST_BENES_WIRES)
     if (unknown := ~np.isin(wanted, np.arange(-1, machines))).any():
         raise InputError(f"destination {wanted[unknown][0]:g}: must be -1 to {machines - 1}")
-    slots = _slots(count)
     settings = np.zeros((len(benes_stages(machines * slots)) * slots + count, *batch, machines))
     for row in np.ndindex(*batch):
         targets, filled = _permutation(wanted[row].astype(int), slots)
@@ -92,17 +117,28 @@ def self_route(
 
     Args:
         protocol: gains the rounds.
-        messages: each is (destination, word, ...). A negative destination sends nothing.
+        *messages: each is (destination, word, ...). A negative destination sends nothing.
         capacity: how many may arrive at a machine; by default as many as it sends.
 
     Returns:
         `capacity` tuples of words: those that arrive, in no set order, and then zeros.
+
+    Example:
+        >>> from posjax.theory import interpret
+        >>> protocol = Protocol(3)
+        >>> to, x = protocol.input("to", bound=3, whole=True), protocol.input("x", bound=100)
+        >>> ((arrived,),) = self_route(protocol, (to, x))
+        >>> protocol.output(arrived)
+        >>> interpret(protocol, [2, -1, 0], [10, 20, 30]).tolist()
+        [30.0, 0.0, 10.0]
     """
     lengths = {len(message) if isinstance(message, Sequence) else 0 for message in messages}
     if len(lengths) != 1 or min(lengths) < 2:
         raise InputError("self_route takes messages (destination, word, ...), all of one length")
-    capacity = len(messages) if capacity is None else check_count("capacity", capacity)
-    slots = _slots(max(capacity, len(messages)))
+    check_size(len(messages), "messages from each machine", MOST_SELF_ROUTED_MESSAGES)
+    capacity = len(messages) if capacity is None else capacity
+    capacity = check_count("capacity", capacity, MOST_SELF_ROUTED_MESSAGES)
+    slots = _slots(protocol.machines, max(capacity, len(messages)), MOST_SELF_ROUTED_WIRES)
 
     records: list[_Record] = []
     for message in messages:
@@ -194,8 +230,10 @@ def _wires(protocol: Protocol, records: Sequence[_Record]) -> np.ndarray:
     return np.arange(protocol.machines * len(records)).reshape(-1, len(records)).T
 
 
-def _slots(count: int) -> int:
-    return 2 ** ceil_log2(count)
+def _slots(machines: int, count: int, most_wires: int) -> int:
+    slots = 2 ** ceil_log2(count)
+    check_size(machines * slots, f"wires, {slots:,} on each machine", most_wires)
+    return slots
 
 
 def _too_many(capacity: int) -> str:

@@ -19,6 +19,7 @@ class Step(NamedTuple):
 def schedule(protocol: Protocol) -> list[Step]:
     """A step for each round, and one before them. Raises InputError if memory overflows."""
     trace = protocol.trace
+    trace.check_complete()
     last_read = dict.fromkeys(trace.results, len(trace.rounds) + 1)
     for word in reversed(trace.words):
         if word in last_read or isinstance(word, Received):
@@ -50,7 +51,7 @@ def _check_memory(
     # Constants are part of the program, not of its data.
     kept = sum(not isinstance(word, Constant) for word in held)
     for machine in range(protocol.machines):
-        arriving = sum(machine in word.senders for word in received)
+        arriving = sum(word.shares[machine] > 0 for word in received)
         if kept + arriving > protocol.words:
             raise InputError(
                 f"round {number}, machine {machine}: memory overflows, with {kept} kept and "

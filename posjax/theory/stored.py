@@ -1,4 +1,4 @@
-"""An exact model as a run's folder.
+"""An exact model as a run's folder, and opening constructed weights.
 
 `config.json` has `"kind": "compiled"`. `weights.npz` holds every kernel under its path in the
 `PositionalTransformer`, and their shapes give its sizes, so loading never runs the compiler.
@@ -6,28 +6,31 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
 from flax import traverse_util
 
 from posjax.errors import InputError, describe
-from posjax.layers.weights import read_weights
-from posjax.models.model import Footprint
 from posjax.models.predictor import Predictor, parts_of
-from posjax.models.transformer import ListModel, ListTransformer
 from posjax.runs.environment import environment
-from posjax.runs.folder import RunFolder
-from posjax.runs.saved import Origin, damaged_weights, read_arrays, write_arrays
+from posjax.runs.folder import CONFIG, WEIGHTS, RunFolder
+from posjax.runs.saved import Origin, read_arrays, write_arrays
 from posjax.tasks.examples import Examples, SplitSpec, scale_label
-from posjax.tasks.forms import Arrays
 from posjax.tasks.list_splits import sample_splits
 from posjax.tasks.lists import LIST_TASKS
 from posjax.tasks.metrics import error_metrics
-from posjax.theory.compiler import compiled_network
+from posjax.theory.compiled import KIND as PROTOCOL
+from posjax.theory.compiled import CompiledProtocol
+from posjax.theory.exact import KIND, exact_predictor
+from posjax.theory.precision import CheckedModel
 from posjax.types import Json, Params
 
-KIND = "compiled"
+KINDS: dict[str, Callable[[Params, Origin], Predictor]] = {
+    KIND: exact_predictor,
+    PROTOCOL: CompiledProtocol,
+}
 _SCALES = (*map(float, range(1, 11)), 100.0, 1000.0)
 _SAMPLES = 1000
 
@@ -55,25 +58,28 @@ def save_compiled(folder: RunFolder, exact: Predictor) -> None:
 def load_compiled(folder: RunFolder) -> Predictor:
     config = folder.read_config()
     params = {"network": traverse_util.unflatten_dict(read_arrays(folder), sep="/")}
-    try:
-        model = list_model_of(params)
-    except LookupError as error:
-        raise damaged_weights(folder, describe(error)) from error
     origin = Origin(config, [], results=folder.sound_results(config), workdir=folder.name)
-    return Predictor(model, params, origin)
+    return constructed_predictor(folder, params, origin)
 
 
-def list_model_of(params: Params) -> ListTransformer:
-    blocks = read_weights(params["network"]).blocks
-    nodes = len(blocks[0].query.kernel)
-    width, heads = blocks[0].value.kernel.shape
-    hidden = [dense.kernel.shape[1] for dense in blocks[0].hidden]
-    module = ListModel(compiled_network(nodes, len(blocks), heads, width, hidden), nodes - 1)
-    return ListTransformer(module, Arrays(nodes - 1, pad_with_max=True), Footprint.of(nodes, width))
+def constructed_predictor(folder: RunFolder, params: Params, origin: Origin) -> Predictor:
+    """Of the stored weights of one of `KINDS`."""
+    try:
+        return KINDS[origin.config["kind"]](params, origin)
+    except (LookupError, TypeError, ValueError) as error:
+        raise folder.refusal(
+            f"its {CONFIG} or its {WEIGHTS} is damaged ({describe(error)}); "
+            "save or compile it into another folder"
+        ) from error
 
 
 def _metrics(exact: Predictor, task: str) -> Json:
-    """Those of a trained run. Nothing was trained, so "train" is one more sample at scale 1."""
+    """Those of a trained run, and as there of the network in float32.
+
+    Nothing was trained, so "train" is one more sample at scale 1.
+    """
+    model, _ = parts_of(exact)
+    assert isinstance(model, CheckedModel)
     spec = SplitSpec(
         n=exact.model.n,
         train_samples=_SAMPLES,
@@ -84,7 +90,7 @@ def _metrics(exact: Predictor, task: str) -> Json:
     splits = sample_splits(LIST_TASKS[task].targets, spec)
 
     def score(examples: Examples) -> dict[str, float]:
-        outputs = exact(examples.inputs)
+        outputs = model.unchecked(exact.variables["params"], examples.inputs)
         sizes = np.abs(np.hstack([examples.inputs, examples.targets])).max(axis=1, keepdims=True)
         worst = float((np.abs(outputs - examples.targets) / sizes).max())
         return {**error_metrics(outputs, examples.targets), "worst_error": worst}

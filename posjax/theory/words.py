@@ -1,7 +1,7 @@
 """Words: the numbers that machines hold, recorded as a protocol is written.
 
-Arithmetic on words computes nothing. It adds to a `Trace`, which the interpreter evaluates
-and the compiler turns into weights.
+Arithmetic on words adds to a `Trace`, which the interpreter evaluates and the compiler turns
+into weights.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -59,10 +60,12 @@ class Trace:
     @property
     def results(self) -> list[Word]:
         """The outputs, then the flags."""
+        return [*self.outputs, *(flag.word for flag in self.flags)]
+
+    def check_complete(self) -> None:
         if not self.inputs or not self.outputs:
             missing = "output" if self.inputs else "input"
             raise InputError(f"the protocol has no {missing}; call protocol.{missing}(...)")
-        return [*self.outputs, *(flag.word for flag in self.flags)]
 
     def constant(self, values: np.ndarray) -> Constant:
         """Equal constants share one input column."""
@@ -70,6 +73,12 @@ class Trace:
         if key not in self.constants:
             self.constants[key] = Constant(self, values.astype(np.float64))
         return self.constants[key]
+
+    def round(self, messages: list[tuple[Word, np.ndarray, np.ndarray]]) -> tuple[Received, ...]:
+        """Each message is a word, with the senders and the shares of a `Received`."""
+        self.rounds.append(())  # First, so that the arrivals belong to the new step.
+        self.rounds[-1] = tuple(Received(*message) for message in messages)
+        return self.rounds[-1]
 
     @property
     def one(self) -> Constant:
@@ -85,11 +94,23 @@ class Trace:
         return value
 
 
+def _comparison(holds: np.ufunc) -> Callable[[Word, object], Word]:
+    def compare(word: Word, other: object) -> Word:
+        ours = word.fixed
+        theirs = word.trace.word(other).fixed if isinstance(other, Word) else _finite(other)
+        if ours is None or theirs is None:
+            raise InputError("only constants can be compared; for other words, use if_positive")
+        return word.trace.constant(holds(ours, theirs))
+
+    return compare
+
+
 class Word:
-    """One number on each machine. It takes +, -, abs, and * or / by a number.
+    """One number on each machine. It takes +, -, abs, and * or / by a number or a constant.
 
     Attributes:
         step: the local step that makes it, which is the number of rounds before it.
+        fixed: its value on each machine, if that depends on no input.
     """
 
     __array_ufunc__ = None  # So that a NumPy number on the left defers to these operators.
@@ -99,7 +120,14 @@ class Word:
         self.span = span._replace(whole=span.whole and span.magnitude <= LARGEST_WHOLE)
         self.operands = operands
         self.step = len(trace.rounds)
+        known = [operand.fixed for operand in operands if operand.fixed is not None]
+        varies = isinstance(self, Input) or len(known) < len(operands)
+        self.fixed: np.ndarray | None = None if varies else self.evaluate(*known)
         trace.words.append(self)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        """Its value [..., machines], from those of its operands."""
+        raise NotImplementedError
 
     def __add__(self, other: Word | float) -> Word:
         return Sum(self.trace, [(1, self), (1, self.trace.word(other))])
@@ -110,22 +138,44 @@ class Word:
     def __rsub__(self, other: float) -> Word:
         return self.trace.word(other) - self
 
-    def __mul__(self, factor: float) -> Word:
-        return Sum(self.trace, [(_finite(factor), self)])
+    def __mul__(self, factor: Word | float) -> Word:
+        if not isinstance(factor, Word):
+            return Sum(self.trace, [(_finite(factor), self)])
+        if self.fixed is not None:
+            return _scaled(self.trace.word(factor), self.fixed)
+        return _scaled(self, self._factors(factor))
 
-    def __truediv__(self, divisor: float) -> Word:
-        return self * (1 / _finite(divisor))
+    def __truediv__(self, divisor: Word | float) -> Word:
+        divisors = self._factors(divisor)
+        if not divisors.all():
+            raise InputError(f"division by zero on machine {np.argmin(divisors != 0)}")
+        return _scaled(self, 1 / divisors)
+
+    def __rtruediv__(self, other: float) -> Word:
+        return self.trace.word(other) / self
 
     def __neg__(self) -> Word:
         return self * -1
 
     def __abs__(self) -> Word:
-        return maximum(self, -self)
+        return Maximum(self, -self)
 
     def __bool__(self) -> bool:
         raise InputError("a word has no value while the protocol is written; use if_positive")
 
+    def _factors(self, other: Word | float) -> np.ndarray:
+        if not isinstance(other, Word):
+            return np.array([_finite(other)])
+        if (fixed := self.trace.word(other).fixed) is None:
+            raise InputError("a product or ratio of two words is not piecewise linear")
+        return fixed
+
     __radd__, __rmul__ = __add__, __mul__
+    # Python's own == would give False, which is a number. So a list of words has no `index`.
+    __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)  # type: ignore[assignment]
+    __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
+    __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
+    __hash__ = object.__hash__
 
 
 class Input(Word):
@@ -136,19 +186,25 @@ class Input(Word):
 
 class Constant(Word):
     def __init__(self, trace: Trace, values: np.ndarray) -> None:
-        whole = bool((values == values.round()).all())
+        self.values, whole = values, bool((values == values.round()).all())
         super().__init__(trace, Span(float(values.min()), float(values.max()), whole))
-        self.values, self.step = values, 0
+        self.step = 0
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return self.values
 
 
 class Received(Word):
-    """Another machine's word, or 0. `senders` maps each receiver to its sender."""
+    """Machine i gets `shares[i]`, from 0 to 1, of the word of machine `senders[i]`."""
 
-    def __init__(self, sent: Word, senders: dict[int, int]) -> None:
-        everyone = len(senders) == sent.trace.machines
-        span = sent.span if everyone else sent.span.union(Span(0, 0, True))
+    def __init__(self, sent: Word, senders: np.ndarray, shares: np.ndarray) -> None:
+        self.senders, self.shares = senders, shares
+        nothing = Span(0, 0, whole=bool((shares % 1 == 0).all()))
+        span = sent.span if shares.min() == 1 else sent.span.union(nothing)
         super().__init__(sent.trace, span, sent)
-        self.senders = senders
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.where(self.shares > 0, operands[0][..., self.senders] * self.shares, 0)
 
 
 class Sum(Word):
@@ -159,11 +215,18 @@ class Sum(Word):
         span = Span(sum(low for low, _ in ends), sum(high for _, high in ends), whole)
         super().__init__(trace, span, *(word for _, word in self.terms))
 
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        products = (factor * value for (factor, _), value in zip(self.terms, operands, strict=True))
+        return sum(products, np.zeros(self.trace.machines))
+
 
 class Maximum(Word):
     def __init__(self, first: Word, second: Word) -> None:
         span = first.span.union(second.span)._replace(low=max(first.span.low, second.span.low))
         super().__init__(first.trace, span, first, second)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.maximum(operands[0], operands[1])
 
 
 class IfPositive(Word):
@@ -184,42 +247,28 @@ class IfPositive(Word):
         super().__init__(test.trace, span, test, then, otherwise, test.trace.one)
         self.gate = 2 * span.magnitude
 
-
-def maximum(*values: Word | float) -> Word:
-    """The largest of some words and numbers. It takes ceil(log2 count) hidden layers."""
-    trace = _trace_of("maximum", *values)
-    words = [trace.word(value) for value in values]
-    if len(words) == 1:
-        return words[0]
-    half = (len(words) + 1) // 2
-    return Maximum(maximum(*words[:half]), maximum(*words[half:]))
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.where(operands[0] > 0, operands[1], operands[2])
 
 
-def minimum(*values: Word | float) -> Word:
-    """The smallest of some words and numbers."""
-    trace = _trace_of("minimum", *values)
-    return -maximum(*(-trace.word(value) for value in values))
+def _scaled(word: Word, factors: np.ndarray) -> Word:
+    """The word times each machine's own factor.
 
-
-def if_positive(test: Word, then: Word | float, otherwise: Word | float) -> Word:
-    """`then` where `test` is above 0, and `otherwise` elsewhere. It takes two hidden layers.
-
-    A ReLU network is continuous, so the test must be whole, and the branches bounded.
+    All machines share one MLP, so that cannot do it. Attention can, in a round: each machine sends
+    itself a share of the word, and takes the rest from the scratch node, which holds 0.
     """
-    trace = _trace_of("if_positive's test", test)
-    return IfPositive(test, trace.word(then), trace.word(otherwise))
-
-
-def _trace_of(user: str, *values: Word | float) -> Trace:
-    for value in values:
-        if isinstance(value, Word):
-            return value.trace
-    raise InputError(f"{user} needs a word of a protocol, got only {values}")
+    trace = word.trace
+    if (factors == factors[0]).all():
+        return word * factors[0]
+    if word.fixed is not None:
+        return trace.constant(word.fixed * factors)
+    peaks = [float(peak) for peak in (factors.max(initial=0), factors.min(initial=0)) if peak]
+    own = np.arange(trace.machines)
+    parts = trace.round([(word, own, np.maximum(factors / peak, 0)) for peak in peaks])
+    return Sum(trace, list(zip(peaks, parts, strict=True)))
 
 
 def _finite(value: object) -> float:
-    if isinstance(value, Word):
-        raise InputError("a product or ratio of two words is not piecewise linear")
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise InputError(f"expected a word or a finite number, got {value!r}")
     return float(value)

@@ -13,6 +13,7 @@ from posjax.tasks.sampling import sample_lists
 from posjax.theory import exact_model
 
 TOLERANCE = 1e-5
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # These inputs are ordinary.
 
 
 def hard_lists(n, count=40):
@@ -134,8 +135,10 @@ def test_depths(n, log):
 
 
 def test_a_looser_error_gives_softer_attention():
-    lists = hard_lists(5)
-    assert 1e-4 < worst_error("cummin", lists, exact_model("min", 5, error=0.01)(lists)) < 0.01
+    lists, soft = hard_lists(5), exact_model("min", 5, error=0.01)
+    soft(lists[:200])
+    with pytest.warns(UserWarning, match="soft attention mixes"):  # Some of the rest have outliers.
+        assert 1e-4 < worst_error("cummin", lists, soft(lists)) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -1,51 +1,22 @@
 """The protocol language, its interpreter and its compiler."""
 
 import itertools
+import operator
 
 import jax
 import numpy as np
 import optax
 import pytest
+from random_protocols import random_protocol
 
 import posjax
-from posjax.theory import Protocol, compile_protocol, if_positive, interpret, maximum, minimum
+from posjax.theory import Protocol, compile_protocol, if_positive, interpret, maximum
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # These inputs are ordinary.
 
 
 def shift(machines, distance=1):
     return [(i, i + distance) for i in range(machines - distance)]
-
-
-def random_protocol(rng):
-    """A few rounds that mix every operation, on a real input and a whole one."""
-    machines = int(rng.integers(1, 10))
-    protocol = Protocol(machines)
-    reals = [protocol.input("x", bound=10), protocol.constant(rng.normal(size=machines))]
-    wholes = [protocol.input("k", bound=5, whole=True), protocol.index]
-
-    def pick(words):
-        return words[rng.integers(max(0, len(words) - 4), len(words))]
-
-    def pattern():
-        return [(rng.integers(machines), i) for i in range(machines) if rng.random() < 0.8]
-
-    operations = [
-        lambda a, b: rng.normal() * a + b / 2 - rng.normal(),
-        lambda a, b: maximum(a, b, rng.normal()),
-        lambda a, b: minimum(a, b),
-        lambda a, b: abs(a - b),
-        lambda a, b: if_positive(pick(wholes) - 1, a, b),
-    ]
-    for number in range(rng.integers(2, 6)):
-        if number:
-            whole, *arrived = protocol.round(
-                *((pick(words), pattern()) for words in [wholes, *[reals] * rng.integers(1, 3)])
-            )
-            wholes.append(minimum(3, whole - pick(wholes)))
-            reals += arrived
-        for _ in range(rng.integers(3)):
-            reals.append(operations[rng.integers(len(operations))](reals[-1], pick(reals)))
-    protocol.output(reals[-1], reals[-2] + reals[0], wholes[-1])
-    return protocol
 
 
 @pytest.mark.parametrize(
@@ -72,6 +43,30 @@ def test_the_interpreter_on_a_worked_example():
         [2, 4, 2],
         [0.5, -1, 6],
     ]
+
+
+def test_a_word_can_be_scaled_by_each_machines_constant():
+    protocol = Protocol(4)
+    a, index = protocol.input("a"), protocol.index
+    mean, signed = a / protocol.constant([1, 2, 3, 4]), (2 * index - 3) * a
+    protocol.output(a * (index == 0), mean, signed, a + 6 / (index + 1) * (index >= 2))
+    expected = [[6, 0, 0, 0], [6, -3, 4, 2.5e8], [-18, 6, 12, 3e9], [6, -6, 14, 1e9 + 1.5]]
+    values, compiled = np.array([6, -6, 12, 1e9]), compile_protocol(protocol)
+    np.testing.assert_allclose(interpret(protocol, values), expected, rtol=1e-15)
+    np.testing.assert_allclose(compiled(values), expected, rtol=1e-7)
+    np.testing.assert_allclose(jax.jit(compiled)(values), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
+def test_constants_compare_as_arrays_do(name):
+    protocol, compare = Protocol(3), getattr(operator, name)
+    a, index = protocol.input("a"), protocol.index
+    protocol.output(
+        a * compare(index, 1), a * compare(np.int64(1), index), compare(index, 2 - index)
+    )
+    machines = np.arange(3)
+    expected = [compare(machines, 1), compare(1, machines), compare(machines, 2 - machines)]
+    np.testing.assert_array_equal(interpret(protocol, [1, 1, 1]), expected)
 
 
 def test_the_error_falls_with_the_temperature_as_the_bound_says():
@@ -200,6 +195,15 @@ def test_memory_overflow_is_refused_with_the_round_and_the_machine():
     ("mistake", "message"),
     [
         (lambda p, x: x * x, "not piecewise linear"),
+        (lambda p, x: 1 / x, "not piecewise linear"),
+        (lambda p, x: x * (x == 0), "only constants can be compared"),
+        (lambda p, x: x * (p.index != x), "only constants can be compared"),
+        (lambda p, x: x > 0, "only constants can be compared"),
+        (lambda p, x: 1 if p.index == 0 else 0, "use if_positive"),
+        (lambda p, x: x / (p.index - 1), "division by zero on machine 1"),
+        (lambda p, x: x / 0, "division by zero"),
+        (lambda p, x: x * Protocol(3).index, "one protocol cannot be used in another"),
+        (lambda p, x: (p.output(x * 1e39), compile_protocol(p)), "overflows float32"),
         (lambda p, x: x + np.nan, "finite number"),
         (lambda p, x: 1 if x else 0, "use if_positive"),
         (lambda p, x: x + Protocol(3).input("y"), "one protocol cannot be used in another"),
