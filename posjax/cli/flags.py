@@ -9,6 +9,7 @@ from typing import Any
 
 from absl import flags
 
+from posjax.cli.typed import PARSERS, with_flagfiles_read
 from posjax.errors import InputError, show
 from posjax.models.configs import RunSettings, setting_groups
 from posjax.models.table import model_names
@@ -22,7 +23,6 @@ class Flags:
     def __init__(self, description: str | None) -> None:
         self._description = description
         self._values = flags.FlagValues()
-        self._expected: dict[str, str] = {}
         self._required: list[str] = []
         self._help: list[str] = []
         self._config: list[str] = []
@@ -30,8 +30,8 @@ class Flags:
     def add(
         self, name: str, kind: object, meaning: str, default: object = None, required: bool = False
     ) -> None:
-        """`kind` is one of `_PARSERS`, or that or None."""
-        parser, self._expected[name] = _PARSERS[_without_none(kind)]
+        """`kind` is one of `PARSERS`, or that or None."""
+        parser = PARSERS[_without_none(kind)]
         flag = flags.Flag(parser, None, name, None, meaning, boolean=kind is bool)
         flag.value = default
         self._values[name] = flag
@@ -68,14 +68,17 @@ class Flags:
             print(self._description, "", *self._help, sep="\n")
             sys.exit(0)
         try:
-            _, *stray = self._values(["posjax", *arguments])
+            _, *stray = self._values(["posjax", *with_flagfiles_read(arguments)])
         except flags.UnrecognizedFlagError as error:
-            (nearest,) = difflib.get_close_matches(error.flagname, self._expected, n=1, cutoff=0)
+            (nearest,) = difflib.get_close_matches(error.flagname, self._values, n=1, cutoff=0)
             raise InputError(f"--{error.flagname}: unknown flag (nearest: --{nearest})") from None
         except flags.Error as error:
-            raise InputError(self._explain(str(error))) from None
+            raise InputError(str(error).removeprefix("flag ")) from None
         if stray:
-            raise InputError(f"{stray[0]}: unexpected argument; flags must be --name=value")
+            raise InputError(
+                f"{stray[0]}: unexpected argument; flags must be --name=value, "
+                "with a value that has spaces in quotes"
+            )
         for name in self._required:
             if self[name] is None:
                 raise InputError(f"--{name} is required: {self._values[name].help}")
@@ -91,33 +94,6 @@ class Flags:
     def choices(self) -> Values:
         """The settings of a run that the command line set."""
         return {name: self[name] for name in self._config if self._values[name].present}
-
-    def _explain(self, message: str) -> str:
-        """Replaces Python's words for a value that does not parse."""
-        for name, expected in self._expected.items():
-            if message.startswith(f"flag --{name}="):
-                return f"{message.removeprefix('flag ').partition(': ')[0]}: must be {expected}"
-        return message
-
-
-def _list_parser(item: type) -> flags.ArgumentParser[tuple[object, ...]]:
-    class Parser(flags.ArgumentParser[tuple[object, ...]]):
-        def parse(self, argument: str) -> tuple[object, ...]:
-            items = argument.strip().removeprefix("[").removesuffix("]")
-            return tuple(item(part.strip()) for part in items.split(",")) if items else ()
-
-    return Parser()
-
-
-_PARSERS: dict[object, tuple[Any, str]] = {
-    bool: (flags.BooleanParser(), "true or false"),
-    int: (flags.IntegerParser(), "a whole number"),
-    float: (flags.FloatParser(), "a number"),
-    str: (flags.ArgumentParser(), "text"),
-    tuple[float, ...]: (_list_parser(float), "numbers with commas between, like 3,1,2"),
-    tuple[str, ...]: (_list_parser(str), "names with commas between"),
-    tuple[int, ...]: (_list_parser(int), "whole numbers with commas between, like 16,1000"),
-}
 
 
 def _without_none(kind: object) -> object:
