@@ -6,11 +6,12 @@ import jax
 import numpy as np
 import optax
 
+from posjax.errors import warn
 from posjax.settings import setting
 from posjax.tasks import mixed
 from posjax.tasks.examples import Examples, Splits, SplitSpec
 from posjax.tasks.forms import Form, Query
-from posjax.tasks.prompt_text import parse_prompts
+from posjax.tasks.prompt_text import parse_prompts, untrained_names
 from posjax.tasks.settings import ScaleSettings
 from posjax.tasks.task import Task
 from posjax.types import Array, Json
@@ -29,6 +30,11 @@ class Questions(Form):
     def read(self, given: Array, lengths: Array = None) -> Query:
         texts = [given] if isinstance(given, str) else given
         prompts = parse_prompts(texts, self.operations)
+        if names := untrained_names(prompts):
+            warn(
+                f"this model was not trained on {', '.join(names[: mixed.ENTRIES])}, so its answer "
+                "may be far off; it knows CatA to CatT, and decoys like Cat+K and Cat-K"
+            )
         return Query(prompts, () if isinstance(given, str) else (len(texts),))
 
 

@@ -33,8 +33,7 @@ def prompt_texts(prompts: Prompts) -> list[str]:
     """Each prompt as `parse_prompts` reads it, with values rounded to two decimals."""
 
     def entry(symbol: int, mark: int, value: float) -> str:
-        name = SYMBOLS[symbol]
-        return f"Cat{MARKS[mark - 1]}{name}" if mark else f"Cat{name} {value:.2f}"
+        return _name(symbol, mark) + ("" if mark else f" {value:.2f}")
 
     listings = map(zip, prompts["symbols"], prompts["marks"], prompts["values"])
     return [
@@ -44,6 +43,16 @@ def prompt_texts(prompts: Prompts) -> list[str]:
         for listing, query, operation in zip(
             listings, prompts["query"], prompts["operation"], strict=True
         )
+    ]
+
+
+def untrained_names(prompts: Prompts) -> list[str]:
+    """The names and decoys in them whose letter or mark no training prompt has."""
+    entries = zip(prompts["symbols"].flat, prompts["marks"].flat, strict=True)
+    return [
+        _name(symbol, mark)
+        for symbol, mark in dict.fromkeys(entries)
+        if symbol >= len(SYMBOLS) // 2 or mark > len(MARKS) // 2
     ]
 
 
@@ -69,6 +78,10 @@ def parse_prompts(texts: Sequence[str], operations: Sequence[str]) -> Prompts:
 def _parse(
     text: str, operations: Sequence[str]
 ) -> tuple[list[tuple[int, int, float]], list[int], int]:
+    for word in text.split():
+        # Normalising would turn a power or a fraction into further digits.
+        if any(unicodedata.category(character) == "No" for character in word):
+            raise InputError(f"cannot read {word.rstrip(',.;')!r}; write it as 1000, 1e3 or 0.5")
     text = unicodedata.normalize("NFKC", text)
     question = _QUESTION.search(text)
     if question is None:
@@ -98,6 +111,10 @@ def _parse(
     if not len(query) == len(asked) == QUERIED:
         raise InputError(f"the question must ask for {QUERIED} different names")
     return entries, query, OPERATIONS.index(operation)
+
+
+def _name(symbol: int, mark: int) -> str:
+    return f"Cat{MARKS[mark - 1] if mark else ''}{SYMBOLS[symbol]}"
 
 
 def _names(text: str) -> list[re.Match[str]]:

@@ -102,6 +102,9 @@ def test_a_prompt_may_be_typed_loosely(text):
         ("min", "sum", "finds the min, not the sum"),
         ("1.5", "1,5", "cannot read '5'"),
         ("1.5", "1.5.2", "cannot read '2'"),
+        ("1.5", "10³", "cannot read '10³'"),
+        ("1.5", "1½", "cannot read '1½'"),
+        ("1.5", "10₂", "cannot read '10₂'"),
         ("1.5", "nan", "cannot read 'nan'"),
         ("1.5", "-1", "values must be 0 or more"),
         ("1.5", "1e39", "finite in float32"),
@@ -117,3 +120,19 @@ def test_a_prompt_may_be_typed_loosely(text):
 def test_a_bad_prompt_is_refused_with_its_cause(old, new, message):
     with pytest.raises(InputError, match=re.escape(message)):
         parse_prompts([EXAMPLE.replace(old, new)], ["min"])
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        (EXAMPLE.lower(), "Cata, Catb, Catc, Catd, Cate, Catf, Catg, Cath"),
+        (EXAMPLE.replace("CatC", "Catc"), "Catc"),
+        (EXAMPLE.replace("CatC", "Cat*A, Cat+a, CatC"), "Cat*A, Cat+a"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_names_that_a_model_cannot_know_get_a_warning(text, names):
+    form = MIXED_TASKS["mixed_min"].form
+    form.read(prompt_texts(draw("mixed_min", 100).inputs))
+    with pytest.warns(UserWarning, match=re.escape(f"not trained on {names}, so")):
+        form.read([EXAMPLE, text])
