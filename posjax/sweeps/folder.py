@@ -5,6 +5,8 @@ import io
 import json
 import logging
 import math
+import re
+import shlex
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -23,6 +25,7 @@ _METRICS = ("mse", "mape", "relative_error", "floor_mse", "unparsed", "cross_ent
 _COLUMNS = (*Entry._fields, "test", *_METRICS)
 # A spreadsheet takes a cell that starts with one of these, but for the last, as a formula.
 _QUOTED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_FOREIGN = "this header is not one that `report` wrote; delete any title above it, or move the file"
 
 _logger = logging.getLogger(__name__)
 
@@ -92,21 +95,69 @@ class SweepFolder(Store):
         path = self.path / _TABLE
         if not path.exists():
             return {}
-        listed: dict[Entry, Scores] = {}
         try:
-            rows = csv.DictReader(io.StringIO(path.read_bytes().decode("utf-8-sig")), restval="?")
-            if absent := set(_COLUMNS) - set(rows.fieldnames or ()):
-                raise ValueError(f"no column {min(absent)}")
-            for row in rows:
-                fields: Values = {k: row[k].removeprefix("'") for k in Entry._fields}
-                fields["value"] = int(fields["value"]) if fields["value"] else None
-                fields["seed"] = int(fields["seed"])
-                metrics = {name: float(row[name]) for name in _METRICS if row[name]}
-                listed.setdefault(_known(Entry(**fields)), {})[row["test"]] = metrics
-        except (ValueError, csv.Error) as error:
-            reason = f"its {_TABLE} is not one that `report` wrote ({error}); move it away"
-            raise self.refusal(reason) from error
-        return listed
+            return _parse_table(path.read_bytes().decode("utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise self.refusal(f"its {_TABLE} has another encoding; save it as UTF-8") from error
+        except ValueError as error:
+            raise self.refusal(f"its {_TABLE}, {error}") from error
+
+
+def _parse_table(text: str) -> dict[Entry, Scores]:
+    """As `report` writes it, or a spreadsheet saves it. A ValueError names the line."""
+    filled = (pair for pair in enumerate(text.splitlines(), start=1) if re.search(r"\w", pair[1]))
+    number, first_line = next(filled, (1, ""))
+    try:
+        delimiter = csv.Sniffer().sniff(first_line, delimiters=",;\t").delimiter
+    except csv.Error as error:
+        raise ValueError(f"line {number}: {_FOREIGN}") from error
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows = filter(any, ([cell.strip() for cell in row] for row in reader))
+    listed: dict[Entry, Scores] = {}
+    try:
+        header = _header(next(rows, []))
+        for cells in rows:
+            if len(cells) != len(header):
+                raise ValueError(f"has {len(cells)} cells, and the header has {len(header)}")
+            row = dict(zip(header, cells, strict=True))
+            # Spreadsheets part cells with semicolons where the comma is the decimal mark.
+            numbers = {
+                name: _number(name, row[name], decimal_mark="," if delimiter == ";" else ".")
+                for name in ("value", "seed", *_METRICS)
+                if row[name] or name == "seed"
+            }
+            fields: Values = {name: row[name].removeprefix("'") for name in Entry._fields}
+            fields |= {name: _whole(name, numbers.pop(name, None)) for name in ("value", "seed")}
+            metrics = {name: score for name, score in numbers.items() if math.isfinite(score)}
+            scores = listed.setdefault(_known(Entry(**fields)), {})
+            if scores.setdefault(row["test"], metrics) != metrics:
+                raise ValueError(f"an earlier line has other scores for this run on {row['test']}")
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"line {reader.line_num}: {error}") from error
+    return listed
+
+
+def _header(cells: list[str]) -> list[str]:
+    names = ["_".join(cell.lower().split()) for cell in cells]
+    if not set(names) & set(_COLUMNS):
+        raise ValueError(_FOREIGN)
+    for column in _COLUMNS:
+        if names.count(column) != 1:
+            raise ValueError(f"the header needs one column {column}, and has {names.count(column)}")
+    return names
+
+
+def _number(column: str, cell: str, decimal_mark: str) -> float:
+    try:
+        return float(cell.replace(decimal_mark, "."))
+    except ValueError:
+        raise ValueError(f"{column} is {cell!r}, and must be a plain number like 1.5") from None
+
+
+def _whole(column: str, number: float | None) -> int | None:
+    if number is not None and not number.is_integer():
+        raise ValueError(f"{column} is {number:g}, and must be a whole number")
+    return None if number is None else int(number)
 
 
 def _scores(results: Json) -> Scores:
@@ -131,7 +182,9 @@ def _known(entry: Entry) -> Entry:
         raise ValueError(f"no study {entry.study} has a variant {entry.variant}")
     if not entry.recipe.replace("-", "").isalnum():
         raise ValueError(f"{entry.recipe} is not a recipe")
-    return entry
+    # The first release left a task's name unquoted. It is still the same entry.
+    bare, quoted = (f" --task={name} " for name in (entry.task, shlex.quote(entry.task)))
+    return entry._replace(command=entry.command.replace(bare, quoted))
 
 
 def _as_text(cell: object) -> object:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -120,6 +121,6 @@ def _command(choices: Values) -> str:
     def flag(name: str, value: object) -> str:
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no{name}"
-        return f"--{name}={value}"
+        return f"--{name}={shlex.quote(str(value))}"
 
     return " ".join(["posjax run", *itertools.starmap(flag, choices.items())])

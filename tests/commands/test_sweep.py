@@ -1,6 +1,9 @@
 import csv
+import io
 import json
+import shlex
 import shutil
+import sys
 
 import pytest
 
@@ -183,3 +186,73 @@ def test_a_report_overwrites_no_table_but_its_own(refusal, tmp_path):
         (tmp_path / "results.csv").write_text(foreign)
         assert "is not one that `report` wrote" in refusal("report", f"--workdir={tmp_path}")
         assert (tmp_path / "results.csv").read_text() == foreign
+
+
+@pytest.fixture
+def published_rows():
+    with (ROOT / "docs" / "results" / "results.csv").open() as table:
+        return list(csv.reader(table))[:4]
+
+
+def save_table(folder, rows, encoding="utf-8", **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    (folder / "results.csv").write_bytes(text.getvalue().encode(encoding))
+    return SweepFolder(folder)
+
+
+@pytest.mark.parametrize(("delimiter", "decimal_mark"), [(",", "."), (";", ","), ("\t", ".")])
+def test_a_table_may_be_saved_by_a_spreadsheet(delimiter, decimal_mark, published_rows, tmp_path):
+    expected = save_table(tmp_path, published_rows).outcomes().finished
+    header, *rows = published_rows
+    for row in rows:
+        row[header.index("seed")] += ".0"
+        for column in map(header.index, ("seed", "mse", "mape")):
+            row[column] = row[column].replace(".", decimal_mark).upper()
+    header = [f" {name.replace('_', ' ').title()} " for name in header]
+    blank = [""] * len(header)
+    rows = [[], blank, header, rows[0], blank, [], *rows[1:], blank]
+    assert expected
+    assert save_table(tmp_path, rows, "utf-8-sig", delimiter=delimiter).outcomes()[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "column", "cells", "message"),
+    [
+        (1, "mse", ["error"], "line 1: the header needs one column mse, and has 0"),
+        (1, "mape", ["MSE"], "line 1: the header needs one column mse, and has 2"),
+        (3, "seed", ["0.5"], "line 3: seed is 0.5, and must be a whole number"),
+        (3, "seed", [""], "line 3: seed is '', and must be a plain number"),
+        (2, "mse", ["1,234"], "line 2: mse is '1,234', and must be a plain number"),
+        (4, "mape", [], "line 4: has 15 cells, and the header has 16"),
+        (4, "mse", ["1", "5"], "line 4: has 17 cells, and the header has 16"),
+        (2, "study", ["mine"], "line 2: no study mine"),
+        (3, "test", ["scale/1"], "line 3: an earlier line has other scores for this run"),
+    ],
+)
+def test_a_fault_in_a_table_is_named_with_its_line(
+    line, column, cells, message, published_rows, refusal, tmp_path
+):
+    at = published_rows[0].index(column)
+    published_rows[line - 1][at : at + 1] = cells
+    save_table(tmp_path, published_rows)
+    assert message in refusal("report", f"--workdir={tmp_path}")
+
+
+def test_a_table_in_another_encoding_is_refused(published_rows, refusal, tmp_path):
+    save_table(tmp_path, published_rows, "utf-16")
+    assert "save it as UTF-8" in refusal("report", f"--workdir={tmp_path}")
+
+
+def test_a_printed_command_pastes_into_a_shell(tmp_path, monkeypatch):
+    (tmp_path / "my $tasks.py").write_text("def f(values):\n    return values\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    request = Request(experiment="scale", tasks=("my $tasks:f",), models=("standard",), seeds=(0,))
+    (entry,) = make_plan(request)
+    del sys.modules["my $tasks"]
+    assert entry.command.startswith("posjax run --task='my $tasks:f' --model=standard")
+
+    folder = SweepFolder(tmp_path)  # The first release's plan, unquoted, is of the same entry.
+    folder.write_plan([entry._replace(command=" ".join(shlex.split(entry.command)))], worker=0)
+    folder.write_plan([entry], worker=0)
+    assert folder.outcomes().missing == [entry]
