@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from flax import traverse_util
@@ -15,6 +16,8 @@ from posjax.errors import InputError, describe, named
 from posjax.types import Params
 
 _CONFIG, _TOKENIZER, _WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
+_SHARD_INDEX = f"{_WEIGHTS}.index.json"
+_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 _LIBRARIES = ("huggingface_hub", "safetensors", "tokenizers")
 # Settings of `transformers` that no published GPT-2 changes, and that ours does not have.
 _ASSUMED = {
@@ -60,40 +63,70 @@ class Pretrained:
 
     def params(self, shapes: Params) -> Params:
         """The weights, as a tree like `shapes`."""
-        import safetensors.numpy
-
-        path = self._find(_WEIGHTS)
-        try:
-            stored = safetensors.numpy.load(path.read_bytes())
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise self._refusal(f"its {_WEIGHTS} cannot be read ({error})") from error
-        stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
+        stored = {
+            name.removeprefix("transformer."): array
+            for path in self._weight_files()
+            for name, array in self._read_weights(path).items()
+        }
         params = {}
         for path_in_tree, wanted in traverse_util.flatten_dict(shapes).items():
             *modules, leaf = path_in_tree
             module = re.sub(r"\b(h|attn|mlp)_", r"\1.", ".".join(modules))
             name = f"{module}.{'bias' if leaf == 'bias' else 'weight'}"
             if name not in stored or stored[name].shape != wanted.shape:
-                raise self._refusal(f"its {_WEIGHTS} has no {name} of shape {wanted.shape}")
+                raise self._refusal(f"it has no {name} of shape {wanted.shape} in floats")
             params[path_in_tree] = stored[name].astype(np.float32, copy=False)
         return traverse_util.unflatten_dict(params)
 
-    def _find(self, name: str) -> epath.Path:
-        folder = epath.Path(self._source).expanduser()
-        if folder.is_dir():
-            if not (folder / name).exists():
-                raise self._refusal(f"the folder has no {name}")
-            return folder / name
-        import huggingface_hub
+    def _weight_files(self) -> list[epath.Path]:
+        path = self._find(_WEIGHTS, _SHARD_INDEX)
+        if path.name == _WEIGHTS:
+            return [path]
+        try:
+            shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._refusal(f"its {_SHARD_INDEX} cannot be read ({describe(error)})") from error
+        return list(map(self._find, shards))
+
+    def _read_weights(self, path: epath.Path) -> dict[str, np.ndarray]:
+        """Those that are floats. `safetensors.numpy` would not do, as it knows no bfloat16."""
+        import safetensors
 
         try:
-            return epath.Path(huggingface_hub.hf_hub_download(self._source, name))
-        except Exception as error:  # Its own kinds, and those of its HTTP client.
-            raise self._refusal(
-                f"is not a folder, and its {name} is neither cached nor could be fetched from "
-                f"Hugging Face ({type(error).__name__}). Check the name and the network, or copy "
-                f"{_CONFIG}, {_TOKENIZER} and {_WEIGHTS} into a folder and pass that"
-            ) from error
+            tensors = safetensors.deserialize(path.read_bytes())
+        except safetensors.SafetensorError as error:
+            raise self._refusal(f"its {path.name} cannot be read ({error})") from error
+        return {
+            name: np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).reshape(tensor["shape"])
+            for name, tensor in tensors
+            if tensor["dtype"] in _FLOATS
+        }
+
+    def _find(self, *names: str) -> epath.Path:
+        """The first of these files that the source has."""
+        folder, wanted = epath.Path(self._source).expanduser(), " or ".join(names)
+        if folder.is_dir():
+            for name in names:
+                if (folder / name).exists():
+                    return folder / name
+            raise self._refusal(f"the folder has no {wanted}")
+        from huggingface_hub import errors, hf_hub_download
+
+        failures = []
+        for name in names:
+            try:
+                return epath.Path(hf_hub_download(self._source, name))
+            except Exception as error:  # Its own kinds, and those of its HTTP client.
+                absent = isinstance(error, errors.EntryNotFoundError)
+                if not absent or isinstance(error, errors.LocalEntryNotFoundError):
+                    failures.append(error)
+        if not failures:
+            raise self._refusal(f"this model on Hugging Face has no {wanted}")
+        raise self._refusal(
+            f"is not a folder, and its {names[0]} is neither cached nor could be fetched from "
+            f"Hugging Face ({type(failures[0]).__name__}). Check the name and the network, or copy "
+            f"{_CONFIG}, {_TOKENIZER} and {_WEIGHTS} into a folder and pass that"
+        ) from failures[0]
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"{named('pretrained', self._source)}: {reason}")

@@ -4,6 +4,7 @@ import shutil
 
 import huggingface_hub
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -109,6 +110,41 @@ def test_a_model_that_cannot_be_fetched_says_what_to_do(monkeypatch, refusal, tm
     assert "--pretrained=distilbert/distilgpt2" in line
     assert "into a folder and pass that" in line
     assert not list(tmp_path.iterdir())
+
+
+def sharded_in_bfloat16(source, folder):
+    shutil.copytree(source, folder)
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        part = {k: v.astype(jnp.bfloat16) for k, v in weights.items() if shards[k] == shard}
+        safetensors.numpy.save_file(part, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    return folder
+
+
+@pytest.mark.parametrize("on_the_hub", [False, True])
+def test_weights_may_be_sharded_and_in_bfloat16(on_the_hub, tiny_gpt2, tmp_path, monkeypatch):
+    folder = sharded_in_bfloat16(tiny_gpt2, tmp_path / "source")
+
+    def download(_, name):
+        if not (folder / name).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(name)
+        return str(folder / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    source = "someone/gpt2" if on_the_hub else folder
+    rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype("f4"), load(tiny_gpt2)[1])
+    jax.tree.map(
+        lambda *pair: np.testing.assert_array_equal(*pair, strict=True), load(source)[1], rounded
+    )
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"has no part-1\.safetensors$"):
+        load(source)
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(ValueError, match=r"has no model\.safetensors or model\.safetensors\.index"):
+        load(source)
 
 
 @pytest.mark.parametrize(
