@@ -105,7 +105,9 @@ def _use_all_cores(batch_size: int | None) -> None:
     chosen = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in chosen:
         return
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    import joblib  # Only a command needs it.
+
+    cores = joblib.cpu_count()  # Within the process's affinity and its container's quota.
     count = max(size for size in (1, 2, 4, 8) if size <= cores and (batch_size or 8) % size == 0)
     with contextlib.suppress(RuntimeError):  # A host program has already started JAX.
         jax.config.update("jax_num_cpu_devices", count)

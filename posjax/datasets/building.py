@@ -10,6 +10,7 @@ import jax
 import tensorflow_datasets as tfds
 from etils import epath
 
+from posjax.datasets.reading import check_array_record
 from posjax.datasets.schema import (
     DATASET_VERSION,
     METADATA_KEY,
@@ -25,6 +26,7 @@ from posjax.types import Tree
 
 def build_dataset(task: Task, seed: int, splits: Splits, data_dir: str) -> epath.Path:
     """Returns the dataset's folder. TFDS builds under another name, and renames once whole."""
+    check_array_record()
     spec = task.spec(seed)
     shapes = {name: value for name, value in task.facts(vars(task.settings)).items() if value}
     metadata = {
