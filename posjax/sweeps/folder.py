@@ -57,7 +57,8 @@ class SweepFolder(Store):
     def outcomes(self, entries: Iterable[Entry] | None = None) -> Outcomes:
         """Of these entries, or else of all that any plan or the table names."""
         listed = self._read_table()
-        wanted = list(dict.fromkeys([*listed, *self._planned()] if entries is None else entries))
+        named = [*listed, *self._planned()] if entries is None else entries
+        wanted = list({_place(entry): entry for entry in named}.values())
         scores = {entry.run: entry_scores for entry, entry_scores in listed.items()}
         for name in dict.fromkeys(entry.run for entry in wanted):
             try:
@@ -107,12 +108,15 @@ def _parse_table(text: str) -> dict[Entry, Scores]:
     """As `report` writes it, or a spreadsheet saves it. A ValueError names the line."""
     filled = (pair for pair in enumerate(text.splitlines(), start=1) if re.search(r"\w", pair[1]))
     number, first_line = next(filled, (1, ""))
+    if not first_line:
+        raise ValueError("line 1: the file is empty; delete it")
     try:
         delimiter = csv.Sniffer().sniff(first_line, delimiters=",;\t").delimiter
     except csv.Error as error:
         raise ValueError(f"line {number}: {_FOREIGN}") from error
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows = filter(any, ([cell.strip() for cell in row] for row in reader))
+    entries: dict[Entry, Entry] = {}
     listed: dict[Entry, Scores] = {}
     try:
         header = _header(next(rows, []))
@@ -129,7 +133,8 @@ def _parse_table(text: str) -> dict[Entry, Scores]:
             fields: Values = {name: row[name].removeprefix("'") for name in Entry._fields}
             fields |= {name: _whole(name, numbers.pop(name, None)) for name in ("value", "seed")}
             metrics = {name: score for name, score in numbers.items() if math.isfinite(score)}
-            scores = listed.setdefault(_known(Entry(**fields)), {})
+            entry = _known(Entry(**fields))
+            scores = listed.setdefault(entries.setdefault(_place(entry), entry), {})
             if scores.setdefault(row["test"], metrics) != metrics:
                 raise ValueError(f"an earlier line has other scores for this run on {row['test']}")
     except (ValueError, csv.Error) as error:
@@ -182,9 +187,14 @@ def _known(entry: Entry) -> Entry:
         raise ValueError(f"no study {entry.study} has a variant {entry.variant}")
     if not entry.recipe.replace("-", "").isalnum():
         raise ValueError(f"{entry.recipe} is not a recipe")
-    # The first release left a task's name unquoted. It is still the same entry.
+    # The first release left a task's name unquoted.
     bare, quoted = (f" --task={name} " for name in (entry.task, shlex.quote(entry.task)))
     return entry._replace(command=entry.command.replace(bare, quoted))
+
+
+def _place(entry: Entry) -> Entry:
+    """What tells entries apart. A command is only shown, so an edited one makes no second entry."""
+    return entry._replace(command="")
 
 
 def _as_text(cell: object) -> object:

@@ -209,6 +209,7 @@ def test_a_table_may_be_saved_by_a_spreadsheet(delimiter, decimal_mark, publishe
         row[header.index("seed")] += ".0"
         for column in map(header.index, ("seed", "mse", "mape")):
             row[column] = row[column].replace(".", decimal_mark).upper()
+    rows[-1][header.index("command")] += "\N{NO-BREAK SPACE}# again"
     header = [f" {name.replace('_', ' ').title()} " for name in header]
     blank = [""] * len(header)
     rows = [[], blank, header, rows[0], blank, [], *rows[1:], blank]
