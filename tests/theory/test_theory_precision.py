@@ -98,7 +98,7 @@ def test_a_released_soft_model_warns_only_where_its_leak_shows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(3), pytest.param(range(3, 50), marks=pytest.mark.slow)], ids=["some", "more"]
+    "seeds", [[3], pytest.param(range(50), marks=pytest.mark.slow)], ids=["some", "more"]
 )
 def test_random_protocols_agree_element_by_element_or_warn(seeds):
     agreed = []
