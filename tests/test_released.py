@@ -5,6 +5,7 @@ import shutil
 import sys
 import tarfile
 
+import flax.linen as nn
 import numpy as np
 import pytest
 from flax import traverse_util
@@ -91,3 +92,12 @@ def test_every_run_of_every_sweep_keeps_its_name():
         config = make_config(find_task(task), model="looped")
         names[f"posjax run --task={task} --model=looped"] = run_name(config.stored)
     assert names == RUN_NAMES
+
+
+@pytest.mark.parametrize("name", ["classes", "module", "saved", "exact", "protocol"])
+def test_what_fit_and_save_stored_opens_with_the_same_answers(name, tmp_path):
+    with tarfile.open(DATA / "release_2.tar.xz") as archive:
+        archive.extractall(tmp_path / "later", filter="data")
+    expected = json.loads((tmp_path / "later" / "answers.json").read_text())[name]
+    predictor = posjax.load(f"later/{name}", model=nn.Dense(2) if name == "module" else None)
+    np.testing.assert_allclose(predictor(*expected["inputs"]), expected["outputs"], atol=1e-5)

@@ -1,16 +1,19 @@
 """Positional encodings P, one row per node, and RoPE's rotation."""
 
 from collections.abc import Callable
+from types import ModuleType
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.typing import Dtype, Initializer
 
 from posjax.layers.bitwise import count_levels
 from posjax.layers.dense import placed, stream_dtype
 from posjax.layers.initializers import unit_rows
 from posjax.layers.sharding import auto_sharded, spec_of
+from posjax.types import Array
 
 _WAVELENGTH_BASE = 10_000.0
 
@@ -120,11 +123,10 @@ def rotate_by_position(x: jax.Array, turned: jax.Array | None = None) -> jax.Arr
     """
     num_nodes, _, features = x.shape[-3:]
     # As constants: XLA would otherwise compute each sine again for every example.
-    with jax.ensure_compile_time_eval():
-        angles = _angles(num_nodes, features - features % 2)
-        angles = jnp.pad(jnp.tile(angles, 2), ((0, 0), (0, features % 2)))
-        angles = angles.reshape((1,) * (x.ndim - 3) + (num_nodes, 1, features))
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+    angles = _angles(num_nodes, features - features % 2, np)
+    angles = np.pad(np.tile(angles, 2), ((0, 0), (0, features % 2)))
+    angles = angles.reshape((1,) * (x.ndim - 3) + (num_nodes, 1, features))
+    cos, sin = (wave(angles).astype(jnp.promote_types(x.dtype, "f4")) for wave in (np.cos, np.sin))
     turned = quarter_turn(x) if turned is None else turned
     return (x * cos + turned * sin).astype(x.dtype)
 
@@ -136,7 +138,7 @@ def quarter_turn(x: jax.Array) -> jax.Array:
     return jnp.concatenate([-second, first, rest], axis=-1)
 
 
-def _angles(num_nodes: int, features: int) -> jax.Array:
+def _angles(num_nodes: int, features: int, xp: ModuleType = jnp) -> Array:
     """[N, ceil(features / 2)]: index times a geometric series of frequencies."""
-    frequencies = _WAVELENGTH_BASE ** (-jnp.arange(0, features, 2) / max(features, 1))
-    return jnp.outer(jnp.arange(num_nodes), frequencies)
+    frequencies = _WAVELENGTH_BASE ** (-xp.arange(0, features, 2) / max(features, 1))
+    return xp.outer(xp.arange(num_nodes), frequencies)

@@ -56,7 +56,7 @@ class Predictor:
             lengths: for such a model, those of a padded batch. Outputs past them are zero.
 
         Example:
-            >>> import jax.numpy as jnp, posjax
+            >>> import posjax
             >>> predictor = posjax.theory.exact_model("cumsum", 3)
             >>> predictor([3, 1, 2]).round(3).tolist()
             [3.0, 4.0, 6.0]
@@ -153,7 +153,7 @@ class Predictor:
             platforms: those that it is to run on.
 
         Example:
-            >>> import jax.numpy as jnp, posjax
+            >>> import posjax
             >>> program = posjax.theory.exact_model("sort", 3).export()
             >>> program.call(np.float32([[3, 1, 2]])).round().tolist()
             [[1.0, 2.0, 3.0]]

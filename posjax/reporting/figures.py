@@ -26,7 +26,7 @@ class _Figure(Figure):
 def curves_figure(of: str, runs: Sequence[Origin]) -> Figure:
     """One of `CURVES`, for these runs side by side."""
     if of not in CURVES:
-        raise InputError(f"of={of!r}: must be one of {', '.join(CURVES)}")
+        raise InputError(f"of={of!r}: must be one of {', '.join(CURVES)}, or attention")
     figure = _Figure(figsize=(6, 4), layout="constrained")
     axes, names = figure.subplots(), [run.model_name for run in runs]
     for index, (run, name) in enumerate(zip(runs, names, strict=True)):
@@ -119,7 +119,7 @@ def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()
     if shown.shape != weights.shape:
         title += f" (the first of {len(weights)} layers and {weights.shape[1]} heads)"
     layers, heads = shown.shape[:2]
-    figure = Figure(figsize=(max(6, 1.2 * layers + 1.5), 1.2 * heads + 1.2))
+    figure = _Figure(figsize=(max(6, 1.2 * layers + 1.5), 1.2 * heads + 1.2))
     grid = figure.subplots(heads, layers, squeeze=False)
     shades = PowerNorm(0.5, vmin=0, vmax=1)  # Trained weights are mostly small.
     for (head, layer), axes in np.ndenumerate(grid):

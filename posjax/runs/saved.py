@@ -9,6 +9,7 @@ from etils import epath
 
 from posjax.errors import InputError, describe
 from posjax.runs.folder import CONFIG, WEIGHTS, RunFolder
+from posjax.runs.store import as_stored
 from posjax.runs.trees import by_path, checksum
 from posjax.types import Json, Params
 
@@ -50,7 +51,7 @@ def write_saved(
     there = folder.read_config() if (folder.path / CONFIG).exists() else config
     if there.get("kind") != KIND:
         raise folder.refusal("holds a run, which a saved predictor never replaces; pick another")
-    if there["checksum"] != config["checksum"] and not overwrite:
+    if as_stored(there) != as_stored(config) and not overwrite:
         raise folder.refusal("holds another predictor; pick another, or pass overwrite=True")
     with folder.claim(there):
         for name, content in files.items():

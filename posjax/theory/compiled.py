@@ -151,6 +151,7 @@ def network_of(params: Params) -> PositionalTransformer:
         key_features=len(blocks[0].query.kernel),
         use_bias=False,
         precision="highest",
+        folded=False,  # Or its rounding would depend on the size of the batch.
     )
 
 

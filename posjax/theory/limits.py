@@ -5,9 +5,8 @@ import numbers
 from posjax.errors import InputError, named
 
 MOST_MACHINES = 2**24
-LONGEST_LIST = (
-    128  # The attention tables hold layers x heads x n^2 numbers; cummedian has n layers.
-)
+# The attention tables hold layers x heads x n^2 numbers, and cummedian has n layers.
+LONGEST_LIST = 128
 LONGEST_RANKED_LIST = 512
 MOST_WEIGHTS = 2**31
 MOST_HIDDEN_LAYERS = 2**14  # Over all rounds. XLA takes minutes to compile that many.

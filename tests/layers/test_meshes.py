@@ -1,5 +1,7 @@
 """Partitioned parameters and sharded inputs give what one device gives."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -95,3 +97,14 @@ def test_the_looped_models_methods_take_partitioned_parameters():
     with mesh_of(AxisType.Explicit):
         actual = penalties(jax.device_put(boxed, nn.get_partition_spec(boxed)))
     np.testing.assert_allclose(actual, penalties(nn.unbox(boxed)), rtol=1e-6)
+
+
+def test_rope_runs_within_shard_map():
+    model = posjax.PositionalTransformer(num_layers=1, features=8, attention="rope")
+    x, p = random_normal(0, 8, 5, 2), np.eye(5, dtype=np.float32)
+    apply = functools.partial(model.apply, random_variables(model, x, p), p=p)
+    expected = jax.jit(apply)(x)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        mapped = jax.shard_map(apply, in_specs=jax.P("data"), out_specs=jax.P("data"))
+        outputs = jax.jit(mapped)(jax.device_put(x, jax.P("data")))
+    np.testing.assert_allclose(outputs, expected, atol=1e-6)

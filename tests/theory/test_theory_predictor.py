@@ -114,3 +114,15 @@ def test_a_size_past_its_limit_is_refused_at_once(too_large, message):
     with pytest.raises(ValueError, match=message):
         too_large()
     assert time.process_time() - started < 5
+
+
+def test_a_protocol_with_the_same_weights_and_another_bound_is_another_predictor(tmp_path):
+    def bounded(bound):
+        protocol = posjax.theory.Protocol(2)
+        protocol.output(2 * protocol.input("x", bound=bound))
+        return posjax.theory.compile_protocol(protocol)
+
+    for _ in range(2):
+        bounded(5).save(tmp_path)
+    with pytest.raises(ValueError, match="pass overwrite=True"):
+        bounded(50).save(tmp_path)
