@@ -138,7 +138,7 @@ def _build(blueprint: Blueprint) -> Looped:
         precision=PRECISION,
     )
     levels, widest = _levels(form.n), max(settings.width, settings.mlp_width)
-    kept = 2 * (settings.num_heads * settings.width + sum(network.mlp_features))
+    kept = 2 * (settings.num_heads * settings.width + settings.num_layers * settings.mlp_width)
     footprint = Footprint.of(2**levels, widest, kept * len(network.steps(levels)))
     return Looped(LoopedModel(network), form, footprint)
 
