@@ -1,4 +1,6 @@
+import ctypes
 import gc
+import platform
 
 import jax
 import pytest
@@ -28,6 +30,8 @@ def release_compiled_programs():
     yield
     jax.clear_caches()
     gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # It keeps what is freed, unless it is asked.
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 @pytest.fixture(scope="session")
