@@ -95,11 +95,10 @@ def make_config(task: Task, inherited: Values | None = None, /, **choices: Any) 
     chosen = choices | vars(run)
     for group in (task.Settings, kind.settings, Recipe):
         chosen = group.checked(inherited) | chosen | group.checked(choices)
-    chosen["dataset"] = choices.get("dataset")
     facts = task.facts(chosen)
     defaults = kind.presets[run.preset](chosen | facts, task)
     if inherited:
-        chosen |= _for_fine_tuning(defaults, inherited, choices)
+        chosen |= _for_fine_tuning(task, defaults, inherited, choices)
     config = _assemble(task, kind, defaults | chosen | facts, defaults, module)
     config.task.settings.check_sampling(sampled=task.stored is None)
     _check_choices(choices, facts, config)
@@ -124,10 +123,10 @@ def stored_config(stored: Values, module: nn.Module | None = None) -> Config:
     return config
 
 
-def _for_fine_tuning(defaults: Values, inherited: Values, choices: Values) -> Values:
+def _for_fine_tuning(task: Task, defaults: Values, inherited: Values, choices: Values) -> Values:
     """A model gains biases if the new task needs them, and the rate starts lower."""
     changes = {"learning_rate": _FINE_TUNING_RATE * Recipe.of(defaults).learning_rate}
-    if "use_bias" in inherited and choices["task"] != inherited["task"]:
+    if "use_bias" in inherited and not task.scale_equivariant:
         changes["use_bias"] = inherited["use_bias"] or defaults.get("use_bias", True)
     return {name: value for name, value in changes.items() if name not in choices}
 

@@ -29,10 +29,7 @@ def prepare(
     source = None if init_from is None else _source(init_from)
     inherited = {} if source is None else inherited_from(source)
     if choices.get("task") is None and choices.get("dataset") is None:
-        # A name does not bring back a user's sampler or loss, so theirs must be given again.
-        choices = choices | {
-            "task": inherited.get("task") if inherited.get("task") in TASKS else None
-        }
+        choices = choices | {"task": inherited.get("task")}
     config = make_config(task_of(choices, options), inherited, **choices)
     job = Job(config, start=None if source is None else starting_params(source, config))
     _ = job.model.fingerprint  # Its checks of a user's module give the clearest errors.

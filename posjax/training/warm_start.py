@@ -10,6 +10,7 @@ from posjax.errors import InputError, named
 from posjax.models.configs import Config, stored_config
 from posjax.models.predictor import Predictor, parts_of
 from posjax.runs.trees import by_path, from_paths
+from posjax.tasks.table import TASKS
 from posjax.types import Params, Values
 
 _logger = logging.getLogger(__name__)
@@ -18,15 +19,17 @@ _logger = logging.getLogger(__name__)
 def inherited_from(source: Predictor) -> Values:
     """The defaults that make a new run's model the same as this one."""
     model, origin = parts_of(source)
-    inherited = {"task": None if origin.config.get("dataset") else origin.config.get("task")}
-    inherited |= {"n": model.form.n, "variable_length": model.form.variable_length, "trials": 0}
-    config = None if "kind" in origin.config else stored_config(origin.config)
+    stored, form = origin.config, model.form
+    inherited = {"n": form.n, "variable_length": form.variable_length, "trials": 0}
+    # A name does not bring back a user's sampler or loss, so their task must be given again.
+    if stored.get("task") in TASKS and not stored.get("dataset"):
+        inherited["task"] = stored["task"]
+    config = None if "kind" in stored else stored_config(stored)
     if config is not None and config.kind.names:
         return inherited | vars(config.network) | {"model": config.run.model}
     # No settings describe it, so it is trained as any module is.
-    return inherited | {
-        "model": source.model if isinstance(source.model, nn.Module) else origin.config["model"]
-    }
+    has_module = isinstance(source.model, nn.Module)
+    return inherited | {"model": source.model if has_module else stored["model"]}
 
 
 def starting_params(source: Predictor, config: Config) -> Params:

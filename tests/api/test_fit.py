@@ -156,6 +156,12 @@ def test_fine_tuning_starts_from_the_same_function_even_as_it_gains_biases(finis
     np.testing.assert_allclose(start(lists), source(lists), atol=1e-5)
 
 
+def test_biases_are_gained_by_what_the_task_declares_and_not_by_its_name():
+    source = tiny_fit(posjax.scale_equivariant(lambda x: x), steps=0)
+    assert tiny_fit(lambda x: x + 1, init_from=source, steps=0).model.network.use_bias
+    assert not tiny_fit("sort", init_from=source, steps=0).model.network.use_bias
+
+
 def test_a_new_head_starts_afresh_and_other_misfits_are_refused(finished_run):
     source = posjax.load(finished_run)
     classifier = tiny_fit(np.argmin, num_classes=3, init_from=source, steps=0)
