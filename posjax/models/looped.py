@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from posjax.errors import InputError, named, warn
+from posjax.layers.bitwise import count_levels
 from posjax.layers.looped import LoopedTransformer
 from posjax.models.kind import (
     Blueprint,
@@ -42,7 +43,7 @@ class LoopedModel(nn.Module):
 
     def __call__(self, values: jax.Array, every_level: bool = False) -> jax.Array:
         values = jnp.asarray(values)
-        filled = filled_with_max(values, 2 ** _levels(values.shape[-1]))
+        filled = filled_with_max(values, 2 ** count_levels(values.shape[-1]))
         return self.network(filled[..., None], every_level)[..., : values.shape[-1], 0]
 
 
@@ -52,21 +53,23 @@ class Looped(Model):
 
     def filled(self, inputs: Array, lengths: Array) -> tuple[Array, None]:
         # Filled here too, so that all lengths with the same number of levels share a compile.
-        return filled_with_max(inputs, 2 ** _levels(inputs.shape[1])), None
+        return filled_with_max(inputs, 2 ** count_levels(inputs.shape[1])), None
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
         """Dense weights for a list this long, once filled: [steps, heads, N + 1, N + 1]."""
         check_between(inputs.shape[1], 2, _LONGEST_PICTURE, " for a picture")
-        network, levels = {"params": params["network"]}, _levels(inputs.shape[1])
+        network, levels = {"params": params["network"]}, count_levels(inputs.shape[1])
         return np.asarray(self.module.network.apply(network, levels, method="attention_weights"))
 
     def layer_names(self) -> list[str]:
-        steps = self.module.network.steps(_levels(self.form.n))
+        steps = self.module.network.steps(count_levels(self.form.n))
         return [f"{'inner' if inner else 'level'} {level}" for level, inner in steps]
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         check_between(length, 1, _LONGEST)
-        if not (in_a_test or self.form.pad_with_max) and length != (filled := 2 ** _levels(length)):
+        if not (in_a_test or self.form.pad_with_max) and length != (
+            filled := 2 ** count_levels(length)
+        ):
             warn(
                 f"the looped model fills a list of {length:,} up to {filled:,} with its largest "
                 "value, so its answer is wrong if that changes the task's targets"
@@ -123,10 +126,6 @@ class LoopedSettings(Sizes):
     relu_penalty: float = setting("on the squared weights of looped's ReLUs", between=(0, 1))
 
 
-def _levels(length: int) -> int:
-    return (length - 1).bit_length()
-
-
 def _build(blueprint: Blueprint) -> Looped:
     _, settings, form, *_ = blueprint
     network = LoopedTransformer(
@@ -137,7 +136,7 @@ def _build(blueprint: Blueprint) -> Looped:
         use_bias=settings.use_bias,
         precision=PRECISION,
     )
-    levels, widest = _levels(form.n), max(settings.width, settings.mlp_width)
+    levels, widest = count_levels(form.n), max(settings.width, settings.mlp_width)
     kept = 2 * (settings.num_heads * settings.width + settings.num_layers * settings.mlp_width)
     footprint = Footprint.of(2**levels, widest, kept * len(network.steps(levels)))
     return Looped(LoopedModel(network), form, footprint)

@@ -53,10 +53,8 @@ class OwnModel(Model):
         return outputs.reshape(wanted).astype(np.float32)
 
     def intermediates(self, params: Params, inputs: Tree, lengths: Array) -> Tree:
-        arguments = self._arguments(lengths, training=False)
-        return self.module.apply({"params": params}, inputs, mutable="intermediates", **arguments)[
-            1
-        ]
+        variables, arguments = {"params": params}, self._arguments(lengths, training=False)
+        return self.module.apply(variables, inputs, mutable="intermediates", **arguments)[1]
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         """Beyond the trained lengths, it takes whichever the module runs on."""

@@ -130,8 +130,14 @@ class Predictor:
         if of == "attention":
             if rivals:
                 raise InputError("of='attention': draws one predictor; drop the rivals")
-            weights = self._model.attention(self.variables["params"], self._model.form.example())
-            return figures.attention_figure(weights, self._origin.title, self._model.layer_names())
+            example = self._model.form.example()
+            weights, on_zeros = (
+                self._model.attention(self.variables["params"], inputs)
+                for inputs in (example, jax.tree.map(np.zeros_like, example))
+            )
+            which = "" if np.allclose(weights, on_zeros) else ", on one random input"
+            title, layers = self._origin.title + which, self._model.layer_names()
+            return figures.attention_figure(weights, title, layers)
         return figures.curves_figure(of, [parts_of(predictor)[1] for predictor in (self, *rivals)])
 
     def export(
