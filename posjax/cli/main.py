@@ -68,6 +68,10 @@ def _set_up_logging() -> None:
     ours = logging.getLogger("posjax")
     ours.handlers, ours.propagate = [_StandardError()], False
     ours.setLevel(logging.INFO)
+    # A failed save leaves tasks and callbacks whose loop has gone. They complain whenever they
+    # end or are collected, which may be after the command, so this is never undone.
+    for name in ("asyncio", "concurrent.futures"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unraisable
 
 

@@ -1,14 +1,17 @@
 """Asynchronous, atomic Orbax checkpoints that are verified when read."""
 
+import concurrent.futures
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
 from posjax.errors import InputError, describe
+from posjax.runs.libraries import orbax_waited_for
 from posjax.runs.state import Checkpoint, TrainState, verified_state
 from posjax.runs.store import write_failure
 from posjax.runs.trees import by_path, checksum
@@ -16,6 +19,9 @@ from posjax.types import Json, Tree
 
 SHELF = "damaged_checkpoints"
 _KEPT = 3
+# Orbax's own background save can report a failure while its threads still write. So it saves in
+# its plain way on this thread, and one run at a time, as it numbers its saves in a global.
+_writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
 _logger = logging.getLogger(__name__)
 
 
@@ -28,33 +34,25 @@ class Checkpoints:
 
     def __init__(self, directory: epath.Path) -> None:
         self._directory = directory
-        self._manager: ocp.CheckpointManager | None = None
+        self._saving: concurrent.futures.Future[None] | None = None
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Starts writing. A failure surfaces in the next `save`, `check` or `close`."""
-        parts = checkpoint.state.parts()
-        record = checkpoint.notes | {"checksums": {k: checksum(part) for k, part in parts.items()}}
-        items = {name: ocp.args.StandardSave(by_path(part)) for name, part in parts.items()}
-        with self._writing():
-            if self._manager is None:
-                self._directory.mkdir(exist_ok=True)
-                self._manager = self._open(writing=True)
-            self._manager.save(
-                checkpoint.step, args=ocp.args.Composite(record=ocp.args.JsonSave(record), **items)
-            )
+        self.close()
+        own_copy = checkpoint._replace(state=jax.tree.map(np.array, checkpoint.state))
+        self._saving = _writer.submit(self._write, own_copy)
 
     def check(self) -> None:
         """Raises RunError if a save has failed."""
-        if self._manager is not None:
-            with self._writing():
-                self._manager.check_for_errors()
+        if self._saving is not None and self._saving.done():
+            self.close()
 
     def close(self) -> None:
         """Waits for the last save."""
-        manager, self._manager = self._manager, None
-        if manager is not None:
-            with self._writing():
-                manager.close()
+        if self._saving is not None:
+            error, self._saving = self._saving.exception(), None
+            if error is not None:
+                raise write_failure(self._directory, error) from error
 
     def newest(
         self, like: TrainState, vet: Callable[[Json], None] = lambda notes: None
@@ -87,6 +85,16 @@ class Checkpoints:
                 place = shelf / f"{step}.{len(list(shelf.iterdir()))}"
                 (self._directory / str(step)).rename(place)
 
+    def _write(self, checkpoint: Checkpoint) -> None:
+        parts = checkpoint.state.parts()
+        record = checkpoint.notes | {"checksums": {k: checksum(part) for k, part in parts.items()}}
+        items = {name: ocp.args.StandardSave(by_path(part)) for name, part in parts.items()}
+        self._directory.mkdir(exist_ok=True)
+        with orbax_waited_for(), self._open(writing=True) as manager:
+            manager.save(
+                checkpoint.step, args=ocp.args.Composite(record=ocp.args.JsonSave(record), **items)
+            )
+
     def _steps(self) -> list[int]:
         """Newest first, without any save that is still in progress."""
         if not self._directory.exists():
@@ -112,6 +120,7 @@ class Checkpoints:
         alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
         options = ocp.CheckpointManagerOptions(
             create=False,
+            enable_async_checkpointing=False,
             multiprocessing_options=alone,
             max_to_keep=_KEPT if writing else None,
             cleanup_tmp_directories=writing,
@@ -122,5 +131,5 @@ class Checkpoints:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:  # TensorStore reports I/O errors as ValueError.
+        except OSError as error:
             raise write_failure(self._directory, error) from error

@@ -1,7 +1,8 @@
-"""Keeping Orbax and TFDS out of the caller's logging."""
+"""Keeping Orbax and TFDS out of the caller's logging, and Orbax's threads from outliving a run."""
 
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator
 
 import absl.logging
@@ -20,3 +21,18 @@ def quiet_libraries() -> Iterator[None]:
             root.addHandler(stand_in)
             restore.callback(root.removeHandler, stand_in)
         yield
+
+
+@contextlib.contextmanager
+def orbax_waited_for() -> Iterator[None]:
+    """It raises for the first part of a save that fails, and leaves the others' threads running.
+
+    They would write on after the folder is given up, and fail aloud as Python shuts down.
+    """
+    before = set(threading.enumerate())
+    try:
+        yield
+    finally:
+        for thread in set(threading.enumerate()) - before:
+            if type(thread).__module__.startswith("orbax.") and thread.is_alive():
+                threading.Thread.join(thread)  # Its own `join` would raise its error.

@@ -89,7 +89,7 @@ def as_stored(content: Json) -> Json:
     return json.loads(json.dumps(_without_nan({"format_version": FORMAT_VERSION, **content})))
 
 
-def write_failure(path: epath.Path, error: Exception) -> RunError:
+def write_failure(path: epath.Path, error: BaseException) -> RunError:
     # TensorStore has no OSError. It gives the number as a payload, at the end of a long message.
     payload = re.search(r"os_error_code='(\d+)'", str(error))
     number = int(payload[1]) if payload else getattr(error, "errno", None)

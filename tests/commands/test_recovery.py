@@ -1,14 +1,18 @@
 """After damage, or a change to the user's code, a run is never stale and never stuck."""
 
+import asyncio
 import json
 import os
 import shutil
 import sys
 import tarfile
+import threading
 
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
+import tensorstore
 
 import posjax
 from posjax.cli.main import main
@@ -187,7 +191,28 @@ def test_under_a_file_size_limit_the_cause_comes_first(tmp_path):
     process = start_run(*TINY, "--cpu_devices=1", "--compilation_cache=", f"--workdir={tmp_path}")
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))
     _, err = finish(process, 1)
-    assert err.splitlines()[-1].startswith("error: File too large: could not write")
+    (line,) = (line for line in err.splitlines() if not line.startswith("step "))
+    assert line.startswith("error: File too large: could not write")
+
+
+@pytest.mark.parametrize("kind", [ValueError, RuntimeError])
+def test_a_failed_save_leaves_no_writer_behind(kind, tmp_path, monkeypatch):
+    failed, ended = threading.Event(), threading.Event()
+
+    def fail(*args, **kwargs):
+        failed.set()
+        raise kind("no arrays today")
+
+    async def linger(*args, **kwargs):
+        failed.wait(60)
+        await asyncio.sleep(1)
+        ended.set()
+
+    monkeypatch.setattr(tensorstore, "open", fail)
+    monkeypatch.setattr(ocp.JsonCheckpointHandler, "_save_fn", linger)
+    with pytest.raises(RuntimeError, match=r"no arrays today.*: could not write"):
+        tiny_fit("cummin", steps=0, workdir=tmp_path)
+    assert ended.is_set()
 
 
 def test_a_compiled_run_is_made_again_from_any_damage(tmp_path):
