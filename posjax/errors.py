@@ -70,6 +70,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def in_words(error: BaseException) -> str:
+    """Ours say it all, and any other needs its kind."""
+    return str(error) if isinstance(error, InputError | RunError) else describe(error)
+
+
 @contextlib.contextmanager
 def users_code(complaint: str) -> Iterator[None]:
     """Whatever a user's own code raises within it becomes an InputError."""

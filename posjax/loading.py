@@ -1,4 +1,4 @@
-"""Opening a stored model. It writes nothing, builds no optimiser and imports no user's code."""
+"""Opening a stored model. It changes nothing, builds no optimiser and imports no user's code."""
 
 import logging
 import os
@@ -15,6 +15,7 @@ from posjax.runs.folder import RunFolder
 from posjax.runs.libraries import quiet_libraries
 from posjax.runs.saved import Origin, damaged_weights, read_arrays
 from posjax.runs.state import TrainState
+from posjax.runs.step_folders import StepFolders
 from posjax.runs.trees import checksum, from_paths, stacked_shapes, unstack
 from posjax.theory import stored as compiled
 from posjax.types import Json, Params
@@ -64,7 +65,7 @@ def _open_run(
         raise InputError(f"{named('seed', seed)}: this run has seeds {seeds[0]} to {seeds[-1]}")
     model = config.build(folder.path)
     like = TrainState(stacked_shapes(model.param_shapes(), len(seeds)))
-    checkpoint, _ = Checkpoints(folder.checkpoints).newest(like)
+    checkpoint, _ = Checkpoints(StepFolders(folder)).newest(like)
     if checkpoint is None:
         raise folder.refusal(
             "holds no whole checkpoint; the call or command that began it makes one"

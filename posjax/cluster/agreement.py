@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -10,15 +11,29 @@ from jax.experimental import multihost_utils
 from posjax.errors import InputError
 from posjax.types import Json
 
+_Plain = TypeVar("_Plain")
+
+
+def from_all(value: _Plain) -> list[_Plain]:
+    """Each host's plain lists, dicts, text and numbers, in their order, on every host."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    longest = multihost_utils.process_allgather(np.int32(len(text))).max()
+    gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
+    return [json.loads(row.tobytes()) for row in gathered]
+
 
 def check_agreement(facts: Callable[[], Json]) -> None:
     """Raises the same InputError on every host, unless all have the same `facts`."""
     if jax.process_count() == 1:
         return
-    text = json.dumps(facts()).encode()
-    longest = multihost_utils.process_allgather(np.int32(len(text))).max()
-    gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
-    lead, *others = (json.loads(row.tobytes()) for row in gathered)
+    if not jax.distributed.is_initialized():  # Orbax needs it.
+        raise InputError(
+            f"this TPU slice has joined {jax.process_count()} hosts; "
+            "call jax.distributed.initialize() on each, before JAX is first used"
+        )
+    lead, *others = from_all(facts())
     for host, other in enumerate(others, start=1):
         if names := [name for name in lead | other if lead.get(name) != other.get(name)]:
             found = (

@@ -1,6 +1,7 @@
 """A run's folder: its files, and who may write to it."""
 
 import contextlib
+import errno
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,12 +11,13 @@ from etils import epath
 
 from posjax.runs.config import differences
 from posjax.runs.state import Checkpoint
-from posjax.runs.store import Damaged, Store
+from posjax.runs.store import Damaged, Store, writing
 from posjax.types import Json
 
 CONFIG, _METRICS, _RESULTS = "config.json", "metrics.jsonl", "results.json"
 _CHECKPOINTS, WEIGHTS = "checkpoints", "weights.npz"
 _RESULT_KEYS = {"config", "environment", "steps", "parameters", "wall_seconds"}
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _logger = logging.getLogger(__name__)
 
 
@@ -32,18 +34,25 @@ class RunFolder(Store):
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 if self.is_local:
-                    held.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+                    # A soft lock would outlive a killed job, and refuse it on any other node.
+                    lock = filelock.FileLock(self.path / ".lock", timeout=0, fallback_to_soft=False)
+                    held.enter_context(lock)
             except filelock.Timeout:
                 raise self.refusal("is in use by another run; wait, or pick another") from None
             except OSError as error:
-                raise self._unwritable(error) from error
+                if error.errno not in _NO_LOCKS:
+                    raise self._unwritable(error) from error
+                _logger.warning("%s cannot be locked, so start no second run in it", self.name)
+            except Exception:
+                with writing(self.path):
+                    raise
             self._check_vacant_or_same(config)
-            if not (self.path / CONFIG).exists():
+            if not self.has(CONFIG):
                 self.write_config(config)
             yield
 
     def read_config(self) -> Json:
-        if not (self.path / CONFIG).exists():
+        if not self.has(CONFIG):
             raise self.damage(f"holds no {CONFIG}; must be the folder of a run")
         config = self._read_json(CONFIG)
         del config["format_version"]
@@ -56,7 +65,7 @@ class RunFolder(Store):
 
     def read_results(self) -> Json | None:
         """None until the run has finished."""
-        if not (self.path / _RESULTS).exists():
+        if not self.has(_RESULTS):
             return None
         results = self._read_json(_RESULTS)
         if not isinstance(results.get("metrics"), dict):
@@ -78,17 +87,16 @@ class RunFolder(Store):
 
     def write_results(self, results: Json | None) -> None:
         if results is None:
-            (self.path / _RESULTS).unlink(missing_ok=True)
+            with writing(self.path / _RESULTS):
+                (self.path / _RESULTS).unlink(missing_ok=True)
         else:
             self._write_json(_RESULTS, results)
 
     def read_history(self) -> list[Json]:
         """The lines up to any that is damaged."""
-        path, rows = self.path / _METRICS, []
+        lines, rows = self.read(_METRICS).splitlines() if self.has(_METRICS) else [], []
         try:
-            for line in filter(
-                bytes.strip, path.read_bytes().splitlines() if path.exists() else ()
-            ):
+            for line in filter(bytes.strip, lines):
                 rows.append(self._parse(_METRICS, line, "step"))
         except Damaged as damage:
             _logger.warning("%s from line %d on", damage, len(rows) + 1)
@@ -109,7 +117,7 @@ class RunFolder(Store):
         self.write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def _check_vacant_or_same(self, config: Json) -> None:
-        if (self.path / CONFIG).exists():
+        if self.has(CONFIG):
             try:
                 found = differences(self.read_config(), config)
             except Damaged as damage:
@@ -118,5 +126,5 @@ class RunFolder(Store):
                 raise self.refusal(f"holds another run ({'; '.join(found)}); pick another")
             return
         for name in (_METRICS, _RESULTS, _CHECKPOINTS, WEIGHTS):
-            if (self.path / name).exists():
+            if self.has(name):
                 raise self.refusal(f"holds {name} but no {CONFIG}; pick another")

@@ -3,20 +3,23 @@
 import contextlib
 import json
 import logging
+import socket
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 
-from posjax.errors import InputError
-from posjax.runs.checkpoints import SHELF, Checkpoints
+from posjax.cluster.agreement import from_all
+from posjax.errors import InputError, RunError
+from posjax.runs.checkpoints import Checkpoints
 from posjax.runs.config import differences
 from posjax.runs.fingerprints import what_changed
 from posjax.runs.folder import CONFIG, RunFolder
 from posjax.runs.recorder import Recorder
 from posjax.runs.state import Checkpoint, TrainState
-from posjax.runs.store import Damaged, write_failure
+from posjax.runs.step_folders import SHELF, StepFolders
+from posjax.runs.store import Damaged, writing
 from posjax.types import Json
 
 _HISTORY_FLUSH_SECONDS = 2
@@ -45,14 +48,26 @@ class FolderRecorder(Recorder):
         super().__init__()
         self.workdir = folder.name
         self._folder, self._run = folder, run
-        self._checkpoints = Checkpoints(folder.checkpoints)
+        self._steps = StepFolders(folder)
+        self._checkpoints = Checkpoints(self._steps)
+        self._newest_by_host: list[tuple[str, int]] = []
         self._wants_tensorboard = tensorboard
         self._tensorboard: Any = None
         self._flushed = time.monotonic()
 
+    def __enter__(self) -> Self:
+        """Every host says which step it has, as a local folder may be on one of them alone."""
+        if jax.process_count() > 1 and self._folder.is_local:
+            newest = -1
+            with contextlib.suppress(RunError):  # Only the lead must read it, and it will say so.
+                newest = max(self._steps.committed(), default=-1)
+            self._newest_by_host = from_all((socket.gethostname(), newest))
+        return super().__enter__()
+
     def resume(self) -> Checkpoint | None:
         """Also takes the folder. It sets `results` if the run has finished and is whole."""
         folder, run = self._folder, self._run
+        self._check_no_host_is_ahead()
         self._mend_config()
         self.enter_context(folder.claim(run.config))
         self.callback(self._checkpoints.close)
@@ -62,7 +77,8 @@ class FolderRecorder(Recorder):
             self._started -= checkpoint.notes["wall_seconds"]
             self.history = folder.history_until(checkpoint)
             self._check_last_score(checkpoint)
-        self._checkpoints.set_aside(damaged)
+        for step in damaged:
+            self._steps.set_aside(step)
 
         results, step = folder.sound_results(run.config), self.saved_step or 0
         if self.saved_step == run.config["steps"]:
@@ -93,11 +109,9 @@ class FolderRecorder(Recorder):
         super().record(step, scalars)
         if time.monotonic() - self._flushed > _HISTORY_FLUSH_SECONDS:
             self.flush()
-        try:
+        with writing(self._folder.path / "tensorboard"):
             for name, value in scalars.items() if self._tensorboard else ():
                 self._tensorboard.add_scalar(name, value, step)
-        except OSError as error:
-            raise write_failure(self._folder.path / "tensorboard", error) from error
 
     def flush(self) -> None:
         self._folder.write_history(self.history)
@@ -123,6 +137,16 @@ class FolderRecorder(Recorder):
     def finish(self, results: Json) -> None:
         super().finish(results)
         self._folder.write_results(self.results)
+
+    def _check_no_host_is_ahead(self) -> None:
+        """A TPU slice may number its hosts anew when it restarts, and so may a scheduler."""
+        for host, step in self._newest_by_host:
+            lead, its_step = self._newest_by_host[0]
+            if step > its_step:
+                raise self._folder.refusal(
+                    f"holds step {step} on {host} but not on {lead}, which is process 0 this "
+                    "time; copy the folder there, or to a bucket or a disk that all hosts share"
+                )
 
     def _mend_config(self) -> None:
         """Only if a checkpoint shows that the folder is this run's."""

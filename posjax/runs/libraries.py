@@ -1,4 +1,4 @@
-"""Keeping Orbax and TFDS out of the caller's logging, and Orbax's threads from outliving a run."""
+"""Keeping libraries out of the caller's logging, and their threads from outliving a run."""
 
 import contextlib
 import logging
@@ -10,11 +10,12 @@ import absl.logging
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """They narrate through absl, and log a traceback for each error that they also raise."""
-    narrator, root = absl.logging.get_absl_logger(), logging.getLogger()
+    """They narrate, and log a traceback for each error that they also raise."""
+    root = logging.getLogger()
     with contextlib.ExitStack() as restore:
-        restore.callback(narrator.setLevel, narrator.level)
-        narrator.setLevel(logging.CRITICAL)
+        for narrator in (absl.logging.get_absl_logger(), logging.getLogger("gcsfs")):
+            restore.callback(narrator.setLevel, narrator.level)
+            narrator.setLevel(logging.CRITICAL)
         if not root.handlers:
             # Or absl calls `logging.basicConfig`, after which the caller's own call does nothing.
             stand_in = logging.lastResort or logging.NullHandler()

@@ -12,6 +12,8 @@ from posjax.types import Json
 class Recorder(contextlib.ExitStack):
     """Keeps the history and the results in memory, and no checkpoint.
 
+    All hosts enter it together. The lead alone calls its methods.
+
     Attributes:
         results: None until the run has finished.
     """

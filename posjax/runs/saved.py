@@ -48,7 +48,7 @@ def write_saved(
 ) -> None:
     folder = RunFolder(workdir)
     config = {"kind": KIND, "of": origin.config, "seed": origin.seed, "checksum": checksum(params)}
-    there = folder.read_config() if (folder.path / CONFIG).exists() else config
+    there = folder.read_config() if folder.has(CONFIG) else config
     if there.get("kind") != KIND:
         raise folder.refusal("holds a run, which a saved predictor never replaces; pick another")
     if as_stored(there) != as_stored(config) and not overwrite:
@@ -71,9 +71,12 @@ def write_arrays(folder: RunFolder, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def read_arrays(folder: RunFolder) -> dict[str, np.ndarray]:
+    if not folder.has(WEIGHTS):
+        raise damaged_weights(folder, "there is no such file")
+    content = folder.read(WEIGHTS)
     try:
         # A zip file has a checksum for each member.
-        with np.load(io.BytesIO((folder.path / WEIGHTS).read_bytes())) as archive:
+        with np.load(io.BytesIO(content)) as archive:
             return dict(archive)
     except Exception as error:  # A torn archive raises many kinds.
         raise damaged_weights(folder, describe(error)) from error

@@ -1,15 +1,16 @@
 """A folder of versioned files, local or `gs://`. Every write replaces a whole file."""
 
+import contextlib
 import errno
 import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from etils import epath
 
-from posjax.errors import InputError, RunError, named, same_again
+from posjax.errors import InputError, RunError, describe, named, same_again
 from posjax.types import Json
 
 FORMAT_VERSION = 1
@@ -33,12 +34,20 @@ class Store:
         absolute = os.path.abspath(os.path.expanduser(self.name)) if self.is_local else self.name
         self.path = epath.Path(absolute)
 
+    def has(self, name: str) -> bool:
+        with reading(self.path / name):
+            return (self.path / name).exists()
+
+    def read(self, name: str) -> bytes:
+        with reading(self.path / name):
+            return (self.path / name).read_bytes()
+
     def write(self, name: str, content: bytes) -> None:
         """Readers see the old file or the new one, never part of one."""
         # An object appears whole by itself; a local file needs a rename for that.
         path = self.path / name
         draft = path.with_name(f".{path.name}.draft") if self.is_local else path
-        try:
+        with writing(path):
             if path.exists() and path.read_bytes() == content:
                 return
             if self.is_local:
@@ -50,11 +59,9 @@ class Store:
                     os.fsync(file.fileno())
             if self.is_local:
                 draft.replace(path)
-        except OSError as error:
-            raise write_failure(path, error) from error
 
     def _read_json(self, name: str) -> Json:
-        stored = self._parse(name, (self.path / name).read_bytes(), "format_version")
+        stored = self._parse(name, self.read(name), "format_version")
         if stored["format_version"] > FORMAT_VERSION:
             raise self.refusal(
                 f"has format version {stored['format_version']}, and this posjax reads "
@@ -89,15 +96,34 @@ def as_stored(content: Json) -> Json:
     return json.loads(json.dumps(_without_nan({"format_version": FORMAT_VERSION, **content})))
 
 
-def write_failure(path: epath.Path, error: BaseException) -> RunError:
+def reading(path: epath.Path) -> contextlib.AbstractContextManager[None]:
+    """Whatever fails within it is a RunError, and never damage: it may pass."""
+    return _failing(f"could not read {path}. Nothing is lost; {same_again()} tries again")
+
+
+def writing(path: epath.Path) -> contextlib.AbstractContextManager[None]:
+    """Whatever fails within it is a RunError."""
+    return _failing(
+        f"could not write {path}. What was saved before is kept; {same_again()} resumes from it"
+    )
+
+
+def error_number(error: Exception) -> int | None:
     # TensorStore has no OSError. It gives the number as a payload, at the end of a long message.
     payload = re.search(r"os_error_code='(\d+)'", str(error))
-    number = int(payload[1]) if payload else getattr(error, "errno", None)
-    cause = os.strerror(number) if number else str(error)[:300]
-    return RunError(
-        f"{'the disk is full' if number == errno.ENOSPC else cause}: could not write {path}. "
-        f"What was saved before is kept; {same_again()} resumes from it"
-    )
+    return int(payload[1]) if payload else getattr(error, "errno", None)
+
+
+@contextlib.contextmanager
+def _failing(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Those of a bucket and of Orbax are seldom an OSError.
+        number = error_number(error)
+        cause = os.strerror(number) if number else describe(error)[:300]
+        raise RunError(
+            f"{'the disk is full' if number == errno.ENOSPC else cause}: {consequence}"
+        ) from error
 
 
 def _without_nan(value: object) -> object:

@@ -3,19 +3,19 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 
-import fsspec
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from etils.epath import backend, gpath
+import tensorstore
 
 import posjax
 from posjax.cli.main import main
 from posjax.runs.folder import RunFolder
 from posjax.training.step import Dispatcher
-from support import TINY, assert_same_run, finish, start_run, wait_for_checkpoint
+from support import TINY, assert_same_run, contents_of, finish, start_run, wait_for_checkpoint
 
 # The plateau schedule adds state of its own, which a resumed run must also get back.
 LONG = [*TINY, "--steps=3000", "--log_every=30", "--checkpoint_every=500", "--schedule=plateau"]
@@ -156,18 +156,32 @@ def test_two_runs_cannot_share_a_workdir(unfinished, refusal):
         assert "in use by another run" in refusal("run", *TINY, f"--workdir={unfinished}")
 
 
-def test_a_gs_workdir_stays_a_url_and_goes_through_epath(monkeypatch, tmp_path):
-    class Bucket(fsspec.get_filesystem_class("memory")):
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.removeprefix("gs://"))
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no flock")
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_a_killed_jobs_lock_refuses_nobody(number, unfinished, monkeypatch, capsys):
+    def flock(*args):
+        raise OSError(number, os.strerror(number))
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(gpath._GPath, "_backend", backend.fsspec_backend)
-    monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: Bucket())
-    folder = RunFolder("gs://bucket/a run")
-    with folder.claim({"n": 3}):
-        folder.write_history([{"step": 1}])
-    assert str(folder.checkpoints) == "gs://bucket/a run/checkpoints"
-    assert (folder.read_config(), folder.read_history()) == ({"n": 3}, [{"step": 1}])
-    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr("fcntl.flock", flock)
+    (unfinished / ".lock").write_text("4242\nanother-node\n")
+    assert main(["run", *TINY, f"--workdir={unfinished}"]) == 0
+    assert "cannot be locked, so start no second run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_disk_that_fails_to_read_condemns_no_checkpoint(lasting, unfinished, monkeypatch):
+    real, failures = tensorstore.open, []
+
+    def failing(*args, **kwargs):
+        if lasting:
+            raise ValueError("UNAVAILABLE: Error reading [os_error_code='5']")
+        if not failures:
+            failures.append(ValueError("UNAVAILABLE: Error reading"))
+            raise failures[0]
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(tensorstore, "open", failing)
+    before = contents_of(unfinished / "checkpoints")
+    assert main(["run", *TINY, f"--workdir={unfinished}"]) == lasting
+    assert lasting or failures
+    assert contents_of(unfinished / "checkpoints") == before
