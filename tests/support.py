@@ -83,11 +83,12 @@ def assert_same_run(workdir, reference):
     assert results_of(workdir)["metrics"] == results_of(reference)["metrics"]
 
 
-def start_run(*flags):
-    """`experiments/run.py` as a real process, on the CPU."""
+def start_run(*flags, command="run"):
+    """A script of `experiments/` as a real process, on the CPU."""
     cache = jax.config.values["jax_compilation_cache_dir"]
+    script = ROOT / "experiments" / f"{command}.py"
     return subprocess.Popen(
-        [sys.executable, ROOT / "experiments" / "run.py", f"--compilation_cache={cache}", *flags],
+        [sys.executable, script, f"--compilation_cache={cache}", *flags],
         env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -134,8 +135,8 @@ def validation(predictor, metric="relative_error"):
     return predictor.results["metrics"]["validation"][metric]
 
 
-def run_python(script, *arguments):
-    """In a process of its own, which must succeed. Returns what it printed."""
+def run_python(script, *arguments, status=0):
+    """In a process of its own, which must end with this status. Returns what it printed."""
     process = subprocess.Popen(
         [sys.executable, "-c", script, *map(str, arguments)],
         env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
@@ -143,4 +144,4 @@ def run_python(script, *arguments):
         stderr=subprocess.PIPE,
         text=True,
     )
-    return finish(process)
+    return finish(process, status)

@@ -9,6 +9,8 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
+import jax
+
 from posjax.errors import InputError, Interrupted, RunError, naming_flags
 from posjax.runs.libraries import quiet_libraries
 
@@ -21,9 +23,12 @@ _COMMANDS = {
     "compile": "write a task's exact model as a run",
     "bound": "print a trained model's norms, capacity and Lipschitz bound",
     "build_dataset": "write a task as a TFDS dataset",
+    "check": "try the devices, the links and the workdir of a new machine",
     "benchmark": "time the training step, inference and the layer",
     "compile_for_tpu": "compile the training step for a TPU topology, without one",
 }
+# They have no use for an accelerator, which a run may hold, or which may wait for other hosts.
+_ON_THE_CPU = ("predict", "report", "compile", "bound", "build_dataset")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise InputError(f"unknown command {command}; must be one of {', '.join(_COMMANDS)}")
+        if command in _ON_THE_CPU and not os.environ.get("JAX_PLATFORMS"):
+            jax.config.update("jax_platforms", "cpu")
         with naming_flags(), quiet_libraries(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _logger.warning("%s", message)
             importlib.import_module(f"posjax.cli.{command}").main(flags)

@@ -1,5 +1,6 @@
 """Several hosts: starting JAX's distributed runtime, and keeping the hosts in step."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -14,12 +15,16 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from posjax.cluster import heartbeat
-from posjax.errors import InputError, RunError
+from posjax.cluster.agreement import from_all
+from posjax.cluster.launchers import own_gpus
+from posjax.errors import InputError, RunError, in_words, show
 from posjax.settings import Settings, setting
 from posjax.types import Tree
 
 _Result = TypeVar("_Result")
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
+_exiting = threading.Lock()
+_summed = jax.pmap(lambda row: jax.lax.psum(row, "devices"), "devices")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,12 +35,19 @@ class Cluster(Settings):
     coordinator: str | None = setting("HOST:PORT of process 0, if not detected", default=None)
     num_processes: int | None = setting("with --coordinator", between=(1, 10**5), default=None)
     process_id: int | None = setting("with --coordinator", between=(0, 10**5), default=None)
+    local_device_ids: tuple[int, ...] = setting("the GPUs that this process takes", default=())
     peer_timeout: int = setting("seconds to wait for a host", between=(1, 86_400), default=300)
     cpu_devices: int | None = setting("devices to make of the CPU", between=(1, 256), default=None)
     compilation_cache: str | None = setting("folder to keep compiled programs in", default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        ids = self.local_device_ids
+        if ids and (not self.distributed or min(ids) < 0 or len(set(ids)) < len(ids)):
+            raise InputError(
+                f"--local_device_ids={show(ids)}: must be different numbers from 0 up, "
+                "and given with --distributed"
+            )
         explicit = (self.coordinator, self.num_processes, self.process_id)
         if explicit == (None, None, None):
             return
@@ -67,35 +79,81 @@ def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = F
     if cluster.compilation_cache is not None:
         jax.config.update("jax_compilation_cache_dir", cluster.compilation_cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if not cluster.distributed:
-        return
+    if cluster.distributed:
+        _join(cluster)
+        _meet(cluster.peer_timeout)
+    else:
+        _keep_to_this_host(cluster.peer_timeout)
+
+
+def _join(cluster: Cluster) -> None:
     # That service would swallow SIGTERM, which `stop_requests` handles along with SIGINT.
     jax.config.update("jax_enable_preemption_service", False)
     explicit = cluster.coordinator is not None
     on_loopback = explicit and str(cluster.coordinator).startswith(_LOOPBACK)
     # When JAX's own time-outs pass it aborts with a C++ stack trace, so ours come first.
-    complaint = (
+    with _deadline(
+        cluster.peer_timeout,
         f"timed out after --peer_timeout={cluster.peer_timeout} s waiting for all hosts "
-        f"to join at {cluster.coordinator or 'the detected coordinator'}"
-    )
-    watchdog = threading.Timer(cluster.peer_timeout, _exit_now, [complaint])
+        f"to join at {cluster.coordinator or 'the detected coordinator'}",
+    ):
+        try:
+            jax.distributed.initialize(
+                cluster.coordinator,
+                cluster.num_processes,
+                cluster.process_id,
+                cluster.local_device_ids or own_gpus(os.environ),
+                cluster_detection_method="deactivate" if explicit else None,
+                coordinator_bind_address=cluster.coordinator if on_loopback else None,
+                initialization_timeout=cluster.peer_timeout + 30,
+                # JAX can give up on a host after half of this, which must still outlast ours.
+                heartbeat_timeout_seconds=3 * cluster.peer_timeout + 30,
+            )
+        except jax.errors.JaxRuntimeError as error:
+            raise RunError(f"the hosts could not join ({error})") from error
+        except (ValueError, RuntimeError) as error:
+            raise InputError(
+                f"--distributed: no cluster was detected ({error}); "
+                "pass --coordinator, --num_processes and --process_id"
+            ) from error
+
+
+def _meet(timeout: int) -> None:
+    """Gloo gives each group of devices 30 s to first meet, so they do it while still in step."""
+    complaint = "the hosts have joined, but an all-reduce between their devices"
+    with _deadline(timeout, f"{complaint} has not ended after --peer_timeout={timeout} s"):
+        counts = collections.Counter(device.process_index for device in jax.devices())
+        if len(set(counts.values())) > 1:
+            found = ", ".join(f"{count} on host {host}" for host, count in sorted(counts.items()))
+            raise InputError(f"all hosts must have as many devices, and there are {found}")
+        if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
+            # There a collective can hang once a host has loaded its program from the cache.
+            jax.config.update("jax_enable_compilation_cache", False)
+        try:
+            from_all(None)
+            from_lead(np.int32(0))
+            sum_over_devices(np.zeros(jax.local_device_count(), np.float32))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            _exit_now(f"{complaint} failed ({str(error)[:300]})")
+
+
+def _keep_to_this_host(timeout: int) -> None:
+    """On a TPU slice, libtpu waits for all the hosts unless it is told that there is one."""
+    advice = "run the command on all of them with --distributed, or see docs/pods.md"
+    os.environ.setdefault("TPU_HOST_BOUNDS", "1,1,1")
+    complaint = f"no devices after {timeout} s. If they wait for a TPU slice's hosts, {advice}"
+    with _deadline(timeout, complaint):
+        count = jax.process_count()
+    if count > 1 and not jax.distributed.is_initialized():
+        raise InputError(f"this TPU slice has joined {count} hosts; {advice}")
+
+
+@contextlib.contextmanager
+def _deadline(seconds: int, complaint: str) -> Iterator[None]:
+    watchdog = threading.Timer(seconds, _exit_now, [complaint])
     watchdog.start()
     try:
-        jax.distributed.initialize(
-            cluster.coordinator,
-            cluster.num_processes,
-            cluster.process_id,
-            cluster_detection_method="deactivate" if explicit else None,
-            coordinator_bind_address=cluster.coordinator if on_loopback else None,
-            initialization_timeout=cluster.peer_timeout + 30,
-            # JAX can give up on a host after half of this, which must still outlast ours.
-            heartbeat_timeout_seconds=3 * cluster.peer_timeout + 30,
-        )
-    except ValueError as error:
-        raise InputError(
-            f"--distributed: no cluster was detected ({error}); "
-            "pass --coordinator, --num_processes and --process_id"
-        ) from error
+        yield
     finally:
         watchdog.cancel()
 
@@ -115,31 +173,27 @@ def _use_all_cores(batch_size: int | None) -> None:
 
 @contextlib.contextmanager
 def exit_if_a_host_is_lost(peer_timeout: int) -> Iterator[None]:
-    """Turns a failed collective, or a silent host, into one line and an exit."""
+    """Ends every host in one line that names the cause, if one fails alone, dies or is silent."""
     if jax.process_count() == 1:
         yield
         return
 
     def give_up(cause: str) -> None:
-        _exit_now(
-            f"lost contact with another host ({cause}); "
-            "the same command resumes from the last checkpoint"
-        )
+        _exit_now(f"{cause}; the same command resumes from the last checkpoint")
 
-    silence = f"silent for --peer_timeout={peer_timeout} s"
-    with heartbeat.watching(peer_timeout, lambda: give_up(silence)) as all_still_beat:
+    with heartbeat.watching(peer_timeout, give_up) as report:
         try:
             yield
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            # A failed collective has no type of its own, so the heartbeat tells.
-            if isinstance(error, InputError) or all_still_beat():
-                raise
-            give_up(" ".join(str(error).split())[:200])
+        except Exception as error:
+            if not getattr(error, "on_every_host", False):
+                report(error)
+            raise
 
 
 def _exit_now(message: str) -> None:
     """An orderly exit would wait for the missing host, and then abort with a C++ stack trace."""
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    _exiting.acquire()  # One message, whichever thread is first.
+    print("error:", *message.split(), file=sys.stderr, flush=True)
     os._exit(1)
 
 
@@ -156,11 +210,14 @@ def on_lead(action: Callable[..., _Result], *args: object) -> _Result | None:
     if is_lead():
         try:
             result = action(*args)
-        except (InputError, RunError) as error:
+        except Exception as error:
             failure = error
-    bad_input, message = json_from_lead([isinstance(failure, InputError), str(failure or "")])
-    if message:
-        raise failure or (InputError if bad_input else RunError)(message)
+    verdict = json_from_lead(failure and [isinstance(failure, InputError), in_words(failure)])
+    if verdict:
+        bad_input, message = verdict
+        failure = failure or (InputError if bad_input else RunError)(message)
+        vars(failure)["on_every_host"] = True
+        raise failure
     return result
 
 
@@ -180,3 +237,8 @@ def from_lead(tree: Tree) -> Tree:
     received = multihost_utils.broadcast_one_to_all(tree)
     # The broadcast is a sum, which widens small integers.
     return jax.tree.map(lambda new, old: new.astype(np.asarray(old).dtype), received, tree)
+
+
+def sum_over_devices(values: np.ndarray) -> np.ndarray:
+    """An all-reduce as training does it. Each local device gives a row, and gets the sum."""
+    return np.asarray(_summed(values))

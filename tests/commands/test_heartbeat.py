@@ -1,29 +1,80 @@
-import threading
+"""As host 1 of 2, against a scripted host 0. `test_hosts.py` has the real store."""
+
+import queue
 
 import jax
-import orbax.checkpoint as ocp
 import pytest
 
 from posjax.cluster import heartbeat
+from posjax.errors import InputError
 
 
-class TwoHostStore:
-    """The other host beats whenever this one does, until its last beat."""
+@pytest.fixture
+def other_host(monkeypatch):
+    """It beats whenever this one does, until its last beat."""
 
-    def __init__(self, last_beat):
-        self.last_beat, self.values = last_beat, {}
+    def script(last_beat=10**6, **folders):
+        values = {f"posjax/{folder}/0": text for folder, text in folders.items()}
 
-    def key_value_set(self, key, value, allow_overwrite):
-        self.values = {key: value, "other": str(min(int(value), self.last_beat))}
+        class Store:
+            def key_value_set(self, key, value, allow_overwrite):
+                values[key] = value
+                if key == "posjax/beats/1":
+                    values["posjax/beats/0"] = str(min(int(value), last_beat))
 
-    def key_value_dir_get(self, folder):
-        return list(self.values.items())
+            def key_value_dir_get(self, folder):
+                return [entry for entry in values.items() if entry[0].startswith(folder)]
 
+        monkeypatch.setattr(heartbeat, "key_value_store", lambda: (Store(), False))
 
-@pytest.mark.parametrize(("last_beat", "rings"), [(3, True), (10**6, False)])
-def test_the_alarm_rings_only_when_a_host_stops_beating(monkeypatch, last_beat, rings):
-    store, alarm = TwoHostStore(last_beat), threading.Event()
-    monkeypatch.setattr(ocp.multihost, "get_jax_distributed_client", lambda: store)
+    monkeypatch.setattr(heartbeat, "_LONGEST_PAUSE", 0.02)
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    with heartbeat.watching(1, alarm.set):
-        assert alarm.wait(30 if rings else 2.5) == rings
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    return script
+
+
+def test_the_alarm_rings_only_when_a_host_stops_beating(other_host):
+    causes = queue.Queue()
+    other_host()
+    with heartbeat.watching(1, causes.put), pytest.raises(queue.Empty):
+        causes.get(timeout=2.5)
+    other_host(last_beat=3)
+    with heartbeat.watching(1, causes.put):
+        assert "silent for --peer_timeout=1 s" in causes.get(timeout=30)
+
+
+def test_another_hosts_error_is_named(other_host):
+    causes = queue.Queue()
+    other_host(failures="no dataset")
+    with heartbeat.watching(300, causes.put):
+        assert causes.get(timeout=30) == "host 0 failed (no dataset)"
+
+
+@pytest.mark.parametrize(
+    ("script", "error", "cause", "traced"),
+    [
+        ({}, InputError("no dataset"), ["host 1 failed (no dataset)"], False),
+        ({}, KeyError(3), ["host 1 failed (KeyError: 3)"], True),
+        (
+            {"last_beat": 0},
+            OSError("reset"),
+            ["lost contact with another host (OSError: reset)"],
+            False,
+        ),
+        ({"failures": "", "last_beat": 0}, InputError("after the other has finished"), [], False),
+        ({"failures": "bad flag"}, InputError("bad flag"), [], False),
+        (
+            {"failures": "bug", "verdicts": "host 0 failed"},
+            OSError("reset"),
+            ["host 0 failed"],
+            False,
+        ),
+    ],
+)
+def test_an_error_here_is_blamed_on_its_cause(script, error, cause, traced, other_host, capsys):
+    causes = []
+    other_host(**script)
+    with heartbeat.watching(300, causes.append) as report:
+        report(error)
+    assert causes == cause
+    assert (type(error).__name__ in capsys.readouterr().err) == traced

@@ -35,14 +35,16 @@ def start_hosts():
     """Starts processes of 2 CPU devices each, out of a cluster of 2."""
     started = []
 
-    def start(*flags, ids=(0, 1)):
+    def start(*flags, ids=(0, 1), command="run"):
         cluster = [
             "--distributed",
             f"--coordinator={free_address()}",
             "--num_processes=2",
             "--cpu_devices=2",
         ]
-        started.extend(start_run(*cluster, f"--process_id={index}", *flags) for index in ids)
+        started.extend(
+            start_run(*cluster, f"--process_id={index}", *flags, command=command) for index in ids
+        )
         return started[-len(ids) :]
 
     yield start
@@ -104,9 +106,64 @@ def test_a_lost_host_is_reported_by_the_other(start_hosts, tmp_path, victim, fat
     assert posjax.load(tmp_path)([1, 2, 3]).shape == (3,)
 
 
-def test_the_leads_refusal_reaches_every_host(start_hosts, finished_run):
-    for process in start_hosts(*TINY, "--seed=1", f"--workdir={finished_run}"):
-        assert "seed is 0 there and 1 here" in finish(process, 2)[1]
+def test_a_run_that_is_on_another_host_is_not_begun_again(finished_run, tmp_path):
+    cluster = ["--distributed", f"--coordinator={free_address()}", "--num_processes=2"]
+    hosts = [
+        start_run(*TINY, *cluster, f"--workdir={workdir}", f"--process_id={index}")
+        for index, workdir in enumerate([tmp_path, finished_run])
+    ]
+    try:
+        for process in hosts:  # The lead's refusal reaches both.
+            assert "holds step 60 on" in finish(process, 2)[1]
+    finally:
+        for process in hosts:
+            process.kill()
+    assert not list(tmp_path.iterdir())
+
+
+ERRORS_ON_HOSTS = """
+import sys, time
+import orbax.checkpoint.multihost  # It replaces the private module of that name.
+from posjax.cluster import hosts
+address, index, late = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+hosts.start(hosts.Cluster(
+    distributed=True, coordinator=address, num_processes=2, process_id=index, peer_timeout=60
+))
+hosts.heartbeat._LONGEST_PAUSE = 1
+with hosts.exit_if_a_host_is_lost(60):
+    time.sleep(late * index)
+    try:
+        hosts.on_lead(open, ".")
+    except Exception as error:
+        print(type(error).__name__, error, flush=True)
+    if index == int(sys.argv[4]):
+        raise hosts.InputError("no dataset here")
+    hosts.json_from_lead(0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("late", "failing"), [(0, 1), pytest.param(35, 0, marks=pytest.mark.slow, id="35 s late")]
+)
+def test_every_host_learns_of_any_error_on_one(late, failing):
+    address = free_address()
+
+    def run(index):
+        return run_python(ERRORS_ON_HOSTS, address, index, late, failing, status=1)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        (lead_out, lead_err), (other_out, other_err) = pool.map(run, (0, 1))
+    assert lead_out.splitlines()[-1].startswith("IsADirectoryError [Errno")
+    assert other_out.splitlines()[-1].startswith("RunError IsADirectoryError: [Errno")
+    for err in (lead_err, other_err):
+        assert err.splitlines()[-1].startswith(f"error: host {failing} failed (no dataset here)")
+
+
+@pytest.mark.slow
+def test_check_passes_on_two_hosts(start_hosts, tmp_path):
+    lead, other = start_hosts(f"--workdir={tmp_path}", "--expect_devices=4", command="check")
+    assert finish(lead)[0].count("ok    ") == 4
+    assert "ok" not in finish(other)[0].split()
 
 
 def test_hosts_that_were_given_different_runs_do_not_train_one(tmp_path):

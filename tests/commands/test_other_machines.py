@@ -1,13 +1,17 @@
-"""Machines that lack a package, or that lend only a part of their cores."""
+"""Machines that lack a package, lend only a part of their cores, or belong to a cluster."""
 
 import builtins
 import io
 import os
+import queue
 import sys
+import types
 
 import jax
 import pytest
 
+import posjax
+from posjax.cli.main import main
 from posjax.cluster import hosts
 
 
@@ -40,3 +44,81 @@ def test_a_containers_quota_limits_the_devices(quota, devices, monkeypatch):
         patch.delenv("XLA_FLAGS", raising=False)
         hosts.start(hosts.Cluster(), 32)
     assert chosen["jax_num_cpu_devices"] == devices
+
+
+def slurm(tasks, rank, visible, node=0, **more):
+    place = {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_NODEID": node, "SLURM_LOCALID": rank}
+    return place | {"CUDA_VISIBLE_DEVICES": visible} | more
+
+
+@pytest.mark.parametrize(
+    ("environment", "given", "taken"),
+    [
+        (slurm("1(x2)", 0, "0,1,2,3"), (), []),
+        (slurm("4(x2)", 3, "0,1,2,3"), (), [3]),
+        (slurm("4(x2),2", 1, "0,1,2,3", node=2), (), [2, 3]),
+        (slurm("4", 2, "2"), (), []),
+        (slurm("2", 1, "0,1", SLURM_GPUS_PER_TASK=2), (), []),
+        (slurm("4", 3, "0,1,2,3", JAX_LOCAL_DEVICE_IDS=0), (), None),
+        (slurm("4", 3, "0,1,2,3"), (1, 2), (1, 2)),
+        (slurm("1", 0, "", OMPI_COMM_WORLD_LOCAL_SIZE=4, OMPI_COMM_WORLD_LOCAL_RANK=2), (), [2]),
+        ({}, (), None),
+    ],
+)
+def test_each_task_takes_its_own_gpus(environment, given, taken, monkeypatch):
+    asked = []
+    monkeypatch.setattr(os, "environ", {name: str(value) for name, value in environment.items()})
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *args, **_: asked.append(args[3]))
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    hosts.start(hosts.Cluster(distributed=True, local_device_ids=given))
+    assert asked == [taken]
+
+
+@pytest.mark.parametrize("flags", ["0", "0,0 --distributed", "-1 --distributed"])
+def test_bad_device_ids_are_refused(flags, refusal, monkeypatch):
+    monkeypatch.delattr(jax.distributed, "initialize")
+    assert "must be different numbers" in refusal("check", *f"--local_device_ids={flags}".split())
+
+
+def test_hosts_with_unequal_devices_or_no_link_get_one_line(monkeypatch):
+    def unreachable(values):
+        raise jax.errors.JaxRuntimeError("no route")
+
+    said = []
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(hosts, "_join", lambda cluster: None)
+    monkeypatch.setattr(hosts, "_exit_now", said.append)
+    monkeypatch.setattr(hosts, "sum_over_devices", unreachable)
+    hosts.start(hosts.Cluster(distributed=True))
+    assert said[0].endswith("an all-reduce between their devices failed (no route)")
+    devices = [types.SimpleNamespace(process_index=host) for host in (0, 0, 1)]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    with pytest.raises(ValueError, match="there are 2 on host 0, 1 on host 1"):
+        hosts.start(hosts.Cluster(distributed=True))
+
+
+def test_a_slice_that_joins_unasked_is_refused(refusal, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    line = refusal("run", "--task=sort", f"--workdir={tmp_path}")
+    assert "has joined 4 hosts; run the command on all of them with --distributed" in line
+    assert os.environ["TPU_HOST_BOUNDS"] == "1,1,1"
+    with pytest.raises(ValueError, match=r"call jax\.distributed\.initialize"):
+        posjax.fit("sort", n=2, train_samples=128, eval_samples=2)
+
+
+def test_a_slice_that_waits_for_its_other_hosts_ends_in_a_time_out(monkeypatch):
+    complaints, said = queue.Queue(), []
+    monkeypatch.setattr(hosts, "_exit_now", complaints.put)
+    monkeypatch.setattr(jax, "process_count", lambda: said.append(complaints.get(timeout=60)) or 1)
+    hosts.start(hosts.Cluster(peer_timeout=1))
+    assert said[0].startswith("no devices after 1 s")
+
+
+@pytest.mark.parametrize(("chosen", "set_to"), [("", "cpu"), ("cuda", None)])
+def test_predict_leaves_the_accelerator_alone(chosen, set_to, finished_run, monkeypatch):
+    settings = {}
+    monkeypatch.setenv("JAX_PLATFORMS", chosen)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    assert main(["predict", f"--workdir={finished_run}", "--values=3,1,2"]) == 0
+    assert settings.get("jax_platforms") == set_to

@@ -1,0 +1,89 @@
+"""Each line of `posjax check` can fail, and leaves the others to be tried."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import posjax
+from posjax.cli import check
+from posjax.cli.main import main
+from posjax.cluster import hosts
+from posjax.runs import checkpoints
+
+NAMES = ["devices", "all-reduce", "training", "checkpoint"]
+on_the_cpu = functools.cache(check._on_the_cpu)
+
+
+@pytest.fixture
+def run_check(tmp_path, capsys, monkeypatch):
+    """Returns the lines that failed, by name. Training is tried only if it is asked for."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setattr(check, "_on_the_cpu", on_the_cpu)
+
+    def run(*flags, training=False):
+        if not training:
+            monkeypatch.setattr(check, "_training", lambda: "left out")
+        before = sorted(tmp_path.rglob("*"))
+        status = main(["check", f"--workdir={tmp_path}", *flags])
+        out, err = capsys.readouterr()
+        lines = [line.split(maxsplit=2) for line in out.splitlines()]
+        assert [name for _, name, _ in lines] == NAMES
+        failed = {name: words for mark, name, words in lines if mark != "ok"}
+        assert status == bool(failed)
+        assert not failed or err.endswith(f"checks failed: {', '.join(failed)}\n")
+        assert sorted(tmp_path.rglob("*")) == before
+        return failed
+
+    return run
+
+
+def test_a_sound_machine_passes(run_check):
+    assert run_check("--expect_devices=4", training=True) == {}
+
+
+def test_too_few_devices(run_check):
+    failed = run_check("--expect_devices=8")
+    assert list(failed) == ["devices"]
+    assert failed["devices"].startswith("expected 8 devices, and found 4 x cpu")
+
+
+def test_an_all_reduce_that_leaves_out_a_device(run_check, monkeypatch):
+    summed = hosts.sum_over_devices
+    monkeypatch.setattr(hosts, "sum_over_devices", lambda rows: summed(rows) - rows[-1])
+    assert run_check() == {"all-reduce": "262,144 of 262,144 sums over 4 devices are wrong"}
+
+
+def test_gradients_that_are_one_percent_off(run_check, monkeypatch):
+    fit = posjax.fit
+    monkeypatch.setattr(
+        posjax, "fit", lambda task, **kw: fit(task, **kw | {"learning_rate": 0.101})
+    )
+    assert list(run_check(training=True)) == ["training"]
+
+
+@pytest.mark.parametrize("part", ["losses", "weights"])
+@pytest.mark.parametrize("spoil", [lambda x: x.astype(jax.numpy.bfloat16), lambda x: x * np.nan])
+def test_coarse_or_undefined_numbers(part, spoil, run_check, monkeypatch):
+    def trained(batch_size, steps):
+        sound = on_the_cpu(batch_size)[1]
+        return sound | {part: spoil(np.array(sound[part])).astype(float)}
+
+    monkeypatch.setattr(check, "trained", trained)
+    assert list(run_check(training=True)) == ["training"]
+
+
+def test_a_workdir_that_cannot_be_written(run_check, tmp_path):
+    (tmp_path / "file").touch()
+    failed = run_check(f"--workdir={tmp_path / 'file'}")
+    assert list(failed) == ["checkpoint"]
+    assert "must be a folder that can be written" in failed["checkpoint"]
+
+
+def test_a_checkpoint_that_comes_back_changed(run_check, monkeypatch):
+    flat = checkpoints.by_path
+    monkeypatch.setattr(checkpoints, "by_path", lambda tree: flat(jax.tree.map(np.negative, tree)))
+    failed = run_check()
+    assert list(failed) == ["checkpoint"]
+    assert failed["checkpoint"].endswith("did not come back whole")
