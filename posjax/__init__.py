@@ -19,6 +19,7 @@ from posjax.layers.transformer import PositionalTransformer, TransformerBlock
 from posjax.loading import load
 from posjax.models.predictor import Predictor
 from posjax.optim.soap import soap
+from posjax.sweeps.calls import report, sweep
 from posjax.tasks.functions import scale_equivariant
 from posjax.tasks.task import Task
 from posjax.training.fit import fit
@@ -43,8 +44,10 @@ __all__ = [
     "one_hot_positions",
     "positional_attention",
     "positional_attention_weights",
+    "report",
     "scale_equivariant",
     "sinusoidal_positions",
     "soap",
+    "sweep",
     "theory",
 ]

@@ -10,12 +10,14 @@ from posjax.reporting.tables import format_table
 from posjax.runs.environment import environment
 from posjax.settings import Settings, setting
 
+_PARTS = ("step", "inference", "samples", "seeds", "looped", "layer", "decode", "network", "long")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Plan(Settings):
     only: str | None = setting(
         "one part",
-        choices=("step", "inference", "samples", "looped", "layer", "decode", "network", "long"),
+        choices=_PARTS,
         default=None,
     )
     rounds: int = setting("timings per median", between=(1, 1000), default=9)
@@ -52,6 +54,9 @@ def main(arguments: Sequence[str]) -> None:
         _show(
             "The default run, by training samples", [header, *models.time_data_sizes(plan.rounds)]
         )
+    if plan.only in (None, "seeds"):
+        header = ["seeds", "devices", "ms a step", "over one seed on one device"]
+        _show("The default run, by seeds and devices", [header, *models.time_seeds(plan.rounds)])
     if plan.only in (None, "looped"):
         rows = looped.time_lengths(plan.rounds)
         _show("The looped model on one list", [["n", "ms", "peak MB"], *rows])

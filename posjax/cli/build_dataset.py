@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     flags.add_config(only=["task", *(field.name for field in dataclasses.fields(SplitSpec))])
     flags.add_settings(Options, ["max_memory_gb"])
     flags.parse(arguments)
-    job, (splits,) = prepare(flags.choices(), Options(**flags.given(Options)))
+    job, (splits,) = prepare(flags.choices(), Options(**flags.given(Options)), only_data=True)
     task, seed = job.config.task, job.config.run.seed
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()

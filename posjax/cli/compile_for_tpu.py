@@ -21,11 +21,14 @@ def main(arguments: Sequence[str]) -> None:
     flags.parse(arguments)
     job = Job(make_config(task_of(flags.choices(), Options()), **flags.choices()))
     devices = tpu_devices(flags["topology"])
-    compiled = compile_dispatch(job, devices, Options().log_every)
+    seeds = job.config.run.num_seeds
+    layout = job.layout(seeds, devices)
+    compiled = compile_dispatch(job, layout, Options().log_every)
 
-    gradient_floats = sum(leaf.size for leaf in jax.tree.leaves(job.state_shapes.params))
+    gradient_floats = sum(leaf.size for leaf in jax.tree.leaves(job.state_shapes.params)) // seeds
     print(f"{len(devices)} x {devices[0].device_kind}, batch {job.config.recipe.batch_size:,}")
+    print(f"seeds per device: {layout.slots}; devices per seed: {layout.parts}")
     print(f"memory per device: {compiled_peak_bytes(compiled) / 1e6:.1f} MB")
     # XLA counts a loop's body once, so this is one step and not one dispatch.
     print(f"FLOPs per device and step: {compiled.cost_analysis()['flops']:.3g}")
-    print(f"gradient: {4 * gradient_floats / 1e6:.2f} MB")
+    print(f"gradient per seed: {4 * gradient_floats / 1e6:.2f} MB")

@@ -9,7 +9,7 @@ from typing import Any
 
 from absl import flags
 
-from posjax.cli.typed import PARSERS, with_flagfiles_read
+from posjax.cli.typed import PARSERS, several, with_flagfiles_read
 from posjax.errors import InputError, show
 from posjax.models.configs import RunSettings, setting_groups
 from posjax.models.table import model_names
@@ -38,6 +38,30 @@ class Flags:
         self._required += [name] * required
         self._help.append(f"  --{'[no]' * (kind is bool)}{name}: {meaning}")
 
+    def add_grid(self, meaning: str) -> None:
+        """`--grid=NAME=VALUES`, which may be repeated."""
+        self._values["grid"] = flags.MultiFlag(PARSERS[str], None, "grid", None, meaning)
+        self._help.append(f"  --grid: {meaning}")
+
+    def grid(self) -> dict[str, list[object]]:
+        """Each value is read as its setting's own flag would read it."""
+        kinds = {field.name: _without_none(field.type) for field in _config_fields()}
+        grid = {}
+        for given in self["grid"] or ():
+            name, equals, values = (part.strip() for part in given.partition("="))
+            if not equals:
+                raise InputError(f"--grid={given}: must be NAME=VALUES, like n=4,8")
+            if name not in kinds:
+                (nearest,) = difflib.get_close_matches(name, kinds, n=1, cutoff=0)
+                raise InputError(f"--grid={given}: unknown setting (nearest: {nearest})")
+            if name in grid:
+                raise InputError(f"--grid={given}: {name} is in an earlier --grid; join them")
+            try:
+                grid[name] = several(kinds[name], values)
+            except ValueError as error:
+                raise InputError(f"--grid={given}: {error}") from None
+        return grid
+
     def add_settings(self, owner: type[Settings], only: Collection[str] | None = None) -> None:
         """A flag for each setting."""
         for field in dataclasses.fields(owner):
@@ -48,9 +72,9 @@ class Flags:
         self, only: Collection[str] | None = None, without: Collection[str] = ()
     ) -> None:
         """A flag for each setting that any task, model or recipe has."""
-        for field in (field for group in setting_groups() for field in dataclasses.fields(group)):
+        for field in _config_fields():
             wanted = field.name not in without and (only is None or field.name in only)
-            if wanted and field.metadata["help"] and field.name not in self._config:
+            if wanted and field.name not in self._config:
                 self._config.append(field.name)
                 self._add_field(field)
 
@@ -94,6 +118,11 @@ class Flags:
     def choices(self) -> Values:
         """The settings of a run that the command line set."""
         return {name: self[name] for name in self._config if self._values[name].present}
+
+
+def _config_fields() -> list[Field]:
+    fields = (field for group in setting_groups() for field in dataclasses.fields(group))
+    return [field for field in fields if field.metadata["help"]]
 
 
 def _without_none(kind: object) -> object:

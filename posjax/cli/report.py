@@ -1,4 +1,4 @@
-"""Writes a sweep's report.html, results.csv and figures, from the runs that have finished."""
+"""Compares the finished runs in a folder: writes report.html, results.csv and figures."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from posjax.sweeps.report import write_report
 
 def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
-    flags.add("workdir", str, "the folder of a sweep", required=True)
+    flags.add("workdir", str, "the folder of a sweep, or one that holds runs", required=True)
     flags.parse(arguments)
     folder = SweepFolder(flags["workdir"])
     finished, missing = (len({entry.run for entry in part}) for part in write_report(folder))

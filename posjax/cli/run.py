@@ -8,8 +8,9 @@ from posjax.cluster import hosts
 from posjax.models.predictor import parts_of
 from posjax.models.table import is_pretrained
 from posjax.reporting.tables import results_table
-from posjax.training.fit import NamedRunIn, fit
+from posjax.training.fit import fit
 from posjax.training.options import Options
+from posjax.training.run import NamedRunIn
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -1,28 +1,27 @@
-"""Makes the runs of one of the paper's experiments. The same command resumes it."""
+"""Makes the runs of your own grid, or of one of the paper's. The same command resumes it."""
 
 import collections
 import dataclasses
-import logging
+import itertools
 import math
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import jax
 import tqdm
 
 from posjax.cli.flags import Flags
 from posjax.cluster import hosts
-from posjax.errors import InputError, RunError, describe
+from posjax.errors import InputError, named
+from posjax.models.table import is_pretrained
 from posjax.reporting.tables import format_table
 from posjax.settings import Settings, setting
 from posjax.sweeps.folder import SweepFolder
-from posjax.sweeps.plans import Entry, Planned, Request, estimated_seconds, make_plan
-from posjax.tasks.table import TASKS
-from posjax.training.fit import fit
+from posjax.sweeps.grids import plan_grid
+from posjax.sweeps.groups import Plan, make_runs, still_to_make
+from posjax.sweeps.plans import Entry, Request, estimated_seconds, make_plan
 from posjax.training.options import Options
-
-_logger = logging.getLogger(__name__)
+from posjax.types import Values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,38 +41,59 @@ def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
     flags.add("workdir", str, "holds a folder for each run; local or gs://", required=True)
     flags.add("dry_run", bool, "show the plan, and write nothing")
-    for owner in (Request, _Share, Options):
+    flags.add_grid("NAME=VALUES: a setting, and values of it with commas between; may be repeated")
+    flags.add_settings(Request)
+    flags.add_config(without=("task", "model", "seed", "num_seeds", "preset", "steps"))
+    for owner in (_Share, Options, hosts.Cluster):
         flags.add_settings(owner)
-    flags.add_settings(hosts.Cluster, ["cpu_devices", "compilation_cache"])
     flags.parse(arguments)
     share, options = _Share(**flags.given(_Share)), Options(**flags.given(Options))
-    plan = make_plan(Request(**flags.given(Request)))
+    cluster, folder = hosts.Cluster(**flags.given(hosts.Cluster)), SweepFolder(flags["workdir"])
+    make, choices = _planner(flags, options)
     hosts.start(
-        hosts.Cluster(**flags.given(hosts.Cluster)),
-        math.gcd(*(config.recipe.batch_size for _, config in plan.values())),
-        large_model=any(config.kind.pretrained for _, config in plan.values()),
+        cluster,
+        math.gcd(*choices.get("batch_size", ())),
+        large_model=any(map(is_pretrained, choices.get("model", ()))),
     )
-    folder = SweepFolder(flags["workdir"])
+    with hosts.exit_if_a_host_is_lost(cluster.peer_timeout):
+        plan = make()
+        first_entries: dict[str, Entry] = {}
+        for entry in plan:
+            first_entries.setdefault(entry.run, entry)
+        # Shares are cut from the whole plan, so they stay the same as runs finish.
+        runs = list(first_entries.values())[share.worker :: share.num_workers]
+        seconds = {e: estimated_seconds(plan[e].config) for e in still_to_make(folder, plan, runs)}
+        _show_plan(runs, seconds)
+        if not flags["dry_run"]:
+            hosts.on_lead(folder.write_plan, plan, share.worker)
+            _show_groups(make_runs(folder, {e: plan[e] for e in seconds}, options), seconds)
+            _say(f"Done. Next: posjax report --workdir={shlex.quote(folder.name)}")
 
-    first_entries: dict[str, Entry] = {}
-    for entry in plan:
-        first_entries.setdefault(entry.run, entry)
-    # Shares are cut from the whole plan, so they stay the same as runs finish.
-    runs = list(first_entries.values())[share.worker :: share.num_workers]
-    finished = folder.outcomes(runs).finished
-    # A user's function may have changed since its run, which only `fit` can tell.
-    waiting = [
-        entry
-        for entry in runs
-        if entry not in finished
-        or (entry.task not in TASKS and folder.run(entry.run).path.exists())
-    ]
-    seconds = {entry: estimated_seconds(plan[entry].config) for entry in waiting}
-    _show_plan(runs, seconds)
-    if not flags["dry_run"]:
-        folder.write_plan(plan, share.worker)
-        _make_runs(folder, plan, seconds, options)
-        print(f"Done. Next: posjax report --workdir={shlex.quote(folder.name)}")
+
+def _planner(flags: Flags, options: Options) -> tuple[Callable[[], Plan], Values]:
+    """What makes the plan, and the values that settings take in it.
+
+    A user's task may use JAX, so a grid is planned only once the devices are set up.
+    """
+    request, grid, fixed = Request(**flags.given(Request)), flags.grid(), flags.choices()
+    if request.experiment is not None:
+        if grid or fixed:
+            raise InputError(
+                f"{named('grid' if grid else min(fixed))}: the paper fixes the settings of "
+                f"--experiment={request.experiment}; drop one of them"
+            )
+        plan = make_plan(request)
+        stored = [config.stored for _, config in plan.values()]
+        return lambda: plan, {name: [s[name] for s in stored] for name in ("batch_size", "model")}
+    for name, values in {"task": request.tasks, "model": request.models}.items():
+        if values and name in grid:
+            raise InputError(f"--{name}s: {name} is in --grid too; drop one")
+        grid |= {name: list(values)} if values else {}
+    if not {"task", "dataset"} & (grid | fixed).keys():
+        raise InputError("--experiment is required, or for your own grid --tasks or --dataset")
+    fixed |= {k: v for k, v in flags.given(Request).items() if k in ("preset", "steps")}
+    choices = {name: [value] for name, value in fixed.items()} | grid
+    return lambda: plan_grid(grid, request.seeds, fixed, options), choices
 
 
 def _show_plan(runs: Sequence[Entry], seconds: Mapping[Entry, float]) -> None:
@@ -84,33 +104,24 @@ def _show_plan(runs: Sequence[Entry], seconds: Mapping[Entry, float]) -> None:
     for labels, entries in {**by_curve, ("all", ""): runs}.items():
         left = [seconds[entry] for entry in entries if entry in seconds]
         rows.append([*labels, str(len(entries)), str(len(left)), _clock(sum(left))])
-    print(format_table(rows))
-    print("Times are rough, for one CPU core, and leave out GPT-2.", flush=True)
+    _say(format_table(rows))
+    _say("Times are rough, for one CPU core, and leave out GPT-2.")
 
 
-def _make_runs(
-    folder: SweepFolder,
-    plan: Mapping[Entry, Planned],
-    seconds: Mapping[Entry, float],
-    options: Options,
-) -> None:
-    """Raises RunError at the end, if any run failed."""
-    failed, started, done = [], time.monotonic(), 0.0
-    for number, entry in enumerate(seconds, start=1):
-        line = f"[{number}/{len(seconds)}] {entry.command}"
+def _show_groups(groups: Iterable[list[Entry]], seconds: Mapping[Entry, float]) -> None:
+    started, done, numbers = time.monotonic(), 0.0, itertools.count(1)
+    for group in groups:
+        lines = [f"[{next(numbers)}/{len(seconds)}] {entry.command}" for entry in group]
         if done:
             pace = (time.monotonic() - started) / done
-            line += f"  (about {_clock(pace * (sum(seconds.values()) - done))} left)"
-        print(line, flush=True)
-        try:
-            fit(workdir=folder.run(entry.run).name, **plan[entry].choices, **vars(options))
-        except Exception as error:  # Whatever one run meets, the others may still finish.
-            _logger.warning("%s failed: %s", entry.run, describe(error))
-            failed.append(entry.run)
-        done += seconds[entry]
-        jax.clear_caches()  # Or compiled programs pile up over hundreds of runs.
-    if failed:
-        raise RunError(f"{len(failed)} of {len(seconds)} runs failed: {', '.join(failed)}")
+            lines[-1] += f"  (about {_clock(pace * (sum(seconds.values()) - done))} left)"
+        _say("\n".join(lines))
+        done += sum(seconds[entry] for entry in group)
+
+
+def _say(text: str) -> None:
+    if hosts.is_lead():
+        print(text, flush=True)
 
 
 def _clock(seconds: float) -> str:

@@ -4,6 +4,7 @@ import functools
 import os
 import pathlib
 import re
+import typing
 from collections.abc import Callable, Iterable, Iterator
 
 from absl import flags
@@ -70,6 +71,21 @@ PARSERS: dict[object, _Parser] = {
     tuple[str, ...]: _list_parser(_name, "names with commas between"),
     tuple[int, ...]: _list_parser(_whole_number, "whole numbers with commas between, like 16,1000"),
 }
+
+
+def several(kind: object, text: str) -> list[object]:
+    """Values of one kind, with commas between. Each of several lists is in brackets."""
+    if typing.get_origin(kind) is not tuple:
+        text = re.sub(r"^[\[({](.*)[\])}]$", r"\1", text)
+    elif "," in text and not re.search(r"[\[(]", text):
+        raise ValueError("this setting is itself a list, so put each in brackets, like [1,2],[1,3]")
+    values = []
+    for item in re.split(r",(?![^\[(]*[\])])", text.removesuffix(",")):
+        try:
+            values.append(PARSERS[kind].parse(_name(item.strip())))
+        except ValueError as error:
+            raise ValueError(f"cannot read {item.strip()!r}: {error}") from None
+    return values
 
 
 def with_flagfiles_read(arguments: Iterable[str], within: tuple[str, ...] = ()) -> Iterator[str]:

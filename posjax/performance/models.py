@@ -32,7 +32,7 @@ def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str
 
     contenders, flops = {}, {}
     for name, job in {_FOLDED: folded, _PLAIN: _unfolded(folded)}.items():
-        dispatcher = Dispatcher(job, data, state, steps)  # The very object that a run uses.
+        dispatcher = Dispatcher(job, job.members(data), state, steps)  # As a run makes it.
         contenders[name] = _advancing(dispatcher, steps)
         weights = jax.eval_shape(job.model.fold, unstack(state.params, 0))
         flops[name] = matmul_flops(jax.grad(job.objective.loss), weights, batch, None)
@@ -78,7 +78,7 @@ def time_data_sizes(rounds: int) -> list[list[str]]:
     def set_up(samples: int) -> tuple[Dispatcher, int]:
         job, data = prepare({"task": "cummin", "train_samples": samples}, Options())
         size = sum(array.nbytes for array in jax.tree.leaves(data))
-        return Dispatcher(job, data, state, steps), size
+        return Dispatcher(job, job.members(data), state, steps), size
 
     built = {samples: set_up(samples) for samples in (30_000, 300_000)}
     set_up_seconds = median_seconds({m: functools.partial(set_up, m) for m in built}, rounds)
@@ -92,6 +92,21 @@ def time_data_sizes(rounds: int) -> list[list[str]]:
             f"{1e3 * seconds[m] / steps:.2f}",
         ]
         for m, (_, size) in built.items()
+    ]
+
+
+def time_seeds(rounds: int) -> list[list[str]]:
+    """Rows of: seeds, devices, ms a step, time over the first row's. Of the default run."""
+    steps, devices = Options().log_every, jax.devices()
+    contenders = {}
+    for seeds, count in dict.fromkeys([(1, 1), (1, len(devices)), (len(devices), len(devices))]):
+        job, data = prepare({"task": "cummin", "num_seeds": seeds}, Options())
+        dispatcher = Dispatcher(job, job.members(data), job.initial_state(), steps, devices[:count])
+        contenders[seeds, count] = _advancing(dispatcher, steps)
+    seconds = median_seconds(contenders, rounds)
+    return [
+        [*map(str, case), f"{1e3 * time / steps:.2f}", f"{time / seconds[1, 1]:.2f}"]
+        for case, time in seconds.items()
     ]
 
 

@@ -1,1 +1,1 @@
-"""Many runs: the plans of the paper's experiments, their scores, and the report."""
+"""Many runs: the paper's experiments and users' own grids, their scores, and the report."""

@@ -1,7 +1,7 @@
 """A study's scores as curves: the median and range over seeds at each x."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -25,7 +25,11 @@ def our_curve(
             group, _, scale = name.rpartition("/")
             if metric in metrics and test == (group if entry.value is None else name):
                 by_x[float(entry.value or scale)].append(metrics[metric])
-    return {x: Spread(min(s), float(np.median(s)), max(s)) for x, s in sorted(by_x.items())}
+    return {x: spread_of(scores) for x, scores in sorted(by_x.items())}
+
+
+def spread_of(scores: Sequence[float]) -> Spread:
+    return Spread(min(scores), float(np.median(scores)), max(scores))
 
 
 def published_curve(study: str, task: str, variant: str, test: str) -> Curve:

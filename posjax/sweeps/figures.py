@@ -15,9 +15,9 @@ from posjax.sweeps.folder import Scores
 from posjax.sweeps.plans import Entry
 from posjax.sweeps.studies import STUDIES
 
-_MARKERS = "os^DvPX"
+MARKERS = "os^DvPX"
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _X_LABELS = {
     None: "scale c",
     "train_samples": "training samples",
@@ -71,14 +71,14 @@ def _draw_panel(axes: Axes, finished: Mapping[Entry, Scores], task: str, test: s
     name = next(iter(finished)).study
     study = STUDIES[name]
     floor: Curve = {}
-    for variant, marker, colour in zip(study.variants, _MARKERS, _COLOURS, strict=False):
+    for variant, marker, colour in zip(study.variants, MARKERS, COLOURS, strict=False):
         ours = our_curve(finished, task, variant, test, study.metric)
-        _draw(axes, ours, variant.replace("_", " "), marker=marker, color=colour)
+        draw_curve(axes, ours, variant.replace("_", " "), marker=marker, color=colour)
         theirs = published_curve(name, task, variant, test)
         hollow = {"marker": marker, "color": colour, "fillstyle": "none", "linestyle": "--"}
-        _draw(axes, theirs, f"{published_name(variant)}, paper", **hollow)
+        draw_curve(axes, theirs, f"{published_name(variant)}, paper", **hollow)
         floor = floor or our_curve(finished, task, variant, test, "floor_mse")
-    _draw(axes, floor, "query-blind floor", color="black", linestyle=":")
+    draw_curve(axes, floor, "query-blind floor", color="black", linestyle=":")
 
     xs = sorted({x for line in axes.lines for x in np.ravel(line.get_xdata())})
     if any(y > 0 for line in axes.lines for y in np.ravel(line.get_ydata())):
@@ -89,7 +89,7 @@ def _draw_panel(axes: Axes, finished: Mapping[Entry, Scores], task: str, test: s
     axes.grid(alpha=0.3)
 
 
-def _draw(axes: Axes, curve: Curve, label: str, **style: Any) -> None:
+def draw_curve(axes: Axes, curve: Curve, label: str, **style: Any) -> None:
     if curve:
         low, median, high = zip(*curve.values(), strict=True)
         axes.plot(list(curve), median, label=label, markersize=5, linewidth=1.2, **style)

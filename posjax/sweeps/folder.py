@@ -14,8 +14,10 @@ from typing import NamedTuple
 from flax import traverse_util
 
 from posjax.errors import InputError
-from posjax.runs.folder import RunFolder
+from posjax.models.configs import stored_config
+from posjax.runs.folder import CONFIG, RunFolder
 from posjax.runs.store import Store
+from posjax.sweeps.own_runs import OWN, own_entries
 from posjax.sweeps.plans import Entry
 from posjax.sweeps.studies import STUDIES
 from posjax.types import Json, Values
@@ -55,21 +57,26 @@ class SweepFolder(Store):
         self._write_json(f"{_PLANS}/{digest:08x}-{worker}.json", plan)
 
     def outcomes(self, entries: Iterable[Entry] | None = None) -> Outcomes:
-        """Of these entries, or else of all that any plan or the table names."""
+        """Of these entries, or else of every run that a plan or the table names or that is here."""
         listed = self._read_table()
-        named = [*listed, *self._planned()] if entries is None else entries
+        named = self._with_found([*listed, *self._planned()]) if entries is None else entries
         wanted = list({_place(entry): entry for entry in named}.values())
-        scores = {entry.run: entry_scores for entry, entry_scores in listed.items()}
-        for name in dict.fromkeys(entry.run for entry in wanted):
+        scores = {(entry.run, entry.seed): scores for entry, scores in listed.items()}
+        for (name, seed), entry in {(entry.run, entry.seed): entry for entry in wanted}.items():
             try:
-                if results := self.run(name).read_results():
-                    scores[name] = _scores(results)
+                if (metrics := self.metrics(entry)) is not None:
+                    scores[name, seed] = _scores(metrics)
             except InputError as error:
                 _logger.warning("%s", error)
         return Outcomes(
-            finished={entry: scores[entry.run] for entry in wanted if entry.run in scores},
-            missing=[entry for entry in wanted if entry.run not in scores],
+            finished={e: scores[e.run, e.seed] for e in wanted if (e.run, e.seed) in scores},
+            missing=[e for e in wanted if (e.run, e.seed) not in scores],
         )
+
+    def metrics(self, entry: Entry) -> Json | None:
+        """Those of its seed, if its folder has them."""
+        results = self.run(entry.run).read_results()
+        return results and results.get("seeds", {}).get(str(entry.seed), results["metrics"])
 
     def write_table(self, finished: Mapping[Entry, Scores]) -> None:
         text = io.StringIO()
@@ -80,6 +87,21 @@ class SweepFolder(Store):
                 numbers = (f"{metrics[name]:.5g}" if name in metrics else "" for name in _METRICS)
                 writer.writerow([*map(_as_text, entry), test, *numbers])
         self.write(_TABLE, text.getvalue().encode())
+
+    def _with_found(self, named: list[Entry]) -> list[Entry]:
+        """The runs here that no study claims are a user's own, and are labelled afresh."""
+        commands = {entry.run: entry.command for entry in named if entry.study == OWN}
+        claimed, configs = {entry.run for entry in named} - commands.keys(), {}
+        for path in sorted(self.path.glob(f"*/{CONFIG}")):
+            if (name := path.parent.name) not in claimed:
+                try:
+                    if "kind" not in (config := self.run(name).read_config()):  # Else not trained.
+                        configs[name] = stored_config(config).stored
+                except InputError as error:
+                    _logger.warning("%s is left out: %s", name, error)
+        kept = [entry for entry in named if entry.study != OWN or entry.run not in configs]
+        found = own_entries(configs, absent=(entry for entry in kept if entry.study == OWN))
+        return kept + [entry._replace(command=commands.get(entry.run, "")) for entry in found]
 
     def _planned(self) -> list[Entry]:
         entries = []
@@ -165,8 +187,8 @@ def _whole(column: str, number: float | None) -> int | None:
     return None if number is None else int(number)
 
 
-def _scores(results: Json) -> Scores:
-    groups = dict(results["metrics"])
+def _scores(of_a_seed: Json) -> Scores:
+    groups = dict(of_a_seed)
     # A mixed-type run holds one kind of names under "scale", and which depends on its preset.
     if "unseen_names" in groups:
         groups["seen_names"] = groups.pop("scale")
@@ -183,7 +205,8 @@ def _scores(results: Json) -> Scores:
 
 def _known(entry: Entry) -> Entry:
     """A study and a recipe become the name of a file."""
-    if entry.study not in STUDIES or entry.variant not in STUDIES[entry.study].variants:
+    variants = STUDIES[entry.study].variants if entry.study in STUDIES else ()
+    if entry.study != OWN and entry.variant not in variants:
         raise ValueError(f"no study {entry.study} has a variant {entry.variant}")
     if not entry.recipe.replace("-", "").isalnum():
         raise ValueError(f"{entry.recipe} is not a recipe")
@@ -193,8 +216,8 @@ def _known(entry: Entry) -> Entry:
 
 
 def _place(entry: Entry) -> Entry:
-    """What tells entries apart. A command is only shown, so an edited one makes no second entry."""
-    return entry._replace(command="")
+    """What tells entries apart. A command or an own run's label is only shown, and may change."""
+    return entry._replace(command="", variant="" if entry.study == OWN else entry.variant)
 
 
 def _as_text(cell: object) -> object:

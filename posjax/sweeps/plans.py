@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from posjax.errors import InputError
+from posjax.errors import InputError, show
 from posjax.models.configs import Config, make_config
 from posjax.runs.config import run_name
 from posjax.settings import Settings, setting
@@ -23,9 +23,9 @@ _SECONDS_PER_ACTIVATION, _SECONDS_TO_COMPILE = 4e-9, 25
 class Request(Settings):
     """A sweep, as its flags give it."""
 
-    experiment: str = setting("which of the paper's", choices=(*EXPERIMENTS, "all"))
-    tasks: tuple[str, ...] = setting("only these, with commas between", default=())
-    models: tuple[str, ...] = setting("only these variants, with commas between", default=())
+    experiment: str | None = setting("one of the paper's", None, choices=(*EXPERIMENTS, "all"))
+    tasks: tuple[str, ...] = setting("names, with commas between", default=())
+    models: tuple[str, ...] = setting("names, or an experiment's variants", default=())
     seeds: tuple[int, ...] = setting("a run for each, with commas between", default=(0, 1, 2))
     preset: str = setting("the recipe of every run", choices=("fast", "paper"), default="fast")
     steps: int | None = setting("in place of the preset's", between=(0, 10**9), default=None)
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
         recipe: the preset, and any steps given in its place.
         value: of the study's setting.
         run: the name of the run's folder, which ends in a digest of its config.
-        command: makes the same run alone.
+        command: makes the same run alone, if one is known.
     """
 
     study: str
@@ -84,7 +84,7 @@ def make_plan(request: Request) -> dict[Entry, Planned]:
             choices |= {"preset": request.preset, **overrides, "seed": seed}
             config = make_config(find_task(task), **choices)
             place = (name, recipe, task, variant, value, seed)
-            plan[Entry(*place, run_name(config.stored), _command(choices))] = Planned(
+            plan[Entry(*place, run_name(config.stored), command_of(choices))] = Planned(
                 choices, config
             )
     if not plan:
@@ -117,10 +117,14 @@ def _check_known(flag: str, given: Sequence[str], known: Sequence[str]) -> None:
             )
 
 
-def _command(choices: Values) -> str:
+def command_of(choices: Values) -> str:
+    """Empty if no flag can say it, as for a function or a module that was given in Python."""
+    if not all(isinstance(choices.get(name, ""), str) for name in ("task", "model")):
+        return ""
+
     def flag(name: str, value: object) -> str:
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no{name}"
-        return f"--{name}={shlex.quote(str(value))}"
+        return f"--{name}={shlex.quote(show(tuple(value) if isinstance(value, list) else value))}"
 
     return " ".join(["posjax run", *itertools.starmap(flag, choices.items())])

@@ -5,13 +5,16 @@ import collections
 import html
 import io
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 
-from posjax.errors import InputError
 from posjax.reporting.published import Spread, published_name
+from posjax.reporting.tables import heading
+from posjax.sweeps.comparison import Comparison, compare, comparison_figure
 from posjax.sweeps.curves import our_curve, published_curve
 from posjax.sweeps.figures import label_of_test, sorted_tasks, study_figure
 from posjax.sweeps.folder import Outcomes, Scores, SweepFolder
+from posjax.sweeps.own_runs import OWN
 from posjax.sweeps.plans import Entry
 from posjax.sweeps.studies import STUDIES
 
@@ -29,7 +32,8 @@ table { border-collapse: collapse; font-size: 0.8rem; font-variant-numeric: tabu
 th, td { padding: 0.2rem 0.6rem; border-bottom: 1px solid #ddd; text-align: left }
 small { color: #555; white-space: nowrap }
 </style>
-<h1>posjax report</h1>
+<h1>posjax report</h1>"""
+_OF_THE_PAPER = """
 <p>Rows and curves marked “paper” are the published figures of Back de Luca, Giapitzakis, Yang,
 Veličković and Fountoulakis (ICML 2025). Only the <code>paper</code> recipe is like for like with
 them. Every model keeps its biases, but for “bias free”.</p>
@@ -40,40 +44,65 @@ def write_report(folder: SweepFolder) -> Outcomes:
     """Of every run that has finished, whether or not the sweep has."""
     outcomes = folder.outcomes()
     if not (outcomes.finished or outcomes.missing):
-        raise InputError(f"--workdir={folder.name}: holds no plan; must be the folder of a sweep")
-    order = list(STUDIES)
+        raise folder.refusal("holds no plan and no runs; must be the folder that holds the runs")
+    order = [*STUDIES, OWN]
     by_figure: dict[tuple[str, str], dict[Entry, Scores]] = collections.defaultdict(dict)
-    for entry in sorted(outcomes.finished, key=lambda e: (order.index(e.study), e.recipe)):
-        by_figure[entry.study, entry.recipe][entry] = outcomes.finished[entry]
+    for entry in sorted(outcomes.finished, key=lambda e: (order.index(e.study), _part(e))):
+        by_figure[entry.study, _part(entry)][entry] = outcomes.finished[entry]
     folder.write_table({e: scores for part in by_figure.values() for e, scores in part.items()})
 
     parts = [_HEAD, _what_is_missing(outcomes)]
-    for (study, recipe), finished in by_figure.items():
-        figure, images = study_figure(finished), {"png": io.BytesIO(), "pdf": io.BytesIO()}
+    names: set[str] = set()
+    for (study, part), finished in by_figure.items():
+        if study == OWN:
+            title, comparison = part, compare(finished)
+            figure, table = comparison_figure(part, comparison), _own_table(comparison)
+        else:
+            title = f"{STUDIES[study].title} ({part})"
+            figure, table = study_figure(finished), _table(finished)
+        name = study + "-" + re.sub(r"[^\w-]", "_", part)[-100:]
+        names.add(name := name + f"-{len(names)}" * (name in names))
+        images = {"png": io.BytesIO(), "pdf": io.BytesIO()}
         for form, image in images.items():
             figure.savefig(image, format=form, dpi=100)
-            folder.write(f"{study}-{recipe}.{form}", image.getvalue())
-        title = html.escape(f"{STUDIES[study].title} ({recipe})")
-        encoded = base64.b64encode(images["png"].getvalue()).decode()
+            folder.write(f"{name}.{form}", image.getvalue())
+        title, encoded = html.escape(title), base64.b64encode(images["png"].getvalue()).decode()
         parts += [
             f'<h2>{title}</h2>\n<img alt="{title}" src="data:image/png;base64,{encoded}">',
-            f"<details><summary>Medians and ranges</summary>{_table(finished)}</details>",
+            f"<details><summary>Medians and ranges</summary>{table}</details>",
         ]
     folder.write("report.html", "\n".join(parts).encode())
     return outcomes
 
 
+def _part(entry: Entry) -> str:
+    """A study has a figure for each recipe, and a user's own runs one for each task."""
+    return entry.task if entry.study == OWN else entry.recipe
+
+
 def _what_is_missing(outcomes: Outcomes) -> str:
-    planned = {entry.study for entry in [*outcomes.finished, *outcomes.missing]}
-    commands = {entry.run: entry.command for entry in outcomes.missing}
+    planned = {entry.study for entry in [*outcomes.finished, *outcomes.missing]} - {OWN}
+    commands = {entry.run: entry.command or entry.run for entry in outcomes.missing}
     finished = len({entry.run for entry in outcomes.finished})
-    parts = [f"<p>{finished} of {finished + len(commands)} planned runs have finished.</p>"]
-    if absent := [name for name in STUDIES if name not in planned]:
+    parts = [_OF_THE_PAPER] if planned else []
+    parts.append(f"<p>{finished} of {finished + len(commands)} planned runs have finished.</p>")
+    if planned and (absent := [name for name in STUDIES if name not in planned]):
         parts.append(f"<p>Not planned in this folder: {', '.join(absent)}.</p>")
     if commands:
         items = "".join(f"<li><code>{html.escape(c)}</code></li>" for c in commands.values())
         parts.append(f"<details><summary>Missing runs</summary><ul>{items}</ul></details>")
     return "\n".join(parts)
+
+
+def _own_table(comparison: Comparison) -> str:
+    found = (test for each in comparison.contenders for test in each.by_test)
+    tests = list(dict.fromkeys(["validation", *found]))
+    header = [f"{heading(comparison.metric)} of", "seeds", *tests]
+    lines = (
+        _row("td", [html.escape(label), str(seeds), *(_cell(by_test.get(test)) for test in tests)])
+        for label, seeds, by_test in comparison.contenders
+    )
+    return f"<table>{_row('th', map(html.escape, header))}{''.join(lines)}</table>"
 
 
 def _table(finished: Mapping[Entry, Scores]) -> str:

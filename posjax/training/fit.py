@@ -1,36 +1,18 @@
 """Training in one call."""
 
-import os
-from typing import NamedTuple
-
 import flax.linen as nn
 import jax
 
 from posjax.cluster import hosts
 from posjax.cluster.agreement import check_agreement
-from posjax.errors import InputError, named
 from posjax.models.predictor import Predictor
-from posjax.runs.config import run_name
-from posjax.runs.folder import RunFolder
 from posjax.runs.libraries import quiet_libraries
-from posjax.runs.recorder import Recorder
 from posjax.runs.saved import Origin
-from posjax.runs.trees import checksum, unstack
-from posjax.tasks.examples import Splits
-from posjax.training.job import Job
-from posjax.training.loop import train
-from posjax.training.options import Options
+from posjax.runs.trees import unstack
+from posjax.training.loop import exact_float32, train
+from posjax.training.options import options_and_choices
+from posjax.training.run import Folder, NamedRunIn, Run
 from posjax.training.setup import TaskLike, prepare
-from posjax.types import Json
-from posjax.version import __version__
-
-Folder = str | os.PathLike[str]
-
-
-class NamedRunIn(NamedTuple):
-    """As a `workdir`: the folder under `parent` that has the run's own name."""
-
-    parent: str
 
 
 class _Unless(str):
@@ -73,61 +55,16 @@ def fit(
         >>> predictor([0.3, -0.2, 0.9]).round(1).astype(str).tolist()
         ['0.9', '-0.2', '0.3']
     """
-    options = Options.of(settings)
-    _check_options(settings, options, workdir)
-    choices = {name: value for name, value in settings.items() if name not in vars(options)}
+    options, choices = options_and_choices(settings, workdir)
     choices |= {"task": task, "preset": preset} | ({} if model is _POSITIONAL else {"model": model})
     # The step makes its own mesh, of every device.
     with quiet_libraries(), jax.set_mesh(None):
         job, data = prepare(choices, options, init_from)
-        check_agreement(lambda: _shared_facts(job, data, options))
-        with jax.enable_x64(False), jax.default_matmul_precision("highest"):
-            log = _recorder(job, data, workdir, options)
-            state = train(job, data, log, options)
-        history, results = hosts.json_from_lead((log.history, log.results))
-        origin = Origin(job.config.stored, history, job.config.run.seed, results, log.workdir)
-        return Predictor(job.model, unstack(state.params, 0), origin)
-
-
-def _check_options(settings: dict[str, object], options: Options, workdir: object) -> None:
-    if of_process := settings.keys() & vars(hosts.Cluster()):
-        raise InputError(
-            f"{min(of_process)}: sets up the whole process, which fit leaves to you. Before JAX "
-            "is first used, call jax.config.update or jax.distributed.initialize"
-        )
-    for name in ("tensorboard", "profile"):
-        if getattr(options, name) and workdir is None:
-            raise InputError(f"{named(name, True)}: needs a {named('workdir')} to write to")
-
-
-def _shared_facts(job: Job, data: list[Splits], options: Options) -> Json:
-    """A dataset's path may differ between hosts. The two intervals decide when they meet."""
-    return job.config.stored | {
-        "dataset": None,
-        "log_every": options.log_every,
-        "checkpoint_every": options.checkpoint_every,
-        "the examples' checksum": checksum(data),
-        "posjax's version": __version__,
-        "JAX's version": jax.__version__,
-    }
-
-
-def _recorder(
-    job: Job, data: list[Splits], workdir: Folder | NamedRunIn | None, options: Options
-) -> Recorder:
-    fingerprint = job.fingerprint(data)  # It tries out the user's own code, so it is always taken.
-    if workdir is None:
-        return Recorder()
-    from posjax.runs.folder_recorder import FolderRecorder, Identity  # Orbax is slow to import.
-
-    config = job.config.stored
-    if isinstance(workdir, NamedRunIn):
-        workdir = f"{workdir.parent}/{run_name(config)}"
-    run = Identity(
-        config,
-        fingerprint,
-        job.model.files,
-        job.state_shapes,
-        lambda state, row: job.scores_as(state, data, row),
-    )
-    return FolderRecorder(RunFolder(workdir), run, options.tensorboard)
+        with exact_float32():
+            run = Run(job, data, workdir, options)
+            check_agreement(run.shared_facts)
+            train([run])
+        hosts.on_lead(run.raise_error)
+        history, results = hosts.json_from_lead((run.log.history, run.log.results))
+        origin = Origin(job.config.stored, history, job.config.run.seed, results, run.log.workdir)
+        return Predictor(job.model, unstack(run.state.params, 0), origin)

@@ -1,13 +1,17 @@
 """A config made ready to train: its model, objective and optimiser."""
 
+import copy
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
-from posjax.cluster.devices import micro_batch_size
+from posjax.cluster.devices import Layout, micro_batch_size
 from posjax.errors import InputError, named
 from posjax.models.configs import Config
 from posjax.optim.recipe import make_optimizer
@@ -15,7 +19,15 @@ from posjax.runs.state import TrainState, Trial
 from posjax.runs.trees import checksum, stack, stacked_shapes, unstack
 from posjax.tasks.examples import Splits
 from posjax.tasks.table import TASKS
-from posjax.types import Json, Params
+from posjax.types import Array, Json, Params, Tree
+
+
+class Member(NamedTuple):
+    """All that tells apart the seeds and the runs that one compiled program trains."""
+
+    examples: Tree
+    seed: Array
+    rate: Array
 
 
 class Job:
@@ -50,9 +62,39 @@ class Job:
         one_seed = jax.eval_shape(self._state_of, self.model.param_shapes())
         return stacked_shapes(one_seed, self.config.run.num_seeds)
 
-    def micro_batch(self, num_devices: int, platform: str) -> int:
-        ideal = self.model.footprint.cpu_micro_batch if platform == "cpu" else None
-        return micro_batch_size(self.config.recipe.batch_size, num_devices, ideal)
+    def members(self, data: list[Splits]) -> list[Member]:
+        rate = np.float32(self.config.recipe.learning_rate)
+        return [
+            Member(self.objective.arrays(splits.train), np.uint32(seed), rate)
+            for seed, splits in zip(self.config.run.seeds, data, strict=True)
+        ]
+
+    def layout(self, members: int, devices: Sequence[Any] | None = None) -> Layout:
+        return Layout.of(members, self.config.recipe.batch_size, devices)
+
+    def micro_batch(self, layout: Layout) -> int:
+        share = self.config.recipe.batch_size // layout.parts
+        on_cpu = layout.devices[0].platform == "cpu"
+        return micro_batch_size(share, self.model.footprint.cpu_micro_batch) if on_cpu else share
+
+    def optimizer_at(self, rate: Array) -> optax.GradientTransformationExtraArgs:
+        """With a peak rate that may be traced, which a `Recipe`'s own checks would refuse."""
+        if self.config.recipe.schedule == "plateau":  # Its floor is worked out from a plain number.
+            return self.optimizer
+        recipe = copy.copy(self.config.recipe)
+        vars(recipe)["learning_rate"] = rate
+        return make_optimizer(recipe, self.config.task.settings.train_samples)
+
+    def loss_program(self, examples: Tree) -> str:
+        """What training descends on examples of these shapes, as text with all its constants."""
+
+        def descended(params: Params, batch: Tree, key: Array, step: Array) -> Array:
+            loss = self.objective.loss(self.model.fold(params), batch, key)
+            return self.objective.regularised(loss, params, step)
+
+        batch = jax.tree.map(lambda array: array[:2], examples)
+        arguments = self.model.param_shapes(), batch, jax.random.key(0), 0
+        return jax.jit(descended, keep_unused=True).lower(*arguments).as_text()
 
     def validate(self, state: TrainState, data: list[Splits]) -> tuple[str, list[float]]:
         """The name under which it is logged, and each seed's score."""

@@ -1,118 +1,114 @@
-"""The training loop. Every host runs it; only the lead touches the run's folder."""
+"""The training loop. Every host runs it; only the lead touches the runs' folders."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from posjax.cluster import hosts
+from posjax.cluster.devices import Layout, joined
 from posjax.cluster.signals import stop_requests
-from posjax.errors import Interrupted, RunError, named
-from posjax.runs.recorder import Recorder
-from posjax.runs.state import TrainState
-from posjax.tasks.examples import Splits
-from posjax.training.job import Job
-from posjax.training.options import Options
+from posjax.errors import Interrupted
+from posjax.runs.trees import unstack
 from posjax.training.progress import Progress
-from posjax.training.scores import final_results
-from posjax.training.step import Dispatcher
-from posjax.training.trials import end_trial
+from posjax.training.run import Run, on_lead_for_each
+from posjax.training.step import Dispatch, Dispatcher
+from posjax.types import Array
 
 _logger = logging.getLogger(__name__)
 
 
-def train(job: Job, data: list[Splits], log: Recorder, options: Options) -> TrainState:
-    """Starts or resumes the run, and leaves its history and results in the lead's `log`.
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
+    """What runs are opened and trained in, whatever the caller has set."""
+    with jax.enable_x64(False), jax.default_matmul_precision("highest"):
+        yield
+
+
+def train(runs: Sequence[Run], programs: dict[Layout, Dispatch] | None = None) -> None:
+    """Starts or resumes runs of one shape together. One that fails is marked, and the rest go on.
 
     Raises:
-        Interrupted: on SIGTERM or Ctrl-C, once the state is saved, if there is a folder for it.
+        Interrupted: on SIGTERM or Ctrl-C, once the states are saved, if there are folders for them.
     """
-    with stop_requests(catch=log.workdir is not None) as stop_signal, log:
-        step, state, finished = _starting_point(job, log)
+    catch = runs[0].log.workdir is not None
+    with stop_requests(catch) as stop_signal, contextlib.ExitStack() as logs:
+        for run in runs:
+            logs.enter_context(run.log)
+        if not (runs := _unfinished(runs)):
+            return
+        with contextlib.closing(_dispatches(runs, programs)) as dispatches:
+            for _ in dispatches:
+                if number := stop_signal():
+                    for run in (run for run in runs if not run.failed):
+                        hosts.on_lead(run.save)
+                    raise Interrupted(number, min(run.step for run in runs))
+        on_lead_for_each([run for run in runs if not run.failed], Run.finish)
+        if number := stop_signal():
+            raise Interrupted(number, max(run.step for run in runs))
+
+
+def _unfinished(runs: Sequence[Run]) -> list[Run]:
+    """Gives each run its step and its state, on every host."""
+    runs, unfinished = on_lead_for_each(runs, Run.resume), []
+    places = hosts.json_from_lead([(run.step, run.log.results is not None) for run in runs])
+    for run, (step, finished) in zip(runs, places, strict=True):
+        run.step, run.state = step, hosts.from_lead(run.state)
         if finished:
             _logger.info("this run has already finished")
-            return state
-        if step:
-            _logger.info("resuming from step %d", step)
-        with contextlib.closing(_dispatches(job, data, log, options, step, state)) as dispatches:
-            for step, state in dispatches:
-                if number := stop_signal():
-                    hosts.on_lead(log.save, step, state, True)
-                    raise Interrupted(number, step)
-        hosts.on_lead(log.save, step, state, True)
-        hosts.on_lead(lambda: log.finish(final_results(job, state.params, data)))
-        if number := stop_signal():
-            raise Interrupted(number, step)
-    return state
-
-
-def _starting_point(job: Job, log: Recorder) -> tuple[int, TrainState, bool]:
-    def begin() -> tuple[int, TrainState]:
-        checkpoint = log.resume()
-        return (0, job.initial_state()) if checkpoint is None else checkpoint[:2]
-
-    start = hosts.on_lead(begin)
-    if start is None:  # Not the lead: offer arrays of the right shapes to be filled.
-        start = 0, jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), job.state_shapes)
-    step, finished = hosts.json_from_lead((start[0], log.results is not None))
-    return step, hosts.from_lead(start[1]), finished
+        else:
+            unfinished.append(run)
+    for step in sorted({run.step for run in unfinished} - {0}):
+        _logger.info("resuming from step %d", step)
+    return unfinished
 
 
 def _dispatches(
-    job: Job, data: list[Splits], log: Recorder, options: Options, step: int, state: TrainState
-) -> Generator[tuple[int, TrainState], None, None]:
-    """Trains from `step` to the end, and yields before the first dispatch and after each."""
-    total, trial_ends = job.config.recipe.steps, job.config.recipe.trial_ends
-    intervals, milestones = (options.log_every, options.checkpoint_every), (*trial_ends, total)
+    runs: Sequence[Run], programs: dict[Layout, Dispatch] | None
+) -> Generator[None, None, None]:
+    """Trains each run from its own step to the end. Yields before each dispatch, and at the end.
+
+    A run that has ended or failed keeps its place on the devices, which is no longer read.
+    """
+    job, options = runs[0].job, runs[0].options
+    total, seeds = job.config.recipe.steps, [len(run.data) for run in runs]
+    ends = zip(runs, itertools.accumulate(seeds), strict=True)
+    places: dict[Run, Array] = {run: slice(end - len(run.data), end) for run, end in ends}
+    dispatcher = Dispatcher(
+        job,
+        [member for run in runs for member in run.members],
+        joined([run.state for run in runs]),
+        max_steps=min(options.log_every, options.checkpoint_every, total),
+        programs=programs,
+    )
+    yield
+    first = min(run.step for run in runs)
+    shown = options.progress and hosts.is_lead() and first < total
     # The first dispatch is mostly compilation, so it is traced only if it is also the last.
-    traced_step = min(_next_stop(step, milestones, intervals) + 1, total)
-    dispatcher = Dispatcher(job, data, state, max_steps=min(*intervals, total))
+    traced_step = min(first + min(run.steps_to_next_line for run in runs) + 1, total)
+    with contextlib.closing(Progress(total, first, shown)) as progress:
+        while going := [run for run in runs if run.step < total and not run.failed]:
+            if between_trials := [run for run in going if run.step in job.config.recipe.trial_ends]:
+                for run in on_lead_for_each(between_trials, Run.end_trial):
+                    run.state = hosts.from_lead(run.state)
+                dispatcher.load(joined([run.state for run in runs]))
+            last = min(going, key=lambda run: run.step)
+            count = min(run.steps_to_next_line for run in going)
+            traced = options.profile and hosts.is_lead() and 0 < traced_step - last.step <= count
+            with last.log.trace() if traced else contextlib.nullcontext():
+                steps = np.repeat([run.step for run in runs], seeds)
+                state, losses = dispatcher.advance(steps, count)
 
-    def record(losses: np.ndarray) -> None:
-        log.record(step, _scalars(job, data, log, step, state, losses))
-        if step % options.checkpoint_every == 0:
-            log.save(step, state)
-        progress(log.history[-1])
-
-    yield step, state
-    shown = options.progress and hosts.is_lead() and step < total
-    with contextlib.closing(Progress(total, step, shown)) as progress:
-        while step < total:
-            if step in trial_ends:
-                dispatcher.load(hosts.from_lead(end_trial(job, data, step, state)))
-            stop = _next_stop(step, milestones, intervals)
-            traced = options.profile and hosts.is_lead() and step < traced_step <= stop
-            with log.trace() if traced else contextlib.nullcontext():
-                state, losses = dispatcher.advance(step, stop - step)
-            step = stop
-            hosts.on_lead(record, losses)
-            yield step, state
-
-
-def _scalars(
-    job: Job, data: list[Splits], log: Recorder, step: int, state: TrainState, losses: np.ndarray
-) -> dict[str, float]:
-    """Of the dispatch that ended at `step`, with losses [steps, seeds], if it was sound."""
-    name, validation = job.validate(state, data)
-    sound = np.isfinite(np.vstack([losses, validation])).all(axis=0)
-    for leaf in jax.tree.leaves(state):
-        sound &= ~np.isnan(leaf).reshape(len(sound), -1).any(axis=1)
-    if not sound.all():
-        log.flush()
-        kept = f". The last good checkpoint, of step {log.saved_step}, is kept"
-        raise RunError(
-            f"the loss of seed {job.config.run.seeds[np.argmin(sound)]} became non-finite by step "
-            f"{step}; try less than {named('learning_rate', job.config.recipe.learning_rate)}"
-            + kept
-            * (log.saved_step is not None)
-        )
-    loss = np.median(losses.mean(axis=0, dtype=np.float64))
-    return {"loss": float(loss), name: float(np.median(validation))}
-
-
-def _next_stop(step: int, milestones: tuple[int, ...], intervals: tuple[int, ...]) -> int:
-    """Dispatches end at fixed steps, so a resumed run logs the same lines as an unbroken one."""
-    ahead = [milestone for milestone in milestones if milestone > step]
-    return min([*ahead, *(step + interval - step % interval for interval in intervals)])
+            due = [run for run in going if run.steps_to_next_line == count and not run.failed]
+            for run in going:
+                run.step += count
+                run.state = unstack(state, places[run])
+                run.losses.append(losses[:, places[run]])
+            if last in on_lead_for_each(due, Run.record) and shown:
+                progress(last.log.history[-1])
+            for run in due:
+                run.losses.clear()
+            yield

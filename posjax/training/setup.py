@@ -7,7 +7,7 @@ from collections.abc import Callable
 from posjax.datasets.opening import dataset_task
 from posjax.errors import InputError, named
 from posjax.loading import load
-from posjax.models.configs import make_config
+from posjax.models.configs import Config, make_config
 from posjax.models.predictor import Predictor
 from posjax.runs.trees import checksum
 from posjax.tasks.examples import Splits, scale_label
@@ -23,9 +23,16 @@ TaskLike = str | Task | Callable[[Array], Array] | tuple[Array, Array] | None
 
 
 def prepare(
-    choices: Values, options: Options, init_from: Predictor | str | os.PathLike[str] | None = None
+    choices: Values,
+    options: Options,
+    init_from: Predictor | str | os.PathLike[str] | None = None,
+    *,
+    only_data: bool = False,
 ) -> tuple[Job, list[Splits]]:
-    """The job that these choices describe, and each seed's splits."""
+    """The job that these choices describe, and each seed's splits.
+
+    With `only_data` the job will not be trained, so it needs no memory for that.
+    """
     source = None if init_from is None else _source(init_from)
     inherited = {} if source is None else inherited_from(source)
     if choices.get("task") is None and choices.get("dataset") is None:
@@ -33,17 +40,22 @@ def prepare(
     config = make_config(task_of(choices, options), inherited, **choices)
     job = Job(config, start=None if source is None else starting_params(source, config))
     _ = job.model.fingerprint  # Its checks of a user's module give the clearest errors.
-    check_memory(job, options)
+    check_memory(job, options, only_data)
 
     task, seeds = job.config.task, config.run.seeds
     if task.stored is None:
         data = [task.splits(seed) for seed in seeds]
     else:
         data = [task.stored.read()] * len(seeds)
-        known = vars(task.settings) | {"dataset_checksum": checksum(data[0])}
-        job.config = dataclasses.replace(job.config, task=task.with_settings(known))
+        job.config = with_checksum(job.config, data[0])
     _check_lengths(job, data[0])
     return job, data
+
+
+def with_checksum(config: Config, stored: Splits) -> Config:
+    """Stored examples are part of what names a run."""
+    known = vars(config.task.settings) | {"dataset_checksum": checksum(stored)}
+    return dataclasses.replace(config, task=config.task.with_settings(known))
 
 
 def task_of(choices: Values, options: Options) -> Task:

@@ -124,7 +124,6 @@ def test_the_callers_mesh_or_float64_changes_nothing(kind, finished_run):
         ({"num_heads": 3}, "num_heads=3: must divide width=8"),
         ({"layout": "characters"}, "layout='characters': does not apply to task='cummin'"),
         ({"num_classes": 3}, "num_classes=3: the task fixes it at None"),
-        ({"batch_size": 30}, "pass batch_size=32"),
         ({"cpu_devices": 2}, "cpu_devices: sets up the whole process"),
         ({"tensorboard": True}, "tensorboard=True: needs a workdir"),
         ({"workdir": 5}, "workdir=5: must be a folder"),

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -38,7 +39,6 @@ from support import TINY, contents_of
             "--lengths=64",
             "--lengths=64: got a list of 64 values, but this model takes exactly 8",
         ),
-        ("--batch_size=30", "must be a multiple of the 4 devices; pass --batch_size=32"),
         ("--train_samples=100000000", "--train_samples=100000000"),
         ("--width=4096 --mlp_width=16384", "the limit is --max_memory_gb=8.0"),
         ("--step=5", "--step: unknown flag (nearest: --steps)"),
@@ -56,6 +56,13 @@ def test_a_bad_flag_is_refused_before_anything_is_written(
     monkeypatch.chdir(tmp_path)
     assert message in refusal("run", "--task=cummin", *flags.split())
     assert not list(tmp_path.iterdir())
+
+
+def test_build_dataset_needs_no_memory_for_training_and_names_only_its_own_flags(refusal):
+    line = refusal(
+        "build_dataset", "--task=sort", "--max_memory_gb=0", "--train_samples=1", "--n=256"
+    )
+    assert re.findall(r"--(\w+)", line) == ["train_samples", "eval_samples", "n", "max_memory_gb"]
 
 
 def test_what_is_missing_is_named(refusal, tmp_path):

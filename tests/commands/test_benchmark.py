@@ -43,6 +43,14 @@ def test_the_layers_other_tables(part, row, capsys):
     assert re.search(rf"{row}( +[\d.]+){{2,3}}\n", capsys.readouterr().out)
 
 
+@pytest.mark.slow
+def test_seeds_are_timed_against_one_seed_on_one_device(capsys):
+    assert main(["benchmark", "--only=seeds", "--rounds=1"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [row[:2] for row in rows] == [["1", "1"], ["1", "4"], ["4", "4"]]
+    assert float(rows[2][3]) == pytest.approx(float(rows[2][2]) / float(rows[0][2]), abs=0.02)
+
+
 def test_the_looped_models_memory_is_far_from_quadratic(capsys):
     assert main(["benchmark", "--only=looped", "--rounds=1"]) == 0
     short, long = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])

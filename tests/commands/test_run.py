@@ -103,7 +103,7 @@ def test_several_seeds_of_variable_length_with_tensorboard_and_a_trace(
     assert first([1, 0]).shape == (2,)
     assert not np.allclose(first([1, 0]), last([1, 0]))
     (events,) = (workdir / "tensorboard").iterdir()
-    assert events.read_bytes().count(b"validation_mse") == 6
+    assert events.read_bytes().count(b"max_validation_mse") == 6
     assert len(list(workdir.glob("profile/**/*.xplane.pb"))) == 1
     assert "tensorflow" not in sys.modules
 

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from posjax.cli import sweep
 from posjax.cli.main import main
 from posjax.errors import RunError
 from posjax.runs.config import run_name
+from posjax.sweeps import groups
 from posjax.sweeps.curves import our_curve, published_curve
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Request, make_plan
@@ -82,18 +82,18 @@ def test_finished_runs_are_skipped_and_broken_ones_resumed(tiny_sweep, tmp_path,
 def test_it_goes_on_past_a_failed_run_and_workers_share_the_rest(monkeypatch, tmp_path, capsys):
     tried = []
 
-    def fit(workdir, **_):
-        tried.append(workdir.rpartition("/")[2])
+    def train(runs, _):
+        tried.extend(run.log.workdir.rpartition("/")[2] for run in runs)
         if len(tried) == 1:
             raise RunError("the loss became non-finite")
 
-    monkeypatch.setattr(sweep, "fit", fit)
-    flags = [*TINY_SWEEP, "--seeds=0,1", "--num_workers=2", f"--workdir={tmp_path}"]
+    monkeypatch.setattr(groups, "train", train)
+    flags = [*TINY_SWEEP, "--seeds=0,1,2", "--num_workers=3", f"--workdir={tmp_path}"]
     assert main([*flags, "--worker=0"]) == 1
     assert f"1 of 2 runs failed: {tried[0]}" in capsys.readouterr().err
-    assert main([*flags, "--worker=1"]) == 0
+    assert main([*flags, "--worker=1"]) == main([*flags, "--worker=2"]) == 0
     assert sorted(tried) == sorted(entry.run for entry in SweepFolder(tmp_path).outcomes().missing)
-    assert len(tried) == 4
+    assert len(tried) == 6
 
 
 @pytest.mark.parametrize("preset", ["fast", "paper"])

@@ -39,7 +39,7 @@ class Wasteful(nn.Module):
 
 def test_the_compiler_counts_what_no_formula_knows():
     choices = {"task": "cummin", "n": 3, "model": Wasteful(), "batch_size": 512}
-    with pytest.raises(ValueError, match=r"batch_size=512 n=3 num_seeds=1: needs about \d\.\d GB"):
+    with pytest.raises(ValueError, match=r"batch_size=512 n=3: needs about \d\.\d GB"):
         prepare(choices, Options(max_memory_gb=0.3))
 
 

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from posjax.errors import InputError
 from posjax.optim.recipe import learning_rate_schedule
 from support import config_of, job_of
 
@@ -106,14 +105,3 @@ def test_only_the_positional_model_drops_its_biases():
     assert config_of(task="sort", model="standard").network.use_bias
     assert config_of(task="sort", use_bias=True).network.use_bias
     assert paper().config.network.use_bias
-
-
-@pytest.mark.parametrize("devices", [8, 16, 64])
-def test_the_fast_batch_fits_a_pod(devices):
-    assert job_of(task="sort").micro_batch(devices, "tpu") == 128 // devices
-
-
-@pytest.mark.parametrize(("devices", "advice"), [(16, 992), (64, 1024)])
-def test_the_paper_batch_says_what_to_pass(devices, advice):
-    with pytest.raises(InputError, match=f"pass batch_size={advice}"):
-        paper().micro_batch(devices, "tpu")

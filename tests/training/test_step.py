@@ -4,7 +4,7 @@ import pytest
 
 from posjax.models.kind import ATTENTION_OF
 from posjax.models.transformer import ENCODINGS
-from posjax.runs.trees import stack, stacked_shapes, unstack
+from posjax.runs.trees import stack, unstack
 from posjax.tasks.lists import LIST_TASKS
 from posjax.training.data_order import DataOrder
 from posjax.training.options import Options
@@ -45,10 +45,11 @@ def test_four_devices_one_device_and_the_plain_formula_give_one_gradient(choices
     state = job.initial_state()
 
     def gradient(devices, micro_batches):
-        copies = stack([(state, stack([splits.train]))] * devices)
-        indices = np.arange(32).reshape(devices, 1, 1, -1)
-        dispatch = make_dispatch(job, 32 // devices // micro_batches, jax.devices()[:devices])
-        after, _ = jax.device_get(dispatch(*copies, indices, np.zeros((devices, 1), np.int32)))
+        layout = job.layout(1, jax.devices()[:devices])
+        job.micro_batch = lambda _: 32 // devices // micro_batches
+        copies = stack([(stack(job.members([splits])), state)] * devices)
+        indices, steps = np.arange(32).reshape(devices, 1, 1, -1), np.zeros((devices, 1, 1), int)
+        after, _ = jax.device_get(make_dispatch(job, layout)(*copies, indices, steps))
         return moved(state, unstack(after, devices - 1))
 
     batch = splits.train.rows(slice(32))
@@ -62,7 +63,7 @@ def test_each_of_several_seeds_starts_as_its_own_run():
     def first_step(**choices):
         job, data = tiny(**PLAIN_SGD, **choices)
         state = job.initial_state()
-        after, _ = Dispatcher(job, data, state, max_steps=1).advance(0, 1)
+        after, _ = Dispatcher(job, job.members(data), state, max_steps=1).advance(0, 1)
         return unstack(state, -1), data[-1], unstack(moved(state, after), -1)
 
     *start, gradient = first_step(seed=3, num_seeds=3)
@@ -73,7 +74,7 @@ def test_each_of_several_seeds_starts_as_its_own_run():
 
 def test_how_steps_are_cut_into_dispatches_does_not_matter():
     job, data = tiny()
-    whole, pieces = (Dispatcher(job, data, job.initial_state(), 25) for _ in range(2))
+    whole, pieces = (Dispatcher(job, job.members(data), job.initial_state(), 25) for _ in range(2))
     pieces.advance(0, 7)
     jax.tree.map(np.testing.assert_array_equal, pieces.advance(7, 18)[0], whole.advance(0, 25)[0])
 
@@ -91,7 +92,7 @@ def test_every_model_learns_every_task(model):
     sizes = {"model": model, "num_layers": 2, "train_samples": 1000, "learning_rate": 0.03}
     job, _ = tiny(num_seeds=len(LIST_TASKS), steps=300, **sizes)
     data = [tiny(task=task, **sizes)[1][0] for task in LIST_TASKS]
-    state, losses = Dispatcher(job, data, job.initial_state(), 300).advance(0, 300)
+    state, losses = Dispatcher(job, job.members(data), job.initial_state(), 300).advance(0, 300)
     assert (losses[-10:].mean(axis=0) < 0.15 * losses[:3].mean(axis=0)).all()
     # Most of that fall is open to a linear map, so these two must also beat the best one.
     for task, splits, error in zip(LIST_TASKS, data, job.validate(state, data)[1], strict=True):
@@ -142,12 +143,10 @@ def test_evaluation_counts_each_example_once_whatever_the_remainder():
 def test_the_step_lowers_for_accelerators_at_full_precision(platform, choices):
     job = job_of(**{"task": "cummin"} | choices)
     # jit around pmap is wrong on several hosts, but `export` needs it and runs nothing.
-    export = jax.export.export(
-        jax.jit(make_dispatch(job, job.micro_batch(4, platform))), platforms=[platform]
-    )
-    text = export(
-        *stacked_shapes(dispatch_shapes(job, num_devices=4, num_steps=10), 4)
-    ).mlir_module()
+    layout = job.layout(1)
+    job.micro_batch = lambda _: job.config.recipe.batch_size // 4
+    export = jax.export.export(jax.jit(make_dispatch(job, layout)), platforms=[platform])
+    text = export(*dispatch_shapes(job, layout, num_steps=10)).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert "all_reduce" in text
     assert "lapack" not in text

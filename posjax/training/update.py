@@ -1,0 +1,43 @@
+"""One step of one member: its gradient, the mean over its devices, and the optimiser's update."""
+
+import functools
+
+import jax
+import optax
+
+from posjax.cluster.devices import Layout
+from posjax.runs.state import TrainState
+from posjax.training.job import Job, Member
+from posjax.types import Array, Tree
+
+
+def take_step(
+    job: Job, layout: Layout, member: Member, state: TrainState, rows: Array, number: Array
+) -> tuple[TrainState, jax.Array]:
+    """The state after step `number`, and the batch's loss. `rows` are this device's part of it."""
+    weights, unfold = jax.vjp(job.model.fold, state.params)
+
+    def loss_and_gradient(rows: jax.Array) -> tuple[jax.Array, Tree]:
+        batch = jax.tree.map(lambda array: array[rows], member.examples)
+        # No two micro-batches of a step start with the same example, on any device.
+        key = functools.reduce(
+            jax.random.fold_in, [member.seed, number, rows[0]], jax.random.key(0)
+        )
+        return jax.value_and_grad(job.objective.loss)(weights, batch, key)
+
+    micro_batch = job.micro_batch(layout)
+    over_the_batch = optax.microbatching.microbatch(
+        loss_and_gradient,
+        argnums=0,
+        microbatch_size=micro_batch if micro_batch < len(rows) else None,
+        accumulator=optax.microbatching.AccumulationType.MEAN,
+    )
+    loss, gradient = layout.mean(over_the_batch(rows))
+    slope, direct = jax.grad(job.objective.regularised, (0, 1))(loss, state.params, number)
+    updates, moments = job.optimizer_at(member.rate).update(
+        optax.tree.add_scale(direct, slope, *unfold(gradient)),
+        state.optimizer,
+        state.params,
+        value=loss,
+    )
+    return TrainState(optax.apply_updates(state.params, updates), moments, state.best), loss
