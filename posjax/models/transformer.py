@@ -24,7 +24,7 @@ from posjax.models.kind import (
 )
 from posjax.models.model import Model, check_between, filled_with_max
 from posjax.settings import setting
-from posjax.tasks.forms import Arrays
+from posjax.tasks.forms import Arrays, node_features
 from posjax.tasks.numbers import real_nodes
 from posjax.tasks.task import Task
 from posjax.types import Array, Params, Tree, Values
@@ -47,6 +47,7 @@ class ListModel(nn.Module):
         vectors_out: whether the output has.
         per_example: whether the output is the scratch node's, and not all the others'.
         logits: whether the output is of classes, which `normalize` does not scale back.
+        num_symbols: if given, the input holds symbols, which the network gets one-hot.
     """
 
     network: PositionalTransformer
@@ -59,6 +60,7 @@ class ListModel(nn.Module):
     vectors_out: bool = False
     per_example: bool = False
     logits: bool = False
+    num_symbols: int | None = None
 
     def setup(self) -> None:
         if self.encoding == "learned":
@@ -75,7 +77,7 @@ class ListModel(nn.Module):
                 list uses the first rows of P and the scratch node keeps the last.
             folded: the result of `fold`, to take the tuned path. That sows no attention weights.
         """
-        x = jnp.asarray(values) if self.vectors_in else jnp.asarray(values)[..., None]
+        x = node_features(values, self.vectors_in, self.num_symbols)
         if x.shape[-2:-1] != (self.n,):
             raise InputError(f"expected {self.n} nodes, got shape {jnp.shape(values)}")
         batch, p = x.shape[:-2], self._positions()
@@ -140,12 +142,12 @@ class ListTransformer(Model):
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         form, module = self.form, self.module
         shortest = 1 if form.variable_length or (form.pad_with_max and not in_a_test) else form.n
-        any_length = module.network.attention == "rope" or module.encoding == "sinusoidal"
-        stretches = any_length and not module.positions_in_input and module.encoding != "learned"
+        needs_no_p = module.network.attention == "rope" and not module.positions_in_input
+        stretches = module.encoding == "sinusoidal" or (needs_no_p and module.encoding != "learned")
         hint = (
             f". Shorter lists need {named('variable_length', True)}, and longer ones "
-            f"{named('model', 'looped')}, {named('model', 'rope')} or "
-            f"{named('encoding', 'sinusoidal')}, with no P in the input"
+            f"{named('model', 'looped')}, {named('encoding', 'sinusoidal')}, or "
+            f"{named('model', 'rope')} with no P in the input"
         )
         longest = _LONGEST_TEST if stretches and in_a_test else form.n
         check_between(length, shortest, longest, hint * in_a_test)
@@ -169,6 +171,7 @@ def _build(blueprint: Blueprint) -> ListTransformer:
         vectors_out=bool(form.answer_shape),
         per_example=form.per_example,
         logits=form.num_classes is not None,
+        num_symbols=form.num_symbols,
     )
     shared = network.attention == "positional" and not form.variable_length
     return ListTransformer(module, form, settings.footprint(form.n + 1, shared))

@@ -36,8 +36,10 @@ _NEUTRAL: Values = {
 }
 # Settings from after the first release. At these values they are not stored at all.
 _LATER: Values = {
-    **dict.fromkeys(("num_classes", "in_features", "out_features", "init_checksum")),
+    **dict.fromkeys(("num_classes", "num_symbols", "in_features", "out_features", "init_checksum")),
     "per_example": False,
+    "block": "heads",
+    "candidates": 1,
 }
 UNUSED = _FILLERS | _NEUTRAL | _LATER
 

@@ -30,6 +30,9 @@ class Splits(NamedTuple):
     tests: dict[float, Examples]  # By scale.
     others: dict[str, Examples]  # Further tests, by their path in the metrics: "ood/skewed".
 
+    def map(self, change: Callable[[Examples], Examples]) -> "Splits":
+        return jax.tree.map(change, self, is_leaf=lambda node: isinstance(node, Examples))
+
 
 class StoredData(NamedTuple):
     """Examples that are read, not sampled."""

@@ -5,10 +5,12 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from posjax.errors import InputError
-from posjax.tasks.numbers import finite_lists, padded_batch, zero_past
+from posjax.tasks.numbers import finite_lists, is_traced, padded_batch, zero_past
 from posjax.types import Array, Tree
 
 
@@ -54,6 +56,7 @@ class Arrays(Form):
         pad_with_max: whether filling a list up with its largest value changes no target.
         in_features: the size of the input's last axis; None if a node has one plain number.
         out_features: the same, of the targets.
+        num_symbols: if given, a node's number is a symbol, from 0 to one less than this.
     """
 
     n: int
@@ -63,6 +66,7 @@ class Arrays(Form):
     out_features: int | None = None
     num_classes: int | None = None
     per_example: bool = False
+    num_symbols: int | None = None
 
     @property
     def maps_lists_to_lists(self) -> bool:
@@ -73,8 +77,10 @@ class Arrays(Form):
         return axis_of(self.num_classes or self.out_features)
 
     def example(self) -> np.ndarray:
-        shape = (1, self.n, *axis_of(self.in_features))
-        return np.random.default_rng(0).uniform(-2, 2, shape).astype(np.float32)
+        rng, shape = np.random.default_rng(0), (1, self.n, *axis_of(self.in_features))
+        if self.num_symbols:
+            return rng.integers(self.num_symbols, size=shape, dtype=np.int32)
+        return rng.uniform(-2, 2, shape).astype(np.float32)
 
     def read(self, given: Array, lengths: Array = None) -> Query:
         features, ragged = axis_of(self.in_features), False
@@ -91,8 +97,28 @@ class Arrays(Form):
             )
         if lengths is not None and lengths.shape != values.shape[:nodes]:
             raise InputError(f"got lengths {lengths.shape} for a batch {values.shape[:nodes]}")
-        query = as_rows(values, nodes)
+        query = as_rows(_as_ids(values, self.num_symbols) if self.num_symbols else values, nodes)
         return query._replace(lengths=None if lengths is None else lengths.ravel(), ragged=ragged)
+
+
+def node_features(inputs: Array, are_vectors: bool, num_symbols: int | None) -> jax.Array:
+    """[..., n, features]. A symbol becomes one-hot, and an unknown one NaN."""
+    inputs = jnp.asarray(inputs)
+    if not num_symbols:
+        return inputs if are_vectors else inputs[..., None]
+    codes = jax.nn.one_hot(inputs, num_symbols, dtype=np.float32)
+    return jnp.where(codes.any(axis=-1, keepdims=True), codes, jnp.nan)
+
+
+def _as_ids(values: Array, num_symbols: int) -> Array:
+    known = (values >= 0) & (values < num_symbols) & (values % 1 == 0)
+    if is_traced(values):  # Nothing can be raised, but an id past the last is read as NaN.
+        return jnp.where(known, values, num_symbols).astype(np.int32)
+    if not known.all():
+        raise InputError(
+            f"symbols must be whole numbers from 0 to {num_symbols - 1}, got {values[~known][0]:g}"
+        )
+    return values.astype(np.int32)
 
 
 def as_rows(values: Array, batch_axes: int) -> Query:

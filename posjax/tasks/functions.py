@@ -10,9 +10,8 @@ import numpy as np
 
 from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
 from posjax.tasks.arrays import Reader, as_classes
-from posjax.tasks.examples import TEST, Examples, Splits, SplitSpec
+from posjax.tasks.examples import Examples, Splits, SplitSpec
 from posjax.tasks.forms import axis_of
-from posjax.tasks.list_splits import lists_at_length
 from posjax.tasks.lists import ListTask
 from posjax.tasks.numbers import fits_float32, padded_batch, real_numbers
 from posjax.tasks.settings import ArraySettings
@@ -105,16 +104,6 @@ class FunctionTask(ListTask):
     def sample(self, spec: SplitSpec) -> Splits:
         splits = super().sample(spec)
         return splits._replace(others=splits.others | self._own_tests())
-
-    def length_tests(self, spec: SplitSpec) -> dict[str, Examples]:
-        if not (self.sampler or self.settings.num_classes):
-            return super().length_tests(spec)
-        tests = {}
-        for n in self.settings.lengths:
-            inputs = self.draw(spec.rng(TEST, 1, str(n)), lists_at_length(spec.eval_samples, n), n)
-            lengths = np.full(len(inputs), n, np.int32)
-            tests[f"tests/length {n}"] = Examples(np.float32(inputs), self.targets(inputs), lengths)
-        return tests
 
     def targets(self, lists: np.ndarray) -> np.ndarray:
         targets = super().targets(lists)

@@ -7,12 +7,14 @@ import numpy as np
 
 from posjax.errors import InputError, named
 from posjax.tasks import targets
-from posjax.tasks.examples import VALIDATION, Examples, Splits, SplitSpec
+from posjax.tasks.examples import TEST, VALIDATION, Examples, Splits, SplitSpec
 from posjax.tasks.forms import Arrays
-from posjax.tasks.list_splits import length_tests, sample_splits
+from posjax.tasks.list_splits import length_tests, lists_at_length, sample_splits
 from posjax.tasks.sampling import sample_lists
 from posjax.tasks.task import Task
 from posjax.types import Values
+
+UNDEFINED = -1  # In place of a class, for an input that the task does not allow.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,7 +60,14 @@ class ListTask(Task):
         return splits._replace(others=self.length_tests(spec))
 
     def length_tests(self, spec: SplitSpec) -> dict[str, Examples]:
-        return length_tests(self.targets, spec, self.settings.lengths)
+        if self.has_papers_lists and not self.settings.num_classes:
+            return length_tests(self.targets, spec, self.settings.lengths)
+        tests = {}
+        for n in self.settings.lengths:
+            inputs = self.draw(spec.rng(TEST, 1, str(n)), lists_at_length(spec.eval_samples, n), n)
+            lengths = np.full(len(inputs), n, np.int32)
+            tests[f"tests/length {n}"] = Examples(np.float32(inputs), self.targets(inputs), lengths)
+        return tests
 
     def evaluate(self, lists: np.ndarray) -> np.ndarray:
         return self.function(lists.astype(np.float64))

@@ -52,6 +52,7 @@ class ArraySettings(ScaleSettings):
     target_feature: str = setting("the dataset's feature that holds the targets", default="targets")
     num_classes: int | None = setting("the targets are this many classes", None, between=(2, 2**16))
     per_example: bool = setting("the targets are for whole examples, not for each node", False)
+    num_symbols: int | None = setting(None, None)
     in_features: int | None = setting(None, None)
     out_features: int | None = setting(None, None)
 

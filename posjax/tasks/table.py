@@ -7,9 +7,10 @@ from posjax.tasks.functions import imported_task
 from posjax.tasks.khop import KHOP
 from posjax.tasks.lists import LIST_TASKS
 from posjax.tasks.mixed_task import MIXED_TASKS
+from posjax.tasks.regular import REGULAR_TASKS
 from posjax.tasks.task import Task
 
-TASKS: dict[str, Task] = {**LIST_TASKS, "khop": KHOP, **MIXED_TASKS}
+TASKS: dict[str, Task] = {**LIST_TASKS, "khop": KHOP, **MIXED_TASKS, **REGULAR_TASKS}
 _ALIASES = {"sum": "cumsum", "min": "cummin", "median": "cummedian", "maxsub": "maxsubarray"}
 
 

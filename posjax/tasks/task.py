@@ -22,8 +22,8 @@ from posjax.types import Array, Json, Values
 class Task:
     """A problem for `fit`: its examples, its loss and its metrics.
 
-    Make one with `Task.from_function` or `Task.from_arrays`. The loss is the mean squared error,
-    or for classes the cross-entropy, unless you give your own.
+    Make one with `Task.from_function`, `Task.from_arrays` or `Task.from_automaton`. The loss is
+    the mean squared error, or for classes the cross-entropy, unless you give your own.
 
     Example:
         >>> task = Task.from_function(lambda values: values.argmax(), num_classes=8)
@@ -124,6 +124,26 @@ class Task:
         stored = Reader(num_classes, per_example).stored(parts)
         return Task(stored=stored, own_loss=loss, own_metrics=metrics)
 
+    @staticmethod
+    def from_automaton(transitions: Array, *, outputs: Array = None) -> "Task":
+        """The task of tracking a finite automaton, which starts in state 0, on random strings.
+
+        An input is a string of symbols, which are whole numbers from 0. The target at position i
+        is the state after symbols 0 to i. With the setting `per_example`, only the last one is.
+
+        Args:
+            transitions: `transitions[state, symbol]` is the next state, or -1 if that symbol may
+                not come next. There may be up to 4,096 states and 256 symbols.
+            outputs: a class for each state, to be the target in place of the state itself.
+
+        Example:
+            >>> parity = Task.from_automaton([[0, 1], [1, 0]])
+            >>> has_two_ones = Task.from_automaton([[0, 1], [1, 2], [2, 2]], outputs=[0, 0, 1])
+        """
+        from posjax.tasks.automata import automaton_task  # A subclass of this one.
+
+        return automaton_task(transitions, outputs)
+
     def __post_init__(self) -> None:
         if not (self.own_loss is None or callable(self.own_loss)):
             raise InputError(f"loss={self.own_loss!r}: must be a function of outputs and targets")
@@ -149,7 +169,7 @@ class Task:
         return SplitSpec(seed=seed, **_fields_of(SplitSpec, self.settings))
 
     def sample(self, spec: SplitSpec) -> Splits:
-        raise InputError("a Task must be made by Task.from_function or Task.from_arrays")
+        raise InputError("a Task must be made by from_function, from_arrays or from_automaton")
 
     @property
     def criterion(self) -> str:

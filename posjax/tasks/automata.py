@@ -1,0 +1,142 @@
+"""Finite automata as tasks: the target at each symbol is the class of the state after it."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from posjax.errors import InputError, named
+from posjax.tasks.examples import Examples, Splits, SplitSpec
+from posjax.tasks.lists import UNDEFINED, ListTask
+from posjax.tasks.numbers import real_numbers
+from posjax.types import Array, Json, Values
+
+MOST_STATES, MOST_SYMBOLS = 4096, 256
+_TRAINED_LENGTH = 40  # That of Delétang et al.
+
+State = TypeVar("State", bound=Hashable)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class AutomatonTask(ListTask):
+    """It starts in state 0.
+
+    Attributes:
+        transitions: [states, symbols], with `UNDEFINED` where a symbol may not come next.
+        outputs: [states], the class of each.
+    """
+
+    transitions: np.ndarray = dataclasses.field(repr=False)
+    outputs: np.ndarray = dataclasses.field(repr=False)
+
+    def facts(self, choices: Values) -> Values:
+        if self.stored:
+            raise InputError(f"{named('task', self.name)}: draws its own strings; drop one of them")
+        return {
+            "n": choices.get("n", _TRAINED_LENGTH),
+            "num_symbols": self.transitions.shape[1],
+            "num_classes": int(self.outputs.max()) + 1,
+            "scales": (1,),
+            "families": False,
+            "strict_ood": False,
+        }
+
+    @property
+    def has_papers_lists(self) -> bool:
+        return False
+
+    def draw(
+        self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
+    ) -> np.ndarray:
+        """Each symbol is uniform among those that may come next."""
+        allowed = self.transitions != UNDEFINED
+        allowed_first, choices = np.argsort(~allowed, kind="stable"), allowed.sum(axis=1)
+        strings, states = np.empty((count, n), np.int32), np.zeros(count, int)
+        for at, fractions in enumerate(rng.random((n, count))):
+            strings[:, at] = allowed_first[states, (fractions * choices[states]).astype(int)]
+            states = self.transitions[states, strings[:, at]]
+        return strings
+
+    def sample(self, spec: SplitSpec) -> Splits:
+        def with_ids(examples: Examples) -> Examples:
+            return examples._replace(inputs=examples.inputs.astype(np.int32))
+
+        return super().sample(spec).map(with_ids)
+
+    def targets(self, lists: np.ndarray) -> np.ndarray:
+        classes = self.function(lists)
+        return classes[:, -1] if self.settings and self.settings.per_example else classes
+
+    def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
+        scores = super().metrics(outputs, examples)
+        if self.settings.per_example:
+            return scores
+        last = np.arange(len(outputs)), examples.lengths - 1
+        right = outputs[last].argmax(axis=-1) == examples.targets[last]
+        return scores | {"accuracy_at_the_end": float(right.mean())}
+
+
+def automaton_task(transitions: Array, outputs: Array = None, **fields: Any) -> AutomatonTask:
+    table = _whole_numbers(transitions, "transitions")
+    if table.ndim != 2 or not table.size:
+        raise InputError(f"transitions must have shape [states, symbols], got {list(table.shape)}")
+    states, symbols = table.shape
+    if states > MOST_STATES or symbols > MOST_SYMBOLS:
+        raise InputError(
+            f"transitions has {states:,} states and {symbols:,} symbols, "
+            f"and the limits are {MOST_STATES:,} and {MOST_SYMBOLS}"
+        )
+    if (strays := np.argwhere((table < UNDEFINED) | (table >= states))).size:
+        raise InputError(
+            f"transitions{strays[0].tolist()} is {table[*strays[0]]}; must be a state from 0 to "
+            f"{states - 1}, or {UNDEFINED} for a symbol that may not come next"
+        )
+    if (stuck := (table == UNDEFINED).all(axis=1)).any():
+        raise InputError(f"transitions allows no symbol in state {np.argmax(stuck)}")
+    classes = np.arange(states) if outputs is None else _whole_numbers(outputs, "outputs")
+    if classes.shape != (states,) or classes.min() < 0 or not 1 <= classes.max() < MOST_STATES:
+        raise InputError(
+            f"outputs must give each of the {states} states a class from 0 to "
+            f"{MOST_STATES - 1:,}, and not 0 to all of them"
+        )
+    # A last row and a last class, which UNDEFINED indexes, keep a forbidden string undefined.
+    moves = np.vstack([table, np.full(symbols, UNDEFINED)])
+    class_of = np.append(classes, UNDEFINED).astype(np.int32)
+
+    def run(strings: np.ndarray) -> np.ndarray:
+        visited, state = np.empty(strings.shape, int), 0
+        for at, column in enumerate(strings.T.astype(int)):
+            state = visited[:, at] = moves[state, column]
+        return class_of[visited]
+
+    fields.setdefault("name", f"automaton:{zlib.crc32(np.c_[table, classes].tobytes()):08x}")
+    return AutomatonTask(function=run, transitions=table, outputs=classes, **fields)
+
+
+def tabulated(
+    name: str,
+    symbols: int,
+    start: State,
+    step: Callable[[State, int], State | None],
+    output: Callable[[State], int],
+) -> AutomatonTask:
+    """Of the states that `step` reaches. It gives None for a symbol that may not come next."""
+    numbers: dict[State | None, int] = {None: UNDEFINED, start: 0}
+    states, rows = [start], []
+    for state in states:  # The list grows as states are found.
+        successors = [step(state, symbol) for symbol in range(symbols)]
+        for successor in successors:
+            if successor is not None and successor not in numbers:
+                numbers[successor] = len(states)
+                states.append(successor)
+        rows.append([numbers[successor] for successor in successors])
+    return automaton_task(rows, list(map(output, states)), name=name)
+
+
+def _whole_numbers(values: Array, name: str) -> np.ndarray:
+    numbers = real_numbers(values, name).astype(np.float64)
+    if not (whole := (numbers == numbers.round()) & (np.abs(numbers) < 2**31)).all():
+        raise InputError(f"{name} must hold whole numbers, got {numbers[~whole][0]:g}")
+    return numbers.astype(np.int64)

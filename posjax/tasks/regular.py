@@ -1,0 +1,56 @@
+"""The regular tasks of Delétang et al. (2023, arXiv:2207.02098), and products in S5."""
+
+import itertools
+from typing import NamedTuple
+
+from posjax.tasks.automata import automaton_task, tabulated
+
+_CYCLE = _MODULUS = 5
+PLUS, MINUS, TIMES = range(_MODULUS, _MODULUS + 3)  # The symbols after the digits.
+PERMUTATIONS = list(itertools.permutations(range(5)))
+
+
+class _Expression(NamedTuple):
+    """What is kept of a sum of products, modulo 5."""
+
+    finished_terms: int = 0
+    term: int = 1
+    value: int = 0  # Up to the last digit.
+    awaits_digit: bool = True
+
+
+def _read_expression(state: _Expression, symbol: int) -> _Expression | None:
+    if state.awaits_digit != (symbol < _MODULUS):
+        return None
+    if state.awaits_digit:
+        term = state.term * symbol % _MODULUS
+        value = (state.finished_terms + term) % _MODULUS
+        return _Expression(state.finished_terms, term, value, awaits_digit=False)
+    if symbol == TIMES:
+        return state._replace(awaits_digit=True)
+    return _Expression(state.value, 1 if symbol == PLUS else _MODULUS - 1, state.value)
+
+
+def _products() -> list[list[int]]:
+    """Row p, column q: the permutation i -> p[q[i]]."""
+    number = {permutation: index for index, permutation in enumerate(PERMUTATIONS)}
+    return [[number[tuple(p[i] for i in q)] for q in PERMUTATIONS] for p in PERMUTATIONS]
+
+
+def _ends(bits: tuple[int, ...], bit: int) -> tuple[int, ...]:
+    return (*(bits or (bit,))[:1], bit)
+
+
+REGULAR_TASKS = {
+    str(task.name): task
+    for task in (
+        automaton_task([[0, 1], [1, 0]], name="parity"),
+        # The count of 01s and 10s is odd just if the first bit and the last differ.
+        tabulated("even_pairs", 2, (), _ends, lambda bits: sum(bits) % 2),
+        tabulated("cycle_navigation", 3, 0, lambda at, move: (at + move - 1) % _CYCLE, int),
+        tabulated(
+            "modular_arithmetic", TIMES + 1, _Expression(), _read_expression, lambda s: s.value
+        ),
+        automaton_task(_products(), name="s5"),
+    )
+}
