@@ -87,7 +87,7 @@ def make_config(task: Task, inherited: Values | None = None, /, **choices: Any) 
     model, module = (given, None) if isinstance(given, str) else (own.name_of(given), given)
     choices |= {"task": task.name, "model": model}
     run = RunSettings.of(choices)
-    kind = kind_for(run.model, task)
+    kind = kind_for(run.model, task, inherited | choices)
     if run.preset not in kind.presets:
         raise InputError(
             f"{named('preset', run.preset)}: has no recipe for {named('model', model)}; use fast"
@@ -110,7 +110,7 @@ def stored_config(stored: Values, module: nn.Module | None = None) -> Config:
     values = stored_form(stored)
     try:
         task = TASKS.get(values["task"]) or Task(name=values["task"])
-        config = _assemble(task, kind_for(values["model"], task), values, values, module)
+        config = _assemble(task, kind_for(values["model"], task, values), values, values, module)
         if unknown := config.implied.keys() - UNUSED.keys():
             raise InputError(f"unknown setting {min(unknown)}")
     except (KeyError, TypeError, InputError) as error:

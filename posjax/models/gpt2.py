@@ -67,7 +67,7 @@ class NextToken(Objective):
     def arrays(self, examples: Examples) -> Texts:
         return tokenize_examples(self.model.source, examples)
 
-    def loss(self, weights: Params, batch: Texts, key: Array = None) -> jax.Array:
+    def loss(self, weights: Params, batch: Texts, key: Array = None, step: Array = 0) -> jax.Array:
         """Cross-entropy: the mean over each text, then over the batch."""
         whole = self.settings.loss_on_prompt
         last = batch.tokens.shape[1] - 1 if whole else ANSWER_TOKENS

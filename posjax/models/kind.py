@@ -43,6 +43,7 @@ class ModelKind(NamedTuple):
         presets: each gives the settings that differ from their defaults, from the caller's
             choices and the task.
         pretrained: whether it is large, and of a size that is known only once it is fetched.
+        is_meant: of kinds that share a name, the first is picked whose settings these are.
     """
 
     names: Collection[str]
@@ -52,6 +53,7 @@ class ModelKind(NamedTuple):
     presets: Mapping[str, Preset]
     objective: type[Objective] = Objective
     pretrained: bool = False
+    is_meant: Callable[[Values], bool] = lambda values: True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The looped model on lists of any length."""
+"""The looped model with the `heads` block, which is the public `LoopedTransformer`."""
 
 import dataclasses
 
@@ -16,6 +16,7 @@ from posjax.models.kind import (
     ModelKind,
     Sizes,
 )
+from posjax.models.ladder import LONGEST, LONGEST_PICTURE, step_names
 from posjax.models.model import PRECISION, Footprint, Model, check_between, filled_with_max
 from posjax.models.objective import Objective
 from posjax.settings import setting
@@ -27,7 +28,6 @@ from posjax.tasks.sampling import FAMILIES, sample_family
 from posjax.tasks.task import Task
 from posjax.types import Array, Params, Values
 
-_LONGEST, _LONGEST_PICTURE = 2**20, 256
 _SOFTNESS_PENALTY = 0.3
 _SMALLEST_SIZE = 1e-3
 _TINY_MSE = 1e-20  # Keeps the root's slope finite.
@@ -57,16 +57,15 @@ class Looped(Model):
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
         """Dense weights for a list this long, once filled: [steps, heads, N + 1, N + 1]."""
-        check_between(inputs.shape[1], 2, _LONGEST_PICTURE, " for a picture")
+        check_between(inputs.shape[1], 2, LONGEST_PICTURE, " for a picture")
         network, levels = {"params": params["network"]}, count_levels(inputs.shape[1])
         return np.asarray(self.module.network.apply(network, levels, method="attention_weights"))
 
-    def layer_names(self) -> list[str]:
-        steps = self.module.network.steps(count_levels(self.form.n))
-        return [f"{'inner' if inner else 'level'} {level}" for level, inner in steps]
+    def layer_names(self, params: Params) -> list[str]:
+        return step_names(self.module.network.steps(count_levels(self.form.n)))
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
-        check_between(length, 1, _LONGEST)
+        check_between(length, 1, LONGEST)
         if not (in_a_test or self.form.pad_with_max) and length != (
             filled := 2 ** count_levels(length)
         ):
@@ -86,7 +85,7 @@ class EveryLevel(Objective):
     def arrays(self, examples: Examples) -> Examples:
         return Examples(examples.inputs, block_targets(self.task.targets, examples.inputs))
 
-    def loss(self, weights: Params, batch: Examples, key: Array) -> jax.Array:
+    def loss(self, weights: Params, batch: Examples, key: Array, step: Array = 0) -> jax.Array:
         """Each list's MSE over its mean square, so that small lists count as much as large."""
         outputs = self.model.module.apply({"params": weights}, batch.inputs, every_level=True)
         sizes = jnp.mean(batch.inputs**2, axis=1) + _SMALLEST_SIZE
@@ -122,6 +121,7 @@ class EveryLevel(Objective):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoopedSettings(Sizes):
+    block: str = setting("the looped model's block", "heads", choices=("partner", "heads"))
     inner_loop: bool = setting("after each level, run the lower ones again")
     relu_penalty: float = setting("on the squared weights of looped's ReLUs", between=(0, 1))
 
@@ -165,4 +165,12 @@ def _fast(chosen: Values, task: Task) -> Values:
     return search | data | network | {"batch_size": 32, "learning_rate": 1e-2, "relu_penalty": 1e-3}
 
 
-KIND = ModelKind(["looped"], Arrays, LoopedSettings, _build, {"fast": _fast}, EveryLevel)
+def _is_meant(values: Values) -> bool:
+    """By name, or by a setting that only this block has."""
+    own = values.get("trials") or "num_heads" in values
+    return values.get("block", "heads" if own else "partner") == "heads"
+
+
+KIND = ModelKind(
+    ["looped"], Arrays, LoopedSettings, _build, {"fast": _fast}, EveryLevel, is_meant=_is_meant
+)

@@ -51,6 +51,9 @@ class Model:
     def param_shapes(self) -> Params:
         return jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
+    def count_parameters(self, params: Params) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(params))
+
     def fold(self, params: Params) -> Tree:
         """The weights that `apply` reads: here goes any work that needs no batch."""
         return params
@@ -100,7 +103,7 @@ class Model:
         variables = {"params": params}
         return self.module.apply(variables, inputs, *_given(lengths), mutable="intermediates")[1]
 
-    def layer_names(self) -> list[str]:
+    def layer_names(self, params: Params) -> list[str]:
         """For each of `attention`'s layers, where their numbers would not do."""
         return []
 

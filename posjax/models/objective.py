@@ -1,7 +1,7 @@
 """What training minimises, and how it judges the weights."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -9,6 +9,14 @@ from posjax.models.model import Model
 from posjax.optim.recipe import Recipe
 from posjax.tasks.examples import Examples, Splits
 from posjax.types import Array, Json, Params, Tree
+
+
+class Stage(NamedTuple):
+    """Part of a search: starts that are trained side by side, for its objective's recipe."""
+
+    name: str  # The key of its weights among the whole model's.
+    objective: Any
+    candidates: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,11 +28,20 @@ class Objective:
     settings: Any  # Those of the model's kind.
     recipe: Recipe
 
+    @property
+    def stages(self) -> list[Stage]:
+        """If the model is found by a search, and not trained whole."""
+        return []
+
+    def adopt(self, params: Params, stage: int, weights: Params) -> Params:
+        """The model that answers with these weights from this stage."""
+        raise NotImplementedError
+
     def arrays(self, examples: Examples) -> Tree:
         """What goes to the devices, with a row for each example."""
         return examples
 
-    def loss(self, weights: Tree, batch: Tree, key: Array) -> jax.Array:
+    def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
         """Of the model's folded weights, on rows of `arrays`."""
         outputs = self.model.apply(weights, *self.model.filled(batch.inputs, batch.lengths), key)
         return self.task.loss(outputs, batch)

@@ -130,13 +130,13 @@ class Predictor:
         if of == "attention":
             if rivals:
                 raise InputError("of='attention': draws one predictor; drop the rivals")
-            example = self._model.form.example()
+            example, params = self._model.form.example(), self.variables["params"]
             weights, on_zeros = (
-                self._model.attention(self.variables["params"], inputs)
+                self._model.attention(params, inputs)
                 for inputs in (example, jax.tree.map(np.zeros_like, example))
             )
             which = "" if np.allclose(weights, on_zeros) else ", on one random input"
-            title, layers = self._origin.title + which, self._model.layer_names()
+            title, layers = self._origin.title + which, self._model.layer_names(params)
             return figures.attention_figure(weights, title, layers)
         return figures.curves_figure(of, [parts_of(predictor)[1] for predictor in (self, *rivals)])
 
@@ -193,7 +193,7 @@ class Predictor:
         return self._model.form.operations
 
     def __repr__(self) -> str:
-        size = sum(leaf.size for leaf in jax.tree.leaves(self.variables))
+        size = self._model.count_parameters(self.variables["params"])
         return f"<Predictor: {self._origin.title}, {size:,} parameters>"
 
     def _program(self, batch: list[np.ndarray]) -> tuple[Callable[..., jax.Array], list[Array]]:

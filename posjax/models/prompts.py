@@ -118,7 +118,7 @@ class PromptTransformer(Model):
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         """Every prompt that can be read fits."""
 
-    def layer_names(self) -> list[str]:
+    def layer_names(self, params: Params) -> list[str]:
         if self.module.gates is None:
             return []
         gates = [f"gate layer {index}" for index in range(self.module.gates.num_layers)]

@@ -11,6 +11,7 @@ from posjax.settings import Settings, setting
 from posjax.types import Array
 
 _PLATEAU_FLOOR = 1e-6
+_DECAY_POWERS = {"linear": 1, "quadratic": 2, "constant": 0}
 _TRIALS_SHARE = 0.7
 _RATE_AFTER_TRIALS = 0.3  # Of the peak: enough to improve the best trial, too little to undo it.
 
@@ -23,7 +24,7 @@ class Recipe(Settings):
     batch_size: int = setting("examples a step, over all devices", 128, between=(1, 2**20))
     optimizer: str = setting("the update rule", "soap", choices=("soap", "adam", "sgd"))
     learning_rate: float = setting("the peak rate", 1.4e-2, between=(0, 10**30))
-    schedule: str = setting("of the rate", "linear", choices=("linear", "plateau", "constant"))
+    schedule: str = setting("of the rate", "linear", choices=(*_DECAY_POWERS, "plateau"))
     warmup_steps: int = setting("steps over which the rate rises", 200, between=(0, 10**9))
     clip_norm: float = setting("largest gradient norm; 0 for none", 1.0, between=(0, 10**30))
     weight_decay: float = setting("decoupled, and of matrices only", 0.0, between=(0, 1))
@@ -62,7 +63,7 @@ def make_optimizer(recipe: Recipe, train_samples: int) -> optax.GradientTransfor
 
 
 def learning_rate_schedule(recipe: Recipe) -> optax.Schedule:
-    """A linear warm-up, capped by a line from the peak down to 0 if the schedule is linear.
+    """A linear warm-up, capped by a line or a parabola from the peak down to 0.
 
     Each trial has a whole schedule of its own, since a model is only judged well once its rate
     has fallen.
@@ -78,7 +79,7 @@ def learning_rate_schedule(recipe: Recipe) -> optax.Schedule:
                 (step - ends[-1], recipe.steps - ends[-1], _RATE_AFTER_TRIALS),
             )
         warm = (done + 1) / max(recipe.warmup_steps, 1)
-        cap = 1 - done / length if recipe.schedule == "linear" else 1.0
+        cap = (1 - done / length) ** _DECAY_POWERS.get(recipe.schedule, 0)
         return recipe.learning_rate * factor * jnp.minimum(warm, cap)
 
     return rate

@@ -1,0 +1,203 @@
+"""How each rung of the looped model is trained and judged, and the kind's recipe."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from posjax.errors import InputError, named
+from posjax.layers.bitwise import count_levels
+from posjax.layers.partner import PartnerNetwork
+from posjax.models.kind import Blueprint, ModelKind
+from posjax.models.ladder import CHOSEN, Ladder, LadderModule, OneRung, Rung, features_of
+from posjax.models.model import Footprint
+from posjax.models.objective import Objective, Stage
+from posjax.settings import Settings, setting
+from posjax.tasks.examples import VALIDATION, Examples
+from posjax.tasks.forms import Arrays
+from posjax.tasks.lists import ListTask
+from posjax.tasks.metrics import class_metrics
+from posjax.tasks.numbers import pad_nodes
+from posjax.tasks.pieces import Pieces, cut_into_pieces
+from posjax.tasks.sampling import FAMILIES, sample_family
+from posjax.tasks.task import Task
+from posjax.types import Array, Json, Params, Values
+
+# When things happen, as shares of a rung's steps.
+_ALL_LEVELS_ON, _HARDENING, _PENALTY_EASED = 0.5, (0.4, 0.5), 0.8
+_HARDEST = 3000.0
+_EASED_PENALTY = 0.05  # Once the algorithm is found, more would only bend it in rare cases.
+_SMALLEST_SIZE = 1e-3
+_TINY_MSE = 1e-20  # Keeps the root's slope finite.
+_JITTER, _SMOOTHING = 0.1, 0.1
+_VALIDATION_STRETCH = 4
+
+
+class EveryLevel(Objective):
+    """Of one rung. One pass over a list also runs all the pieces that it can be cut into."""
+
+    def loss(self, weights: Params, batch: Pieces, key: Array, step: Array = 0) -> jax.Array:
+        network, form, done = self.model.module, self.model.form, step / self.recipe.steps
+        x, levels = features_of(form, batch.inputs), count_levels(form.n)
+        levels_on = 1 + done * levels / _ALL_LEVELS_ON // 1
+        # States that recover from noise do not drift on a long string.
+        noise = jax.random.uniform(key, (network.features, 2**levels, len(x)), minval=-1)
+        outputs = network.every_level(
+            weights,
+            x,
+            batch.lengths,
+            levels=levels_on,
+            sharpness=_HARDEST ** jnp.interp(done, np.array(_HARDENING), np.array([0.0, 1.0])),
+            jitter=_JITTER * math.sqrt(3) * noise if network.discrete else 0,
+        )
+        if form.num_classes:
+            # Smoothing draws all states of one class together, where certainty would not.
+            wanted = optax.smooth_labels(
+                jax.nn.one_hot(batch.targets, form.num_classes), _SMOOTHING
+            )
+            losses = optax.kl_divergence(jax.nn.log_softmax(outputs), wanted)
+        else:
+            # Over each list's mean square, so that small lists count as much as large.
+            errors = optax.squared_error(outputs, batch.targets.reshape(outputs.shape))
+            sizes = jnp.mean(x**2, axis=(1, 2), keepdims=True) + _SMALLEST_SIZE
+            losses = errors.mean(axis=-1) / sizes
+        counted = batch.scored & (np.arange(levels + 1)[:, None] <= levels_on)
+        by_level = jnp.where(counted, losses, 0).sum(axis=2) / jnp.maximum(counted.sum(axis=2), 1)
+        return by_level.mean()
+
+    def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
+        """Of the blocks that fit short lists, the one with the fewest ReLUs fits long ones.
+
+        Against the root of the MSE, unlike the MSE, a small penalty leaves an exact fit exact.
+        """
+        if self.model.form.num_classes:
+            return loss
+        eased = jnp.where(step < _PENALTY_EASED * self.recipe.steps, 1, _EASED_PENALTY)
+        penalty = self.settings.relu_penalty * eased * self.model.module.relu_size(params)
+        return jnp.sqrt(loss + _TINY_MSE) + penalty
+
+    def trial_errors(self, candidates: list[Params], seed: int) -> list[float]:
+        """Each one's worst score on lists of up to 4n, which nearly right algorithms fail."""
+        count = -(-self.task.settings.eval_samples // len(candidates))
+        tests = list(self._longer_lists(seed, count))
+        return [np.max([self._error(each, *test) for test in tests]) for each in candidates]
+
+    def _longer_lists(self, seed: int, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        spec, longest = self.task.spec(seed), _VALIDATION_STRETCH * self.task.settings.n
+        samplers = [
+            functools.partial(lambda rng, *size, of: sample_family(rng, of, *size), of=family)
+            for family in FAMILIES
+        ]
+        for length in (longest, 5 * longest // 8 | 1):  # No group of the second is full.
+            for number, sample in enumerate(samplers if spec.families else [self.task.draw]):
+                lists = sample(spec.rng(VALIDATION, 1, f"{length} {number}"), count, length)
+                yield lists, self.task.targets(lists)
+
+    def _error(self, weights: Params, lists: np.ndarray, targets: np.ndarray) -> float:
+        """The relative MSE, or the share of wrong classes with the loss to break ties."""
+        form, (count, length) = self.model.form, lists.shape[:2]
+        padded = pad_nodes(lists, _VALIDATION_STRETCH * form.n)
+        outputs = self.model.predict(weights, padded, np.full(count, length, np.int32))
+        outputs = np.float64(outputs if form.per_example else outputs[:, :length])
+        if form.num_classes:
+            scores = class_metrics(outputs, targets)
+            return 1 - scores["accuracy"] + 1e-9 * scores["cross_entropy"]
+        return np.mean((outputs - targets) ** 2) / (np.mean(np.float64(targets) ** 2) + _TINY_MSE)
+
+
+class Climb(Objective):
+    """Of the whole ladder."""
+
+    def arrays(self, examples: Examples) -> Pieces:
+        return cut_into_pieces(self.task, examples)
+
+    def training_score(self, params: Params, examples: Examples) -> Json:
+        return self.score(params, examples.rows(slice(self.task.settings.eval_samples)))
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        """Each rung has its own steps, or an even share of those left. The last has the rest."""
+        rungs, left, stages = self.model.module.rungs, self.recipe.steps, []
+        for index, rung in enumerate(rungs):
+            steps = min(rung.steps, -(-left // (len(rungs) - index)))
+            model = OneRung(rung.network, self.model.form, _footprint(rung, self.model.form))
+            recipe = dataclasses.replace(self.recipe, steps=steps)
+            objective = EveryLevel(model, self.task, self.settings, recipe)
+            stages += [Stage(rung.name, objective, rung.candidates)] * (steps > 0)
+            left -= steps
+        return stages
+
+    def adopt(self, params: Params, stage: int, weights: Params) -> Params:
+        return params | {self.stages[stage].name: weights, CHOSEN: np.float32(stage)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LadderSettings(Settings):
+    block: str = setting("the looped model's block", "partner", choices=("partner", "heads"))
+    candidates: int = setting("starts that looped's largest network tries", between=(1, 64))
+    num_layers: int = setting("hidden layers of the largest network's MLPs", between=(1, 64))
+    width: int = setting("the largest network's state", between=(1, 4096))
+    mlp_width: int = setting("hidden width of each MLP", between=(1, 16384))
+    use_bias: bool = setting("give every Dense a bias")
+    inner_loop: bool = setting("after each level, run the lower ones again", False)
+    relu_penalty: float = setting("on the squared weights of looped's ReLUs", between=(0, 1))
+
+
+def _rungs(settings: LadderSettings, form: Arrays) -> tuple[Rung, ...]:
+    inputs, outputs = form.num_symbols or form.in_features or 1, math.prod(form.answer_shape)
+    discrete, hidden = bool(form.num_classes), (settings.mlp_width,) * settings.num_layers
+    large = PartnerNetwork(
+        inputs, settings.width, outputs, hidden, settings.inner_loop, settings.use_bias, discrete
+    )
+    features = min(settings.width, 12 if discrete else max(inputs, outputs))
+    relus = min(settings.mlp_width, 24 if discrete else 4 * features)
+    small = dataclasses.replace(large, features=features, mlp_features=(relus,), inner_loop=False)
+    # With numbers, about one start in four finds a sorting network.
+    plain, nested = ((4, 1000), (2, 500)) if discrete else ((8, 1500), (32, 2500))
+    return (
+        Rung("small", small, *plain),
+        Rung("small_with_inner_loop", dataclasses.replace(small, inner_loop=True), *nested),
+        Rung("large", large, settings.candidates, 10**9),
+    )
+
+
+def _footprint(rung: Rung, form: Arrays) -> Footprint:
+    network = rung.network
+    kept = len(network.steps(form.n)) * 4 * (network.features + sum(network.mlp_features))
+    nodes = 2 ** count_levels(form.n)
+    return Footprint(nodes, rung.candidates * nodes * kept, math.inf)
+
+
+def _build(blueprint: Blueprint) -> Ladder:
+    _, settings, form, *_ = blueprint
+    rungs = _rungs(settings, form)
+    return Ladder(LadderModule(rungs, form), form, max(_footprint(rung, form) for rung in rungs))
+
+
+def _fast(chosen: Values, task: Task) -> Values:
+    if not isinstance(task, ListTask) or task.own_loss or chosen.get("n") == 1:
+        raise InputError(
+            f"{named('model', 'looped')}: cuts lists into shorter ones and needs their targets, so "
+            f"it takes a function or an automaton, with no loss of its own, and {named('n')} of 2 "
+            "or more"
+        )
+    recipe: Values = {"n": 16, "schedule": "quadratic", "warmup_steps": 50, "train_samples": 20_000}
+    recipe |= {"learning_rate": 0.02, "families": task.has_papers_lists}
+    if chosen.get("num_classes"):
+        recipe |= {"num_layers": 1, "width": 32, "mlp_width": 128, "candidates": 1}
+        recipe |= {"steps": 8000, "batch_size": 16, "weight_decay": 0.1, "relu_penalty": 0.0}
+        lengths: tuple[int, ...] = (41, 100, 250, 500, 4096)
+    else:
+        recipe |= {"num_layers": 2, "width": 7, "mlp_width": 24, "candidates": 4}
+        recipe |= {"steps": 30_000, "batch_size": 32, "relu_penalty": 3e-4}
+        lengths = (16, 64, 256, 1000, 4096)
+    symmetric = task.scale_equivariant and not chosen.get("num_classes")
+    return recipe | {"use_bias": not symmetric, "lengths": () if task.stored else lengths}
+
+
+KIND = ModelKind(["looped"], Arrays, LadderSettings, _build, {"fast": _fast}, Climb)
