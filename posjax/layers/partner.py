@@ -39,7 +39,7 @@ class PartnerNetwork:
             sum needs no ReLU and a maximum needs one.
         inner_loop: whether level l is followed by levels l - 1 down to 0, with a table of theirs.
         discrete: whether the states are to be a finite set. They then keep a mean square of 1,
-            and each ReLU is multiplied by a second sum, as composing two states needs products.
+            and a hidden unit is a product of two sums, which is how matrices compose, not a ReLU.
     """
 
     in_features: int
@@ -80,10 +80,10 @@ class PartnerNetwork:
     def update(self, params: Params, half: str, own: Array, partner: Array) -> jax.Array:
         """The next state of a node in this half."""
         known = jnp.concatenate([own, partner])
-        for index, width in enumerate(self.mlp_features):
+        for index in range(len(self.mlp_features)):
             sums = _dense(params[f"{half}_{index}"], known)
-            units = jax.nn.relu(sums[:width])
-            known = jnp.concatenate([known, units * sums[width:] if self.discrete else units])
+            units = jnp.multiply(*jnp.split(sums, 2)) if self.discrete else jax.nn.relu(sums)
+            known = jnp.concatenate([known, units])
         return self._normalized(own + _dense(params[f"{half}_out"], known))
 
     def decode(self, params: Params, states: Array) -> jax.Array:
@@ -175,7 +175,7 @@ class PartnerNetwork:
         def advance(states: jax.Array, step: Tree) -> jax.Array:
             level, _, outer_level, *_ = step
             places, rank = _by_half(jnp.arange(len(nodes)), level)
-            halves = _take(states, places, rank).reshape(len(states), 2, len(nodes) // 2, count)
+            halves = _permuted(states, places).reshape(len(states), 2, len(nodes) // 2, count)
             updated = []
             for side, half in enumerate(HALVES):
                 own, other = halves[:, side], halves[:, 1 - side]
@@ -188,7 +188,7 @@ class PartnerNetwork:
                 present = read(is_real[None].astype(own.dtype), step)
                 new = self.update(params, half, own, read(jnp.where(is_real, other, 0), step))
                 updated.append(jnp.where(present > 0, present * new + (1 - present) * own, own))
-            return _take(jnp.concatenate(updated, axis=1), rank, places)
+            return _permuted(jnp.concatenate(updated, axis=1), rank)
 
         levels, loops = self.steps(n).T
         return first, advance, (levels, loops, np.maximum.accumulate(levels))
@@ -223,12 +223,8 @@ def _by_half(nodes: jax.Array, level: Array) -> tuple[jax.Array, jax.Array]:
     return order, (nodes >> level & 1) * pairs + (nodes >> 1 & ~below | nodes & below)
 
 
-@jax.custom_jvp
-def _take(states: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
+def _permuted(states: jax.Array, order: jax.Array) -> jax.Array:
     return states.at[:, order].get(mode="promise_in_bounds", unique_indices=True)
-
-
-_take.defjvps(lambda tangent, _, states, order, inverse: _take(tangent, order, inverse), None, None)
 
 
 def _soft_attention(log_tables: jax.Array, steps: np.ndarray) -> jax.Array:

@@ -29,12 +29,13 @@ from posjax.tasks.task import Task
 from posjax.types import Array, Json, Params, Values
 
 # When things happen, as shares of a rung's steps.
-_ALL_LEVELS_ON, _HARDENING, _PENALTY_EASED = 0.5, (0.4, 0.5), 0.8
+_HARDENING, _PENALTY_EASED = (0.4, 0.5), 0.8
+_ALL_LEVELS_ON, _ALL_LEVELS_ON_FOR_CLASSES = 0.3, 0.8
 _HARDEST = 3000.0
 _EASED_PENALTY = 0.05  # Once the algorithm is found, more would only bend it in rare cases.
 _SMALLEST_SIZE = 1e-3
 _TINY_MSE = 1e-20  # Keeps the root's slope finite.
-_JITTER, _SMOOTHING = 0.1, 0.1
+_JITTER, _SMOOTHING = 0.05, 0.01
 _VALIDATION_STRETCH = 4
 
 
@@ -44,7 +45,8 @@ class EveryLevel(Objective):
     def loss(self, weights: Params, batch: Pieces, key: Array, step: Array = 0) -> jax.Array:
         network, form, done = self.model.module, self.model.form, step / self.recipe.steps
         x, levels = features_of(form, batch.inputs), count_levels(form.n)
-        levels_on = 1 + done * levels / _ALL_LEVELS_ON // 1
+        all_on = _ALL_LEVELS_ON_FOR_CLASSES if form.num_classes else _ALL_LEVELS_ON
+        levels_on = 1 + done * levels / all_on // 1
         # States that recover from noise do not drift on a long string.
         noise = jax.random.uniform(key, (network.features, 2**levels, len(x)), minval=-1)
         outputs = network.every_level(
@@ -119,10 +121,13 @@ class Climb(Objective):
     def training_score(self, params: Params, examples: Examples) -> Json:
         return self.score(params, examples.rows(slice(self.task.settings.eval_samples)))
 
-    @functools.cached_property
-    def stages(self) -> list[Stage]:
+    def stages(self, start: Params = None) -> list[Stage]:
         """Each rung has its own steps, or an even share of those left. The last has the rest."""
+        if self.recipe.trials:
+            raise InputError(f"{named('trials')}: is for {named('block', 'heads')}; drop it")
         rungs, left, stages = self.model.module.rungs, self.recipe.steps, []
+        if start is not None:
+            rungs = [rungs[int(start[CHOSEN])]._replace(candidates=1, steps=left)]
         for index, rung in enumerate(rungs):
             steps = min(rung.steps, -(-left // (len(rungs) - index)))
             model = OneRung(rung.network, self.model.form, _footprint(rung, self.model.form))
@@ -132,8 +137,17 @@ class Climb(Objective):
             left -= steps
         return stages
 
-    def adopt(self, params: Params, stage: int, weights: Params) -> Params:
-        return params | {self.stages[stage].name: weights, CHOSEN: np.float32(stage)}
+    def adopt(self, params: Params, stage: str, weights: Params) -> Params:
+        """The largest network also starts from the tables that the smallest has learned.
+
+        It has room to make do with a poor wiring, and so would be less likely to find a good one.
+        """
+        names = [rung.name for rung in self.model.module.rungs]
+        if stage == names[0]:
+            large = params[names[-1]]
+            tables = np.concatenate([weights["tables"], large["tables"][len(weights["tables"]) :]])
+            params = params | {names[-1]: large | {"tables": tables}}
+        return params | {stage: weights, CHOSEN: np.float32(names.index(stage))}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -158,7 +172,7 @@ def _rungs(settings: LadderSettings, form: Arrays) -> tuple[Rung, ...]:
     relus = min(settings.mlp_width, 24 if discrete else 4 * features)
     small = dataclasses.replace(large, features=features, mlp_features=(relus,), inner_loop=False)
     # With numbers, about one start in four finds a sorting network.
-    plain, nested = ((4, 1000), (2, 500)) if discrete else ((8, 1500), (32, 2500))
+    plain, nested = ((6, 600), (2, 300)) if discrete else ((8, 1500), (32, 2500))
     return (
         Rung("small", small, *plain),
         Rung("small_with_inner_loop", dataclasses.replace(small, inner_loop=True), *nested),
@@ -186,15 +200,17 @@ def _fast(chosen: Values, task: Task) -> Values:
             f"it takes a function or an automaton, with no loss of its own, and {named('n')} of 2 "
             "or more"
         )
-    recipe: Values = {"n": 16, "schedule": "quadratic", "warmup_steps": 50, "train_samples": 20_000}
-    recipe |= {"learning_rate": 0.02, "families": task.has_papers_lists}
+    recipe: Values = {"n": 16, "train_samples": 20_000, "families": task.has_papers_lists}
+    recipe |= {"encoding": "binary", "warmup_steps": 50}
     if chosen.get("num_classes"):
-        recipe |= {"num_layers": 1, "width": 32, "mlp_width": 128, "candidates": 1}
-        recipe |= {"steps": 8000, "batch_size": 16, "weight_decay": 0.1, "relu_penalty": 0.0}
+        recipe |= {"num_layers": 1, "width": 32, "mlp_width": 192, "candidates": 1}
+        recipe |= {"steps": 5000, "batch_size": 12, "learning_rate": 0.01}
+        recipe |= {"weight_decay": 0.3, "relu_penalty": 0.0}
         lengths: tuple[int, ...] = (41, 100, 250, 500, 4096)
     else:
         recipe |= {"num_layers": 2, "width": 7, "mlp_width": 24, "candidates": 4}
-        recipe |= {"steps": 30_000, "batch_size": 32, "relu_penalty": 3e-4}
+        recipe |= {"steps": 30_000, "batch_size": 32, "learning_rate": 0.02}
+        recipe |= {"schedule": "quadratic", "relu_penalty": 3e-4}
         lengths = (16, 64, 256, 1000, 4096)
     symmetric = task.scale_equivariant and not chosen.get("num_classes")
     return recipe | {"use_bias": not symmetric, "lengths": () if task.stored else lengths}

@@ -28,12 +28,11 @@ class Objective:
     settings: Any  # Those of the model's kind.
     recipe: Recipe
 
-    @property
-    def stages(self) -> list[Stage]:
-        """If the model is found by a search, and not trained whole."""
+    def stages(self, start: Params = None) -> list[Stage]:
+        """If the model is found by a search, from these weights or afresh, and not trained whole."""
         return []
 
-    def adopt(self, params: Params, stage: int, weights: Params) -> Params:
+    def adopt(self, params: Params, stage: str, weights: Params) -> Params:
         """The model that answers with these weights from this stage."""
         raise NotImplementedError
 

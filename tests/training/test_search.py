@@ -1,0 +1,109 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import posjax
+from posjax.cli.main import main
+from posjax.models.ladder_search import EveryLevel
+from posjax.tasks.regular import REGULAR_TASKS
+from posjax.tasks.sampling import FAMILIES
+from support import config_of
+
+FEW = {"model": "looped", "train_samples": 300, "eval_samples": 64, "scales": (1,)}
+
+
+@posjax.scale_equivariant
+def largest_from_here_on(values):
+    return np.maximum.accumulate(values[::-1])[::-1]
+
+
+def test_a_users_function_that_looks_ahead_is_learned_for_any_length(tmp_path, capsys, caplog):
+    task = f"--task={__name__}:largest_from_here_on"
+    flags = [task, "--model=looped", "--n=8", "--train_samples=300", "--eval_samples=64"]
+    flags += ["--scales=1", "--lengths=27", "--optimizer=adam", f"--workdir={tmp_path}"]
+    assert main(["run", *flags]) == 0
+    assert "1,500 steps" in capsys.readouterr().out  # It stopped after the smallest network.
+    assert {"length.png", "attention.png"} < {path.name for path in tmp_path.iterdir()}
+
+    caplog.clear()
+    predictor, values = posjax.load(tmp_path), np.random.default_rng(0).normal(size=1001) - 5
+    assert not caplog.records
+    assert predictor.results["metrics"]["length"]["27"]["walk"]["relative_error"] < 1e-2
+    np.testing.assert_allclose(predictor(values), largest_from_here_on(values), atol=0.02)
+    for same in (jax.jit(predictor), lambda x: predictor.model.apply(predictor.variables, x)):
+        np.testing.assert_allclose(same(np.float32([1, 3, 2])), [3, 3, 2], atol=0.01)
+    # The last level of 5 values: all read node 4, the first of the upper half, and it node 0.
+    assert predictor.attention(values[:5])[-1, 0].argmax(axis=-1).tolist() == [4, 4, 4, 4, 0, 5]
+
+    further = posjax.fit(largest_from_here_on, init_from=predictor, steps=0, lengths=(), **FEW)
+    np.testing.assert_array_equal(further(values), predictor(values))
+
+
+def test_each_seed_keeps_its_best_candidate_and_stops_when_exact_even_across_a_resume(
+    tmp_path, monkeypatch, caplog
+):
+    # Seed 0 is exact after its second stage. Seed 1 never is, and its first stage stays best.
+    errors = {(0, 8): 0.5, (0, 32): 1e-9, (1, 8): 0.1, (1, 32): 0.2, (1, 2): 0.3}
+    judged = {}
+
+    def judge(_self, candidates, seed):
+        judged[seed, len(candidates)] = candidates[1]
+        return [np.nan, errors[seed, len(candidates)]] + [1.0] * (len(candidates) - 2)
+
+    def check():
+        for seed, count, name in [(0, 32, "small_with_inner_loop"), (1, 8, "small")]:
+            predictor = posjax.load(tmp_path, seed)
+            params = predictor.variables["params"]
+            jax.tree.map(np.testing.assert_array_equal, params[name], judged[seed, count])
+            assert len(predictor.attention([1, 2, 3, 4])) == 2 + (seed == 0)
+        return json.loads((tmp_path / "results.json").read_text())["seeds"]
+
+    monkeypatch.setattr(EveryLevel, "trial_errors", judge)
+    choices = FEW | {"n": 2, "lengths": (), "steps": 9, "checkpoint_every": 2, "candidates": 2}
+    choices |= {"num_seeds": 2, "optimizer": "sgd", "num_layers": 1, "workdir": tmp_path}
+    posjax.fit("cummin", **choices)
+    assert judged.keys() == errors.keys()
+    assert "seed 1: no network was exact" in caplog.text
+    assert "seed 0: no network" not in caplog.text
+    unbroken = check()
+
+    for step in ("8", "9"):  # Back to the end of the second stage.
+        shutil.rmtree(tmp_path / "checkpoints" / step)
+    posjax.fit("cummin", **choices)
+    assert check() == unbroken
+
+
+def test_the_recipe_does_not_know_the_task():
+    def recipe(task):
+        return config_of(task, model="looped").stored | {"task": None}
+
+    assert recipe("sort") == recipe("maxsubarray") == recipe(f"{__name__}:largest_from_here_on")
+    sizes = {"num_classes": None, "num_symbols": None}
+    assert recipe("parity") | sizes == recipe("s5") | sizes
+
+
+def test_a_setting_of_the_heads_block_alone_picks_that_block():
+    for choices in ({"num_heads": 8}, {"trials": 3}, {"block": "heads"}):
+        assert config_of("cummin", model="looped", **choices).network.block == "heads"
+    with pytest.raises(ValueError, match="trials: is for block='heads'"):
+        posjax.fit("cummin", model="looped", block="partner", trials=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["cummin", "cumsum", "sort"])
+def test_trained_on_16_values_it_is_right_on_4096(task):
+    by_length = posjax.fit(task, model="looped").results["metrics"]["length"]
+    for family in FAMILIES:
+        assert by_length["4096"][family]["relative_error"] ** 2 < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["parity", "even_pairs", "cycle_navigation"])
+def test_trained_on_40_symbols_it_is_right_at_every_length_to_500(name):
+    predictor, task = posjax.fit(name, model="looped"), REGULAR_TASKS[name]
+    for length in (*range(41, 501), 4096):
+        strings = task.draw(np.random.default_rng(length), 16, length)
+        np.testing.assert_array_equal(predictor(strings).argmax(axis=-1), task.targets(strings))
