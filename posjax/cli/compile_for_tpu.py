@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> None:
     devices = tpu_devices(flags["topology"])
     seeds = job.config.run.num_seeds
     layout = job.layout(seeds, devices)
-    compiled = compile_dispatch(job, layout, Options().log_every)
+    compiled = compile_dispatch(job.legs[-1].job, layout, Options().log_every)
 
     gradient_floats = sum(leaf.size for leaf in jax.tree.leaves(job.state_shapes.params)) // seeds
     print(f"{len(devices)} x {devices[0].device_kind}, batch {job.config.recipe.batch_size:,}")

@@ -39,11 +39,16 @@ _JITTER, _SMOOTHING = 0.05, 0.01
 _VALIDATION_STRETCH = 4
 
 
-class EveryLevel(Objective):
+class _OnPieces(Objective):
+    def arrays(self, examples: Examples) -> Pieces:
+        return cut_into_pieces(self.task, examples)
+
+
+class EveryLevel(_OnPieces):
     """Of one rung. One pass over a list also runs all the pieces that it can be cut into."""
 
     def loss(self, weights: Params, batch: Pieces, key: Array, step: Array = 0) -> jax.Array:
-        network, form, done = self.model.module, self.model.form, step / self.recipe.steps
+        network, form, done = self.model.module, self.model.form, step / max(self.recipe.steps, 1)
         x, levels = features_of(form, batch.inputs), count_levels(form.n)
         all_on = _ALL_LEVELS_ON_FOR_CLASSES if form.num_classes else _ALL_LEVELS_ON
         levels_on = 1 + done * levels / all_on // 1
@@ -112,11 +117,8 @@ class EveryLevel(Objective):
         return np.mean((outputs - targets) ** 2) / (np.mean(np.float64(targets) ** 2) + _TINY_MSE)
 
 
-class Climb(Objective):
+class Climb(_OnPieces):
     """Of the whole ladder."""
-
-    def arrays(self, examples: Examples) -> Pieces:
-        return cut_into_pieces(self.task, examples)
 
     def training_score(self, params: Params, examples: Examples) -> Json:
         return self.score(params, examples.rows(slice(self.task.settings.eval_samples)))
@@ -125,7 +127,8 @@ class Climb(Objective):
         """Each rung has its own steps, or an even share of those left. The last has the rest."""
         if self.recipe.trials:
             raise InputError(f"{named('trials')}: is for {named('block', 'heads')}; drop it")
-        rungs, left, stages = self.model.module.rungs, self.recipe.steps, []
+        rungs, left = self.model.module.rungs, self.recipe.steps
+        stages: list[Stage] = []
         if start is not None:
             rungs = [rungs[int(start[CHOSEN])]._replace(candidates=1, steps=left)]
         for index, rung in enumerate(rungs):
@@ -133,9 +136,18 @@ class Climb(Objective):
             model = OneRung(rung.network, self.model.form, _footprint(rung, self.model.form))
             recipe = dataclasses.replace(self.recipe, steps=steps)
             objective = EveryLevel(model, self.task, self.settings, recipe)
-            stages += [Stage(rung.name, objective, rung.candidates)] * (steps > 0)
+            stages += [Stage(rung.name, objective, rung.candidates)] * (steps > 0 or not stages)
             left -= steps
         return stages
+
+    def starts(self, params: Params, stage: Stage, key: Array) -> Params:
+        """The first has the model's own weights for this rung."""
+        fresh = jax.jit(jax.vmap(stage.objective.model.init))(
+            jax.random.split(key, stage.candidates)
+        )
+        return jax.tree.map(
+            lambda own, new: np.stack([own, *np.asarray(new)[1:]]), params[stage.name], fresh
+        )
 
     def adopt(self, params: Params, stage: str, weights: Params) -> Params:
         """The largest network also starts from the tables that the smallest has learned.

@@ -18,6 +18,10 @@ class Stage(NamedTuple):
     objective: Any
     candidates: int
 
+    @property
+    def steps(self) -> int:
+        return self.objective.recipe.steps
+
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
@@ -29,8 +33,12 @@ class Objective:
     recipe: Recipe
 
     def stages(self, start: Params = None) -> list[Stage]:
-        """If the model is found by a search, from these weights or afresh, and not trained whole."""
+        """If the model is not trained whole, but searched for, from these weights or afresh."""
         return []
+
+    def starts(self, params: Params, stage: Stage, key: Array) -> Params:
+        """The weights that the stage's candidates start from, along a leading axis."""
+        raise NotImplementedError
 
     def adopt(self, params: Params, stage: str, weights: Params) -> Params:
         """The model that answers with these weights from this stage."""

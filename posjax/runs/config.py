@@ -44,6 +44,11 @@ _LATER: Values = {
 UNUSED = _FILLERS | _NEUTRAL | _LATER
 
 
+def former_defaults(stored: Values) -> Values:
+    """What keeps the command that made this run the same run, though a default has changed."""
+    return {} if "block" in stored else {"block": _LATER["block"]}
+
+
 def stored_form(values: Values) -> Values:
     """Of a run's settings, or of a `config.json` that an earlier release wrote."""
     filled = values | {name: value for name, value in UNUSED.items() if name not in values}

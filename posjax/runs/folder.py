@@ -106,9 +106,10 @@ class RunFolder(Store):
         """The checkpoint's own copy, or if it has none what the file still holds."""
         written = [row for row in self.read_history() if row["step"] <= checkpoint.step]
         history = checkpoint.notes.get("history", written)
+        last = history[-1]["step"] if history else 0
         if written != history:
             _logger.warning("%s has lost lines, so the checkpoint's copy is used", _METRICS)
-        elif (last := history[-1]["step"] if history else 0) < checkpoint.step:
+        elif "history" not in checkpoint.notes and last < checkpoint.step:
             _logger.warning("%s has lost its lines after step %d", _METRICS, last)
         return history
 

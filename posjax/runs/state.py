@@ -15,12 +15,18 @@ class Trial(NamedTuple):
     params: Params
 
 
+class Search(NamedTuple):
+    error: Array  # Of the best candidate so far, whose weights the model has adopted.
+    stages: dict[str, "TrainState"]  # With an axis of candidates. Zeros until the stage starts.
+
+
 class TrainState(NamedTuple):
     """A part that is None is not stored, or not read."""
 
     params: Params
     optimizer: Tree = None
     best: Trial | None = None  # Of the trials so far, in a run that has trials.
+    search: Search | None = None  # In place of the optimiser, if the model is found by a search.
 
     def parts(self) -> dict[str, Tree]:
         return {name: part for name, part in self._asdict().items() if part is not None}

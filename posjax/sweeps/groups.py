@@ -10,7 +10,6 @@ import jax
 
 from posjax.cluster import hosts
 from posjax.cluster.agreement import check_agreement
-from posjax.cluster.devices import Layout
 from posjax.errors import RunError, describe
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Entry, Planned
@@ -20,7 +19,7 @@ from posjax.training.memory import members_that_fit
 from posjax.training.options import Options
 from posjax.training.run import Run
 from posjax.training.setup import prepare
-from posjax.training.step import Dispatch
+from posjax.training.step import Programs
 
 _RUNS_AN_ACCELERATOR = 8  # One of these models leaves most of it idle, but keeps a CPU core busy.
 _logger = logging.getLogger(__name__)
@@ -70,7 +69,7 @@ def make_runs(folder: SweepFolder, plan: Plan, options: Options) -> Iterator[lis
                 yield entry, run
 
     for entries in _by_settings(plan):
-        programs: dict[str, dict[Layout, Dispatch]] = collections.defaultdict(dict)
+        programs: dict[str, Programs] = collections.defaultdict(dict)
         for loss, group in _groups(opened(entries), options):
             yield list(group)
             try:
@@ -115,7 +114,7 @@ def _groups(
         task = stored["task"], stored["dataset_checksum"], shapes
         if task not in losses:
             with exact_float32():
-                losses[task] = run.job.loss_program(examples)
+                losses[task] = "".join(leg.job.loss_program(examples) for leg in run.job.legs)
         if (loss := losses[task]) not in sizes:
             sizes[loss] = members_that_fit(run.job, options, most)
         filling[loss][entry] = run

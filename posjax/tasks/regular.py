@@ -37,8 +37,8 @@ def _products() -> list[list[int]]:
     return [[number[tuple(p[i] for i in q)] for q in PERMUTATIONS] for p in PERMUTATIONS]
 
 
-def _ends(bits: tuple[int, ...], bit: int) -> tuple[int, ...]:
-    return (*(bits or (bit,))[:1], bit)
+def _first_and_last(bits: str, bit: int) -> str:
+    return f"{bits[:1] or bit}{bit}"
 
 
 REGULAR_TASKS = {
@@ -46,7 +46,7 @@ REGULAR_TASKS = {
     for task in (
         automaton_task([[0, 1], [1, 0]], name="parity"),
         # The count of 01s and 10s is odd just if the first bit and the last differ.
-        tabulated("even_pairs", 2, (), _ends, lambda bits: sum(bits) % 2),
+        tabulated("even_pairs", 2, "", _first_and_last, lambda bits: int(bits in ("01", "10"))),
         tabulated("cycle_navigation", 3, 0, lambda at, move: (at + move - 1) % _CYCLE, int),
         tabulated(
             "modular_arithmetic", TIMES + 1, _Expression(), _read_expression, lambda s: s.value

@@ -1,18 +1,24 @@
 """Training in one call."""
 
+import contextlib
+
 import flax.linen as nn
 import jax
 
 from posjax.cluster import hosts
 from posjax.cluster.agreement import check_agreement
 from posjax.models.predictor import Predictor
+from posjax.runs.config import former_defaults
+from posjax.runs.folder import RunFolder
 from posjax.runs.libraries import quiet_libraries
 from posjax.runs.saved import Origin
+from posjax.runs.store import Damaged
 from posjax.runs.trees import unstack
 from posjax.training.loop import exact_float32, train
 from posjax.training.options import options_and_choices
 from posjax.training.run import Folder, NamedRunIn, Run
 from posjax.training.setup import TaskLike, prepare
+from posjax.types import Values
 
 
 class _Unless(str):
@@ -59,7 +65,7 @@ def fit(
     choices |= {"task": task, "preset": preset} | ({} if model is _POSITIONAL else {"model": model})
     # The step makes its own mesh, of every device.
     with quiet_libraries(), jax.set_mesh(None):
-        job, data = prepare(choices, options, init_from)
+        job, data = prepare(_defaults_of_the_run_in(workdir) | choices, options, init_from)
         with exact_float32():
             run = Run(job, data, workdir, options)
             check_agreement(run.shared_facts)
@@ -68,3 +74,15 @@ def fit(
         history, results = hosts.json_from_lead((run.log.history, run.log.results))
         origin = Origin(job.config.stored, history, job.config.run.seed, results, run.log.workdir)
         return Predictor(job.model, unstack(run.state.params, 0), origin)
+
+
+def _defaults_of_the_run_in(workdir: Folder | NamedRunIn | None) -> Values:
+    if workdir is None or isinstance(workdir, NamedRunIn):
+        return {}
+
+    def read() -> Values:
+        with contextlib.suppress(Damaged):  # Opening the run will mend it or say so.
+            return former_defaults(RunFolder(workdir).read_config())
+        return {}
+
+    return hosts.json_from_lead(hosts.on_lead(read) or {})

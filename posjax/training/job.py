@@ -14,8 +14,9 @@ import optax
 from posjax.cluster.devices import Layout, micro_batch_size
 from posjax.errors import InputError, named
 from posjax.models.configs import Config
+from posjax.models.objective import Stage
 from posjax.optim.recipe import make_optimizer
-from posjax.runs.state import TrainState, Trial
+from posjax.runs.state import Search, TrainState, Trial
 from posjax.runs.trees import checksum, stack, stacked_shapes, unstack
 from posjax.tasks.examples import Splits
 from posjax.tasks.table import TASKS
@@ -30,7 +31,27 @@ class Member(NamedTuple):
     rate: Array
 
 
+class Leg(NamedTuple):
+    """The steps that one compiled program takes: a whole run, or one stage of a search."""
+
+    job: "Job"
+    first: int
+    end: int
+    stage: Stage | None = None
+
+    def part_of(self, state: TrainState) -> TrainState:
+        """What its job trains."""
+        return state.search.stages[self.stage.name] if self.stage and state.search else state
+
+    def put_into(self, state: TrainState, part: TrainState) -> TrainState:
+        if not (self.stage and (search := state.search)):
+            return part
+        return state._replace(search=Search(search.error, search.stages | {self.stage.name: part}))
+
+
 class Job:
+    candidates: int | None = None  # Of a stage's job: the starts that it trains side by side.
+
     def __init__(self, config: Config, start: Params = None) -> None:
         """`start` has the weights to begin with, in place of fresh ones."""
         if start is not None:
@@ -44,6 +65,7 @@ class Job:
             self.model, config.task, config.network, config.recipe
         )
         self.optimizer = make_optimizer(config.recipe, config.task.settings.train_samples)
+        self._stages = self.objective.stages(start)
         lengths = config.stored["lengths"]
         try:
             for length in lengths:
@@ -51,15 +73,25 @@ class Job:
         except InputError as error:
             raise InputError(f"{named('lengths', lengths)}: {error}") from None
 
+    @functools.cached_property
+    def legs(self) -> list[Leg]:
+        legs: list[Leg] = []
+        for stage in self._stages:
+            first = legs[-1].end if legs else 0
+            legs.append(Leg(self._of_stage(stage), first, first + stage.steps, stage))
+        return legs or [Leg(self, 0, self.config.recipe.steps)]
+
     def initial_state(self) -> TrainState:
         """NumPy arrays with a leading axis of seeds. Each seed starts as it would alone."""
         keys = map(jax.random.key, self.config.run.seeds)
-        return stack([self._state_of(self._start or self.model.init(key)) for key in keys])
+        return stack([self.state_of(self._start or self.model.init(key)) for key in keys])
 
     @functools.cached_property
     def state_shapes(self) -> TrainState:
         """The shapes of `initial_state`, without building it."""
-        one_seed = jax.eval_shape(self._state_of, self.model.param_shapes())
+        params = self.model.param_shapes()
+        params = stacked_shapes(params, self.candidates) if self.candidates else params
+        one_seed = jax.eval_shape(self.state_of, params)
         return stacked_shapes(one_seed, self.config.run.num_seeds)
 
     def members(self, data: list[Splits]) -> list[Member]:
@@ -89,7 +121,7 @@ class Job:
         """What training descends on examples of these shapes, as text with all its constants."""
 
         def descended(params: Params, batch: Tree, key: Array, step: Array) -> Array:
-            loss = self.objective.loss(self.model.fold(params), batch, key)
+            loss = self.objective.loss(self.model.fold(params), batch, key, step)
             return self.objective.regularised(loss, params, step)
 
         batch = jax.tree.map(lambda array: array[:2], examples)
@@ -121,6 +153,20 @@ class Job:
         examples_checksum = None if task.name in TASKS else checksum(data)
         return {"data": examples_checksum, "loss": scores, "model": self.model.fingerprint}
 
-    def _state_of(self, params: Params) -> TrainState:
+    def state_of(self, params: Params) -> TrainState:
+        """One seed's, before any step."""
+        if self._stages:
+            shapes = {leg.stage.name: leg.job.state_shapes for leg in self.legs if leg.stage}
+            zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), shapes)
+            return TrainState(params, search=Search(np.float32(np.inf), zeros))
+        init = jax.jit(jax.vmap(self.optimizer.init)) if self.candidates else self.optimizer.init
         best = Trial(np.float32(np.inf), params) if self.config.recipe.trial_ends else None
-        return TrainState(params, self.optimizer.init(params), best)
+        return TrainState(params, init(params), best)
+
+    def _of_stage(self, stage: Stage) -> "Job":
+        job, objective = Job.__new__(Job), stage.objective
+        job.config = dataclasses.replace(self.config, recipe=objective.recipe)
+        job.model, job.objective, job.candidates = objective.model, objective, stage.candidates
+        job.optimizer = make_optimizer(objective.recipe, objective.task.settings.train_samples)
+        job._start, job._stages = None, []
+        return job

@@ -3,19 +3,21 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from posjax.cluster import hosts
-from posjax.cluster.devices import Layout, joined
+from posjax.cluster.devices import joined
 from posjax.cluster.signals import stop_requests
 from posjax.errors import Interrupted
 from posjax.runs.trees import unstack
+from posjax.training.job import Leg
 from posjax.training.progress import Progress
 from posjax.training.run import Run, on_lead_for_each
-from posjax.training.step import Dispatch, Dispatcher
+from posjax.training.search import is_exact
+from posjax.training.step import Dispatcher, Programs
 from posjax.types import Array
 
 _logger = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ def exact_float32() -> Iterator[None]:
         yield
 
 
-def train(runs: Sequence[Run], programs: dict[Layout, Dispatch] | None = None) -> None:
+def train(runs: Sequence[Run], programs: Programs | None = None) -> None:
     """Starts or resumes runs of one shape together. One that fails is marked, and the rest go on.
 
     Raises:
@@ -40,7 +42,9 @@ def train(runs: Sequence[Run], programs: dict[Layout, Dispatch] | None = None) -
             logs.enter_context(run.log)
         if not (runs := _unfinished(runs)):
             return
-        with contextlib.closing(_dispatches(runs, programs)) as dispatches:
+        with contextlib.closing(
+            _dispatches(runs, {} if programs is None else programs)
+        ) as dispatches:
             for _ in dispatches:
                 if number := stop_signal():
                     for run in (run for run in runs if not run.failed):
@@ -66,49 +70,63 @@ def _unfinished(runs: Sequence[Run]) -> list[Run]:
     return unfinished
 
 
-def _dispatches(
-    runs: Sequence[Run], programs: dict[Layout, Dispatch] | None
-) -> Generator[None, None, None]:
-    """Trains each run from its own step to the end. Yields before each dispatch, and at the end.
+def _dispatches(runs: Sequence[Run], programs: Programs) -> Generator[None, None, None]:
+    """Trains each run from its own step to the end. Yields before each dispatch, and at the end."""
+    job, first = runs[0].job, min(run.step for run in runs)
+    total = job.config.recipe.steps
+    shown = runs[0].options.progress and hosts.is_lead() and first < total
+    with contextlib.closing(Progress(total, first, shown)) as progress:
+        for leg in job.legs:
+            unfinished = [run for run in runs if not (run.failed or is_exact(run.state))]
+            if on_it := [run for run in unfinished if run.step < leg.end]:
+                yield from _along(leg, on_it, programs, progress)
+    for run in (run for run in runs if is_exact(run.state)):
+        run.step = total
+    yield
 
-    A run that has ended or failed keeps its place on the devices, which is no longer read.
-    """
-    job, options = runs[0].job, runs[0].options
-    total, seeds = job.config.recipe.steps, [len(run.data) for run in runs]
+
+def _along(leg: Leg, runs: Sequence[Run], programs: Programs, progress: Progress) -> Iterator[None]:
+    """A run that has reached its end or failed keeps its place on the devices, but is not read."""
+    options, trial_ends = runs[0].options, leg.job.config.recipe.trial_ends
+    seeds = [len(run.data) for run in runs]
     ends = zip(runs, itertools.accumulate(seeds), strict=True)
     places: dict[Run, Array] = {run: slice(end - len(run.data), end) for run, end in ends}
     dispatcher = Dispatcher(
-        job,
+        leg.job,
         [member for run in runs for member in run.members],
-        joined([run.state for run in runs]),
-        max_steps=min(options.log_every, options.checkpoint_every, total),
-        programs=programs,
+        joined([leg.part_of(run.state) for run in runs]),
+        max_steps=min(options.log_every, options.checkpoint_every, leg.end - leg.first),
+        programs=programs.setdefault(leg.first, {}),
     )
-    yield
-    first = min(run.step for run in runs)
-    shown = options.progress and hosts.is_lead() and first < total
     # The first dispatch is mostly compilation, so it is traced only if it is also the last.
-    traced_step = min(first + min(run.steps_to_next_line for run in runs) + 1, total)
-    with contextlib.closing(Progress(total, first, shown)) as progress:
-        while going := [run for run in runs if run.step < total and not run.failed]:
-            if between_trials := [run for run in going if run.step in job.config.recipe.trial_ends]:
-                for run in on_lead_for_each(between_trials, Run.end_trial):
-                    run.state = hosts.from_lead(run.state)
-                dispatcher.load(joined([run.state for run in runs]))
-            last = min(going, key=lambda run: run.step)
-            count = min(run.steps_to_next_line for run in going)
-            traced = options.profile and hosts.is_lead() and 0 < traced_step - last.step <= count
-            with last.log.trace() if traced else contextlib.nullcontext():
-                steps = np.repeat([run.step for run in runs], seeds)
-                state, losses = dispatcher.advance(steps, count)
+    first = min(run.step for run in runs)
+    traced_step = min(first + min(run.steps_to_next_line for run in runs) + 1, leg.end)
+    while going := [run for run in runs if run.step < leg.end and not run.failed]:
+        yield
+        if _change_states([run for run in going if run.step in trial_ends], Run.end_trial):
+            dispatcher.load(joined([run.state for run in runs]))
+        last = min(going, key=lambda run: run.step)
+        count = min(run.steps_to_next_line for run in going)
+        traced = options.profile and hosts.is_lead() and 0 < traced_step - last.step <= count
+        with last.log.trace() if traced else contextlib.nullcontext():
+            steps = np.repeat([run.step - leg.first for run in runs], seeds)
+            state, losses = dispatcher.advance(steps, count)
 
-            due = [run for run in going if run.steps_to_next_line == count and not run.failed]
-            for run in going:
-                run.step += count
-                run.state = unstack(state, places[run])
-                run.losses.append(losses[:, places[run]])
-            if last in on_lead_for_each(due, Run.record) and shown:
-                progress(last.log.history[-1])
-            for run in due:
-                run.losses.clear()
-            yield
+        due = [run for run in going if run.steps_to_next_line == count]
+        for run in going:
+            run.step += count
+            run.state = leg.put_into(run.state, unstack(state, places[run]))
+            run.losses.append(losses[:, places[run]])
+        _change_states([r for r in due if leg.stage and r.step == leg.end], Run.between_stages)
+        if last in on_lead_for_each([run for run in due if not run.failed], Run.record):
+            for row in last.log.history[-1:]:  # Only the lead has any.
+                progress(row)
+        for run in due:
+            run.losses.clear()
+
+
+def _change_states(runs: Sequence[Run], change: Callable[[Run], None]) -> bool:
+    """On the lead, and from there on every host. Returns whether there were any to change."""
+    for run in on_lead_for_each(runs, change):
+        run.state = hosts.from_lead(run.state)
+    return bool(runs)

@@ -19,6 +19,7 @@ from posjax.tasks.examples import Splits
 from posjax.training.job import Job, Member
 from posjax.training.options import Options
 from posjax.training.scores import final_results
+from posjax.training.search import between_stages
 from posjax.training.trials import end_trial
 from posjax.types import Json
 from posjax.version import __version__
@@ -67,14 +68,19 @@ class Run:
     @property
     def steps_to_next_line(self) -> int:
         """Lines come at fixed steps, so a resumed run logs the same ones as an unbroken one."""
-        recipe = self.job.config.recipe
         intervals = self.options.log_every, self.options.checkpoint_every
-        ahead = [end - self.step for end in (*recipe.trial_ends, recipe.steps) if end > self.step]
+        ends = (*self.job.config.recipe.trial_ends, *(leg.end for leg in self.job.legs))
+        ahead = [end - self.step for end in ends if end > self.step]
         return min([*ahead, *(interval - self.step % interval for interval in intervals)])
 
     def resume(self) -> None:
         checkpoint = self.log.resume()
         self.step, self.state = checkpoint[:2] if checkpoint else (0, self.job.initial_state())
+        if checkpoint is None and self.state.search:
+            self.between_stages()
+
+    def between_stages(self) -> None:
+        self.state = between_stages(self.job, self.step, self.state)
 
     def end_trial(self) -> None:
         self.state = end_trial(self.job, self.data, self.step, self.state)
@@ -96,7 +102,9 @@ class Run:
 
     def finish(self) -> None:
         self.save()
-        self.log.finish(final_results(self.job, self.state.params, self.data))
+        # A search may have stopped early.
+        steps = self.log.history[-1]["step"] if self.state.search and self.step else self.step
+        self.log.finish(final_results(self.job, self.state.params, self.data, steps))
 
     def raise_error(self) -> None:
         if self.error is not None:
@@ -104,7 +112,7 @@ class Run:
 
     def _check_finite(self, scores: np.ndarray) -> None:
         sound = np.isfinite(scores).all(axis=0)
-        for leaf in jax.tree.leaves(self.state):
+        for leaf in jax.tree.leaves(self.state._replace(search=None)):  # A candidate may diverge.
             sound &= ~np.isnan(leaf).reshape(len(sound), -1).any(axis=1)
         if not sound.all():
             self.log.flush()

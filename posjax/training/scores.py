@@ -14,7 +14,7 @@ from posjax.training.job import Job
 from posjax.types import Array, Json, Params
 
 
-def final_results(job: Job, params: Params, data: list[Splits]) -> Json:
+def final_results(job: Job, params: Params, data: list[Splits], steps: int) -> Json:
     """Scores every seed on every split. `metrics` is the median over the seeds."""
     config = job.config
     scores = [_score(job.objective, unstack(params, i), splits) for i, splits in enumerate(data)]
@@ -25,8 +25,8 @@ def final_results(job: Job, params: Params, data: list[Splits]) -> Json:
     results = {
         "config": config.stored,
         "environment": environment(),
-        "steps": config.recipe.steps,
-        "parameters": sum(leaf[0].size for leaf in jax.tree.leaves(params)),
+        "steps": steps,
+        "parameters": job.model.count_parameters(unstack(params, 0)),
         "metrics": over_seeds(np.median),
     }
     if len(scores) > 1:

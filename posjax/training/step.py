@@ -17,10 +17,12 @@ from posjax.runs.state import TrainState
 from posjax.runs.trees import stacked_shapes, unstack
 from posjax.training.data_order import DataOrder
 from posjax.training.job import Job, Member
-from posjax.training.update import take_step
+from posjax.training.update import side_by_side, take_step
 from posjax.types import Array, Tree
 
 Dispatch = Callable[..., tuple[TrainState, jax.Array]]
+# What is compiled, for later members of the same shape: by the first step of its leg, and layout.
+Programs = dict[int, dict[Layout, Dispatch]]
 
 
 def make_dispatch(job: Job, layout: Layout) -> Dispatch:
@@ -32,7 +34,7 @@ def make_dispatch(job: Job, layout: Layout) -> Dispatch:
     losses is [D, K, S].
     """
 
-    each_member = _over_members(functools.partial(take_step, job, layout), layout.at_once)
+    each_member = side_by_side(functools.partial(take_step, job, layout), layout.at_once)
 
     def take_turn(members: Member, states: TrainState, indices: Array, steps: Array) -> Tree:
         def step_unless_skipped(states: TrainState, inputs: tuple[Array, Array]) -> Tree:
@@ -128,10 +130,3 @@ class Dispatcher:
         self._states = outputs[0]
         state, losses = layout.collect(self._count, outputs)
         return state, losses.T[:num_steps]
-
-
-def _over_members(function: Dispatch, count: int) -> Dispatch:
-    """vmap, except that one member keeps plain matrix products, which are faster on CPUs."""
-    if count > 1:
-        return jax.vmap(function)
-    return lambda *args: jax.tree.map(lambda array: array[None], function(*unstack(args, 0)))

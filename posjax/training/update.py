@@ -1,12 +1,15 @@
 """One step of one member: its gradient, the mean over its devices, and the optimiser's update."""
 
 import functools
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from posjax.cluster.devices import Layout
 from posjax.runs.state import TrainState
+from posjax.runs.trees import unstack
 from posjax.training.job import Job, Member
 from posjax.types import Array, Tree
 
@@ -14,7 +17,27 @@ from posjax.types import Array, Tree
 def take_step(
     job: Job, layout: Layout, member: Member, state: TrainState, rows: Array, number: Array
 ) -> tuple[TrainState, jax.Array]:
-    """The state after step `number`, and the batch's loss. `rows` are this device's part of it."""
+    """The state after step `number`, and the batch's loss. `rows` are this device's part of it.
+
+    Candidates all see the same batch, and the loss is the least of theirs.
+    """
+    descend = functools.partial(_descend, job, layout, member, rows, number)
+    if job.candidates is None:
+        return descend(state)
+    state, losses = side_by_side(descend, job.candidates)(state)
+    return state, jnp.nanmin(losses)
+
+
+def side_by_side(function: Callable[..., Tree], count: int) -> Callable[..., Tree]:
+    """vmap, except that one alone keeps plain matrix products, which are faster on CPUs."""
+    if count > 1:
+        return jax.vmap(function)
+    return lambda *args: jax.tree.map(lambda array: array[None], function(*unstack(args, 0)))
+
+
+def _descend(
+    job: Job, layout: Layout, member: Member, rows: Array, number: Array, state: TrainState
+) -> tuple[TrainState, jax.Array]:
     weights, unfold = jax.vjp(job.model.fold, state.params)
 
     def loss_and_gradient(rows: jax.Array) -> tuple[jax.Array, Tree]:
@@ -23,7 +46,7 @@ def take_step(
         key = functools.reduce(
             jax.random.fold_in, [member.seed, number, rows[0]], jax.random.key(0)
         )
-        return jax.value_and_grad(job.objective.loss)(weights, batch, key)
+        return jax.value_and_grad(job.objective.loss)(weights, batch, key, number)
 
     micro_batch = job.micro_batch(layout)
     over_the_batch = optax.microbatching.microbatch(

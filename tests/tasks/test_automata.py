@@ -56,7 +56,11 @@ def test_with_the_final_answer_alone_only_the_ends_of_pieces_are_scored():
     task = config_of("parity", n=6, train_samples=4, eval_samples=1, per_example=True).task
     examples = task.splits(0).train
     pieces = cut_into_pieces(task, examples)
-    assert [np.flatnonzero(row).tolist() for row in pieces.scored[0, 1:]] == [[1, 3, 5], [3, 5], [5]]
+    assert [np.flatnonzero(row).tolist() for row in pieces.scored[0, 1:]] == [
+        [1, 3, 5],
+        [3, 5],
+        [5],
+    ]
     np.testing.assert_array_equal(pieces.targets[:, 2, 5], examples.inputs[:, 4:].sum(axis=1) % 2)
     np.testing.assert_array_equal(examples.targets, examples.inputs.sum(axis=1) % 2)
 
