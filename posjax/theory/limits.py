@@ -13,6 +13,10 @@ MOST_HIDDEN_LAYERS = 2**14  # Over all rounds. XLA takes minutes to compile that
 MOST_BENES_WIRES = 2**20
 MOST_SELF_ROUTED_WIRES = 2**17
 MOST_SELF_ROUTED_MESSAGES = 1024  # On a machine, where each is compared with all the others.
+MOST_TABLE_STATES = 512  # Of an extracted algorithm.
+MOST_EFFECTS = 2048  # The different ways in which strings can move an automaton's states.
+MOST_PAIRS = 2**23  # Of blocks that a proof joins in one go.
+MOST_ENUMERATED = 2**22  # Symbols, in all the strings of one length.
 
 
 def check_count(name: str, value: int, most: int | None = None) -> int:
