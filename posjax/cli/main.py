@@ -21,6 +21,7 @@ _COMMANDS = {
     "sweep": "make the runs of one of the paper's experiments",
     "report": "write a sweep's page, table and figures",
     "compile": "write a task's exact model as a run",
+    "explain": "print a trained model's algorithm and its proof, or what its heads do",
     "bound": "print a trained model's norms, capacity and Lipschitz bound",
     "build_dataset": "write a task as a TFDS dataset",
     "check": "try the devices, the links and the workdir of a new machine",

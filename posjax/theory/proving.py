@@ -66,10 +66,11 @@ def prove(
     meaning = function if isinstance(function, Fold) else _built_in(function)
     name = "the fold" if isinstance(function, Fold) else getattr(task, "name", None) or "the task"
     if isinstance(task, AutomatonTask):
-        targets, findings = task.function, _about_an_automaton(algorithm, task, budget)
+        inputs, targets = "strings", task.function
+        findings = _about_an_automaton(algorithm, task, budget)
     elif meaning is not None:
         outputs = meaning.outputs if isinstance(meaning, Fold) else meaning
-        targets = functools.partial(_exactly, outputs)
+        inputs, targets = "lists of real numbers", functools.partial(_exactly, outputs)
         findings = _about_numbers(algorithm, meaning, outputs, budget)
     else:
         return Verdict(
@@ -83,7 +84,7 @@ def prove(
             return _refutation(algorithm, name, targets, finding.failing)
         best = max(best, finding, key=lambda each: each.longest)
         if best.longest >= min(ENOUGH, budget.longest):
-            return _proof(algorithm, name, best)
+            return _proof(algorithm, name, inputs, best)
     cause = "the time ran out" if budget.seconds_left <= 0 else "no proof method reaches further"
     reach = f"up to length {best.longest}" if best.longest else "for no length"
     text = f"Undecided: the extracted algorithm is shown to compute {name} {reach}; {cause}."
@@ -112,7 +113,7 @@ def _about_numbers(
     assert isinstance(algorithm, Arithmetic)
     if isinstance(meaning, Fold):
         yield solving.by_induction(algorithm, meaning, budget)
-    if meaning is in_order:
+    if meaning is in_order and not algorithm.per_example:
         yield solving.by_zeros_and_ones(algorithm, budget)
     yield solving.length_by_length(algorithm, outputs, budget)
 
@@ -160,10 +161,9 @@ def _first_failing(
     return strings[rows[0]] if len(rows) else None
 
 
-def _proof(algorithm: Algorithm, name: str, finding: Finding) -> Verdict:
+def _proof(algorithm: Algorithm, name: str, inputs: str, finding: Finding) -> Verdict:
     every_length = finding.longest == np.inf
     lengths = "every length" if every_length else f"lengths 1 to {finding.longest:,}"
-    inputs = "strings" if isinstance(algorithm, Tables) else "lists of real numbers"
     name = "the last output of " * algorithm.per_example + name
     text = (
         f"Proved for {lengths}: the extracted algorithm computes {name} on all {inputs}.\n"

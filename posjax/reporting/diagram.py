@@ -1,0 +1,35 @@
+"""Who sends to whom, as a network diagram: a wire for each node, and an arrow for each message."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+MOST_WIRES, MOST_STEPS = 17, 16  # Enough for 16 values and a scratch node.
+
+
+def network_figure(senders: Mapping[str, np.ndarray], steps: Sequence[str], title: str) -> Figure:
+    """`senders` has an array [steps, nodes] for each kind of message, with -1 for none."""
+    shape = next(iter(senders.values())).shape
+    count, wires = min(shape[0], MOST_STEPS), min(shape[1], MOST_WIRES)
+    if (count, wires) != shape:
+        title += f" (the first {count} steps and {wires} nodes)"
+    figure = Figure(figsize=(max(7, 0.9 * count + 1), 0.28 * wires + 2), layout="constrained")
+    axes = figure.subplots()
+    axes.hlines(range(wires), 0, count, color="0.8", linewidth=0.8, zorder=0)
+    for index, (kind, table) in enumerate(senders.items()):
+        shown = table[:count, :wires]
+        step, receiver = np.nonzero((shown >= 0) & (shown < wires))
+        sender, colour = shown[step, receiver], f"C{index}"
+        axes.plot([], color=colour, label=kind)
+        arrows = step + 0.1, sender, np.full(len(step), 0.8), receiver - sender
+        axes.quiver(
+            *arrows, color=colour, angles="xy", scale_units="xy", scale=1, units="dots", width=1.3
+        )
+    axes.set(xlim=(0, count), ylim=(wires - 0.5, -0.5), yticks=range(wires), ylabel="node")
+    axes.set_xticks(np.arange(count) + 0.5, steps[:count])
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    axes.set_title(title, parse_math=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure

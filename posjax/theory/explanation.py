@@ -1,0 +1,120 @@
+"""What a trained model does, as text and a diagram."""
+
+import textwrap
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from posjax.datasets.opening import dataset_task
+from posjax.errors import InputError, named
+from posjax.layers.partner import HALVES
+from posjax.models.ablation import attention_layers, hardened, without_head
+from posjax.models.ladder import step_names
+from posjax.models.predictor import Predictor, parts_of
+from posjax.reporting.diagram import MOST_WIRES, network_figure
+from posjax.reporting.tables import format_table, heading
+from posjax.tasks.automata import AutomatonTask
+from posjax.tasks.lists import UNDEFINED
+from posjax.tasks.table import TASKS
+from posjax.tasks.task import Task
+from posjax.theory.extracted import Algorithm
+from posjax.theory.extraction import extract
+from posjax.theory.proving import prove
+from posjax.theory.wiring import links_of, steps_of
+from posjax.types import Params
+
+_DRAWN_NODES, _PROBED_STRINGS = 16, 1000
+_MOST_DATASET_GB = 8.0
+
+
+def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator[str | Figure]:
+    """Each part as soon as it is ready. `task` is by default the model's, if that is built in."""
+    model, origin = parts_of(predictor)
+    task = task or TASKS.get(origin.config.get("task", ""))
+    yield origin.title + f", seed {origin.seed}" * (origin.seed is not None)
+
+    allowed = None
+    if isinstance(task, AutomatonTask) and (task.transitions == UNDEFINED).any():
+        allowed = task.draw(np.random.default_rng(0), _PROBED_STRINGS, model.form.n)
+        is_its_own = task.transitions.shape[1] == getattr(model.form, "num_symbols", None)
+        allowed = allowed if is_its_own else None
+    try:
+        algorithm = extract(predictor, allowed)
+    except InputError as refusal:
+        yield textwrap.fill(f"{str(refusal)[0].upper()}{str(refusal)[1:]}.", 96)
+        yield from _about_heads(predictor, task)
+        return
+    yield str(algorithm)
+    yield _diagram(algorithm, origin.task_name)
+    if task is None:
+        yield f"Not checked: give the task's meaning with {named('task', 'module:name')}."
+    else:
+        yield str(prove(algorithm, task, seconds=seconds))
+
+
+def _diagram(algorithm: Algorithm, task_name: str) -> Figure:
+    steps = steps_of(algorithm.wiring, _DRAWN_NODES)
+    senders = np.full((len(HALVES), len(steps), _DRAWN_NODES), -1)
+    for step, links in enumerate(links_of(algorithm.wiring, _DRAWN_NODES)):
+        for side in algorithm.active_sides:
+            senders[side, step, links[side][1]] = links[side][0]
+    labels = [f"{half} half: {algorithm.step_text(side)}" for side, half in enumerate(HALVES)]
+    title = f"{task_name}: the extracted algorithm on {_DRAWN_NODES} values"
+    return network_figure(dict(zip(labels, senders, strict=True)), step_names(steps), title)
+
+
+def _about_heads(predictor: Predictor, task: Task | None) -> Iterator[str | Figure]:
+    (model, origin), params = parts_of(predictor), predictor.variables["params"]
+    weights = model.attention(params, model.form.example())
+    senders, (num_layers, num_heads, *_) = weights.argmax(axis=-1), weights.shape
+    layers = model.layer_names(params) or [f"layer {index}" for index in range(num_layers)]
+    heads = list(np.ndindex(num_layers, num_heads))
+    columns = {
+        "": [layers[layer] for layer, _ in heads],
+        "head": [str(head) for _, head in heads],
+        "main senders": [" ".join(f"{s:2}" for s in senders[at][:MOST_WIRES]) for at in heads],
+        "weight": [f"{weights[at].max(axis=-1).mean():.2f}" for at in heads],
+    }
+    notes = [
+        "Main senders are the nodes that nodes 0, 1, ... attend to most, on one random input. "
+        "Any scratch node is the last. The weight is their mean share of the attention."
+    ]
+    if len(paths := attention_layers(params)) == num_layers:
+        variants = [without_head(params, paths[layer], head, num_heads) for layer, head in heads]
+        try:
+            score, (trained, hard, *ablated) = _scores(
+                predictor, task, [params, hardened(params), *variants]
+            )
+        except InputError as cause:
+            notes.append(f"No errors were measured: {cause}.")
+        else:
+            columns[f"{score} without it"] = ablated
+            notes.append(f"Validation {score}: {trained} as it is, {hard} with hard attention.")
+    yield format_table([list(columns), *zip(*columns.values(), strict=True)])
+    yield "\n".join(textwrap.fill(note, 96) for note in notes)
+    by_head = {f"head {head}": senders[:, head] for head in range(num_heads)}
+    yield network_figure(by_head, layers, f"{origin.title}: main senders")
+
+
+def _scores(
+    predictor: Predictor, task: Task | None, variants: list[Params]
+) -> tuple[str, list[str]]:
+    """The name of a score, and each variant's."""
+    model, origin = parts_of(predictor)
+    if origin.config.get("dataset"):
+        task = dataset_task(origin.config | {"task": None}, _MOST_DATASET_GB)
+    if task is None:
+        raise InputError(f"the task is not built in, so give it with {named('task', 'module:name')}")
+    facts = task.facts(origin.config) if isinstance(model.form, task.FormType) else None
+    if facts is None or any(getattr(model.form, k, v) != v for k, v in facts.items()):
+        raise InputError(f"the examples of {named('task', task.name)} do not suit this model")
+    task = task.with_settings(origin.config | {"train_samples": 1, "lengths": ()})
+    examples, scores = task.splits(origin.seed or 0).validation, []
+    with warnings.catch_warnings(action="ignore"):  # An exact model warns of each wrong output.
+        for params in variants:
+            outputs = model.predict(params, examples.inputs, examples.lengths)
+            scores.append(task.metrics(outputs, examples))
+    name = "accuracy" if "accuracy" in scores[0] else "mse"
+    return heading(name), [f"{score[name]:.3g}" for score in scores]
