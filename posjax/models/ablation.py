@@ -41,7 +41,6 @@ def hardened(params: Params) -> Params:
 def _edited(
     params: Params, prefixes: tuple[str, ...], edit: Callable[[np.ndarray], np.ndarray]
 ) -> Params:
-    return traverse_util.path_aware_map(
-        lambda path, leaf: edit(np.asarray(leaf)) if "/".join(path).startswith(prefixes) else leaf,
-        params,
-    )
+    flat = traverse_util.flatten_dict(params, sep="/")
+    edits = {path: edit(np.asarray(flat[path])) for path in flat if path.startswith(prefixes)}
+    return traverse_util.unflatten_dict(flat | edits, sep="/")

@@ -45,7 +45,8 @@ class _States:
         self._steps = np.full((2, MOST_TABLE_STATES, MOST_TABLE_STATES), _UNSEEN)
 
     def tables(self, wiring: Wiring, per_example: bool, x: np.ndarray) -> Tables:
-        start = self._snap(*_encode(self._network, self._params), self._radius)
+        vectors, classes = jax.device_get(_encode(self._network, self._params))
+        start = self._snap(vectors, classes, self._radius)
         sides = sides_that_matter(wiring, per_example)
 
         def update(side: int, own: np.ndarray, partner: np.ndarray) -> np.ndarray:
@@ -80,21 +81,26 @@ class _States:
 
     def _snap(self, vectors: np.ndarray, classes: np.ndarray, radius: float | None) -> np.ndarray:
         """Each vector's state. Without a radius it is the nearest, if need be of another class."""
-        states = []
-        for vector, its_class in zip(np.asarray(vectors), np.asarray(classes), strict=True):
-            distances = np.sqrt(((self._vectors - vector) ** 2).mean(axis=1))
-            of_its_class = np.where(self._classes == its_class, distances, np.inf)
-            if (of_its_class < (radius or np.inf)).any():
-                states.append(of_its_class.argmin())
-            elif radius is None:
-                states.append(distances.argmin())
-            elif len(self._classes) == MOST_TABLE_STATES:
+        distances = _distances(vectors, self._vectors)
+        is_alike = classes[:, None] == self._classes
+        lonely = ~(is_alike & (distances < (radius or np.inf))).any(axis=1)
+        states = np.zeros(len(vectors), int)
+        if distances.size:
+            states = np.where(is_alike | lonely[:, None], distances, np.inf).argmin(axis=1)
+        while radius and lonely.any():
+            new = lonely.argmax()
+            if len(self._classes) == MOST_TABLE_STATES or not np.isfinite(vectors[new]).all():
                 raise _TooManyStates
-            else:
-                states.append(len(self._classes))
-                self._vectors = np.vstack([self._vectors, vector])
-                self._classes = np.append(self._classes, its_class)
-        return np.array(states)
+            near = (_distances(vectors, vectors[[new]])[:, 0] < radius) & (classes == classes[new])
+            states[lonely & near] = len(self._classes)
+            self._vectors = np.vstack([self._vectors, vectors[new]])
+            self._classes, lonely = np.append(self._classes, classes[new]), lonely & ~near
+        return states
+
+
+def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    squares = (first**2).sum(axis=1)[:, None] - 2 * first @ second.T + (second**2).sum(axis=1)
+    return np.sqrt(np.maximum(squares, 0) / first.shape[1])
 
 
 @functools.partial(jax.jit, static_argnums=0)

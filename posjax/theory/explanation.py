@@ -15,7 +15,11 @@ from posjax.models.ladder import step_names
 from posjax.models.predictor import Predictor, parts_of
 from posjax.reporting.diagram import MOST_WIRES, network_figure
 from posjax.reporting.tables import format_table, heading
+from posjax.runs.saved import Origin
+from posjax.runs.trees import checksum
 from posjax.tasks.automata import AutomatonTask
+from posjax.tasks.examples import Examples
+from posjax.tasks.forms import Form
 from posjax.tasks.lists import UNDEFINED
 from posjax.tasks.table import TASKS
 from posjax.tasks.task import Task
@@ -35,13 +39,8 @@ def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator
     task = task or TASKS.get(origin.config.get("task", ""))
     yield origin.title + f", seed {origin.seed}" * (origin.seed is not None)
 
-    allowed = None
-    if isinstance(task, AutomatonTask) and (task.transitions == UNDEFINED).any():
-        allowed = task.draw(np.random.default_rng(0), _PROBED_STRINGS, model.form.n)
-        is_its_own = task.transitions.shape[1] == getattr(model.form, "num_symbols", None)
-        allowed = allowed if is_its_own else None
     try:
-        algorithm = extract(predictor, allowed)
+        algorithm = extract(predictor, _allowed_strings(task, model.form))
     except InputError as refusal:
         yield textwrap.fill(f"{str(refusal)[0].upper()}{str(refusal)[1:]}.", 96)
         yield from _about_heads(predictor, task)
@@ -52,6 +51,15 @@ def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator
         yield f"Not checked: give the task's meaning with {named('task', 'module:name')}."
     else:
         yield str(prove(algorithm, task, seconds=seconds))
+
+
+def _allowed_strings(task: Task | None, form: Form) -> np.ndarray | None:
+    """If the task forbids some strings, on which the model may do anything."""
+    if not (isinstance(task, AutomatonTask) and (task.transitions == UNDEFINED).any()):
+        return None
+    if task.transitions.shape[1] != getattr(form, "num_symbols", None):
+        return None
+    return task.draw(np.random.default_rng(0), _PROBED_STRINGS, form.n)
 
 
 def _diagram(algorithm: Algorithm, task_name: str) -> Figure:
@@ -101,20 +109,27 @@ def _about_heads(predictor: Predictor, task: Task | None) -> Iterator[str | Figu
 def _scores(
     predictor: Predictor, task: Task | None, variants: list[Params]
 ) -> tuple[str, list[str]]:
-    """The name of a score, and each variant's."""
+    """The name of a score, and each variant's. Raises InputError if there are no examples."""
     model, origin = parts_of(predictor)
-    if origin.config.get("dataset"):
-        task = dataset_task(origin.config | {"task": None}, _MOST_DATASET_GB)
-    if task is None:
-        raise InputError(f"the task is not built in, so give it with {named('task', 'module:name')}")
-    facts = task.facts(origin.config) if isinstance(model.form, task.FormType) else None
-    if facts is None or any(getattr(model.form, k, v) != v for k, v in facts.items()):
-        raise InputError(f"the examples of {named('task', task.name)} do not suit this model")
-    task = task.with_settings(origin.config | {"train_samples": 1, "lengths": ()})
-    examples, scores = task.splits(origin.seed or 0).validation, []
+    task, examples = _validation(model.form, origin, task)
     with warnings.catch_warnings(action="ignore"):  # An exact model warns of each wrong output.
-        for params in variants:
-            outputs = model.predict(params, examples.inputs, examples.lengths)
-            scores.append(task.metrics(outputs, examples))
+        outputs = [model.predict(params, examples.inputs, examples.lengths) for params in variants]
+        scores = [task.metrics(each, examples) for each in outputs]
     name = "accuracy" if "accuracy" in scores[0] else "mse"
     return heading(name), [f"{score[name]:.3g}" for score in scores]
+
+
+def _validation(form: Form, origin: Origin, task: Task | None) -> tuple[Task, Examples]:
+    config = origin.config
+    if config.get("dataset"):
+        task = dataset_task(config | {"task": None}, _MOST_DATASET_GB).with_settings(config)
+        if checksum(splits := task.splits(0)) != config["dataset_checksum"]:
+            raise InputError(f"{config['dataset']} has changed since the run")
+        return task, splits.validation
+    if task is None:
+        raise InputError(f"give the task, which is not built in, as {named('task', 'module:name')}")
+    facts = task.facts(config) if isinstance(form, task.FormType) else None
+    if facts is None or any(getattr(form, name, value) != value for name, value in facts.items()):
+        raise InputError(f"the examples of {named('task', task.name)} do not suit this model")
+    task = task.with_settings(config | {"train_samples": 1, "lengths": ()})
+    return task, task.splits(origin.seed or 0).validation

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -109,7 +110,9 @@ class Algorithm(abc.ABC):
     def _of_zeros(self, side: int) -> float:
         """What a step gives on a machine that has no part in it."""
         zero = Protocol(1).constant([0])
-        return float(np.ravel(self._next_word(side, zero, zero).fixed)[0])
+        result = self._next_word(side, zero, zero).fixed
+        assert result is not None
+        return result.item()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -132,7 +135,7 @@ class Arithmetic(Algorithm):
 
     def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
         states = self.first(x, domain).copy()
-        return communicate(self.wiring, states, lambda *step: self.next(*step, domain))
+        return communicate(self.wiring, states, functools.partial(self.next, domain=domain))
 
     def exactly(self, x: np.ndarray) -> np.ndarray:
         return self.answer(self.outputs(as_fractions(x), FRACTIONS))

@@ -13,6 +13,7 @@ from posjax.theory.extracted import Algorithm, Tables
 from posjax.theory.limits import MOST_TABLE_STATES
 from posjax.theory.rounding import rounded
 from posjax.theory.wiring import Wiring
+from posjax.types import Params
 
 _PROBED_NUMBERS, _PROBED_SYMBOLS = 2**12, 2**15
 _MOST_DRIFT = 0.05  # Between the algorithm's outputs and the network's, relative to their size.
@@ -64,10 +65,10 @@ def _probes(model: Ladder, inputs: ArrayLike | None) -> np.ndarray:
         shape = -(-_PROBED_SYMBOLS // form.n), form.n
         return rng.integers(form.num_symbols, size=shape, dtype=np.int32)
     shape = -(-_PROBED_NUMBERS // form.n), form.n
-    return np.float32(rng.uniform(-TRAINING_BOUND, TRAINING_BOUND, shape))
+    return rng.uniform(-TRAINING_BOUND, TRAINING_BOUND, shape).astype(np.float32)
 
 
-def _read(model: Ladder, params: dict, x: np.ndarray) -> Algorithm:
+def _read(model: Ladder, params: Params, x: np.ndarray) -> Algorithm:
     form, (network, weights) = model.form, model.chosen(params)
     if form.in_features or form.out_features or bool(form.num_symbols) != bool(form.num_classes):
         raise InputError("it must map single numbers to single numbers, or symbols to classes")
@@ -91,7 +92,7 @@ def _read(model: Ladder, params: dict, x: np.ndarray) -> Algorithm:
         return best[1]
 
     with np.errstate(over="ignore", invalid="ignore"):
-        algorithm = rounded(*source, np.float64(x))
+        algorithm = rounded(*source, x.astype(np.float64))
     drift, size = (np.linalg.norm(np.float64(y)) for y in (algorithm(x) - outputs, outputs))
     if not drift <= _MOST_DRIFT * size:
         raise InputError(

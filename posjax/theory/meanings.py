@@ -57,7 +57,7 @@ class Fold:
         self.over, protocol = over, Protocol(1)
         x = protocol.input("x")
         with users_code("the fold's start failed on a word"):
-            first = x if start is None else start(x)
+            first: Any = x if start is None else start(x)
             are_several = isinstance(first, tuple | list)
             parts = [protocol.input(str(i)) for i in range(len(first) if are_several else 1)]
         names: dict[Word, str] = {word: word.name for word in protocol.trace.inputs}

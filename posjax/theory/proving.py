@@ -49,8 +49,8 @@ def prove(
 
     Example:
         >>> import posjax
-        >>> algorithm = posjax.theory.extract(posjax.fit("cummin", model="looped"))  # doctest: +SKIP
-        >>> prove(algorithm, "cummin").every_length  # doctest: +SKIP
+        >>> predictor = posjax.fit("cummin", model="looped")  # doctest: +SKIP
+        >>> prove(extract(predictor), "cummin").every_length  # doctest: +SKIP
         True
     """
     if not isinstance(algorithm, Algorithm):

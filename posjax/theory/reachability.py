@@ -52,6 +52,7 @@ def by_reachability(tables: Tables, task: AutomatonTask, budget: Budget) -> Find
 class _Search:
     def __init__(self, tables: Tables, task: AutomatonTask, budget: Budget) -> None:
         self._tables, self._outputs, self._budget = tables, task.outputs, budget
+        self._reads_one_place = tables.wiring[0] in (FIRST, LAST)
         self._of_symbols, self._reached, products = _effects(task.transitions)
         # Indexed by `_NONE`, the last rows and columns say what a missing operand gives.
         self._products = np.pad(products, (0, 1), constant_values=_NONE)
@@ -62,7 +63,8 @@ class _Search:
         start = self._tables.start[: len(self._of_symbols)]
         symbols = _Blocks(np.c_[start, start, self._of_symbols, self._of_symbols], lambda s: [s])
         # For one place: the blocks that are full, and those of any length.
-        queue, seen = collections.deque([(symbols, symbols, 0)]), []
+        queue = collections.deque([(symbols, symbols, 0)])
+        seen: list[tuple[np.ndarray, np.ndarray]] = []
         while queue:
             full, any_length, level = queue.popleft()
             keys = _keys(full.summaries), _keys(any_length.summaries)
@@ -75,10 +77,15 @@ class _Search:
                 return np.array(any_length.spell(int(wrong.argmax())))
             if level == _DEEPEST:
                 raise _GivingUp
-            for side in SIDES:
-                longer = self._join(any_length, _EMPTY, side), self._join(full, any_length, side)
-                queue.append((self._join(full, full, side), _union(*longer), level + 1))
+            places = [self._next_level(full, any_length, side) for side in SIDES]
+            if self._reads_one_place:  # Then no place is tied to its own in the other half.
+                places = [tuple(map(_union, *places))]
+            queue.extend((of_full, of_any, level + 1) for of_full, of_any in places)
         return None
+
+    def _next_level(self, full: _Blocks, any_length: _Blocks, side: int) -> tuple[_Blocks, ...]:
+        longer = self._join(any_length, _EMPTY, side), self._join(full, any_length, side)
+        return self._join(full, full, side), _union(*longer)
 
     def _wrong(self, summaries: np.ndarray) -> np.ndarray:
         own, _, prefix, whole = summaries.T
@@ -88,7 +95,7 @@ class _Search:
     def _join(self, lower: _Blocks, upper: _Blocks, side: int) -> _Blocks:
         """Each lower half with each upper half, for a place in the one that `side` names."""
         (wiring,), halves = self._tables.wiring, [lower, upper]
-        read_by_read = _READ if wiring in (FIRST, LAST) else _OWN
+        read_by_read = _READ if self._reads_one_place else _OWN
         # Of the other half, keep only what is used. That is far fewer pairs.
         other = halves[1 - side].summaries[:, [read_by_read, _READ, _WHOLE, _WHOLE]]
         halves[1 - side] = _distinct(halves[1 - side]._replace(summaries=other))

@@ -8,7 +8,7 @@ import numpy as np
 
 from posjax.errors import InputError
 from posjax.theory.expressions import FRACTIONS, Domain, Extreme
-from posjax.theory.extracted import PARTNER, STATE, Arithmetic
+from posjax.theory.extracted import PARTNER, STATE, Arithmetic, X
 from posjax.theory.meanings import Fold, Meaning
 from posjax.theory.verdicts import Budget, Finding
 from posjax.theory.wiring import FIRST, LAST, LOWER, MIRROR, SAME, UPPER, communicate, steps_of
@@ -76,7 +76,7 @@ def by_zeros_and_ones(algorithm: Arithmetic, budget: Budget) -> Finding:
     """
     found = Finding("by the 0-1 principle, as each level's comparisons merge two sorted halves")
     is_paired = set(algorithm.wiring) <= {SAME, MIRROR}
-    if (algorithm.start, algorithm.steps) != ("x", _COMPARATOR) or not is_paired:
+    if (algorithm.start, algorithm.steps) != (X, _COMPARATOR) or not is_paired:
         return found
     found, n = found._replace(longest=1), 2
 
@@ -93,7 +93,7 @@ def by_zeros_and_ones(algorithm: Arithmetic, budget: Budget) -> Finding:
             given = z3.And(*map(_ascends, np.split(bits, 2)))
             if (model := _exception_to([z3.Implies(given, _ascends(merged))], budget)) is not None:
                 failing = [z3.is_true(model.eval(bit, model_completion=True)) for bit in bits]
-                return found._replace(failing=np.float64(failing))
+                return found._replace(failing=np.array(failing, np.float64))
             found, n = found._replace(longest=n), 2 * n
     except _OutOfTime:
         pass

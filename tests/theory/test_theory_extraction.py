@@ -1,0 +1,199 @@
+"""Reading weights back as algorithms, and running those."""
+
+import numpy as np
+import pytest
+from built_by_hand import (
+    MAX,
+    RIGHT,
+    SUM,
+    arithmetic,
+    hypercube_parity,
+    on_numbers,
+    on_symbols,
+    untrained,
+    with_weights,
+)
+
+from posjax import theory
+from posjax.tasks.table import TASKS
+from posjax.theory.expressions import linear
+from posjax.theory.extracted import PARTNER, STATE, X
+from posjax.theory.wiring import FIRST, LAST, MIRROR, SAME
+from support import random_normal
+
+KEEP, ADD, SMALLER, LARGER = (0, 0, 0), (0, 1, 0), (0, 0, -1), (-1, 1, 1)
+
+
+@pytest.mark.parametrize("offset", [0, 0.4])
+@pytest.mark.parametrize(
+    ("wiring", "steps", "texts"),
+    [
+        ([LAST], (KEEP, SMALLER), ["state", "min(state, partner)"]),
+        ([FIRST], (ADD, KEEP), ["state + partner", "state"]),
+        (
+            [SAME],
+            ((-1 / 2, 1 / 3, 0), (0, 0, -1 / 2)),
+            ["1/2 * state + 1/3 * partner", "min(state, 1/2 * state + 1/2 * partner)"],
+        ),
+    ],
+)
+def test_scales_duplicates_mirror_images_and_noise_fold_away(wiring, steps, texts, offset):
+    algorithm = theory.extract(on_numbers(wiring, *steps, offset=offset))
+    assert (list(algorithm.wiring), algorithm.start) == (wiring, X)
+    assert list(map(str, algorithm.steps)) == texts
+
+
+def test_sort_prints_as_pseudo_code_and_has_the_networks_wiring_at_any_length():
+    predictor = on_numbers([MIRROR, SAME], SMALLER, LARGER)
+    algorithm, x = theory.extract(predictor), random_normal(0, 5, 11)
+    assert [line.partition("  #")[0] for line in str(algorithm).splitlines()] == [
+        "state = x",
+        "for top in 2, 4, 8, ...:",
+        "    for size in top, top / 2, ..., 2:",
+        "        if size == top: partner = the state of the other half's mirror image",
+        "        else: partner = the state of the other half's same place",
+        "        lower half: state = min(state, partner)",
+        "        upper half: state = max(state, partner)",
+        "return state",
+    ]
+    np.testing.assert_allclose(algorithm(x), predictor(x), atol=0.05)
+
+
+def test_a_step_with_two_relus_keeps_both():
+    predictor = on_numbers([LAST], KEEP, SMALLER, scale=1)
+    weights = predictor._model.chosen(predictor.variables["params"])[1]
+    weights["upper_0"]["kernel"] = weights["upper_0"]["kernel"].at[:, 3].set([0, 2])
+    weights["upper_out"]["kernel"] = weights["upper_out"]["kernel"].at[5].set(0.25)
+    step = theory.extract(with_weights(predictor, weights)).steps[1]
+    assert str(step) == "state - max(state - partner, 0) + 1/2 * max(partner, 0)"
+
+
+@pytest.mark.parametrize(
+    ("task", "source"),
+    [
+        ("cycle_navigation", RIGHT["cycle_navigation"]),
+        ("even_pairs", RIGHT["even_pairs"]),
+        ("parity", hypercube_parity(SAME)),
+    ],
+)
+def test_clouds_of_states_become_the_tables_behind_them(task, source):
+    algorithm = theory.extract(on_symbols(task, source, n=16))
+    assert sorted(algorithm.classes) == sorted(source.classes)
+    assert algorithm.active_sides == source.active_sides
+    assert theory.prove(algorithm, task).every_length
+
+
+def test_an_answer_for_the_whole_string_leaves_out_the_half_that_it_never_hears():
+    source = RIGHT["parity"]
+    noisy = type(source)(
+        **vars(source) | {"steps": np.array([1 - source.steps[1], source.steps[1]])}
+    )
+    algorithm = theory.extract(on_symbols("parity", noisy, n=16, per_example=True))
+    assert algorithm([[1, 0, 1], [1, 0, 0]]).tolist() == [0, 1]
+    assert "lower half: state = state\n" in str(algorithm)
+    assert "computes the last output of parity" in theory.prove(algorithm, "parity").text
+
+
+def test_tables_print_whole():
+    assert str(RIGHT["parity"]).splitlines()[:5] == [
+        "start = [0, 1]",
+        "upper = [[0, 1],",
+        "         [1, 0]]",
+        "classes = [0, 1]",
+        "state = start[x]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("predictor", "cause"),
+    [
+        (lambda: on_numbers([LAST], KEEP, (0, 0.95, 0)), "upper half's step would not round"),
+        (lambda: on_numbers([LAST], (0, 0, -0.05), ADD), "lower half's step would not round"),
+        (lambda: on_numbers([LAST], KEEP, (np.nan, 0, 0)), "weights are not finite"),
+        (lambda: untrained("maxsubarray", rung=-1, n=4), r"would not round.* state of \d+ numbers"),
+        (lambda: theory.exact_model("cumsum", 2), "only from a looped one"),
+        (lambda: untrained("cummin").variables, "must be from fit or load"),
+    ],
+)
+def test_what_is_no_clean_algorithm_is_refused_with_the_cause(predictor, cause):
+    with pytest.raises(ValueError, match=cause):
+        theory.extract(predictor())
+
+
+@pytest.mark.parametrize(("task", "seeds"), [("cummin", 10), ("parity", 1)])
+def test_an_untrained_model_is_never_proved(task, seeds):
+    def outcome(seed):
+        try:
+            algorithm = theory.extract(untrained(task, seed))
+        except ValueError as refusal:
+            return str(refusal)
+        return str(theory.prove(algorithm, task))
+
+    for text in map(outcome, range(seeds)):
+        assert text.startswith(("no algorithm can be read", "Refuted"))
+
+
+def test_a_step_need_round_only_on_the_inputs_that_are_given():
+    predictor = on_numbers([LAST], KEEP, (0, 1, 0.05))
+    with pytest.raises(ValueError, match="would not round"):
+        theory.extract(predictor)
+    falling = -np.sort(-random_normal(0, 100, 2))
+    assert theory.extract(predictor, falling).steps == (STATE, SUM)
+    with pytest.raises(ValueError, match="2 values or more"):
+        theory.extract(predictor, [[1.0]])
+
+
+@pytest.mark.parametrize("task", RIGHT)
+@pytest.mark.parametrize("n", [1, 2, 13, 1000])
+def test_an_algorithm_runs_at_any_length(task, n):
+    x = TASKS[task].draw(np.random.default_rng(n), 3, n)
+    np.testing.assert_allclose(RIGHT[task](np.float64(x)), TASKS[task].evaluate(x), atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("task", ["cummin", "sort"])
+def test_a_comparison_returns_one_of_its_inputs_bit_for_bit(task, dtype):
+    rng = np.random.default_rng(0)
+    x = dtype(rng.normal(size=777) * 10.0 ** rng.integers(-30, 30, 777))
+    assert RIGHT[task](x).tobytes() == TASKS[task].function(x).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("task", "values", "cause"),
+    [
+        ("sort", [], "at least one value"),
+        ("sort", 3, "at least one value"),
+        ("sort", [1, np.nan], "must be finite"),
+        ("sort", ["a"], "real numbers"),
+        ("sort", [2**53 + 1], "too large"),
+        ("parity", [0, 2], "from 0 to 1, got 2"),
+        ("parity", [0, -1], "got -1"),
+        ("parity", [0.5], "got 0.5"),
+    ],
+)
+def test_an_algorithm_refuses_what_it_cannot_take(task, values, cause):
+    with pytest.raises(ValueError, match=cause):
+        RIGHT[task](values)
+
+
+WITH_CONSTANTS = arithmetic(
+    [FIRST], linear((2, PARTNER), constant=3), linear(constant=-1), linear((-1, X), constant=1)
+)
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [*RIGHT.values(), hypercube_parity(MIRROR), WITH_CONSTANTS, arithmetic([FIRST], MAX, MAX)],
+    ids=[*RIGHT, "hypercube", "constants", "maximum"],
+)
+@pytest.mark.parametrize("n", [1, 6, 8])
+def test_the_protocol_is_the_algorithm(algorithm, n):
+    x = np.random.default_rng(n).integers(2, size=(20, n))
+    x = x if hasattr(algorithm, "classes") else np.float64(random_normal(n, 20, n))
+    np.testing.assert_array_equal(theory.interpret(algorithm.protocol(n), x), algorithm(x))
+
+
+@pytest.mark.parametrize(("task", "x"), [("sort", [1e9, -2]), ("cycle_navigation", [0, 0])])
+def test_the_protocol_compiles_back_to_exact_weights(task, x):
+    compiled = theory.compile_protocol(RIGHT[task].protocol(2))
+    assert compiled(x).tolist() == TASKS[task].evaluate(np.array([x]))[0].tolist()

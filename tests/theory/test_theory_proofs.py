@@ -1,0 +1,232 @@
+"""The prover says yes, no, or neither, and each only when it should."""
+
+import dataclasses
+import itertools
+import sys
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from built_by_hand import MAX, MIN, RIGHT, SUM, arithmetic, hypercube_parity, tables
+
+import posjax
+from posjax import Task
+from posjax.tasks.table import TASKS
+from posjax.theory import Fold, maximum, minimum, prove
+from posjax.theory.expressions import FLOATS, Extreme, linear
+from posjax.theory.extracted import PARTNER, STATE, X
+from posjax.theory.meanings import BUILT_IN
+from posjax.theory.reachability import by_reachability
+from posjax.theory.verdicts import Budget
+from posjax.theory.wiring import LAST, MIRROR, PLACES, SAME
+
+UNHURRIED = {"seconds": 600, "longest": 16}
+
+
+def assert_refuted(algorithm, task):
+    verdict = prove(algorithm, task, **UNHURRIED)
+    task = TASKS.get(task, task)
+    x, function = verdict.counterexample, task if isinstance(task, Fold) else task.function
+    assert (bool(verdict), verdict.proved, verdict.every_length) == (False, False, False)
+    assert str(verdict).startswith("Refuted")
+    assert np.any(algorithm(x) != algorithm.answer(function(x[None])[0]))
+    return x
+
+
+def strings(symbols, n):
+    return np.array(list(itertools.product(range(symbols), repeat=n)))
+
+
+@pytest.mark.parametrize("task", RIGHT)
+def test_the_right_algorithm_is_proved(task):
+    verdict = prove(RIGHT[task], task, **UNHURRIED)
+    assert verdict.proved
+    assert verdict.counterexample is None
+    assert (verdict.every_length, verdict.longest) == (
+        (False, 16) if task == "sort" else (True, np.inf)
+    )
+    assert verdict.text.startswith(
+        f"Proved for {'lengths 1 to 16' if task == 'sort' else 'every length'}:"
+    )
+    assert "not of the float network" in verdict.text
+
+
+@pytest.mark.parametrize("algorithm", RIGHT)
+def test_the_right_algorithm_is_refuted_on_every_other_task(algorithm):
+    for task in {*RIGHT, "cummedian", "maxsubarray"} - {algorithm}:
+        assert_refuted(RIGHT[algorithm], task)
+
+
+def with_one_coefficient_changed(expression):
+    if isinstance(expression, Extreme):
+        for name in ("first", "second"):
+            for changed in with_one_coefficient_changed(getattr(expression, name)):
+                yield dataclasses.replace(expression, **{name: changed})
+        return
+    terms = [(1, expression)] if isinstance(expression, str) else expression.terms
+    yield linear(*terms, constant=Fraction(1, 1000))
+    for _, variable in terms:
+        yield linear(*terms, (Fraction(1, 1000), variable))
+
+
+@pytest.mark.parametrize("task", ["cummin", "cumsum", "sort"])
+def test_any_changed_coefficient_is_refuted(task):
+    right = RIGHT[task]
+    parts = [right.start, *right.steps]
+    for index, part in enumerate(parts):
+        for changed in with_one_coefficient_changed(part):
+            start, *steps = [*parts[:index], changed, *parts[index + 1 :]]
+            assert_refuted(arithmetic(right.wiring, *steps, start), task)
+
+
+def test_only_one_wiring_sorts():
+    for wiring in set(itertools.product(PLACES, repeat=2)) - {(MIRROR, SAME)} | {(MIRROR,)}:
+        assert_refuted(arithmetic(wiring, MIN, MAX), "sort")
+
+
+@pytest.mark.parametrize("over", ["prefix", "suffix", "all"])
+@pytest.mark.parametrize("per_example", [False, True])
+def test_a_scan_is_proved_just_if_it_is_right(over, per_example):
+    """Against running it, for every wiring and every half that may add."""
+    fold, proved = Fold(lambda total, x: total + x, over=over), 0
+    lists = [3.0 ** np.arange(n) for n in range(1, 10)]
+    for place, *steps in itertools.product(PLACES, (STATE, SUM), (STATE, SUM)):
+        algorithm = arithmetic([place], *steps, per_example=per_example)
+        if all(np.array_equal(algorithm(x), algorithm.answer(fold(x))) for x in lists):
+            verdict, proved = prove(algorithm, fold, **UNHURRIED), proved + 1
+            assert verdict.every_length or (over, per_example) == ("suffix", True)
+        else:
+            assert_refuted(algorithm, fold)
+    assert proved
+
+
+def test_a_merge_that_agrees_with_the_step_but_is_not_associative_is_refuted():
+    half = Fraction(1, 2)
+    algorithm = arithmetic([LAST], STATE, linear((half, STATE), (half, PARTNER)))
+    assert len(assert_refuted(algorithm, Fold(lambda mean, x: (mean + x) / 2))) == 4
+
+
+def test_a_fold_means_the_fractions_that_were_written():
+    fold = Fold(
+        lambda state, x: (state[0] + x, state[1] + 0.1),
+        start=lambda x: (x, 0.1),
+        output=lambda state: state[0] / 3 + state[1],
+    )
+    start = linear((Fraction(1, 3), X), constant=Fraction(1, 10))
+    assert prove(arithmetic([LAST], STATE, SUM, start), fold).every_length
+
+
+def test_a_fold_is_a_task_too():
+    fold, algorithm = Fold(maximum), arithmetic([LAST], STATE, MAX)
+    for task in (Task.from_function(fold), Task.from_function(posjax.scale_equivariant(fold))):
+        assert prove(algorithm, task).every_length
+
+
+def test_without_an_induction_the_proof_is_of_some_lengths():
+    verdict = prove(arithmetic([LAST, LAST], STATE, MIN), "cummin", seconds=600, longest=6)
+    assert (verdict.proved, verdict.every_length, verdict.longest) == (True, False, 6)
+
+
+@pytest.mark.parametrize("function", BUILT_IN)
+def test_a_built_in_meaning_is_the_tasks(function):
+    meaning, x = BUILT_IN[function], np.random.default_rng(0).normal(size=(50, 9))
+    np.testing.assert_allclose(getattr(meaning, "outputs", meaning)(x, FLOATS), function(x))
+
+
+@pytest.mark.parametrize("per_example", [False, True])
+@pytest.mark.parametrize(
+    ("task", "right"),
+    [
+        *((task, RIGHT[task]) for task in ("parity", "even_pairs", "cycle_navigation")),
+        *(("parity", hypercube_parity(place)) for place in (SAME, MIRROR)),
+    ],
+    ids=["last", "first", "cycle", "same", "mirror"],
+)
+def test_a_changed_entry_is_refuted_if_any_string_shows_it(task, right, per_example):
+    right = dataclasses.replace(right, per_example=per_example)
+    inputs = [strings(len(right.start), n) for n in range(1, 12 - 2 * len(right.start))]
+    expected, refuted = [right.answer(TASKS[task].function(x)) for x in inputs], 0
+    assert prove(right, task).every_length
+    for name in ("start", "steps", "classes"):
+        for entry in np.ndindex(getattr(right, name).shape):
+            table = getattr(right, name).copy()
+            table[entry] = (table[entry] + 1) % len(right.classes)
+            changed = dataclasses.replace(right, **{name: table})
+            found = by_reachability(changed, TASKS[task], Budget(1, np.inf))
+            if found.failing is None:
+                assert found.longest == np.inf
+                assert all(map(np.array_equal, map(changed, inputs), expected))
+            else:
+                refuted += len(assert_refuted(changed, task)) > 0
+    assert refuted > len(right.start) + len(right.classes)
+
+
+def test_a_fault_that_only_a_long_string_shows_is_found():
+    counter = np.minimum(np.arange(1, 302), 300)[:, None]
+    task = Task.from_automaton(counter, outputs=np.arange(301) % 2)
+    assert len(assert_refuted(tables([LAST], [1], None, np.bitwise_xor, range(2)), task)) > 300
+
+
+def test_only_the_strings_that_an_automaton_allows_count():
+    last_symbol = tables([LAST], [0, 1], None, None, range(2))
+    assert prove(last_symbol, Task.from_automaton([[-1, 1], [0, -1]])).every_length
+    assert_refuted(last_symbol, Task.from_automaton([[-1, 1], [0, 0]]))
+
+
+def test_a_symbol_that_the_algorithm_lacks_refutes_it():
+    verdict = prove(RIGHT["parity"], Task.from_automaton([[0, 1, 0], [1, 0, 1]]), longest=4)
+    assert verdict.counterexample.tolist() == [2]
+    assert "cannot run" in verdict.text
+
+
+def test_tables_with_an_inner_loop_are_run_on_every_short_string():
+    seen_a_one = Task.from_automaton([[0, 1], [1, 1]])
+    algorithm = tables([LAST, LAST], [0, 1], None, np.bitwise_or, range(2))
+    verdict = prove(algorithm, seen_a_one, seconds=600, longest=10)
+    assert (verdict.proved, verdict.every_length, verdict.longest) == (True, False, 10)
+    assert_refuted(dataclasses.replace(RIGHT["parity"], wiring=(LAST, LAST)), "parity")
+
+
+@pytest.mark.parametrize("task", RIGHT)
+def test_running_out_of_time_is_neither(task):
+    verdict = prove(RIGHT[task], task, seconds=1e-9)
+    assert (verdict.proved, verdict.every_length, verdict.counterexample) == (False, False, None)
+    assert verdict.text.startswith("Undecided")
+    assert verdict.text.endswith("the time ran out.")
+
+
+@pytest.mark.parametrize("task", [np.cumsum, Task.from_function(np.cumsum), "khop"])
+def test_a_task_that_cannot_be_read_is_neither(task):
+    verdict = prove(RIGHT["cumsum"], task)
+    assert (verdict.proved, verdict.counterexample) == (False, None)
+    assert "no proof method applies" in verdict.text
+
+
+def test_only_numbers_need_z3(monkeypatch):
+    monkeypatch.setitem(sys.modules, "z3", None)
+    monkeypatch.delitem(sys.modules, "posjax.theory.solving", raising=False)
+    monkeypatch.delattr(posjax.theory, "solving", raising=False)
+    assert prove(RIGHT["parity"], "parity").proved
+    with pytest.raises(ValueError, match=r"needs Z3: pip install 'posjax\[proofs\]'"):
+        prove(RIGHT["cummin"], "cummin")
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: prove(np.sort, "sort"), "must be from extract"),
+        (lambda: prove(RIGHT["sort"], "srot"), "nearest: sort"),
+        (lambda: prove(RIGHT["sort"], 3), "must be a name, a Task or a Fold"),
+        (lambda: prove(RIGHT["sort"], "sort", seconds=np.nan), "seconds=nan"),
+        (lambda: prove(RIGHT["sort"], "sort", longest=0), "longest=0"),
+        (lambda: Fold(minimum, over="left"), "over='left'"),
+        (lambda: Fold(lambda a, x: a * x), "not piecewise linear"),
+        (lambda: Fold(max), "step failed on words"),
+        (lambda: Fold(lambda a, x: (a, x)), "step must give 1 words, not 2"),
+        (lambda: Fold(lambda a, x: a, start=lambda x: (x, x)), "output must give 1 words, not 2"),
+        (lambda: Fold(minimum)([]), "at least one value"),
+    ],
+)
+def test_bad_arguments_are_named(call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call()
