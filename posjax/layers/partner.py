@@ -183,8 +183,8 @@ class PartnerNetwork:
                     updated.append(self.update(params, half, own, read(other, step)))
                     continue
                 # Alone, a list would also stop at its own last level.
-                is_real = places.reshape(2, -1, 1)[1 - side] < lengths
-                is_real &= lengths > 1 << outer_level
+                is_real = places.reshape(2, -1, 1)[1 - side] < lengths[None]
+                is_real &= lengths[None] > 1 << outer_level
                 present = read(is_real[None].astype(own.dtype), step)
                 new = self.update(params, half, own, read(jnp.where(is_real, other, 0), step))
                 updated.append(jnp.where(present > 0, present * new + (1 - present) * own, own))
@@ -196,7 +196,7 @@ class PartnerNetwork:
     def _normalized(self, states: jax.Array) -> jax.Array:
         if not self.discrete:
             return states
-        return states * jax.lax.rsqrt((states**2).mean(axis=0) + 1e-6)
+        return states * jax.lax.rsqrt((states**2).mean(axis=0, keepdims=True) + 1e-6)
 
 
 def same_group(nodes: Array, level: Array, wiring: Array) -> Array:
