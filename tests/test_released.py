@@ -89,7 +89,7 @@ def test_every_run_of_every_sweep_keeps_its_name():
     plans = [make_plan(Request(experiment="all", seeds=(0,), preset=p)) for p in ("fast", "paper")]
     names = {entry.command: entry.run for plan in plans for entry in plan}
     for task in [*LIST_TASKS, "released_tasks:cummax"]:
-        config = make_config(find_task(task), model="looped")
+        config = make_config(find_task(task), model="looped", block="heads")
         names[f"posjax run --task={task} --model=looped"] = run_name(config.stored)
     assert names == RUN_NAMES
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from posjax.models.configs import make_config
+from posjax.models.ladder import CHOSEN
 from posjax.models.predictor import Predictor
 from posjax.performance.timing import compiled_peak_bytes, median_seconds
 from posjax.runs.saved import Origin
@@ -17,7 +18,8 @@ _LENGTHS = (4096, 65_536)
 def time_lengths(rounds: int) -> list[list[str]]:
     """Rows of: n, ms, compiled peak MB. For one list, through the largest default model."""
     model = make_config(TASKS["maxsubarray"], model="looped").build()
-    predictor = Predictor(model, model.init(jax.random.key(0)), Origin({}, []))
+    largest = {CHOSEN: np.float32(len(model.module.rungs) - 1)}
+    predictor = Predictor(model, model.init(jax.random.key(0)) | largest, Origin({}, []))
     rng = np.random.default_rng(0)
     lists = {n: rng.uniform(-2, 2, (1, n)).astype(np.float32) for n in _LENGTHS}
     seconds = median_seconds({n: functools.partial(predictor, lists[n]) for n in lists}, rounds)

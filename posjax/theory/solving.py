@@ -16,7 +16,7 @@ from posjax.theory.wiring import FIRST, LAST, LOWER, MIRROR, SAME, UPPER, commun
 try:
     import z3
 except ImportError as error:
-    raise InputError("a proof about numbers needs Z3: pip install 'posjax[proofs]'") from error
+    raise InputError("a proof about numbers needs Z3: install the `proofs` extra") from error
 
 _REALS = FRACTIONS._replace(
     min=np.frompyfunc(lambda a, b: z3.If(a <= b, a, b), 2, 1),

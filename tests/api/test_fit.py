@@ -182,13 +182,13 @@ def test_a_users_own_task_is_not_guessed_from_its_name():
         posjax.fit(init_from=source)
 
 
-def test_the_looped_model_warns_where_its_filling_may_change_the_answer():
-    own = tiny_fit(np.flip, model="looped", n=2, lengths=(), steps=0)
+def test_the_heads_block_warns_where_its_filling_may_change_the_answer():
+    own = tiny_fit(np.flip, model="looped", block="heads", n=2, lengths=(), steps=0)
     with pytest.warns(UserWarning, match="fills a list of 3 up to 4 with its largest value"):
         own([1, 2, 3])
     with warnings.catch_warnings(action="error"):
         own([1, 2, 3, 4])
-        tiny_fit("cummin", model="looped", n=2, lengths=(), steps=0)([1, 2, 3])
+        tiny_fit("cummin", model="looped", block="heads", n=2, lengths=(), steps=0)([1, 2, 3])
 
 
 def test_an_exact_model_can_be_a_starting_point():

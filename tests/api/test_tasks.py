@@ -189,9 +189,9 @@ def test_arrays_that_cannot_be_meant_are_refused(x, y, more, message):
         (lambda x: x[x > 0], {}, "must return one value per input"),
         (lambda x: None, {}, "its targets must be real numbers"),
         ((LISTS, LISTS), {"n": 4}, "n=4: the data fixes it at 3"),
-        ((LISTS, LISTS), {"model": "looped"}, "must have a function from a list to a list"),
-        (max, {"model": "looped"}, "must have a function from a list to a list"),
-        (Task.from_function(abs, loss=optax.l2_loss), {"model": "looped"}, "has its own loss"),
+        ((LISTS, LISTS), {"model": "looped"}, "it takes a function or an automaton"),
+        (Task.from_function(abs, loss=optax.l2_loss), {"model": "looped"}, "no loss of its own"),
+        (max, {"model": "looped", "block": "heads"}, "a function from a list to a list"),
     ],
 )
 def test_a_faulty_task_is_refused_before_anything_is_written(task, more, message, tmp_path):

@@ -135,13 +135,14 @@ def test_evaluation_counts_each_example_once_whatever_the_remainder():
     [
         {"num_layers": 2},
         {"preset": "paper", "model": "standard"},
-        {"model": "looped"},
+        {"model": "looped", "block": "heads"},
+        {"model": "looped", "task": "parity", "n": 4},
         {"task": "khop", "num_layers": 1},
         {"task": "mixed_min", "num_layers": 1, "gate_layers": 1},
     ],
 )
 def test_the_step_lowers_for_accelerators_at_full_precision(platform, choices):
-    job = job_of(**{"task": "cummin"} | choices)
+    job = job_of(**{"task": "cummin"} | choices).legs[0].job
     # jit around pmap is wrong on several hosts, but `export` needs it and runs nothing.
     layout = job.layout(1)
     job.micro_batch = lambda _: job.config.recipe.batch_size // 4
