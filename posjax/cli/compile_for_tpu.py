@@ -19,11 +19,11 @@ def main(arguments: Sequence[str]) -> None:
     flags.add("topology", str, "VERSION:SHAPE; default v5e:2x2", default="v5e:2x2")
     flags.add_config(without=("dataset", "input_feature", "target_feature"))
     flags.parse(arguments)
-    job = Job(make_config(task_of(flags.choices(), Options()), **flags.choices()))
+    job = Job(make_config(task_of(flags.choices(), Options()), **flags.choices())).legs[-1].job
     devices = tpu_devices(flags["topology"])
     seeds = job.config.run.num_seeds
     layout = job.layout(seeds, devices)
-    compiled = compile_dispatch(job.legs[-1].job, layout, Options().log_every)
+    compiled = compile_dispatch(job, layout, Options().log_every)
 
     gradient_floats = sum(leaf.size for leaf in jax.tree.leaves(job.state_shapes.params)) // seeds
     print(f"{len(devices)} x {devices[0].device_kind}, batch {job.config.recipe.batch_size:,}")

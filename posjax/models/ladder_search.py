@@ -75,18 +75,13 @@ class EveryLevel(_OnPieces):
             losses = errors.mean(axis=-1) / sizes
         counted = batch.scored & (np.arange(levels + 1)[:, None] <= levels_on)
         by_level = jnp.where(counted, losses, 0).sum(axis=2) / jnp.maximum(counted.sum(axis=2), 1)
-        return by_level.mean()
+        # Against the root of the MSE, unlike the MSE, a small penalty leaves an exact fit exact.
+        return jnp.mean(by_level if form.num_classes else jnp.sqrt(by_level + _TINY_MSE))
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
-        """Of the blocks that fit short lists, the one with the fewest ReLUs fits long ones.
-
-        Against the root of the MSE, unlike the MSE, a small penalty leaves an exact fit exact.
-        """
-        if self.model.form.num_classes:
-            return loss
+        """Of the blocks that fit short lists, the one with the fewest ReLUs fits long ones."""
         eased = jnp.where(step < _PENALTY_EASED * self.recipe.steps, 1, _EASED_PENALTY)
-        penalty = self.settings.relu_penalty * eased * self.model.module.relu_size(params)
-        return jnp.sqrt(loss + _TINY_MSE) + penalty
+        return loss + self.settings.relu_penalty * eased * self.model.module.relu_size(params)
 
     def trial_errors(self, candidates: list[Params], seed: int) -> list[float]:
         """Each one's worst score on lists of up to 4n, which nearly right algorithms fail."""
@@ -196,7 +191,7 @@ def _footprint(rung: Rung, form: Arrays) -> Footprint:
     network = rung.network
     kept = len(network.steps(form.n)) * 4 * (network.features + sum(network.mlp_features))
     nodes = 2 ** count_levels(form.n)
-    return Footprint(nodes, rung.candidates * nodes * kept, math.inf)
+    return Footprint(nodes, rung.candidates * nodes * kept, 2**20)  # Whole batches.
 
 
 def _build(blueprint: Blueprint) -> Ladder:

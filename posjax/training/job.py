@@ -102,7 +102,8 @@ class Job:
         ]
 
     def layout(self, members: int, devices: Sequence[Any] | None = None) -> Layout:
-        return Layout.of(members, self.config.recipe.batch_size, devices)
+        """A stage shares out its candidates, and never its batch."""
+        return Layout.of(members, 1 if self.candidates else self.config.recipe.batch_size, devices)
 
     def micro_batch(self, layout: Layout) -> int:
         share = self.config.recipe.batch_size // layout.parts

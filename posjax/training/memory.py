@@ -63,7 +63,7 @@ def _needs(job: Job, options: Options, members: int) -> _Needs:
     in_doubt = room > 0 and (not guess or guess / _GUESS_ERROR < room < guess * _GUESS_ERROR)
     if in_doubt and jax.process_count() == 1:  # On several, pmap cannot be lowered from shapes.
         with jax.enable_x64(False):
-            steps = [compile_dispatch(leg.job, layout, num_steps=1) for leg in job.legs]
+            steps = [compile_dispatch(leg.job, leg.job.layout(members), 1) for leg in job.legs]
         largest = max(step.memory_analysis().temp_size_in_bytes for step in steps)
         needs[_STEP] = sharers * largest / 1e9
     return needs

@@ -4,6 +4,7 @@ Shapes: D local devices, K members on each, S steps a dispatch, B examples for e
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -96,6 +97,10 @@ class Dispatcher:
     ) -> None:
         """`programs` keeps what is compiled, for later members of the same shape."""
         sizes = job.config.task.settings.train_samples, job.config.recipe.batch_size
+        # Devices that are left over each take a group of a member's candidates, as a member.
+        spare = max(1, len(devices or jax.devices()) // len(members))
+        self._groups = math.gcd(job.candidates or 1, spare)
+        members = [member for member in members for _ in range(self._groups)]
         self._count, self._max_steps = len(members), max_steps
         self._orders = [DataOrder(int(member.seed), *sizes) for member in members]
         self._layout = layout = job.layout(len(members), devices)
@@ -107,6 +112,7 @@ class Dispatcher:
 
     def load(self, state: TrainState) -> None:
         """`state` has a leading axis of members."""
+        state = _regrouped(state, self._count)
         self._states = self._layout.spread(self._count, lambda index, _: unstack(state, index))
 
     def advance(self, first_step: Array, num_steps: int) -> tuple[TrainState, np.ndarray]:
@@ -115,7 +121,8 @@ class Dispatcher:
         `first_step` is one number, or one for each member.
         """
         layout, skipped = self._layout, (0, self._max_steps - num_steps)
-        firsts = np.broadcast_to(first_step, self._count).tolist()
+        members = self._count // self._groups
+        firsts = np.broadcast_to(first_step, members).repeat(self._groups).tolist()
 
         @functools.cache
         def batches(index: int) -> list[np.ndarray]:
@@ -129,4 +136,12 @@ class Dispatcher:
         outputs = self._dispatch(self._members, self._states, *layout.spread(self._count, by_step))
         self._states = outputs[0]
         state, losses = layout.collect(self._count, outputs)
-        return state, losses.T[:num_steps]
+        least = np.fmin.reduce(losses.reshape(members, self._groups, -1), axis=1)
+        return _regrouped(state, members), least.T[:num_steps]
+
+
+def _regrouped(state: TrainState, count: int) -> TrainState:
+    """The same candidates in the same order, shared among this many members."""
+    return jax.tree.map(
+        lambda a: a if len(a) == count else a.reshape(count, -1, *a.shape[2:]), state
+    )

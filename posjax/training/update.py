@@ -24,7 +24,7 @@ def take_step(
     descend = functools.partial(_descend, job, layout, member, rows, number)
     if job.candidates is None:
         return descend(state)
-    state, losses = side_by_side(descend, job.candidates)(state)
+    state, losses = side_by_side(descend, len(jax.tree.leaves(state)[0]))(state)
     return state, jnp.nanmin(losses)
 
 

@@ -29,5 +29,5 @@ def test_the_notebook_runs_and_shows_what_its_text_says(tmp_path, monkeypatch):
 
 def test_both_models_read_the_digits():
     main = runpy.run_path(str(ROOT / "examples" / "digits.py"))["main"]
-    accuracy = main(["--steps=120", "--num_seeds=1", "--rates=0.03"])
+    accuracy = main(["--steps=200", "--num_seeds=1", "--rates=0.03"])
     assert min(accuracy["positional"], accuracy["standard"]) > 0.8
