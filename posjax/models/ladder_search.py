@@ -73,7 +73,7 @@ class EveryLevel(_OnPieces):
             errors = optax.squared_error(outputs, batch.targets.reshape(outputs.shape))
             sizes = jnp.mean(x**2, axis=(1, 2), keepdims=True) + _SMALLEST_SIZE
             losses = errors.mean(axis=-1) / sizes
-        counted = batch.scored & (np.arange(levels + 1)[:, None] <= levels_on)
+        counted = batch.scored & (np.arange(levels + 1)[None, :, None] <= levels_on)
         by_level = jnp.where(counted, losses, 0).sum(axis=2) / jnp.maximum(counted.sum(axis=2), 1)
         # Against the root of the MSE, unlike the MSE, a small penalty leaves an exact fit exact.
         return jnp.mean(by_level if form.num_classes else jnp.sqrt(by_level + _TINY_MSE))
@@ -160,7 +160,7 @@ class Climb(_OnPieces):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LadderSettings(Settings):
     block: str = setting("the looped model's block", "partner", choices=("partner", "heads"))
-    candidates: int = setting("starts that looped's largest network tries", between=(1, 64))
+    candidates: int = setting("starts that looped's largest network tries", 1, between=(1, 64))
     num_layers: int = setting("hidden layers of the largest network's MLPs", between=(1, 64))
     width: int = setting("the largest network's state", between=(1, 4096))
     mlp_width: int = setting("hidden width of each MLP", between=(1, 16384))
@@ -179,7 +179,7 @@ def _rungs(settings: LadderSettings, form: Arrays) -> tuple[Rung, ...]:
     relus = min(settings.mlp_width, 24 if discrete else 4 * features)
     small = dataclasses.replace(large, features=features, mlp_features=(relus,), inner_loop=False)
     # With numbers, about one start in four finds a sorting network.
-    plain, nested = ((6, 600), (2, 300)) if discrete else ((8, 1500), (32, 2500))
+    plain, nested = ((6, 600), (2, 300)) if discrete else ((8, 4000), (32, 2500))
     return (
         Rung("small", small, *plain),
         Rung("small_with_inner_loop", dataclasses.replace(small, inner_loop=True), *nested),

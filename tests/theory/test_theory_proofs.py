@@ -207,7 +207,7 @@ def test_only_numbers_need_z3(monkeypatch):
     monkeypatch.delitem(sys.modules, "posjax.theory.solving", raising=False)
     monkeypatch.delattr(posjax.theory, "solving", raising=False)
     assert prove(RIGHT["parity"], "parity").proved
-    with pytest.raises(ValueError, match=r"needs Z3: pip install 'posjax\[proofs\]'"):
+    with pytest.raises(ValueError, match="needs Z3: install the `proofs` extra"):
         prove(RIGHT["cummin"], "cummin")
 
 

@@ -10,6 +10,7 @@ import pytest
 from posjax.cluster.devices import DEVICE_AXIS, Layout
 from posjax.runs.trees import unstack
 from posjax.training.options import Options
+from posjax.training.search import between_stages
 from posjax.training.setup import prepare
 from posjax.training.step import Dispatcher, compile_dispatch
 from support import TINY_CHOICES, job_of, relative_distance, run_python
@@ -75,6 +76,20 @@ def test_a_seed_moves_as_it_does_alone_on_one_device(seeds, devices, side_by_sid
         monkeypatch.setattr(Layout, "of", lambda *args: of(*args)._replace(at_once=2))
     together = moves(devices, seed=8 - seeds, num_seeds=seeds)
     assert relative_distance(unstack(together, -1), unstack(alone, 0)) < 1e-5
+
+
+def test_a_searchs_candidates_move_alike_when_spare_devices_share_them():
+    looped = {"task": "cummin", "model": "looped", "n": 2, "optimizer": "sgd", "num_seeds": 2}
+    job, data = prepare(looped | {"train_samples": 64, "lengths": ()}, Options())
+    leg = job.legs[0]
+    start = leg.part_of(between_stages(job, 0, job.initial_state()))
+    (shared, least), (together, losses) = (
+        Dispatcher(leg.job, job.members(data), start, 3, jax.devices()[:count]).advance(0, 3)
+        for count in (4, 2)
+    )
+    moved = [jax.tree.map(np.subtract, end.params, start.params) for end in (shared, together)]
+    assert relative_distance(*moved) < 1e-3
+    np.testing.assert_allclose(least, losses, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("seeds", "collectives"), [(2, True), (4, False), (6, False)])

@@ -7,6 +7,7 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
+from posjax.models.configs import stored_config
 from posjax.models.ladder_search import EveryLevel
 from posjax.tasks.regular import REGULAR_TASKS
 from posjax.tasks.sampling import FAMILIES
@@ -25,7 +26,7 @@ def test_a_users_function_that_looks_ahead_is_learned_for_any_length(tmp_path, c
     flags = [task, "--model=looped", "--n=8", "--train_samples=300", "--eval_samples=64"]
     flags += ["--scales=1", "--lengths=27", "--optimizer=adam", f"--workdir={tmp_path}"]
     assert main(["run", *flags]) == 0
-    assert "1,500 steps" in capsys.readouterr().out  # It stopped after the smallest network.
+    assert "4,000 steps" in capsys.readouterr().out  # It stopped after the smallest network.
     assert {"length.png", "attention.png"} < {path.name for path in tmp_path.iterdir()}
 
     caplog.clear()
@@ -83,6 +84,15 @@ def test_the_recipe_does_not_know_the_task():
     assert recipe("sort") == recipe("maxsubarray") == recipe(f"{__name__}:largest_from_here_on")
     sizes = {"num_classes": None, "num_symbols": None}
     assert recipe("parity") | sizes == recipe("s5") | sizes
+
+
+@pytest.mark.parametrize(
+    ("task", "choices"),
+    [("sort", {}), ("sort", {"candidates": 1}), ("parity", {}), ("parity", {"per_example": True})],
+)
+def test_its_stored_settings_are_read_back(task, choices):
+    config = config_of(task, model="looped", **choices)
+    assert stored_config(json.loads(json.dumps(config.stored))).network == config.network
 
 
 def test_a_setting_of_the_heads_block_alone_picks_that_block():
