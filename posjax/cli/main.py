@@ -18,8 +18,8 @@ _logger = logging.getLogger(__name__)
 _COMMANDS = {
     "run": "train, evaluate and plot a model",
     "predict": "apply a saved model to a list",
-    "sweep": "make the runs of one of the paper's experiments",
-    "report": "write a sweep's page, table and figures",
+    "sweep": "make the runs of a grid of settings, or of one of the paper's experiments",
+    "report": "write the page, table and figures of a sweep, or of a folder of runs",
     "compile": "write a task's exact model as a run",
     "explain": "print a trained model's algorithm and its proof, or what its heads do",
     "bound": "print a trained model's norms, capacity and Lipschitz bound",
