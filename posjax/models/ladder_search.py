@@ -215,7 +215,7 @@ def _fast(chosen: Values, task: Task) -> Values:
         recipe |= {"weight_decay": 0.3, "relu_penalty": 0.0}
         lengths: tuple[int, ...] = (41, 100, 250, 500, 4096)
     else:
-        recipe |= {"num_layers": 2, "width": 7, "mlp_width": 24, "candidates": 4}
+        recipe |= {"num_layers": 3, "width": 8, "mlp_width": 16, "candidates": 4}
         recipe |= {"steps": 30_000, "batch_size": 32, "learning_rate": 0.02}
         recipe |= {"schedule": "quadratic", "relu_penalty": 3e-4}
         lengths = (16, 64, 256, 1000, 4096)

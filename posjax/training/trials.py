@@ -20,7 +20,7 @@ def end_trial(job: Job, data: list[Splits], step: int, states: TrainState) -> Tr
     ends = job.config.recipe.trial_ends
 
     def of_one_seed(index: int, seed: int) -> TrainState:
-        params, moments, best = unstack(states, index)
+        params, moments, best, _ = unstack(states, index)
         error = job.objective.trial_error(params, seed, data[index])
         _logger.info("seed %d: the trial that ended at step %d scores %.1e", seed, step, error)
         if error < best.error or step == ends[0]:

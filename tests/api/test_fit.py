@@ -109,7 +109,7 @@ def test_the_callers_mesh_or_float64_changes_nothing(kind, finished_run):
         ({"task": "cumin"}, "task='cumin': unknown task"),
         ({"task": None}, "task is required"),
         ({"task": np.ones((2, 3))}, "task: got ndarray; must be a name"),
-        ({"task": posjax.Task()}, "must be made by Task.from_function"),
+        ({"task": posjax.Task()}, "must be made by from_function"),
         ({"model": "lstm"}, "model='lstm': must be one of positional"),
         ({"model": posjax.LoopedTransformer}, "an instance of a Linen module"),
         ({"step": 5}, "step: unknown setting (nearest: steps)"),

@@ -149,7 +149,7 @@ def test_the_step_lowers_for_accelerators_at_full_precision(platform, choices):
     export = jax.export.export(jax.jit(make_dispatch(job, layout)), platforms=[platform])
     text = export(*dispatch_shapes(job, layout, num_steps=10)).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert "all_reduce" in text
+    assert ("all_reduce" in text) == (job.candidates is None)  # A search splits no batch.
     assert "lapack" not in text
     assert len(products) > 20
     assert all("HIGHEST, HIGHEST" in line for line in products)
