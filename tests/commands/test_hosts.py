@@ -93,7 +93,7 @@ def test_sigterm_to_one_host_stops_both_and_one_process_resumes(start_hosts, tmp
     ("victim", "fate", "cause"),
     [
         (1, signal.SIGKILL, ""),  # The collective fails or hangs, by chance.
-        (1, signal.SIGSTOP, "silent for --peer_timeout=15 s"),
+        pytest.param(1, signal.SIGSTOP, "silent for --peer_timeout=15 s", marks=pytest.mark.slow),
         (0, signal.SIGSTOP, "silent for --peer_timeout=15 s"),
     ],
 )

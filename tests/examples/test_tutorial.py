@@ -2,6 +2,7 @@ import runpy
 
 import nbclient
 import nbformat
+import pytest
 
 from support import ROOT
 
@@ -27,6 +28,7 @@ def test_the_notebook_runs_and_shows_what_its_text_says(tmp_path, monkeypatch):
     assert "Warning" not in printed
 
 
+@pytest.mark.slow
 def test_both_models_read_the_digits():
     main = runpy.run_path(str(ROOT / "examples" / "digits.py"))["main"]
     accuracy = main(["--steps=200", "--num_seeds=1", "--rates=0.03"])
