@@ -82,7 +82,7 @@ class PartnerNetwork:
         known = jnp.concatenate([own, partner])
         for index in range(len(self.mlp_features)):
             sums = _dense(params[f"{half}_{index}"], known)
-            units = jnp.multiply(*jnp.split(sums, 2)) if self.discrete else jax.nn.relu(sums)
+            units = _product(sums) if self.discrete else jax.nn.relu(sums)
             known = jnp.concatenate([known, units])
         return self._normalized(own + _dense(params[f"{half}_out"], known))
 
@@ -213,6 +213,11 @@ def partners(nodes: Array, level: Array, wiring: Array) -> Array:
 def _dense(layer: Params, x: Array) -> jax.Array:
     y = jnp.tensordot(layer["kernel"], x, (0, 0))
     return y + jnp.expand_dims(layer["bias"], range(1, y.ndim)) if "bias" in layer else y
+
+
+def _product(sums: jax.Array) -> jax.Array:
+    """Of two factors that saturate. Plain ones would pass every error on to the next level."""
+    return 2 * jnp.multiply(*jnp.split(jnp.tanh(sums), 2))
 
 
 def _by_half(nodes: jax.Array, level: Array) -> tuple[jax.Array, jax.Array]:

@@ -111,7 +111,7 @@ def test_trained_on_16_values_it_is_right_on_4096(task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["parity", "even_pairs", "cycle_navigation"])
+@pytest.mark.parametrize("name", ["parity", "even_pairs", "cycle_navigation", "s5"])
 def test_trained_on_40_symbols_it_is_right_at_every_length_to_500(name):
     predictor, task = posjax.fit(name, model="looped"), REGULAR_TASKS[name]
     for length in (*range(41, 501), 4096):
