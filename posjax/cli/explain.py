@@ -1,16 +1,14 @@
 """Prints a looped model's algorithm and its proof, or what another model's heads do."""
 
 import math
-import pkgutil
 from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
-from posjax.errors import InputError, named, users_code
+from posjax.errors import InputError, named
 from posjax.loading import load
 from posjax.reporting.figures import as_png
 from posjax.runs.folder import RunFolder
 from posjax.tasks.table import find_task
-from posjax.tasks.task import Task
 from posjax.theory.explanation import explain
 from posjax.theory.proving import DEFAULT_SECONDS
 
@@ -31,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
     flags.parse(arguments)
     if not 0 < flags["seconds"] < math.inf:
         raise InputError(f"{named('seconds', flags['seconds'])}: must be a positive number")
-    task = None if flags["task"] is None else _task(flags["task"])
+    task = None if flags["task"] is None else find_task(flags["task"])
     folder, figures = RunFolder(flags["workdir"]), []
     for part in explain(load(flags["workdir"], flags["seed"]), task, flags["seconds"]):
         if isinstance(part, str):
@@ -40,11 +38,3 @@ def main(arguments: Sequence[str]) -> None:
             figures.append(part)
     folder.write(_DIAGRAM, as_png(*figures))
     print(f"The diagram is {folder.path / _DIAGRAM}")
-
-
-def _task(name: str) -> Task:
-    if ":" not in name:
-        return find_task(name)
-    with users_code(f"{named('task', name)}: must be an importable module:name"):
-        found = pkgutil.resolve_name(name)
-    return found if isinstance(found, Task) else find_task(name)

@@ -15,6 +15,7 @@ from posjax.tasks.forms import axis_of
 from posjax.tasks.lists import ListTask
 from posjax.tasks.numbers import fits_float32, padded_batch, real_numbers
 from posjax.tasks.settings import ArraySettings
+from posjax.tasks.task import Task
 from posjax.types import Array, Values
 
 _DECLARATION = "_posjax_scale_equivariant"
@@ -165,8 +166,8 @@ def function_task(
     return FunctionTask(function=function, scale_equivariant=bool(equivariant), **fields)
 
 
-def imported_task(name: str, equivariant: bool | None = None) -> FunctionTask:
-    """Given its symmetry, the function is not imported until it is called."""
+def imported_task(name: str, equivariant: bool | None = None) -> Task:
+    """A `Task` or a function. Given its symmetry, a function is not imported until it is called."""
 
     @functools.cache
     def imported() -> ListFunction:
@@ -174,8 +175,8 @@ def imported_task(name: str, equivariant: bool | None = None) -> FunctionTask:
         with users_code(f"{named('task', name)}: must be an importable module:function"):
             return getattr(importlib.import_module(module_name), function_name)
 
-    function = imported() if equivariant is None else lambda values: imported()(values)
-    return function_task(function, equivariant, name=name)
+    found = imported() if equivariant is None else lambda values: imported()(values)
+    return found if isinstance(found, Task) else function_task(found, equivariant, name=name)
 
 
 def _name_of(function: ListFunction) -> str:

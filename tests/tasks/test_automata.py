@@ -105,3 +105,11 @@ def test_other_models_learn_a_users_automaton_and_refuse_unknown_symbols(model):
 def test_a_bad_automaton_is_refused(transitions, outputs, message):
     with pytest.raises(ValueError, match=message):
         Task.from_automaton(transitions, outputs=outputs)
+
+
+REMAINDER_BY_3 = Task.from_automaton([[0, 1], [2, 0], [1, 2]])
+
+
+def test_a_users_automaton_can_be_named_in_a_flag():
+    by_name = config_of(f"{__name__}:REMAINDER_BY_3")
+    assert by_name.task.targets(np.int32([[1, 0, 1]])).tolist() == [[1, 2, 2]]
