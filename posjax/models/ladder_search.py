@@ -36,7 +36,7 @@ _EASED_PENALTY = 0.05  # Once the algorithm is found, more would only bend it in
 _SMALLEST_SIZE = 1e-3
 _TINY_MSE = 1e-20  # Keeps the root's slope finite.
 _JITTER, _SMOOTHING = 0.05, 0.01
-_VALIDATION_STRETCH = 4
+_VALIDATION_STRETCH, _SHORT = 4, (3, 6, 13)
 
 
 class _OnPieces(Objective):
@@ -86,16 +86,17 @@ class EveryLevel(_OnPieces):
     def trial_errors(self, candidates: list[Params], seed: int) -> list[float]:
         """Each one's worst score on lists of up to 4n, which nearly right algorithms fail."""
         count = -(-self.task.settings.eval_samples // len(candidates))
-        tests = list(self._longer_lists(seed, count))
+        tests = list(self._validation_lists(seed, count))
         return [np.max([self._error(each, *test) for test in tests]) for each in candidates]
 
-    def _longer_lists(self, seed: int, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _validation_lists(self, seed: int, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         spec, longest = self.task.spec(seed), _VALIDATION_STRETCH * self.task.settings.n
         samplers = [
             functools.partial(lambda rng, *size, of: sample_family(rng, of, *size), of=family)
             for family in FAMILIES
         ]
-        for length in (longest, 5 * longest // 8 | 1):  # No group of the second is full.
+        # In all but the first, some nodes lack a partner. A long list may hide what that does.
+        for length in (longest, 5 * longest // 8 | 1, *(n for n in _SHORT if n < longest)):
             for number, sample in enumerate(samplers if spec.families else [self.task.draw]):
                 lists = sample(spec.rng(VALIDATION, 1, f"{length} {number}"), count, length)
                 yield lists, self.task.targets(lists)

@@ -8,10 +8,11 @@ import pytest
 import posjax
 from posjax.cli.main import main
 from posjax.models.configs import stored_config
+from posjax.models.ladder import OneRung
 from posjax.models.ladder_search import EveryLevel
 from posjax.tasks.regular import REGULAR_TASKS
 from posjax.tasks.sampling import FAMILIES
-from support import config_of
+from support import config_of, job_of
 
 FEW = {"model": "looped", "train_samples": 300, "eval_samples": 64, "scales": (1,)}
 
@@ -75,6 +76,17 @@ def test_each_seed_keeps_its_best_candidate_and_stops_when_exact_even_across_a_r
         shutil.rmtree(tmp_path / "checkpoints" / step)
     posjax.fit("cummin", **choices)
     assert check() == unbroken
+
+
+def test_a_network_that_is_wrong_only_on_a_short_string_is_not_exact(monkeypatch):
+    objective = job_of(task="parity", model="looped", eval_samples=8).legs[0].stage.objective
+
+    def predict(_model, wrong_at, strings, lengths):
+        parities = np.cumsum(strings, axis=1) + (lengths[:, None] == wrong_at)
+        return 20 * np.eye(2)[parities % 2]
+
+    monkeypatch.setattr(OneRung, "predict", predict)
+    assert objective.trial_errors([None, 3], seed=0) == pytest.approx([0, 1], abs=1e-6)
 
 
 def test_the_recipe_does_not_know_the_task():
