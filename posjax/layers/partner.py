@@ -140,7 +140,7 @@ class PartnerNetwork:
         weights = _soft_attention(jax.nn.log_softmax(logits), schedule)
 
         def read(states: jax.Array, step: Tree) -> jax.Array:
-            return jnp.einsum("ij,fjb->fib", step[-1], states)
+            return jnp.einsum("ij,fjb->fib", step[-1], states, precision="highest")
 
         first, advance, steps = self._start(params, x, lengths, read)
 
@@ -211,7 +211,7 @@ def partners(nodes: Array, level: Array, wiring: Array) -> Array:
 
 
 def _dense(layer: Params, x: Array) -> jax.Array:
-    y = jnp.tensordot(layer["kernel"], x, (0, 0))
+    y = jnp.tensordot(layer["kernel"], x, (0, 0), precision="highest")
     return y + jnp.expand_dims(layer["bias"], range(1, y.ndim)) if "bias" in layer else y
 
 
@@ -240,5 +240,5 @@ def _soft_attention(log_tables: jax.Array, steps: np.ndarray) -> jax.Array:
     levels, loops = steps.T
     counts = np.einsum("sb,ibx,jby->sijxy", np.float32(bits < levels[:, None]), sides, sides)
     groups = nodes >> levels[:, None]
-    weights = jnp.exp(jnp.einsum("sijxy,sxy->sij", counts, log_tables[loops]))
+    weights = jnp.exp(jnp.einsum("sijxy,sxy->sij", counts, log_tables[loops], precision="highest"))
     return jnp.where(groups[:, :, None] == groups[:, None], weights, 0)

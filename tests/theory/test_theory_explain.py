@@ -104,7 +104,7 @@ def test_a_head_is_removed_and_attention_made_hard_as_the_formula_says(kind):
     ("flag", "cause"),
     [
         ("--seconds=0", "--seconds=0.0: must be a positive number"),
-        ("--task=nowhere:fold", "must be an importable module:name"),
+        ("--task=nowhere:fold", "must be an importable module:function"),
         ("--task=srot", "nearest: sort"),
     ],
 )

@@ -152,4 +152,4 @@ def test_the_step_lowers_for_accelerators_at_full_precision(platform, choices):
     assert ("all_reduce" in text) == (job.candidates is None)  # A search splits no batch.
     assert "lapack" not in text
     assert len(products) > 20
-    assert all("HIGHEST, HIGHEST" in line for line in products)
+    assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
