@@ -4,11 +4,12 @@ import contextlib
 
 from posjax.errors import InputError
 from posjax.models.predictor import Predictor, parts_of
-from posjax.reporting.figures import CURVES, as_png, has_curves
 from posjax.runs.folder import RunFolder
 
 
 def draw_figures(predictor: Predictor) -> None:
+    from posjax.reporting.figures import CURVES, as_png, has_curves  # Matplotlib is slow to import.
+
     _, origin = parts_of(predictor)
     figures = {f"{of}.png": predictor.plot(of=of) for of in CURVES if has_curves(of, origin)}
     with contextlib.suppress(InputError):  # Not every model keeps its attention weights.

@@ -9,8 +9,6 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
-import jax
-
 from posjax.errors import InputError, Interrupted, RunError, naming_flags
 from posjax.runs.libraries import quiet_libraries
 
@@ -47,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command not in _COMMANDS:
             raise InputError(f"unknown command {command}; must be one of {', '.join(_COMMANDS)}")
         if command in _ON_THE_CPU and not os.environ.get("JAX_PLATFORMS"):
+            import jax  # Not at the top, so that the list of commands comes at once.
+
             jax.config.update("jax_platforms", "cpu")
         with naming_flags(), quiet_libraries(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _logger.warning("%s", message)

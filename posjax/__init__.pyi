@@ -1,0 +1,48 @@
+from . import nnx, theory
+from .layers.attention import PositionalAttention
+from .layers.bitwise_layer import BitwiseAttention, bitwise_attention
+from .layers.encodings import (
+    LearnedPositions,
+    binary_positions,
+    one_hot_positions,
+    sinusoidal_positions,
+)
+from .layers.functional import positional_attention, positional_attention_weights
+from .layers.looped import LoopedTransformer
+from .layers.torch_weights import from_torch
+from .layers.transformer import PositionalTransformer, TransformerBlock
+from .loading import load
+from .models.predictor import Predictor
+from .optim.soap import soap
+from .sweeps.calls import report, sweep
+from .tasks.functions import scale_equivariant
+from .tasks.task import Task
+from .training.fit import fit
+from .version import __version__
+
+__all__ = [
+    "BitwiseAttention",
+    "LearnedPositions",
+    "LoopedTransformer",
+    "PositionalAttention",
+    "PositionalTransformer",
+    "Predictor",
+    "Task",
+    "TransformerBlock",
+    "__version__",
+    "binary_positions",
+    "bitwise_attention",
+    "fit",
+    "from_torch",
+    "load",
+    "nnx",
+    "one_hot_positions",
+    "positional_attention",
+    "positional_attention_weights",
+    "report",
+    "scale_equivariant",
+    "sinusoidal_positions",
+    "soap",
+    "sweep",
+    "theory",
+]
