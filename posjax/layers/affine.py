@@ -24,11 +24,18 @@ class Affine(NamedTuple):
     def of(cls, dense: Mapping[str, Array]) -> "Affine":
         return cls(dense["kernel"], dense["bias"][None] if "bias" in dense else None)
 
-    def __call__(self, x: jax.Array, precision: PrecisionLike = "highest") -> jax.Array:
-        """In the dtype of x."""
+    def __call__(
+        self, x: jax.Array, precision: PrecisionLike = "highest", axis: int = -1
+    ) -> jax.Array:
+        """In the dtype of x, whose features are along its last `axis` or its first."""
         if self.kernel is None:
             return x
-        y = _tall_matmul(jax.lax.collapse(x, 0, -1), self.kernel.astype(x.dtype), precision)
+        kernel = self.kernel.astype(x.dtype)
+        if axis == 0:
+            y = jnp.matmul(kernel.T, jax.lax.collapse(x, 1), precision=precision)
+            y = y if self.bias is None else y + self.bias.T.astype(x.dtype)
+            return y.reshape(len(y), *x.shape[1:])
+        y = _tall_matmul(jax.lax.collapse(x, 0, -1), kernel, precision)
         y = y if self.bias is None else y + self.bias.astype(x.dtype)
         return y.reshape(*x.shape[:-1], y.shape[-1])
 

@@ -7,9 +7,14 @@ into the MLP's first matrix. Those products are small and do not depend on the b
 A residual model has to build it, and saves only the product with Wo. So does one whose MLP is
 so wide that the stream is the cheaper thing to carry.
 
+All layers but the first have one shape, so they are folded and applied as a stack. A deep network
+then compiles as fast as a shallow one.
+
 Shapes: B lists, N nodes, and d features of whatever is being carried.
 """
 
+import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -19,23 +24,28 @@ from flax.typing import PrecisionLike
 from posjax.layers.affine import Affine
 from posjax.layers.block import NetworkSettings
 from posjax.layers.dense import stream_dtype
-from posjax.layers.folded_attention import Head, PositionalHead, fold_attention, ruled_heads
+from posjax.layers.folded_attention import Heads, PositionalHeads, fold_attention, ruled_heads
 from posjax.layers.rules import Rules
 from posjax.layers.weights import BlockWeights, read_weights
 from posjax.types import Params
 
+_MOST_UNROLLED = 5  # A loop copies what the backward pass keeps, which so few layers need not pay.
+_MOST_RECOMPUTED_WEIGHTS = 1024  # So narrow a layer is run again in less time than that copy.
+
 
 class _Layer(NamedTuple):
     own: Affine  # From what is carried to the first hidden layer, with all the biases.
-    heads: list[Head]
+    heads: Heads
     deeper: list[Affine]  # Further hidden layers.
     out: Affine  # From the last hidden layer to what is carried next.
     residual: Affine | None  # From what is carried to the stream, if that is added.
 
 
 class Folded(NamedTuple):
-    layers: list[_Layer]
+    first: _Layer
+    later: _Layer | None  # With a leading axis of layers.
     decoder: Affine
+    rules: Rules | None
 
 
 def fold(
@@ -49,14 +59,15 @@ def fold(
 
     With `rules`, positional attention takes all that the layer takes, at a little more cost.
     """
-    layers = []
-    to_stream, blocks, decoder = read_weights(params)
+    encoder, blocks, decoder = read_weights(params)
     p = p.astype(decoder.kernel.dtype)
-    for block in blocks:
+    builds_stream = model.residual or _stream_is_cheaper(blocks[0])
+
+    def fold_layer(to_stream: Affine, block: BlockWeights) -> _Layer:
         own, value, out = _fold_first_hidden(block, to_stream)
         if rules is not None:
             asking = p if p_query is None else p_query.astype(p.dtype)
-            heads = ruled_heads(block, model.num_heads, asking, p, rules, value, out)
+            heads = ruled_heads(block, model.num_heads, asking, p, value, out)
         else:
             heads = fold_attention(
                 model.attention, block, model.num_heads, p, to_stream, value, out
@@ -64,11 +75,17 @@ def fold(
             if own.bias is not None:
                 # Each row of weights sums to one, so the values' bias passes through unchanged.
                 own = Affine(own.kernel, own.bias + out(value.bias))
-        residual = to_stream if model.residual else None
-        builds_stream = model.residual or _stream_is_cheaper(block)
-        out, to_stream = (block.out, Affine()) if builds_stream else (Affine(), block.out)
-        layers.append(_Layer(own, heads, block.hidden[1:], out, residual))
-    return Folded(layers, to_stream.then(decoder))
+        to_carried = block.out if builds_stream else Affine()
+        return _Layer(
+            own, heads, block.hidden[1:], to_carried, to_stream if model.residual else None
+        )
+
+    to_streams = [encoder, *(Affine() if builds_stream else block.out for block in blocks)]
+    first, *others = zip(to_streams, blocks, strict=False)
+    later = None
+    if others:
+        later = jax.vmap(fold_layer)(*jax.tree.map(lambda *each: jnp.stack(each), *others))
+    return Folded(fold_layer(*first), later, to_streams[-1].then(decoder), rules)
 
 
 def apply_folded(
@@ -82,21 +99,27 @@ def apply_folded(
     `visible` [B, N] marks the nodes that may be attended to: at least one in each list. A fold
     with rules has its own mask, and takes none here.
     """
-    mask = None if visible is None else visible[:, None, :]
-    node_major = isinstance(folded.layers[0].heads[0], PositionalHead)
+    limits = folded.rules if visible is None else visible[:, None, :]
+    axis = 0 if isinstance(folded.first.heads, PositionalHeads) else -1
+    dense = functools.partial(Affine.__call__, precision=precision, axis=axis)
+
+    def apply_layer(carried: jax.Array, layer: _Layer) -> tuple[jax.Array, None]:
+        hidden = _relu(dense(layer.own, carried) + layer.heads(carried, limits, precision))
+        for deeper in layer.deeper:
+            hidden = _relu(dense(deeper, hidden))
+        update = dense(layer.out, hidden)
+        return update if layer.residual is None else dense(layer.residual, carried) + update, None
+
     x = x.astype(stream_dtype(x, folded.decoder.kernel.dtype))
-    carried = x.swapaxes(0, 1) if node_major else x
-    for layer in folded.layers:
-        hidden = layer.own(carried, precision)
-        for head in layer.heads:
-            hidden += head(carried, mask, precision)
-        hidden = _relu(hidden)
-        for dense in layer.deeper:
-            hidden = _relu(dense(hidden, precision))
-        update = layer.out(hidden, precision)
-        carried = update if layer.residual is None else layer.residual(carried, precision) + update
-    outputs = folded.decoder(carried, precision)
-    return outputs.swapaxes(0, 1) if node_major else outputs
+    carried, _ = apply_layer(x.T if axis == 0 else x, folded.first)
+    if folded.later is not None:
+        count, *sizes = folded.later.own.kernel.shape
+        unroll = count <= _MOST_UNROLLED
+        recompute = not unroll and axis == 0 and math.prod(sizes) <= _MOST_RECOMPUTED_WEIGHTS
+        step = jax.checkpoint(apply_layer, prevent_cse=False) if recompute else apply_layer
+        carried, _ = jax.lax.scan(step, carried, folded.later, unroll=unroll)
+    outputs = dense(folded.decoder, carried)
+    return outputs.T if axis == 0 else outputs
 
 
 def _fold_first_hidden(block: BlockWeights, to_stream: Affine) -> tuple[Affine, Affine, Affine]:

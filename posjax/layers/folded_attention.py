@@ -17,24 +17,39 @@ from posjax.layers.mixing import fast_attention
 from posjax.layers.rules import Rules, clear_padding
 from posjax.layers.weights import BlockWeights
 
+# Up to this many, a copy of the weights for each feature costs less than reordering the values.
+_MOST_REPEATED_WEIGHTS = 8192
 
-class PositionalHead(NamedTuple):
-    """Maps [N, B, d] to [N, B, m]. With nodes first, mixing them is one plain product."""
 
-    logits: jax.Array  # [N, N]
-    value: Affine
+class PositionalHeads(NamedTuple):
+    """Maps [d, N, B] to [m, N, B]. With lists last every product is wide, however small d is."""
+
+    logits: jax.Array  # [H, N, N]
+    weights: jax.Array  # Their softmax, which does for every list unless there is a mask.
+    value: Affine  # If it is the identity, every head mixes all that is carried.
     out: Affine
 
     def __call__(
         self, carried: jax.Array, mask: jax.Array | None, precision: PrecisionLike
     ) -> jax.Array:
-        values = self.value(carried, precision)
-        weights = masked_softmax(self.logits, mask).astype(values.dtype)
-        if mask is not None:
-            mixed = jnp.einsum("bij,jbd->ibd", weights, values, precision=precision)
+        num_heads, nodes = len(self.logits), carried.shape[1:]
+        if self.value.kernel is None:
+            values = jnp.broadcast_to(carried, (num_heads, *carried.shape))
         else:
-            mixed = jnp.matmul(weights, jax.lax.collapse(values, 1), precision=precision)
-        return self.out(mixed.reshape(values.shape), precision)
+            values = self.value(carried, precision, axis=0)
+            values = values.reshape(num_heads, len(values) // num_heads, *nodes)
+        weights = self.weights if mask is None else masked_softmax(self.logits[:, None], mask[None])
+        weights, width = weights.astype(values.dtype), values.shape[1]
+        if mask is not None:
+            mixed = jnp.einsum("hbij,hcjb->hcib", weights, values, precision=precision)
+        elif width * weights.size <= _MOST_REPEATED_WEIGHTS:
+            each = jnp.broadcast_to(weights[:, None], (num_heads, width, *weights.shape[1:]))
+            mixed = jnp.matmul(each, values, precision=precision)
+        else:
+            mixed = jnp.einsum("hij,hcjb->hicb", weights, values, precision=precision).swapaxes(
+                1, 2
+            )
+        return self.out(jax.lax.collapse(mixed, 0, 2), precision, axis=0)
 
 
 class RuledHeads(NamedTuple):
@@ -45,16 +60,13 @@ class RuledHeads(NamedTuple):
 
     query: jax.Array
     key: jax.Array
-    rules: Rules
     value: Affine
     out: Affine
 
-    def __call__(
-        self, carried: jax.Array, _: jax.Array | None, precision: PrecisionLike
-    ) -> jax.Array:
+    def __call__(self, carried: jax.Array, rules: Rules, precision: PrecisionLike) -> jax.Array:
         values = split_heads(self.value(carried, precision), self.key.shape[-2])
-        values = clear_padding(values, self.rules.real_keys(), 2)
-        mixed = fast_attention(self.query, self.key, values, self.rules, precision)
+        values = clear_padding(values, rules.real_keys(), 2)
+        mixed = fast_attention(self.query, self.key, values, rules, precision)
         return self.out(jax.lax.collapse(mixed, -2), precision)
 
 
@@ -77,7 +89,7 @@ class ContentHeads(NamedTuple):
         return self.out(mixed.reshape(*carried.shape[:2], len(self.out.kernel)), precision)
 
 
-Head: TypeAlias = PositionalHead | RuledHeads | ContentHeads
+Heads: TypeAlias = PositionalHeads | RuledHeads | ContentHeads
 
 
 class _Bilinear(NamedTuple):
@@ -130,27 +142,30 @@ def fold_attention(
     to_stream: Affine,
     value: Affine,
     out: Affine,
-) -> list[Head]:
-    """The terms that attention adds to the first hidden layer, without the two biases.
+) -> Heads:
+    """What attention adds to the first hidden layer, without the two biases.
 
     `value` leads from what is carried to the values, and `out` from their mixture to that layer.
     """
     values, outs = jnp.split(value.kernel, num_heads, axis=1), jnp.split(out.kernel, num_heads)
+    whole_way = Affine(jnp.concatenate(list(map(matmul, values, outs))))
     query, key = block.query, block.key
     if kind == "positional":
         queries, keys = (split_heads(dense(p), num_heads) for dense in (query, key))
         logits = attention_logits(queries, keys, "highest")
-        return list(map(_positional_head, logits, values, outs))
+        attention = logits, masked_softmax(logits, None)
+        # The raw input is narrower than a head's values, so it is the cheaper thing to mix.
+        if values[0].shape[0] < values[0].shape[1]:
+            return PositionalHeads(*attention, Affine(), whole_way)
+        return PositionalHeads(*attention, Affine(value.kernel), Affine(out.kernel))
 
     to_source = to_stream.beside_identity(p.shape[1]) if kind == "hybrid" else to_stream
     query, key = to_source.then(query), to_source.then(key)
-    out = Affine(jnp.concatenate(list(map(matmul, values, outs))))
     if kind == "rope":
-        return [
-            ContentHeads(_Rotary(*(_Rotated.of(side, num_heads) for side in (query, key))), out)
-        ]
+        sides = (_Rotated.of(side, num_heads) for side in (query, key))
+        return ContentHeads(_Rotary(*sides), whole_way)
     g = Affine.join(list(map(_key_on_the_query_side, query.split(num_heads), key.split(num_heads))))
-    return [ContentHeads(_Bilinear(g, p if kind == "hybrid" else None), out)]
+    return ContentHeads(_Bilinear(g, p if kind == "hybrid" else None), whole_way)
 
 
 def ruled_heads(
@@ -158,19 +173,11 @@ def ruled_heads(
     num_heads: int,
     p_query: jax.Array,
     p: jax.Array,
-    rules: Rules,
     value: Affine,
     out: Affine,
-) -> list[Head]:
+) -> Heads:
     query, key = split_heads(block.query(p_query), num_heads), split_heads(block.key(p), num_heads)
-    return [RuledHeads(query, key, rules, value, out)]
-
-
-def _positional_head(logits: jax.Array, value: jax.Array, out: jax.Array) -> PositionalHead:
-    # The raw input is narrower than a head's values, so it is the cheaper thing to mix.
-    if value.shape[0] < value.shape[1]:
-        return PositionalHead(logits, Affine(), Affine(matmul(value, out)))
-    return PositionalHead(logits, Affine(value), Affine(out))
+    return RuledHeads(query, key, value, out)
 
 
 def _key_on_the_query_side(query: Affine, key: Affine) -> Affine:

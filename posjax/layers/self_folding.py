@@ -19,8 +19,6 @@ from posjax.types import Params, Tree
 _NODES_PER_FEATURE = 8
 # Where Q and K read the stream, each folded head mixes all of it.
 _MOST_CONTENT_HEADS = 2
-# Without rules each positional head has products of its own, which beyond this are too narrow.
-_MOST_SEPARATE_HEADS = 4
 
 
 def gains_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -> bool:
@@ -43,7 +41,7 @@ def gains_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -
 
 def apply_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -> jax.Array:
     dtype = network.dtype or stream_dtype(inputs.x, network.param_dtype)
-    is_simple = _is_simple(network, inputs) and network.num_heads <= _MOST_SEPARATE_HEADS
+    is_simple = _is_simple(network, inputs)
 
     def run(params: Params, inputs: Inputs) -> jax.Array:
         x, p, p_query, rules = inputs

@@ -20,6 +20,7 @@ from posjax.tasks.table import TASKS
 from posjax.tasks.task import Task
 from posjax.types import Values
 
+PRESETS = ("fast", "quick", "paper")
 _FINE_TUNING_RATE = 0.3  # Of the preset's peak, which would undo what the weights have learned.
 
 
@@ -27,7 +28,11 @@ _FINE_TUNING_RATE = 0.3  # Of the preset's peak, which would undo what the weigh
 class RunSettings(Settings):
     task: str | None = setting("a built-in task, or module:function for your own", default=None)
     model: str = setting("the kind of network", default="positional")
-    preset: str = setting("the recipe that the rest override", "fast", choices=("fast", "paper"))
+    preset: str = setting(
+        "the recipe that the rest override; a bare run of a scale-equivariant task takes quick",
+        "fast",
+        choices=PRESETS,
+    )
     seed: int = setting("seeds the data, its order and the weights", 0, between=(0, 2**31 - 1))
     num_seeds: int = setting("consecutive seeds to train at once", between=(1, 1024), default=1)
     init_checksum: int | None = setting(None, None)  # Of the weights that it starts from.

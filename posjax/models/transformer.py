@@ -23,6 +23,8 @@ from posjax.models.kind import (
     steps_of,
 )
 from posjax.models.model import Model, check_between, filled_with_max
+from posjax.models.objective import Objective
+from posjax.models.paired_start import paired_start
 from posjax.settings import setting
 from posjax.tasks.forms import Arrays, node_features
 from posjax.tasks.numbers import real_nodes
@@ -31,6 +33,7 @@ from posjax.types import Array, Params, Tree, Values
 
 ENCODINGS = (*FIXED_ENCODINGS, "learned")
 _LONGEST_TEST = 4096  # These models build N x N matrices.
+_TINY_LOSS = 1e-14  # The root has no slope at 0.
 
 
 class ListModel(nn.Module):
@@ -153,14 +156,42 @@ class ListTransformer(Model):
         check_between(length, shortest, longest, hint * in_a_test)
 
 
+class _PairedTransformer(ListTransformer):
+    def init(self, key: jax.Array) -> Params:
+        return paired_start(self.param_shapes(), key)
+
+    def param_shapes(self) -> Params:
+        return jax.eval_shape(lambda: Model.init(self, jax.random.key(0)))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ListSettings(TransformerSettings):
     encoding: str = setting("the kind of P", choices=ENCODINGS, default="one_hot")
+    key_width: int | None = setting("width of each head's Q and K", None, between=(1, 4096))
+    paired_start: bool = setting(None, False)
+    root_loss: bool = setting(None, False)
+
+
+class _ListObjective(Objective):
+    def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
+        """With `root_loss` it has the same value, but the gradient of each example's root.
+
+        Lists that are nearly right then still pull, however wrong a few others are.
+        """
+        if not self.settings.root_loss:
+            return super().loss(weights, batch, key, step)
+        outputs = self.model.apply(weights, *self.model.filled(batch.inputs, batch.lengths), key)
+        alone = jax.tree.map(lambda array: array[:, None], (outputs, batch))
+        losses = jax.vmap(self.task.loss)(*alone)
+        roots = jnp.sqrt(losses + _TINY_LOSS).mean()
+        return jax.lax.stop_gradient(losses.mean()) + (roots - jax.lax.stop_gradient(roots))
 
 
 def _build(blueprint: Blueprint) -> ListTransformer:
     name, settings, form, *_ = blueprint
-    network = settings.network(name).clone(out_features=math.prod(form.answer_shape))
+    network = settings.network(name).clone(
+        out_features=math.prod(form.answer_shape), key_features=settings.key_width
+    )
     module = ListModel(
         network,
         form.n,
@@ -174,7 +205,8 @@ def _build(blueprint: Blueprint) -> ListTransformer:
         num_symbols=form.num_symbols,
     )
     shared = network.attention == "positional" and not form.variable_length
-    return ListTransformer(module, form, settings.footprint(form.n + 1, shared))
+    model = _PairedTransformer if settings.paired_start else ListTransformer
+    return model(module, form, settings.footprint(form.n + 1, shared))
 
 
 def _paper(chosen: Values, task: Task) -> Values:
@@ -194,4 +226,16 @@ def _fast(chosen: Values, task: Task) -> Values:
     return {"num_layers": layers, "use_bias": not symmetric} | input_for(chosen)
 
 
-KIND = ModelKind(ATTENTION_OF, Arrays, ListSettings, _build, {"fast": _fast, "paper": _paper})
+def _quick(chosen: Values, task: Task) -> Values:
+    heads = 2 if chosen.get("width", 16) % 4 else 4
+    # A user's own loss may be negative, and then has no root.
+    own = {"paired_start": True, "root_loss": not task.own_loss, "attention_rate": 3.0}
+    return (
+        _fast(chosen, task)
+        | own
+        | {"num_heads": heads, "key_width": 4, "steps": 4500, "schedule": "eased"}
+    )
+
+
+_PRESETS = {"fast": _fast, "quick": _quick, "paper": _paper}
+KIND = ModelKind(ATTENTION_OF, Arrays, ListSettings, _build, _PRESETS, _ListObjective)

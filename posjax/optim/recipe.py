@@ -1,17 +1,27 @@
 """How a run descends: its settings, and the optimiser and schedule that they name."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from posjax.optim.soap import soap
+from posjax.optim.stacks import Stacking, on_stacks
 from posjax.settings import Settings, setting
-from posjax.types import Array
+from posjax.types import Array, Tree
 
 _PLATEAU_FLOOR = 1e-6
-_DECAY_POWERS = {"linear": 1, "quadratic": 2, "constant": 0}
+# The share of the peak rate, from the share of the steps that is left.
+_DECAYS: dict[str, Callable[[Array], Array]] = {
+    "linear": lambda left: left,
+    "quadratic": lambda left: left**2,
+    "eased": lambda left: left**2 / (0.97 * left + 0.03),  # A line that lands as a parabola.
+    "constant": lambda left: 1,
+    "plateau": lambda left: 1,
+}
 _TRIALS_SHARE = 0.7
 _RATE_AFTER_TRIALS = 0.3  # Of the peak: enough to improve the best trial, too little to undo it.
 
@@ -24,13 +34,14 @@ class Recipe(Settings):
     batch_size: int = setting("examples a step, over all devices", 128, between=(1, 2**20))
     optimizer: str = setting("the update rule", "soap", choices=("soap", "adam", "sgd"))
     learning_rate: float = setting("the peak rate", 1.4e-2, between=(0, 10**30))
-    schedule: str = setting("of the rate", "linear", choices=(*_DECAY_POWERS, "plateau"))
+    schedule: str = setting("of the rate", "linear", choices=tuple(_DECAYS))
     warmup_steps: int = setting("steps over which the rate rises", 200, between=(0, 10**9))
     clip_norm: float = setting("largest gradient norm; 0 for none", 1.0, between=(0, 10**30))
     weight_decay: float = setting("decoupled, and of matrices only", 0.0, between=(0, 1))
     trials: int = setting("short starts, of which the best goes on", 0, between=(0, 100))
     adam_b2: float = setting("decay of Adam's second moment", 0.999, between=(0, 0.99999))
     plateau_patience: int = setting("epochs with no gain to wait for", 50, between=(0, 10**6))
+    attention_rate: float = setting(None, 1.0)  # Of Q and K, over that of the other weights.
 
     @property
     def trial_ends(self) -> range:
@@ -44,11 +55,13 @@ def make_optimizer(recipe: Recipe, train_samples: int) -> optax.GradientTransfor
     rules = {"soap": soap(1.0), "adam": optax.adam(1.0, b2=recipe.adam_b2), "sgd": optax.sgd(1.0)}
     parts = [rules[recipe.optimizer]]
     if recipe.clip_norm:
-        parts.insert(0, optax.clip_by_global_norm(recipe.clip_norm))
+        parts.insert(0, on_stacks(optax.clip_by_global_norm(recipe.clip_norm)))
+    if recipe.attention_rate != 1:
+        parts.append(_scale_queries_and_keys(recipe.attention_rate))
     if recipe.weight_decay:
         # The rule has already turned the gradient into a step downhill, hence the sign.
         parts.append(optax.add_decayed_weights(-recipe.weight_decay, mask=_is_matrix))
-    parts.append(optax.scale_by_schedule(learning_rate_schedule(recipe)))
+    parts.append(on_stacks(optax.scale_by_schedule(learning_rate_schedule(recipe))))
     if recipe.schedule == "plateau":
         parts.append(
             optax.contrib.reduce_on_plateau(
@@ -63,7 +76,7 @@ def make_optimizer(recipe: Recipe, train_samples: int) -> optax.GradientTransfor
 
 
 def learning_rate_schedule(recipe: Recipe) -> optax.Schedule:
-    """A linear warm-up, capped by a line or a parabola from the peak down to 0.
+    """A linear warm-up, capped by the decay from the peak.
 
     Each trial has a whole schedule of its own, since a model is only judged well once its rate
     has fallen.
@@ -79,10 +92,23 @@ def learning_rate_schedule(recipe: Recipe) -> optax.Schedule:
                 (step - ends[-1], recipe.steps - ends[-1], _RATE_AFTER_TRIALS),
             )
         warm = (done + 1) / max(recipe.warmup_steps, 1)
-        cap = (1 - done / length) ** _DECAY_POWERS.get(recipe.schedule, 0)
+        cap = _DECAYS[recipe.schedule](1 - done / length)
         return recipe.learning_rate * factor * jnp.minimum(warm, cap)
 
     return rate
+
+
+def _scale_queries_and_keys(factor: float) -> optax.GradientTransformation:
+    def factors(path: jax.tree_util.KeyPath, update: Array) -> np.ndarray:
+        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+        return np.full(update.shape, factor if {"query", "key"} & set(names) else 1, update.dtype)
+
+    def scale(updates: Tree, _: Tree) -> Tree:
+        stacking = Stacking(updates)
+        stacks = map(stacking.stack, (updates, jax.tree.map_with_path(factors, updates)))
+        return stacking.unstack(optax.tree.mul(*stacks))
+
+    return optax.stateless(scale)
 
 
 def _is_matrix(params: optax.Params) -> optax.Params:

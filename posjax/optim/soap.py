@@ -1,14 +1,17 @@
 """SOAP (Vyas et al. 2024): Adam in the eigenbasis of Shampoo's two factors."""
 
 import collections
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from posjax.layers.faults import refuse_or_poison
 from posjax.layers.sharding import replicate, spec_of, with_spec
+from posjax.optim.stacks import Stacking, Stacks
 from posjax.types import Tree
 
 # Rounding in a rotation leaks a large direction into the small ones that SOAP amplifies.
@@ -87,19 +90,16 @@ def soap(
     floor = eps + sum(poison for poison in faults if poison is not None)
     decays = isinstance(weight_decay, jax.core.Tracer) or weight_decay != 0
 
-    def init(params: optax.Params) -> SoapState:
+    def init(stacks: Stacks) -> SoapState:
         if isinstance(max_features, jax.core.Tracer):
             raise ValueError("max_features sets the state's shapes: name it in `static_args`")
-        if any(map(jnp.iscomplexobj, jax.tree.leaves(params))):
+        if any(map(jnp.iscomplexobj, stacks.values())):
             raise ValueError("SOAP takes no complex parameters: split them into two real arrays")
         longest = _MAX_FEATURES if max_features is None else max_features
-        stacks = _stack_by_shape(params)
         start = jax.vmap(lambda param: _initial_moments(param, longest))
         return SoapState(jnp.zeros((), jnp.int32), {k: start(v) for k, v in stacks.items()})
 
-    def update(
-        updates: optax.Updates, state: SoapState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, SoapState]:
+    def update(stacks: Stacks, state: SoapState, _: Tree = None) -> tuple[Stacks, SoapState]:
         step = jnp.asarray(optax.safe_increment(state.step))
 
         def update_one(gradient: jax.Array, old: _Moments) -> tuple[jax.Array, _Moments]:
@@ -108,23 +108,22 @@ def soap(
             spread = jnp.sqrt(new.square / (1 - b2**step)) + floor
             return _rotate_back(mean / spread, new).reshape(gradient.shape), new
 
-        def refresh_all(_: int, moments: dict[str, _Moments]) -> dict[str, _Moments]:
-            return {shape: jax.vmap(_refresh)(stack) for shape, stack in moments.items()}
-
         directions, moments = {}, {}
-        for shape, gradients in _stack_by_shape(updates).items():
+        for shape, gradients in stacks.items():
             directions[shape], moments[shape] = jax.vmap(update_one)(
                 gradients, state.moments[shape]
             )
         # A loop of zero or one turns: under vmap a `cond` would run the QR at every step.
         turns = (step % refresh_every == 0).astype(jnp.int32)
-        moments = jax.lax.fori_loop(0, turns, refresh_all, moments)
-        return _unstack(directions, like=updates), SoapState(step, moments)
+        moments = jax.lax.fori_loop(0, turns, lambda _, old: _refresh(old), moments)
+        return directions, SoapState(step, moments)
 
-    return optax.chain(
-        optax.GradientTransformation(init, update),
-        optax.add_decayed_weights(weight_decay) if decays else optax.identity(),
-        optax.scale_by_learning_rate(learning_rate),
+    return _by_shape(
+        optax.chain(
+            optax.GradientTransformation(init, update),
+            optax.add_decayed_weights(weight_decay) if decays else optax.identity(),
+            optax.scale_by_learning_rate(learning_rate),
+        )
     )
 
 
@@ -132,24 +131,23 @@ def _is_no_decay(rate: float) -> bool:
     return (rate < 0) | (rate >= 1) | (rate != rate)
 
 
-def _shape_name(array: jax.Array) -> str:
-    return "x".join(map(str, jnp.shape(array))) or "scalar"
+def _by_shape(rule: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """From a rule for stacks. Each update keeps its gradient's dtype and sharding."""
 
+    def stacked(tree: Tree) -> Stacks:
+        return Stacking(tree, only_small=False).stack(jax.tree.map(jnp.asarray, replicate(tree)))
 
-def _stack_by_shape(tree: Tree) -> dict[str, jax.Array]:
-    groups = collections.defaultdict(list)
-    for leaf in jax.tree.leaves(replicate(tree)):
-        groups[_shape_name(leaf)].append(leaf)
-    return {shape: jnp.stack(leaves) for shape, leaves in groups.items()}
+    def like_gradient(update: jax.Array, gradient: jax.Array) -> jax.Array:
+        return with_spec(update.astype(gradient.dtype), spec_of(gradient), like=gradient)
 
+    def update(gradients: Tree, state: Tree, params: Tree = None, **_: object) -> tuple[Tree, Tree]:
+        stacks, state = rule.update(
+            stacked(gradients), state, None if params is None else stacked(params)
+        )
+        updates = Stacking(gradients, only_small=False).unstack(stacks)
+        return jax.tree.map(like_gradient, updates, gradients), state
 
-def _unstack(stacks: dict[str, jax.Array], like: Tree) -> Tree:
-    rows = {shape: iter(jnp.unstack(stack)) for shape, stack in stacks.items()}
-
-    def take(leaf: jax.Array) -> jax.Array:
-        return with_spec(next(rows[_shape_name(leaf)]).astype(leaf.dtype), spec_of(leaf), like=leaf)
-
-    return jax.tree.map(take, like)
+    return optax.GradientTransformationExtraArgs(lambda params: rule.init(stacked(params)), update)
 
 
 def _initial_moments(param: jax.Array, max_features: int) -> _Moments:
@@ -181,23 +179,34 @@ def _observe(old: _Moments, gradient: jax.Array, b1: float, b2: float) -> _Momen
     )
 
 
-def _refresh(moments: _Moments) -> _Moments:
-    """One power iteration on each basis."""
+def _refresh(moments: dict[str, _Moments]) -> dict[str, _Moments]:
+    """One power iteration on each basis. All sides of one size share it, to compile once."""
+    by_size = collections.defaultdict(list)
+    for shape, stack in moments.items():
+        for axis, side in enumerate((stack.rows, stack.columns)):
+            if side is not None:
+                by_size[side.basis.shape[-1], side.basis.dtype].append((shape, axis, side))
 
-    def refresh_side(
-        side: _Side | None, square: jax.Array, axis: int
-    ) -> tuple[_Side | None, jax.Array]:
-        if side is None:
-            return None, square
-        image = _matmul(side.covariance, side.basis)
-        # QR favours its first columns, so the largest go first, and their moments with them.
-        order = jnp.argsort(-jnp.sum(side.basis * image, axis=0))
-        basis = _orthonormalize(image[:, order])
-        return _Side(side.covariance, basis), jnp.take(square, order, axis=axis)
+    moments = dict(moments)
+    for group in by_size.values():
+        shapes, axes, sides = zip(*group, strict=True)
+        joined = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *sides)
+        ends = np.cumsum([len(side.basis) for side in sides[:-1]], dtype=int)
+        bases, orders = (jnp.split(array, ends) for array in jax.vmap(_next_basis)(joined))
+        for shape, axis, side, basis, order in zip(shapes, axes, sides, bases, orders, strict=True):
+            reorder = jax.vmap(functools.partial(jnp.take, axis=axis, mode="clip"))
+            moments[shape] = moments[shape]._replace(
+                square=reorder(moments[shape].square, order),
+                **{("rows", "columns")[axis]: _Side(side.covariance, basis)},
+            )
+    return moments
 
-    rows, square = refresh_side(moments.rows, moments.square, 0)
-    columns, square = refresh_side(moments.columns, square, 1)
-    return _Moments(moments.mean, square, rows, columns)
+
+def _next_basis(side: _Side) -> tuple[jax.Array, jax.Array]:
+    """And the order of the old one's vectors in it, which their moments must follow."""
+    image = _matmul(side.covariance, side.basis)
+    order = jnp.argsort(-jnp.sum(side.basis * image, axis=0))  # QR favours its first columns.
+    return _orthonormalize(image[:, order]), order
 
 
 def _orthonormalize(matrix: jax.Array) -> jax.Array:

@@ -35,11 +35,13 @@ def compiled_peak_bytes(compiled: Any) -> int:
 
 
 def matmul_flops(function: Callable[..., Any], *args: Any) -> int:
-    """Floating-point operations in the matrix products of a function that has no loops."""
+    """Floating-point operations in the matrix products of a function whose only loops are scans."""
 
     def count(jaxpr: Any) -> int:
-        total = sum(map(count, jax.extend.core.subjaxprs(jaxpr)))
+        total = 0
         for equation in jaxpr.eqns:
+            inner = sum(map(count, jax.extend.core.jaxprs_in_params(equation.params)))
+            total += inner * equation.params.get("length", 1)
             if equation.primitive.name == "dot_general":
                 (contracted, _), _ = equation.params["dimension_numbers"]
                 depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)

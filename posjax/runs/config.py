@@ -40,6 +40,10 @@ _LATER: Values = {
     "per_example": False,
     "block": "heads",
     "candidates": 1,
+    "key_width": None,
+    "paired_start": False,
+    "root_loss": False,
+    "attention_rate": 1.0,
 }
 UNUSED = _FILLERS | _NEUTRAL | _LATER
 

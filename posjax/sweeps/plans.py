@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from posjax.errors import InputError, show
-from posjax.models.configs import Config, make_config
+from posjax.models.configs import PRESETS, Config, make_config
 from posjax.runs.config import run_name
 from posjax.settings import Settings, setting
 from posjax.sweeps.studies import EXPERIMENTS, STUDIES, Study
@@ -27,7 +27,7 @@ class Request(Settings):
     tasks: tuple[str, ...] = setting("names, with commas between", default=())
     models: tuple[str, ...] = setting("names, or an experiment's variants", default=())
     seeds: tuple[int, ...] = setting("a run for each, with commas between", default=(0, 1, 2))
-    preset: str = setting("the recipe of every run", choices=("fast", "paper"), default="fast")
+    preset: str = setting("the recipe of every run", choices=PRESETS, default="fast")
     steps: int | None = setting("in place of the preset's", between=(0, 10**9), default=None)
 
     def __post_init__(self) -> None:
@@ -75,7 +75,7 @@ def make_plan(request: Request) -> dict[Entry, Planned]:
     plan = {}
     for seed, (name, study) in itertools.product(request.seeds, studies.items()):
         variants = [v for v in study.variants if v in (request.models or study.variants)]
-        values = study.fast_values if request.preset == "fast" else ()
+        values = study.fast_values if request.preset != "paper" else ()
         for task, variant, value in itertools.product(
             _tasks(study, tasks), variants, values or study.values
         ):

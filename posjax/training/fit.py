@@ -14,9 +14,11 @@ from posjax.runs.libraries import quiet_libraries
 from posjax.runs.saved import Origin
 from posjax.runs.store import Damaged
 from posjax.runs.trees import unstack
+from posjax.training.default_preset import quick_config
+from posjax.training.job import Job
 from posjax.training.loop import exact_float32, train
 from posjax.training.options import options_and_choices
-from posjax.training.run import Folder, NamedRunIn, Run
+from posjax.training.run import Folder, NamedRunIn, Run, folder_of
 from posjax.training.setup import TaskLike, prepare
 from posjax.types import Values
 
@@ -32,7 +34,7 @@ def fit(
     task: TaskLike = None,
     *,
     model: str | nn.Module = _POSITIONAL,
-    preset: str = "fast",
+    preset: str | None = None,
     workdir: Folder | NamedRunIn | None = None,
     init_from: Predictor | Folder | None = None,
     **settings: object,
@@ -48,7 +50,8 @@ def fit(
         model: "positional", a rival such as "standard", "looped" for lists of any length, or your
             own Linen module. That is called as `module(x)` on a float32 batch of the task's
             inputs. If its `__call__` has `lengths`, `deterministic` or `train`, it is given them.
-        preset: the recipe, "fast" or "paper", that gives every setting its default.
+        preset: the recipe, "fast", "quick" or "paper", that gives every setting its default. It is
+            "fast", except that a scale-equivariant task with no size or rate chosen gets "quick".
         workdir: a folder, local or `gs://`, for checkpoints and results. The same call then
             resumes the run, and Ctrl-C or SIGTERM saves it before raising KeyboardInterrupt.
         init_from: a predictor, or a run's folder, whose weights to start from. Its model, sizes
@@ -62,10 +65,18 @@ def fit(
         ['0.9', '-0.2', '0.3']
     """
     options, choices = options_and_choices(settings, workdir)
-    choices |= {"task": task, "preset": preset} | ({} if model is _POSITIONAL else {"model": model})
+    choices |= {"task": task} | ({} if preset is None else {"preset": preset})
+    choices |= {} if model is _POSITIONAL else {"model": model}
     # The step makes its own mesh, of every device.
     with quiet_libraries(), jax.set_mesh(None):
-        job, data = prepare(_defaults_of_the_run_in(workdir) | choices, options, init_from)
+        stored = None if isinstance(workdir, NamedRunIn) else _config_in(workdir)
+        job, data = prepare(
+            (former_defaults(stored) if stored else {}) | choices, options, init_from
+        )
+        if init_from is None and (quick := quick_config(job.config, choices)):
+            # A run that was begun with `fast` goes on with it.
+            begun = stored or _config_in(folder_of(workdir, job.config))
+            job = job if begun and begun.get("preset") != "quick" else Job(quick)
         with exact_float32():
             run = Run(job, data, workdir, options)
             check_agreement(run.shared_facts)
@@ -76,13 +87,13 @@ def fit(
         return Predictor(job.model, unstack(run.state.params, 0), origin)
 
 
-def _defaults_of_the_run_in(workdir: Folder | NamedRunIn | None) -> Values:
-    if workdir is None or isinstance(workdir, NamedRunIn):
-        return {}
+def _config_in(workdir: Folder | None) -> Values | None:
+    if workdir is None:
+        return None
 
-    def read() -> Values:
+    def read() -> Values | None:
         with contextlib.suppress(Damaged):  # Opening the run will mend it or say so.
-            return former_defaults(RunFolder(workdir).read_config())
-        return {}
+            return RunFolder(workdir).read_config()
+        return None
 
-    return hosts.json_from_lead(hosts.on_lead(read) or {})
+    return hosts.json_from_lead(hosts.on_lead(read))

@@ -16,6 +16,7 @@ from posjax.errors import InputError, named
 from posjax.models.configs import Config
 from posjax.models.objective import Stage
 from posjax.optim.recipe import make_optimizer
+from posjax.optim.stacks import Stacking
 from posjax.runs.state import Search, TrainState, Trial
 from posjax.runs.trees import checksum, stack, stacked_shapes, unstack
 from posjax.tasks.examples import Splits
@@ -94,6 +95,11 @@ class Job:
         one_seed = jax.eval_shape(self.state_of, params)
         return stacked_shapes(one_seed, self.config.run.num_seeds)
 
+    @functools.cached_property
+    def stacking(self) -> Stacking:
+        """Of the parameters, which lie on the devices as stacks."""
+        return Stacking(self.model.param_shapes())
+
     def members(self, data: list[Splits]) -> list[Member]:
         rate = np.float32(self.config.recipe.learning_rate)
         return [
@@ -160,7 +166,7 @@ class Job:
             shapes = {leg.stage.name: leg.job.state_shapes for leg in self.legs if leg.stage}
             zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), shapes)
             return TrainState(params, search=Search(np.float32(np.inf), zeros))
-        init = jax.jit(jax.vmap(self.optimizer.init)) if self.candidates else self.optimizer.init
+        init = jax.jit(jax.vmap(self.optimizer.init) if self.candidates else self.optimizer.init)
         best = Trial(np.float32(np.inf), params) if self.config.recipe.trial_ends else None
         return TrainState(params, init(params), best)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from posjax.cluster import hosts
 from posjax.errors import RunError, named
+from posjax.models.configs import Config
 from posjax.runs.config import run_name
 from posjax.runs.folder import RunFolder
 from posjax.runs.recorder import Recorder
@@ -33,6 +34,12 @@ class NamedRunIn(NamedTuple):
     parent: str
 
 
+def folder_of(workdir: Folder | NamedRunIn | None, config: Config) -> Folder | None:
+    if isinstance(workdir, NamedRunIn):
+        return f"{workdir.parent}/{run_name(config.stored)}"
+    return workdir
+
+
 class Run:
     """Every host has one, but only the lead's has a history, results or an error.
 
@@ -44,7 +51,7 @@ class Run:
         self, job: Job, data: list[Splits], workdir: Folder | NamedRunIn | None, options: Options
     ) -> None:
         self.job, self.data, self.options = job, data, options
-        self.log = self._recorder(workdir)
+        self.log = self._recorder(folder_of(workdir, job.config))
         self.step, self.failed = 0, False
         self.state = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), job.state_shapes)
         self.losses: list[np.ndarray] = []
@@ -124,18 +131,15 @@ class Run:
                 * (saved is not None)
             )
 
-    def _recorder(self, workdir: Folder | NamedRunIn | None) -> Recorder:
+    def _recorder(self, workdir: Folder | None) -> Recorder:
         job, data = self.job, self.data
         fingerprint = job.fingerprint(data)  # Always taken, as it tries out the user's own code.
         if workdir is None:
             return Recorder()
         from posjax.runs.folder_recorder import FolderRecorder, Identity  # Orbax is slow to import.
 
-        config = job.config.stored
-        if isinstance(workdir, NamedRunIn):
-            workdir = f"{workdir.parent}/{run_name(config)}"
         run = Identity(
-            config,
+            job.config.stored,
             fingerprint,
             job.model.files,
             job.state_shapes,

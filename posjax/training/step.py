@@ -29,7 +29,8 @@ Programs = dict[int, dict[Layout, Dispatch]]
 def make_dispatch(job: Job, layout: Layout) -> Dispatch:
     """Returns `dispatch(members, states, indices, steps) -> (states, losses)`.
 
-    members and states have leaves [D, K, ...]. indices [D, K, S, B] pick each device's examples,
+    members and states have leaves [D, K, ...], and the parameters are stacked.
+    indices [D, K, S, B] pick each device's examples,
     and steps [D, K, S] number each member's steps. A step that is negative, as it must then be for
     all, is skipped, so that one program serves a dispatch of any length.
     losses is [D, K, S].
@@ -68,9 +69,10 @@ def dispatch_shapes(job: Job, layout: Layout, num_steps: int) -> Tree:
     sample = job.objective.arrays(task.with_settings(few).splits(0).train.rows(slice(16)))
     rows, share = task.settings.train_samples, job.config.recipe.batch_size // layout.parts
     examples = jax.tree.map(lambda array: shape((rows, *array.shape[1:]), array.dtype), sample)
+    state = jax.tree.map(lambda leaf: shape(leaf.shape[1:], leaf.dtype), job.state_shapes)
     one_member = (
         Member(examples, shape((), np.uint32), shape((), np.float32)),
-        jax.tree.map(lambda leaf: shape(leaf.shape[1:], leaf.dtype), job.state_shapes),
+        state._replace(params=jax.eval_shape(job.stacking.stack, state.params)),
         shape((num_steps, share), np.int32),
         shape((num_steps,), np.int32),
     )
@@ -101,7 +103,7 @@ class Dispatcher:
         spare = max(1, len(devices or jax.devices()) // len(members))
         self._groups = math.gcd(job.candidates or 1, spare)
         members = [member for member in members for _ in range(self._groups)]
-        self._count, self._max_steps = len(members), max_steps
+        self._count, self._max_steps, self._stacking = len(members), max_steps, job.stacking
         self._orders = [DataOrder(int(member.seed), *sizes) for member in members]
         self._layout = layout = job.layout(len(members), devices)
         programs = {} if programs is None else programs
@@ -112,7 +114,7 @@ class Dispatcher:
 
     def load(self, state: TrainState) -> None:
         """`state` has a leading axis of members."""
-        state = _regrouped(state, self._count)
+        state = _regrouped(state._replace(params=self._stacking.stack(state.params)), self._count)
         self._states = self._layout.spread(self._count, lambda index, _: unstack(state, index))
 
     def advance(self, first_step: Array, num_steps: int) -> tuple[TrainState, np.ndarray]:
@@ -137,7 +139,8 @@ class Dispatcher:
         self._states = outputs[0]
         state, losses = layout.collect(self._count, outputs)
         least = np.fmin.reduce(losses.reshape(members, self._groups, -1), axis=1)
-        return _regrouped(state, members), least.T[:num_steps]
+        state = _regrouped(state, members)
+        return state._replace(params=self._stacking.unstack(state.params)), least.T[:num_steps]
 
 
 def _regrouped(state: TrainState, count: int) -> TrainState:

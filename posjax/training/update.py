@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from posjax.cluster.devices import Layout
+from posjax.optim.stacks import Stacks
 from posjax.runs.state import TrainState
 from posjax.runs.trees import unstack
 from posjax.training.job import Job, Member
@@ -19,7 +20,8 @@ def take_step(
 ) -> tuple[TrainState, jax.Array]:
     """The state after step `number`, and the batch's loss. `rows` are this device's part of it.
 
-    Candidates all see the same batch, and the loss is the least of theirs.
+    The state's parameters are stacked. Candidates all see the same batch, and the loss is the
+    least of theirs.
     """
     descend = functools.partial(_descend, job, layout, member, rows, number)
     if job.candidates is None:
@@ -38,7 +40,11 @@ def side_by_side(function: Callable[..., Tree], count: int) -> Callable[..., Tre
 def _descend(
     job: Job, layout: Layout, member: Member, rows: Array, number: Array, state: TrainState
 ) -> tuple[TrainState, jax.Array]:
-    weights, unfold = jax.vjp(job.model.fold, state.params)
+    stacking = job.stacking
+    weights, unfold = jax.vjp(lambda s: job.model.fold(stacking.unstack_by_role(s)), state.params)
+
+    def regularised(loss: jax.Array, stacks: Stacks) -> jax.Array:
+        return job.objective.regularised(loss, stacking.unstack(stacks), number)
 
     def loss_and_gradient(rows: jax.Array) -> tuple[jax.Array, Tree]:
         batch = jax.tree.map(lambda array: array[rows], member.examples)
@@ -56,11 +62,12 @@ def _descend(
         accumulator=optax.microbatching.AccumulationType.MEAN,
     )
     loss, gradient = layout.mean(over_the_batch(rows))
-    slope, direct = jax.grad(job.objective.regularised, (0, 1))(loss, state.params, number)
+    slope, direct = jax.grad(regularised, (0, 1))(loss, state.params)
     updates, moments = job.optimizer_at(member.rate).update(
-        optax.tree.add_scale(direct, slope, *unfold(gradient)),
+        stacking.unstack(optax.tree.add_scale(direct, slope, *unfold(gradient))),
         state.optimizer,
-        state.params,
+        stacking.unstack(state.params),
         value=loss,
     )
-    return TrainState(optax.apply_updates(state.params, updates), moments, state.best), loss
+    moved = optax.apply_updates(state.params, stacking.stack(updates))
+    return TrainState(moved, moments, state.best), loss

@@ -1,5 +1,6 @@
 """Starting from another model's weights."""
 
+import dataclasses
 import logging
 
 import flax.linen as nn
@@ -26,7 +27,11 @@ def inherited_from(source: Predictor) -> Values:
         inherited["task"] = stored["task"]
     config = None if "kind" in stored else stored_config(stored)
     if config is not None and config.kind.names:
-        return inherited | vars(config.network) | {"model": config.run.model}
+        # Those that are no flag belong to the source's recipe, and not to its model.
+        flags = [
+            field.name for field in dataclasses.fields(config.network) if field.metadata["help"]
+        ]
+        return inherited | {name: config.own_values[name] for name in (*flags, "model")}
     # No settings describe it, so it is trained as any module is.
     has_module = isinstance(source.model, nn.Module)
     return inherited | {"model": source.model if has_module else stored["model"]}

@@ -1,0 +1,84 @@
+"""A tree's arrays, stacked by shape.
+
+XLA compiles and runs a kernel for each array, and a deep, narrow network has a hundred. It cancels
+an unstacking against the stacking that follows, so a chain of steps on stacks needs only a few.
+"""
+
+import collections
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from posjax.types import Array, Tree
+
+Stacks = dict[str, Array]
+_SMALL = 4096  # An array of more numbers costs more to copy than its own kernel does.
+
+
+class Stacking:
+    """For trees like this one, of NumPy or JAX arrays, which may have further axes in front.
+
+    With `only_small`, each large array is a stack by itself, and no stack mixes dtypes.
+    """
+
+    def __init__(self, like: Tree, only_small: bool = True) -> None:
+        with_paths, self._structure = jax.tree.flatten_with_path(like)
+        self._paths = [jax.tree_util.keystr(path) for path, _ in with_paths]
+        self._shapes = [jnp.shape(leaf) for _, leaf in with_paths]
+        self._groups: dict[str, list[int]] = collections.defaultdict(list)
+        for index, (_, leaf) in enumerate(with_paths):
+            name = "x".join(map(str, self._shapes[index])) or "scalar"
+            if only_small:
+                name = f"{name} {leaf.dtype}" if math.prod(leaf.shape) <= _SMALL else f"#{index}"
+            self._groups[name].append(index)
+
+    def stack(self, tree: Tree) -> Stacks:
+        leaves = jax.tree.leaves(tree)
+        xp = np if all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves) else jnp
+        return {
+            name: xp.stack([leaves[index] for index in group], self._axis(group))
+            for name, group in self._groups.items()
+        }
+
+    def unstack(self, stacks: Stacks) -> Tree:
+        return self._unstack(stacks, self._groups)
+
+    def unstack_by_role(self, stacks: Stacks) -> Tree:
+        """The same, in a way that XLA cancels against stacking each array over numbered layers."""
+
+        def role_then_layer(index: int) -> tuple[list[str], list[int]]:
+            parts = re.split(r"([0-9]+)", self._paths[index])
+            return parts[::2], list(map(int, parts[1::2]))
+
+        groups = {name: sorted(group, key=role_then_layer) for name, group in self._groups.items()}
+        stacks = dict(stacks)
+        for name, group in groups.items():
+            if group != self._groups[name]:
+                places = np.searchsorted(self._groups[name], group)
+                stacks[name] = stacks[name].at[places].get(unique_indices=True)
+        return self._unstack(stacks, groups)
+
+    def _unstack(self, stacks: Stacks, groups: dict[str, list[int]]) -> Tree:
+        leaves: dict[int, Array] = {}
+        for name, group in groups.items():
+            rows = stacks[name].__array_namespace__().unstack(stacks[name], axis=self._axis(group))
+            leaves.update(zip(group, rows, strict=True))
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])
+
+    def _axis(self, group: list[int]) -> int:
+        return -1 - len(self._shapes[group[0]])
+
+
+def on_stacks(part: optax.GradientTransformation) -> optax.GradientTransformation:
+    """For a part that reads no shapes or parameters, and keeps no state for each array."""
+
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        stacking = Stacking(updates)
+        stacks, state = part.update(stacking.stack(updates), state)
+        return stacking.unstack(stacks), state
+
+    return optax.GradientTransformation(part.init, update)
