@@ -5,21 +5,24 @@ from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
 from posjax.cluster import hosts
-from posjax.performance import layer, long_sequences, looped, models
+from posjax.errors import InputError
+from posjax.performance import layer, long_sequences, looped, models, whole_runs
 from posjax.reporting.tables import format_table
 from posjax.runs.environment import environment
 from posjax.settings import Settings, setting
 
 _PARTS = ("step", "inference", "samples", "seeds", "looped", "layer", "decode", "network", "long")
+_OF_COMMANDS = ("runs", "answers")  # Slow, and only on request.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Plan(Settings):
     only: str | None = setting(
         "one part",
-        choices=_PARTS,
+        choices=(*_PARTS, *_OF_COMMANDS),
         default=None,
     )
+    rival: str | None = setting("another checkout of posjax, for runs and answers", default=None)
     rounds: int = setting("timings per median", between=(1, 1000), default=9)
     n: int | None = setting("one list length, in place of 8 and 32", between=(1, 256), default=None)
     batch_size: int = setting("lists a step", between=(1, 2**20), default=1000)
@@ -33,6 +36,10 @@ def main(arguments: Sequence[str]) -> None:
     flags.add_settings(hosts.Cluster, ["cpu_devices"])
     flags.parse(arguments)
     plan = _Plan(**flags.given(_Plan))
+    if plan.only in _OF_COMMANDS:  # Before this process takes an accelerator from them.
+        return _time_commands(plan)
+    if plan.rival is not None:
+        raise InputError("--rival: must be given with --only=runs or --only=answers")
     hosts.start(hosts.Cluster(**flags.given(hosts.Cluster)), plan.batch_size)
     print(", ".join(f"{name} {value}" for name, value in environment().items()))
     if not models.HAS_TORCH:
@@ -61,6 +68,17 @@ def main(arguments: Sequence[str]) -> None:
         rows = looped.time_lengths(plan.rounds)
         _show("The looped model on one list", [["n", "ms", "peak MB"], *rows])
     _time_layers(plan)
+
+
+def _time_commands(plan: _Plan) -> None:
+    sources = whole_runs.checkouts(plan.rival)
+    owners = ["", "rival's "][: len(sources)]
+    if plan.only == "runs":
+        header = [owner + name for owner in owners for name in ("s", "peak MB", "MSE at c = 10")]
+        _show("The default run", [["", *header], *whole_runs.time_runs(sources)])
+    else:
+        rows = whole_runs.time_answers(sources, plan.rounds)
+        _show("Commands that only answer", [["", *(f"{owner}s" for owner in owners)], *rows])
 
 
 def _time_layers(plan: _Plan) -> None:

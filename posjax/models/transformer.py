@@ -1,6 +1,7 @@
 """The paper's Transformers on lists."""
 
 import dataclasses
+import functools
 import math
 
 import flax.linen as nn
@@ -161,6 +162,10 @@ class _PairedTransformer(ListTransformer):
         return paired_start(self.param_shapes(), key)
 
     def param_shapes(self) -> Params:
+        return self._shapes
+
+    @functools.cached_property
+    def _shapes(self) -> Params:
         return jax.eval_shape(lambda: Model.init(self, jax.random.key(0)))
 
 
@@ -206,7 +211,10 @@ def _build(blueprint: Blueprint) -> ListTransformer:
     )
     shared = network.attention == "positional" and not form.variable_length
     model = _PairedTransformer if settings.paired_start else ListTransformer
-    return model(module, form, settings.footprint(form.n + 1, shared))
+    footprint = settings.footprint(form.n + 1, shared)
+    if shared:  # The lists then fill the vector lanes, so twice as many at once pay.
+        footprint = footprint._replace(cpu_micro_batch=2 * footprint.cpu_micro_batch)
+    return model(module, form, footprint)
 
 
 def _paper(chosen: Values, task: Task) -> Values:
@@ -233,7 +241,7 @@ def _quick(chosen: Values, task: Task) -> Values:
     return (
         _fast(chosen, task)
         | own
-        | {"num_heads": heads, "key_width": 4, "steps": 4500, "schedule": "eased"}
+        | {"num_heads": heads, "key_width": 4, "steps": 5500, "schedule": "eased"}
     )
 
 

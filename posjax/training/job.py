@@ -90,7 +90,7 @@ class Job:
     @functools.cached_property
     def state_shapes(self) -> TrainState:
         """The shapes of `initial_state`, without building it."""
-        params = self.model.param_shapes()
+        params = self._param_shapes
         params = stacked_shapes(params, self.candidates) if self.candidates else params
         one_seed = jax.eval_shape(self.state_of, params)
         return stacked_shapes(one_seed, self.config.run.num_seeds)
@@ -98,7 +98,7 @@ class Job:
     @functools.cached_property
     def stacking(self) -> Stacking:
         """Of the parameters, which lie on the devices as stacks."""
-        return Stacking(self.model.param_shapes())
+        return Stacking(self._param_shapes)
 
     def members(self, data: list[Splits]) -> list[Member]:
         rate = np.float32(self.config.recipe.learning_rate)
@@ -132,7 +132,7 @@ class Job:
             return self.objective.regularised(loss, params, step)
 
         batch = jax.tree.map(lambda array: array[:2], examples)
-        arguments = self.model.param_shapes(), batch, jax.random.key(0), 0
+        arguments = self._param_shapes, batch, jax.random.key(0), 0
         return jax.jit(descended, keep_unused=True).lower(*arguments).as_text()
 
     def validate(self, state: TrainState, data: list[Splits]) -> tuple[str, list[float]]:
@@ -169,6 +169,10 @@ class Job:
         init = jax.jit(jax.vmap(self.optimizer.init) if self.candidates else self.optimizer.init)
         best = Trial(np.float32(np.inf), params) if self.config.recipe.trial_ends else None
         return TrainState(params, init(params), best)
+
+    @functools.cached_property
+    def _param_shapes(self) -> Params:
+        return self.model.param_shapes()
 
     def _of_stage(self, stage: Stage) -> "Job":
         job, objective = Job.__new__(Job), stage.objective

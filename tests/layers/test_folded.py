@@ -18,11 +18,12 @@ VISIBLE = np.arange(5) < np.array([1, 2, 3, 4, 5, 5])[:, None]
     [
         ({}, None),
         ({"use_bias": False, "residual": True}, None),
+        ({"num_layers": 7, "residual": True}, None),
         ({"residual": True, "mlp_features": (6, 10), "qkv_features": 6}, VISIBLE),
     ],
 )
 def test_folded_equals_plain_in_outputs_and_gradients(attention, settings, visible):
-    model = PositionalTransformer(num_layers=2, features=8, attention=attention, **settings)
+    model = PositionalTransformer(features=8, attention=attention, **{"num_layers": 2} | settings)
     params = random_variables(model, X, P)["params"]
     mask = None if visible is None else visible[:, None, None, :]
 
@@ -40,6 +41,16 @@ def test_folded_equals_plain_in_outputs_and_gradients(attention, settings, visib
     assert relative_distance(actual[0], expected[0]) < 1e-5
     assert relative_distance(actual[1], expected[1]) < 1e-5
     assert relative_distance(actual[2:], expected[2:]) < 1e-5
+
+
+@pytest.mark.parametrize("nodes", [5, 40])
+@pytest.mark.parametrize("layers", [1, 3])
+def test_few_nodes_and_many_are_mixed_alike(nodes, layers):
+    model = PositionalTransformer(num_layers=layers, features=8, num_heads=4, folded=False)
+    x, p = random_normal(0, 3, nodes, 2), random_normal(1, nodes, 3)
+    variables = random_variables(model, x, p)
+    folded = jax.jit(lambda v: apply_folded(fold(model, v["params"], p), x))(variables)
+    assert relative_distance(folded, jax.jit(model.apply)(variables, x, p)) < 1e-5
 
 
 def test_folding_halves_the_paper_models_arithmetic():

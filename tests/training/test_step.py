@@ -4,7 +4,7 @@ import pytest
 
 from posjax.models.kind import ATTENTION_OF
 from posjax.models.transformer import ENCODINGS
-from posjax.runs.trees import stack, unstack
+from posjax.runs.trees import unstack
 from posjax.tasks.lists import LIST_TASKS
 from posjax.training.data_order import DataOrder
 from posjax.training.options import Options
@@ -45,14 +45,11 @@ def test_four_devices_one_device_and_the_plain_formula_give_one_gradient(choices
     state = job.initial_state()
 
     def gradient(devices, micro_batches):
-        layout = job.layout(1, jax.devices()[:devices])
         job.micro_batch = lambda _: 32 // devices // micro_batches
-        copies = stack([(stack(job.members([splits])), state)] * devices)
-        indices, steps = np.arange(32).reshape(devices, 1, 1, -1), np.zeros((devices, 1, 1), int)
-        after, _ = jax.device_get(make_dispatch(job, layout)(*copies, indices, steps))
-        return moved(state, unstack(after, devices - 1))
+        dispatcher = Dispatcher(job, job.members([splits]), state, 1, jax.devices()[:devices])
+        return moved(state, dispatcher.advance(0, 1)[0])
 
-    batch = splits.train.rows(slice(32))
+    batch = splits.train.rows(DataOrder(0, 200, 32).batches(0, 1)[0])
     plain = jax.jit(jax.grad(lambda params: plain_loss(job, params, batch)))
     on_one = gradient(devices=1, micro_batches=1)
     assert relative_distance(gradient(devices=4, micro_batches=2), on_one) < 1e-5
