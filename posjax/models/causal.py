@@ -14,9 +14,9 @@ from posjax.models.kind import (
     input_for,
 )
 from posjax.models.model import PRECISION, Model, check_between
-from posjax.tasks.khop import VOCABULARY, Tokens
+from posjax.tasks.khop import VOCABULARY, Tokens, through_codes
 from posjax.tasks.task import Task
-from posjax.types import Values
+from posjax.types import Array, Params, Values
 
 
 class KHopModel(nn.Module):
@@ -26,6 +26,7 @@ class KHopModel(nn.Module):
         block: the settings of every layer.
         n: the longest input, and the rows of the one learned P.
         positions_in_input: whether P is also added to the stream.
+        random_codes: whether the network sees codes in place of the letters.
     """
 
     block: CausalBlock
@@ -33,10 +34,15 @@ class KHopModel(nn.Module):
     features: int
     n: int
     positions_in_input: bool
+    random_codes: bool = False
 
     @nn.compact
-    def __call__(self, ids: jax.Array) -> jax.Array:
+    def __call__(self, ids: jax.Array, key: Array = None) -> jax.Array:
+        """A `key` draws the codes."""
         ids = jnp.asarray(ids)
+        return through_codes(self._logits, ids, key) if self.random_codes else self._logits(ids)
+
+    def _logits(self, ids: jax.Array) -> jax.Array:
         p = self.param("positions", SMALL_NORMAL, (self.n, self.features))[: ids.shape[-1]]
         x = nn.Embed(VOCABULARY, self.features, embedding_init=SMALL_NORMAL, name="embedding")(ids)
         if self.positions_in_input:
@@ -53,6 +59,9 @@ class KHopModel(nn.Module):
 
 
 class CausalTransformer(Model):
+    def apply(self, weights: Params, inputs: Array, lengths: Array, key: Array = None) -> jax.Array:
+        return self.module.apply({"params": weights}, inputs, key)
+
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         check_between(length, 1, self.form.n)
 
@@ -60,7 +69,9 @@ class CausalTransformer(Model):
 def _build(blueprint: Blueprint) -> CausalTransformer:
     name, sizes, form, *_ = blueprint
     block = CausalBlock(sizes.num_heads, sizes.mlp_width, name, sizes.use_bias, PRECISION)
-    module = KHopModel(block, sizes.num_layers, sizes.width, form.n, sizes.positions_in_input)
+    module = KHopModel(
+        block, sizes.num_layers, sizes.width, form.n, sizes.positions_in_input, form.random_codes
+    )
     return CausalTransformer(module, form, sizes.footprint(form.n, name == "positional"))
 
 

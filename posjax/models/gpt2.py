@@ -21,6 +21,7 @@ from posjax.models.model import Footprint, Model
 from posjax.models.objective import Objective
 from posjax.settings import Settings, setting
 from posjax.tasks.examples import Examples
+from posjax.tasks.mixed import Prompts, coded
 from posjax.tasks.mixed_task import Questions
 from posjax.tasks.numbers import is_traced
 from posjax.tasks.task import Task
@@ -51,7 +52,11 @@ class FineTuned(Model):
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
         if is_traced(params):
             raise InputError("GPT-2 answers in text, so it cannot run under jit, grad or vmap")
-        return decode_answers(self.source, {"params": jax.device_put(params)}, inputs)
+        return decode_answers(self.source, {"params": jax.device_put(params)}, self.shown(inputs))
+
+    def shown(self, prompts: Prompts, key: Array = None) -> Prompts:
+        """As the network reads them."""
+        return jax.device_get(coded(prompts, key)) if self.form.random_codes else prompts
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
         raise InputError("GPT-2 keeps no attention weights")
@@ -65,7 +70,8 @@ class NextToken(Objective):
     model: FineTuned
 
     def arrays(self, examples: Examples) -> Texts:
-        return tokenize_examples(self.model.source, examples)
+        prompts = self.model.shown(examples.inputs, jax.random.key(0))
+        return tokenize_examples(self.model.source, examples._replace(inputs=prompts))
 
     def loss(self, weights: Params, batch: Texts, key: Array = None, step: Array = 0) -> jax.Array:
         """Cross-entropy: the mean over each text, then over the batch."""

@@ -23,7 +23,7 @@ from posjax.models.kind import (
 from posjax.models.layouts import LAYOUTS
 from posjax.models.model import Model
 from posjax.settings import setting
-from posjax.tasks.mixed import Prompts
+from posjax.tasks.mixed import Prompts, coded
 from posjax.tasks.mixed_task import Questions
 from posjax.tasks.task import Task
 from posjax.types import Array, Params, Tree, Values
@@ -48,6 +48,7 @@ class MixedModel(nn.Module):
         positions_in_input: whether P, the identity, is also appended to the inputs.
         normalize: whether to divide the values by the largest, and scale the answer back.
         text_gain: multiplies the one-hot features of the text.
+        random_codes: whether the networks see codes in place of the names.
     """
 
     network: PositionalTransformer
@@ -57,6 +58,7 @@ class MixedModel(nn.Module):
     positions_in_input: bool = False
     normalize: bool = False
     text_gain: float = 1.0
+    random_codes: bool = False
 
     @nn.nowrap
     def gated(self, gate_layers: int) -> "MixedModel":
@@ -73,8 +75,11 @@ class MixedModel(nn.Module):
         network = self.network.clone(out_features=_OUTER_GATES)
         return self.clone(network=network, gates=gates, lead_in=lead_in)
 
-    def __call__(self, prompts: Prompts, folded: Mapping[str, Folded] | None = None) -> jax.Array:
-        """`folded` is the result of `fold`, to take the tuned path."""
+    def __call__(
+        self, prompts: Prompts, folded: Mapping[str, Folded] | None = None, key: Array = None
+    ) -> jax.Array:
+        """`folded` is the result of `fold`, to take the tuned path. A `key` draws the codes."""
+        prompts = coded(prompts, key) if self.random_codes else prompts
         text, values = LAYOUTS[self.layout].encode(prompts)
         text *= self.text_gain
         unit = jnp.ones_like(values[:, 0])
@@ -110,7 +115,7 @@ class PromptTransformer(Model):
         return self.module.apply({"params": params}, method="fold")
 
     def apply(self, weights: Tree, inputs: Prompts, lengths: Array, key: Array = None) -> jax.Array:
-        return self.module.apply({}, inputs, weights)[:, 0]
+        return self.module.apply({}, inputs, weights, key)[:, 0]
 
     def nodes(self, inputs: Prompts) -> int:
         return self.footprint.nodes
@@ -141,6 +146,7 @@ def _build(blueprint: Blueprint) -> PromptTransformer:
         positions_in_input=settings.positions_in_input,
         normalize=name == "normalized",
         text_gain=settings.text_gain,
+        random_codes=form.random_codes,
     )
     if settings.gate_layers:
         module = module.gated(settings.gate_layers)

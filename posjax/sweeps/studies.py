@@ -41,7 +41,11 @@ class Study:
 
 
 STUDIES = {
-    "scale": Study("scale", "Error against scale", _RIVALS | {"rope": {"model": "rope"}}),
+    "scale": Study(
+        "scale",
+        "Error against scale",
+        _RIVALS | {name: {"model": name} for name in ("rope", "normalized")},
+    ),
     "samples": Study(
         "samples",
         "Error against training samples",

@@ -5,15 +5,16 @@ one reached by that many hops. A hop goes to just after the letter's latest earl
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from posjax.errors import InputError, warn
+from posjax.errors import InputError, named, warn
 from posjax.settings import setting
+from posjax.tasks.codes import Renamable, ranks, shuffled_codes
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, Splits, SplitSpec
 from posjax.tasks.forms import Form, Query, as_rows
 from posjax.tasks.metrics import class_metrics
@@ -26,8 +27,10 @@ MAX_HOPS = 3  # Ids 0 to 3 are the hop counts.
 TRAINED_LETTERS = range(4, 9)
 UNSEEN_LETTERS = range(9, 14)
 UNDEFINED, BLANK, VOCABULARY = 14, 15, 16
+_LETTERS = np.array([*TRAINED_LETTERS, *UNSEEN_LETTERS], np.int32)
+_IMPOSSIBLE = -1e4  # A logit.
 
-# Letters and their weights. Only the first test is the paper's, and no model can pass it.
+# Letters and their weights. Only the first test is the paper's, and it needs random codes.
 _OOD_TESTS = {
     "unseen_letters": (UNSEEN_LETTERS, (1, 1, 1, 1, 1)),
     "three_letters": (TRAINED_LETTERS[:3], (1, 1, 1)),
@@ -56,6 +59,26 @@ def hop_targets(inputs: np.ndarray) -> np.ndarray:
     padded = np.pad(letters, ((0, 0), (0, 1)), constant_values=UNDEFINED)
     found = np.take_along_axis(padded, reached, axis=1)
     return np.pad(found, ((0, 0), (1, 0)), constant_values=BLANK)
+
+
+def through_codes(
+    network: Callable[[jax.Array], jax.Array], ids: jax.Array, key: Array = None
+) -> jax.Array:
+    """Logits [..., n, 16] of a network that reads codes in place of letters, and scores codes.
+
+    A letter takes the next of the shuffled codes when it first appears, which keeps the model
+    causal. Until then it has none, and cannot be the answer.
+    """
+    appeared = jnp.cumsum(ids[..., None] == _LETTERS, axis=-2) > 0
+    turns = ranks((~appeared).sum(axis=-2))
+    trained = jnp.broadcast_to(_LETTERS < UNSEEN_LETTERS[0], turns.shape)
+    codes = _LETTERS[0] + jnp.take_along_axis(shuffled_codes(trained, key), turns, axis=-1)
+    itself = jnp.broadcast_to(jnp.arange(VOCABULARY), (*ids.shape[:-1], VOCABULARY))
+    table = itself.at[..., _LETTERS].set(codes)
+    logits = network(jnp.take_along_axis(table, ids, axis=-1, fill_value=VOCABULARY))
+    logits = jnp.take_along_axis(logits, table[..., None, :], axis=-1)
+    possible = jnp.ones(logits.shape, bool).at[..., _LETTERS].set(appeared)
+    return jnp.where(possible, logits, _IMPOSSIBLE)
 
 
 def sample_examples(
@@ -116,6 +139,7 @@ class Tokens(Form):
     """Up to n ids, each answered by logits over the same ids."""
 
     n: int
+    random_codes: bool = False
     num_classes = VOCABULARY
 
     def example(self) -> np.ndarray:
@@ -137,13 +161,23 @@ class Tokens(Form):
                 f"{'letter' if at else 'hop count'}, a whole number from {low[0, at]} to "
                 f"{high[0, at]}, got {ids[row, at]:g}"
             )
-        if (unseen := ids[ids >= UNSEEN_LETTERS[0]]).size:
-            warn(f"letter {unseen[0]:g} never occurs in training, so the model cannot know it")
+        self._warn_of_new_letters(ids)
         return query._replace(inputs=ids.astype(np.int32))
+
+    def _warn_of_new_letters(self, ids: np.ndarray) -> None:
+        if self.random_codes:
+            most = (ids[..., None] == _LETTERS).any(axis=1).sum(axis=1).max(initial=0)
+            if most > len(TRAINED_LETTERS):
+                warn(f"an input has {most} different letters, but none in training had over 5")
+        elif (unseen := ids[ids >= UNSEEN_LETTERS[0]]).size:
+            warn(
+                f"letter {unseen[0]:g} never occurs in training, so the model cannot know it; "
+                f"one trained with {named('random_codes', True)} can"
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class KHopSettings(DataSettings):
+class KHopSettings(DataSettings, Renamable):
     n: int = setting("tokens in an input", between=(2, MOST_NODES))
 
 
@@ -154,7 +188,7 @@ class KHopTask(Task):
 
     @property
     def form(self) -> Tokens:
-        return Tokens(self.settings.n)
+        return Tokens(self.settings.n, self.settings.random_codes)
 
     def sample(self, spec: SplitSpec) -> Splits:
         return sample_splits(spec)

@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import TypedDict
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from posjax.tasks.codes import shuffled_codes
 from posjax.tasks.examples import (
     TEST,
     TRAIN,
@@ -55,6 +58,21 @@ def query_blind_answers(prompts: Prompts) -> np.ndarray:
     queries = list(itertools.combinations(range(ITEMS), QUERIED))
     total = sum(_operate(values[:, None, query], prompts["operation"]) for query in queries)
     return np.asarray(total) / len(queries)
+
+
+def coded(prompts: Prompts, key: Array = None) -> Prompts:
+    """The same prompts, renamed with the first ten symbols and the first two marks.
+
+    A code depends on which names a prompt has, and not on where they stand in it.
+    """
+    keys = (None, None) if key is None else jax.random.split(key)
+    symbols = shuffled_codes(jax.nn.one_hot(prompts["symbols"], len(SYMBOLS)).any(axis=1), keys[0])
+    marks = shuffled_codes(jax.nn.one_hot(prompts["marks"] - 1, len(MARKS)).any(axis=1), keys[1])
+    return prompts | {
+        "symbols": jnp.take_along_axis(symbols, prompts["symbols"], axis=1),
+        "query": jnp.take_along_axis(symbols, prompts["query"], axis=1),
+        "marks": jnp.take_along_axis(jnp.pad(1 + marks, ((0, 0), (1, 0))), prompts["marks"], axis=1),
+    }
 
 
 def sample_examples(

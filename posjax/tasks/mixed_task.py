@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import optax
 
-from posjax.errors import warn
+from posjax.errors import named, warn
 from posjax.settings import setting
 from posjax.tasks import mixed
+from posjax.tasks.codes import Renamable
 from posjax.tasks.examples import Examples, Splits, SplitSpec
 from posjax.tasks.forms import Form, Query
 from posjax.tasks.prompt_text import parse_prompts, untrained_names
@@ -23,6 +24,7 @@ class Questions(Form):
 
     n, per_example = mixed.ENTRIES, True
     operations: tuple[str, ...]
+    random_codes: bool = False
 
     def example(self) -> mixed.Prompts:
         return mixed.sample_examples(np.random.default_rng(0), 1, self.operations).inputs
@@ -30,16 +32,17 @@ class Questions(Form):
     def read(self, given: Array, lengths: Array = None) -> Query:
         texts = [given] if isinstance(given, str) else given
         prompts = parse_prompts(texts, self.operations)
-        if names := untrained_names(prompts):
+        if not self.random_codes and (names := untrained_names(prompts)):
             warn(
                 f"this model was not trained on {', '.join(names[: mixed.ENTRIES])}, so its answer "
-                "may be far off; it knows CatA to CatT, and decoys like Cat+K and Cat-K"
+                "may be far off; it knows CatA to CatT, and decoys like Cat+K and Cat-K. One "
+                f"trained with {named('random_codes', True)} takes any"
             )
         return Query(prompts, () if isinstance(given, str) else (len(texts),))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MixedSettings(ScaleSettings):
+class MixedSettings(ScaleSettings, Renamable):
     unseen_names: bool = setting("report unseen names as the main test for c > 1", default=False)
 
 
@@ -52,7 +55,7 @@ class MixedTask(Task):
 
     @property
     def form(self) -> Questions:
-        return Questions(self.operations)
+        return Questions(self.operations, self.settings.random_codes)
 
     def sample(self, spec: SplitSpec) -> Splits:
         return mixed.sample_splits(self.operations, spec)

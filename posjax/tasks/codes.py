@@ -1,0 +1,39 @@
+"""Codes in place of symbols, for a task that means the same under any renaming of them.
+
+In training each example gives its symbols codes at random, so no weight can belong to a symbol,
+and a network can only learn to compare codes. A symbol that it never met is then like any other.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from posjax.settings import Settings, setting
+from posjax.types import Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Renamable(Settings):
+    """A task declares the symmetry by having these settings."""
+
+    random_codes: bool = setting("give each example's symbols codes at random", False)
+
+
+def shuffled_codes(present: Array, key: Array = None) -> jax.Array:
+    """Maps a mask of symbols [..., alphabet] to codes. Those present get 0, 1, ... in any order.
+
+    With no key, as outside training, the order is a fixed one, so that answers repeat.
+    """
+    if key is None:
+        lots = jax.random.uniform(jax.random.key(0, impl="threefry2x32"), present.shape[-1:])
+    else:
+        lots = jax.random.uniform(key, present.shape)
+    return ranks(jnp.where(present, lots, 1))
+
+
+def ranks(numbers: jax.Array) -> jax.Array:
+    """Each one's place in a stable sort. For so few, comparing all pairs beats sorting."""
+    mine, others = numbers[..., :, None], numbers[..., None, :]
+    earlier = jnp.tri(numbers.shape[-1], k=-1, dtype=bool)
+    return jnp.where(earlier, others <= mine, others < mine).sum(axis=-1, dtype=jnp.int32)
