@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
-from posjax.cluster.hosts import Cluster
-from posjax.models.configs import setting_groups
-from posjax.training.options import Options
+from posjax.settings.process import Cluster, Options
+from posjax.settings.run import OF_A_RUN
 from support import ROOT
 
 # Each part of the package may import only from those before it.
@@ -92,7 +91,7 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
 
 def test_every_flag_of_run_is_documented():
     page = (ROOT / "docs" / "flags.md").read_text()
-    groups = (*setting_groups(), Options, Cluster)
+    groups = (*OF_A_RUN, Options, Cluster)
     flags = {f.name for group in groups for f in dataclasses.fields(group) if f.metadata["help"]}
     assert len(flags) > 50
     assert not {name for name in flags if f"`--{name}`" not in page}

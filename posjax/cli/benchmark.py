@@ -9,7 +9,8 @@ from posjax.errors import InputError
 from posjax.performance import layer, long_sequences, looped, models, whole_runs
 from posjax.reporting.tables import format_table
 from posjax.runs.environment import environment
-from posjax.settings import Settings, setting
+from posjax.settings.fields import Settings, setting
+from posjax.settings.process import Cluster
 
 _PARTS = ("step", "inference", "samples", "seeds", "looped", "layer", "decode", "network", "long")
 _OF_COMMANDS = ("runs", "answers")  # Slow, and only on request.
@@ -33,14 +34,14 @@ class _Plan(Settings):
 def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
     flags.add_settings(_Plan)
-    flags.add_settings(hosts.Cluster, ["cpu_devices"])
+    flags.add_settings(Cluster, ["cpu_devices"])
     flags.parse(arguments)
     plan = _Plan(**flags.given(_Plan))
     if plan.only in _OF_COMMANDS:  # Before this process takes an accelerator from them.
         return _time_commands(plan)
     if plan.rival is not None:
         raise InputError("--rival: must be given with --only=runs or --only=answers")
-    hosts.start(hosts.Cluster(**flags.given(hosts.Cluster)), plan.batch_size)
+    hosts.start(Cluster(**flags.given(Cluster)), plan.batch_size)
     print(", ".join(f"{name} {value}" for name, value in environment().items()))
     if not models.HAS_TORCH:
         print("PyTorch is left out: install the `benchmark` extra to compare with it.")

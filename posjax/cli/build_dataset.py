@@ -10,8 +10,8 @@ import tensorflow_datasets as tfds
 
 from posjax.cli.flags import Flags
 from posjax.datasets.building import build_dataset
+from posjax.settings.process import Options
 from posjax.tasks.examples import SplitSpec
-from posjax.training.options import Options
 from posjax.training.setup import prepare
 
 

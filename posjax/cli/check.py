@@ -25,6 +25,7 @@ from posjax.runs.folder import RunFolder
 from posjax.runs.state import Checkpoint, TrainState
 from posjax.runs.step_folders import StepFolders
 from posjax.runs.store import writing
+from posjax.settings.process import Cluster
 from posjax.types import Json
 
 _STEPS, _LISTS_PER_DEVICE = 5, 8
@@ -45,9 +46,9 @@ def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
     flags.add("workdir", str, "where to try a checkpoint, local or gs://; default .", default=".")
     flags.add("expect_devices", int, "fail unless the hosts have this many devices in all")
-    flags.add_settings(hosts.Cluster)
+    flags.add_settings(Cluster)
     flags.parse(arguments)
-    workdir, cluster = RunFolder(flags["workdir"]), hosts.Cluster(**flags.given(hosts.Cluster))
+    workdir, cluster = RunFolder(flags["workdir"]), Cluster(**flags.given(Cluster))
     hosts.start(cluster)
     trials: dict[str, Callable[[], str | None]] = {
         "devices": lambda: _devices(flags["expect_devices"]),

@@ -8,8 +8,8 @@ from posjax.cli.flags import Flags
 from posjax.models.configs import make_config
 from posjax.performance.ahead_of_time import tpu_devices
 from posjax.performance.timing import compiled_peak_bytes
+from posjax.settings.process import Options
 from posjax.training.job import Job
-from posjax.training.options import Options
 from posjax.training.setup import task_of
 from posjax.training.step import compile_dispatch
 

@@ -11,9 +11,8 @@ from absl import flags
 
 from posjax.cli.typed import PARSERS, several, with_flagfiles_read
 from posjax.errors import InputError, show
-from posjax.models.configs import RunSettings, setting_groups
-from posjax.models.table import model_names
-from posjax.settings import Field, Settings, allowed_values
+from posjax.settings.fields import Field, Settings, allowed_values
+from posjax.settings.run import OF_A_RUN, RunSettings
 from posjax.types import Values
 
 
@@ -80,8 +79,6 @@ class Flags:
 
     def _add_field(self, field: Field, required: bool = False) -> None:
         notes = [field.metadata["help"], allowed_values(field)]
-        if field.name == "model":  # Its values come from a table that is made after the field.
-            notes.append(f"one of {', '.join(model_names())}")
         by_preset = field.name in self._config and field not in dataclasses.fields(RunSettings)
         if field.default not in (MISSING, None, ()):
             notes.append(f"default {show(field.default)}" + " or the preset's" * by_preset)
@@ -121,7 +118,7 @@ class Flags:
 
 
 def _config_fields() -> list[Field]:
-    fields = (field for group in setting_groups() for field in dataclasses.fields(group))
+    fields = (field for group in OF_A_RUN for field in dataclasses.fields(group))
     return [field for field in fields if field.metadata["help"]]
 
 

@@ -15,12 +15,12 @@ from posjax.cluster import hosts
 from posjax.errors import InputError, named
 from posjax.models.table import is_pretrained
 from posjax.reporting.tables import format_table
-from posjax.settings import Settings, setting
+from posjax.settings.fields import Settings, setting
+from posjax.settings.process import Cluster, Options
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.grids import plan_grid
 from posjax.sweeps.groups import Plan, make_runs, still_to_make
 from posjax.sweeps.plans import Entry, Request, estimated_seconds, make_plan
-from posjax.training.options import Options
 from posjax.types import Values
 
 
@@ -44,11 +44,11 @@ def main(arguments: Sequence[str]) -> None:
     flags.add_grid("NAME=VALUES: a setting, and values of it with commas between; may be repeated")
     flags.add_settings(Request)
     flags.add_config(without=("task", "model", "seed", "num_seeds", "preset", "steps"))
-    for owner in (_Share, Options, hosts.Cluster):
+    for owner in (_Share, Options, Cluster):
         flags.add_settings(owner)
     flags.parse(arguments)
     share, options = _Share(**flags.given(_Share)), Options(**flags.given(Options))
-    cluster, folder = hosts.Cluster(**flags.given(hosts.Cluster)), SweepFolder(flags["workdir"])
+    cluster, folder = Cluster(**flags.given(Cluster)), SweepFolder(flags["workdir"])
     make, choices = _planner(flags, options)
     hosts.start(
         cluster,

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import json
 import os
 import sys
@@ -17,53 +16,14 @@ from jax.experimental import multihost_utils
 from posjax.cluster import heartbeat
 from posjax.cluster.agreement import from_all
 from posjax.cluster.launchers import own_gpus
-from posjax.errors import InputError, RunError, in_words, show
-from posjax.settings import Settings, setting
+from posjax.errors import InputError, RunError, in_words
+from posjax.settings.process import Cluster
 from posjax.types import Tree
 
 _Result = TypeVar("_Result")
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 _exiting = threading.Lock()
 _summed = jax.pmap(lambda row: jax.lax.psum(row, "devices"), "devices")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Cluster(Settings):
-    """Which devices and hosts take part."""
-
-    distributed: bool = setting("start jax.distributed, to train on many hosts", default=False)
-    coordinator: str | None = setting("HOST:PORT of process 0, if not detected", default=None)
-    num_processes: int | None = setting("with --coordinator", between=(1, 10**5), default=None)
-    process_id: int | None = setting("with --coordinator", between=(0, 10**5), default=None)
-    local_device_ids: tuple[int, ...] = setting("the GPUs that this process takes", default=())
-    peer_timeout: int = setting("seconds to wait for a host", between=(1, 86_400), default=300)
-    cpu_devices: int | None = setting("devices to make of the CPU", between=(1, 256), default=None)
-    compilation_cache: str | None = setting("folder to keep compiled programs in", default=None)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        ids = self.local_device_ids
-        if ids and (not self.distributed or min(ids) < 0 or len(set(ids)) < len(ids)):
-            raise InputError(
-                f"--local_device_ids={show(ids)}: must be different numbers from 0 up, "
-                "and given with --distributed"
-            )
-        explicit = (self.coordinator, self.num_processes, self.process_id)
-        if explicit == (None, None, None):
-            return
-        if not self.distributed or None in explicit:
-            raise InputError(
-                "--coordinator, --num_processes and --process_id: "
-                "must be given all together, and with --distributed"
-            )
-        host, _, port = str(self.coordinator).rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-            raise InputError(f"--coordinator={self.coordinator}: must be HOST:PORT")
-        if (self.process_id or 0) >= (self.num_processes or 0):
-            raise InputError(
-                f"--process_id={self.process_id}: must be below "
-                f"--num_processes={self.num_processes}"
-            )
 
 
 def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = False) -> None:

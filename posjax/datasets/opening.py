@@ -6,8 +6,8 @@ from etils import epath
 
 from posjax.datasets.npz import read_npz
 from posjax.errors import InputError, named
+from posjax.settings.tasks import DataSettings
 from posjax.tasks.examples import Splits, StoredData
-from posjax.tasks.settings import DataSettings
 from posjax.tasks.table import canonical_name, find_task
 from posjax.tasks.task import Task
 from posjax.types import Values

@@ -6,14 +6,9 @@ import jax.numpy as jnp
 
 from posjax.layers.attention import ATTENTION_TYPES
 from posjax.layers.causal import SMALL_NORMAL, CausalBlock
-from posjax.models.kind import (
-    PAPER,
-    Blueprint,
-    ModelKind,
-    StackSettings,
-    input_for,
-)
+from posjax.models.kind import PAPER, Blueprint, ModelKind, footprint_of, input_for
 from posjax.models.model import PRECISION, Model, check_between
+from posjax.settings.models import StackSettings
 from posjax.tasks.khop import VOCABULARY, Tokens, through_codes
 from posjax.tasks.task import Task
 from posjax.types import Array, Params, Values
@@ -72,7 +67,7 @@ def _build(blueprint: Blueprint) -> CausalTransformer:
     module = KHopModel(
         block, sizes.num_layers, sizes.width, form.n, sizes.positions_in_input, form.random_codes
     )
-    return CausalTransformer(module, form, sizes.footprint(form.n, name == "positional"))
+    return CausalTransformer(module, form, footprint_of(sizes, form.n, name == "positional"))
 
 
 def _paper(chosen: Values, task: Task) -> Values:

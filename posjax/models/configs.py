@@ -12,34 +12,15 @@ from posjax.errors import InputError, named
 from posjax.models import own
 from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.model import Model
-from posjax.models.table import KINDS, kind_for
-from posjax.optim.recipe import Recipe
+from posjax.models.table import kind_for
 from posjax.runs.config import UNUSED, stored_form
-from posjax.settings import Settings, setting
+from posjax.settings.recipe import Recipe
+from posjax.settings.run import OF_A_RUN, RunSettings
 from posjax.tasks.table import TASKS
 from posjax.tasks.task import Task
 from posjax.types import Values
 
-PRESETS = ("fast", "quick", "paper")
 _FINE_TUNING_RATE = 0.3  # Of the preset's peak, which would undo what the weights have learned.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RunSettings(Settings):
-    task: str | None = setting("a built-in task, or module:function for your own", default=None)
-    model: str = setting("the kind of network", default="positional")
-    preset: str = setting(
-        "the recipe that the rest override; a bare run of a scale-equivariant task takes quick",
-        "fast",
-        choices=PRESETS,
-    )
-    seed: int = setting("seeds the data, its order and the weights", 0, between=(0, 2**31 - 1))
-    num_seeds: int = setting("consecutive seeds to train at once", between=(1, 1024), default=1)
-    init_checksum: int | None = setting(None, None)  # Of the weights that it starts from.
-
-    @property
-    def seeds(self) -> range:
-        return range(self.seed, self.seed + self.num_seeds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +55,6 @@ class Config:
         return self.kind.build(
             Blueprint(self.run.model, self.network, self.task.form, folder, self.module)
         )
-
-
-def setting_groups() -> list[type[Settings]]:
-    """Every dataclass that some run takes settings from."""
-    of_tasks = (task.Settings for task in TASKS.values())
-    return [RunSettings, *of_tasks, *(kind.settings for kind in KINDS), Recipe]
 
 
 def make_config(task: Task, inherited: Values | None = None, /, **choices: Any) -> Config:
@@ -147,7 +122,7 @@ def _assemble(
 
 def _check_choices(choices: Values, facts: Values, config: Config) -> None:
     """None may go unheeded. Another kind's setting passes only with the value stored for it."""
-    groups = [*setting_groups(), config.task.Settings]
+    groups = [*OF_A_RUN, config.task.Settings]
     known = {f.name for group in groups for f in dataclasses.fields(group) if f.metadata["help"]}
     outcome = UNUSED | config.stored
     wished = choices | vars(config.task.Settings.of(outcome | choices))

@@ -19,7 +19,7 @@ from posjax.models.kind import (
 )
 from posjax.models.model import Footprint, Model
 from posjax.models.objective import Objective
-from posjax.settings import Settings, setting
+from posjax.settings.models import GPT2Settings
 from posjax.tasks.examples import Examples
 from posjax.tasks.mixed import Prompts, coded
 from posjax.tasks.mixed_task import Questions
@@ -30,12 +30,6 @@ from posjax.types import Array, Json, Params, Tree, Values
 _FOLDER = "pretrained"
 _TOKENS = 80  # About those of a prompt and its answer.
 _BATCH = 16  # The weights do not fit in cache, so it pays to read them seldom.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GPT2Settings(Settings):
-    pretrained: str = setting("a GPT-2's Hugging Face name, or its folder")
-    loss_on_prompt: bool = setting("train GPT-2 on the prompt's tokens too")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

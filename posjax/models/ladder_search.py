@@ -17,7 +17,7 @@ from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.ladder import CHOSEN, Ladder, LadderModule, OneRung, Rung, features_of
 from posjax.models.model import Footprint
 from posjax.models.objective import Objective, Stage
-from posjax.settings import Settings, setting
+from posjax.settings.models import LadderSettings
 from posjax.tasks.examples import VALIDATION, Examples
 from posjax.tasks.forms import Arrays
 from posjax.tasks.lists import ListTask
@@ -156,18 +156,6 @@ class Climb(_OnPieces):
             tables = np.concatenate([weights["tables"], large["tables"][len(weights["tables"]) :]])
             params = params | {names[-1]: large | {"tables": tables}}
         return params | {stage: weights, CHOSEN: np.float32(names.index(stage))}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LadderSettings(Settings):
-    block: str = setting("the looped model's block", "partner", choices=("partner", "heads"))
-    candidates: int = setting("starts that looped's largest network tries", 1, between=(1, 64))
-    num_layers: int = setting("hidden layers of the largest network's MLPs", between=(1, 64))
-    width: int = setting("the largest network's state", between=(1, 4096))
-    mlp_width: int = setting("hidden width of each MLP", between=(1, 16384))
-    use_bias: bool = setting("give every Dense a bias")
-    inner_loop: bool = setting("after each level, run the lower ones again", False)
-    relu_penalty: float = setting("on the squared weights of looped's ReLUs", between=(0, 1))
 
 
 def _rungs(settings: LadderSettings, form: Arrays) -> tuple[Rung, ...]:

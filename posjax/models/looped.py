@@ -1,7 +1,5 @@
 """The looped model with the `heads` block, which is the public `LoopedTransformer`."""
 
-import dataclasses
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,15 +9,11 @@ import optax
 from posjax.errors import InputError, named, warn
 from posjax.layers.bitwise import count_levels
 from posjax.layers.looped import LoopedTransformer
-from posjax.models.kind import (
-    Blueprint,
-    ModelKind,
-    Sizes,
-)
+from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.ladder import LONGEST, LONGEST_PICTURE, step_names
 from posjax.models.model import PRECISION, Footprint, Model, check_between, filled_with_max
 from posjax.models.objective import Objective
-from posjax.settings import setting
+from posjax.settings.models import LoopedSettings
 from posjax.tasks.examples import VALIDATION, Examples, Splits
 from posjax.tasks.forms import Arrays
 from posjax.tasks.list_splits import block_targets
@@ -117,13 +111,6 @@ class EveryLevel(Objective):
             outputs = self.model.predict(params, lists).astype(np.float64)
             errors.append(np.mean((outputs - targets) ** 2) / (np.mean(targets**2) + _TINY_MSE))
         return float(np.max(errors))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LoopedSettings(Sizes):
-    block: str = setting("the looped model's block", "heads", choices=("partner", "heads"))
-    inner_loop: bool = setting("after each level, run the lower ones again")
-    relu_penalty: float = setting("on the squared weights of looped's ReLUs", between=(0, 1))
 
 
 def _build(blueprint: Blueprint) -> Looped:

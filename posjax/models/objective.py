@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from posjax.models.model import Model
-from posjax.optim.recipe import Recipe
+from posjax.settings.recipe import Recipe
 from posjax.tasks.examples import Examples, Splits
 from posjax.types import Array, Json, Params, Tree
 

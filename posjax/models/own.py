@@ -18,7 +18,7 @@ from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.model import PRECISION, Footprint, Model
 from posjax.runs.fingerprints import agree
 from posjax.runs.trees import random_like
-from posjax.settings import Settings
+from posjax.settings.fields import Settings
 from posjax.tasks.forms import Form
 from posjax.tasks.numbers import pad_nodes
 from posjax.types import Array, Params, Tree, Values

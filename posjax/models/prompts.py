@@ -1,6 +1,5 @@
 """The paper's Transformers on mixed-type prompts."""
 
-import dataclasses
 from collections.abc import Mapping
 
 import flax.linen as nn
@@ -16,13 +15,14 @@ from posjax.models.kind import (
     PAPER_EPOCHS,
     Blueprint,
     ModelKind,
-    TransformerSettings,
+    footprint_of,
     input_for,
+    network_of,
     steps_of,
 )
 from posjax.models.layouts import LAYOUTS
 from posjax.models.model import Model
-from posjax.settings import setting
+from posjax.settings.models import PromptSettings
 from posjax.tasks.mixed import Prompts, coded
 from posjax.tasks.mixed_task import Questions
 from posjax.tasks.task import Task
@@ -131,17 +131,10 @@ class PromptTransformer(Model):
         return [*gates, "lead-in layer", *layers]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PromptSettings(TransformerSettings):
-    layout: str = setting("how a prompt lies on the nodes", "compact", choices=LAYOUTS)
-    gate_layers: int = setting("blocks that read the names and gate the values", 0, between=(0, 64))
-    text_gain: float = setting("multiplies a prompt's one-hot text", 1.0, between=(0, 100))
-
-
 def _build(blueprint: Blueprint) -> PromptTransformer:
     name, settings, form, *_ = blueprint
     module = MixedModel(
-        settings.network(name),
+        network_of(settings, name),
         settings.layout,
         positions_in_input=settings.positions_in_input,
         normalize=name == "normalized",
@@ -151,7 +144,9 @@ def _build(blueprint: Blueprint) -> PromptTransformer:
     if settings.gate_layers:
         module = module.gated(settings.gate_layers)
     shared = module.network.attention == "positional"
-    return PromptTransformer(module, form, settings.footprint(LAYOUTS[module.layout].nodes, shared))
+    return PromptTransformer(
+        module, form, footprint_of(settings, LAYOUTS[module.layout].nodes, shared)
+    )
 
 
 def _paper(chosen: Values, task: Task) -> Values:

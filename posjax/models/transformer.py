@@ -19,20 +19,20 @@ from posjax.models.kind import (
     PAPER_EPOCHS,
     Blueprint,
     ModelKind,
-    TransformerSettings,
+    footprint_of,
     input_for,
+    network_of,
     steps_of,
 )
 from posjax.models.model import Model, check_between, filled_with_max
 from posjax.models.objective import Objective
 from posjax.models.paired_start import paired_start
-from posjax.settings import setting
+from posjax.settings.models import ListSettings
 from posjax.tasks.forms import Arrays, node_features
 from posjax.tasks.numbers import real_nodes
 from posjax.tasks.task import Task
 from posjax.types import Array, Params, Tree, Values
 
-ENCODINGS = (*FIXED_ENCODINGS, "learned")
 _LONGEST_TEST = 4096  # These models build N x N matrices.
 _TINY_LOSS = 1e-14  # The root has no slope at 0.
 
@@ -169,14 +169,6 @@ class _PairedTransformer(ListTransformer):
         return jax.eval_shape(lambda: Model.init(self, jax.random.key(0)))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ListSettings(TransformerSettings):
-    encoding: str = setting("the kind of P", choices=ENCODINGS, default="one_hot")
-    key_width: int | None = setting("width of each head's Q and K", None, between=(1, 4096))
-    paired_start: bool = setting(None, False)
-    root_loss: bool = setting(None, False)
-
-
 class _ListObjective(Objective):
     def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
         """With `root_loss` it has the same value, but the gradient of each example's root.
@@ -194,7 +186,7 @@ class _ListObjective(Objective):
 
 def _build(blueprint: Blueprint) -> ListTransformer:
     name, settings, form, *_ = blueprint
-    network = settings.network(name).clone(
+    network = network_of(settings, name).clone(
         out_features=math.prod(form.answer_shape), key_features=settings.key_width
     )
     module = ListModel(
@@ -211,7 +203,7 @@ def _build(blueprint: Blueprint) -> ListTransformer:
     )
     shared = network.attention == "positional" and not form.variable_length
     model = _PairedTransformer if settings.paired_start else ListTransformer
-    footprint = settings.footprint(form.n + 1, shared)
+    footprint = footprint_of(settings, form.n + 1, shared)
     if shared:  # The lists then fill the vector lanes, so twice as many at once pay.
         footprint = footprint._replace(cpu_micro_batch=2 * footprint.cpu_micro_batch)
     return model(module, form, footprint)

@@ -13,9 +13,9 @@ from posjax.models.predictor import Predictor
 from posjax.performance.timing import matmul_flops, matmul_probe, median_seconds
 from posjax.runs.saved import Origin
 from posjax.runs.trees import unstack
+from posjax.settings.process import Options
 from posjax.tasks.examples import Splits
 from posjax.training.job import Job
-from posjax.training.options import Options
 from posjax.training.setup import prepare
 from posjax.training.step import Dispatcher
 

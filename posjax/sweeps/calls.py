@@ -6,10 +6,10 @@ import jax
 
 from posjax.cluster import hosts
 from posjax.runs.libraries import quiet_libraries
+from posjax.settings.process import options_and_choices
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.grids import plan_grid
 from posjax.sweeps.groups import make_runs, still_to_make
-from posjax.training.options import options_and_choices
 from posjax.training.run import Folder
 from posjax.training.setup import TaskLike
 from posjax.types import Json

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from posjax.errors import InputError, named
 from posjax.models.configs import Config, make_config
 from posjax.runs.config import run_name
+from posjax.settings.process import Options
 from posjax.sweeps.own_runs import own_entries
 from posjax.sweeps.plans import Entry, Planned, command_of
-from posjax.training.options import Options
 from posjax.training.setup import task_of, with_checksum
 from posjax.types import Values
 

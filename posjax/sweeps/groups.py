@@ -11,12 +11,12 @@ import jax
 from posjax.cluster import hosts
 from posjax.cluster.agreement import check_agreement
 from posjax.errors import RunError, describe
+from posjax.settings.process import Options
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Entry, Planned
 from posjax.tasks.table import TASKS
 from posjax.training.loop import exact_float32, train
 from posjax.training.memory import members_that_fit
-from posjax.training.options import Options
 from posjax.training.run import Run
 from posjax.training.setup import prepare
 from posjax.training.step import Programs

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from posjax.errors import InputError, show
-from posjax.models.configs import PRESETS, Config, make_config
+from posjax.models.configs import Config, make_config
 from posjax.runs.config import run_name
-from posjax.settings import Settings, setting
+from posjax.settings.fields import Settings, setting
+from posjax.settings.run import PRESETS
 from posjax.sweeps.studies import EXPERIMENTS, STUDIES, Study
 from posjax.tasks.lists import LIST_TASKS
 from posjax.tasks.table import TASKS, canonical_name, find_task

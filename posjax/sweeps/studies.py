@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from posjax.models.transformer import ENCODINGS
+from posjax.settings.models import ENCODINGS
 from posjax.tasks.lists import LIST_TASKS
 from posjax.tasks.mixed_task import MIXED_TASKS
 from posjax.types import Values
@@ -13,6 +13,7 @@ _POSITIONAL: Values = {"model": "positional", "use_bias": True}
 _STANDARD: Values = {"model": "standard"}
 _BIAS_FREE: Values = {"model": "positional", "use_bias": False}
 _RIVALS = {"positional": _POSITIONAL, "standard": _STANDARD, "bias_free": _BIAS_FREE}
+_CODES: Values = {"random_codes": True}
 _AT_1_AND_3 = ("scale/1", "scale/3")
 
 
@@ -108,6 +109,24 @@ STUDIES = {
         "mixed",
         "Mixed-type input",
         _RIVALS | {"gpt2": {"model": "gpt2"}},
+        tasks=tuple(MIXED_TASKS),
+        tests=("seen_names", "unseen_names"),
+    ),
+    "khop_codes": Study(
+        "codes",
+        "k-hop with random codes",
+        {name: {"model": name, **_CODES} for name in ("positional", "standard", "hybrid")},
+        tasks=("khop",),
+        setting="num_layers",
+        values=(3,),
+        tests=("test", "ood/unseen_letters"),
+        metric="cross_entropy",
+    ),
+    "mixed_codes": Study(
+        "codes",
+        "Mixed-type input with random codes",
+        # A few prompts make most of the error, so it takes many to steady it.
+        {name: flags | _CODES | {"eval_samples": 10_000} for name, flags in _RIVALS.items()},
         tasks=tuple(MIXED_TASKS),
         tests=("seen_names", "unseen_names"),
     ),

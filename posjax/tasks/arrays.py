@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from posjax.errors import InputError, named
+from posjax.settings.tasks import MOST_NODES, ArraySettings
 from posjax.tasks.examples import Examples, Splits, StoredData
 from posjax.tasks.numbers import fits_float32, pad_nodes, padded_batch, zero_past
-from posjax.tasks.settings import MOST_NODES, ArraySettings
 from posjax.types import Array, Values
 
 TRAIN, VALIDATION = "train", "validation"

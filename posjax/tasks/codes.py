@@ -4,20 +4,10 @@ In training each example gives its symbols codes at random, so no weight can bel
 and a network can only learn to compare codes. A symbol that it never met is then like any other.
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 
-from posjax.settings import Settings, setting
 from posjax.types import Array
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Renamable(Settings):
-    """A task declares the symmetry by having these settings."""
-
-    random_codes: bool = setting("give each example's symbols codes at random", False)
 
 
 def shuffled_codes(present: Array, key: Array = None) -> jax.Array:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
+from posjax.settings.tasks import ArraySettings
 from posjax.tasks.arrays import Reader, as_classes
 from posjax.tasks.examples import Examples, Splits, SplitSpec
 from posjax.tasks.forms import axis_of
 from posjax.tasks.lists import ListTask
 from posjax.tasks.numbers import fits_float32, padded_batch, real_numbers
-from posjax.tasks.settings import ArraySettings
 from posjax.tasks.task import Task
 from posjax.types import Array, Values
 

@@ -13,13 +13,12 @@ import numpy as np
 import optax
 
 from posjax.errors import InputError, named, warn
-from posjax.settings import setting
-from posjax.tasks.codes import Renamable, ranks, shuffled_codes
+from posjax.settings.tasks import KHopSettings
+from posjax.tasks.codes import ranks, shuffled_codes
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, Splits, SplitSpec
 from posjax.tasks.forms import Form, Query, as_rows
 from posjax.tasks.metrics import class_metrics
 from posjax.tasks.numbers import finite_lists, is_traced
-from posjax.tasks.settings import MOST_NODES, DataSettings
 from posjax.tasks.task import Task
 from posjax.types import Array, Json
 
@@ -71,7 +70,7 @@ def through_codes(
     """
     appeared = jnp.cumsum(ids[..., None] == _LETTERS, axis=-2) > 0
     turns = ranks((~appeared).sum(axis=-2))
-    trained = jnp.broadcast_to(_LETTERS < UNSEEN_LETTERS[0], turns.shape)
+    trained = jnp.broadcast_to(UNSEEN_LETTERS[0] > _LETTERS, turns.shape)
     codes = _LETTERS[0] + jnp.take_along_axis(shuffled_codes(trained, key), turns, axis=-1)
     itself = jnp.broadcast_to(jnp.arange(VOCABULARY), (*ids.shape[:-1], VOCABULARY))
     table = itself.at[..., _LETTERS].set(codes)
@@ -174,11 +173,6 @@ class Tokens(Form):
                 f"letter {unseen[0]:g} never occurs in training, so the model cannot know it; "
                 f"one trained with {named('random_codes', True)} can"
             )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class KHopSettings(DataSettings, Renamable):
-    n: int = setting("tokens in an input", between=(2, MOST_NODES))
 
 
 class KHopTask(Task):

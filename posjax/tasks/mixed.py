@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from posjax.settings.tasks import check_scale
 from posjax.tasks.codes import shuffled_codes
 from posjax.tasks.examples import (
     TEST,
@@ -19,7 +20,6 @@ from posjax.tasks.examples import (
     scale_label,
 )
 from posjax.tasks.metrics import error_metrics
-from posjax.tasks.sampling import check_scale
 from posjax.types import Array
 
 ITEMS, DECOYS, QUERIED = 8, 2, 4
@@ -71,7 +71,9 @@ def coded(prompts: Prompts, key: Array = None) -> Prompts:
     return prompts | {
         "symbols": jnp.take_along_axis(symbols, prompts["symbols"], axis=1),
         "query": jnp.take_along_axis(symbols, prompts["query"], axis=1),
-        "marks": jnp.take_along_axis(jnp.pad(1 + marks, ((0, 0), (1, 0))), prompts["marks"], axis=1),
+        "marks": jnp.take_along_axis(
+            jnp.pad(1 + marks, ((0, 0), (1, 0))), prompts["marks"], axis=1
+        ),
     }
 
 

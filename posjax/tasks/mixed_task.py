@@ -7,13 +7,11 @@ import numpy as np
 import optax
 
 from posjax.errors import named, warn
-from posjax.settings import setting
+from posjax.settings.tasks import MixedSettings
 from posjax.tasks import mixed
-from posjax.tasks.codes import Renamable
 from posjax.tasks.examples import Examples, Splits, SplitSpec
 from posjax.tasks.forms import Form, Query
 from posjax.tasks.prompt_text import parse_prompts, untrained_names
-from posjax.tasks.settings import ScaleSettings
 from posjax.tasks.task import Task
 from posjax.types import Array, Json
 
@@ -39,11 +37,6 @@ class Questions(Form):
                 f"trained with {named('random_codes', True)} takes any"
             )
         return Query(prompts, () if isinstance(given, str) else (len(texts),))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class MixedSettings(ScaleSettings, Renamable):
-    unseen_names: bool = setting("report unseen names as the main test for c > 1", default=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -2,23 +2,11 @@
 
 import numpy as np
 
-from posjax.errors import InputError, named
+from posjax.settings.tasks import check_scale
 
 TRAINING_BOUND = 2.0
-# Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
-MIN_OOD_SCALE = 1.05
-MAX_SCALE = 1e12
 # The paper's long lists are mostly drift, on which wrong algorithms do well. These others are not.
 FAMILIES = ("paper", "zero_mean", "walk")
-
-
-def check_scale(scale: float) -> None:
-    """Raises InputError unless lists can be sampled at this scale."""
-    if scale != 1 and not MIN_OOD_SCALE <= scale <= MAX_SCALE:
-        why = "lies inside the training range, so no OOD list can be drawn; it " * (scale < 1)
-        raise InputError(
-            f"{named('scales')}: {scale} {why}must be 1, or from {MIN_OOD_SCALE} to {MAX_SCALE:g}"
-        )
 
 
 def sample_lists(

@@ -9,12 +9,12 @@ import numpy as np
 import optax
 
 from posjax.errors import InputError
+from posjax.settings.tasks import ArraySettings, DataSettings
 from posjax.tasks.arrays import TRAIN, VALIDATION, Reader, named_tests
 from posjax.tasks.examples import Examples, Splits, SplitSpec, StoredData
 from posjax.tasks.forms import Arrays, Form
 from posjax.tasks.metrics import class_metrics, error_metrics, mean_loss
 from posjax.tasks.own_scores import Score, own_loss, own_metrics
-from posjax.tasks.settings import ArraySettings, DataSettings
 from posjax.types import Array, Json, Values
 
 

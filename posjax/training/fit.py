@@ -14,10 +14,10 @@ from posjax.runs.libraries import quiet_libraries
 from posjax.runs.saved import Origin
 from posjax.runs.store import Damaged
 from posjax.runs.trees import unstack
+from posjax.settings.process import options_and_choices
 from posjax.training.default_preset import quick_config
 from posjax.training.job import Job
 from posjax.training.loop import exact_float32, train
-from posjax.training.options import options_and_choices
 from posjax.training.run import Folder, NamedRunIn, Run, folder_of
 from posjax.training.setup import TaskLike, prepare
 from posjax.types import Values

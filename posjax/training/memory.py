@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import jax
 
 from posjax.errors import InputError, named
+from posjax.settings.process import Options
 from posjax.tasks.list_splits import LENGTH_GROUPS, lists_at_length
 from posjax.tasks.sampling import FAMILIES
 from posjax.training.job import Job
-from posjax.training.options import Options
 from posjax.training.step import compile_dispatch
 
 _FLOAT_BYTES = 4

@@ -16,9 +16,9 @@ from posjax.runs.config import run_name
 from posjax.runs.folder import RunFolder
 from posjax.runs.recorder import Recorder
 from posjax.runs.trees import checksum
+from posjax.settings.process import Options
 from posjax.tasks.examples import Splits
 from posjax.training.job import Job, Member
-from posjax.training.options import Options
 from posjax.training.scores import final_results
 from posjax.training.search import between_stages
 from posjax.training.trials import end_trial

@@ -10,12 +10,12 @@ from posjax.loading import load
 from posjax.models.configs import Config, make_config
 from posjax.models.predictor import Predictor
 from posjax.runs.trees import checksum
+from posjax.settings.process import Options
 from posjax.tasks.examples import Splits, scale_label
 from posjax.tasks.table import TASKS, find_task
 from posjax.tasks.task import Task
 from posjax.training.job import Job
 from posjax.training.memory import check_memory
-from posjax.training.options import Options
 from posjax.training.warm_start import inherited_from, starting_params
 from posjax.types import Array, Values
 

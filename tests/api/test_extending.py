@@ -12,10 +12,11 @@ from posjax.cli.main import main
 from posjax.models.kind import ModelKind
 from posjax.models.model import Footprint, Model
 from posjax.models.table import KINDS
-from posjax.settings import Settings, setting
+from posjax.settings.fields import Settings, setting
+from posjax.settings.run import OF_A_RUN
+from posjax.settings.tasks import ArraySettings
 from posjax.tasks.examples import TRAIN, VALIDATION, Examples, Splits
 from posjax.tasks.forms import Arrays
-from posjax.tasks.settings import ArraySettings
 from posjax.tasks.table import TASKS
 from support import tiny_fit, validation
 
@@ -62,7 +63,9 @@ CHAIN = ModelKind(
 def two_new_rows(monkeypatch):
     monkeypatch.setitem(TASKS, "rotation", Rotation(name="rotation"))
     KINDS.append(CHAIN)
+    OF_A_RUN.extend([RotationSettings, ChainSettings])
     yield
+    del OF_A_RUN[-2:]
     KINDS.remove(CHAIN)
 
 

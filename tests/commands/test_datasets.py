@@ -9,8 +9,8 @@ import pytest
 import tensorflow_datasets as tfds
 
 from posjax.cli.main import main
+from posjax.settings.process import Options
 from posjax.tasks.forms import Arrays
-from posjax.training.options import Options
 from posjax.training.setup import prepare
 from support import TINY, assert_same_run, random_normal, results_of
 

@@ -18,12 +18,12 @@ import pytest
 import posjax
 from posjax.cli.main import main
 from posjax.cli.typed import several
+from posjax.settings.process import Options
 from posjax.sweeps.comparison import compare, comparison_figure
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.grids import plan_grid
 from posjax.sweeps.plans import Request, make_plan
 from posjax.training import step
-from posjax.training.options import Options
 from support import ROOT, TINY_CHOICES, contents_of, finish, relative_distance, results_of
 
 SMALL = {name: value for name, value in TINY_CHOICES.items() if name != "task"}

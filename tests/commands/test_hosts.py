@@ -126,7 +126,8 @@ import sys, time
 import orbax.checkpoint.multihost  # It replaces the private module of that name.
 from posjax.cluster import hosts
 address, index, late = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-hosts.start(hosts.Cluster(
+from posjax.settings.process import Cluster
+hosts.start(Cluster(
     distributed=True, coordinator=address, num_processes=2, process_id=index, peer_timeout=60
 ))
 hosts.heartbeat._LONGEST_PAUSE = 1

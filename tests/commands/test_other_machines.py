@@ -13,6 +13,7 @@ import pytest
 import posjax
 from posjax.cli.main import main
 from posjax.cluster import hosts
+from posjax.settings.process import Cluster
 
 
 def test_a_missing_array_record_is_named(monkeypatch, refusal, tmp_path):
@@ -42,7 +43,7 @@ def test_a_containers_quota_limits_the_devices(quota, devices, monkeypatch):
         patch.setattr(type(jax.config), "values", {"jax_num_cpu_devices": -1})
         patch.setattr(jax.config, "update", chosen.__setitem__)
         patch.delenv("XLA_FLAGS", raising=False)
-        hosts.start(hosts.Cluster(), 32)
+        hosts.start(Cluster(), 32)
     assert chosen["jax_num_cpu_devices"] == devices
 
 
@@ -70,7 +71,7 @@ def test_each_task_takes_its_own_gpus(environment, given, taken, monkeypatch):
     monkeypatch.setattr(os, "environ", {name: str(value) for name, value in environment.items()})
     monkeypatch.setattr(jax.distributed, "initialize", lambda *args, **_: asked.append(args[3]))
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    hosts.start(hosts.Cluster(distributed=True, local_device_ids=given))
+    hosts.start(Cluster(distributed=True, local_device_ids=given))
     assert asked == [taken]
 
 
@@ -89,12 +90,12 @@ def test_hosts_with_unequal_devices_or_no_link_get_one_line(monkeypatch):
     monkeypatch.setattr(hosts, "_join", lambda cluster: None)
     monkeypatch.setattr(hosts, "_exit_now", said.append)
     monkeypatch.setattr(hosts, "sum_over_devices", unreachable)
-    hosts.start(hosts.Cluster(distributed=True))
+    hosts.start(Cluster(distributed=True))
     assert said[0].endswith("an all-reduce between their devices failed (no route)")
     devices = [types.SimpleNamespace(process_index=host) for host in (0, 0, 1)]
     monkeypatch.setattr(jax, "devices", lambda: devices)
     with pytest.raises(ValueError, match="there are 2 on host 0, 1 on host 1"):
-        hosts.start(hosts.Cluster(distributed=True))
+        hosts.start(Cluster(distributed=True))
 
 
 def test_a_slice_that_joins_unasked_is_refused(refusal, monkeypatch, tmp_path):
@@ -111,7 +112,7 @@ def test_a_slice_that_waits_for_its_other_hosts_ends_in_a_time_out(monkeypatch):
     complaints, said = queue.Queue(), []
     monkeypatch.setattr(hosts, "_exit_now", complaints.put)
     monkeypatch.setattr(jax, "process_count", lambda: said.append(complaints.get(timeout=60)) or 1)
-    hosts.start(hosts.Cluster(peer_timeout=1))
+    hosts.start(Cluster(peer_timeout=1))
     assert said[0].startswith("no devices after 1 s")
 
 

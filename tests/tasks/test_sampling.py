@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import pytest
 
+from posjax.settings.tasks import MIN_OOD_SCALE
 from posjax.tasks.examples import SplitSpec
 from posjax.tasks.list_splits import block_targets, length_tests, sample_splits
 from posjax.tasks.lists import LIST_TASKS
-from posjax.tasks.sampling import MIN_OOD_SCALE, sample_family, sample_lists
+from posjax.tasks.sampling import sample_family, sample_lists
 
 SPEC = SplitSpec(
     n=4,

@@ -9,7 +9,7 @@ import pytest
 
 from posjax.cluster.devices import DEVICE_AXIS, Layout
 from posjax.runs.trees import unstack
-from posjax.training.options import Options
+from posjax.settings.process import Options
 from posjax.training.search import between_stages
 from posjax.training.setup import prepare
 from posjax.training.step import Dispatcher, compile_dispatch

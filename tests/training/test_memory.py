@@ -5,8 +5,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 import pytest
 
+from posjax.settings.process import Options
 from posjax.training import memory
-from posjax.training.options import Options
 from posjax.training.setup import prepare
 from support import TINY_CHOICES, run_python
 

@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from posjax.models.kind import ATTENTION_OF
-from posjax.models.transformer import ENCODINGS
 from posjax.runs.trees import unstack
+from posjax.settings.models import ENCODINGS
+from posjax.settings.process import Options
 from posjax.tasks.lists import LIST_TASKS
 from posjax.training.data_order import DataOrder
-from posjax.training.options import Options
 from posjax.training.setup import prepare
 from posjax.training.step import Dispatcher, dispatch_shapes, make_dispatch
 from support import TINY_CHOICES, job_of, random_variables, relative_distance

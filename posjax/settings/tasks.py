@@ -3,11 +3,22 @@
 import dataclasses
 
 from posjax.errors import InputError, named
-from posjax.settings import Settings, setting
-from posjax.tasks.sampling import check_scale
+from posjax.settings.fields import Settings, setting
 
 MOST_NODES = 256
 _MOST_TESTS = 100
+# Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
+MIN_OOD_SCALE = 1.05
+MAX_SCALE = 1e12
+
+
+def check_scale(scale: float) -> None:
+    """Raises InputError unless lists can be sampled at this scale."""
+    if scale != 1 and not MIN_OOD_SCALE <= scale <= MAX_SCALE:
+        why = "lies inside the training range, so no OOD list can be drawn; it " * (scale < 1)
+        raise InputError(
+            f"{named('scales')}: {scale} {why}must be 1, or from {MIN_OOD_SCALE} to {MAX_SCALE:g}"
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,3 +78,20 @@ class ArraySettings(ScaleSettings):
         if len(self.lengths) > _MOST_TESTS:
             count = len(self.lengths)
             raise InputError(f"{named('lengths')}: got {count}, must be up to {_MOST_TESTS}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Renamable(Settings):
+    """Having these, a task declares that it means the same under any renaming of its symbols."""
+
+    random_codes: bool = setting("give each example's symbols codes at random", False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KHopSettings(DataSettings, Renamable):
+    n: int = setting("tokens in an input", between=(2, MOST_NODES))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixedSettings(ScaleSettings, Renamable):
+    unseen_names: bool = setting("report unseen names as the main test for c > 1", default=False)

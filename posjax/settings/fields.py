@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 import os
 import typing
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import NoneType, UnionType
 from typing import Any, Self
 
@@ -55,12 +55,29 @@ class Settings:
         return {field.name: _checked(field, values[field.name]) for field in fields}
 
 
+def check_limits(values: Values, groups: Sequence[type[Settings]]) -> None:
+    """Refuses a value that no group with such a setting takes, whichever the run will use."""
+    fields = [field for group in groups for field in dataclasses.fields(group)]
+    for name, value in values.items():
+        refusals = [_refusal(field, value) for field in fields if field.name == name]
+        if refusals and all(refusals):
+            raise InputError(refusals[0])
+
+
 def allowed_values(field: Field) -> str | None:
     """A setting's limits in words."""
     if field.metadata["choices"]:
         return f"one of {', '.join(field.metadata['choices'])}"
     if field.metadata["between"]:
         return "from {:,.10g} to {:,.10g}".format(*field.metadata["between"])
+    return None
+
+
+def _refusal(field: Field, given: object) -> str | None:
+    try:
+        _checked(field, given)
+    except InputError as error:
+        return str(error)
     return None
 
 
