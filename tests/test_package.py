@@ -7,9 +7,14 @@ import sys
 
 import pytest
 
+from posjax.layers.encodings import FIXED_ENCODINGS
+from posjax.models.layouts import LAYOUTS
+from posjax.models.table import KINDS, model_names
+from posjax.optim.recipe import _DECAYS
 from posjax.settings.process import Cluster, Options
 from posjax.settings.run import OF_A_RUN
-from support import ROOT
+from posjax.tasks.table import TASKS
+from support import ROOT, run_python
 
 # Each part of the package may import only from those before it.
 PARTS = [
@@ -36,6 +41,32 @@ jax.config.update("jax_num_cpu_devices", 3)  # Fails once a device has been touc
 def test_importing_posjax_loads_nothing_heavy_and_changes_nothing():
     result = subprocess.run([sys.executable, "-c", LIGHT_IMPORT], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+LIGHT_ANSWER = """
+import sys
+from posjax.cli.main import main
+assert main(sys.argv[2:]) == int(sys.argv[1])
+assert "jax" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize(
+    "command", ["0 --help", "0 run --help", "2 run --no_such_flag", "2 run --task=sort --steps=-1"]
+)
+def test_help_and_a_refused_flag_need_no_jax(command):
+    run_python(LIGHT_ANSWER, *command.split())
+
+
+def test_the_flags_are_those_of_the_tables_that_they_cannot_import():
+    fields = {f.name: f.metadata for group in OF_A_RUN for f in dataclasses.fields(group)}
+    groups = [*(kind.settings for kind in KINDS), *(task.Settings for task in TASKS.values())]
+    assert {field.name for group in groups for field in dataclasses.fields(group)} <= fields.keys()
+    assert fields["model"]["help"].endswith(", ".join(model_names()))
+    assert set(fields["preset"]["choices"]) == {name for kind in KINDS for name in kind.presets}
+    assert set(fields["encoding"]["choices"]) == {*FIXED_ENCODINGS, "learned"}
+    assert set(fields["layout"]["choices"]) == LAYOUTS.keys()
+    assert set(fields["schedule"]["choices"]) == _DECAYS.keys()
 
 
 def imported_parts(source, package):

@@ -15,7 +15,7 @@ Shapes: B lists, N nodes, and d features of whatever is being carried.
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +99,7 @@ def apply_folded(
     `visible` [B, N] marks the nodes that may be attended to: at least one in each list. A fold
     with rules has its own mask, and takes none here.
     """
-    limits = folded.rules if visible is None else visible[:, None, :]
+    limits: Any = folded.rules if visible is None else visible[:, None, :]
     axis = 0 if isinstance(folded.first.heads, PositionalHeads) else -1
     dense = functools.partial(Affine.__call__, precision=precision, axis=axis)
 

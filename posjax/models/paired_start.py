@@ -26,8 +26,8 @@ def paired_start(shapes: Params, key: jax.Array) -> Params:
     """
     rng = np.random.RandomState(np.asarray(jax.random.key_data(key)))
 
-    def draw(path: tuple[str, ...], like: jax.ShapeDtypeStruct) -> np.ndarray:
-        dense = "/".join(path[:-1])
+    def draw(path: tuple[object, ...], like: jax.ShapeDtypeStruct) -> np.ndarray:
+        dense = "/".join(map(str, path[:-1]))
         gain = next((gain for name, gain in _GAINS.items() if dense.endswith(name)), 1)
         bound = 0 if path[-1] == "bias" else gain / math.sqrt(like.shape[0])
         weights = rng.uniform(-bound, bound, like.shape).astype(like.dtype)

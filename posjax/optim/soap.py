@@ -195,10 +195,9 @@ def _refresh(moments: dict[str, _Moments]) -> dict[str, _Moments]:
         bases, orders = (jnp.split(array, ends) for array in jax.vmap(_next_basis)(joined))
         for shape, axis, side, basis, order in zip(shapes, axes, sides, bases, orders, strict=True):
             reorder = jax.vmap(functools.partial(jnp.take, axis=axis, mode="clip"))
-            moments[shape] = moments[shape]._replace(
-                square=reorder(moments[shape].square, order),
-                **{("rows", "columns")[axis]: _Side(side.covariance, basis)},
-            )
+            mean, square, *both = moments[shape]
+            both[axis] = _Side(side.covariance, basis)
+            moments[shape] = _Moments(mean, reorder(square, order), *both)
     return moments
 
 

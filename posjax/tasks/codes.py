@@ -16,7 +16,8 @@ def shuffled_codes(present: Array, key: Array = None) -> jax.Array:
     With no key, as outside training, the order is a fixed one, so that answers repeat.
     """
     if key is None:
-        lots = jax.random.uniform(jax.random.key(0, impl="threefry2x32"), present.shape[-1:])
+        fixed = jax.random.uniform(jax.random.key(0, impl="threefry2x32"), present.shape[-1:])
+        lots = jnp.broadcast_to(fixed, present.shape)
     else:
         lots = jax.random.uniform(key, present.shape)
     return ranks(jnp.where(present, lots, 1))
@@ -25,5 +26,5 @@ def shuffled_codes(present: Array, key: Array = None) -> jax.Array:
 def ranks(numbers: jax.Array) -> jax.Array:
     """Each one's place in a stable sort. For so few, comparing all pairs beats sorting."""
     mine, others = numbers[..., :, None], numbers[..., None, :]
-    earlier = jnp.tri(numbers.shape[-1], k=-1, dtype=bool)
+    earlier = jax.lax.broadcast_to_rank(jnp.tri(numbers.shape[-1], k=-1, dtype=bool), mine.ndim)
     return jnp.where(earlier, others <= mine, others < mine).sum(axis=-1, dtype=jnp.int32)

@@ -68,7 +68,7 @@ def through_codes(
     A letter takes the next of the shuffled codes when it first appears, which keeps the model
     causal. Until then it has none, and cannot be the answer.
     """
-    appeared = jnp.cumsum(ids[..., None] == _LETTERS, axis=-2) > 0
+    appeared = jax.nn.one_hot(ids - _LETTERS[0], len(_LETTERS)).cumsum(axis=-2) > 0
     turns = ranks((~appeared).sum(axis=-2))
     trained = jnp.broadcast_to(UNSEEN_LETTERS[0] > _LETTERS, turns.shape)
     codes = _LETTERS[0] + jnp.take_along_axis(shuffled_codes(trained, key), turns, axis=-1)

@@ -105,7 +105,7 @@ def test_the_eased_schedule_is_a_line_until_it_lands():
 
 
 def test_a_quick_model_learns_loads_and_starts_another_run(tmp_path):
-    trained = tiny_fit("cummin", preset="quick", steps=200, workdir=tmp_path)
+    trained = tiny_fit("cummin", preset="quick", num_layers=2, steps=400, workdir=tmp_path)
     assert validation(trained) < 0.1
     np.testing.assert_array_equal(posjax.load(tmp_path)([3, 1, 2]), trained([3, 1, 2]))
     task = posjax.Task.from_function(np.cumsum, loss=lambda y, t: optax.l2_loss(y, t) - 1)
