@@ -227,13 +227,21 @@ def _fast(chosen: Values, task: Task) -> Values:
 
 
 def _quick(chosen: Values, task: Task) -> Values:
-    heads = 2 if chosen.get("width", 16) % 4 else 4
-    # A user's own loss may be negative, and then has no root.
-    own = {"paired_start": True, "root_loss": not task.own_loss, "attention_rate": 3.0}
+    fast = _fast(chosen, task)
+    sizes = {"num_heads": 2 if chosen.get("width", 16) % 4 else 4, "key_width": 4}
     return (
-        _fast(chosen, task)
-        | own
-        | {"num_heads": heads, "key_width": 4, "steps": 5500, "schedule": "eased"}
+        fast
+        | sizes
+        | {
+            "steps": 5500,
+            "schedule": "eased",
+            "paired_start": True,
+            # A user's own loss may have no root, and on noisy data the root aims at a median.
+            "root_loss": not (task.own_loss or task.stored),
+            "attention_rate": 3.0,
+            # Large values outweigh every bias, so the weights must learn all that they can alone.
+            "bias_rate": 0.05 if (fast | chosen)["use_bias"] else 1.0,
+        }
     )
 
 

@@ -1,6 +1,7 @@
 """The optimiser and the schedule that a recipe names."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +31,9 @@ def make_optimizer(recipe: Recipe, train_samples: int) -> optax.GradientTransfor
     parts = [rules[recipe.optimizer]]
     if recipe.clip_norm:
         parts.insert(0, on_stacks(optax.clip_by_global_norm(recipe.clip_norm)))
-    if recipe.attention_rate != 1:
-        parts.append(_scale_queries_and_keys(recipe.attention_rate))
+    rates = {"query": recipe.attention_rate, "key": recipe.attention_rate, "bias": recipe.bias_rate}
+    if set(rates.values()) != {1}:
+        parts.append(_scale_by_name(rates))
     if recipe.weight_decay:
         # The rule has already turned the gradient into a step downhill, hence the sign.
         parts.append(optax.add_decayed_weights(-recipe.weight_decay, mask=_is_matrix))
@@ -72,10 +74,12 @@ def learning_rate_schedule(recipe: Recipe) -> optax.Schedule:
     return rate
 
 
-def _scale_queries_and_keys(factor: float) -> optax.GradientTransformation:
+def _scale_by_name(rates: Mapping[str, float]) -> optax.GradientTransformation:
+    """Multiplies each update by the rate of every name on its path."""
+
     def factors(path: jax.tree_util.KeyPath, update: Array) -> np.ndarray:
         names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        return np.full(update.shape, factor if {"query", "key"} & set(names) else 1, update.dtype)
+        return np.full(update.shape, math.prod(rates.get(name, 1) for name in names), update.dtype)
 
     def scale(updates: Tree, _: Tree) -> Tree:
         stacking = Stacking(updates)

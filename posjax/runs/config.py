@@ -44,6 +44,7 @@ _LATER: Values = {
     "paired_start": False,
     "root_loss": False,
     "attention_rate": 1.0,
+    "bias_rate": 1.0,
     "random_codes": False,
 }
 UNUSED = _FILLERS | _NEUTRAL | _LATER

@@ -24,6 +24,7 @@ class Recipe(Settings):
     adam_b2: float = setting("decay of Adam's second moment", 0.999, between=(0, 0.99999))
     plateau_patience: int = setting("epochs with no gain to wait for", 50, between=(0, 10**6))
     attention_rate: float = setting(None, 1.0)  # Of Q and K, over that of the other weights.
+    bias_rate: float = setting(None, 1.0)  # Likewise.
 
     @property
     def trial_ends(self) -> range:

@@ -44,10 +44,16 @@ def preset_of(monkeypatch):
         ("cummin", {"steps": 10_000}, "fast"),
         ("cummin", {"n": 4}, "fast"),
         ("cummin", {"model": "standard"}, "fast"),
-        (np.square, {}, "fast"),
+        ("cummin", {"use_bias": True}, "quick"),
+        (np.square, {}, "quick"),
+        (posjax.Task.from_function(np.argmax, num_classes=8), {}, "fast"),
+        (posjax.Task.from_function(np.square, loss=optax.huber_loss), {}, "fast"),
+        ((np.ones((20, 8)), np.ones((20, 8))), {}, "fast"),
+        ("parity", {}, "fast"),
+        ("khop", {}, "fast"),
     ],
 )
-def test_only_a_bare_run_of_a_scale_equivariant_task_is_quick(preset_of, task, choices, preset):
+def test_only_a_bare_run_of_a_function_of_lists_is_quick(preset_of, task, choices, preset):
     assert preset_of(task, **choices) == preset
 
 
@@ -90,12 +96,21 @@ def test_the_root_loss_reports_the_mse_and_descends_each_lists_root():
     assert relative_distance(gradient, expected) < 1e-5
 
 
-def test_queries_and_keys_move_three_times_as_far():
+def test_queries_and_keys_move_further_and_biases_less():
     plain = {"optimizer": "sgd", "clip_norm": 0, "schedule": "constant", "warmup_steps": 0}
-    optimizer = job_of("sort", preset="quick", learning_rate=1, **plain).optimizer
+    optimizer = job_of("sort", preset="quick", use_bias=True, learning_rate=1, **plain).optimizer
     ones = {name: {"kernel": np.ones((1, 1), np.float32)} for name in ("key", "query", "value")}
+    ones["value"]["bias"] = np.ones(1, np.float32)
     updates, _ = optimizer.update(ones, optimizer.init(ones))
-    assert [update.item() for update in jax.tree.leaves(updates)] == [-3, -3, -1]
+    moves = [update.item() for update in jax.tree.leaves(updates)]
+    assert moves == pytest.approx([-3, -3, -0.05, -1])
+
+
+def test_on_noisy_data_a_quick_model_aims_at_the_mean():
+    targets = np.float32([0, 0, 0, 4] * 16)
+    task = posjax.Task.from_arrays(np.ones((64, 3)), targets, validation=(np.ones((1, 3)), [1]))
+    trained = tiny_fit(task, preset="quick", steps=400, batch_size=64)
+    assert trained(np.ones(3)) == pytest.approx(1, abs=0.1)
 
 
 def test_the_eased_schedule_is_a_line_until_it_lands():
