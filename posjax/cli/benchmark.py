@@ -60,11 +60,11 @@ def main(arguments: Sequence[str]) -> None:
     if plan.only in (None, "samples"):
         header = ["samples", "set-up s", "data MB", "ms a step"]
         _show(
-            "The default run, by training samples", [header, *models.time_data_sizes(plan.rounds)]
+            "The fast recipe, by training samples", [header, *models.time_data_sizes(plan.rounds)]
         )
     if plan.only in (None, "seeds"):
         header = ["seeds", "devices", "ms a step", "over one seed on one device"]
-        _show("The default run, by seeds and devices", [header, *models.time_seeds(plan.rounds)])
+        _show("The fast recipe, by seeds and devices", [header, *models.time_seeds(plan.rounds)])
     if plan.only in (None, "looped"):
         rows = looped.time_lengths(plan.rounds)
         _show("The looped model on one list", [["n", "ms", "peak MB"], *rows])

@@ -70,7 +70,7 @@ def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[lis
 
 
 def time_data_sizes(rounds: int) -> list[list[str]]:
-    """Rows of: training samples, set-up seconds, data MB, ms a step. Of the default run."""
+    """Rows of: training samples, set-up seconds, data MB, ms a step. Of the `fast` recipe."""
     steps = Options().log_every
     job, _ = prepare({"task": "cummin"}, Options())
     state = job.initial_state()
@@ -96,7 +96,7 @@ def time_data_sizes(rounds: int) -> list[list[str]]:
 
 
 def time_seeds(rounds: int) -> list[list[str]]:
-    """Rows of: seeds, devices, ms a step, time over the first row's. Of the default run."""
+    """Rows of: seeds, devices, ms a step, time over the first row's. Of the `fast` recipe."""
     steps, devices = Options().log_every, jax.devices()
     contenders = {}
     for seeds, count in dict.fromkeys([(1, 1), (1, len(devices)), (len(devices), len(devices))]):

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from posjax.cli.main import main
-from posjax.performance import models, timing
+from posjax.performance import models, timing, whole_runs
 
 
 def test_contenders_take_turns_and_warm_up_is_not_counted(monkeypatch):
@@ -55,6 +55,43 @@ def test_the_looped_models_memory_is_far_from_quadratic(capsys):
     assert main(["benchmark", "--only=looped", "--rounds=1"]) == 0
     short, long = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
     assert short < long < 40 * short
+
+
+OTHER_CHECKOUT = """
+import json, pathlib, sys
+def main():
+    if sys.argv[-1].startswith("--workdir="):
+        ballast = b"x" * 200_000_000
+        results = {"metrics": {"scale": {"10": {"mse": 0.25}}}}
+        pathlib.Path(sys.argv[-1].split("=")[1], "results.json").write_text(json.dumps(results))
+"""
+
+
+@pytest.fixture
+def other_checkout(tmp_path):
+    """Its command succeeds at anything."""
+    (tmp_path / "posjax" / "cli").mkdir(parents=True)
+    (tmp_path / "posjax" / "__init__.py").touch()
+    (tmp_path / "posjax" / "cli" / "main.py").write_text(OTHER_CHECKOUT)
+    return tmp_path
+
+
+def test_a_whole_run_is_of_the_checkouts_own_code(other_checkout):
+    rows = whole_runs.time_runs([other_checkout])
+    assert [row[3] for row in rows] == ["2.5e-01"] * 5
+    assert all(int(row[2].replace(",", "")) >= 200 for row in rows)
+
+
+def test_an_answer_is_timed_only_if_it_is_the_right_one(other_checkout, capsys):
+    assert main(["benchmark", "--only=answers", "--rounds=1"]) == 0
+    assert re.search(r"posjax --help +\d+\.\d+", capsys.readouterr().out)
+    assert main(["benchmark", "--only=answers", "--rounds=1", f"--rival={other_checkout}"]) == 1
+    assert "--no_such_flag failed" in capsys.readouterr().err
+
+
+def test_a_rival_must_be_a_checkout_and_have_a_use(tmp_path, refusal):
+    assert "must be a checkout" in refusal("benchmark", "--only=runs", f"--rival={tmp_path}")
+    assert "--only=runs" in refusal("benchmark", f"--rival={tmp_path}")
 
 
 @pytest.mark.parametrize("topology", ["v5e", "2x2"])
