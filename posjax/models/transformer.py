@@ -240,7 +240,7 @@ def _quick(chosen: Values, task: Task) -> Values:
             "root_loss": not (task.own_loss or task.stored),
             "attention_rate": 3.0,
             # Large values outweigh every bias, so the weights must learn all that they can alone.
-            "bias_rate": 0.05 if (fast | chosen)["use_bias"] else 1.0,
+            "bias_rate": 0.1 if (fast | chosen)["use_bias"] else 1.0,
         }
     )
 

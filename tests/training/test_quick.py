@@ -103,7 +103,7 @@ def test_queries_and_keys_move_further_and_biases_less():
     ones["value"]["bias"] = np.ones(1, np.float32)
     updates, _ = optimizer.update(ones, optimizer.init(ones))
     moves = [update.item() for update in jax.tree.leaves(updates)]
-    assert moves == pytest.approx([-3, -3, -0.05, -1])
+    assert moves == pytest.approx([-3, -3, -0.1, -1])
 
 
 def test_on_noisy_data_a_quick_model_aims_at_the_mean():
