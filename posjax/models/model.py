@@ -73,11 +73,10 @@ class Model:
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
         """Outputs for any number of examples. Unless traced, one that overflows is infinite."""
         weights, batch = _fold(self, params), self.filled(inputs, lengths)
-        apply = functools.partial(_apply, self)
         if is_traced((weights, batch)):
-            outputs = apply(weights, batch)
+            outputs = _apply(self, weights, batch)
         else:
-            outputs = map_in_slices(apply, weights, batch, self.nodes(batch[0]))
+            outputs = map_in_slices(_apply, self, weights, batch, self.nodes(batch[0]))
             outputs = np.where(np.isnan(outputs), np.inf, outputs)
         return outputs if self.form.per_example else outputs[:, : self.nodes(inputs)]
 

@@ -1,43 +1,72 @@
 """Running a compiled function on any number of examples."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from posjax.types import Array, Tree
 
 # Examples go through in slices of about this many nodes, so memory does not grow with the batch.
-_NODES_PER_CALL_ON_CPU, _NODES_PER_CALL_ELSEWHERE = 2048, 65_536
+_NODES_PER_SLICE_ON_CPU, _NODES_PER_SLICE_ELSEWHERE = 512, 65_536
+_NODES_PER_CALL = 8192  # A slice that fits a core's cache is too little work for a call of its own.
+
+_Function = Callable[[Hashable, Tree, Tree], jax.Array]
 
 
 def map_in_slices(
-    function: Callable[[Tree, Tree], Array], weights: Tree, examples: Tree, nodes: int
+    function: _Function, model: Hashable, weights: Tree, examples: Tree, nodes: int
 ) -> np.ndarray:
-    """`function(weights, examples)` for arrays [count, ...] of examples with this many nodes.
+    """`function(model, weights, examples)` for arrays [count, ...] of so many nodes each.
 
-    Slices share one shape, so any count shares one compile.
+    Calls share one shape, so any count shares one compile.
     """
     on_cpu = jax.default_backend() == "cpu"
-    size = max(1, (_NODES_PER_CALL_ON_CPU if on_cpu else _NODES_PER_CALL_ELSEWHERE) // nodes)
+    size = max(1, (_NODES_PER_SLICE_ON_CPU if on_cpu else _NODES_PER_SLICE_ELSEWHERE) // nodes)
+    room = max(1, _NODES_PER_CALL // (size * nodes))
     count = len(jax.tree.leaves(examples)[0])
-    starts = range(0, max(count, 1), size)
-    copies = _on_each_core(weights, most=len(starts) // 2) if on_cpu else [weights]
+    slices = max(1, -(-count // size))
+    devices = _devices_for(weights)[: -(-2 * slices // room)] if on_cpu else [None]
+    per_call = min(room, -(-slices // len(devices)))
 
-    def piece(start: int) -> Array:
+    @functools.cache
+    def weights_on(turn: int) -> Tree:
+        return jax.device_put(weights, devices[turn]) if turn else weights
+
+    def call(turn: int, first: int) -> tuple[jax.Array, int]:
+        used = min(per_call, slices - first)
+
         def cut(array: np.ndarray) -> np.ndarray:
-            rows = array[start : start + size]
-            # The last slice is filled with zeros, whose outputs are then dropped.
-            return np.concatenate([rows, np.zeros((size - len(rows), *rows.shape[1:]), rows.dtype)])
+            rows = array[first * size : (first + used) * size]
+            # Zeros fill the rest, and their outputs are dropped.
+            filled = np.zeros((room * size, *rows.shape[1:]), rows.dtype)
+            filled[: len(rows)] = rows
+            return filled.reshape(room, size, *rows.shape[1:])
 
-        return function(copies[start // size % len(copies)], jax.tree.map(cut, examples))
+        copy = weights_on(turn % len(devices))
+        return _each_slice(function, model, copy, jax.tree.map(cut, examples), used), used
 
-    return np.concatenate([piece(start) for start in starts])[:count]
+    calls = [call(turn, first) for turn, first in enumerate(range(0, slices, per_call))]
+    outputs = np.concatenate([np.asarray(output)[:used] for output, used in calls])
+    return outputs.reshape(slices * size, *outputs.shape[2:])[:count]
 
 
-def _on_each_core(weights: Tree, most: int) -> list[Tree]:
-    """A copy for each CPU device, as they work side by side. A caller's own placement stands."""
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _each_slice(
+    function: _Function, model: Hashable, weights: Tree, slices: Tree, used: Array
+) -> jax.Array:
+    def output_of(index: Array) -> jax.Array:
+        return function(model, weights, jax.tree.map(lambda array: array[index], slices))
+
+    like, room = jax.eval_shape(output_of, 0), len(jax.tree.leaves(slices)[0])
+    empty = jnp.zeros((room, *like.shape), like.dtype)
+    return jax.lax.fori_loop(0, used, lambda i, outputs: outputs.at[i].set(output_of(i)), empty)
+
+
+def _devices_for(weights: Tree) -> list[jax.Device | None]:
+    """All CPU devices, as they work side by side. A caller's own placement stands."""
     placed = any(leaf.committed for leaf in jax.tree.leaves(weights))
-    if placed or not jax.sharding.get_abstract_mesh().empty:
-        return [weights]
-    return [weights, *(jax.device_put(weights, device) for device in jax.local_devices()[1:most])]
+    alone = placed or not jax.sharding.get_abstract_mesh().empty
+    return [None] if alone else [None, *jax.local_devices()[1:]]

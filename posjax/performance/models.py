@@ -21,6 +21,7 @@ from posjax.training.step import Dispatcher
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 _FOLDED, _PLAIN = "posjax", "posjax, unfolded"
+_CALLS = 10  # In a turn, since the last contender's idle threads still spin through the first.
 
 
 def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
@@ -66,7 +67,8 @@ def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[lis
         from posjax.performance.torch_contenders import inference_contenders
 
         contenders |= inference_contenders(job.config.stored, lists)
-    return _rows(median_seconds(contenders, rounds))
+    turns = {name: functools.partial(_repeat, call) for name, call in contenders.items()}
+    return _rows({name: time / _CALLS for name, time in median_seconds(turns, rounds).items()})
 
 
 def time_data_sizes(rounds: int) -> list[list[str]]:
@@ -128,6 +130,11 @@ def _unfolded(job: Job) -> Job:
 def _advancing(dispatcher: Dispatcher, steps: int) -> Callable[[], object]:
     first_steps = itertools.count(0, steps)
     return lambda: dispatcher.advance(next(first_steps), steps)
+
+
+def _repeat(call: Callable[[], object]) -> None:
+    for _ in range(_CALLS):
+        call()
 
 
 def _rows(seconds: dict[str, float]) -> list[list[str]]:
