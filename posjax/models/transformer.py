@@ -229,9 +229,12 @@ def _fast(chosen: Values, task: Task) -> Values:
 def _quick(chosen: Values, task: Task) -> Values:
     fast = _fast(chosen, task)
     sizes = {"num_heads": 2 if chosen.get("width", 16) % 4 else 4, "key_width": 4}
+    # Large values outweigh every bias, so the weights must learn all that they can alone.
+    small_biases = {"bias_rate": 0.1, "bias_decay": 0.2} if (fast | chosen)["use_bias"] else {}
     return (
         fast
         | sizes
+        | small_biases
         | {
             "steps": 5500,
             "schedule": "eased",
@@ -239,8 +242,6 @@ def _quick(chosen: Values, task: Task) -> Values:
             # A user's own loss may have no root, and on noisy data the root aims at a median.
             "root_loss": not (task.own_loss or task.stored),
             "attention_rate": 3.0,
-            # Large values outweigh every bias, so the weights must learn all that they can alone.
-            "bias_rate": 0.1 if (fast | chosen)["use_bias"] else 1.0,
         }
     )
 

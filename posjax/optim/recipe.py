@@ -34,9 +34,10 @@ def make_optimizer(recipe: Recipe, train_samples: int) -> optax.GradientTransfor
     rates = {"query": recipe.attention_rate, "key": recipe.attention_rate, "bias": recipe.bias_rate}
     if set(rates.values()) != {1}:
         parts.append(_scale_by_name(rates))
-    if recipe.weight_decay:
-        # The rule has already turned the gradient into a step downhill, hence the sign.
-        parts.append(optax.add_decayed_weights(-recipe.weight_decay, mask=_is_matrix))
+    for decay, mask in ((recipe.weight_decay, _is_matrix), (recipe.bias_decay, _is_bias)):
+        if decay:
+            # The rule has already turned the gradient into a step downhill, hence the sign.
+            parts.append(optax.add_decayed_weights(-decay, mask=mask))
     parts.append(on_stacks(optax.scale_by_schedule(learning_rate_schedule(recipe))))
     if recipe.schedule == "plateau":
         parts.append(
@@ -78,8 +79,8 @@ def _scale_by_name(rates: Mapping[str, float]) -> optax.GradientTransformation:
     """Multiplies each update by the rate of every name on its path."""
 
     def factors(path: jax.tree_util.KeyPath, update: Array) -> np.ndarray:
-        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        return np.full(update.shape, math.prod(rates.get(name, 1) for name in names), update.dtype)
+        factor = math.prod(rates.get(name, 1) for name in _names(path))
+        return np.full(update.shape, factor, update.dtype)
 
     def scale(updates: Tree, _: Tree) -> Tree:
         stacking = Stacking(updates)
@@ -91,3 +92,11 @@ def _scale_by_name(rates: Mapping[str, float]) -> optax.GradientTransformation:
 
 def _is_matrix(params: optax.Params) -> optax.Params:
     return jax.tree.map(lambda param: param.ndim > 1, params)
+
+
+def _is_bias(params: optax.Params) -> optax.Params:
+    return jax.tree.map_with_path(lambda path, _: "bias" in _names(path), params)
+
+
+def _names(path: jax.tree_util.KeyPath) -> list[str]:
+    return jax.tree_util.keystr(path, simple=True, separator="/").split("/")

@@ -45,6 +45,7 @@ _LATER: Values = {
     "root_loss": False,
     "attention_rate": 1.0,
     "bias_rate": 1.0,
+    "bias_decay": 0.0,
     "random_codes": False,
 }
 UNUSED = _FILLERS | _NEUTRAL | _LATER

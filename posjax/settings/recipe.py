@@ -25,6 +25,7 @@ class Recipe(Settings):
     plateau_patience: int = setting("epochs with no gain to wait for", 50, between=(0, 10**6))
     attention_rate: float = setting(None, 1.0)  # Of Q and K, over that of the other weights.
     bias_rate: float = setting(None, 1.0)  # Likewise.
+    bias_decay: float = setting(None, 0.0)  # What `weight_decay` is to the matrices.
 
     @property
     def trial_ends(self) -> range:

@@ -96,14 +96,14 @@ def test_the_root_loss_reports_the_mse_and_descends_each_lists_root():
     assert relative_distance(gradient, expected) < 1e-5
 
 
-def test_queries_and_keys_move_further_and_biases_less():
+def test_queries_and_keys_move_further_and_biases_move_less_and_decay():
     plain = {"optimizer": "sgd", "clip_norm": 0, "schedule": "constant", "warmup_steps": 0}
     optimizer = job_of("sort", preset="quick", use_bias=True, learning_rate=1, **plain).optimizer
     ones = {name: {"kernel": np.ones((1, 1), np.float32)} for name in ("key", "query", "value")}
     ones["value"]["bias"] = np.ones(1, np.float32)
-    updates, _ = optimizer.update(ones, optimizer.init(ones))
+    updates, _ = optimizer.update(ones, optimizer.init(ones), ones)
     moves = [update.item() for update in jax.tree.leaves(updates)]
-    assert moves == pytest.approx([-3, -3, -0.1, -1])
+    assert moves == pytest.approx([-3, -3, -0.1 - 0.2, -1])
 
 
 def test_on_noisy_data_a_quick_model_aims_at_the_mean():
