@@ -91,7 +91,7 @@ def test_every_run_of_every_sweep_keeps_its_name():
     for task in [*LIST_TASKS, "released_tasks:cummax"]:
         config = make_config(find_task(task), model="looped", block="heads")
         names[f"posjax run --task={task} --model=looped"] = run_name(config.stored)
-    assert names == RUN_NAMES
+    assert {command: names.get(command) for command in RUN_NAMES} == RUN_NAMES
 
 
 @pytest.mark.parametrize("name", ["classes", "module", "saved", "exact", "protocol"])

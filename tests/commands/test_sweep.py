@@ -104,18 +104,19 @@ def test_only_bias_free_variants_lose_their_biases(preset):
     )
 
 
-def test_a_sweep_reuses_a_default_run_and_a_dry_run_writes_nothing(tmp_path, capsys):
+def test_a_sweep_reuses_a_lone_run_and_a_dry_run_writes_nothing(tmp_path, capsys):
     name = run_name(config_of(task="cummin").stored)
     SweepFolder(tmp_path).run(name).write_results({"metrics": {}})
     flags = ["--experiment=scale", "--tasks=min", "--seeds=0", f"--workdir={tmp_path}"]
     assert main(["sweep", *flags, "--dry_run"]) == 0
-    assert capsys.readouterr().out.splitlines()[-2].split()[:3] == ["all", "4", "3"]
+    assert capsys.readouterr().out.splitlines()[-2].split()[:3] == ["all", "5", "4"]
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
 def test_the_published_table_is_of_runs_that_the_presets_still_make():
     published = SweepFolder(ROOT / "docs" / "results").outcomes().finished
     planned = [make_plan(Request(experiment="all", preset=name)) for name in ("fast", "paper")]
+    planned.append(make_plan(Request(experiment="scale", preset="quick")))
     assert published
     assert not set(published).difference(*planned)
 

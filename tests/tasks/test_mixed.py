@@ -11,6 +11,7 @@ from posjax.tasks import mixed
 from posjax.tasks.examples import SplitSpec
 from posjax.tasks.mixed_task import MIXED_TASKS
 from posjax.tasks.prompt_text import EXAMPLE, parse_prompts, prompt_texts
+from support import config_of
 
 FUNCTIONS = {"min": min, "max": max, "sum": sum}
 
@@ -132,7 +133,7 @@ def test_a_bad_prompt_is_refused_with_its_cause(old, new, message):
 )
 @pytest.mark.filterwarnings("error")
 def test_names_that_a_model_cannot_know_get_a_warning(text, names):
-    form = MIXED_TASKS["mixed_min"].form
+    form = config_of("mixed_min").task.form
     form.read(prompt_texts(draw("mixed_min", 100).inputs))
     with pytest.warns(UserWarning, match=re.escape(f"not trained on {names}, so")):
         form.read([EXAMPLE, text])
