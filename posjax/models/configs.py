@@ -70,7 +70,8 @@ def make_config(task: Task, inherited: Values | None = None, /, **choices: Any) 
     kind = kind_for(run.model, task, inherited | choices)
     if run.preset not in kind.presets:
         raise InputError(
-            f"{named('preset', run.preset)}: has no recipe for {named('model', model)}; use fast"
+            f"{named('preset', run.preset)}: has no recipe for {named('model', model)} on "
+            f"{named('task', task.name)}; use fast"
         )
     chosen = choices | vars(run)
     for group in (task.Settings, kind.settings, Recipe):

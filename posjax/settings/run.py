@@ -17,7 +17,7 @@ class RunSettings(Settings):
         default="positional",
     )
     preset: str = setting(
-        "the recipe that the rest override; a bare run of a scale-equivariant task takes quick",
+        "the recipe that the rest override; a bare run of a list task takes quick",
         "fast",
         choices=PRESETS,
     )

@@ -5,9 +5,10 @@ from posjax.models.kind import ATTENTION_OF
 from posjax.tasks.lists import ListTask
 from posjax.types import Values
 
-# These say which task, model, seeds and tests a run has, and nothing of how it trains.
+# These say which problem, model, seeds and tests a run has, and nothing of how it trains.
 _NEUTRAL = {
     "task",
+    "n",
     "model",
     "use_bias",
     "seed",
@@ -22,7 +23,7 @@ def quick_config(config: Config, choices: Values) -> Config | None:
     """The same run under `quick`, if it is one that `quick` was tuned for.
 
     That is positional attention on a function of the paper's lists, with the squared error.
-    Any choice of a size or a rate was made with `fast` in mind, so it keeps `fast`.
+    Any choice of the network or its training was made with `fast` in mind, so it keeps `fast`.
     """
     task = config.task
     tuned_for = (

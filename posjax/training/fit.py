@@ -52,7 +52,7 @@ def fit(
             inputs. If its `__call__` has `lengths`, `deterministic` or `train`, it is given them.
         preset: the recipe, "fast", "quick" or "paper", that gives every setting its default. It is
             "fast", except that the positional model gets "quick" for a function of the default
-            lists, if no size or rate is chosen.
+            lists, of any `n`, if nothing of its network or training is chosen.
         workdir: a folder, local or `gs://`, for checkpoints and results. The same call then
             resumes the run, and Ctrl-C or SIGTERM saves it before raising KeyboardInterrupt.
         init_from: a predictor, or a run's folder, whose weights to start from. Its model, sizes

@@ -33,6 +33,7 @@ from support import TINY, contents_of
         ("--task=mixed_min --n=9", "--n=9: does not apply to --task=mixed_min"),
         ("--layout=characters", "--layout=characters: does not apply to --task=cummin"),
         ("--model=looped --preset=paper", "has no recipe for --model=looped"),
+        ("--task=khop --preset=quick", "has no recipe for --model=positional on --task=khop"),
         ("--model=looped --lengths=2000000", "takes 1 to 1,048,576"),
         ("--model=looped --lengths=1.5", "must be whole numbers"),
         (
