@@ -68,6 +68,15 @@ def test_it_leaves_logging_signals_and_jax_as_they_were(tmp_path):
     assert all(line.startswith("step 4/4") for line in err.splitlines()[:-1])
 
 
+@pytest.fixture
+def usual_ctrl_c():
+    """A shell's background job starts with SIGINT ignored."""
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, former)
+
+
+@pytest.mark.usefixtures("usual_ctrl_c")
 def test_ctrl_c_saves_and_is_still_a_keyboard_interrupt(finished_run, tmp_path, monkeypatch):
     advance = Dispatcher.advance
 
