@@ -87,11 +87,12 @@ def test_a_dataset_is_built_under_the_same_name(tmp_path, capsys):
 
 def test_every_run_of_every_sweep_keeps_its_name():
     plans = [make_plan(Request(experiment="all", seeds=(0,), preset=p)) for p in ("fast", "paper")]
-    names = {entry.command: entry.run for plan in plans for entry in plan}
+    later = {"khop_codes", "mixed_codes"}  # Studies that the release did not have.
+    names = {e.command: e.run for plan in plans for e in plan if e.study not in later}
     for task in [*LIST_TASKS, "released_tasks:cummax"]:
         config = make_config(find_task(task), model="looped", block="heads")
         names[f"posjax run --task={task} --model=looped"] = run_name(config.stored)
-    assert {command: names.get(command) for command in RUN_NAMES} == RUN_NAMES
+    assert names == RUN_NAMES
 
 
 @pytest.mark.parametrize("name", ["classes", "module", "saved", "exact", "protocol"])
