@@ -1,6 +1,5 @@
 from . import nnx, theory
 from .layers.attention import PositionalAttention
-from .layers.bitwise_layer import BitwiseAttention, bitwise_attention
 from .layers.encodings import (
     LearnedPositions,
     binary_positions,
@@ -8,15 +7,16 @@ from .layers.encodings import (
     sinusoidal_positions,
 )
 from .layers.functional import positional_attention, positional_attention_weights
-from .layers.looped import LoopedTransformer
+from .layers.looped.bitwise_layer import BitwiseAttention, bitwise_attention
+from .layers.looped.transformer import LoopedTransformer
 from .layers.torch_weights import from_torch
 from .layers.transformer import PositionalTransformer, TransformerBlock
 from .loading import load
-from .models.predictor import Predictor
 from .optim.soap import soap
+from .predictor import Predictor
 from .sweeps.calls import report, sweep
+from .tasks.base import Task
 from .tasks.functions import scale_equivariant
-from .tasks.task import Task
 from .training.fit import fit
 from .version import __version__
 

@@ -8,16 +8,16 @@ import jax
 from flax import traverse_util
 
 from posjax.errors import InputError, named
+from posjax.libraries import quiet_libraries
 from posjax.models.configs import stored_config
-from posjax.models.predictor import Predictor
-from posjax.runs import saved
-from posjax.runs.folder import RunFolder
-from posjax.runs.libraries import quiet_libraries
-from posjax.runs.saved import Origin, damaged_weights, read_arrays
-from posjax.runs.state import TrainState
-from posjax.runs.step_folders import StepFolders
-from posjax.runs.trees import checksum, from_paths, stacked_shapes, unstack
-from posjax.theory import stored as compiled
+from posjax.predictor import Predictor
+from posjax.storage import saved
+from posjax.storage.folder import RunFolder
+from posjax.storage.saved import Origin, damaged_weights, read_arrays
+from posjax.storage.state import TrainState
+from posjax.storage.step_folders import StepFolders
+from posjax.theory.compiler import stored as compiled
+from posjax.trees import checksum, from_paths, stacked_shapes, unstack
 from posjax.types import Json, Params
 
 _logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def load(
 def _open_run(
     folder: RunFolder, stored: Json, seed: int | None, module: nn.Module | None
 ) -> Predictor:
-    from posjax.runs.checkpoints import Checkpoints  # Orbax is slow to import.
+    from posjax.storage.checkpoints import Checkpoints  # Orbax is slow to import.
 
     config = stored_config(stored, module)
     seeds, steps = config.run.seeds, config.recipe.steps

@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import os
 import platform
 
 import jax
@@ -17,8 +18,10 @@ jax.devices()  # Fixes their count, so that no test can change it for those afte
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Many tests compile the same few programs."""
-    folder = tmp_path_factory.mktemp("compiled")
+    """Many tests compile the same few programs, so all workers share one cache."""
+    base = tmp_path_factory.getbasetemp()
+    of_all_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR", of_all_workers / "compiled")
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     return folder

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 import posjax
 from posjax.models.configs import make_config
-from posjax.tasks.table import find_task
+from posjax.tasks.registry import find_task
 from posjax.training.job import Job
 
 ROOT = pathlib.Path(__file__).parent.parent

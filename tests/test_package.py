@@ -7,20 +7,21 @@ import sys
 
 import pytest
 
+from posjax.config.process import Cluster, Options
+from posjax.config.run import OF_A_RUN
 from posjax.layers.encodings import FIXED_ENCODINGS
-from posjax.models.layouts import LAYOUTS
-from posjax.models.table import KINDS, model_names
+from posjax.models.prompts.layouts import LAYOUTS
+from posjax.models.registry import KINDS, model_names
 from posjax.optim.recipe import _DECAYS
-from posjax.settings.process import Cluster, Options
-from posjax.settings.run import OF_A_RUN
-from posjax.tasks.table import TASKS
+from posjax.tasks.registry import TASKS
 from support import ROOT, run_python
 
 # Each part of the package may import only from those before it.
 PARTS = [
-    *("version", "types", "errors", "settings"),
-    *("layers", "nnx", "optim", "tasks", "datasets", "baselines", "cluster", "runs", "reporting"),
-    *("models", "theory", "loading", "training", "sweeps", "performance", "__init__", "cli"),
+    *("version", "types", "errors", "libraries", "trees", "config"),
+    *("layers", "nnx", "optim", "tasks", "baselines", "distributed", "storage", "reporting"),
+    *("models", "predictor", "theory", "loading", "training", "sweeps", "benchmarks"),
+    *("__init__", "cli"),
 ]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
@@ -89,8 +90,8 @@ def imported_parts(source, package):
 @pytest.mark.parametrize(
     ("statement", "part"),
     [
-        ("from posjax.cli.run import main", "cli"),
-        ("import posjax.cli.run as command", "cli"),
+        ("from posjax.cli.commands.run import main", "cli"),
+        ("import posjax.cli.commands.run as command", "cli"),
         ("from posjax import cli", "cli"),
         ("from ..cli import run", "cli"),
         ("from .. import cli", "cli"),

@@ -13,10 +13,10 @@ from flax import traverse_util
 import posjax
 from posjax.cli.main import main
 from posjax.models.configs import make_config
-from posjax.runs.config import run_name
+from posjax.storage.config import run_name
 from posjax.sweeps.plans import Request, make_plan
-from posjax.tasks.lists import LIST_TASKS
-from posjax.tasks.table import find_task
+from posjax.tasks.lists.task import LIST_TASKS
+from posjax.tasks.registry import find_task
 from support import DATA, contents_of, relative_distance, results_of
 
 ARCHIVE = DATA / "release_1.tar.xz"

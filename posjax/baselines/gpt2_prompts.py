@@ -11,8 +11,8 @@ from posjax.baselines.gpt2 import greedy_decode
 from posjax.baselines.pretrained import Pretrained
 from posjax.errors import InputError
 from posjax.tasks.examples import Examples
-from posjax.tasks.mixed import Prompts
-from posjax.tasks.prompt_text import prompt_texts
+from posjax.tasks.tokens.mixed import Prompts
+from posjax.tasks.tokens.prompt_text import prompt_texts
 from posjax.types import Array, Variables
 
 # Room for " ddd.dd" and the end of the text, even at one token a character.

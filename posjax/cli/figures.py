@@ -3,8 +3,8 @@
 import contextlib
 
 from posjax.errors import InputError
-from posjax.models.predictor import Predictor, parts_of
-from posjax.runs.folder import RunFolder
+from posjax.predictor import Predictor, parts_of
+from posjax.storage.folder import RunFolder
 
 
 def draw_figures(predictor: Predictor) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 from absl import flags
 
-from posjax.cli.typed import PARSERS, several, with_flagfiles_read
+from posjax.cli.parsers import PARSERS, several, with_flagfiles_read
+from posjax.config.fields import Field, Settings, allowed_values
+from posjax.config.run import OF_A_RUN, RunSettings
 from posjax.errors import InputError, show
-from posjax.settings.fields import Field, Settings, allowed_values
-from posjax.settings.run import OF_A_RUN, RunSettings
 from posjax.types import Values
 
 

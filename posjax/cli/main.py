@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from posjax.errors import InputError, Interrupted, RunError, naming_flags
-from posjax.runs.libraries import quiet_libraries
+from posjax.libraries import quiet_libraries
 
 _logger = logging.getLogger(__name__)
 _COMMANDS = {
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             jax.config.update("jax_platforms", "cpu")
         with naming_flags(), quiet_libraries(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _logger.warning("%s", message)
-            importlib.import_module(f"posjax.cli.{command}").main(flags)
+            importlib.import_module(f"posjax.cli.commands.{command}").main(flags)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         return 128 + stop.signal_number

@@ -1,11 +1,11 @@
 """What `run` does once its flags are read."""
 
 from posjax.cli.figures import draw_figures
-from posjax.cluster import hosts
-from posjax.models.predictor import parts_of
-from posjax.models.table import is_pretrained
+from posjax.config.process import Cluster
+from posjax.distributed import hosts
+from posjax.models.registry import is_pretrained
+from posjax.predictor import parts_of
 from posjax.reporting.tables import results_table
-from posjax.settings.process import Cluster
 from posjax.training.fit import fit
 from posjax.training.run import NamedRunIn
 from posjax.types import Values
@@ -19,7 +19,7 @@ def train_and_print(
     with hosts.exit_if_a_host_is_lost(cluster.peer_timeout):
         folder = NamedRunIn("runs") if workdir is None else workdir
         predictor = fit(workdir=folder, init_from=init_from, **settings)
-    if hosts.is_lead() and (results := predictor.results):
+    if hosts.is_process_zero() and (results := predictor.results):
         origin = parts_of(predictor)[1]
         print(
             f"{origin.task_name}, {origin.model_name}, {origin.config['preset']} preset: "

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers.decoding import Cache
+from posjax.layers.cache import Cache
 from posjax.layers.dense import linen_dense, stream_dtype
 from posjax.layers.encodings import append_positions
 from posjax.layers.formula import attend, attention_logits, masked_softmax

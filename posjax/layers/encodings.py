@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax.typing import Dtype, Initializer
 
-from posjax.layers.bitwise import count_levels
 from posjax.layers.dense import placed, stream_dtype
 from posjax.layers.initializers import unit_rows
+from posjax.layers.looped.bitwise import count_levels
 from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.types import Array
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import PrecisionLike
 
-from posjax.layers.rules import Rules
+from posjax.layers.masks import Rules
 
 
 def plain_attention(

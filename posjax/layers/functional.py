@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax.typing import PrecisionLike
 
 from posjax.layers.dense import stream_dtype
+from posjax.layers.fast.chunked import fast_attention
 from posjax.layers.formula import attention_weights
-from posjax.layers.mixing import fast_attention
-from posjax.layers.rules import Rules, broadcasts_to, clear_padding, read_rules
+from posjax.layers.masks import Rules, broadcasts_to, clear_padding, read_rules
 from posjax.layers.sharding import auto_sharded
 from posjax.types import Array
 

@@ -13,14 +13,14 @@ import jax
 from flax.typing import Dtype, Initializer
 
 from posjax.layers import initializers
-from posjax.layers.decoding import Cache, keys_on_the_query_side
+from posjax.layers.cache import Cache, keys_on_the_query_side
 from posjax.layers.dense import DenseByName, DenseLayout, DenseSettings, Layout
 from posjax.layers.encodings import append_positions, rotate_by_position
+from posjax.layers.fast.chunked import fast_attention
 from posjax.layers.formula import split_heads
 from posjax.layers.functional import whole_weights
 from posjax.layers.inputs import Inputs
-from posjax.layers.mixing import fast_attention
-from posjax.layers.rules import clear_padding
+from posjax.layers.masks import clear_padding
 from posjax.types import Values
 
 _MANY_PARAMETERS = 1_000_000

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 
-from posjax.layers.rules import Rules, broadcasts_to, clear_padding, read_rules
+from posjax.layers.masks import Rules, broadcasts_to, clear_padding, read_rules
 from posjax.layers.sharding import gather
 from posjax.types import Array, Values
 

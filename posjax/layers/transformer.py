@@ -16,8 +16,8 @@ from posjax.layers.block import (
     read_block_inputs,
 )
 from posjax.layers.dense import linen_dense
+from posjax.layers.fast.self_folding import apply_by_folding, gains_by_folding
 from posjax.layers.heads import attention_settings
-from posjax.layers.self_folding import apply_by_folding, gains_by_folding
 from posjax.types import Array
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import flax.linen as nn
 from flax.core import unfreeze
 
-from posjax.layers.affine import Affine
+from posjax.layers.fast.affine import Affine
 from posjax.types import Params
 
 

@@ -8,16 +8,16 @@ import flax.linen as nn
 import numpy as np
 from etils import epath
 
+from posjax.config.recipe import Recipe
+from posjax.config.run import OF_A_RUN, RunSettings
 from posjax.errors import InputError, named
-from posjax.models import own
+from posjax.models import custom as own
+from posjax.models.base import Model
 from posjax.models.kind import Blueprint, ModelKind
-from posjax.models.model import Model
-from posjax.models.table import kind_for
-from posjax.runs.config import UNUSED, stored_form
-from posjax.settings.recipe import Recipe
-from posjax.settings.run import OF_A_RUN, RunSettings
-from posjax.tasks.table import TASKS
-from posjax.tasks.task import Task
+from posjax.models.registry import kind_for
+from posjax.storage.config import UNUSED, stored_form
+from posjax.tasks.base import Task
+from posjax.tasks.registry import TASKS
 from posjax.types import Values
 
 _FINE_TUNING_RATE = 0.3  # Of the preset's peak, which would undo what the weights have learned.
@@ -53,7 +53,7 @@ class Config:
 
     def build(self, folder: epath.Path | None = None) -> Model:
         return self.kind.build(
-            Blueprint(self.run.model, self.network, self.task.form, folder, self.module)
+            Blueprint(self.run.model, self.network, self.task.spec, folder, self.module)
         )
 
 

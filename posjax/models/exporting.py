@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.custom_batching import sequential_vmap
 
-from posjax.models.model import Model
+from posjax.models.base import Model
 from posjax.types import Array, Params, Tree, Variables
 
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -30,7 +30,7 @@ def export_for_any_batch(
 
 def export_module(model: Model) -> bytes:
     """With its weights left as an argument, and its gradient."""
-    batch = model.filled(model.form.example(), None)
+    batch = model.filled(model.spec.example(), None)
     with jax.default_matmul_precision("highest"):
         exported = export_for_any_batch(model.apply, [model.param_shapes()], batch, PLATFORMS)
         return bytes(exported.serialize(vjp_order=1))

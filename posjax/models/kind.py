@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 from etils import epath
 
+from posjax.config.fields import Settings
+from posjax.config.models import Sizes, TransformerSettings
 from posjax.layers.attention import ATTENTION_TYPES
 from posjax.layers.transformer import PositionalTransformer
-from posjax.models.model import PRECISION, Footprint, Model
+from posjax.models.base import PRECISION, Footprint, Model
 from posjax.models.objective import Objective
-from posjax.settings.fields import Settings
-from posjax.settings.models import Sizes, TransformerSettings
-from posjax.tasks.task import Task
+from posjax.tasks.base import Task
 from posjax.types import Values
 
 # The attention of each model that is a stack of the paper's blocks. "normalized" divides its
@@ -30,7 +30,7 @@ class Blueprint(NamedTuple):
 
     name: str
     settings: Any  # An instance of its kind's `settings`.
-    form: Any
+    spec: Any
     folder: epath.Path | None = None  # That of a stored model, which holds its `files`.
     module: nn.Module | None = None  # The user's own.
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from posjax.models.model import Model
-from posjax.settings.recipe import Recipe
+from posjax.config.recipe import Recipe
+from posjax.models.base import Model
 from posjax.tasks.examples import Examples, Splits
 from posjax.types import Array, Json, Params, Tree
 

@@ -8,11 +8,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from posjax.config.models import ListSettings
 from posjax.errors import InputError, named
 from posjax.layers.attention import append_positions
 from posjax.layers.encodings import FIXED_ENCODINGS, LearnedPositions, sinusoidal_positions
-from posjax.layers.folded import Folded, apply_folded, fold
+from posjax.layers.fast.folded import Folded, apply_folded, fold
 from posjax.layers.transformer import PositionalTransformer
+from posjax.models.base import Model, check_between, filled_with_max
 from posjax.models.kind import (
     ATTENTION_OF,
     PAPER,
@@ -24,13 +26,11 @@ from posjax.models.kind import (
     network_of,
     steps_of,
 )
-from posjax.models.model import Model, check_between, filled_with_max
 from posjax.models.objective import Objective
-from posjax.models.paired_start import paired_start
-from posjax.settings.models import ListSettings
-from posjax.tasks.forms import Arrays, node_features
+from posjax.models.paired_init import paired_start
+from posjax.tasks.base import Task
 from posjax.tasks.numbers import real_nodes
-from posjax.tasks.task import Task
+from posjax.tasks.specs import ArraySpec, node_features
 from posjax.types import Array, Params, Tree, Values
 
 _LONGEST_TEST = 4096  # These models build N x N matrices.
@@ -130,22 +130,22 @@ class ListTransformer(Model):
         return self.module.apply({"params": params}, inputs, lengths, folded)
 
     def filled(self, inputs: Array, lengths: Array) -> tuple[Array, Array]:
-        if self.form.variable_length or inputs.shape[1] == self.form.n:
+        if self.spec.variable_length or inputs.shape[1] == self.spec.n:
             return super().filled(inputs, lengths)
-        return filled_with_max(inputs, self.form.n), None
+        return filled_with_max(inputs, self.spec.n), None
 
     def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
-        n, length = self.form.n, inputs.shape[1]
+        n, length = self.spec.n, inputs.shape[1]
         if length <= n:
             return super().predict(params, inputs, lengths)
         padded = lengths is not None and bool((lengths < length).any())
-        form = dataclasses.replace(self.form, n=length, variable_length=padded)
-        longer = ListTransformer(self.module.clone(n=length, sinusoids=n + 1), form, self.footprint)
+        spec = dataclasses.replace(self.spec, n=length, variable_length=padded)
+        longer = ListTransformer(self.module.clone(n=length, sinusoids=n + 1), spec, self.footprint)
         return longer.predict(params, inputs, lengths)
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
-        form, module = self.form, self.module
-        shortest = 1 if form.variable_length or (form.pad_with_max and not in_a_test) else form.n
+        spec, module = self.spec, self.module
+        shortest = 1 if spec.variable_length or (spec.pad_with_max and not in_a_test) else spec.n
         needs_no_p = module.network.attention == "rope" and not module.positions_in_input
         stretches = module.encoding == "sinusoidal" or (needs_no_p and module.encoding != "learned")
         hint = (
@@ -153,7 +153,7 @@ class ListTransformer(Model):
             f"{named('model', 'looped')}, {named('encoding', 'sinusoidal')}, or "
             f"{named('model', 'rope')} with no P in the input"
         )
-        longest = _LONGEST_TEST if stretches and in_a_test else form.n
+        longest = _LONGEST_TEST if stretches and in_a_test else spec.n
         check_between(length, shortest, longest, hint * in_a_test)
 
 
@@ -185,28 +185,28 @@ class _ListObjective(Objective):
 
 
 def _build(blueprint: Blueprint) -> ListTransformer:
-    name, settings, form, *_ = blueprint
+    name, settings, spec, *_ = blueprint
     network = network_of(settings, name).clone(
-        out_features=math.prod(form.answer_shape), key_features=settings.key_width
+        out_features=math.prod(spec.answer_shape), key_features=settings.key_width
     )
     module = ListModel(
         network,
-        form.n,
+        spec.n,
         settings.encoding,
         settings.positions_in_input,
         normalize=name == "normalized",
-        vectors_in=form.in_features is not None,
-        vectors_out=bool(form.answer_shape),
-        per_example=form.per_example,
-        logits=form.num_classes is not None,
-        num_symbols=form.num_symbols,
+        vectors_in=spec.in_features is not None,
+        vectors_out=bool(spec.answer_shape),
+        per_example=spec.per_example,
+        logits=spec.num_classes is not None,
+        num_symbols=spec.num_symbols,
     )
-    shared = network.attention == "positional" and not form.variable_length
+    shared = network.attention == "positional" and not spec.variable_length
     model = _PairedTransformer if settings.paired_start else ListTransformer
-    footprint = footprint_of(settings, form.n + 1, shared)
+    footprint = footprint_of(settings, spec.n + 1, shared)
     if shared:  # The lists then fill the vector lanes, so twice as many at once pay.
         footprint = footprint._replace(cpu_micro_batch=2 * footprint.cpu_micro_batch)
-    return model(module, form, footprint)
+    return model(module, spec, footprint)
 
 
 def _paper(chosen: Values, task: Task) -> Values:
@@ -240,11 +240,11 @@ def _quick(chosen: Values, task: Task) -> Values:
             "schedule": "eased",
             "paired_start": True,
             # A user's own loss may have no root, and on noisy data the root aims at a median.
-            "root_loss": not (task.own_loss or task.stored),
+            "root_loss": not (task.custom_loss or task.stored),
             "attention_rate": 3.0,
         }
     )
 
 
 _PRESETS = {"fast": _fast, "quick": _quick, "paper": _paper}
-KIND = ModelKind(ATTENTION_OF, Arrays, ListSettings, _build, _PRESETS, _ListObjective)
+KIND = ModelKind(ATTENTION_OF, ArraySpec, ListSettings, _build, _PRESETS, _ListObjective)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
 
-from posjax.layers.decoding import Cache
+from posjax.layers.cache import Cache
 from posjax.layers.heads import apply_attention, attention_layout, value_features
 from posjax.layers.initializers import unit_rows
 from posjax.layers.inputs import read_inputs

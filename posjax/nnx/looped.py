@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from posjax.layers.bitwise import TABLE_INIT, Tables, check_nodes, table_shapes
-from posjax.layers.bitwise_layer import apply_bitwise, bitwise_layout
-from posjax.layers.looping import apply_looped, looped_layout, looped_penalties
+from posjax.layers.looped.bitwise import TABLE_INIT, Tables, check_nodes, table_shapes
+from posjax.layers.looped.bitwise_layer import apply_bitwise, bitwise_layout
+from posjax.layers.looped.looping import apply_looped, looped_layout, looped_penalties
 from posjax.nnx.base import DenseOwner, check_features
 from posjax.nnx.weights import linen_variables
 from posjax.types import Array, Params

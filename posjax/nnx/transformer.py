@@ -15,9 +15,9 @@ from posjax.layers.block import (
     network_layout,
     read_block_inputs,
 )
+from posjax.layers.fast.self_folding import apply_by_folding, gains_by_folding
 from posjax.layers.heads import attention_settings
 from posjax.layers.inputs import check_kind
-from posjax.layers.self_folding import apply_by_folding, gains_by_folding
 from posjax.nnx.attention import ATTENTION_TYPES, Attention
 from posjax.nnx.base import AttentionOwner, check_features
 from posjax.nnx.weights import linen_variables

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from posjax.config.recipe import Recipe
 from posjax.optim.soap import soap
 from posjax.optim.stacks import Stacking, on_stacks
-from posjax.settings.recipe import Recipe
 from posjax.types import Array, Tree
 
 _PLATEAU_FLOOR = 1e-6

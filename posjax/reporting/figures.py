@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from posjax.errors import InputError
 from posjax.reporting.published import published_mse
 from posjax.reporting.tables import heading, relative_mse_by_length
-from posjax.runs.saved import Origin
+from posjax.storage.saved import Origin
 from posjax.types import Json
 
 _MOST_MAPS_A_SIDE = 16

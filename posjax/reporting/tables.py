@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from flax import traverse_util
 
 from posjax.reporting.published import COUNTERPARTS, published_mse
-from posjax.tasks.list_splits import LENGTH_GROUPS
+from posjax.tasks.lists.splits import LENGTH_GROUPS
 from posjax.types import Json
 
 _Rows = dict[str, Json]
@@ -94,9 +94,9 @@ def heading(name: str) -> str:
 
 
 def _column(rows: _Rows, name: str) -> list[str]:
-    form = ".4f" if name.startswith(_SHARES) else ".2e"
-    return [_number(scores[name], form) for scores in rows.values()]
+    spec = ".4f" if name.startswith(_SHARES) else ".2e"
+    return [_number(scores[name], spec) for scores in rows.values()]
 
 
-def _number(value: float | None, form: str = ".2e") -> str:
-    return "-" if value is None else format(value, form)
+def _number(value: float | None, spec: str = ".2e") -> str:
+    return "-" if value is None else format(value, spec)

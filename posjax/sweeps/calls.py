@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 import jax
 
-from posjax.cluster import hosts
-from posjax.runs.libraries import quiet_libraries
-from posjax.settings.process import options_and_choices
+from posjax.config.process import options_and_choices
+from posjax.distributed import hosts
+from posjax.libraries import quiet_libraries
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.grids import plan_grid
 from posjax.sweeps.groups import make_runs, still_to_make
@@ -50,15 +50,15 @@ def sweep(
     with quiet_libraries(), jax.set_mesh(None):
         plan = plan_grid(grid, seeds, fixed | ({} if task is None else {"task": task}), options)
         waiting = still_to_make(folder, plan, list(plan))
-        hosts.on_lead(folder.write_plan, plan, 0)
+        hosts.on_process_zero(folder.write_plan, plan, 0)
         for _ in make_runs(folder, {entry: plan[entry] for entry in waiting}, options):
             pass
-        metrics = hosts.on_lead(lambda: [folder.metrics(entry) for entry in plan])
+        metrics = hosts.on_process_zero(lambda: [folder.metrics(entry) for entry in plan])
         return [
             {name: choices[name] for name in (*grid, "seed")}
             | {"workdir": folder.run(entry.run).name, "metrics": scores}
             for (entry, (choices, _)), scores in zip(
-                plan.items(), hosts.json_from_lead(metrics or []), strict=True
+                plan.items(), hosts.json_from_process_zero(metrics or []), strict=True
             )
         ]
 

@@ -15,8 +15,8 @@ from flax import traverse_util
 
 from posjax.errors import InputError
 from posjax.models.configs import stored_config
-from posjax.runs.folder import CONFIG, RunFolder
-from posjax.runs.store import Store
+from posjax.storage.folder import CONFIG, RunFolder
+from posjax.storage.store import Store
 from posjax.sweeps.own_runs import OWN, own_entries
 from posjax.sweeps.plans import Entry
 from posjax.sweeps.studies import STUDIES

@@ -5,10 +5,10 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 
+from posjax.config.process import Options
 from posjax.errors import InputError, named
 from posjax.models.configs import Config, make_config
-from posjax.runs.config import run_name
-from posjax.settings.process import Options
+from posjax.storage.config import run_name
 from posjax.sweeps.own_runs import own_entries
 from posjax.sweeps.plans import Entry, Planned, command_of
 from posjax.training.setup import task_of, with_checksum

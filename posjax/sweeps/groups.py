@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
-from posjax.cluster import hosts
-from posjax.cluster.agreement import check_agreement
+from posjax.config.process import Options
+from posjax.distributed import hosts
+from posjax.distributed.agreement import check_agreement
 from posjax.errors import RunError, describe
-from posjax.settings.process import Options
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Entry, Planned
-from posjax.tasks.table import TASKS
+from posjax.tasks.registry import TASKS
 from posjax.training.loop import exact_float32, train
 from posjax.training.memory import members_that_fit
 from posjax.training.run import Run
@@ -41,7 +41,7 @@ def still_to_make(folder: SweepFolder, plan: Plan, entries: Sequence[Entry]) -> 
             for entry in entries
         ]
 
-    waiting = hosts.json_from_lead(hosts.on_lead(unfinished) or [])
+    waiting = hosts.json_from_process_zero(hosts.on_process_zero(unfinished) or [])
     return [entry for entry, waits in zip(entries, waiting, strict=True) if waits]
 
 
@@ -51,7 +51,7 @@ def make_runs(folder: SweepFolder, plan: Plan, options: Options) -> Iterator[lis
 
     def fail(entry: Entry, error: Exception | None) -> None:
         failed.append(entry)
-        if hosts.is_lead() and error:
+        if hosts.is_process_zero() and error:
             _logger.warning("%s failed: %s", entry.command or entry.run, describe(error))
 
     def opened(entries: Sequence[Entry]) -> Iterator[tuple[Entry, Run]]:
@@ -87,7 +87,9 @@ def make_runs(folder: SweepFolder, plan: Plan, options: Options) -> Iterator[lis
         jax.clear_caches()  # Or compiled programs pile up over hundreds of runs.
     if failed:
         names = ", ".join(entry.run for entry in failed)
-        hosts.on_lead(_raise, RunError(f"{len(failed)} of {len(plan)} runs failed: {names}"))
+        hosts.on_process_zero(
+            _raise, RunError(f"{len(failed)} of {len(plan)} runs failed: {names}")
+        )
 
 
 def _by_settings(plan: Plan) -> list[list[Entry]]:

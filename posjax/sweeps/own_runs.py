@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from posjax.errors import show
-from posjax.runs.config import UNUSED, run_name
-from posjax.runs.saved import Origin
+from posjax.storage.config import UNUSED, run_name
+from posjax.storage.saved import Origin
 from posjax.sweeps.plans import Entry
 from posjax.types import Values
 

@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from posjax.config.fields import Settings, setting
+from posjax.config.run import PRESETS
 from posjax.errors import InputError, show
 from posjax.models.configs import Config, make_config
-from posjax.runs.config import run_name
-from posjax.settings.fields import Settings, setting
-from posjax.settings.run import PRESETS
+from posjax.storage.config import run_name
 from posjax.sweeps.studies import EXPERIMENTS, STUDIES, Study
-from posjax.tasks.lists import LIST_TASKS
-from posjax.tasks.table import TASKS, canonical_name, find_task
+from posjax.tasks.lists.task import LIST_TASKS
+from posjax.tasks.registry import TASKS, canonical_name, find_task
 from posjax.types import Values
 
 # On one CPU core, this puts the presets within about twice their measured time.

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from posjax.settings.models import ENCODINGS
-from posjax.tasks.lists import LIST_TASKS
-from posjax.tasks.mixed_task import MIXED_TASKS
+from posjax.config.models import ENCODINGS
+from posjax.tasks.lists.task import LIST_TASKS
+from posjax.tasks.tokens.mixed_task import MIXED_TASKS
 from posjax.types import Values
 
 # As in the paper, every variant keeps its biases unless its name says otherwise.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from posjax.config.tasks import MOST_NODES, ArraySettings
 from posjax.errors import InputError, named
-from posjax.settings.tasks import MOST_NODES, ArraySettings
 from posjax.tasks.examples import Examples, Splits, StoredData
 from posjax.tasks.numbers import fits_float32, pad_nodes, padded_batch, zero_past
 from posjax.types import Array, Values

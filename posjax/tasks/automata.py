@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from posjax.errors import InputError, named
-from posjax.tasks.examples import Examples, Splits, SplitSpec
-from posjax.tasks.lists import UNDEFINED, ListTask
+from posjax.tasks.examples import Examples, SplitPlan, Splits
+from posjax.tasks.lists.task import UNDEFINED, ListTask
 from posjax.tasks.numbers import real_numbers
 from posjax.types import Array, Json, Values
 
@@ -59,11 +59,11 @@ class AutomatonTask(ListTask):
             states = self.transitions[states, strings[:, at]]
         return strings
 
-    def sample(self, spec: SplitSpec) -> Splits:
+    def sample(self, plan: SplitPlan) -> Splits:
         def with_ids(examples: Examples) -> Examples:
             return examples._replace(inputs=examples.inputs.astype(np.int32))
 
-        return super().sample(spec).map(with_ids)
+        return super().sample(plan).map(with_ids)
 
     def targets(self, lists: np.ndarray) -> np.ndarray:
         classes = self.function(lists)

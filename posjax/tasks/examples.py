@@ -42,7 +42,7 @@ class StoredData(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SplitSpec:
+class SplitPlan:
     """Which splits to draw."""
 
     n: int = 8

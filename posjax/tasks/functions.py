@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from posjax.config.tasks import ArraySettings
 from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
-from posjax.settings.tasks import ArraySettings
 from posjax.tasks.arrays import Reader, as_classes
-from posjax.tasks.examples import Examples, Splits, SplitSpec
-from posjax.tasks.forms import axis_of
-from posjax.tasks.lists import ListTask
+from posjax.tasks.base import Task
+from posjax.tasks.examples import Examples, SplitPlan, Splits
+from posjax.tasks.lists.task import ListTask
 from posjax.tasks.numbers import fits_float32, padded_batch, real_numbers
-from posjax.tasks.task import Task
+from posjax.tasks.specs import axis_of
 from posjax.types import Array, Values
 
 _DECLARATION = "_posjax_scale_equivariant"
@@ -102,8 +102,8 @@ class FunctionTask(ListTask):
             )
         return _as_inputs(inputs if scale == 1 else scale * inputs, "the sampler's inputs")
 
-    def sample(self, spec: SplitSpec) -> Splits:
-        splits = super().sample(spec)
+    def sample(self, plan: SplitPlan) -> Splits:
+        splits = super().sample(plan)
         return splits._replace(others=splits.others | self._own_tests())
 
     def targets(self, lists: np.ndarray) -> np.ndarray:

@@ -7,26 +7,26 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
-from posjax.datasets.opening import dataset_task
 from posjax.errors import InputError, named
-from posjax.layers.partner import HALVES
-from posjax.models.ablation import attention_layers, hardened, without_head
-from posjax.models.ladder import step_names
-from posjax.models.predictor import Predictor, parts_of
+from posjax.layers.looped.partner import HALVES
+from posjax.models.looped.partner import step_names
+from posjax.predictor import Predictor, parts_of
 from posjax.reporting.diagram import MOST_WIRES, network_figure
 from posjax.reporting.tables import format_table, heading
-from posjax.runs.saved import Origin
-from posjax.runs.trees import checksum
+from posjax.storage.saved import Origin
 from posjax.tasks.automata import AutomatonTask
+from posjax.tasks.base import Task
 from posjax.tasks.examples import Examples
-from posjax.tasks.forms import Form
-from posjax.tasks.lists import UNDEFINED
-from posjax.tasks.table import TASKS
-from posjax.tasks.task import Task
-from posjax.theory.extracted import Algorithm
-from posjax.theory.extraction import extract
-from posjax.theory.proving import prove
-from posjax.theory.wiring import links_of, steps_of
+from posjax.tasks.io.opening import dataset_task
+from posjax.tasks.lists.task import UNDEFINED
+from posjax.tasks.registry import TASKS
+from posjax.tasks.specs import InputSpec
+from posjax.theory.extraction.ablation import attention_layers, hardened, without_head
+from posjax.theory.extraction.extract import extract
+from posjax.theory.extraction.extracted import Algorithm
+from posjax.theory.extraction.wiring import links_of, steps_of
+from posjax.theory.proofs.prove import prove
+from posjax.trees import checksum
 from posjax.types import Params
 
 _DRAWN_NODES, _PROBED_STRINGS = 16, 1000
@@ -40,7 +40,7 @@ def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator
     yield origin.title + f", seed {origin.seed}" * (origin.seed is not None)
 
     try:
-        algorithm = extract(predictor, _allowed_strings(task, model.form))
+        algorithm = extract(predictor, _allowed_strings(task, model.spec))
     except InputError as refusal:
         yield textwrap.fill(f"{str(refusal)[0].upper()}{str(refusal)[1:]}.", 96)
         yield from _about_heads(predictor, task)
@@ -53,13 +53,13 @@ def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator
         yield str(prove(algorithm, task, seconds=seconds))
 
 
-def _allowed_strings(task: Task | None, form: Form) -> np.ndarray | None:
+def _allowed_strings(task: Task | None, spec: InputSpec) -> np.ndarray | None:
     """If the task forbids some strings, on which the model may do anything."""
     if not (isinstance(task, AutomatonTask) and (task.transitions == UNDEFINED).any()):
         return None
-    if task.transitions.shape[1] != getattr(form, "num_symbols", None):
+    if task.transitions.shape[1] != getattr(spec, "num_symbols", None):
         return None
-    return task.draw(np.random.default_rng(0), _PROBED_STRINGS, form.n)
+    return task.draw(np.random.default_rng(0), _PROBED_STRINGS, spec.n)
 
 
 def _diagram(algorithm: Algorithm, task_name: str) -> Figure:
@@ -75,7 +75,7 @@ def _diagram(algorithm: Algorithm, task_name: str) -> Figure:
 
 def _about_heads(predictor: Predictor, task: Task | None) -> Iterator[str | Figure]:
     (model, origin), params = parts_of(predictor), predictor.variables["params"]
-    weights = model.attention(params, model.form.example())
+    weights = model.attention(params, model.spec.example())
     senders, (num_layers, num_heads, *_) = weights.argmax(axis=-1), weights.shape
     layers = model.layer_names(params) or [f"layer {index}" for index in range(num_layers)]
     heads = list(np.ndindex(num_layers, num_heads))
@@ -111,7 +111,7 @@ def _scores(
 ) -> tuple[str, list[str]]:
     """The name of a score, and each variant's. Raises InputError if there are no examples."""
     model, origin = parts_of(predictor)
-    task, examples = _validation(model.form, origin, task)
+    task, examples = _validation(model.spec, origin, task)
     with warnings.catch_warnings(action="ignore"):  # An exact model warns of each wrong output.
         outputs = [model.predict(params, examples.inputs, examples.lengths) for params in variants]
         scores = [task.metrics(each, examples) for each in outputs]
@@ -119,7 +119,7 @@ def _scores(
     return heading(name), [f"{score[name]:.3g}" for score in scores]
 
 
-def _validation(form: Form, origin: Origin, task: Task | None) -> tuple[Task, Examples]:
+def _validation(spec: InputSpec, origin: Origin, task: Task | None) -> tuple[Task, Examples]:
     config = origin.config
     if config.get("dataset"):
         task = dataset_task(config | {"task": None}, _MOST_DATASET_GB).with_settings(config)
@@ -128,8 +128,8 @@ def _validation(form: Form, origin: Origin, task: Task | None) -> tuple[Task, Ex
         return task, splits.validation
     if task is None:
         raise InputError(f"give the task, which is not built in, as {named('task', 'module:name')}")
-    facts = task.facts(config) if isinstance(form, task.FormType) else None
-    if facts is None or any(getattr(form, name, value) != value for name, value in facts.items()):
+    facts = task.facts(config) if isinstance(spec, task.SpecType) else None
+    if facts is None or any(getattr(spec, name, value) != value for name, value in facts.items()):
         raise InputError(f"the examples of {named('task', task.name)} do not suit this model")
     task = task.with_settings(config | {"train_samples": 1, "lengths": ()})
     return task, task.splits(origin.seed or 0).validation

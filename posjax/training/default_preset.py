@@ -2,7 +2,7 @@
 
 from posjax.models.configs import Config, make_config
 from posjax.models.kind import ATTENTION_OF
-from posjax.tasks.lists import ListTask
+from posjax.tasks.lists.task import ListTask
 from posjax.types import Values
 
 # These say which problem, model, seeds and tests a run has, and nothing of how it trains.
@@ -31,6 +31,6 @@ def quick_config(config: Config, choices: Values) -> Config | None:
         and choices.keys() <= _NEUTRAL
         and isinstance(task, ListTask)
         and task.has_papers_lists
-        and not (task.own_loss or task.stored or task.settings.num_classes)
+        and not (task.custom_loss or task.stored or task.settings.num_classes)
     )
     return make_config(task, **choices, preset="quick") if tuned_for else None

@@ -5,21 +5,21 @@ import contextlib
 import flax.linen as nn
 import jax
 
-from posjax.cluster import hosts
-from posjax.cluster.agreement import check_agreement
-from posjax.models.predictor import Predictor
-from posjax.runs.config import former_defaults
-from posjax.runs.folder import RunFolder
-from posjax.runs.libraries import quiet_libraries
-from posjax.runs.saved import Origin
-from posjax.runs.store import Damaged
-from posjax.runs.trees import unstack
-from posjax.settings.process import options_and_choices
+from posjax.config.process import options_and_choices
+from posjax.distributed import hosts
+from posjax.distributed.agreement import check_agreement
+from posjax.libraries import quiet_libraries
+from posjax.predictor import Predictor
+from posjax.storage.config import former_defaults
+from posjax.storage.folder import RunFolder
+from posjax.storage.saved import Origin
+from posjax.storage.store import Damaged
 from posjax.training.default_preset import quick_config
 from posjax.training.job import Job
 from posjax.training.loop import exact_float32, train
 from posjax.training.run import Folder, NamedRunIn, Run, folder_of
 from posjax.training.setup import TaskLike, prepare
+from posjax.trees import unstack
 from posjax.types import Values
 
 
@@ -82,8 +82,8 @@ def fit(
             run = Run(job, data, workdir, options)
             check_agreement(run.shared_facts)
             train([run])
-        hosts.on_lead(run.raise_error)
-        history, results = hosts.json_from_lead((run.log.history, run.log.results))
+        hosts.on_process_zero(run.raise_error)
+        history, results = hosts.json_from_process_zero((run.log.history, run.log.results))
         origin = Origin(job.config.stored, history, job.config.run.seed, results, run.log.workdir)
         return Predictor(job.model, unstack(run.state.params, 0), origin)
 
@@ -97,4 +97,4 @@ def _config_in(workdir: Folder | None) -> Values | None:
             return RunFolder(workdir).read_config()
         return None
 
-    return hosts.json_from_lead(hosts.on_lead(read))
+    return hosts.json_from_process_zero(hosts.on_process_zero(read))

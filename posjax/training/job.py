@@ -11,16 +11,16 @@ import jax
 import numpy as np
 import optax
 
-from posjax.cluster.devices import Layout, micro_batch_size
+from posjax.distributed.devices import Placement, micro_batch_size
 from posjax.errors import InputError, named
 from posjax.models.configs import Config
 from posjax.models.objective import Stage
 from posjax.optim.recipe import make_optimizer
 from posjax.optim.stacks import Stacking
-from posjax.runs.state import Search, TrainState, Trial
-from posjax.runs.trees import checksum, stack, stacked_shapes, unstack
+from posjax.storage.state import Search, TrainState, Trial
 from posjax.tasks.examples import Splits
-from posjax.tasks.table import TASKS
+from posjax.tasks.registry import TASKS
+from posjax.trees import checksum, stack, stacked_shapes, unstack
 from posjax.types import Array, Json, Params, Tree
 
 
@@ -107,11 +107,13 @@ class Job:
             for seed, splits in zip(self.config.run.seeds, data, strict=True)
         ]
 
-    def layout(self, members: int, devices: Sequence[Any] | None = None) -> Layout:
+    def layout(self, members: int, devices: Sequence[Any] | None = None) -> Placement:
         """A stage shares out its candidates, and never its batch."""
-        return Layout.of(members, 1 if self.candidates else self.config.recipe.batch_size, devices)
+        return Placement.of(
+            members, 1 if self.candidates else self.config.recipe.batch_size, devices
+        )
 
-    def micro_batch(self, layout: Layout) -> int:
+    def micro_batch(self, layout: Placement) -> int:
         share = self.config.recipe.batch_size // layout.parts
         on_cpu = layout.devices[0].platform == "cpu"
         return micro_batch_size(share, self.model.footprint.cpu_micro_batch) if on_cpu else share
@@ -151,9 +153,9 @@ class Job:
     def fingerprint(self, data: list[Splits]) -> Json:
         """Of the user's own function, sampler, loss, metrics and module, as far as it has any."""
         task, scores = self.config.task, []
-        if task.own_loss or task.own_metrics:
+        if task.custom_loss or task.custom_metrics:
             examples = data[0].validation
-            shape = task.form.output_shape(self.model.nodes(examples.inputs))
+            shape = task.spec.output_shape(self.model.nodes(examples.inputs))
             outputs = np.random.RandomState(0).uniform(0.1, 1, (len(examples.targets), *shape))
             scores = jax.tree.leaves(task.metrics(outputs.astype(np.float32), examples))
         # A built-in task is left out, so that its runs outlive a change in NumPy's generator.

@@ -8,16 +8,16 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import jax
 import numpy as np
 
-from posjax.cluster import hosts
-from posjax.cluster.devices import joined
-from posjax.cluster.signals import stop_requests
+from posjax.distributed import hosts
+from posjax.distributed.devices import joined
+from posjax.distributed.signals import stop_requests
 from posjax.errors import Interrupted
-from posjax.runs.trees import unstack
 from posjax.training.job import Leg
 from posjax.training.progress import Progress
-from posjax.training.run import Run, on_lead_for_each
+from posjax.training.run import Run, on_process_zero_for_each
 from posjax.training.search import is_exact
 from posjax.training.step import Dispatcher, Programs
+from posjax.trees import unstack
 from posjax.types import Array
 
 _logger = logging.getLogger(__name__)
@@ -48,19 +48,19 @@ def train(runs: Sequence[Run], programs: Programs | None = None) -> None:
             for _ in dispatches:
                 if number := stop_signal():
                     for run in (run for run in runs if not run.failed):
-                        hosts.on_lead(run.save)
+                        hosts.on_process_zero(run.save)
                     raise Interrupted(number, min(run.step for run in runs))
-        on_lead_for_each([run for run in runs if not run.failed], Run.finish)
+        on_process_zero_for_each([run for run in runs if not run.failed], Run.finish)
         if number := stop_signal():
             raise Interrupted(number, max(run.step for run in runs))
 
 
 def _unfinished(runs: Sequence[Run]) -> list[Run]:
     """Gives each run its step and its state, on every host."""
-    runs, unfinished = on_lead_for_each(runs, Run.resume), []
-    places = hosts.json_from_lead([(run.step, run.log.results is not None) for run in runs])
+    runs, unfinished = on_process_zero_for_each(runs, Run.resume), []
+    places = hosts.json_from_process_zero([(run.step, run.log.results is not None) for run in runs])
     for run, (step, finished) in zip(runs, places, strict=True):
-        run.step, run.state = step, hosts.from_lead(run.state)
+        run.step, run.state = step, hosts.from_process_zero(run.state)
         if finished:
             _logger.info("this run has already finished")
         else:
@@ -74,7 +74,7 @@ def _dispatches(runs: Sequence[Run], programs: Programs) -> Generator[None, None
     """Trains each run from its own step to the end. Yields before each dispatch, and at the end."""
     job, first = runs[0].job, min(run.step for run in runs)
     total = job.config.recipe.steps
-    shown = runs[0].options.progress and hosts.is_lead() and first < total
+    shown = runs[0].options.progress and hosts.is_process_zero() and first < total
     with contextlib.closing(Progress(total, first, shown)) as progress:
         for leg in job.legs:
             unfinished = [run for run in runs if not (run.failed or is_exact(run.state))]
@@ -107,7 +107,9 @@ def _along(leg: Leg, runs: Sequence[Run], programs: Programs, progress: Progress
             dispatcher.load(joined([run.state for run in runs]))
         last = min(going, key=lambda run: run.step)
         count = min(run.steps_to_next_line for run in going)
-        traced = options.profile and hosts.is_lead() and 0 < traced_step - last.step <= count
+        traced = (
+            options.profile and hosts.is_process_zero() and 0 < traced_step - last.step <= count
+        )
         with last.log.trace() if traced else contextlib.nullcontext():
             steps = np.repeat([run.step - leg.first for run in runs], seeds)
             state, losses = dispatcher.advance(steps, count)
@@ -118,7 +120,7 @@ def _along(leg: Leg, runs: Sequence[Run], programs: Programs, progress: Progress
             run.state = leg.put_into(run.state, unstack(state, places[run]))
             run.losses.append(losses[:, places[run]])
         _change_states([r for r in due if leg.stage and r.step == leg.end], Run.between_stages)
-        if last in on_lead_for_each([run for run in due if not run.failed], Run.record):
+        if last in on_process_zero_for_each([run for run in due if not run.failed], Run.record):
             for row in last.log.history[-1:]:  # Only the lead has any.
                 progress(row)
         for run in due:
@@ -127,6 +129,6 @@ def _along(leg: Leg, runs: Sequence[Run], programs: Programs, progress: Progress
 
 def _change_states(runs: Sequence[Run], change: Callable[[Run], None]) -> bool:
     """On the lead, and from there on every host. Returns whether there were any to change."""
-    for run in on_lead_for_each(runs, change):
-        run.state = hosts.from_lead(run.state)
+    for run in on_process_zero_for_each(runs, change):
+        run.state = hosts.from_process_zero(run.state)
     return bool(runs)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import jax
 
+from posjax.config.process import Options
 from posjax.errors import InputError, named
-from posjax.settings.process import Options
-from posjax.tasks.list_splits import LENGTH_GROUPS, lists_at_length
-from posjax.tasks.sampling import FAMILIES
+from posjax.tasks.lists.sampling import FAMILIES
+from posjax.tasks.lists.splits import LENGTH_GROUPS, lists_at_length
 from posjax.training.job import Job
 from posjax.training.step import compile_dispatch
 
@@ -71,11 +71,11 @@ def _needs(job: Job, options: Options, members: int) -> _Needs:
 
 def _data(job: Job, members: int, copies: int) -> _Needs:
     """`copies` is how many members' examples lie on the devices."""
-    config, form = job.config.stored, job.model.form
+    config, spec = job.config.stored, job.model.spec
     train, held_out = config["train_samples"], config["eval_samples"]
-    inputs = sum(leaf.size for leaf in jax.tree.leaves(form.example()))
-    outputs = math.prod(form.output_shape(form.n))
-    example = inputs + outputs // (form.num_classes or 1)
+    inputs = sum(leaf.size for leaf in jax.tree.leaves(spec.example()))
+    outputs = math.prod(spec.output_shape(spec.n))
+    example = inputs + outputs // (spec.num_classes or 1)
     # The host keeps every member's examples, and a copy on its way to the devices.
     stored = (train + held_out * (1 + len(config["scales"]))) * example * (2 * members + copies)
     scored = train if job.config.task.scores_all_training else held_out

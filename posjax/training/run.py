@@ -9,19 +9,19 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from posjax.cluster import hosts
+from posjax.config.process import Options
+from posjax.distributed import hosts
 from posjax.errors import RunError, named
 from posjax.models.configs import Config
-from posjax.runs.config import run_name
-from posjax.runs.folder import RunFolder
-from posjax.runs.recorder import Recorder
-from posjax.runs.trees import checksum
-from posjax.settings.process import Options
+from posjax.storage.config import run_name
+from posjax.storage.folder import RunFolder
+from posjax.storage.recorder import Recorder
 from posjax.tasks.examples import Splits
 from posjax.training.job import Job, Member
 from posjax.training.scores import final_results
 from posjax.training.search import between_stages
 from posjax.training.trials import end_trial
+from posjax.trees import checksum
 from posjax.types import Json
 from posjax.version import __version__
 
@@ -136,7 +136,10 @@ class Run:
         fingerprint = job.fingerprint(data)  # Always taken, as it tries out the user's own code.
         if workdir is None:
             return Recorder()
-        from posjax.runs.folder_recorder import FolderRecorder, Identity  # Orbax is slow to import.
+        from posjax.storage.folder_recorder import (  # Orbax is slow to import.
+            FolderRecorder,
+            Identity,
+        )
 
         run = Identity(
             job.config.stored,
@@ -148,18 +151,18 @@ class Run:
         return FolderRecorder(RunFolder(workdir), run, self.options.tensorboard)
 
 
-def on_lead_for_each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
+def on_process_zero_for_each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
     """A run for which it raises has failed, on every host. Returns those that have not."""
     if not runs:
         return []
-    for run in runs if hosts.is_lead() else ():
+    for run in runs if hosts.is_process_zero() else ():
         try:
             action(run)
         except Exception as error:  # Whatever one run meets, the others may still finish.
             run.error = error
             with contextlib.suppress(Exception):  # A save in flight may fail from the same cause.
                 run.log.close()
-    failures = hosts.json_from_lead([run.error is not None for run in runs])
+    failures = hosts.json_from_process_zero([run.error is not None for run in runs])
     for run, failed in zip(runs, failures, strict=True):
         run.failed = failed
     return [run for run in runs if not run.failed]

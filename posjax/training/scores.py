@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+from posjax.distributed.environment import environment
 from posjax.models.objective import Objective
-from posjax.runs.environment import environment
-from posjax.runs.trees import unstack
 from posjax.tasks.examples import Splits, scale_label
 from posjax.training.job import Job
+from posjax.trees import unstack
 from posjax.types import Array, Json, Params
 
 

@@ -5,9 +5,9 @@ import logging
 import jax
 import numpy as np
 
-from posjax.runs.state import Search, TrainState
-from posjax.runs.trees import stack, unstack
+from posjax.storage.state import Search, TrainState
 from posjax.training.job import Job
+from posjax.trees import stack, unstack
 
 _EXACT = 1e-6  # As a relative MSE, or as a share of wrong answers.
 _logger = logging.getLogger(__name__)

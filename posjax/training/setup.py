@@ -4,19 +4,19 @@ import dataclasses
 import os
 from collections.abc import Callable
 
-from posjax.datasets.opening import dataset_task
+from posjax.config.process import Options
 from posjax.errors import InputError, named
 from posjax.loading import load
 from posjax.models.configs import Config, make_config
-from posjax.models.predictor import Predictor
-from posjax.runs.trees import checksum
-from posjax.settings.process import Options
+from posjax.predictor import Predictor
+from posjax.tasks.base import Task
 from posjax.tasks.examples import Splits, scale_label
-from posjax.tasks.table import TASKS, find_task
-from posjax.tasks.task import Task
+from posjax.tasks.io.opening import dataset_task
+from posjax.tasks.registry import TASKS, find_task
 from posjax.training.job import Job
 from posjax.training.memory import check_memory
 from posjax.training.warm_start import inherited_from, starting_params
+from posjax.trees import checksum
 from posjax.types import Array, Values
 
 TaskLike = str | Task | Callable[[Array], Array] | tuple[Array, Array] | None

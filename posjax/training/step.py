@@ -13,20 +13,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from posjax.cluster.devices import DEVICE_AXIS, Layout
-from posjax.runs.state import TrainState
-from posjax.runs.trees import stacked_shapes, unstack
+from posjax.distributed.devices import DEVICE_AXIS, Placement
+from posjax.storage.state import TrainState
 from posjax.training.data_order import DataOrder
 from posjax.training.job import Job, Member
 from posjax.training.update import side_by_side, take_step
+from posjax.trees import stacked_shapes, unstack
 from posjax.types import Array, Tree
 
 Dispatch = Callable[..., tuple[TrainState, jax.Array]]
 # What is compiled, for later members of the same shape: by the first step of its leg, and layout.
-Programs = dict[int, dict[Layout, Dispatch]]
+Programs = dict[int, dict[Placement, Dispatch]]
 
 
-def make_dispatch(job: Job, layout: Layout) -> Dispatch:
+def make_dispatch(job: Job, layout: Placement) -> Dispatch:
     """Returns `dispatch(members, states, indices, steps) -> (states, losses)`.
 
     members and states have leaves [D, K, ...], and the parameters are stacked.
@@ -62,7 +62,7 @@ def make_dispatch(job: Job, layout: Layout) -> Dispatch:
     return jax.pmap(dispatch, DEVICE_AXIS, devices=layout.devices)
 
 
-def dispatch_shapes(job: Job, layout: Layout, num_steps: int) -> Tree:
+def dispatch_shapes(job: Job, layout: Placement, num_steps: int) -> Tree:
     """The arguments of `make_dispatch`'s function as shapes, if one host had all the devices."""
     task, shape = job.config.task, jax.ShapeDtypeStruct
     few = vars(task.settings) | {"train_samples": 16, "eval_samples": 1, "lengths": ()}
@@ -79,7 +79,7 @@ def dispatch_shapes(job: Job, layout: Layout, num_steps: int) -> Tree:
     return stacked_shapes(stacked_shapes(one_member, layout.slots), len(layout.devices))
 
 
-def compile_dispatch(job: Job, layout: Layout, num_steps: int) -> Any:
+def compile_dispatch(job: Job, layout: Placement, num_steps: int) -> Any:
     """Ahead of time, for devices that need not be real."""
     dispatch: Any = make_dispatch(job, layout)
     return dispatch.lower(*dispatch_shapes(job, layout, num_steps)).compile()
@@ -95,7 +95,7 @@ class Dispatcher:
         state: TrainState,
         max_steps: int,
         devices: Sequence[Any] | None = None,
-        programs: dict[Layout, Dispatch] | None = None,
+        programs: dict[Placement, Dispatch] | None = None,
     ) -> None:
         """`programs` keeps what is compiled, for later members of the same shape."""
         sizes = job.config.task.settings.train_samples, job.config.recipe.batch_size

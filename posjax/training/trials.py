@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import optax
 
-from posjax.runs.state import TrainState, Trial
-from posjax.runs.trees import stack, unstack
+from posjax.storage.state import TrainState, Trial
 from posjax.tasks.examples import Splits
 from posjax.training.job import Job
+from posjax.trees import stack, unstack
 from posjax.types import Tree
 
 _logger = logging.getLogger(__name__)

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from posjax.cluster.devices import Layout
+from posjax.distributed.devices import Placement
 from posjax.optim.stacks import Stacks
-from posjax.runs.state import TrainState
-from posjax.runs.trees import unstack
+from posjax.storage.state import TrainState
 from posjax.training.job import Job, Member
+from posjax.trees import unstack
 from posjax.types import Array, Tree
 
 
 def take_step(
-    job: Job, layout: Layout, member: Member, state: TrainState, rows: Array, number: Array
+    job: Job, layout: Placement, member: Member, state: TrainState, rows: Array, number: Array
 ) -> tuple[TrainState, jax.Array]:
     """The state after step `number`, and the batch's loss. `rows` are this device's part of it.
 
@@ -38,7 +38,7 @@ def side_by_side(function: Callable[..., Tree], count: int) -> Callable[..., Tre
 
 
 def _descend(
-    job: Job, layout: Layout, member: Member, rows: Array, number: Array, state: TrainState
+    job: Job, layout: Placement, member: Member, rows: Array, number: Array, state: TrainState
 ) -> tuple[TrainState, jax.Array]:
     stacking = job.stacking
     weights, unfold = jax.vjp(lambda s: job.model.fold(stacking.unstack_by_role(s)), state.params)

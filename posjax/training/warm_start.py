@@ -9,9 +9,9 @@ import numpy as np
 
 from posjax.errors import InputError, named
 from posjax.models.configs import Config, stored_config
-from posjax.models.predictor import Predictor, parts_of
-from posjax.runs.trees import by_path, from_paths
-from posjax.tasks.table import TASKS
+from posjax.predictor import Predictor, parts_of
+from posjax.tasks.registry import TASKS
+from posjax.trees import by_path, from_paths
 from posjax.types import Params, Values
 
 _logger = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ _logger = logging.getLogger(__name__)
 def inherited_from(source: Predictor) -> Values:
     """The defaults that make a new run's model the same as this one."""
     model, origin = parts_of(source)
-    stored, form = origin.config, model.form
-    inherited = {"n": form.n, "variable_length": form.variable_length, "trials": 0}
+    stored, spec = origin.config, model.spec
+    inherited = {"n": spec.n, "variable_length": spec.variable_length, "trials": 0}
     # A name does not bring back a user's sampler or loss, so their task must be given again.
     if stored.get("task") in TASKS and not stored.get("dataset"):
         inherited["task"] = stored["task"]

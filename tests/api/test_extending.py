@@ -9,15 +9,15 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
+from posjax.config.fields import Settings, setting
+from posjax.config.run import OF_A_RUN
+from posjax.config.tasks import ArraySettings
+from posjax.models.base import Footprint, Model
 from posjax.models.kind import ModelKind
-from posjax.models.model import Footprint, Model
-from posjax.models.table import KINDS
-from posjax.settings.fields import Settings, setting
-from posjax.settings.run import OF_A_RUN
-from posjax.settings.tasks import ArraySettings
+from posjax.models.registry import KINDS
 from posjax.tasks.examples import TRAIN, VALIDATION, Examples, Splits
-from posjax.tasks.forms import Arrays
-from posjax.tasks.table import TASKS
+from posjax.tasks.registry import TASKS
+from posjax.tasks.specs import ArraySpec
 from support import tiny_fit, validation
 
 
@@ -49,13 +49,13 @@ class ChainSettings(Settings):
 
 
 def build_chain(blueprint):
-    form, links = blueprint.form, blueprint.settings.links
-    module = nn.Sequential(tuple(nn.Dense(form.n) for _ in range(links)))
-    return Model(module, form, Footprint.of(form.n, form.n))
+    spec, links = blueprint.spec, blueprint.settings.links
+    module = nn.Sequential(tuple(nn.Dense(spec.n) for _ in range(links)))
+    return Model(module, spec, Footprint.of(spec.n, spec.n))
 
 
 CHAIN = ModelKind(
-    ["chain"], Arrays, ChainSettings, build_chain, {"fast": lambda *_: {"steps": 300}}
+    ["chain"], ArraySpec, ChainSettings, build_chain, {"fast": lambda *_: {"steps": 300}}
 )
 
 

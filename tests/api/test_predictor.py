@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import posjax
-from posjax.tasks.prompt_text import EXAMPLE
+from posjax.tasks.tokens.prompt_text import EXAMPLE
 from support import DATA, contents_of, random_normal, run_python
 
 LISTS, IDS = random_normal(0, 4, 3), np.int32([[1, 4, 5, 4], [0, 6, 7, 8]])

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from posjax.benchmarks import models, timing, whole_runs
 from posjax.cli.main import main
-from posjax.performance import models, timing, whole_runs
 
 
 def test_contenders_take_turns_and_warm_up_is_not_counted(monkeypatch):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import posjax
-from posjax.cli import check
+from posjax.cli.commands import check
 from posjax.cli.main import main
-from posjax.cluster import hosts
-from posjax.runs import checkpoints
+from posjax.distributed import hosts
+from posjax.storage import checkpoints
 
 NAMES = ["devices", "all-reduce", "training", "checkpoint"]
 on_the_cpu = functools.cache(check._on_the_cpu)

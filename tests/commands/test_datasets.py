@@ -9,8 +9,8 @@ import pytest
 import tensorflow_datasets as tfds
 
 from posjax.cli.main import main
-from posjax.settings.process import Options
-from posjax.tasks.forms import Arrays
+from posjax.config.process import Options
+from posjax.tasks.specs import ArraySpec
 from posjax.training.setup import prepare
 from support import TINY, assert_same_run, random_normal, results_of
 
@@ -206,7 +206,7 @@ def test_a_users_dataset_may_be_ragged_with_features_and_a_label(tmp_path):
     job, (splits,) = prepare(
         {"dataset": tmp_path, "input_feature": "x", "target_feature": "y"}, Options()
     )
-    assert job.model.form == Arrays(4, True, in_features=2, num_classes=3, per_example=True)
+    assert job.model.spec == ArraySpec(4, True, in_features=2, num_classes=3, per_example=True)
     assert (splits.validation.lengths.tolist(), splits.validation.targets.tolist()) == (
         [3, 4],
         [0, 1],
@@ -216,5 +216,5 @@ def test_a_users_dataset_may_be_ragged_with_features_and_a_label(tmp_path):
 
 def test_a_function_that_gives_one_number_survives_being_built(build):
     job, (splits,) = prepare({"dataset": build("--task=numpy:max")}, Options())
-    assert job.model.form.per_example
+    assert job.model.spec.per_example
     np.testing.assert_array_equal(splits.train.targets, splits.train.inputs.max(axis=1))

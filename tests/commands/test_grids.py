@@ -17,8 +17,8 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.cli.typed import several
-from posjax.settings.process import Options
+from posjax.cli.parsers import several
+from posjax.config.process import Options
 from posjax.sweeps.comparison import compare, comparison_figure
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.grids import plan_grid

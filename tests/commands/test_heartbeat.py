@@ -5,7 +5,7 @@ import queue
 import jax
 import pytest
 
-from posjax.cluster import heartbeat
+from posjax.distributed import heartbeat
 from posjax.errors import InputError
 
 

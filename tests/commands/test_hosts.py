@@ -10,7 +10,7 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.runs.trees import unstack
+from posjax.trees import unstack
 from support import (
     TINY,
     TINY_CHOICES,
@@ -124,9 +124,9 @@ def test_a_run_that_is_on_another_host_is_not_begun_again(finished_run, tmp_path
 ERRORS_ON_HOSTS = """
 import sys, time
 import orbax.checkpoint.multihost  # It replaces the private module of that name.
-from posjax.cluster import hosts
+from posjax.distributed import hosts
 address, index, late = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-from posjax.settings.process import Cluster
+from posjax.config.process import Cluster
 hosts.start(Cluster(
     distributed=True, coordinator=address, num_processes=2, process_id=index, peer_timeout=60
 ))

@@ -7,11 +7,11 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.models.looped import EveryLevel
+from posjax.models.looped.heads import EveryLevel
 from posjax.optim.recipe import learning_rate_schedule
-from posjax.tasks.examples import SplitSpec
-from posjax.tasks.list_splits import length_tests
-from posjax.tasks.lists import LIST_TASKS
+from posjax.tasks.examples import SplitPlan
+from posjax.tasks.lists.splits import length_tests
+from posjax.tasks.lists.task import LIST_TASKS
 from posjax.training.trials import restarted
 from support import config_of, results_of
 
@@ -47,9 +47,9 @@ def test_the_rivals_are_tested_at_other_lengths(rival, tmp_path):
     # The same scores from the bare network, with P as wide as in training and a scratch node last.
     predictor = posjax.load(tmp_path)
     network, params = predictor.model.network, predictor.variables["params"]["network"]
-    spec = SplitSpec(train_samples=1, eval_samples=20, seed=0)
+    plan = SplitPlan(train_samples=1, eval_samples=20, seed=0)
     for length, nodes in [(2, 5), (9, 10)]:
-        lists = length_tests(LIST_TASKS["cummin"].targets, spec, [length])[
+        lists = length_tests(LIST_TASKS["cummin"].targets, plan, [length])[
             f"length/{length}/walk"
         ].inputs
         x = np.pad(lists, ((0, 0), (0, nodes - length)))[..., None]

@@ -12,8 +12,8 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.cluster import hosts
-from posjax.settings.process import Cluster
+from posjax.config.process import Cluster
+from posjax.distributed import hosts
 
 
 def test_a_missing_array_record_is_named(monkeypatch, refusal, tmp_path):

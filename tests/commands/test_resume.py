@@ -13,7 +13,7 @@ import tensorstore
 
 import posjax
 from posjax.cli.main import main
-from posjax.runs.folder import RunFolder
+from posjax.storage.folder import RunFolder
 from posjax.training.step import Dispatcher
 from support import TINY, assert_same_run, contents_of, finish, start_run, wait_for_checkpoint
 

@@ -9,7 +9,7 @@ import pytest
 
 from posjax.cli.main import main
 from posjax.errors import RunError
-from posjax.runs.config import run_name
+from posjax.storage.config import run_name
 from posjax.sweeps import groups
 from posjax.sweeps.curves import our_curve, published_curve
 from posjax.sweeps.folder import SweepFolder

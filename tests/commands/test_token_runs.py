@@ -3,8 +3,8 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.tasks import mixed
-from posjax.tasks.prompt_text import EXAMPLE
+from posjax.tasks.tokens import mixed
+from posjax.tasks.tokens.prompt_text import EXAMPLE
 from support import results_of
 
 RECIPE = ["--train_samples=2000", "--eval_samples=100", "--batch_size=32", "--warmup_steps=20"]

@@ -4,8 +4,8 @@ import pytest
 from flax.errors import ScopeParamNotFoundError
 
 from posjax import PositionalTransformer
-from posjax.layers.folded import apply_folded, fold
-from posjax.performance.timing import matmul_flops
+from posjax.benchmarks.timing import matmul_flops
+from posjax.layers.fast.folded import apply_folded, fold
 from support import random_normal, random_variables, relative_distance
 
 X, P = random_normal(0, 6, 5, 1), random_normal(1, 5, 3)

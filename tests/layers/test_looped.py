@@ -7,7 +7,7 @@ import pytest
 import reference
 
 import posjax
-from posjax.layers.bitwise import Tables, attend_by_bits, dense_weights
+from posjax.layers.looped.bitwise import Tables, attend_by_bits, dense_weights
 from support import random_normal, random_variables
 
 SMALL = {"features": 4, "num_heads": 2, "mlp_features": (8,)}

@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import posjax
-from posjax.performance.timing import matmul_flops
+from posjax.benchmarks.timing import matmul_flops
 from support import random_normal, random_variables, relative_distance
 
 X, P = random_normal(0, 8, 4, 4), random_normal(1, 4, 3)

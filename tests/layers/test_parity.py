@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import posjax
-from posjax.layers.folded import apply_folded, fold
+from posjax.layers.fast.folded import apply_folded, fold
 from support import DATA
 
 both_models = pytest.mark.parametrize("attention", ["positional", "standard"])

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from posjax.layers.partner import PartnerNetwork
+from posjax.layers.looped.partner import PartnerNetwork
 from support import random_normal
 
 FIRST, SAME, MIRROR, LAST = (0, 0), (0, 1), (1, 0), (1, 1)

@@ -14,8 +14,8 @@ from posjax.baselines.gpt2 import greedy_decode
 from posjax.baselines.gpt2_prompts import tokenize_examples
 from posjax.baselines.pretrained import Pretrained
 from posjax.cli.main import main
-from posjax.tasks import mixed
-from posjax.tasks.prompt_text import EXAMPLE, prompt_texts
+from posjax.tasks.tokens import mixed
+from posjax.tasks.tokens.prompt_text import EXAMPLE, prompt_texts
 from support import random_normal, results_of
 
 WIDTH = 16

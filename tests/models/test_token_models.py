@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from posjax.models.layouts import _CHARACTERS, LAYOUTS
-from posjax.tasks.prompt_text import EXAMPLE, parse_prompts
+from posjax.models.prompts.layouts import _CHARACTERS, LAYOUTS
+from posjax.tasks.tokens.prompt_text import EXAMPLE, parse_prompts
 from support import job_of, random_variables
 
 SMALL = {"num_layers": 2, "width": 6, "mlp_width": 8}

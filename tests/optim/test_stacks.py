@@ -3,7 +3,7 @@ import numpy as np
 import optax
 
 from posjax.optim.stacks import Stacking, on_stacks
-from posjax.runs.trees import stack
+from posjax.trees import stack
 from support import random_normal, relative_distance
 
 TREE = {

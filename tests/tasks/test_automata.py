@@ -5,7 +5,7 @@ import pytest
 
 import posjax
 from posjax import Task
-from posjax.tasks.pieces import cut_into_pieces
+from posjax.tasks.lists.pieces import cut_into_pieces
 from posjax.tasks.regular import PERMUTATIONS, REGULAR_TASKS
 from support import config_of
 

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import posjax
-from posjax.tasks import khop, mixed
-from posjax.tasks.codes import ranks, shuffled_codes
-from posjax.tasks.prompt_text import EXAMPLE
+from posjax.tasks.tokens import khop, mixed
+from posjax.tasks.tokens.codes import ranks, shuffled_codes
+from posjax.tasks.tokens.prompt_text import EXAMPLE
 from support import job_of, random_variables
 
 SMALL = {"num_layers": 1, "width": 12, "mlp_width": 24, "random_codes": True}
@@ -73,6 +73,6 @@ def test_khop_with_codes_learns_letters_that_it_never_met():
 
 
 def test_a_mixed_model_with_codes_takes_any_names_with_no_warning(recwarn):
-    form = job_of("mixed_min", **SMALL).model.form
-    form.read(EXAMPLE.replace("CatA", "Cata"))
+    spec = job_of("mixed_min", **SMALL).model.spec
+    spec.read(EXAMPLE.replace("CatA", "Cata"))
     assert not recwarn

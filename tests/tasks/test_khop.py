@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from posjax.tasks import khop
-from posjax.tasks.examples import Examples, SplitSpec
+from posjax.tasks.examples import Examples, SplitPlan
+from posjax.tasks.tokens import khop
 
 
 def oracle(ids):
@@ -18,8 +18,8 @@ def oracle(ids):
 
 
 def splits(n, samples=200):
-    spec = SplitSpec(n=n, train_samples=samples, eval_samples=samples, scales=(), seed=0)
-    return khop.sample_splits(spec)
+    plan = SplitPlan(n=n, train_samples=samples, eval_samples=samples, scales=(), seed=0)
+    return khop.sample_splits(plan)
 
 
 @pytest.mark.parametrize("n", [2, 3, 9, 40])

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from posjax.errors import InputError
-from posjax.tasks import mixed
-from posjax.tasks.examples import SplitSpec
-from posjax.tasks.mixed_task import MIXED_TASKS
-from posjax.tasks.prompt_text import EXAMPLE, parse_prompts, prompt_texts
+from posjax.tasks.examples import SplitPlan
+from posjax.tasks.tokens import mixed
+from posjax.tasks.tokens.mixed_task import MIXED_TASKS
+from posjax.tasks.tokens.prompt_text import EXAMPLE, parse_prompts, prompt_texts
 from support import config_of
 
 FUNCTIONS = {"min": min, "max": max, "sum": sum}
@@ -59,10 +59,10 @@ def test_answers_that_were_not_given_are_left_out():
 
 @pytest.mark.parametrize("unseen_names", [False, True])
 def test_seen_and_unseen_names_are_tested_on_the_same_values(unseen_names):
-    spec = SplitSpec(
+    plan = SplitPlan(
         n=8, train_samples=50, eval_samples=50, scales=(1, 3), seed=0, unseen_names=unseen_names
     )
-    splits = mixed.sample_splits(["min"], spec)
+    splits = mixed.sample_splits(["min"], plan)
     if unseen_names:
         seen, unseen = splits.others["seen_names/3"], splits.tests[3]
     else:
@@ -133,7 +133,7 @@ def test_a_bad_prompt_is_refused_with_its_cause(old, new, message):
 )
 @pytest.mark.filterwarnings("error")
 def test_names_that_a_model_cannot_know_get_a_warning(text, names):
-    form = config_of("mixed_min").task.form
-    form.read(prompt_texts(draw("mixed_min", 100).inputs))
+    spec = config_of("mixed_min").task.spec
+    spec.read(prompt_texts(draw("mixed_min", 100).inputs))
     with pytest.warns(UserWarning, match=re.escape(f"not trained on {names}, so")):
-        form.read([EXAMPLE, text])
+        spec.read([EXAMPLE, text])

@@ -4,13 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from posjax.settings.tasks import MIN_OOD_SCALE
-from posjax.tasks.examples import SplitSpec
-from posjax.tasks.list_splits import block_targets, length_tests, sample_splits
-from posjax.tasks.lists import LIST_TASKS
-from posjax.tasks.sampling import sample_family, sample_lists
+from posjax.config.tasks import MIN_OOD_SCALE
+from posjax.tasks.examples import SplitPlan
+from posjax.tasks.lists.sampling import sample_family, sample_lists
+from posjax.tasks.lists.splits import block_targets, length_tests, sample_splits
+from posjax.tasks.lists.task import LIST_TASKS
 
-SPEC = SplitSpec(
+SPEC = SplitPlan(
     n=4,
     train_samples=40,
     eval_samples=40,

@@ -3,8 +3,8 @@ import statistics
 import numpy as np
 import pytest
 
-from posjax.tasks.lists import LIST_TASKS
-from posjax.tasks.table import canonical_name
+from posjax.tasks.lists.task import LIST_TASKS
+from posjax.tasks.registry import canonical_name
 
 
 def best_run(values):

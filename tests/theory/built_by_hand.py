@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from posjax.layers.partner import HALVES, PartnerNetwork
-from posjax.models.ladder import CHOSEN
-from posjax.models.predictor import Predictor
-from posjax.runs.saved import Origin
-from posjax.theory.expressions import Extreme, linear
-from posjax.theory.extracted import PARTNER, STATE, Arithmetic, Tables, X
-from posjax.theory.wiring import FIRST, LAST, MIRROR, SAME
+from posjax.layers.looped.partner import HALVES, PartnerNetwork
+from posjax.models.looped.partner import CHOSEN
+from posjax.predictor import Predictor
+from posjax.storage.saved import Origin
+from posjax.theory.extraction.expressions import Extreme, linear
+from posjax.theory.extraction.extracted import PARTNER, STATE, Arithmetic, Tables, X
+from posjax.theory.extraction.wiring import FIRST, LAST, MIRROR, SAME
 from support import config_of
 
 MIN, MAX = Extreme("min", STATE, PARTNER), Extreme("max", STATE, PARTNER)

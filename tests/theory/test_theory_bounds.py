@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from posjax import PositionalTransformer
-from posjax.models.model import Footprint
-from posjax.models.predictor import Predictor
+from posjax.models.base import Footprint
 from posjax.models.transformer import ListModel, ListTransformer
-from posjax.runs.saved import Origin
-from posjax.tasks.forms import Arrays
+from posjax.predictor import Predictor
+from posjax.storage.saved import Origin
+from posjax.tasks.specs import ArraySpec
 from posjax.theory import exact_model
-from posjax.theory.capacity import capacity, layer_norms, matrix_norms
-from posjax.theory.lipschitz import lipschitz_bound, steepest_slope
+from posjax.theory.bounds.capacity import capacity, layer_norms, matrix_norms
+from posjax.theory.bounds.lipschitz import lipschitz_bound, steepest_slope
 
 
 def random_predictor(seed=0, variable_length=False, wrapper=None, **network):
@@ -22,7 +22,7 @@ def random_predictor(seed=0, variable_length=False, wrapper=None, **network):
     model, rng = ListModel(network, n=4, **(wrapper or {})), np.random.default_rng(seed)
     shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 4), np.float32))
     variables = jax.tree.map(lambda leaf: rng.normal(0, 0.6, leaf.shape).astype("f4"), shapes)
-    wrapped = ListTransformer(model, Arrays(4, variable_length), Footprint.of(5, 4))
+    wrapped = ListTransformer(model, ArraySpec(4, variable_length), Footprint.of(5, 4))
     predictor = Predictor(wrapped, variables["params"], Origin({}, []))
     predictor.variables = variables  # As NumPy arrays, which the tests can edit.
     return predictor

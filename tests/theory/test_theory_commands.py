@@ -10,7 +10,7 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.tasks.targets import maxsubarray
+from posjax.tasks.lists.targets import maxsubarray
 
 # Written by the first release with `compile --task=maxsubarray --n=3`. Never write it again.
 FIRST_FORMAT = pathlib.Path(__file__).parent / "compiled_v1"

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import posjax
-from posjax.tasks.lists import LIST_TASKS
-from posjax.tasks.sampling import sample_lists
+from posjax.tasks.lists.sampling import sample_lists
+from posjax.tasks.lists.task import LIST_TASKS
 from posjax.theory import exact_model
 
 TOLERANCE = 1e-5

@@ -13,10 +13,10 @@ from built_by_hand import RIGHT, on_numbers, untrained
 import posjax
 from posjax.cli.main import main
 from posjax.layers.attention import ATTENTION_TYPES
-from posjax.models.ablation import attention_layers, hardened, without_head
-from posjax.tasks.table import TASKS
+from posjax.tasks.registry import TASKS
 from posjax.theory.explanation import explain
-from posjax.theory.wiring import LAST
+from posjax.theory.extraction.ablation import attention_layers, hardened, without_head
+from posjax.theory.extraction.wiring import LAST
 from support import random_normal, random_variables, results_of
 
 RUNNING_MINIMUM = posjax.theory.Fold(posjax.theory.minimum)

@@ -15,10 +15,10 @@ from built_by_hand import (
 )
 
 from posjax import theory
-from posjax.tasks.table import TASKS
-from posjax.theory.expressions import linear
-from posjax.theory.extracted import PARTNER, STATE, X
-from posjax.theory.wiring import FIRST, LAST, MIRROR, SAME
+from posjax.tasks.registry import TASKS
+from posjax.theory.extraction.expressions import linear
+from posjax.theory.extraction.extracted import PARTNER, STATE, X
+from posjax.theory.extraction.wiring import FIRST, LAST, MIRROR, SAME
 from support import random_normal
 
 KEEP, ADD, SMALLER, LARGER = (0, 0, 0), (0, 1, 0), (0, 0, -1), (-1, 1, 1)

@@ -11,8 +11,8 @@ from random_protocols import random_protocol
 
 import posjax
 from posjax.cli.main import main
-from posjax.tasks.lists import LIST_TASKS
-from posjax.tasks.targets import maxsubarray
+from posjax.tasks.lists.targets import maxsubarray
+from posjax.tasks.lists.task import LIST_TASKS
 from posjax.theory import Protocol, compile_protocol, exact_model, interpret, minimum
 
 FIRST_FORMAT = pathlib.Path(__file__).parent / "compiled_v1"

@@ -11,14 +11,14 @@ from built_by_hand import MAX, MIN, RIGHT, SUM, arithmetic, hypercube_parity, ta
 
 import posjax
 from posjax import Task
-from posjax.tasks.table import TASKS
+from posjax.tasks.registry import TASKS
 from posjax.theory import Fold, maximum, minimum, prove
-from posjax.theory.expressions import FLOATS, Extreme, linear
-from posjax.theory.extracted import PARTNER, STATE, X
-from posjax.theory.meanings import BUILT_IN
-from posjax.theory.reachability import by_reachability
-from posjax.theory.verdicts import Budget
-from posjax.theory.wiring import LAST, MIRROR, PLACES, SAME
+from posjax.theory.extraction.expressions import FLOATS, Extreme, linear
+from posjax.theory.extraction.extracted import PARTNER, STATE, X
+from posjax.theory.extraction.wiring import LAST, MIRROR, PLACES, SAME
+from posjax.theory.proofs.meanings import BUILT_IN
+from posjax.theory.proofs.reachability import by_reachability
+from posjax.theory.proofs.verdicts import Budget
 
 UNHURRIED = {"seconds": 600, "longest": 16}
 
@@ -204,7 +204,7 @@ def test_a_task_that_cannot_be_read_is_neither(task):
 
 def test_only_numbers_need_z3(monkeypatch):
     monkeypatch.setitem(sys.modules, "z3", None)
-    monkeypatch.delitem(sys.modules, "posjax.theory.solving", raising=False)
+    monkeypatch.delitem(sys.modules, "posjax.theory.proofs.solving", raising=False)
     monkeypatch.delattr(posjax.theory, "solving", raising=False)
     assert prove(RIGHT["parity"], "parity").proved
     with pytest.raises(ValueError, match="needs Z3: install the `proofs` extra"):

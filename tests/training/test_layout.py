@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import pytest
 
-from posjax.cluster.devices import DEVICE_AXIS, Layout
-from posjax.runs.trees import unstack
-from posjax.settings.process import Options
+from posjax.config.process import Options
+from posjax.distributed.devices import DEVICE_AXIS, Placement
 from posjax.training.search import between_stages
 from posjax.training.setup import prepare
 from posjax.training.step import Dispatcher, compile_dispatch
+from posjax.trees import unstack
 from support import TINY_CHOICES, job_of, relative_distance, run_python
 
 SGD = TINY_CHOICES | {"optimizer": "sgd", "learning_rate": 0.1}
@@ -38,19 +38,19 @@ class Chip:
     ],
 )
 def test_members_are_spread_before_a_batch_is_split(members, devices, batch, team, parts, slots):
-    layout = Layout.of(members, batch, [Chip()] * devices)
+    layout = Placement.of(members, batch, [Chip()] * devices)
     assert layout[1:] == (team, parts, slots, slots)
 
 
 @pytest.mark.parametrize(("members", "devices"), [(1, 3), (2, 4), (3, 4), (5, 3)])
 def test_what_is_spread_is_collected(members, devices):
-    layout = Layout.of(members, 32, jax.devices()[:devices])
+    layout = Placement.of(members, 32, jax.devices()[:devices])
     spread = layout.spread(members, lambda member, _: np.float32([member, -member]))
     assert layout.collect(members, spread).tolist() == [[m, -m] for m in range(members)]
 
 
 def test_the_mean_is_of_one_team_even_under_vmap():
-    layout = Layout.of(2, 32)
+    layout = Placement.of(2, 32)
     mean = jax.pmap(jax.vmap(layout.mean), DEVICE_AXIS)
     assert mean(np.float32([[1, 0], [3, 2], [10, 0], [30, 4]])).tolist() == [
         *[[2, 1]] * 2,
@@ -72,8 +72,8 @@ def moves(devices, **choices):
 def test_a_seed_moves_as_it_does_alone_on_one_device(seeds, devices, side_by_side, monkeypatch):
     alone = moves(1, seed=7)
     if side_by_side:  # As on an accelerator.
-        of = Layout.of
-        monkeypatch.setattr(Layout, "of", lambda *args: of(*args)._replace(at_once=2))
+        of = Placement.of
+        monkeypatch.setattr(Placement, "of", lambda *args: of(*args)._replace(at_once=2))
     together = moves(devices, seed=8 - seeds, num_seeds=seeds)
     assert relative_distance(unstack(together, -1), unstack(alone, 0)) < 1e-5
 
@@ -111,7 +111,7 @@ ON_16_DEVICES = """
 import json, sys, jax
 jax.config.update("jax_num_cpu_devices", 16)
 from posjax.models.configs import make_config
-from posjax.tasks.table import TASKS
+from posjax.tasks.registry import TASKS
 from posjax.training.job import Job
 from posjax.training.step import compile_dispatch, dispatch_shapes, make_dispatch
 job = Job(make_config(TASKS["sort"], preset="paper", num_seeds=int(sys.argv[1])))

@@ -5,7 +5,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 import pytest
 
-from posjax.settings.process import Options
+from posjax.config.process import Options
 from posjax.training import memory
 from posjax.training.setup import prepare
 from support import TINY_CHOICES, run_python

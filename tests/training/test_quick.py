@@ -7,10 +7,10 @@ import pytest
 
 import posjax
 from posjax.optim.recipe import learning_rate_schedule
-from posjax.runs.config import run_name
-from posjax.runs.folder import RunFolder
-from posjax.runs.trees import unstack
+from posjax.storage.config import run_name
+from posjax.storage.folder import RunFolder
 from posjax.training.run import NamedRunIn
+from posjax.trees import unstack
 from support import config_of, job_of, relative_distance, tiny_fit, validation
 
 

@@ -8,10 +8,10 @@ import pytest
 import posjax
 from posjax.cli.main import main
 from posjax.models.configs import stored_config
-from posjax.models.ladder import OneRung
-from posjax.models.ladder_search import EveryLevel
+from posjax.models.looped.partner import OneRung
+from posjax.models.looped.stages import EveryLevel
+from posjax.tasks.lists.sampling import FAMILIES
 from posjax.tasks.regular import REGULAR_TASKS
-from posjax.tasks.sampling import FAMILIES
 from support import config_of, job_of
 
 FEW = {"model": "looped", "train_samples": 300, "eval_samples": 64, "scales": (1,)}

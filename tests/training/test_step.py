@@ -2,14 +2,14 @@ import jax
 import numpy as np
 import pytest
 
+from posjax.config.models import ENCODINGS
+from posjax.config.process import Options
 from posjax.models.kind import ATTENTION_OF
-from posjax.runs.trees import unstack
-from posjax.settings.models import ENCODINGS
-from posjax.settings.process import Options
-from posjax.tasks.lists import LIST_TASKS
+from posjax.tasks.lists.task import LIST_TASKS
 from posjax.training.data_order import DataOrder
 from posjax.training.setup import prepare
 from posjax.training.step import Dispatcher, dispatch_shapes, make_dispatch
+from posjax.trees import unstack
 from support import TINY_CHOICES, job_of, random_variables, relative_distance
 
 # One step of this moves the weights by minus the gradient.

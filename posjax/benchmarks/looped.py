@@ -1,0 +1,31 @@
+"""How the looped model's inference grows with the length of the list."""
+
+import functools
+
+import jax
+import numpy as np
+
+from posjax.benchmarks.timing import compiled_peak_bytes, median_seconds
+from posjax.models.configs import make_config
+from posjax.models.looped.partner import CHOSEN
+from posjax.predictor import Predictor
+from posjax.storage.saved import Origin
+from posjax.tasks.registry import TASKS
+
+_LENGTHS = (4096, 65_536)
+
+
+def time_lengths(rounds: int) -> list[list[str]]:
+    """Rows of: n, ms, compiled peak MB. For one list, through the largest default model."""
+    model = make_config(TASKS["maxsubarray"], model="looped").build()
+    largest = {CHOSEN: np.float32(len(model.module.rungs) - 1)}
+    predictor = Predictor(model, model.init(jax.random.key(0)) | largest, Origin({}, []))
+    rng = np.random.default_rng(0)
+    lists = {n: rng.uniform(-2, 2, (1, n)).astype(np.float32) for n in _LENGTHS}
+    seconds = median_seconds({n: functools.partial(predictor, lists[n]) for n in lists}, rounds)
+
+    def megabytes(n: int) -> float:
+        lowered = jax.jit(predictor.model.apply).lower(predictor.variables, lists[n])
+        return compiled_peak_bytes(lowered.compile()) / 1e6
+
+    return [[f"{n:,}", f"{1e3 * seconds[n]:.1f}", f"{megabytes(n):.1f}"] for n in lists]

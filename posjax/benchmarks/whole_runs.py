@@ -1,0 +1,79 @@
+"""Whole commands, from the start of their process to its exit, beside another checkout's."""
+
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+from posjax.errors import InputError, RunError, named
+from posjax.tasks.lists.task import LIST_TASKS
+
+_OURS = pathlib.Path(__file__).parents[2]
+_COMMAND = "import sys; from posjax.cli.main import main; sys.exit(main())"
+_ANSWERS = {"--help": 0, "run --no_such_flag": 2}  # With the status that each must end in.
+
+
+class _Cost(NamedTuple):
+    seconds: float
+    peak_megabytes: float
+
+
+def checkouts(rival: str | None) -> list[pathlib.Path]:
+    if rival is None:
+        return [_OURS]
+    folder = pathlib.Path(rival).expanduser().resolve()
+    if not (folder / "posjax" / "cli" / "main.py").is_file():
+        raise InputError(f"{named('rival', rival)}: must be a checkout of posjax")
+    return [_OURS, folder]
+
+
+def time_runs(sources: list[pathlib.Path]) -> list[list[str]]:
+    """Rows of: task, and for each checkout the seconds, peak MB and MSE at c = 10."""
+    rows = []
+    for task in LIST_TASKS:
+        rows.append([task])
+        for source in sources:
+            with tempfile.TemporaryDirectory() as workdir:
+                cost = _measure(source, ["run", f"--task={task}", f"--workdir={workdir}"])
+                results = json.loads(pathlib.Path(workdir, "results.json").read_bytes())
+            error = results["metrics"]["scale"]["10"]["mse"]
+            rows[-1] += [f"{cost.seconds:.1f}", f"{cost.peak_megabytes:,.0f}", f"{error:.1e}"]
+    return rows
+
+
+def time_answers(sources: list[pathlib.Path], rounds: int) -> list[list[str]]:
+    """Rows of: a command that trains nothing, and its median seconds in each checkout."""
+    rows = []
+    for command, status in _ANSWERS.items():
+        turns = [
+            [_measure(source, command.split(), status).seconds for source in sources]
+            for _ in range(rounds)
+        ]
+        medians = map(statistics.median, zip(*turns, strict=True))
+        rows.append([f"posjax {command}", *(f"{seconds:.2f}" for seconds in medians)])
+    return rows
+
+
+def _measure(source: pathlib.Path, arguments: list[str], status: int = 0) -> _Cost:
+    cold = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-c", _COMMAND, *arguments],
+        cwd=source,  # Where `-c` looks first for a package.
+        env=cold,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        assert process.stderr is not None
+        complaint = process.stderr.read()
+        _, ending, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(ending) != status:
+        raise RunError(f"posjax {' '.join(arguments)} failed in {source}: {complaint[-300:]}")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return _Cost(time.perf_counter() - start, usage.ru_maxrss * unit / 1e6)

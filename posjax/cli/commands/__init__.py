@@ -1,0 +1,1 @@
+"""A module for each command. Its docstring is the first line of its help."""

@@ -1,0 +1,106 @@
+"""Times the training step, inference and the attention layer, each against its rivals."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from posjax.benchmarks import layer, long_sequences, looped, models, whole_runs
+from posjax.cli.flags import Flags
+from posjax.config.fields import Settings, setting
+from posjax.config.process import Cluster
+from posjax.distributed import hosts
+from posjax.distributed.environment import environment
+from posjax.errors import InputError
+from posjax.reporting.tables import format_table
+
+_PARTS = ("step", "inference", "samples", "seeds", "looped", "layer", "decode", "network", "long")
+_OF_COMMANDS = ("runs", "answers")  # Slow, and only on request.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Plan(Settings):
+    only: str | None = setting(
+        "one part",
+        choices=(*_PARTS, *_OF_COMMANDS),
+        default=None,
+    )
+    rival: str | None = setting("another checkout of posjax, for runs and answers", default=None)
+    rounds: int = setting("timings per median", between=(1, 1000), default=9)
+    n: int | None = setting("one list length, in place of 8 and 32", between=(1, 256), default=None)
+    batch_size: int = setting("lists a step", between=(1, 2**20), default=1000)
+    max_nodes: int = setting("the layer's largest N", between=(64, 8192), default=2048)
+    long_nodes: int = setting("N of the long batch", between=(64, 65_536), default=4096)
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(__doc__)
+    flags.add_settings(_Plan)
+    flags.add_settings(Cluster, ["cpu_devices"])
+    flags.parse(arguments)
+    plan = _Plan(**flags.given(_Plan))
+    if plan.only in _OF_COMMANDS:  # Before this process takes an accelerator from them.
+        return _time_commands(plan)
+    if plan.rival is not None:
+        raise InputError("--rival: must be given with --only=runs or --only=answers")
+    hosts.start(Cluster(**flags.given(Cluster)), plan.batch_size)
+    print(", ".join(f"{name} {value}" for name, value in environment().items()))
+    if not models.HAS_TORCH:
+        print("PyTorch is left out: install the `benchmark` extra to compare with it.")
+
+    cases = [("positional", plan.n or 8), ("standard", plan.n or 8)]
+    cases += [("positional", 32)] * (plan.n is None)
+    header = ["", "ms", "speed over PyTorch"]
+    for model, n in cases:
+        title = f"{model}, n = {n}, batch {plan.batch_size:,}"
+        if plan.only in (None, "step"):
+            rows = models.time_step(model, n, plan.batch_size, plan.rounds)
+            _show(f"Training step, {title}", [[*header, "share of matmul rate"], *rows])
+        if plan.only in (None, "inference"):
+            rows = models.time_inference(model, n, plan.batch_size, plan.rounds)
+            _show(f"Inference, {title}", [header, *rows])
+    if plan.only in (None, "samples"):
+        header = ["samples", "set-up s", "data MB", "ms a step"]
+        _show(
+            "The fast recipe, by training samples", [header, *models.time_data_sizes(plan.rounds)]
+        )
+    if plan.only in (None, "seeds"):
+        header = ["seeds", "devices", "ms a step", "over one seed on one device"]
+        _show("The fast recipe, by seeds and devices", [header, *models.time_seeds(plan.rounds)])
+    if plan.only in (None, "looped"):
+        rows = looped.time_lengths(plan.rounds)
+        _show("The looped model on one list", [["n", "ms", "peak MB"], *rows])
+    _time_layers(plan)
+
+
+def _time_commands(plan: _Plan) -> None:
+    sources = whole_runs.checkouts(plan.rival)
+    owners = ["", "rival's "][: len(sources)]
+    if plan.only == "runs":
+        header = [owner + name for owner in owners for name in ("s", "peak MB", "MSE at c = 10")]
+        _show("The default run", [["", *header], *whole_runs.time_runs(sources)])
+    else:
+        rows = whole_runs.time_answers(sources, plan.rounds)
+        _show("Commands that only answer", [["", *(f"{owner}s" for owner in owners)], *rows])
+
+
+def _time_layers(plan: _Plan) -> None:
+    sizes = [2**power for power in range(6, plan.max_nodes.bit_length())]
+    shape = f"batch {layer.BATCH}, width {layer.WIDTH}, {layer.HEADS} heads"
+    if plan.only in (None, "layer"):
+        header = ["N", *(f"{name} {unit}" for unit in ("ms", "peak MB") for name in layer.RIVALS)]
+        rows = [layer.time_layer(size, plan.rounds) for size in sizes]
+        _show(f"One layer with gradients, {shape}", [header, *rows])
+    if plan.only in (None, "decode"):
+        rows = [layer.time_decoding(size, plan.rounds) for size in sizes]
+        _show(f"Microseconds a step of decoding, {shape}", [["N", *layer.RIVALS], *rows])
+    if plan.only in (None, "network"):
+        rows = layer.time_network(plan.batch_size, plan.rounds)
+        title = f"The public network's gradient, n = 8, batch {plan.batch_size:,}"
+        _show(title, [["", "ms", "speed"], *rows])
+    if plan.only in (None, "long"):
+        rows = long_sequences.time_long(plan.long_nodes, plan.rounds)
+        title = f"One layer with gradients, width {layer.WIDTH}, {long_sequences.HEADS} heads"
+        _show(title, [["", "s", "peak GiB", "plain formula's GiB"], *rows])
+
+
+def _show(title: str, rows: list[list[str]]) -> None:
+    print(f"\n{title}\n{format_table(rows)}", flush=True)

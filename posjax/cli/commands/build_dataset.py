@@ -1,0 +1,30 @@
+"""Writes a task's train, validation and test splits as a TFDS dataset, and prints its folder."""
+
+import contextlib
+import dataclasses
+import io
+import sys
+from collections.abc import Sequence
+
+import tensorflow_datasets as tfds
+
+from posjax.cli.flags import Flags
+from posjax.config.process import Options
+from posjax.tasks.examples import SplitPlan
+from posjax.tasks.io.building import build_dataset
+from posjax.training.setup import prepare
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(__doc__)
+    flags.add("data_dir", str, "the TFDS root to write under; default data", default="data")
+    flags.add_config(only=["task", *(field.name for field in dataclasses.fields(SplitPlan))])
+    flags.add_settings(Options, ["max_memory_gb"])
+    flags.parse(arguments)
+    job, (splits,) = prepare(flags.choices(), Options(**flags.given(Options)), only_data=True)
+    task, seed = job.config.task, job.config.run.seed
+    if not sys.stderr.isatty():
+        tfds.disable_progress_bar()
+    with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints that it is downloading.
+        folder = build_dataset(task, seed, splits, flags["data_dir"])
+    print(folder)

@@ -1,0 +1,170 @@
+"""Tries a new machine or pod, and prints a line for each trial. Run it as you would `run`."""
+
+import collections
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+import posjax
+from posjax.cli.flags import Flags
+from posjax.config.process import Cluster
+from posjax.distributed import hosts
+from posjax.distributed.agreement import check_agreement, from_all
+from posjax.distributed.environment import environment
+from posjax.errors import RunError, in_words
+from posjax.storage.checkpoints import Checkpoints
+from posjax.storage.folder import RunFolder
+from posjax.storage.state import Checkpoint, TrainState
+from posjax.storage.step_folders import StepFolders
+from posjax.storage.store import writing
+from posjax.types import Json
+
+_STEPS, _LISTS_PER_DEVICE = 5, 8
+_MODEL: Json = {"n": 4, "num_layers": 2, "width": 16, "mlp_width": 16, "eval_samples": 32}
+_RECIPE: Json = {"optimizer": "sgd", "learning_rate": 0.1, "warmup_steps": 0, "log_every": 1}
+# Float32 stays far within these. One ReLU that rounding turns can move the weights, but no loss.
+_LOSS_TOLERANCE, _MOVE_TOLERANCE = 1e-4, 1e-3
+_SUMMED = 2**16  # Floats from each device: about one gradient.
+_ON_ONE_CPU_DEVICE = """
+import json, sys, jax
+jax.config.update("jax_num_cpu_devices", 1)
+from posjax.cli.commands.check import trained
+print(json.dumps([trained(int(sys.argv[1]), int(steps)) for steps in sys.argv[2:]]))
+"""
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(__doc__)
+    flags.add("workdir", str, "where to try a checkpoint, local or gs://; default .", default=".")
+    flags.add("expect_devices", int, "fail unless the hosts have this many devices in all")
+    flags.add_settings(Cluster)
+    flags.parse(arguments)
+    workdir, cluster = RunFolder(flags["workdir"]), Cluster(**flags.given(Cluster))
+    hosts.start(cluster)
+    trials: dict[str, Callable[[], str | None]] = {
+        "devices": lambda: _devices(flags["expect_devices"]),
+        "all-reduce": _all_reduce,
+        "training": _training,
+        "checkpoint": lambda: hosts.on_process_zero(_checkpoint, workdir),
+    }
+    with hosts.exit_if_a_host_is_lost(cluster.peer_timeout):
+        failed = [name for name, trial in trials.items() if not _passes(name, trial)]
+    if failed:
+        raise RunError(f"{len(failed)} of {len(trials)} checks failed: {', '.join(failed)}")
+
+
+def _passes(name: str, trial: Callable[[], str | None]) -> bool:
+    """On every host. The lead prints the line."""
+    try:
+        passed, words = True, trial()
+    except Exception as error:  # Whatever it is, it belongs in the report.
+        passed, words = False, in_words(error)[:500]
+    outcomes = from_all((passed, words))
+    failing = [host for host, (fine, _) in enumerate(outcomes) if not fine]
+    if hosts.is_process_zero():
+        host = min(failing, default=0)
+        line = f"on host {host}, " * bool(host) + " ".join(str(outcomes[host][1]).split())
+        print(f"{'FAIL' if failing else 'ok':4}  {name:10}  {line}", flush=True)
+    return not failing
+
+
+def _devices(expected: int | None) -> str:
+    facts = environment()
+    names = collections.Counter(from_all(socket.gethostname()))
+    versions = ("posjax", "jax", "flax", "optax", "numpy", "python")
+    words = (
+        f"{facts['devices']} x {facts['device_kind']} ({facts['backend']}), "
+        f"{jax.local_device_count()} for each process, on "
+        + ", ".join(name + f" ({count} processes)" * (count > 1) for name, count in names.items())
+        + "; "
+        + ", ".join(f"{name} {facts[name]}" for name in versions)
+    )
+    check_agreement(lambda: facts)
+    if expected not in (None, facts["devices"]):
+        raise RunError(f"expected {expected} devices, and found {words}")
+    return words
+
+
+def _all_reduce() -> str:
+    """Whole numbers that differ by device and place, and whose sums float32 holds exactly."""
+    pattern = np.arange(_SUMMED, dtype=np.float32) % 7
+    rows = {device: pattern + index % 251 + 1 for index, device in enumerate(jax.devices())}
+    ours = np.stack([rows[device] for device in jax.local_devices()])
+    if wrong := np.count_nonzero(hosts.sum_over_devices(ours) != sum(rows.values())):
+        raise RunError(f"{wrong:,} of {ours.size:,} sums over {len(rows)} devices are wrong")
+    started = time.perf_counter()
+    hosts.sum_over_devices(ours)
+    return (
+        f"{pattern.nbytes // 1024} KiB from each of {len(rows)} devices sum exactly, "
+        f"in {1000 * (time.perf_counter() - started):.1f} ms with the copies to and from them"
+    )
+
+
+def _training() -> str:
+    batch_size = _LISTS_PER_DEVICE * jax.device_count()
+    here = trained(batch_size, _STEPS)
+    start, there = hosts.json_from_process_zero(
+        hosts.on_process_zero(_on_the_cpu, batch_size) or []
+    )
+    losses = np.abs(np.divide(here["losses"], there["losses"]) - 1).max()
+    # How far the weights moved, which is stricter than where they are.
+    ours, theirs = (np.subtract(end["weights"], start["weights"]) for end in (here, there))
+    moves = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    words = (
+        f"after {_STEPS} steps the losses differ from one CPU device's by {losses:.0e} "
+        f"(limit {_LOSS_TOLERANCE:.0e}), and the updates by {moves:.0e} ({_MOVE_TOLERANCE:.0e})"
+    )
+    if not (losses < _LOSS_TOLERANCE and moves < _MOVE_TOLERANCE):
+        raise RunError(words)
+    return words
+
+
+def trained(batch_size: int, steps: int) -> Json:
+    """A small model's losses and weights. By SGD, as the other optimisers amplify rounding."""
+    sizes: Json = {"batch_size": batch_size, "train_samples": batch_size * _STEPS, "steps": steps}
+    predictor = posjax.fit("cummin", **_MODEL, **_RECIPE, **sizes, progress=False)
+    weights = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(predictor.variables)])
+    return {"losses": [row["loss"] for row in predictor.history], "weights": weights.tolist()}
+
+
+def _on_the_cpu(batch_size: int) -> list[Json]:
+    """Before training and after. In a process of its own, as `fit` uses every device it has."""
+    process = subprocess.run(
+        [sys.executable, "-c", _ON_ONE_CPU_DEVICE, str(batch_size), "0", str(_STEPS)],
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+    )
+    if process.returncode:
+        raise RunError(f"the CPU's own run failed: {process.stderr[-300:]}")
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def _checkpoint(workdir: RunFolder) -> str:
+    """In a folder of its own, which it removes."""
+    folder = RunFolder(workdir.path / f"posjax-check-{uuid.uuid4().hex}")
+    state = TrainState({"weights": np.random.default_rng(0).normal(size=(1, _SUMMED))})
+    checkpoints, started = Checkpoints(StepFolders(folder)), time.perf_counter()
+    try:
+        with folder.claim({"check": True}):
+            checkpoints.save(Checkpoint(1, state, {}))
+            checkpoints.close()
+            if checkpoints.newest(state)[0] is None:  # It compares their checksums.
+                raise RunError(f"what was saved in {workdir.path} did not come back whole")
+    except Exception:
+        with contextlib.suppress(Exception):
+            folder.path.rmtree()
+        raise
+    with writing(folder.path):
+        folder.path.rmtree()
+    seconds = time.perf_counter() - started
+    return f"saved in {workdir.path}, read back and removed, in {seconds:.1f} s"

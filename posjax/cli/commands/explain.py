@@ -1,0 +1,40 @@
+"""Prints a looped model's algorithm and its proof, or what another model's heads do."""
+
+import math
+from collections.abc import Sequence
+
+from posjax.cli.flags import Flags
+from posjax.errors import InputError, named
+from posjax.loading import load
+from posjax.reporting.figures import as_png
+from posjax.storage.folder import RunFolder
+from posjax.tasks.registry import find_task
+from posjax.theory.explanation import explain
+from posjax.theory.proofs.prove import DEFAULT_SECONDS
+
+_DIAGRAM = "network.png"
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(__doc__)
+    flags.add("workdir", str, "the folder of a run", required=True)
+    flags.add("seed", int, "which seed of a --num_seeds run; default the first")
+    flags.add(
+        "task",
+        str,
+        "a built-in task, or module:name of a theory.Fold, a Task or a function; "
+        "default the run's own, if it is built in",
+    )
+    flags.add("seconds", float, f"for the proof; default {DEFAULT_SECONDS:g}", DEFAULT_SECONDS)
+    flags.parse(arguments)
+    if not 0 < flags["seconds"] < math.inf:
+        raise InputError(f"{named('seconds', flags['seconds'])}: must be a positive number")
+    task = None if flags["task"] is None else find_task(flags["task"])
+    folder, figures = RunFolder(flags["workdir"]), []
+    for part in explain(load(flags["workdir"], flags["seed"]), task, flags["seconds"]):
+        if isinstance(part, str):
+            print(part, end="\n\n", flush=True)
+        else:
+            figures.append(part)
+    folder.write(_DIAGRAM, as_png(*figures))
+    print(f"The diagram is {folder.path / _DIAGRAM}")

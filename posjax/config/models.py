@@ -1,0 +1,80 @@
+"""The settings of each kind of model."""
+
+import dataclasses
+
+from posjax.config.fields import Settings, setting
+from posjax.errors import InputError, named
+
+ENCODINGS = ("one_hot", "binary", "sinusoidal", "learned")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sizes(Settings):
+    num_layers: int = setting("blocks; for looped, its one MLP's hidden layers", 3, between=(1, 64))
+    width: int = setting("width of the stream", 16, between=(1, 4096))
+    mlp_width: int = setting("hidden width of each MLP", 32, between=(1, 16384))
+    num_heads: int = setting("attention heads; must divide the width", 2, between=(1, 64))
+    use_bias: bool = setting("give every Dense a bias", True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StackSettings(Sizes):
+    """Of a stack of blocks whose heads share out the width."""
+
+    positions_in_input: bool = setting("also append P to the input")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % self.num_heads:
+            divisors = [heads for heads in range(1, 65) if self.width % heads == 0]
+            raise InputError(
+                f"{named('num_heads', self.num_heads)}: must divide {named('width', self.width)}, "
+                f"so one of {', '.join(map(str, divisors))}"
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransformerSettings(StackSettings):
+    residual: bool = setting("add each block's input to its output", True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ListSettings(TransformerSettings):
+    encoding: str = setting("the kind of P", choices=ENCODINGS, default="one_hot")
+    key_width: int | None = setting("width of each head's Q and K", None, between=(1, 4096))
+    paired_start: bool = setting(None, False)
+    root_loss: bool = setting(None, False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoopedSettings(Sizes):
+    block: str = setting("the looped model's block", "heads", choices=("partner", "heads"))
+    inner_loop: bool = setting("after each level, run the lower ones again")
+    relu_penalty: float = setting("on the squared weights of looped's ReLUs", between=(0, 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LadderSettings(Settings):
+    block: str = setting("the looped model's block", "partner", choices=("partner", "heads"))
+    candidates: int = setting("starts that looped's largest network tries", 1, between=(1, 64))
+    num_layers: int = setting("hidden layers of the largest network's MLPs", between=(1, 64))
+    width: int = setting("the largest network's state", between=(1, 4096))
+    mlp_width: int = setting("hidden width of each MLP", between=(1, 16384))
+    use_bias: bool = setting("give every Dense a bias")
+    inner_loop: bool = setting("after each level, run the lower ones again", False)
+    relu_penalty: float = setting("on the squared weights of looped's ReLUs", between=(0, 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PromptSettings(TransformerSettings):
+    layout: str = setting(
+        "how a prompt lies on the nodes", "compact", choices=("compact", "characters")
+    )
+    gate_layers: int = setting("blocks that read the names and gate the values", 0, between=(0, 64))
+    text_gain: float = setting("multiplies a prompt's one-hot text", 1.0, between=(0, 100))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GPT2Settings(Settings):
+    pretrained: str = setting("a GPT-2's Hugging Face name, or its folder")
+    loss_on_prompt: bool = setting("train GPT-2 on the prompt's tokens too")

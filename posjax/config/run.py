@@ -1,0 +1,44 @@
+"""Which task and model a run has, and the list of all the settings that make it what it is."""
+
+import dataclasses
+
+from posjax.config import models, tasks
+from posjax.config.fields import Settings, setting
+from posjax.config.recipe import Recipe
+
+PRESETS = ("fast", "quick", "paper")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    task: str | None = setting("a built-in task, or module:function for your own", default=None)
+    model: str = setting(
+        "the kind of network; one of positional, standard, rope, hybrid, normalized, looped, gpt2",
+        default="positional",
+    )
+    preset: str = setting(
+        "the recipe that the rest override; a bare run of a list task takes quick",
+        "fast",
+        choices=PRESETS,
+    )
+    seed: int = setting("seeds the data, its order and the weights", 0, between=(0, 2**31 - 1))
+    num_seeds: int = setting("consecutive seeds to train at once", between=(1, 1024), default=1)
+    init_checksum: int | None = setting(None, None)  # Of the weights that it starts from.
+
+    @property
+    def seeds(self) -> range:
+        return range(self.seed, self.seed + self.num_seeds)
+
+
+OF_A_RUN: list[type[Settings]] = [
+    RunSettings,
+    tasks.ArraySettings,
+    tasks.KHopSettings,
+    tasks.MixedSettings,
+    models.ListSettings,
+    models.LoopedSettings,
+    models.LadderSettings,
+    models.PromptSettings,
+    models.GPT2Settings,
+    Recipe,
+]

@@ -1,0 +1,97 @@
+"""The settings that say which examples a run has."""
+
+import dataclasses
+
+from posjax.config.fields import Settings, setting
+from posjax.errors import InputError, named
+
+MOST_NODES = 256
+_MOST_TESTS = 100
+# Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
+MIN_OOD_SCALE = 1.05
+MAX_SCALE = 1e12
+
+
+def check_scale(scale: float) -> None:
+    """Raises InputError unless lists can be sampled at this scale."""
+    if scale != 1 and not MIN_OOD_SCALE <= scale <= MAX_SCALE:
+        why = "lies inside the training range, so no OOD list can be drawn; it " * (scale < 1)
+        raise InputError(
+            f"{named('scales')}: {scale} {why}must be 1, or from {MIN_OOD_SCALE} to {MAX_SCALE:g}"
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    """Those of every task."""
+
+    train_samples: int = setting("examples to train on", 30_000, between=(1, 10**8))
+    eval_samples: int = setting(
+        "examples to validate on, and in each test", 1000, between=(1, 10**6)
+    )
+    dataset: str | None = setting("an .npz file or a TFDS folder, in place of the sampler", None)
+    dataset_checksum: int | None = setting(None, default=None)
+
+    def check_sampling(self, sampled: bool) -> None:
+        """Raises InputError unless they suit a task whose examples are sampled, or are not."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScaleSettings(DataSettings):
+    scales: tuple[float, ...] = setting("scales c to test at", tuple(range(1, 11)))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["scales"] = tuple(sorted(set(map(float, self.scales))))
+
+    def check_sampling(self, sampled: bool) -> None:
+        if sampled and not 1 <= len(self.scales) <= _MOST_TESTS:
+            count = len(self.scales)
+            raise InputError(f"{named('scales')}: got {count}, must be 1 to {_MOST_TESTS}")
+        for scale in self.scales if sampled else ():
+            check_scale(scale)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ArraySettings(ScaleSettings):
+    n: int = setting("values in a list, or tokens for khop", between=(1, MOST_NODES), default=8)
+    variable_length: bool = setting("train and test on lengths 1 to n", default=False)
+    strict_ood: bool = setting("reject test lists that lie wholly in the training range", False)
+    families: bool = setting("train on zero-mean lists and random walks too", default=False)
+    lengths: tuple[int, ...] = setting("list lengths to test at, with commas between", default=())
+    input_feature: str = setting("the dataset's feature that holds the inputs", default="inputs")
+    target_feature: str = setting("the dataset's feature that holds the targets", default="targets")
+    num_classes: int | None = setting("the targets are this many classes", None, between=(2, 2**16))
+    per_example: bool = setting("the targets are for whole examples, not for each node", False)
+    num_symbols: int | None = setting(None, None)
+    in_features: int | None = setting(None, None)
+    out_features: int | None = setting(None, None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["lengths"] = tuple(sorted(set(self.lengths)))
+
+    def check_sampling(self, sampled: bool) -> None:
+        super().check_sampling(sampled)
+        if self.lengths and not sampled:
+            raise InputError(f"{named('lengths', self.lengths)}: needs a sampler, not stored data")
+        if len(self.lengths) > _MOST_TESTS:
+            count = len(self.lengths)
+            raise InputError(f"{named('lengths')}: got {count}, must be up to {_MOST_TESTS}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Renamable(Settings):
+    """Having these, a task declares that it means the same under any renaming of its symbols."""
+
+    random_codes: bool = setting("give each example's symbols codes at random", False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KHopSettings(DataSettings, Renamable):
+    n: int = setting("tokens in an input", between=(2, MOST_NODES))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixedSettings(ScaleSettings, Renamable):
+    unseen_names: bool = setting("report unseen names as the main test for c > 1", default=False)

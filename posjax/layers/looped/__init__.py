@@ -1,0 +1,1 @@
+"""Networks that apply one block for each bit of the index, so they take any length."""

@@ -1,0 +1,244 @@
+"""The own-and-partner network: one small block, applied once for each bit of the index.
+
+At level l, the nodes whose bit l is 0 are the lower half of their group of 2^(l + 1), and the rest
+the upper half. Each node reads one partner in the other half, and its half's MLP adds to its state.
+A learned 2 x 2 table maps each of the node's lower bits to the partner's, so the partner is the
+other half's first node, its last, the one in the same place, or the mirror image. A node whose
+partner lies past the end of the list keeps its state.
+
+States are [features, ...], as products with so few features are then much faster.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.layers.looped.bitwise import count_levels
+from posjax.layers.looped.looping import loop_steps
+from posjax.types import Array, Params, Tree
+
+HALVES = ("lower", "upper")
+_TABLE_GAIN = 4.0  # Tables must settle sooner than the weights do.
+_TABLE_SCALE, _UPDATE_SCALE = 0.125, 0.1  # At first, so that the block is near the identity.
+
+# From a half's states [features, N / 2, batch] and a step, what each node of the other half reads.
+_Reader: TypeAlias = Callable[[jax.Array, Tree], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class PartnerNetwork:
+    """Its sizes. No parameter depends on the number of nodes.
+
+    Attributes:
+        mlp_features: the hidden layers of each half's MLP. Every layer reads all before it, so a
+            sum needs no ReLU and a maximum needs one.
+        inner_loop: whether level l is followed by levels l - 1 down to 0, with a table of theirs.
+        discrete: whether the states are to be a finite set. They then keep a mean square of 1,
+            and a hidden unit is a product of two sums, which is how matrices compose, not a ReLU.
+    """
+
+    in_features: int
+    features: int
+    out_features: int
+    mlp_features: tuple[int, ...]
+    inner_loop: bool = False
+    use_bias: bool = False
+    discrete: bool = False
+
+    def init(self, key: jax.Array) -> Params:
+        shapes = {"encoder": (self.in_features, self.features)}
+        for half in HALVES:
+            known = 2 * self.features
+            for index, width in enumerate(self.mlp_features):
+                shapes[f"{half}_{index}"] = (known, width * (1 + self.discrete))
+                known += width
+            shapes[f"{half}_out"] = (known, self.features)
+        shapes["decoder"] = (self.features, self.out_features)
+        # One draw, as each takes a while to compile.
+        ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+        noise = jax.random.normal(key, (ends[-1] + 4 * (1 + self.inner_loop),), np.float32)
+        *kernels, tables = jnp.split(noise, ends)
+        params: Params = {"tables": _TABLE_SCALE * tables}
+        for (name, shape), kernel in zip(shapes.items(), kernels, strict=True):
+            scale = _UPDATE_SCALE if name.endswith("_out") else 1
+            params[name] = {"kernel": kernel.reshape(shape) * scale / math.sqrt(shape[0])}
+            params[name] |= {"bias": jnp.zeros(shape[1], np.float32)} if self.use_bias else {}
+        for name in ("encoder", "decoder"):
+            if shapes[name] == (1, 1):  # A lone random factor would only be something to undo.
+                params[name]["kernel"] = jnp.ones((1, 1), np.float32)
+        return params
+
+    def encode(self, params: Params, x: Array) -> jax.Array:
+        """Inputs [in_features, ...] to states."""
+        return self._normalized(_dense(params["encoder"], x))
+
+    def update(self, params: Params, half: str, own: Array, partner: Array) -> jax.Array:
+        """The next state of a node in this half."""
+        known = jnp.concatenate([own, partner])
+        for index in range(len(self.mlp_features)):
+            sums = _dense(params[f"{half}_{index}"], known)
+            units = _product(sums) if self.discrete else jax.nn.relu(sums)
+            known = jnp.concatenate([known, units])
+        return self._normalized(own + _dense(params[f"{half}_out"], known))
+
+    def decode(self, params: Params, states: Array) -> jax.Array:
+        """States to outputs [out_features, ...]."""
+        return _dense(params["decoder"], states)
+
+    def wiring(self, params: Params) -> jax.Array:
+        """[loops, 2]: a partner's lower bit, where the node's own is 0 and where it is 1."""
+        return params["tables"].reshape(-1, 2, 2).argmax(axis=-1)
+
+    def steps(self, num_nodes: int) -> np.ndarray:
+        """[steps, 2]: each step's level, and 0 for the outer loop or 1 for the inner."""
+        return loop_steps(count_levels(num_nodes), self.inner_loop)
+
+    def apply(self, params: Params, x: Array, lengths: Array = None) -> jax.Array:
+        """With hard attention, x [batch, N, in_features] to [batch, N, out_features].
+
+        Each example gets what its first `lengths` nodes would get alone.
+        """
+        wiring = self.wiring(params)
+
+        def read(states: jax.Array, step: Tree) -> jax.Array:
+            level, loop, _ = step
+            return states[:, same_group(jnp.arange(states.shape[1]), level, wiring[loop])]
+
+        states, advance, steps = self._start(params, x, lengths, read)
+        states, _ = jax.lax.scan(lambda s, step: (advance(s, step), None), states, steps)
+        return self.decode(params, states[:, : x.shape[1]]).T
+
+    def every_level(
+        self,
+        params: Params,
+        x: Array,
+        lengths: Array,
+        *,
+        levels: Array,
+        sharpness: Array,
+        jitter: Array,
+    ) -> jax.Array:
+        """For training, with soft attention: [batch, all levels + 1, N, out_features].
+
+        Row l is the output for each group of 2^l nodes, taken as a list by itself.
+
+        Args:
+            params: the weights.
+            x: as in `apply`.
+            lengths: as in `apply`, or None.
+            levels: the number to run. Later rows repeat the last of those.
+            sharpness: multiplies the tables' logits.
+            jitter: broadcasts to [features, 2^levels, batch], and is added before each step.
+        """
+        logits = _TABLE_GAIN * sharpness * params["tables"].reshape(-1, 2, 2)
+        schedule = self.steps(x.shape[1])
+        weights = _soft_attention(jax.nn.log_softmax(logits), schedule)
+
+        def read(states: jax.Array, step: Tree) -> jax.Array:
+            return jnp.einsum("ij,fjb->fib", step[-1], states, precision="highest")
+
+        first, advance, steps = self._start(params, x, lengths, read)
+
+        def advance_if_on(states: jax.Array, step: Tree) -> tuple[jax.Array, jax.Array]:
+            states = jax.lax.cond(
+                step[2] < levels, lambda: advance(states + jitter, step), lambda: states
+            )
+            return states, states
+
+        _, later = jax.lax.scan(advance_if_on, first, (*steps, weights))
+        ends = schedule[:, 0] == 0 if self.inner_loop else slice(None)
+        by_level = jnp.concatenate([first[None], later[ends]])[:, :, : x.shape[1]]
+        return self.decode(params, by_level.swapaxes(0, 1)).transpose(3, 1, 2, 0)
+
+    def relu_size(self, params: Params) -> jax.Array:
+        """The sum of the squared weights into and out of the ReLUs."""
+        kernels = [params[f"{half}_out"]["kernel"][2 * self.features :] for half in HALVES]
+        for index in range(len(self.mlp_features)):
+            kernels += [params[f"{half}_{index}"]["kernel"] for half in HALVES]
+        return jnp.asarray(sum((kernel**2).sum() for kernel in kernels))
+
+    def _start(
+        self, params: Params, x: Array, lengths: Array, read: _Reader
+    ) -> tuple[jax.Array, Callable[[jax.Array, Tree], jax.Array], Tree]:
+        """The first states [features, 2^levels, batch], one step as a function, and the steps."""
+        count, n, _ = x.shape
+        nodes = np.arange(2 ** max(count_levels(n), 1))
+        if lengths is None and n < len(nodes):
+            lengths = np.full(count, n)
+        first = self.encode(params, jnp.pad(x.T, ((0, 0), (0, len(nodes) - n), (0, 0))))
+
+        def advance(states: jax.Array, step: Tree) -> jax.Array:
+            level, _, outer_level, *_ = step
+            places, rank = _by_half(jnp.arange(len(nodes)), level)
+            halves = _permuted(states, places).reshape(len(states), 2, len(nodes) // 2, count)
+            updated = []
+            for side, half in enumerate(HALVES):
+                own, other = halves[:, side], halves[:, 1 - side]
+                if lengths is None:
+                    updated.append(self.update(params, half, own, read(other, step)))
+                    continue
+                # Alone, a list would also stop at its own last level.
+                is_real = places.reshape(2, -1, 1)[1 - side] < lengths[None]
+                is_real &= lengths[None] > 1 << outer_level
+                present = read(is_real[None].astype(own.dtype), step)
+                new = self.update(params, half, own, read(jnp.where(is_real, other, 0), step))
+                updated.append(jnp.where(present > 0, present * new + (1 - present) * own, own))
+            return _permuted(jnp.concatenate(updated, axis=1), rank)
+
+        levels, loops = self.steps(n).T
+        return first, advance, (levels, loops, np.maximum.accumulate(levels))
+
+    def _normalized(self, states: jax.Array) -> jax.Array:
+        if not self.discrete:
+            return states
+        return states * jax.lax.rsqrt((states**2).mean(axis=0, keepdims=True) + 1e-6)
+
+
+def same_group(nodes: Array, level: Array, wiring: Array) -> Array:
+    """These indices, with each bit below `level` replaced as one loop's `wiring` says."""
+    below = (1 << level) - 1
+    return (nodes & ~below) | (~nodes & below) * wiring[0] | (nodes & below) * wiring[1]
+
+
+def partners(nodes: Array, level: Array, wiring: Array) -> Array:
+    """Whom each of these nodes reads at this level, if the list is long enough to have them."""
+    return same_group(nodes, level, wiring) ^ (1 << level)
+
+
+def _dense(layer: Params, x: Array) -> jax.Array:
+    y = jnp.tensordot(layer["kernel"], x, (0, 0), precision="highest")
+    return y + jnp.expand_dims(layer["bias"], range(1, y.ndim)) if "bias" in layer else y
+
+
+def _product(sums: jax.Array) -> jax.Array:
+    """Of two factors that saturate. Plain ones would pass every error on to the next level."""
+    return 2 * jnp.multiply(*jnp.split(jnp.tanh(sums), 2))
+
+
+def _by_half(nodes: jax.Array, level: Array) -> tuple[jax.Array, jax.Array]:
+    """The order that puts all lower halves before all upper halves, and its inverse."""
+    below, pairs = (1 << level) - 1, len(nodes) // 2
+    pair = nodes % pairs
+    order = (pair & ~below) << 1 | (nodes // pairs) << level | pair & below
+    return order, (nodes >> level & 1) * pairs + (nodes >> 1 & ~below | nodes & below)
+
+
+def _permuted(states: jax.Array, order: jax.Array) -> jax.Array:
+    return states.at[:, order].get(mode="promise_in_bounds", unique_indices=True)
+
+
+def _soft_attention(log_tables: jax.Array, steps: np.ndarray) -> jax.Array:
+    """[steps, N / 2, N / 2]: within a group, the product of the table over the lower bits."""
+    bits = np.arange(steps[:, 0].max())
+    nodes = np.arange(2 ** len(bits))
+    sides = np.eye(2, dtype=np.float32)[nodes[:, None] >> bits & 1]
+    levels, loops = steps.T
+    counts = np.einsum("sb,ibx,jby->sijxy", np.float32(bits < levels[:, None]), sides, sides)
+    groups = nodes >> levels[:, None]
+    weights = jnp.exp(jnp.einsum("sijxy,sxy->sij", counts, log_tables[loops], precision="highest"))
+    return jnp.where(groups[:, :, None] == groups[:, None], weights, 0)

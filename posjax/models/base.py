@@ -1,0 +1,161 @@
+"""A Flax module with what posjax needs to know to run it on a task's examples."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from posjax.errors import InputError
+from posjax.models.slices import map_in_slices
+from posjax.tasks.numbers import is_traced, pad_nodes
+from posjax.types import Array, Params, Tree
+
+# TPUs and GPUs otherwise round float32 products too coarsely for losses near 1e-6.
+PRECISION = "highest"
+# A micro-batch's widest activation holds about this many floats, so that it stays in cache.
+_CPU_ACTIVATION_FLOATS = 30_000
+
+
+class Footprint(NamedTuple):
+    """Roughly what one example costs."""
+
+    nodes: int
+    activation_floats: int  # What the backward pass keeps.
+    cpu_micro_batch: float  # The ideal number for a CPU core to take at once.
+
+    @classmethod
+    def of(cls, nodes: int, widest: int, kept_per_node: int = 0) -> "Footprint":
+        return cls(nodes, nodes * kept_per_node, _CPU_ACTIVATION_FLOATS / (nodes * widest))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """As it stands, it suits a module that maps a batch of inputs to their outputs.
+
+    That is also given `lengths`, if they differ. `params` are always one seed's.
+    """
+
+    module: Any
+    spec: Any
+    footprint: Footprint
+
+    def init(self, key: jax.Array) -> Params:
+        inputs, lengths = jax.eval_shape(lambda: self.filled(self.spec.example(), None))
+        return self.module.lazy_init(key, inputs, *_given(lengths))["params"]
+
+    def param_shapes(self) -> Params:
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+
+    def count_parameters(self, params: Params) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(params))
+
+    def fold(self, params: Params) -> Tree:
+        """The weights that `apply` reads: here goes any work that needs no batch."""
+        return params
+
+    def apply(self, weights: Tree, inputs: Tree, lengths: Array, key: Array = None) -> jax.Array:
+        """On the result of `filled`. There is a `key` only in training."""
+        return self.module.apply({"params": weights}, inputs, *_given(lengths))
+
+    def filled(self, inputs: Tree, lengths: Array) -> tuple[Tree, Array]:
+        """The inputs at a length that the module takes, and their lengths if it needs them."""
+        if not self.spec.variable_length:
+            return inputs, None
+        if lengths is None:
+            lengths = np.full(len(inputs), inputs.shape[1], np.int32)
+        return pad_nodes(inputs, max(self.spec.n, inputs.shape[1])), lengths
+
+    def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
+        """Outputs for any number of examples. Unless traced, one that overflows is infinite."""
+        weights, batch = _fold(self, params), self.filled(inputs, lengths)
+        if is_traced((weights, batch)):
+            outputs = _apply(self, weights, batch)
+        else:
+            outputs = map_in_slices(_apply, self, weights, batch, self.nodes(batch[0]))
+            outputs = np.where(np.isnan(outputs), np.inf, outputs)
+        return outputs if self.spec.per_example else outputs[:, : self.nodes(inputs)]
+
+    def nodes(self, inputs: Tree) -> int:
+        return jax.tree.leaves(inputs)[0].shape[1]
+
+    def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
+        """The weights that the layers sow for a batch of one: [layers, heads, N, N]."""
+
+        def in_order(path: str) -> list[str]:
+            return [part.zfill(9) for part in re.split(r"(\d+)", path)]
+
+        sown = traverse_util.flatten_dict(
+            _sown(self, params, self.filled(inputs, lengths)), sep="/"
+        )
+        paths = [path for path in sorted(sown, key=in_order) if path.endswith("attention_weights")]
+        layers = [call.reshape(-1, *call.shape[-2:]) for path in paths for call in sown[path]]
+        if len({layer.shape for layer in layers}) != 1:
+            raise InputError("this model keeps no attention weights, or none of one shape")
+        return np.stack(layers)
+
+    def intermediates(self, params: Params, inputs: Tree, lengths: Array) -> Tree:
+        variables = {"params": params}
+        return self.module.apply(variables, inputs, *_given(lengths), mutable="intermediates")[1]
+
+    def layer_names(self, params: Params) -> list[str]:
+        """For each of `attention`'s layers, where their numbers would not do."""
+        return []
+
+    def check_length(self, length: int, in_a_test: bool = False) -> None:
+        """Raises InputError unless it takes inputs this long."""
+        check_between(length, 1 if self.spec.variable_length else self.spec.n, self.spec.n)
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """What a run must store to be opened again, besides its config and weights."""
+        return {}
+
+    @property
+    def fingerprint(self) -> list[float]:
+        """Numbers that change with the user's own code in it, if there is any."""
+        return []
+
+    def __eq__(self, other: object) -> bool:
+        """Equal models share their compiled programs."""
+        same = ("__class__", "module", "spec", "fingerprint")
+        return all(getattr(other, name, None) == getattr(self, name) for name in same)
+
+    def __hash__(self) -> int:
+        return hash((type(self.module), self.spec))  # A module with a list in it has no hash.
+
+
+def check_between(length: int, shortest: int, longest: int, hint: str = "") -> None:
+    if not shortest <= length <= longest:
+        allowed = f"{shortest:,} to {longest:,}" if shortest < longest else f"exactly {longest:,}"
+        raise InputError(f"got a list of {length:,} values, but this model takes {allowed}{hint}")
+
+
+def filled_with_max(rows: Array, length: int) -> Array:
+    xp = rows.__array_namespace__()
+    filler = xp.repeat(rows.max(axis=-1, keepdims=True), length - rows.shape[-1], axis=-1)
+    return xp.concat([rows, filler], axis=-1)
+
+
+def _given(lengths: Array) -> list[Array]:
+    return [] if lengths is None else [lengths]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fold(model: Model, params: Params) -> Tree:
+    return model.fold(params)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(model: Model, weights: Tree, batch: tuple[Tree, Array]) -> jax.Array:
+    with jax.default_matmul_precision(PRECISION):
+        return model.apply(weights, *batch)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sown(model: Model, params: Params, batch: tuple[Tree, Array]) -> Tree:
+    return model.intermediates(params, *batch)

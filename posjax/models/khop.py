@@ -1,0 +1,95 @@
+"""A GPT-style Transformer on tokens, as in the paper's k-hop experiment."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from posjax.config.models import StackSettings
+from posjax.layers.attention import ATTENTION_TYPES
+from posjax.layers.causal import SMALL_NORMAL, CausalBlock
+from posjax.models.base import PRECISION, Model, check_between
+from posjax.models.kind import PAPER, Blueprint, ModelKind, footprint_of, input_for
+from posjax.tasks.base import Task
+from posjax.tasks.tokens.khop import VOCABULARY, TokenSpec, through_codes
+from posjax.types import Array, Params, Values
+
+
+class KHopModel(nn.Module):
+    """Maps ids [..., length] to logits [..., length, 16], causally.
+
+    Attributes:
+        block: the settings of every layer.
+        n: the longest input, and the rows of the one learned P.
+        positions_in_input: whether P is also added to the stream.
+        random_codes: whether the network sees codes in place of the letters.
+    """
+
+    block: CausalBlock
+    num_layers: int
+    features: int
+    n: int
+    positions_in_input: bool
+    random_codes: bool = False
+
+    @nn.compact
+    def __call__(self, ids: jax.Array, key: Array = None) -> jax.Array:
+        """A `key` draws the codes."""
+        ids = jnp.asarray(ids)
+        return through_codes(self._logits, ids, key) if self.random_codes else self._logits(ids)
+
+    def _logits(self, ids: jax.Array) -> jax.Array:
+        p = self.param("positions", SMALL_NORMAL, (self.n, self.features))[: ids.shape[-1]]
+        x = nn.Embed(VOCABULARY, self.features, embedding_init=SMALL_NORMAL, name="embedding")(ids)
+        if self.positions_in_input:
+            x += jnp.broadcast_to(p, x.shape)
+        for index in range(self.num_layers):
+            x = self.block.copy(name=f"layer_{index}")(x, p)
+        return nn.Dense(
+            VOCABULARY,
+            use_bias=self.block.use_bias,
+            precision=self.block.precision,
+            kernel_init=SMALL_NORMAL,
+            name="decoder",
+        )(x)
+
+
+class CausalTransformer(Model):
+    def apply(self, weights: Params, inputs: Array, lengths: Array, key: Array = None) -> jax.Array:
+        return self.module.apply({"params": weights}, inputs, key)
+
+    def check_length(self, length: int, in_a_test: bool = False) -> None:
+        check_between(length, 1, self.spec.n)
+
+
+def _build(blueprint: Blueprint) -> CausalTransformer:
+    name, sizes, spec, *_ = blueprint
+    block = CausalBlock(sizes.num_heads, sizes.mlp_width, name, sizes.use_bias, PRECISION)
+    module = KHopModel(
+        block,
+        sizes.num_layers,
+        sizes.width,
+        spec.n,
+        sizes.positions_in_input,
+        spec.random_codes,
+    )
+    return CausalTransformer(module, spec, footprint_of(sizes, spec.n, name == "positional"))
+
+
+def _paper(chosen: Values, task: Task) -> Values:
+    network = {"width": 60, "mlp_width": 240, "num_heads": 3, "encoding": "learned"}
+    sizes = {"n": 99, "train_samples": 50_000, "steps": 100_000, "batch_size": 64}
+    adamw = {"adam_b2": 0.95, "schedule": "constant", "clip_norm": 1.0, "weight_decay": 0.1}
+    return PAPER | network | sizes | adamw | input_for(chosen)
+
+
+def _fast(chosen: Values, task: Task) -> Values:
+    # With the paper's 3 heads and no decay, the standard model stalls near 98% accuracy.
+    network = {"width": 48, "mlp_width": 96, "num_heads": 6, "encoding": "learned"}
+    sizes = {"n": 32, "train_samples": 50_000, "steps": 4000, "batch_size": 32}
+    soap = {"learning_rate": 2e-2, "weight_decay": 0.1, "adam_b2": 0.95}
+    return input_for(chosen) | network | sizes | soap
+
+
+KIND = ModelKind(
+    ATTENTION_TYPES, TokenSpec, StackSettings, _build, {"fast": _fast, "paper": _paper}
+)

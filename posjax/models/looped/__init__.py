@@ -1,0 +1,1 @@
+"""The looped model, for lists of any length."""

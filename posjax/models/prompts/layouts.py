@@ -1,0 +1,87 @@
+"""How a mixed-type prompt is laid out on nodes.
+
+A layout gives one-hot features of the text, [batch, N, d], and the values, [batch, N, 1]. It
+only places what the prompt says: matching the question to the items is the network's work.
+The answer is read at node 0.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.tasks.tokens.mixed import (
+    DECOYS,
+    ENTRIES,
+    ITEMS,
+    MARKS,
+    OPERATIONS,
+    QUERIED,
+    SYMBOLS,
+    Prompts,
+)
+from posjax.tasks.tokens.prompt_text import question_text
+
+_BLANK = "?"
+_QUESTIONS = [question_text(operation, _BLANK * QUERIED) for operation in OPERATIONS]
+# Symbols come first, so that a symbol's index is its character's too.
+_CHARACTERS = "".join(dict.fromkeys(SYMBOLS + MARKS + "".join(_QUESTIONS)))
+_NAME_CHARACTERS = len("CatA") * ENTRIES + DECOYS
+
+
+class PromptLayout(NamedTuple):
+    nodes: int
+    encode: Callable[[Prompts], tuple[jax.Array, jax.Array]]
+
+
+def _compact(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
+    """A node for the operation, one for each item or decoy, and one for each queried name."""
+
+    def placed(array: jax.Array, before: int, after: int, fill: int = -1) -> jax.Array:
+        return jnp.pad(array, ((0, 0), (before, after)), constant_values=fill)
+
+    # An index of -1 gives no one-hot feature.
+    operation = placed(prompts["operation"][:, None], 0, ENTRIES + QUERIED)
+    features = [
+        jax.nn.one_hot(operation, len(OPERATIONS)),
+        jax.nn.one_hot(placed(prompts["symbols"], 1, QUERIED), len(SYMBOLS)),
+        jax.nn.one_hot(placed(prompts["marks"], 1, QUERIED), 1 + len(MARKS)),
+        jax.nn.one_hot(placed(prompts["query"], 1 + ENTRIES, 0), len(SYMBOLS)),
+    ]
+    return jnp.concatenate(features, axis=-1), placed(prompts["values"], 1, QUERIED, 0)[..., None]
+
+
+def _characters(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
+    """The authors': the names' characters, the question's, the items' values, a scratch node."""
+    count = len(prompts["marks"])
+    is_decoy = prompts["marks"] > 0
+
+    def compacted(array: jax.Array, dropped: jax.Array, kept: int) -> jax.Array:
+        return jnp.take_along_axis(array, jnp.argsort(dropped, axis=1)[:, :kept], axis=1)
+
+    prefix = jnp.broadcast_to(_indices("Cat"), (count, ENTRIES, 3))
+    marks = jnp.where(is_decoy, len(SYMBOLS) + prompts["marks"] - 1, -1)
+    spelt = jnp.dstack([prefix, marks, prompts["symbols"]]).reshape(count, -1)
+    names = compacted(spelt, spelt < 0, _NAME_CHARACTERS)
+
+    blanks = np.flatnonzero(_indices(_QUESTIONS[0]) == _CHARACTERS.index(_BLANK))
+    templates = jnp.array([_indices(question) for question in _QUESTIONS])
+    question = templates[prompts["operation"]].at[:, blanks].set(prompts["query"])
+
+    text = jnp.hstack([names, question])
+    # The value nodes share one more feature, which gives their Dense a bias of its own.
+    kinds = jnp.hstack([text, jnp.full((count, ITEMS), len(_CHARACTERS)), jnp.full((count, 1), -1)])
+    values = jnp.pad(compacted(prompts["values"], is_decoy, ITEMS), ((0, 0), (text.shape[1], 1)))
+    return jax.nn.one_hot(kinds, len(_CHARACTERS) + 1), values[..., None]
+
+
+def _indices(text: str) -> np.ndarray:
+    return np.array([_CHARACTERS.index(character) for character in text], np.int32)
+
+
+LAYOUTS = {
+    "compact": PromptLayout(1 + ENTRIES + QUERIED, _compact),
+    "characters": PromptLayout(_NAME_CHARACTERS + len(_QUESTIONS[0]) + ITEMS + 1, _characters),
+}

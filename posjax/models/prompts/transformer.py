@@ -1,0 +1,169 @@
+"""The paper's Transformers on mixed-type prompts."""
+
+from collections.abc import Mapping
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from posjax.config.models import PromptSettings
+from posjax.layers.attention import append_positions
+from posjax.layers.fast.folded import Folded, apply_folded, fold
+from posjax.layers.transformer import PositionalTransformer
+from posjax.models.base import Model
+from posjax.models.kind import (
+    ATTENTION_OF,
+    PAPER,
+    PAPER_EPOCHS,
+    Blueprint,
+    ModelKind,
+    footprint_of,
+    input_for,
+    network_of,
+    steps_of,
+)
+from posjax.models.prompts.layouts import LAYOUTS
+from posjax.tasks.base import Task
+from posjax.tasks.tokens.mixed import Prompts, coded
+from posjax.tasks.tokens.mixed_task import PromptSpec
+from posjax.types import Array, Params, Tree, Values
+
+# Gates on the way into `lead_in`, and on the way out of `network`.
+_OUTER_GATES = 4
+
+
+class MixedModel(nn.Module):
+    """Maps a batch of `Prompts` to answers [batch, 1].
+
+    Without gates, `network` reads the text and the values together. With them, the answer is
+
+        sum(g2 * network(g1 * lead_in(g0 * values))) at node 0,   g0, g1, g2 = 1 + gates(text).
+
+    The gates never see a value, so a positional `lead_in` and `network` with no biases are
+    exactly scale-equivariant in the values, whatever the names. `lead_in` lets a node compare its
+    value with the others before a gate shuts it out, which a minimum needs: a shut gate gives 0.
+
+    Attributes:
+        layout: one of `LAYOUTS`.
+        positions_in_input: whether P, the identity, is also appended to the inputs.
+        normalize: whether to divide the values by the largest, and scale the answer back.
+        text_gain: multiplies the one-hot features of the text.
+        random_codes: whether the networks see codes in place of the names.
+    """
+
+    network: PositionalTransformer
+    layout: str
+    gates: PositionalTransformer | None = None
+    lead_in: PositionalTransformer | None = None
+    positions_in_input: bool = False
+    normalize: bool = False
+    text_gain: float = 1.0
+    random_codes: bool = False
+
+    @nn.nowrap
+    def gated(self, gate_layers: int) -> "MixedModel":
+        """With `gates` and `lead_in` sized to suit `network`."""
+        width = self.network.features
+        gates = self.network.clone(
+            num_layers=gate_layers,
+            features=2 * width,
+            mlp_features=4 * width,
+            out_features=width + 2 * _OUTER_GATES,
+            use_bias=True,
+        )
+        lead_in = self.network.clone(num_layers=1, out_features=width)
+        network = self.network.clone(out_features=_OUTER_GATES)
+        return self.clone(network=network, gates=gates, lead_in=lead_in)
+
+    def __call__(
+        self, prompts: Prompts, folded: Mapping[str, Folded] | None = None, key: Array = None
+    ) -> jax.Array:
+        """`folded` is the result of `fold`, to take the tuned path. A `key` draws the codes."""
+        prompts = coded(prompts, key) if self.random_codes else prompts
+        text, values = LAYOUTS[self.layout].encode(prompts)
+        text *= self.text_gain
+        unit = jnp.ones_like(values[:, 0])
+        if self.normalize:
+            unit = jnp.where(values.any(axis=1), values.max(axis=1), unit)
+            values /= unit[:, None]
+
+        def run(name: str, x: jax.Array) -> jax.Array:
+            p = self._positions()
+            x = append_positions(x, p) if self.positions_in_input else x
+            return getattr(self, name)(x, p) if folded is None else apply_folded(folded[name], x)
+
+        if self.gates is None:
+            return unit * run("network", jnp.concatenate([text, values], axis=-1))[:, 0]
+        gates = 1 + run("gates", text)
+        first, last, middle = jnp.split(gates, [_OUTER_GATES, 2 * _OUTER_GATES], axis=-1)
+        outputs = last * run("network", middle * run("lead_in", first * values))
+        return unit * outputs[:, 0].sum(axis=-1, keepdims=True)
+
+    def fold(self) -> dict[str, Folded]:
+        """The work that does not depend on the batch."""
+        return {
+            name: fold(getattr(self, name), params, self._positions())
+            for name, params in self.variables["params"].items()
+        }
+
+    def _positions(self) -> jax.Array:
+        return jnp.eye(LAYOUTS[self.layout].nodes)
+
+
+class PromptTransformer(Model):
+    def fold(self, params: Params) -> Tree:
+        return self.module.apply({"params": params}, method="fold")
+
+    def apply(self, weights: Tree, inputs: Prompts, lengths: Array, key: Array = None) -> jax.Array:
+        return self.module.apply({}, inputs, weights, key)[:, 0]
+
+    def nodes(self, inputs: Prompts) -> int:
+        return self.footprint.nodes
+
+    def check_length(self, length: int, in_a_test: bool = False) -> None:
+        """Every prompt that can be read fits."""
+
+    def layer_names(self, params: Params) -> list[str]:
+        if self.module.gates is None:
+            return []
+        gates = [f"gate layer {index}" for index in range(self.module.gates.num_layers)]
+        layers = [f"layer {index}" for index in range(self.module.network.num_layers)]
+        return [*gates, "lead-in layer", *layers]
+
+
+def _build(blueprint: Blueprint) -> PromptTransformer:
+    name, settings, spec, *_ = blueprint
+    module = MixedModel(
+        network_of(settings, name),
+        settings.layout,
+        positions_in_input=settings.positions_in_input,
+        normalize=name == "normalized",
+        text_gain=settings.text_gain,
+        random_codes=spec.random_codes,
+    )
+    if settings.gate_layers:
+        module = module.gated(settings.gate_layers)
+    shared = module.network.attention == "positional"
+    return PromptTransformer(
+        module, spec, footprint_of(settings, LAYOUTS[module.layout].nodes, shared)
+    )
+
+
+def _paper(chosen: Values, task: Task) -> Values:
+    network = {"layout": "characters", "width": 32, "residual": False}
+    sizes = {"train_samples": 50_000, "batch_size": 1000, "plateau_patience": 10}
+    sizes["steps"] = steps_of(PAPER_EPOCHS, sizes | chosen)
+    return PAPER | network | sizes | input_for(chosen) | {"unseen_names": True}
+
+
+def _fast(chosen: Values, task: Task) -> Values:
+    positional = ATTENTION_OF[chosen["model"]] == "positional"
+    # At a gain of 1, training stays for thousands of steps at the query-blind floor.
+    network = {"gate_layers": int(positional), "text_gain": 5.0, "use_bias": not positional}
+    if not (network | chosen)["gate_layers"]:  # The one network needs room for the names too.
+        network |= {"width": 32, "mlp_width": 64, "use_bias": True}
+    sizes = {"train_samples": 50_000, "steps": 12_000, "learning_rate": 5e-3}
+    return network | sizes | input_for(chosen)
+
+
+KIND = ModelKind(ATTENTION_OF, PromptSpec, PromptSettings, _build, {"fast": _fast, "paper": _paper})

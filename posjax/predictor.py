@@ -1,0 +1,214 @@
+"""A model and its weights, called on raw inputs."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from posjax.errors import InputError
+from posjax.models.base import Model
+from posjax.models.exporting import PLATFORMS, export_for_any_batch
+from posjax.storage.saved import Origin, write_saved
+from posjax.tasks.numbers import is_traced, pad_nodes, real_nodes
+from posjax.tasks.specs import Query
+from posjax.types import Array, Json, Params, Variables
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Predictor:
+    """A trained or compiled model, as `fit`, `load` and `theory.exact_model` return it.
+
+    Attributes:
+        model: the Flax module, for `model.apply(variables, x)`.
+        variables: its weights.
+        history: the lines of `metrics.jsonl`, a dict for every `log_every` steps.
+        results: the contents of `results.json`, with the scores under "metrics". It is None for a
+            model that has not been scored, such as that of an unfinished run.
+
+    Example:
+        >>> import posjax
+        >>> predictor = posjax.theory.exact_model("cumsum", 3)
+        >>> isinstance(predictor, posjax.Predictor)
+        True
+    """
+
+    def __init__(self, model: Model, params: Params, origin: Origin) -> None:
+        self._model, self._origin = model, origin
+        self.model: Any = model.module
+        self.variables: Variables = {"params": jax.device_put(params)}
+        self.history: list[Json] = origin.history
+        self.results: Json | None = origin.results
+
+    def __call__(self, values: Array, lengths: Array = None) -> Array:
+        """The outputs for one input, or for a batch with any leading axes. Classes come as logits.
+
+        It gives NumPy, except under `jit`, `grad` or `vmap`. There the values cannot be checked,
+        so a bad one gives NaN or infinity in place of an error.
+
+        Args:
+            values: shaped as the task's inputs were. A model that was trained on different
+                lengths also takes a list of such inputs, and answers with a list.
+            lengths: for such a model, those of a padded batch. Outputs past them are zero.
+
+        Example:
+            >>> import posjax
+            >>> predictor = posjax.theory.exact_model("cumsum", 3)
+            >>> predictor([3, 1, 2]).round(3).tolist()
+            [3.0, 4.0, 6.0]
+            >>> jax.grad(lambda x: predictor(x).sum())(np.float32([1, 2, 3])).round().tolist()
+            [3.0, 2.0, 1.0]
+        """
+        query = self._read(values, lengths)
+        outputs = self._model.predict(self.variables["params"], query.inputs, query.lengths)
+        padded = query.lengths is not None and not self._model.spec.per_example
+        if padded:
+            where = outputs.__array_namespace__().where
+            outputs = where(real_nodes(query.lengths, outputs), outputs, 0)
+        if not is_traced(outputs) and np.isinf(outputs).any():
+            largest = max(np.abs(leaf).max() for leaf in jax.tree.leaves(query.inputs))
+            raise InputError(f"values as large as {largest:g} overflow this model")
+        if padded and query.ragged:
+            return [row[:length] for row, length in zip(outputs, query.lengths, strict=True)]
+        return outputs.reshape(query.shape + outputs.shape[1:])[()]
+
+    def attention(self, values: Array) -> np.ndarray:
+        """The attention weights [layers, heads, N, N]. Row i is what node i attends to.
+
+        Args:
+            values: one input. A positional model's weights depend only on its length.
+
+        Example:
+            >>> import posjax
+            >>> posjax.theory.exact_model("cumsum", 4).attention([3, 1, 2, 5]).shape
+            (2, 1, 5, 5)
+        """
+        query = self._read(values)
+        if query.shape:
+            raise InputError("expected one list or prompt, not a batch")
+        return self._model.attention(self.variables["params"], query.inputs, query.lengths)
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Stores it, with its history and results, so that `posjax.load(folder)` gives it back.
+
+        Args:
+            folder: local or `gs://`. One that holds a training run is always refused.
+            overwrite: whether to replace another predictor that was saved there.
+
+        Example:
+            >>> import posjax, tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     posjax.theory.exact_model("sort", 3).save(folder)
+            ...     posjax.load(folder)([3, 1, 2]).round(3).tolist()
+            [1.0, 2.0, 3.0]
+        """
+        params = jax.device_get(self.variables["params"])
+        write_saved(folder, parts_of(self)[1], params, self._model.files, overwrite)
+
+    def plot(self, *rivals: "Predictor", of: str = "loss") -> "Figure":
+        """A Matplotlib figure of its curves. A notebook shows it, and `savefig` stores it.
+
+        Args:
+            *rivals: other predictors to draw beside it.
+            of: "loss" against the step, the test error against the "scale" or the "length", or
+                its own "attention" maps on a typical input.
+
+        Example:
+            >>> import posjax
+            >>> predictor = posjax.fit("cumsum", n=2, num_layers=1, steps=500, progress=False)
+            >>> predictor.plot().axes[0].get_xlabel()
+            'step'
+        """
+        from posjax.reporting import figures  # Matplotlib is slow to import.
+
+        if not all(isinstance(rival, Predictor) for rival in rivals):
+            raise InputError("rivals must be predictors; pick the curves with of=")
+        if of == "attention":
+            if rivals:
+                raise InputError("of='attention': draws one predictor; drop the rivals")
+            example, params = self._model.spec.example(), self.variables["params"]
+            weights, on_zeros = (
+                self._model.attention(params, inputs)
+                for inputs in (example, jax.tree.map(np.zeros_like, example))
+            )
+            which = "" if np.allclose(weights, on_zeros) else ", on one random input"
+            title, layers = self._origin.title + which, self._model.layer_names(params)
+            return figures.attention_figure(weights, title, layers)
+        return figures.curves_figure(of, [parts_of(predictor)[1] for predictor in (self, *rivals)])
+
+    def export(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        length: int | None = None,
+        platforms: Sequence[str] = PLATFORMS,
+    ) -> jax.export.Exported:
+        """The model and its weights as a `jax.export` program, which runs without posjax.
+
+        The program takes a float32 batch of any size. That of a model that was trained on
+        different lengths takes their int32 `lengths` too. That of a protocol takes a batch of
+        each input, and stacks several outputs on a last axis.
+
+        Args:
+            path: a file to write it to, for `jax.export.deserialize`.
+            length: of its inputs; by default the trained one.
+            platforms: those that it is to run on.
+
+        Example:
+            >>> import posjax
+            >>> program = posjax.theory.exact_model("sort", 3).export()
+            >>> program.call(np.float32([[3, 1, 2]])).round().tolist()
+            [[1.0, 2.0, 3.0]]
+        """
+        inputs = self._model.spec.example()
+        if not isinstance(inputs, np.ndarray):
+            raise InputError("a model of prompts reads text, which an exported program cannot take")
+        length = inputs.shape[1] if length is None else length
+        self._model.check_length(length)
+        batch = [pad_nodes(inputs[:, :1], length).astype(np.float32)]
+        batch += [np.full(1, length, np.int32)] * self._model.spec.variable_length
+        function, batch = self._program(batch)
+        exported = export_for_any_batch(function, (), batch, platforms)
+        if path is not None:
+            epath.Path(path).expanduser().write_bytes(bytes(exported.serialize(vjp_order=1)))
+        return exported
+
+    @property
+    def variable_length(self) -> bool:
+        """Whether it was trained on lists of different lengths."""
+        return self._model.spec.variable_length
+
+    @property
+    def pad_with_max(self) -> bool:
+        """Whether, failing that, it fills a shorter list up with its largest value."""
+        return self._model.spec.pad_with_max
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        """The questions that a model of prompts was trained on."""
+        return self._model.spec.operations
+
+    def __repr__(self) -> str:
+        size = self._model.count_parameters(self.variables["params"])
+        return f"<Predictor: {self._origin.title}, {size:,} parameters>"
+
+    def _program(self, batch: list[np.ndarray]) -> tuple[Callable[..., jax.Array], list[Array]]:
+        """What `export` traces, and its arguments for this batch."""
+        return self, batch
+
+    def _read(self, values: Array, lengths: Array = None) -> Query:
+        if lengths is not None and not self._model.spec.variable_length:
+            raise InputError("lengths: this model was not trained on lists of different lengths")
+        query = self._model.spec.read(values, lengths)
+        self._model.check_length(self._model.nodes(query.inputs))
+        return query
+
+
+def parts_of(predictor: Predictor) -> tuple[Model, Origin]:
+    """For the rest of posjax. These are not offered to users."""
+    origin = predictor._origin._replace(history=predictor.history, results=predictor.results)
+    return predictor._model, origin

@@ -1,0 +1,130 @@
+"""Asynchronous, atomic Orbax checkpoints that are verified when read."""
+
+import concurrent.futures
+import contextlib
+import errno
+import logging
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from posjax.errors import InputError, describe
+from posjax.libraries import orbax_waited_for
+from posjax.storage.state import Checkpoint, TrainState, verified_state
+from posjax.storage.step_folders import StepFolders
+from posjax.storage.store import error_number, reading, writing
+from posjax.trees import by_path, checksum
+from posjax.types import Json, Tree
+
+_OF_THE_MACHINE = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# Orbax's own background save can report a failure while its threads still write. So it saves in
+# its plain way on this thread, and one run at a time, as it numbers its saves in a global.
+_writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
+_logger = logging.getLogger(__name__)
+
+
+class _Corrupt(Exception):
+    """Orbax could not restore a checkpoint, or it is not what was saved."""
+
+
+class Checkpoints:
+    """The checkpoints of one run. Process 0 alone saves them, even in a pod.
+
+    The lead has the whole state, so a run can resume on any number of devices.
+    """
+
+    def __init__(self, steps: StepFolders) -> None:
+        self._steps = steps
+        self._saving: concurrent.futures.Future[None] | None = None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Starts writing. A failure surfaces in the next `save`, `check` or `close`."""
+        self.close()
+        own_copy = checkpoint._replace(state=jax.tree.map(np.array, checkpoint.state))
+        self._saving = _writer.submit(self._write, own_copy)
+
+    def check(self) -> None:
+        """Raises RunError if a save has failed."""
+        if self._saving is not None and self._saving.done():
+            self.close()
+
+    def close(self) -> None:
+        """Waits for the last save."""
+        if self._saving is not None:
+            error, self._saving = self._saving.exception(), None
+            if error is not None:
+                with writing(self._steps.path):
+                    raise error
+
+    def newest(
+        self, like: TrainState, vet: Callable[[Json], None] = lambda notes: None
+    ) -> tuple[Checkpoint | None, list[int]]:
+        """The newest that is whole, if any, and the steps of the damaged ones after it.
+
+        One that cannot be read just now is not damaged, and raises RunError.
+
+        Args:
+            like: the shapes of the parts to read.
+            vet: sees the notes before the arrays are read, and may raise InputError. Another
+                model's arrays would otherwise pass for damage.
+        """
+        damaged: list[int] = []
+        for step in self._steps.committed():
+            if self._steps.is_local:
+                with contextlib.suppress(_Corrupt):
+                    return _read(self._steps.path, step, like, vet), damaged
+            # Orbax reports a failed read as it does a torn file, so only a copy can condemn it.
+            try:
+                with self._steps.copy_of(step) as copy:
+                    return _read(copy, step, like, vet), damaged
+            except _Corrupt as cause:
+                _logger.warning("checkpoint %d is damaged, so it is skipped (%s)", step, cause)
+                damaged.append(step)
+        return None, damaged
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        step, parts = checkpoint.step, checkpoint.state.parts()
+        record = checkpoint.notes | {"checksums": {k: checksum(part) for k, part in parts.items()}}
+        items = {name: ocp.args.StandardSave(by_path(part)) for name, part in parts.items()}
+        arguments = ocp.args.Composite(record=ocp.args.JsonSave(record), **items)
+        with self._steps.adding(step) as local, orbax_waited_for(), _open(local, True) as manager:
+            manager.save(step, args=arguments, force=True)
+
+
+def _read(
+    local: epath.Path, step: int, like: TrainState, vet: Callable[[Json], None]
+) -> Checkpoint:
+    def restore(**items: ocp.args.CheckpointArgs) -> Tree:
+        return dict(manager.restore(step, args=ocp.args.Composite(**items)))
+
+    try:
+        with _open(local) as manager:
+            notes = restore(record=ocp.args.JsonRestore())["record"]
+            checksums = notes.pop("checksums")
+            vet(notes)
+            stored = restore(
+                **{k: ocp.args.StandardRestore() for k in like.parts() if k in checksums}
+            )
+        return Checkpoint(step, verified_state(stored, checksums, like), notes)
+    except InputError:
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds for a torn file.
+        if isinstance(error, MemoryError) or error_number(error) in _OF_THE_MACHINE:
+            with reading(local / str(step)):
+                raise
+        raise _Corrupt(" ".join(describe(error).split())[:180]) from error
+
+
+def _open(local: epath.Path, to_write: bool = False) -> ocp.CheckpointManager:
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    options = ocp.CheckpointManagerOptions(
+        create=False,
+        enable_async_checkpointing=False,
+        multiprocessing_options=alone,
+        cleanup_tmp_directories=to_write,
+    )
+    return ocp.CheckpointManager(local, options=options)

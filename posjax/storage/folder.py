@@ -1,0 +1,131 @@
+"""A run's folder: its files, and who may write to it."""
+
+import contextlib
+import errno
+import json
+import logging
+from collections.abc import Iterator, Sequence
+
+import filelock
+from etils import epath
+
+from posjax.storage.config import differences
+from posjax.storage.state import Checkpoint
+from posjax.storage.store import Damaged, Store, writing
+from posjax.types import Json
+
+CONFIG, _METRICS, _RESULTS = "config.json", "metrics.jsonl", "results.json"
+_CHECKPOINTS, WEIGHTS = "checkpoints", "weights.npz"
+_RESULT_KEYS = {"config", "environment", "steps", "parameters", "wall_seconds"}
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_logger = logging.getLogger(__name__)
+
+
+class RunFolder(Store):
+    @property
+    def checkpoints(self) -> epath.Path:
+        return self.path / _CHECKPOINTS
+
+    @contextlib.contextmanager
+    def claim(self, config: Json) -> Iterator[None]:
+        """Holds the folder for writing, unless it has another run or another writer."""
+        self._check_vacant_or_same(config)  # Before the lock, which leaves a file.
+        with contextlib.ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                if self.is_local:
+                    # A soft lock would outlive a killed job, and refuse it on any other node.
+                    lock = filelock.FileLock(self.path / ".lock", timeout=0, fallback_to_soft=False)
+                    held.enter_context(lock)
+            except filelock.Timeout:
+                raise self.refusal("is in use by another run; wait, or pick another") from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise self._unwritable(error) from error
+                _logger.warning("%s cannot be locked, so start no second run in it", self.name)
+            except Exception:
+                with writing(self.path):
+                    raise
+            self._check_vacant_or_same(config)
+            if not self.has(CONFIG):
+                self.write_config(config)
+            yield
+
+    def read_config(self) -> Json:
+        if not self.has(CONFIG):
+            raise self.damage(f"holds no {CONFIG}; must be the folder of a run")
+        config = self._read_json(CONFIG)
+        del config["format_version"]
+        if not config:
+            raise self.damage(f"its {CONFIG} holds no settings")
+        return config
+
+    def write_config(self, config: Json) -> None:
+        self._write_json(CONFIG, config)
+
+    def read_results(self) -> Json | None:
+        """None until the run has finished."""
+        if not self.has(_RESULTS):
+            return None
+        results = self._read_json(_RESULTS)
+        if not isinstance(results.get("metrics"), dict):
+            raise self.damage(f"its {_RESULTS} has no metrics")
+        return results
+
+    def sound_results(self, config: Json) -> Json | None:
+        """The same, but None with a warning unless they are whole, and of the run with `config`."""
+        try:
+            results = self.read_results()
+            if results and (absent := _RESULT_KEYS - results.keys()):
+                raise self.damage(f"its {_RESULTS} has no {min(absent)}")
+            if results and differences(results["config"], config):
+                raise self.damage(f"its {_RESULTS} is of another run")
+        except Damaged as damage:
+            _logger.warning("%s, so it is not used", damage)
+            return None
+        return results
+
+    def write_results(self, results: Json | None) -> None:
+        if results is None:
+            with writing(self.path / _RESULTS):
+                (self.path / _RESULTS).unlink(missing_ok=True)
+        else:
+            self._write_json(_RESULTS, results)
+
+    def read_history(self) -> list[Json]:
+        """The lines up to any that is damaged."""
+        lines, rows = self.read(_METRICS).splitlines() if self.has(_METRICS) else [], []
+        try:
+            for line in filter(bytes.strip, lines):
+                rows.append(self._parse(_METRICS, line, "step"))
+        except Damaged as damage:
+            _logger.warning("%s from line %d on", damage, len(rows) + 1)
+        return rows
+
+    def history_until(self, checkpoint: Checkpoint) -> list[Json]:
+        """The checkpoint's own copy, or if it has none what the file still holds."""
+        written = [row for row in self.read_history() if row["step"] <= checkpoint.step]
+        history = checkpoint.notes.get("history", written)
+        last = history[-1]["step"] if history else 0
+        if written != history:
+            _logger.warning("%s has lost lines, so the checkpoint's copy is used", _METRICS)
+        elif "history" not in checkpoint.notes and last < checkpoint.step:
+            _logger.warning("%s has lost its lines after step %d", _METRICS, last)
+        return history
+
+    def write_history(self, rows: Sequence[Json]) -> None:
+        # Object stores cannot append, and a killed append would leave half a line.
+        self.write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def _check_vacant_or_same(self, config: Json) -> None:
+        if self.has(CONFIG):
+            try:
+                found = differences(self.read_config(), config)
+            except Damaged as damage:
+                raise Damaged(f"{damage}; pick another") from None
+            if found:
+                raise self.refusal(f"holds another run ({'; '.join(found)}); pick another")
+            return
+        for name in (_METRICS, _RESULTS, _CHECKPOINTS, WEIGHTS):
+            if self.has(name):
+                raise self.refusal(f"holds {name} but no {CONFIG}; pick another")

@@ -1,0 +1,88 @@
+"""A model that is stored whole, with no optimiser: by `Predictor.save`, or by the compiler."""
+
+import io
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from etils import epath
+
+from posjax.errors import InputError, describe
+from posjax.storage.folder import CONFIG, WEIGHTS, RunFolder
+from posjax.storage.store import as_stored
+from posjax.trees import by_path, checksum
+from posjax.types import Json, Params
+
+KIND = "saved"
+
+
+class Origin(NamedTuple):
+    """Where a predictor's weights came from."""
+
+    config: Json
+    history: list[Json]
+    seed: int | None = None
+    results: Json | None = None
+    workdir: str | None = None
+
+    @property
+    def task_name(self) -> str:
+        name = self.config.get("task") or self.config.get("dataset") or "arrays"
+        return name.removeprefix("__main__:")
+
+    @property
+    def model_name(self) -> str:
+        return self.config.get("model", "exact").rpartition(":")[2]
+
+    @property
+    def title(self) -> str:
+        return f"{self.task_name}, {self.model_name}, n = {self.config.get('n')}"
+
+
+def write_saved(
+    workdir: epath.PathLike,
+    origin: Origin,
+    params: Params,
+    files: Mapping[str, bytes],
+    overwrite: bool,
+) -> None:
+    folder = RunFolder(workdir)
+    config = {"kind": KIND, "of": origin.config, "seed": origin.seed, "checksum": checksum(params)}
+    there = folder.read_config() if folder.has(CONFIG) else config
+    if there.get("kind") != KIND:
+        raise folder.refusal("holds a run, which a saved predictor never replaces; pick another")
+    if as_stored(there) != as_stored(config) and not overwrite:
+        raise folder.refusal("holds another predictor; pick another, or pass overwrite=True")
+    with folder.claim(there):
+        for name, content in files.items():
+            folder.write(name, content)
+        write_arrays(folder, by_path(params))
+        folder.write_history(origin.history)
+        folder.write_results(origin.results)
+        folder.write_config(config)  # Last: until then, the checksum shows that it is not whole.
+
+
+def write_arrays(folder: RunFolder, arrays: Mapping[str, np.ndarray]) -> None:
+    archive = io.BytesIO()
+    # NumPy's files cannot name bfloat16, which float32 holds exactly.
+    plain = {k: v.astype(np.float32) if v.dtype.kind == "V" else v for k, v in arrays.items()}
+    np.savez_compressed(archive, allow_pickle=False, **plain)
+    folder.write(WEIGHTS, archive.getvalue())
+
+
+def read_arrays(folder: RunFolder) -> dict[str, np.ndarray]:
+    if not folder.has(WEIGHTS):
+        raise damaged_weights(folder, "there is no such file")
+    content = folder.read(WEIGHTS)
+    try:
+        # A zip file has a checksum for each member.
+        with np.load(io.BytesIO(content)) as archive:
+            return dict(archive)
+    except Exception as error:  # A torn archive raises many kinds.
+        raise damaged_weights(folder, describe(error)) from error
+
+
+def damaged_weights(folder: RunFolder, cause: str) -> InputError:
+    return folder.refusal(
+        f"its {WEIGHTS} is missing or damaged ({cause}); save or compile it again"
+    )

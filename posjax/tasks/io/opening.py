@@ -1,0 +1,46 @@
+"""The task that the setting `dataset` names."""
+
+import dataclasses
+
+from etils import epath
+
+from posjax.config.tasks import DataSettings
+from posjax.errors import InputError, named
+from posjax.tasks.base import Task
+from posjax.tasks.examples import Splits, StoredData
+from posjax.tasks.io.npz import read_npz
+from posjax.tasks.registry import canonical_name, find_task
+from posjax.types import Values
+
+
+def dataset_task(choices: Values, max_memory_gb: float) -> Task:
+    """The task that the dataset was built from, or that the caller names, on its examples."""
+    source = DataSettings.of(choices).dataset
+    path, equivariant = epath.Path(str(source)).expanduser(), None
+
+    def refusal(error: InputError) -> InputError:
+        return InputError(f"{named('dataset', source)}: {error}")
+
+    try:
+        if path.suffix.lower() == ".npz" or path.is_file():
+            stored = read_npz(path, choices)
+        else:
+            from posjax.tasks.io.reading import PreparedDataset  # TFDS is slow to import.
+
+            dataset = PreparedDataset(path, choices)
+            stored, equivariant = dataset.stored(max_memory_gb), dataset.scale_equivariant
+    except InputError as error:
+        raise refusal(error) from error
+
+    def read() -> Splits:
+        try:
+            return stored.read()
+        except InputError as error:
+            raise refusal(error) from error
+
+    facts = dict(stored.settings)
+    name = facts.pop("task", choices.get("task"))
+    task = Task() if name is None else find_task(name, equivariant)
+    if (given := choices.get("task")) and canonical_name(given) != task.name:
+        raise InputError(f"{named('task', given)}: the data fixes it at {name}; drop it")
+    return dataclasses.replace(task, stored=StoredData(facts, read))

@@ -1,0 +1,159 @@
+"""Reads a prepared TFDS dataset into memory, checking it on the way."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+import tensorflow_datasets as tfds
+from etils import epath
+
+from posjax.errors import InputError, named
+from posjax.tasks.arrays import TRAIN, VALIDATION, Reader, hold_out, stored_data
+from posjax.tasks.examples import Examples, Splits, StoredData
+from posjax.tasks.io.schema import METADATA_KEY, other_split, split_scale
+from posjax.types import Array, Json, Values
+
+_INFO = "dataset_info.json"
+_RECORDS_PER_READ = 4096
+_BYTES_TO_READ_A_NUMBER = 16
+
+
+class PreparedDataset:
+    """One that posjax built, or a user's own in ArrayRecord format.
+
+    A user's needs a `train` split. Without a `validation` split, the last tenth of `train`
+    is held out. A `test` split counts as scale 1, and `scale_10` and the like as those scales.
+
+    Attributes:
+        scale_equivariant: the symmetry of the task it was built from; None for a user's own.
+    """
+
+    def __init__(self, path: epath.Path, choices: Values) -> None:
+        self._choices = choices
+        self._x = choices.get("input_feature", "inputs")
+        self._y = choices.get("target_feature", "targets")
+        path = _locate(path)
+        check_array_record()
+        with _reading("its description"):
+            self._builder = tfds.builder_from_directory(path)
+            self._info = self._builder.info
+        self._check_layout()
+        self._sizes = {name: split.num_examples for name, split in self._info.splits.items()}
+        scales = {split_scale(name): name for name in self._sizes}
+        self._tests = {scale: name for scale, name in scales.items() if scale is not None}
+        self._ours = (self._info.metadata or {}).get(METADATA_KEY, {})
+        self.scale_equivariant: bool | None = self._ours.get("scale_equivariant")
+
+    def stored(self, max_memory_gb: float) -> StoredData:
+        if not self._ours:
+            return self._users_own(max_memory_gb)
+        # The run's seed still picks the weights and the order.
+        settings = {name: value for name, value in self._ours["settings"].items() if name != "seed"}
+        settings |= {"scales": tuple(sorted(self._tests))}
+        return StoredData({"num_classes": None, "per_example": False} | settings, self._splits)
+
+    def _splits(self) -> Splits:
+        def examples(split: str) -> Examples:
+            # A scalar is read as a Python number, so it must be given its type again.
+            dtypes = self._info.features.np_dtype
+            columns = jax.tree.map(
+                lambda t, *rows: np.array(rows, t), dtypes, *self._records(split)
+            )
+            return Examples(columns[self._x], columns[self._y], columns.get("length"))
+
+        tests = {scale: examples(name) for scale, name in sorted(self._tests.items())}
+        others = {path: examples(other_split(path)) for path in self._ours.get("others", [])}
+        return Splits(examples(TRAIN), examples(VALIDATION), tests, others)
+
+    def _users_own(self, max_memory_gb: float) -> StoredData:
+        """Read at once, since only the examples tell whether their lengths differ."""
+        tests = ({1.0: "test"} if "test" in self._sizes else {}) | self._tests
+        names = [name for name in (TRAIN, VALIDATION, *tests.values()) if name in self._sizes]
+        first, count = next(self._records(TRAIN)), sum(self._sizes[name] for name in names)
+        numbers = (np.size(first[self._x]) + np.size(first[self._y])) * count
+        if (gigabytes := _BYTES_TO_READ_A_NUMBER * numbers / 1e9) > max_memory_gb:
+            limit = named("max_memory_gb", max_memory_gb)
+            raise InputError(
+                f"needs about {gigabytes:,.1f} GB to be read, and the limit is {limit}"
+            )
+
+        def columns(split: str) -> tuple[Array, ...]:
+            pairs = ((_plain(row[self._x]), _plain(row[self._y])) for row in self._records(split))
+            return tuple(zip(*pairs, strict=True))
+
+        label = self._info.features[self._y]
+        classes = label.num_classes if isinstance(label, tfds.features.ClassLabel) else None
+        classes = self._choices.get("num_classes", classes)
+        reader = Reader(classes, self._choices.get("per_example"), repr(self._x), repr(self._y))
+        facts, read = reader.read({name: columns(name) for name in names})
+        held = (read[TRAIN], read[VALIDATION]) if VALIDATION in read else hold_out(read[TRAIN])
+        return stored_data(facts, Splits(*held, {c: read[tests[c]] for c in sorted(tests)}, {}))
+
+    def _check_layout(self) -> None:
+        info = self._info
+        if tfds.core.FileFormat.ARRAY_RECORD not in [
+            info.file_format,
+            *info.alternative_file_formats,
+        ]:
+            raise InputError("must be built with file_format='array_record'")
+        features = list(info.features) if hasattr(info.features, "keys") else []
+        for setting, feature in {"input_feature": self._x, "target_feature": self._y}.items():
+            if feature not in features:
+                raise InputError(
+                    f"{named(setting, feature)}: the dataset has no such feature; "
+                    f"must be one of {', '.join(sorted(features))}"
+                )
+        if TRAIN not in info.splits:
+            raise InputError(f"must have a train split, but has {', '.join(info.splits)}")
+
+    def _records(self, split: str) -> Iterator[Json]:
+        with _reading(f"split {split!r}"):
+            source = self._builder.as_data_source(split=split, file_format="array_record")
+            size = self._sizes[split]
+            if not size:
+                raise ValueError("it is empty")
+            for start in range(0, size, _RECORDS_PER_READ):
+                yield from source.__getitems__(range(start, min(start + _RECORDS_PER_READ, size)))
+
+
+def check_array_record() -> None:
+    """TFDS asks for it only on Linux, and imports it only once it is needed."""
+    if importlib.util.find_spec("array_record") is None:
+        raise InputError(
+            "TFDS datasets need the package array_record, which is not installed. Try "
+            "`pip install array_record`; where that has no build, use an .npz file as the dataset"
+        )
+
+
+def _plain(feature: Array) -> np.ndarray:
+    """A feature [n, 1] is a plain list."""
+    array = np.asarray(feature)
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def _locate(path: epath.Path) -> epath.Path:
+    """The version's folder: this one, or the only one below it."""
+    candidates = [path] if (path / _INFO).exists() else []
+    if not candidates and path.is_dir():
+        patterns = ("*/" * depth + _INFO for depth in (1, 2, 3))
+        candidates = [info.parent for pattern in patterns for info in path.glob(pattern)]
+    whole = sorted(found for found in candidates if "incomplete" not in found.name)
+    if len(whole) > 1:
+        raise InputError(f"holds several; must be one of {', '.join(map(str, whole))}")
+    if not whole:
+        raise InputError(
+            f"must be the folder of a fully built TFDS dataset, with {_INFO}, or an .npz file"
+        )
+    return whole[0]
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # TFDS and ArrayRecord raise many kinds for a damaged file.
+        raise InputError(
+            f"{what} is incomplete or damaged ({str(error)[:200]}); build it again"
+        ) from error

@@ -1,0 +1,1 @@
+"""Functions of a list of numbers, the paper's five among them."""

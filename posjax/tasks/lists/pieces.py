@@ -1,0 +1,40 @@
+"""Lists cut into pieces of 1, 2, 4, ... values, each with the targets that it has alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from posjax.tasks.examples import Examples
+from posjax.tasks.lists.task import UNDEFINED, ListTask
+from posjax.types import Array
+
+
+class Pieces(NamedTuple):
+    """Row l of `targets` and `scored`, [count, levels + 1, n], is for pieces of 2^l values.
+
+    A target for a whole piece stands at its last node.
+    """
+
+    inputs: Array
+    targets: Array
+    scored: Array
+    lengths: Array  # None if all lists have n values.
+
+
+def cut_into_pieces(task: ListTask, examples: Examples) -> Pieces:
+    settings, (count, n) = task.settings, examples.inputs.shape[:2]
+    shape = count, (n - 1).bit_length() + 1, n
+    answer = examples.targets.shape[1 if settings.per_example else 2 :]
+    targets, scored = np.zeros(shape + answer, examples.targets.dtype), np.zeros(shape, bool)
+    lengths = examples.lengths if settings.variable_length else np.full(count, n)
+    for level in range(shape[1]):
+        for start in range(0, n, 2**level):
+            ends = np.minimum(lengths, start + 2**level)
+            for end in np.unique(ends[ends > start]):
+                rows = np.flatnonzero(ends == end)
+                nodes = end - 1 if settings.per_example else slice(start, end)
+                targets[rows, level, nodes] = task.targets(examples.inputs[rows, start:end])
+                scored[rows, level, nodes] = True
+    if settings.num_classes:
+        scored &= targets != UNDEFINED
+    return Pieces(examples.inputs, targets, scored, lengths if settings.variable_length else None)

@@ -1,0 +1,43 @@
+"""The paper's distribution of lists, at any scale, and two more for tests of length."""
+
+import numpy as np
+
+from posjax.config.tasks import check_scale
+
+TRAINING_BOUND = 2.0
+# The paper's long lists are mostly drift, on which wrong algorithms do well. These others are not.
+FAMILIES = ("paper", "zero_mean", "walk")
+
+
+def sample_lists(
+    rng: np.random.Generator, count: int, length: int, scale: float = 1, strict: bool = False
+) -> np.ndarray:
+    """Draws float32 lists [count, length], each uniform between two ends in [-2c, 2c].
+
+    For c > 1 the ends are drawn again while both lie in the training range, [-2, 2].
+    `strict` also draws again while all the values do.
+    """
+    check_scale(scale)
+    lists = np.empty((count, length), np.float32)
+    filled = 0
+    while filled < count:
+        # At least a thousand draws a round, so that rare acceptances need few rounds.
+        draws = max(count - filled, 1000)
+        ends = rng.uniform(-TRAINING_BOUND * scale, TRAINING_BOUND * scale, (draws, 2))
+        fractions = rng.random((draws, length))
+        values = (ends[:, :1] + fractions * (ends[:, 1:] - ends[:, :1])).astype(np.float32)
+        if scale > 1:
+            values = values[np.abs(values if strict else ends).max(axis=1) > TRAINING_BOUND]
+        values = values[: count - filled]
+        lists[filled : filled + len(values)] = values
+        filled += len(values)
+    return lists
+
+
+def sample_family(rng: np.random.Generator, family: str, count: int, length: int) -> np.ndarray:
+    """Draws float32 lists [count, length] at scale 1 from one of `FAMILIES`."""
+    if family == "paper":
+        return sample_lists(rng, count, length)
+    noise = rng.uniform(-TRAINING_BOUND, TRAINING_BOUND, (count, length))
+    walk = noise.cumsum(axis=1) / np.sqrt(length)
+    return {"zero_mean": noise, "walk": walk}[family].astype(np.float32)

@@ -1,0 +1,115 @@
+"""A function of a list as a task, and the paper's five."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from posjax.errors import InputError, named
+from posjax.tasks.base import Task
+from posjax.tasks.examples import TEST, VALIDATION, Examples, SplitPlan, Splits
+from posjax.tasks.lists import targets
+from posjax.tasks.lists.sampling import sample_lists
+from posjax.tasks.lists.splits import length_tests, lists_at_length, sample_splits
+from posjax.tasks.specs import ArraySpec
+from posjax.types import Values
+
+UNDEFINED = -1  # In place of a class, for an input that the task does not allow.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class ListTask(Task):
+    """Lists from the paper's sampler, with targets from a function.
+
+    Attributes:
+        function: maps float64 [count, n] to [count, n].
+        pad_with_max: whether filling a list up with its largest value changes no target.
+        one_number_suffices: whether a parallel algorithm is known that keeps one number a node.
+        looks_ahead: whether a target is known to depend on later values.
+    """
+
+    function: Callable[[np.ndarray], np.ndarray]
+    pad_with_max: bool = False
+    one_number_suffices: bool = False
+    looks_ahead: bool = False
+
+    def facts(self, choices: Values) -> Values:
+        return {"num_classes": None, "per_example": False} | super().facts(choices)
+
+    @property
+    def spec(self) -> ArraySpec:
+        spec = super().spec
+        assert isinstance(spec, ArraySpec)
+        return dataclasses.replace(
+            spec, pad_with_max=self.pad_with_max and spec.maps_lists_to_lists
+        )
+
+    @property
+    def has_papers_lists(self) -> bool:
+        return True
+
+    def draw(
+        self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
+    ) -> np.ndarray:
+        return sample_lists(rng, count, n, scale, strict)
+
+    def sample(self, plan: SplitPlan) -> Splits:
+        splits = sample_splits(self.targets, plan, self.draw, self.settings.per_example)
+        if self.scale_equivariant:
+            self._check_symmetry(self.draw(plan.rng(VALIDATION), 100, plan.n))
+        return splits._replace(others=self.length_tests(plan))
+
+    def length_tests(self, plan: SplitPlan) -> dict[str, Examples]:
+        if self.has_papers_lists and not self.settings.num_classes:
+            return length_tests(self.targets, plan, self.settings.lengths)
+        tests = {}
+        for n in self.settings.lengths:
+            inputs = self.draw(plan.rng(TEST, 1, str(n)), lists_at_length(plan.eval_samples, n), n)
+            lengths = np.full(len(inputs), n, np.int32)
+            tests[f"tests/length {n}"] = Examples(np.float32(inputs), self.targets(inputs), lengths)
+        return tests
+
+    def evaluate(self, lists: np.ndarray) -> np.ndarray:
+        return self.function(lists.astype(np.float64))
+
+    def targets(self, lists: np.ndarray) -> np.ndarray:
+        """Computed in float64 and rounded once, to float32."""
+        with np.errstate(all="ignore"):
+            result = self.evaluate(lists).astype(np.float32)
+        finite = np.isfinite(result).reshape(len(lists), -1).all(axis=1)
+        if not finite.all():
+            culprit = lists[np.argmin(finite)].tolist()
+            raise self._refusal(f"targets must be finite, but not for {culprit}")
+        return result
+
+    def _check_symmetry(self, lists: np.ndarray) -> None:
+        expected = self.targets(lists)
+        for factor in (0.25, 8.0):
+            actual = self.targets(factor * lists) / factor
+            if not np.allclose(actual, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max()):
+                raise self._refusal(
+                    f"is declared scale_equivariant, but f({factor:g} x) is not {factor:g} f(x); "
+                    "remove the declaration"
+                )
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(f"{named('task', self.name)}: {reason}")
+
+
+LIST_TASKS = {
+    function.__name__: ListTask(
+        name=function.__name__,
+        function=function,
+        scale_equivariant=True,
+        pad_with_max=True,
+        one_number_suffices=function in (targets.cumsum, targets.cummin, targets.sort),
+        looks_ahead=function is targets.sort,
+    )
+    for function in (
+        targets.cumsum,
+        targets.cummin,
+        targets.cummedian,
+        targets.sort,
+        targets.maxsubarray,
+    )
+}

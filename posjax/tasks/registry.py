@@ -1,0 +1,29 @@
+"""The built-in tasks, and the names that pick a task."""
+
+import difflib
+
+from posjax.errors import InputError, named
+from posjax.tasks.base import Task
+from posjax.tasks.functions import imported_task
+from posjax.tasks.lists.task import LIST_TASKS
+from posjax.tasks.regular import REGULAR_TASKS
+from posjax.tasks.tokens.khop import KHOP
+from posjax.tasks.tokens.mixed_task import MIXED_TASKS
+
+TASKS: dict[str, Task] = {**LIST_TASKS, "khop": KHOP, **MIXED_TASKS, **REGULAR_TASKS}
+_ALIASES = {"sum": "cumsum", "min": "cummin", "median": "cummedian", "maxsub": "maxsubarray"}
+
+
+def canonical_name(name: str) -> str:
+    """A built-in task's own name, for that name or an alias. `module:function` stays as it is."""
+    if ":" in name or _ALIASES.get(name, name) in TASKS:
+        return _ALIASES.get(name, name)
+    (nearest,) = difflib.get_close_matches(name.lower(), [*TASKS, *_ALIASES], n=1, cutoff=0)
+    raise InputError(
+        f"{named('task', name)}: unknown task (nearest: {_ALIASES.get(nearest, nearest)}); "
+        f"must be one of {', '.join(TASKS)}, or module:function"
+    )
+
+
+def find_task(name: str, scale_equivariant: bool | None = None) -> Task:
+    return TASKS.get(canonical_name(name)) or imported_task(name, scale_equivariant)

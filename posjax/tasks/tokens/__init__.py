@@ -1,0 +1,1 @@
+"""The paper's tasks on symbols: k-hop induction and mixed-type prompts."""

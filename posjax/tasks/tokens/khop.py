@@ -1,0 +1,197 @@
+"""k-hop induction heads (Sanford, Hsu and Telgarsky 2024).
+
+An input is a hop count and then letters. Its target is a blank and then, for each letter, the
+one reached by that many hops. A hop goes to just after the letter's latest earlier occurrence.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from posjax.config.tasks import KHopSettings
+from posjax.errors import InputError, named, warn
+from posjax.tasks.base import Task
+from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
+from posjax.tasks.metrics import class_metrics
+from posjax.tasks.numbers import finite_lists, is_traced
+from posjax.tasks.specs import InputSpec, Query, as_rows
+from posjax.tasks.tokens.codes import ranks, shuffled_codes
+from posjax.types import Array, Json
+
+MAX_HOPS = 3  # Ids 0 to 3 are the hop counts.
+TRAINED_LETTERS = range(4, 9)
+UNSEEN_LETTERS = range(9, 14)
+UNDEFINED, BLANK, VOCABULARY = 14, 15, 16
+_LETTERS = np.array([*TRAINED_LETTERS, *UNSEEN_LETTERS], np.int32)
+_IMPOSSIBLE = -1e4  # A logit.
+
+# Letters and their weights. Only the first test is the paper's, and it needs random codes.
+_OOD_TESTS = {
+    "unseen_letters": (UNSEEN_LETTERS, (1, 1, 1, 1, 1)),
+    "three_letters": (TRAINED_LETTERS[:3], (1, 1, 1)),
+    "skewed_letters": (TRAINED_LETTERS, (16, 8, 4, 2, 1)),
+}
+
+
+def hop_targets(inputs: np.ndarray) -> np.ndarray:
+    """Maps ids [count, n] to ids [count, n].
+
+    >>> hop_targets(np.array([[1, 4, 5, 6, 4, 6]])).tolist()
+    [[15, 14, 14, 14, 5, 4]]
+    """
+    hops, letters = inputs[:, :1], inputs[:, 1:]
+    count, length = letters.shape
+    rows = np.arange(count)
+    # Position `length` stands for a failed hop, and leads to itself.
+    find = np.full((count, length + 1), length)
+    after_latest = np.full((count, VOCABULARY), length)
+    for position in range(1, length):
+        after_latest[rows, letters[:, position - 1]] = position
+        find[:, position] = after_latest[rows, letters[:, position]]
+    reached = np.broadcast_to(np.arange(length), letters.shape)
+    for hop in range(MAX_HOPS):
+        reached = np.where(hop < hops, np.take_along_axis(find, reached, axis=1), reached)
+    padded = np.pad(letters, ((0, 0), (0, 1)), constant_values=UNDEFINED)
+    found = np.take_along_axis(padded, reached, axis=1)
+    return np.pad(found, ((0, 0), (1, 0)), constant_values=BLANK)
+
+
+def through_codes(
+    network: Callable[[jax.Array], jax.Array], ids: jax.Array, key: Array = None
+) -> jax.Array:
+    """Logits [..., n, 16] of a network that reads codes in place of letters, and scores codes.
+
+    A letter takes the next of the shuffled codes when it first appears, which keeps the model
+    causal. Until then it has none, and cannot be the answer.
+    """
+    appeared = jax.nn.one_hot(ids - _LETTERS[0], len(_LETTERS)).cumsum(axis=-2) > 0
+    turns = ranks((~appeared).sum(axis=-2))
+    trained = jnp.broadcast_to(UNSEEN_LETTERS[0] > _LETTERS, turns.shape)
+    codes = _LETTERS[0] + jnp.take_along_axis(shuffled_codes(trained, key), turns, axis=-1)
+    itself = jnp.broadcast_to(jnp.arange(VOCABULARY), (*ids.shape[:-1], VOCABULARY))
+    table = itself.at[..., _LETTERS].set(codes)
+    logits = network(jnp.take_along_axis(table, ids, axis=-1, fill_value=VOCABULARY))
+    logits = jnp.take_along_axis(logits, table[..., None, :], axis=-1)
+    possible = jnp.ones(logits.shape, bool).at[..., _LETTERS].set(appeared)
+    return jnp.where(possible, logits, _IMPOSSIBLE)
+
+
+def sample_examples(
+    rng: np.random.Generator,
+    count: int,
+    n: int,
+    letters: Sequence[int] = TRAINED_LETTERS,
+    weights: Sequence[float] | None = None,
+) -> Examples:
+    """Inputs of n tokens: a uniform hop count, then letters with none twice in a row."""
+    inputs = np.empty((count, n), np.int32)
+    inputs[:, 0] = rng.integers(MAX_HOPS + 1, size=count)
+    log_weights = np.log(np.ones(len(letters)) if weights is None else weights)
+    choices = np.array(letters)
+    for position in range(1, n):
+        scores = log_weights + rng.gumbel(size=(count, len(choices)))
+        scores[choices == inputs[:, position - 1, None]] = -np.inf
+        inputs[:, position] = choices[scores.argmax(axis=1)]
+    return Examples(inputs, hop_targets(inputs))
+
+
+def sample_splits(plan: SplitPlan) -> Splits:
+    return Splits(
+        train=sample_examples(plan.rng(TRAIN), plan.train_samples, plan.n),
+        validation=sample_examples(plan.rng(VALIDATION), plan.eval_samples, plan.n),
+        tests={},
+        others={
+            "test": sample_examples(plan.rng(TEST), plan.eval_samples, plan.n),
+            **{
+                f"ood/{name}": sample_examples(
+                    plan.rng(TEST, 1, name), plan.eval_samples, plan.n, *distribution
+                )
+                for name, distribution in _OOD_TESTS.items()
+            },
+        },
+    )
+
+
+def khop_metrics(logits: np.ndarray, examples: Examples) -> Json:
+    """Scores logits [count, n, VOCABULARY].
+
+    Accuracy leaves out the first position, whose target is always blank. That of a hop count
+    which was never drawn is NaN.
+    """
+    correct = (logits.argmax(axis=-1) == examples.targets)[:, 1:]
+    by_hops = {str(k): correct[examples.inputs[:, 0] == k] for k in range(MAX_HOPS + 1)}
+    return {
+        "cross_entropy": class_metrics(logits, examples.targets)["cross_entropy"],
+        "accuracy": float(correct.mean()),
+        "accuracy_by_hops": {
+            k: float(hits.mean()) if hits.size else np.nan for k, hits in by_hops.items()
+        },
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenSpec(InputSpec):
+    """Up to n ids, each answered by logits over the same ids."""
+
+    n: int
+    random_codes: bool = False
+    num_classes = VOCABULARY
+
+    def example(self) -> np.ndarray:
+        return sample_examples(np.random.default_rng(0), 1, self.n).inputs
+
+    def read(self, given: Array, lengths: Array = None) -> Query:
+        numbers = finite_lists(given)
+        query = as_rows(numbers, numbers.ndim - 1)
+        ids, first = query.inputs, np.arange(numbers.shape[-1])[None] == 0
+        low = np.where(first, 0, TRAINED_LETTERS[0])
+        high = np.where(first, MAX_HOPS, UNSEEN_LETTERS[-1])
+        valid = (ids >= low) & (ids <= high) & (ids % 1 == 0)
+        if is_traced(ids):  # Nothing can be raised, but an id past the table embeds as NaN.
+            return query._replace(inputs=jnp.where(valid, ids, VOCABULARY).astype(np.int32))
+        if not valid.all():
+            row, at = np.argwhere(~valid)[0]
+            raise InputError(
+                f"position {at}{f' of input {row}' * (len(ids) > 1)} must be a "
+                f"{'letter' if at else 'hop count'}, a whole number from {low[0, at]} to "
+                f"{high[0, at]}, got {ids[row, at]:g}"
+            )
+        self._warn_of_new_letters(ids)
+        return query._replace(inputs=ids.astype(np.int32))
+
+    def _warn_of_new_letters(self, ids: np.ndarray) -> None:
+        if self.random_codes:
+            most = (ids[..., None] == _LETTERS).any(axis=1).sum(axis=1).max(initial=0)
+            if most > len(TRAINED_LETTERS):
+                warn(f"an input has {most} different letters, but none in training had over 5")
+        elif (unseen := ids[ids >= UNSEEN_LETTERS[0]]).size:
+            warn(
+                f"letter {unseen[0]:g} never occurs in training, so the model cannot know it; "
+                f"one trained with {named('random_codes', True)} can"
+            )
+
+
+class KHopTask(Task):
+    Settings, SpecType = KHopSettings, TokenSpec
+    criterion = "cross_entropy"
+    scores_all_training = False  # The logits of all would take more memory than the run.
+
+    @property
+    def spec(self) -> TokenSpec:
+        return TokenSpec(self.settings.n, self.settings.random_codes)
+
+    def sample(self, plan: SplitPlan) -> Splits:
+        return sample_splits(plan)
+
+    def loss(self, outputs: jax.Array, batch: Examples) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(outputs, batch.targets).mean()
+
+    def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
+        return khop_metrics(outputs, examples)
+
+
+KHOP = KHopTask(name="khop")

@@ -1,0 +1,165 @@
+"""Mixed-type input: named values and decoy names, then a question about four of the names."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.config.tasks import check_scale
+from posjax.tasks.examples import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Examples,
+    SplitPlan,
+    Splits,
+    scale_label,
+)
+from posjax.tasks.metrics import error_metrics
+from posjax.tasks.tokens.codes import shuffled_codes
+from posjax.types import Array
+
+ITEMS, DECOYS, QUERIED = 8, 2, 4
+ENTRIES = ITEMS + DECOYS
+# The first half of the symbols and of the marks are trained on. The rest are unseen.
+SYMBOLS = "ABCDEFGHIJKLMNOPQRSTabcdefghijklmnopqrst"
+MARKS = "+-*_"
+OPERATIONS = ("min", "max", "sum")
+
+_TRAINING_BOUND = 5.0
+
+
+class Prompts(TypedDict):
+    """NumPy or JAX arrays. Items are sorted by name, and the decoys lie among them."""
+
+    symbols: Array  # [count, ENTRIES] int32, into SYMBOLS.
+    marks: Array  # [count, ENTRIES] int32: 0 for an item, and 1 + its place in MARKS for a decoy.
+    values: Array  # [count, ENTRIES] float32; 0 for a decoy.
+    query: Array  # [count, QUERIED] int32, into SYMBOLS; sorted.
+    operation: Array  # [count] int32, into OPERATIONS.
+
+
+def answers(prompts: Prompts) -> np.ndarray:
+    """The exact targets, [count, 1]."""
+    named = (prompts["symbols"][:, :, None] == prompts["query"][:, None, :]).any(axis=-1)
+    asked = prompts["values"][named & (prompts["marks"] == 0)].reshape(-1, 1, QUERIED)
+    return _operate(asked, prompts["operation"]).astype(np.float32)
+
+
+def query_blind_answers(prompts: Prompts) -> np.ndarray:
+    """The best guess, in squared error, from everything but which names are asked for.
+
+    All queries are equally likely, so it is the mean of their 70 answers.
+    """
+    values = prompts["values"][prompts["marks"] == 0].reshape(-1, ITEMS)
+    queries = list(itertools.combinations(range(ITEMS), QUERIED))
+    total = sum(_operate(values[:, None, query], prompts["operation"]) for query in queries)
+    return np.asarray(total) / len(queries)
+
+
+def coded(prompts: Prompts, key: Array = None) -> Prompts:
+    """The same prompts, renamed with the first ten symbols and the first two marks.
+
+    A code depends on which names a prompt has, and not on where they stand in it.
+    """
+    keys = (None, None) if key is None else jax.random.split(key)
+    symbols = shuffled_codes(jax.nn.one_hot(prompts["symbols"], len(SYMBOLS)).any(axis=1), keys[0])
+    marks = shuffled_codes(jax.nn.one_hot(prompts["marks"] - 1, len(MARKS)).any(axis=1), keys[1])
+    return prompts | {
+        "symbols": jnp.take_along_axis(symbols, prompts["symbols"], axis=1),
+        "query": jnp.take_along_axis(symbols, prompts["query"], axis=1),
+        "marks": jnp.take_along_axis(
+            jnp.pad(1 + marks, ((0, 0), (1, 0))), prompts["marks"], axis=1
+        ),
+    }
+
+
+def sample_examples(
+    rng: np.random.Generator,
+    count: int,
+    operations: Sequence[str],
+    scale: float = 1,
+    unseen: bool = False,
+) -> Examples:
+    """Prompts and their answers. A decoy's symbol may be an item's, even a queried one."""
+    alphabet, mark_kinds = len(SYMBOLS) // 2, len(MARKS) // 2
+    names = _subsets(rng, count, alphabet, ITEMS)
+    query = np.take_along_axis(names, _subsets(rng, count, ITEMS, QUERIED), axis=1)
+    is_item = np.ones((count, ENTRIES), bool)
+    np.put_along_axis(is_item, _subsets(rng, count, ENTRIES, DECOYS), False, axis=1)
+
+    symbols = rng.integers(alphabet, size=is_item.shape)
+    symbols[is_item] = names.ravel()
+    marks = 1 + unseen * mark_kinds + rng.integers(mark_kinds, size=is_item.shape)
+    values = np.zeros(is_item.shape, np.float32)
+    operation = rng.choice([OPERATIONS.index(name) for name in operations], count)
+    values[is_item] = _sample_values(rng, count, scale).ravel()
+    prompts = Prompts(
+        symbols=(symbols + unseen * alphabet).astype(np.int32),
+        marks=np.where(is_item, 0, marks).astype(np.int32),
+        values=values,
+        query=(query + unseen * alphabet).astype(np.int32),
+        operation=operation.astype(np.int32),
+    )
+    return Examples(prompts, answers(prompts))
+
+
+def sample_splits(operations: Sequence[str], plan: SplitPlan) -> Splits:
+    """Each scale is tested twice, on prompts that differ only in their names and marks."""
+
+    def draw(split: int, count: int, scale: float = 1, unseen: bool = False) -> Examples:
+        return sample_examples(plan.rng(split, scale), count, operations, scale, unseen)
+
+    def test(scale: float, unseen: bool) -> Examples:
+        return draw(TEST, plan.eval_samples, scale, unseen)
+
+    other = "seen_names" if plan.unseen_names else "unseen_names"
+    return Splits(
+        train=draw(TRAIN, plan.train_samples),
+        validation=draw(VALIDATION, plan.eval_samples),
+        tests={scale: test(scale, plan.unseen_names and scale > 1) for scale in plan.scales},
+        others={
+            f"{other}/{scale_label(scale)}": test(scale, not plan.unseen_names)
+            for scale in plan.scales
+        },
+    )
+
+
+def mixed_metrics(outputs: np.ndarray, examples: Examples) -> dict[str, float]:
+    """Those of `error_metrics` for outputs [count, 1], and `floor_mse`, the query-blind MSE.
+
+    A NaN output is an answer that was not given, and is left out of all but the floor.
+    """
+    given = ~np.isnan(outputs[:, 0])
+    floor = np.mean((query_blind_answers(examples.inputs) - examples.targets) ** 2)
+    scores = dict.fromkeys(("mse", "mape", "relative_error"), np.nan)
+    if given.any():
+        scores = error_metrics(outputs[given], examples.targets[given])
+    return {**scores, "floor_mse": float(floor)}
+
+
+def _operate(values: np.ndarray, operation: np.ndarray) -> np.ndarray:
+    """Reduces [count, 1, QUERIED] to [count, 1], in float64."""
+    results = [getattr(values.astype(np.float64), name)(axis=-1) for name in OPERATIONS]
+    return np.choose(operation[:, None], results)
+
+
+def _subsets(rng: np.random.Generator, count: int, population: int, size: int) -> np.ndarray:
+    """[count, size]: each row is sorted and has no repeats."""
+    return np.sort(rng.random((count, population)).argsort(axis=1)[:, :size])
+
+
+def _sample_values(rng: np.random.Generator, count: int, scale: float) -> np.ndarray:
+    """Uniform in a sub-interval of an interval of [0, 5c], which for c > 1 passes 5."""
+    check_scale(scale)
+    ends = np.empty((0, 2))
+    while len(ends) < count:
+        drawn = rng.uniform(0, _TRAINING_BOUND * scale, (count, 2))
+        ends = np.vstack([ends, drawn[(scale == 1) | (drawn.max(axis=1) > _TRAINING_BOUND)]])
+    ends = ends[:count]
+    for size in (2, ITEMS):
+        ends = ends[:, :1] + rng.random((count, size)) * (ends[:, 1:] - ends[:, :1])
+    return ends

@@ -1,0 +1,1 @@
+"""A trained model's norms, capacity and Lipschitz bound."""

@@ -1,0 +1,155 @@
+"""How fast a model's outputs can change: a certified bound from above, and a search from below.
+
+Both are in the maximum norm on lists: max_i |f(x)_i - f(y)_i| over max_i |x_i - y_i|.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.errors import InputError
+from posjax.layers.weights import BlockWeights, read_weights
+from posjax.models.transformer import ListModel
+from posjax.predictor import Predictor
+from posjax.tasks.lists.sampling import sample_lists
+from posjax.theory.bounds.capacity import in_float64, spectral_norm
+from posjax.types import Array, Variables
+
+_CLIMBS, _BISECTIONS = 8, 12
+_ROUNDED_UP = 1 + 1e-9  # Covers float64's rounding in the norms.
+
+
+class _Change(NamedTuple):
+    """How far any node's activations can move when no input moves by more than 1."""
+
+    box: np.ndarray  # In each feature.
+    radius: float  # In Euclidean length.
+
+
+# The stream is a sum of activations, each times a matrix. Biases cancel in a difference.
+_Stream = list[tuple[_Change, np.ndarray]]
+
+
+def has_lipschitz_bound(model: ListModel) -> bool:
+    """Attention that reads the values can be as steep as the values are large."""
+    return model.network.attention == "positional" and not model.normalize
+
+
+def lipschitz_bound(predictor: Predictor) -> float:
+    """Holds for all pairs of lists of one length, whatever P and the attention weights are."""
+    network = predictor.model.network
+    if not has_lipschitz_bound(predictor.model):
+        raise InputError("only positional models have a global Lipschitz bound")
+    encoder, blocks, decoder = read_weights(in_float64(predictor.variables["params"]["network"]))
+    # Any further input columns hold P, which does not move.
+    stream = [(_Change(np.ones(1), 1.0), encoder.kernel[:1])]
+    for block in blocks:
+        change = _read(stream, _paths(block, network.num_heads))
+        for dense in block.hidden[1:]:
+            change = _through(change, [dense.kernel])
+        stream = [*(stream if network.residual else []), (change, block.out.kernel)]
+    return _ROUNDED_UP * _read(stream, [decoder.kernel]).radius
+
+
+def _paths(block: BlockWeights, heads: int) -> list[np.ndarray]:
+    """The matrices from the stream to the first ReLU: the node's own, then one for each head."""
+    own, attended = np.split(block.hidden[0].kernel, 2)
+    values = np.split(block.value.kernel, heads, axis=1)
+    outs = np.split(block.attention_out.kernel @ attended, heads)
+    return [own, *map(np.matmul, values, outs)]
+
+
+def _read(stream: _Stream, paths: Sequence[np.ndarray]) -> _Change:
+    parts = [_through(change, [matrix @ path for path in paths]) for change, matrix in stream]
+    box = np.sum([part.box for part in parts], axis=0)
+    return _Change(box, min(sum(part.radius for part in parts), math.hypot(*box)))
+
+
+def _through(change: _Change, paths: Sequence[np.ndarray]) -> _Change:
+    """Bounds the sum of u_k @ paths[k], where each u_k lies within `change`.
+
+    Neither an average over nodes nor a ReLU leaves a box or a ball, so both are passed over.
+    """
+    from_box, from_ball = change.box @ np.abs(paths), change.radius * np.linalg.norm(paths, axis=1)
+    box = np.minimum(from_box, from_ball).sum(axis=0)
+    apart = sum(map(spectral_norm, paths))
+    together = math.sqrt(len(paths)) * spectral_norm(np.vstack(paths))
+    return _Change(box, min(change.radius * min(apart, together), math.hypot(*box)))
+
+
+@jax.enable_x64(True)  # In float32, rounding alone can lift a slope above a tight bound.
+def steepest_slope(predictor: Predictor, starts: int = 128, rounds: int = 12) -> float:
+    """The largest 1-norm of an output's gradient that a search from random lists meets.
+
+    A ReLU network's gradient is constant in pieces, so it gives no direction to climb in. Each
+    round climbs on the slope of a chord instead, and then bisects the chord, which is shorter
+    than the last round's.
+    """
+    rng = np.random.default_rng(0)
+    probe = _Probe(predictor, starts, rng)
+    lists = sample_lists(rng, starts, predictor.model.n).astype(np.float64)
+    for reach in np.geomspace(1, 0.01, rounds).tolist():
+        for _ in range(_CLIMBS):
+            gradient = probe(lists).gradient
+            # Noise moves a start that lies on a plateau, and keeps values from tying at a kink.
+            noise = rng.standard_normal(lists.shape)
+            chord = reach * np.sign(np.where(gradient == 0, noise, gradient))
+            uphill = probe(lists + chord).gradient - probe(lists - chord).gradient
+            lists = lists + reach / 4 * (np.sign(uphill) + noise / 2)
+        _bisect(probe, lists, chord)
+    return probe.steepest
+
+
+class _Reading(NamedTuple):
+    value: np.ndarray  # [starts]
+    gradient: np.ndarray  # [starts, n]
+
+
+class _Probe:
+    """Reads one output of each start's list, and remembers the steepest slope so far."""
+
+    def __init__(self, predictor: Predictor, starts: int, rng: np.random.Generator) -> None:
+        n, varies = predictor.model.n, predictor.variable_length
+        lengths = rng.integers(1 if varies else n, n + 1, starts)
+        self._model = predictor.model
+        self._variables = jax.device_put(in_float64(predictor.variables))
+        self._lengths = lengths if varies else None
+        self._outputs = rng.integers(lengths)
+        self.steepest = 0.0
+
+    def __call__(self, lists: np.ndarray) -> _Reading:
+        gradient, value = _gradient(
+            self._model, self._variables, lists, self._lengths, self._outputs
+        )
+        self.steepest = max(self.steepest, float(np.abs(gradient).sum(axis=1).max()))
+        return _Reading(np.asarray(value), np.asarray(gradient))
+
+
+def _bisect(probe: _Probe, middle: np.ndarray, chord: np.ndarray) -> None:
+    """Keeps the steeper half, so it closes in on a point at least as steep as the chord."""
+    behind, ahead = probe(middle - chord).value, probe(middle + chord).value
+    for _ in range(_BISECTIONS):
+        here = probe(middle).value
+        forward = np.abs(ahead - here) > np.abs(here - behind)
+        behind, ahead = np.where(forward, here, behind), np.where(forward, ahead, here)
+        chord = chord / 2
+        middle = np.where(forward[:, None], middle + chord, middle - chord)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gradient(
+    model: ListModel, variables: Variables, lists: jax.Array, lengths: Array, outputs: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The gradient and the value of output `outputs[b]` of each list b."""
+
+    def chosen(lists: jax.Array) -> tuple[jax.Array, jax.Array]:
+        results: Array = model.apply(variables, lists, lengths)
+        values = jnp.take_along_axis(results, outputs[:, None], axis=1)[:, 0]
+        return values.sum(), values
+
+    return jax.grad(chosen, has_aux=True)(lists)

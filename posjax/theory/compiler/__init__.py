@@ -1,0 +1,1 @@
+"""From a protocol to the weights of a positional Transformer."""

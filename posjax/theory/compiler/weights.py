@@ -1,0 +1,174 @@
+"""Protocols to the weights of a `PositionalTransformer`: a layer a round, a head a message.
+
+Shapes: N machines and so N + 1 nodes, the scratch node last; H heads; d words in the stream.
+"""
+
+import itertools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from flax import traverse_util
+
+from posjax.errors import InputError, named
+from posjax.storage.saved import Origin
+from posjax.tasks.numbers import fits_float32
+from posjax.theory.compiler.circuit import Circuit
+from posjax.theory.compiler.compiled import KIND, CompiledProtocol
+from posjax.theory.compiler.schedule import Step, schedule
+from posjax.theory.limits import MOST_HIDDEN_LAYERS, MOST_WEIGHTS, check_size
+from posjax.theory.protocols.listing import listing_of
+from posjax.theory.protocols.protocol import Protocol
+from posjax.theory.protocols.words import Constant, Received, Trace, Word
+
+DEFAULT_ERROR = 1e-7  # Float32 resolves no less, so at this or under it attention saturates.
+SATURATED = 400.0  # At this temperature, exp(-2T) is 0 even in float64.
+
+
+def compile_protocol(
+    protocol: Protocol, error: float = DEFAULT_ERROR, temperature: float | None = None
+) -> CompiledProtocol:
+    """Builds the network that runs a protocol, as a predictor.
+
+    It raises ValueError if a machine's memory overflows, or if the network would be too large.
+
+    Args:
+        protocol: what to compile.
+        error: the most that soft attention may add to an output, as a multiple of max(1, the
+            largest input magnitude). At the default or under it, attention saturates and adds 0.
+        temperature: T, in place of the least one that guarantees `error`.
+
+    Example:
+        >>> protocol = Protocol(3)
+        >>> protocol.output(*protocol.round((protocol.input("x"), [(0, 1), (1, 2), (2, 0)])))
+        >>> compile_protocol(protocol)([1, 2, 1e9]).tolist()
+        [1000000000.0, 1.0, 2.0]
+    """
+    for name, value in {"error": error, "temperature": temperature}.items():
+        if value is not None and not (isinstance(value, numbers.Real) and 0 < value < math.inf):
+            raise InputError(f"{named(name, value)}: must be positive and finite")
+    trace = protocol.trace
+    tables = max(1, len(trace.rounds)) * max([1, *map(len, trace.rounds)])
+    check_size(2 * tables * (trace.machines + 1) ** 2, "weights of attention", MOST_WEIGHTS)
+    check_size(len(trace.rounds), "hidden layers or more", MOST_HIDDEN_LAYERS)
+    steps = schedule(protocol)
+    width = max(len(words) for step in steps for words in (step.held, step.received, step.kept))
+    circuits = [Circuit(step, width) for step in steps]
+    constants = [word for word in steps[0].held if isinstance(word, Constant)]
+
+    # The error is at most 2 N exp(-2T) x rounds x the gains x the largest number fed in.
+    largest = max([1.0, *(word.span.magnitude for word in constants)])
+    log_growth = math.log(2 * trace.machines * largest * max(1, len(trace.rounds)))
+    log_growth += sum(math.log(circuit.gain) for circuit in circuits)
+    if temperature is None:
+        temperature = _least_temperature(trace, error, log_growth)
+    with np.errstate(over="ignore"):
+        error = float(np.exp(log_growth - 2 * temperature)) if temperature < SATURATED else 0.0
+
+    kernels = _build(trace, steps, circuits, width, temperature)
+    config = {
+        "kind": KIND,
+        "task": "protocol",
+        "n": trace.machines,
+        "temperature": float(temperature),
+        "error": error,
+        "protocol": listing_of(trace),
+        "columns": _places(trace.words, constants),
+        "residues": {path: kernel.residues for path, kernel in kernels.items() if kernel.residues},
+    }
+    params = {f"{path}/kernel": kernel.rounded for path, kernel in kernels.items()}
+    return CompiledProtocol(traverse_util.unflatten_dict(params, sep="/"), Origin(config, []))
+
+
+class _Kernel(NamedTuple):
+    rounded: np.ndarray  # To float32.
+    residues: list[tuple[int, int, float]]  # What that lost, as a row, a column and a number.
+
+
+def _least_temperature(trace: Trace, error: float, log_growth: float) -> float:
+    if error <= DEFAULT_ERROR:
+        return SATURATED
+    if trace.flags:  # They are read by rounding, and depend on bounded inputs alone.
+        bounds = [word.span.high for word in trace.inputs if word.span.high < math.inf]
+        error = min(error, 0.25 / max([1.0, *bounds]))
+    return min(SATURATED, max(1.0, (log_growth - math.log(error)) / 2))
+
+
+def _build(
+    trace: Trace, steps: list[Step], circuits: list[Circuit], width: int, temperature: float
+) -> dict[str, _Kernel]:
+    """Each Dense's kernel, by its path."""
+    nodes, columns = trace.machines + 1, len(steps[0].held)
+    check_size(len(steps) * 2 * width**2, "weights of MLPs or more", MOST_WEIGHTS)
+    encoder = np.eye(columns)
+    if circuits[0].depth == 0 and len(steps) > 1:  # A linear first step needs no layer.
+        encoder = circuits[0].kernels(depth=0)[0][:columns]
+        steps, circuits = steps[1:], circuits[1:]
+    depth = max(1, *(circuit.depth for circuit in circuits))
+    check_size(len(steps) * depth, "hidden layers", MOST_HIDDEN_LAYERS)
+    heads = max(1, *(len(step.received) for step in steps))
+    mlps = [circuit.kernels(depth) for circuit in circuits]
+    hidden = [max(1, *(mlp[level].shape[1] for mlp in mlps)) for level in range(depth)]
+    shapes = list(itertools.pairwise([2 * width, *hidden, width]))
+    check_size(len(steps) * sum(map(math.prod, shapes)), "weights of MLPs", MOST_WEIGHTS)
+    decoder = np.eye(width)[:, _places(steps[-1].kept, trace.results)]
+
+    kernels = {"encoder": _kernel(encoder, (columns, width)), "decoder": _kernel(decoder)}
+    names = [*(f"hidden_{level}" for level in range(depth)), "out"]
+    for index, (step, mlp) in enumerate(zip(steps, mlps, strict=True)):
+        layer = _attention(step, nodes, heads, width, temperature)
+        layer |= dict(zip(names, map(_kernel, mlp, shapes), strict=True))
+        kernels |= {f"layer_{index}/{name}": kernel for name, kernel in layer.items()}
+    return kernels
+
+
+def _attention(
+    step: Step, nodes: int, heads: int, width: int, temperature: float
+) -> dict[str, _Kernel]:
+    """With P and Wk the identity, Wq is the table of logits."""
+    messages = [*step.received, *[None] * (heads - len(step.received))]
+    sent = np.eye(width)[:, _places(step.held, [word.operands[0] for word in step.received])]
+    return {
+        "attention/query": _kernel(np.hstack([_query(m, nodes, temperature) for m in messages])),
+        "attention/key": _kernel(np.tile(np.eye(nodes), heads)),
+        "attention/value": _kernel(sent, (width, heads)),
+        "attention/out": _kernel(np.eye(heads, width)),
+    }
+
+
+def _query(message: Received | None, nodes: int, temperature: float) -> np.ndarray:
+    """Row i has T at node i's sender, or at the scratch node if it has none, and -T elsewhere."""
+    scale, scratch = math.sqrt(nodes), nodes - 1  # Attention divides by sqrt(d_k).
+    senders, shares = np.full(nodes, scratch), np.ones(nodes)
+    if message is not None:
+        (receivers,) = message.shares.nonzero()
+        senders[receivers], shares[receivers] = (
+            message.senders[receivers],
+            message.shares[receivers],
+        )
+    with np.errstate(over="ignore"):
+        peak = float(np.float32(temperature * scale))  # Rounded now, it leaves no residue.
+    query = np.where(np.eye(nodes, dtype=bool)[senders], peak, -peak)
+    # A row that takes a share is lowered by T, since float32 is finest near 0.
+    (rows,) = (shares < 1).nonzero()
+    query[rows] = -2 * peak
+    query[rows, senders[rows]] = scale * np.log(shares[rows])
+    query[rows, scratch] = scale * np.log1p(-shares[rows])
+    return query
+
+
+def _places(words: Sequence[Word], wanted: Sequence[Word]) -> list[int]:
+    place = {word: index for index, word in enumerate(words)}
+    return [place[word] for word in wanted]
+
+
+def _kernel(matrix: np.ndarray, padded_shape: tuple[int, int] | None = None) -> _Kernel:
+    """Layers share their shapes, so most kernels are padded with zeros."""
+    if not (usable := fits_float32(matrix)).all():
+        raise InputError(f"this needs a weight of {matrix[~usable][0]:g}, which overflows float32")
+    rounded = np.zeros(padded_shape or matrix.shape, np.float32)
+    rounded[: matrix.shape[0], : matrix.shape[1]] = matrix
+    lost = matrix - matrix.astype(np.float32)
+    return _Kernel(rounded, [(i, j, float(lost[i, j])) for i, j in np.argwhere(lost).tolist()])

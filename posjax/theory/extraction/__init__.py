@@ -1,0 +1,1 @@
+"""From a trained model's weights to an algorithm."""

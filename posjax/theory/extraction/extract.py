@@ -1,0 +1,101 @@
+"""Reading a looped model's weights back as an algorithm."""
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from posjax.errors import InputError
+from posjax.models.looped.partner import Ladder
+from posjax.predictor import Predictor, parts_of
+from posjax.tasks.lists.sampling import TRAINING_BOUND
+from posjax.theory.extraction.clustering import tabulations
+from posjax.theory.extraction.extracted import Algorithm, Tables
+from posjax.theory.extraction.rounding import rounded
+from posjax.theory.extraction.wiring import Wiring
+from posjax.theory.limits import MOST_TABLE_STATES
+from posjax.types import Params
+
+_PROBED_NUMBERS, _PROBED_SYMBOLS = 2**12, 2**15
+_MOST_DRIFT = 0.05  # Between the algorithm's outputs and the network's, relative to their size.
+_MOST_DISAGREEMENT = 0.01  # The share of their classes that may differ.
+
+
+def extract(predictor: Predictor, inputs: ArrayLike | None = None) -> Algorithm:
+    """The algorithm that a looped model has learned, read from its weights alone.
+
+    Call the result on a list of any length, or print it as pseudo-code. Its `protocol(n)` is a
+    `Protocol` for `compile_protocol`. A model that has learned no clean algorithm raises
+    ValueError, with the step that would not round.
+
+    Args:
+        predictor: from `fit(task, model="looped")`. It maps numbers to numbers with a state of
+            one number, or symbols to classes.
+        inputs: [count, n], on which the weights must agree with the algorithm. By default they
+            are random. Give them if the model was trained on only some strings or values.
+
+    Example:
+        >>> import posjax
+        >>> predictor = posjax.fit("cummin", model="looped")  # doctest: +SKIP
+        >>> extract(predictor)([3, 4, 1]).tolist()  # doctest: +SKIP
+        [3.0, 3.0, 1.0]
+    """
+    if not isinstance(predictor, Predictor):
+        raise InputError(f"predictor must be from fit or load, got {type(predictor).__name__}")
+    (model, origin), params = parts_of(predictor), predictor.variables["params"]
+    if not isinstance(model, Ladder):
+        raise InputError(
+            f"no algorithm can be read from this model ({origin.title}): "
+            "only from a looped one with the partner block"
+        )
+    x = _probes(model, inputs)
+    try:
+        return _read(model, jax.device_get(params), x)
+    except InputError as error:
+        raise InputError(f"no algorithm can be read from this model: {error}") from None
+
+
+def _probes(model: Ladder, inputs: ArrayLike | None) -> np.ndarray:
+    spec, rng = model.spec, np.random.default_rng(0)
+    if inputs is not None:
+        x = spec.read(inputs).inputs
+        if not len(x) or x.shape[1] < 2:
+            raise InputError(f"inputs must hold lists of 2 values or more, got shape {x.shape}")
+        return x
+    if spec.num_symbols:
+        shape = -(-_PROBED_SYMBOLS // spec.n), spec.n
+        return rng.integers(spec.num_symbols, size=shape, dtype=np.int32)
+    shape = -(-_PROBED_NUMBERS // spec.n), spec.n
+    return rng.uniform(-TRAINING_BOUND, TRAINING_BOUND, shape).astype(np.float32)
+
+
+def _read(model: Ladder, params: Params, x: np.ndarray) -> Algorithm:
+    spec, (network, weights) = model.spec, model.chosen(params)
+    if spec.in_features or spec.out_features or bool(spec.num_symbols) != bool(spec.num_classes):
+        raise InputError("it must map single numbers to single numbers, or symbols to classes")
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(weights)):
+        raise InputError("its weights are not finite")
+    wiring: Wiring = tuple((int(a), int(b)) for a, b in np.asarray(network.wiring(weights)))
+    outputs, source = model.predict(params, x), (network, weights, wiring, spec.per_example)
+
+    if spec.num_symbols:
+        best: tuple[float, Tables | None] = (np.inf, None)
+        for tables in tabulations(*source, x):
+            share = float(np.mean(tables(x) != outputs.argmax(axis=-1)))
+            best = min(best, (share, tables), key=lambda pair: pair[0])
+            if not share:
+                break
+        if best[1] is None or best[0] > _MOST_DISAGREEMENT:
+            found = f"; the best differs from it in {best[0]:.1%} of its outputs" * bool(best[1])
+            raise InputError(
+                f"its steps would not round to tables of up to {MOST_TABLE_STATES} states{found}"
+            )
+        return best[1]
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        algorithm = rounded(*source, x.astype(np.float64))
+    drift, size = (np.linalg.norm(np.float64(y)) for y in (algorithm(x) - outputs, outputs))
+    if not drift <= _MOST_DRIFT * size:
+        raise InputError(
+            f"each step rounds, but over a whole list the result is off by {drift / size:.0%}"
+        )
+    return algorithm

@@ -1,0 +1,1 @@
+"""Proving an extracted algorithm right, or finding an input on which it is wrong."""

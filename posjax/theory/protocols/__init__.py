@@ -1,0 +1,1 @@
+"""Parallel protocols: writing them, and running them in NumPy."""

@@ -1,0 +1,113 @@
+"""What a protocol means: its checks on the way in and out, and its evaluation in NumPy."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from posjax.errors import InputError
+from posjax.tasks.numbers import is_traced
+from posjax.theory.compiler.precision import precise_lists
+from posjax.theory.protocols.protocol import Protocol
+from posjax.theory.protocols.words import Flag, Input, Trace, Word
+from posjax.types import Array, Tree
+
+
+def interpret(protocol: Protocol, *inputs: ArrayLike) -> Tree:
+    """Runs a protocol in float64, with no network.
+
+    Each output is [..., machines], and several come as a tuple. It raises ValueError for an input
+    beyond its declaration, or if a flag is raised.
+
+    Args:
+        protocol: what to run.
+        *inputs: one [..., machines] for each that the protocol declares, in that order.
+
+    Example:
+        >>> protocol = Protocol(3)
+        >>> protocol.output(protocol.input("x") + protocol.index)
+        >>> interpret(protocol, [10, 10, 10]).tolist()
+        [10.0, 11.0, 12.0]
+    """
+    trace = protocol.trace
+    return checked_outputs(trace.flags, evaluate(trace, checked_inputs(trace, inputs)))
+
+
+def evaluate(trace: Trace, inputs: np.ndarray) -> np.ndarray:
+    """From [..., machines, inputs] to [..., machines, outputs + flags]."""
+    results = trace.results
+    last_reader: dict[Word, Word | None] = {
+        operand: word for word in trace.words for operand in word.operands
+    }
+    last_reader |= dict.fromkeys(results)
+    values: dict[Word, np.ndarray] = dict(
+        zip(trace.inputs, np.moveaxis(inputs, -1, 0), strict=True)
+    )
+    for word in trace.words:
+        if word not in values:
+            values[word] = word.evaluate(*(values[operand] for operand in word.operands))
+        for operand in word.operands:  # A long protocol's words would not all fit in memory.
+            if last_reader[operand] is word:
+                values.pop(operand, None)
+    return np.stack([np.broadcast_to(values[word], inputs.shape[:-1]) for word in results], axis=-1)
+
+
+def checked_inputs(trace: Trace, given: Sequence[ArrayLike]) -> Array:
+    """The inputs as [..., machines, inputs], if each is what it was declared to be."""
+    trace.check_complete()
+    if len(given) != len(trace.inputs):
+        names = ", ".join(dict.fromkeys(word.name for word in trace.inputs))
+        raise InputError(
+            f"got {len(given)} inputs, but the protocol has {len(trace.inputs)} ({names})"
+        )
+    arrays = list(map(_checked_input, trace.inputs, given))
+    try:
+        shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    except ValueError:
+        shapes = ", ".join(dict.fromkeys(str(array.shape) for array in arrays))
+        raise InputError(f"the inputs' shapes do not broadcast: {shapes}") from None
+    xp = jnp if is_traced(arrays) else np
+    return xp.stack([xp.broadcast_to(array, shape) for array in arrays], axis=-1)
+
+
+def _checked_input(word: Input, given: ArrayLike) -> Array:
+    array = precise_lists(given)
+    if array.shape[-1] != word.trace.machines:
+        raise InputError(
+            f"input {word.name}: got {array.shape[-1]} values for {word.trace.machines} machines"
+        )
+    single = array.astype(np.float32)  # So that a float32's 0.1 is within a bound of 0.1.
+    beyond, broken = abs(single) > word.span.high, (single != single.round()) & word.span.whole
+    if is_traced(array):  # Nothing can be raised.
+        return jnp.where(beyond | broken, jnp.nan, array)
+    if beyond.any():
+        raise InputError(
+            f"input {word.name}: {single[beyond][0]} is beyond its bound, {word.span.high:g}"
+        )
+    if broken.any():
+        raise InputError(f"input {word.name}: {single[broken][0]} is not a whole number")
+    return array.round() if word.span.whole else array
+
+
+def checked_outputs(flags: Sequence[Flag], results: Array) -> Tree:
+    """The outputs among results [..., machines, outputs + flags], unless a flag is raised."""
+    count = results.shape[-1] - len(flags)
+    raised = results[..., count:].round()
+    if is_traced(results):
+        results = jnp.where(raised.any(axis=(-2, -1), keepdims=True), jnp.nan, results)
+    else:
+        _refuse_raised(flags, raised)
+    outputs = tuple(results[..., column] for column in range(count))
+    return outputs[0] if count == 1 else outputs
+
+
+def _refuse_raised(flags: Sequence[Flag], raised: np.ndarray) -> None:
+    for flag, blamed in zip(flags, np.moveaxis(raised, -1, 0), strict=True):
+        if blamed.any():
+            *row, holder = np.argwhere(blamed)[0].tolist()
+            where = f" (at index {', '.join(map(str, row))} of the batch)" if row else ""
+            raise InputError(
+                f"round {flag.word.step}, machine {blamed[*row, holder] - 1:.0f}: "
+                f"{flag.reason}{where}"
+            )
