@@ -1,11 +1,14 @@
+import asyncio
 import ctypes
 import gc
 import os
 import platform
+import types
 
 import jax
 import pytest
 
+from posjax.benchmarks.bucket_server import Bucket, serving
 from posjax.cli.main import main
 from support import TINY
 
@@ -57,3 +60,12 @@ def refusal(capsys):
         return line
 
     return run
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """An empty `gs://bucket` on loopback. gcsfs tries a failed request again without its pause."""
+    at_once = types.SimpleNamespace(sleep=lambda seconds: asyncio.sleep(0))
+    with serving(served := Bucket()):
+        monkeypatch.setattr("gcsfs.retry.asyncio", at_once)
+        yield served

@@ -4,19 +4,18 @@ Orbax only ever sees a disk. A bucket's checkpoints pass through a temporary fol
 error of the bucket is never mistaken for an error in what it holds.
 """
 
-import concurrent.futures
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator
 
-from etils import epath
-
 from posjax.storage.folder import RunFolder
+from posjax.storage.paths import Path, as_path
 from posjax.storage.store import reading, writing
 
 QUARANTINE = "damaged_checkpoints"
-_KEPT, _PARALLEL_COPIES = 3, 8
-_COMMIT = "commit_success.txt"  # A bucket cannot rename a folder, so Orbax writes this last.
+_KEPT = 3
+_COMMIT = "commit_success.txt"  # A bucket cannot rename a folder, so this is written last.
 
 
 class StepFolders:
@@ -24,77 +23,64 @@ class StepFolders:
         self.path, self.is_local = folder.checkpoints, folder.is_local
 
     def committed(self) -> list[int]:
-        """Newest first, without any save that was cut short or is still in progress."""
+        """The steps, newest first, without any save that was cut short or is in progress."""
         with reading(self.path):
-            return list(filter(self._is_committed, self._begun()))
+            return [step for step, whole in self._begun().items() if whole]
 
     @contextlib.contextmanager
-    def adding(self, step: int) -> Iterator[epath.Path]:
+    def adding(self, step: int) -> Iterator[Path]:
         """Yields the local folder for Orbax to save that step in. Then it drops the oldest."""
         if self.is_local:
-            self.path.mkdir(exist_ok=True)
+            self.path.mkdir()
             yield self.path
         else:
             with tempfile.TemporaryDirectory() as staging:
-                yield epath.Path(staging)
-                source, target = epath.Path(staging) / str(step), self.path / str(step)
-                (source / _COMMIT).unlink(missing_ok=True)
-                target.rmtree(missing_ok=True)
-                _copy_files(source, target)
+                yield as_path(staging)
+                source, target = as_path(staging) / str(step), self.path / str(step)
+                (source / _COMMIT).unlink()
+                target.rmtree()
+                source.copy_to(target, source.files())
                 (target / _COMMIT).write_bytes(b"committed\n")
         begun = self._begun()
-        for old in set(begun) - set(list(filter(self._is_committed, begun))[:_KEPT]):
-            (self.path / str(old)).rmtree(missing_ok=True)
+        kept = [step for step, whole in begun.items() if whole][:_KEPT]
+        for old in begun.keys() - kept:
+            self._remove(old)
 
     @contextlib.contextmanager
-    def copy_of(self, step: int) -> Iterator[epath.Path]:
+    def copy_of(self, step: int) -> Iterator[Path]:
         """Yields a local folder with that step alone. Raises RunError unless every byte came."""
+        source = self.path / str(step)
         with contextlib.ExitStack() as cleanup:
-            with reading(self.path / str(step)):
-                staging = epath.Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-                _copy_files(self.path / str(step), staging / str(step))
+            with reading(source):
+                staging = as_path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+                source.copy_to(staging / str(step), source.files())
             yield staging
 
     def set_aside(self, step: int) -> None:
-        """Moves it out of the way, so that the step can be saved again."""
-        source, shelf = self.path / str(step), self.path.parent / QUARANTINE
-        with writing(shelf):
-            shelf.mkdir(exist_ok=True)
-            place = shelf / f"{step}.{len(_children(shelf))}"
+        """Moves a corrupt checkpoint into quarantine, so that its step can be saved again."""
+        source, quarantine = self.path / str(step), self.path.parent / QUARANTINE
+        with writing(quarantine):
+            earlier = {name.partition("/")[0] for name in quarantine.files()}
+            place = quarantine / f"{step}.{len(earlier)}"
             if self.is_local:
-                source.rename(place)
+                quarantine.mkdir()
+                os.rename(source, place)
             else:
-                _copy_files(source, place)
-                source.rmtree()
+                source.copy_to(place, source.files())
+                self._remove(step)
 
-    def _is_committed(self, step: int) -> bool:
-        return self.is_local or (self.path / str(step) / _COMMIT).exists()
+    def _remove(self, step: int) -> None:
+        (self.path / str(step) / _COMMIT).unlink()  # First, or what is left would seem corrupt.
+        (self.path / str(step)).rmtree()
 
-    def _begun(self) -> list[int]:
-        names = (child.name for child in _children(self.path))
-        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
-
-
-def _children(folder: epath.Path) -> list[epath.Path]:
-    try:
-        return list(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):  # In a bucket, an empty folder is none.
-        return []
-
-
-def _copy_files(source: epath.Path, target: epath.Path) -> None:
-    """Not by `walk`, which passes over a folder that it fails to list."""
-
-    def pairs(old: epath.Path, new: epath.Path) -> Iterator[tuple[epath.Path, epath.Path]]:
-        new.mkdir(exist_ok=True)
-        for child in _children(old):
-            try:  # In a bucket, `is_dir` takes some failed requests for a no.
-                is_folder = child.stat().is_directory if "://" in str(old) else child.is_dir()
-            except FileNotFoundError:  # It lists a folder's own placeholder too.
-                continue
-            yield from pairs(child, new / child.name) if is_folder else [(child, new / child.name)]
-
-    with concurrent.futures.ThreadPoolExecutor(_PARALLEL_COPIES) as pool:
-        list(
-            pool.map(lambda pair: pair[1].write_bytes(pair[0].read_bytes()), pairs(source, target))
-        )
+    def _begun(self) -> dict[int, bool]:
+        """Whether each step is committed, newest first. On a disk, Orbax renames one once it is."""
+        if self.is_local:
+            names = os.listdir(self.path) if os.path.isdir(self.path) else []
+            begun = dict.fromkeys(names, True)
+        else:
+            files = self.path.files()
+            names = [name.partition("/")[0] for name in files]
+            begun = {name: f"{name}/{_COMMIT}" in files for name in set(names)}
+        steps = sorted(filter(str.isdecimal, begun), key=int, reverse=True)
+        return {int(step): begun[step] for step in steps}

@@ -8,9 +8,8 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from etils import epath
-
 from posjax.errors import InputError, RunError, describe, named, same_again
+from posjax.storage.paths import Path, PathLike, as_path
 from posjax.types import Json
 
 FORMAT_VERSION = 1
@@ -21,18 +20,16 @@ class Damaged(InputError):
 
 
 class Store:
-    """What the folders of a run and of a sweep share."""
+    """The files of a run's or a sweep's folder. A failed read or write raises RunError."""
 
-    def __init__(self, workdir: epath.PathLike) -> None:
+    def __init__(self, workdir: PathLike) -> None:
         if not isinstance(workdir, str | os.PathLike):
             raise InputError(f"{named('workdir', workdir)}: must be a folder")
         self.name = os.fspath(workdir)
         if not self.name:
             raise InputError(f"{named('workdir')} is empty: must be a folder")
-        self.is_local = "://" not in self.name
-        # Orbax wants absolute paths, and `abspath` would mangle a URL.
-        absolute = os.path.abspath(os.path.expanduser(self.name)) if self.is_local else self.name
-        self.path = epath.Path(absolute)
+        self.path = as_path(self.name)
+        self.is_local = self.path.is_local
 
     def has(self, name: str) -> bool:
         with reading(self.path / name):
@@ -42,23 +39,23 @@ class Store:
         with reading(self.path / name):
             return (self.path / name).read_bytes()
 
+    def glob(self, pattern: str) -> list[str]:
+        """The names of the files that match, in order. A `*` stays within one name."""
+        with reading(self.path):
+            found = self.path.glob(pattern)
+        return [os.path.relpath(path, self.path).replace(os.sep, "/") for path in found]
+
     def write(self, name: str, content: bytes) -> None:
-        """Readers see the old file or the new one, never part of one."""
-        # An object appears whole by itself; a local file needs a rename for that.
+        """Readers see the old file or the new one, never a part of one."""
         path = self.path / name
-        draft = path.with_name(f".{path.name}.draft") if self.is_local else path
         with writing(path):
-            if path.exists() and path.read_bytes() == content:
-                return
-            if self.is_local:
-                path.parent.mkdir(exist_ok=True)
-            with draft.open("wb") as file:
-                file.write(content)
-                if self.is_local:
-                    file.flush()
-                    os.fsync(file.fileno())
-            if self.is_local:
-                draft.replace(path)
+            # In a bucket, comparing would take more requests than writing.
+            if not (self.is_local and path.exists() and path.read_bytes() == content):
+                path.write_bytes(content)
+
+    def remove(self, name: str) -> None:
+        with writing(self.path / name):
+            (self.path / name).unlink()
 
     def _read_json(self, name: str) -> Json:
         stored = self._parse(name, self.read(name), "format_version")
@@ -92,16 +89,16 @@ class Store:
 
 
 def as_stored(content: Json) -> Json:
-    """Just as it would be read back from its file."""
+    """The content just as it would be read back from its file."""
     return json.loads(json.dumps(_without_nan({"format_version": FORMAT_VERSION, **content})))
 
 
-def reading(path: epath.Path) -> contextlib.AbstractContextManager[None]:
+def reading(path: Path) -> contextlib.AbstractContextManager[None]:
     """Whatever fails within it is a RunError, and never damage: it may pass."""
     return _failing(f"could not read {path}. Nothing is lost; {same_again()} tries again")
 
 
-def writing(path: epath.Path) -> contextlib.AbstractContextManager[None]:
+def writing(path: Path) -> contextlib.AbstractContextManager[None]:
     """Whatever fails within it is a RunError."""
     return _failing(
         f"could not write {path}. What was saved before is kept; {same_again()} resumes from it"

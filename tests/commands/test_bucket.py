@@ -1,37 +1,25 @@
-"""A `gs://` workdir, in memory. No request leaves the process."""
+"""A `gs://` workdir, through gcsfs and a server on loopback."""
 
-import itertools
+import contextlib
+import importlib.machinery
 import json
+import sys
+import types
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
-from etils.epath import backend, gpath
+from etils import epath
 
 import posjax
-from bucket import Bucket
+from posjax.cli.commands import check
 from posjax.cli.main import main
+from posjax.storage.paths import as_path
+from posjax.storage.store import Store
 from support import TINY, results_of
 
-RUN, URL = "bucket/a run", "gs://bucket/a run"
+RUN, URL = "a [run]", "gs://bucket/a [run]"
 COMMAND = ["run", *TINY, f"--workdir={URL}"]
-
-
-@pytest.fixture
-def bucket(monkeypatch, tmp_path):
-    store, manager = Bucket(), ocp.CheckpointManager
-
-    def on_a_disk(directory, **options):
-        assert "://" not in str(directory)  # Orbax has clients of its own.
-        return manager(directory, **options)
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
-    monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: store)
-    monkeypatch.setattr(ocp, "CheckpointManager", on_a_disk)
-    yield store
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture
@@ -43,12 +31,34 @@ def filled(bucket, finished_run):
     return bucket
 
 
-def steps_in(bucket, folder="checkpoints"):
-    return {name.split("/")[3] for name in bucket.under(f"{RUN}/{folder}/")} - {""}
+@pytest.fixture
+def tensorflow(monkeypatch):
+    """Stands in for an installed TensorFlow, which etils has already noticed."""
+
+    def refuse(path):
+        raise LookupError("TensorFlow's file system was used")
+
+    module = types.ModuleType("tensorflow")
+    module.__spec__ = importlib.machinery.ModuleSpec("tensorflow", None)
+    module.io = types.SimpleNamespace(gfile=types.SimpleNamespace(exists=refuse))
+    monkeypatch.setitem(sys.modules, "tensorflow", module)
+    monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: True)
+    monkeypatch.setattr(epath.gpath, "_is_zonal_gcs_bucket", lambda name: False)  # It asks Google.
+    yield
+    with pytest.raises(LookupError):  # The host program's own paths are as they were.
+        epath.Path(URL).exists()
 
 
-def tear(bucket, step):
-    for name, data in bucket.under(f"{RUN}/checkpoints/{step}/params/").items():
+def under(bucket, prefix):
+    return {name: data for name, data in bucket.objects.items() if name.startswith(prefix)}
+
+
+def steps_in(bucket):
+    return {name.split("/")[2] for name in under(bucket, f"{RUN}/checkpoints/")} - {""}
+
+
+def truncate(bucket, step):
+    for name, data in under(bucket, f"{RUN}/checkpoints/{step}/params/").items():
         bucket.objects[name] = data[: len(data) // 2]
 
 
@@ -61,22 +71,26 @@ def assert_whole(bucket, reference):
     assert results["metrics"] == results_of(reference)["metrics"]
 
 
-def once(verb, ending):
-    matches = itertools.count()
-    return lambda its_verb, path: its_verb == verb and path.endswith(ending) and not next(matches)
+@contextlib.contextmanager
+def failing(bucket, verb, ending):
+    bucket.fails = lambda its_verb, name: its_verb == verb and name.endswith(ending)
+    yield
+    bucket.fails = lambda verb, name: False
 
 
-def fails_in_one_line(capsys):
+def fails_in_one_line(bucket, verb, ending, capsys):
+    """Returns the lines before that one."""
     capsys.readouterr()
-    assert main(COMMAND) == 1
+    with failing(bucket, verb, ending):
+        assert main(COMMAND) == 1
     *before, line = capsys.readouterr().err.splitlines()
     assert line.startswith("error: HttpError: Service Unavailable, 503: could not")
     return "\n".join(before)
 
 
-def test_a_whole_run_with_damage_and_passing_errors(bucket, finished_run, capsys):
-    bucket.fails = once("write", "40/record/metadata")
-    fails_in_one_line(capsys)
+def test_a_whole_run_with_damage_and_passing_errors(bucket, tensorflow, finished_run, capsys):
+    bucket.page_size = 7
+    fails_in_one_line(bucket, "create", "40/record/metadata", capsys)
     assert steps_in(bucket) == {"20", "40"}
     assert main(COMMAND) == 0
     said = capsys.readouterr().err
@@ -84,14 +98,14 @@ def test_a_whole_run_with_damage_and_passing_errors(bucket, finished_run, capsys
     assert "warning" not in said
     assert_whole(bucket, finished_run)
 
-    tear(bucket, 60)
-    torn = bucket.under(f"{RUN}/checkpoints/60/")
-    bucket.fails = once("delete", "60/record/metadata")  # As it is moved aside.
-    assert "checkpoint 60 is damaged" in fails_in_one_line(capsys)
+    truncate(bucket, 60)
+    corrupt = under(bucket, f"{RUN}/checkpoints/60/")
+    said = fails_in_one_line(bucket, "delete", "60/record/metadata", capsys)  # As it is moved.
+    assert "checkpoint 60 is damaged" in said
     assert main(COMMAND) == 0
     assert "resuming from step 40" in capsys.readouterr().err
-    shelved = bucket.under(f"{RUN}/damaged_checkpoints/60.0/")
-    assert sorted(shelved.values()) == sorted(torn.values())
+    kept = under(bucket, f"{RUN}/damaged_checkpoints/60.0/")
+    assert sorted(kept.values()) == sorted(corrupt.values())
     assert_whole(bucket, finished_run)
     assert f"{RUN}/loss.png" in bucket.objects
 
@@ -99,38 +113,31 @@ def test_a_whole_run_with_damage_and_passing_errors(bucket, finished_run, capsys
 @pytest.mark.parametrize(
     ("verb", "ending"),
     [
-        ("info", "config.json"),
-        ("read", "config.json"),
-        ("list", "checkpoints"),
-        ("info", "60/commit_success.txt"),
-        ("list", "60/params/d"),
-        ("read", "60/params/manifest.ocdbt"),
-        ("read", "metrics.jsonl"),
-        ("read", "results.json"),
+        ("get", "config.json"),
+        ("list", "checkpoints/"),
+        ("list", "60/"),
+        ("get", "60/params/manifest.ocdbt"),
+        ("get", "metrics.jsonl"),
+        ("get", "results.json"),
     ],
 )
 def test_a_read_that_fails_is_not_damage(verb, ending, filled, capsys):
-    before, filled.fails = dict(filled.objects), once(verb, ending)
-    assert not fails_in_one_line(capsys)
+    before = dict(filled.objects)
+    assert not fails_in_one_line(filled, verb, ending, capsys)
     assert filled.objects == before
 
 
-@pytest.mark.slow
-def test_errors_at_random_never_lose_a_run(bucket, finished_run, capsys):
+def test_errors_that_pass_within_a_few_tries_go_unnoticed(bucket, finished_run, capsys):
     rng = np.random.default_rng(0)
-    bucket.fails = lambda verb, path: rng.random() < 0.006
-    statuses = [main(COMMAND)]
-    while statuses[-1]:
-        assert len(statuses) < 200
-        statuses.append(main(COMMAND))
-    assert len(statuses) > 1
+    bucket.latency, bucket.fails = 0.002, lambda verb, name: rng.random() < 0.05
+    assert main(COMMAND) == 0
     assert "warning" not in capsys.readouterr().err
     assert_whole(bucket, finished_run)
 
 
 def test_three_checkpoints_are_kept_and_no_unfinished_one(bucket):
-    bucket.fails = once("write", "10/commit_success.txt")
-    assert main([*COMMAND, "--checkpoint_every=10"]) == 1
+    with failing(bucket, "create", "10/commit_success.txt"):
+        assert main([*COMMAND, "--checkpoint_every=10"]) == 1
     assert main([*COMMAND, "--checkpoint_every=15"]) == 0
     assert steps_in(bucket) == {"30", "45", "60"}
 
@@ -138,7 +145,46 @@ def test_three_checkpoints_are_kept_and_no_unfinished_one(bucket):
 def test_a_saved_predictor_is_not_damaged_by_a_failed_read(filled):
     predictor = posjax.load(URL)
     predictor.save("gs://bucket/saved")
-    filled.fails = once("read", "weights.npz")
-    with pytest.raises(RuntimeError, match="503: could not read"):
+    with (
+        failing(filled, "get", "weights.npz"),
+        pytest.raises(RuntimeError, match="503: could not read"),
+    ):
         posjax.load("gs://bucket/saved")
     np.testing.assert_array_equal(posjax.load("gs://bucket/saved")([3, 1, 2]), predictor([3, 1, 2]))
+
+
+def test_a_write_and_a_read_take_one_request_each(bucket):
+    content = bytes(range(256)) + b"\n\n--\r\n"
+    Store(URL).write("deep/file", content)
+    assert Store(URL).read("deep/file") == content
+    assert bucket.requests == [("create", f"{RUN}/deep/file"), ("get", f"{RUN}/deep/file")]
+
+
+def test_a_disk_and_a_bucket_list_alike(bucket, tmp_path_factory):
+    for place in (URL, str(tmp_path_factory.mktemp("disk") / RUN)):
+        store = Store(place)
+        assert store.glob("*") == store.path.files() == []
+        for name in ("a/config.json", "a/b/config.json", "ab/config.json", "config.json"):
+            store.write(name, b"")
+        assert store.glob("*/config.json") == ["a/config.json", "ab/config.json"]
+        (store.path / "a").rmtree()
+        store.remove("config.json")
+        assert store.path.files() == ["ab/config.json"]
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", "gs://"])
+def test_any_other_url_is_refused(url):
+    with pytest.raises(ValueError, match="must be a local path, or start with gs://BUCKET"):
+        as_path(url)
+
+
+@pytest.mark.parametrize("lacking", [None, "list", "get", "create", "delete"])
+def test_check_needs_just_the_permissions_that_a_run_does(lacking, bucket, monkeypatch, capsys):
+    monkeypatch.setattr(check, "_training", lambda: "left out")
+    bucket.permissions -= {lacking}
+    assert main(["check", "--workdir=gs://bucket"]) == bool(lacking)
+    line = capsys.readouterr().out.splitlines()[-1]
+    if lacking:
+        assert f"does not have storage.objects.{lacking} access" in line
+    else:
+        assert not bucket.objects

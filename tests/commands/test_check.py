@@ -1,6 +1,7 @@
 """Each line of `posjax check` can fail, and leaves the others to be tried."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -18,13 +19,13 @@ on_the_cpu = functools.cache(check._on_the_cpu)
 
 @pytest.fixture
 def run_check(tmp_path, capsys, monkeypatch):
-    """Returns the lines that failed, by name. Training is tried only if it is asked for."""
+    """Returns the lines that failed, by name. Of the two slow trials, it makes those asked for."""
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     monkeypatch.setattr(check, "_on_the_cpu", on_the_cpu)
 
-    def run(*flags, training=False):
-        if not training:
-            monkeypatch.setattr(check, "_training", lambda: "left out")
+    def run(*flags, trying=()):
+        for name in {"training", "checkpoint"} - set(trying):
+            monkeypatch.setattr(check, f"_{name}", lambda *_: "left out")
         before = sorted(tmp_path.rglob("*"))
         status = main(["check", f"--workdir={tmp_path}", *flags])
         out, err = capsys.readouterr()
@@ -40,7 +41,7 @@ def run_check(tmp_path, capsys, monkeypatch):
 
 
 def test_a_sound_machine_passes(run_check):
-    assert run_check("--expect_devices=4", training=True) == {}
+    assert run_check("--expect_devices=4", trying=NAMES) == {}
 
 
 def test_too_few_devices(run_check):
@@ -60,7 +61,7 @@ def test_gradients_that_are_one_percent_off(run_check, monkeypatch):
     monkeypatch.setattr(
         posjax, "fit", lambda task, **kw: fit(task, **kw | {"learning_rate": 0.101})
     )
-    assert list(run_check(training=True)) == ["training"]
+    assert list(run_check(trying=["training"])) == ["training"]
 
 
 @pytest.mark.parametrize("part", ["losses", "weights"])
@@ -71,19 +72,23 @@ def test_coarse_or_undefined_numbers(part, spoil, run_check, monkeypatch):
         return sound | {part: spoil(np.array(sound[part])).astype(float)}
 
     monkeypatch.setattr(check, "trained", trained)
-    assert list(run_check(training=True)) == ["training"]
+    assert list(run_check(trying=["training"])) == ["training"]
 
 
 def test_a_workdir_that_cannot_be_written(run_check, tmp_path):
     (tmp_path / "file").touch()
-    failed = run_check(f"--workdir={tmp_path / 'file'}")
+    failed = run_check(f"--workdir={tmp_path / 'file'}", trying=["checkpoint"])
     assert list(failed) == ["checkpoint"]
     assert "must be a folder that can be written" in failed["checkpoint"]
 
 
 def test_a_checkpoint_that_comes_back_changed(run_check, monkeypatch):
-    flat = checkpoints.by_path
-    monkeypatch.setattr(checkpoints, "by_path", lambda tree: flat(jax.tree.map(np.negative, tree)))
-    failed = run_check()
+    flat, calls = checkpoints.by_path, itertools.count()
+
+    def spoil_the_last(tree):
+        return flat(jax.tree.map(np.negative, tree) if next(calls) >= 2 * 4 else tree)
+
+    monkeypatch.setattr(checkpoints, "by_path", spoil_the_last)
+    failed = run_check(trying=["checkpoint"])
     assert list(failed) == ["checkpoint"]
     assert failed["checkpoint"].endswith("did not come back whole")

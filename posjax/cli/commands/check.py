@@ -10,6 +10,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,15 +22,16 @@ from posjax.distributed import hosts
 from posjax.distributed.agreement import check_agreement, from_all
 from posjax.distributed.environment import environment
 from posjax.errors import RunError, in_words
-from posjax.storage.checkpoints import Checkpoints
-from posjax.storage.folder import RunFolder
-from posjax.storage.state import Checkpoint, TrainState
-from posjax.storage.step_folders import StepFolders
-from posjax.storage.store import writing
+from posjax.predictor import Predictor
+from posjax.storage.paths import Path
+from posjax.storage.store import Store, writing
+from posjax.trees import checksum
 from posjax.types import Json
 
 _STEPS, _LISTS_PER_DEVICE = 5, 8
 _MODEL: Json = {"n": 4, "num_layers": 2, "width": 16, "mlp_width": 16, "eval_samples": 32}
+_MODEL |= {"preset": "fast", "scales": (1,)}
+# It trains by SGD, as the other optimisers amplify rounding.
 _RECIPE: Json = {"optimizer": "sgd", "learning_rate": 0.1, "warmup_steps": 0, "log_every": 1}
 # Float32 stays far within these. One ReLU that rounding turns can move the weights, but no loss.
 _LOSS_TOLERANCE, _MOVE_TOLERANCE = 1e-4, 1e-3
@@ -44,17 +46,17 @@ print(json.dumps([trained(int(sys.argv[1]), int(steps)) for steps in sys.argv[2:
 
 def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
-    flags.add("workdir", str, "where to try a checkpoint, local or gs://; default .", default=".")
+    flags.add("workdir", str, "where to try a run, local or gs://; default .", default=".")
     flags.add("expect_devices", int, "fail unless the hosts have this many devices in all")
     flags.add_settings(Cluster)
     flags.parse(arguments)
-    workdir, cluster = RunFolder(flags["workdir"]), Cluster(**flags.given(Cluster))
+    workdir, cluster = Store(flags["workdir"]).path, Cluster(**flags.given(Cluster))
     hosts.start(cluster)
     trials: dict[str, Callable[[], str | None]] = {
         "devices": lambda: _devices(flags["expect_devices"]),
         "all-reduce": _all_reduce,
         "training": _training,
-        "checkpoint": lambda: hosts.on_process_zero(_checkpoint, workdir),
+        "checkpoint": lambda: _checkpoint(workdir),
     }
     with hosts.exit_if_a_host_is_lost(cluster.peer_timeout):
         failed = [name for name, trial in trials.items() if not _passes(name, trial)]
@@ -63,7 +65,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _passes(name: str, trial: Callable[[], str | None]) -> bool:
-    """On every host. The lead prints the line."""
+    """Makes the trial on every host. Process 0 prints its line."""
     try:
         passed, words = True, trial()
     except Exception as error:  # Whatever it is, it belongs in the report.
@@ -72,7 +74,8 @@ def _passes(name: str, trial: Callable[[], str | None]) -> bool:
     failing = [host for host, (fine, _) in enumerate(outcomes) if not fine]
     if hosts.is_process_zero():
         host = min(failing, default=0)
-        line = f"on host {host}, " * bool(host) + " ".join(str(outcomes[host][1]).split())
+        where = f"on host {host}, " if host else ""
+        line = where + " ".join(str(outcomes[host][1]).split())
         print(f"{'FAIL' if failing else 'ok':4}  {name:10}  {line}", flush=True)
     return not failing
 
@@ -84,7 +87,7 @@ def _devices(expected: int | None) -> str:
     words = (
         f"{facts['devices']} x {facts['device_kind']} ({facts['backend']}), "
         f"{jax.local_device_count()} for each process, on "
-        + ", ".join(name + f" ({count} processes)" * (count > 1) for name, count in names.items())
+        + ", ".join(f"{name} ({n} processes)" if n > 1 else name for name, n in names.items())
         + "; "
         + ", ".join(f"{name} {facts[name]}" for name in versions)
     )
@@ -95,7 +98,7 @@ def _devices(expected: int | None) -> str:
 
 
 def _all_reduce() -> str:
-    """Whole numbers that differ by device and place, and whose sums float32 holds exactly."""
+    """Sums whole numbers that differ by device and place, which float32 does exactly."""
     pattern = np.arange(_SUMMED, dtype=np.float32) % 7
     rows = {device: pattern + index % 251 + 1 for index, device in enumerate(jax.devices())}
     ours = np.stack([rows[device] for device in jax.local_devices()])
@@ -129,15 +132,19 @@ def _training() -> str:
 
 
 def trained(batch_size: int, steps: int) -> Json:
-    """A small model's losses and weights. By SGD, as the other optimisers amplify rounding."""
-    sizes: Json = {"batch_size": batch_size, "train_samples": batch_size * _STEPS, "steps": steps}
-    predictor = posjax.fit("cummin", **_MODEL, **_RECIPE, **sizes, progress=False)
+    """Returns the losses and the weights of a small model after so many steps."""
+    predictor = _fit(batch_size, steps)
     weights = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(predictor.variables)])
     return {"losses": [row["loss"] for row in predictor.history], "weights": weights.tolist()}
 
 
+def _fit(batch_size: int, steps: int, **options: Any) -> Predictor:
+    sizes: Json = {"batch_size": batch_size, "train_samples": batch_size * _STEPS, "steps": steps}
+    return posjax.fit("cummin", **_MODEL, **_RECIPE, **sizes, **options, progress=False)
+
+
 def _on_the_cpu(batch_size: int) -> list[Json]:
-    """Before training and after. In a process of its own, as `fit` uses every device it has."""
+    """Trains for no steps and for all, in another process, as `fit` uses every device it has."""
     process = subprocess.run(
         [sys.executable, "-c", _ON_ONE_CPU_DEVICE, str(batch_size), "0", str(_STEPS)],
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
@@ -149,22 +156,24 @@ def _on_the_cpu(batch_size: int) -> list[Json]:
     return json.loads(process.stdout.splitlines()[-1])
 
 
-def _checkpoint(workdir: RunFolder) -> str:
-    """In a folder of its own, which it removes."""
-    folder = RunFolder(workdir.path / f"posjax-check-{uuid.uuid4().hex}")
-    state = TrainState({"weights": np.random.default_rng(0).normal(size=(1, _SUMMED))})
-    checkpoints, started = Checkpoints(StepFolders(folder)), time.perf_counter()
+def _checkpoint(workdir: Path) -> str:
+    """Makes a real run in a folder of its own, so that it fails wherever a run would."""
+    folder = workdir / hosts.json_from_process_zero(f"posjax-check-{uuid.uuid4().hex}")
+    batch_size, started = _LISTS_PER_DEVICE * jax.device_count(), time.perf_counter()
     try:
-        with folder.claim({"check": True}):
-            checkpoints.save(Checkpoint(1, state, {}))
-            checkpoints.close()
-            if checkpoints.newest(state)[0] is None:  # It compares their checksums.
-                raise RunError(f"what was saved in {workdir.path} did not come back whole")
+        saved = _fit(batch_size, _STEPS, workdir=folder, checkpoint_every=1)
+        hosts.on_process_zero(_read_back, folder, saved)
     except Exception:
-        with contextlib.suppress(Exception):
-            folder.path.rmtree()
+        if hosts.is_process_zero():
+            with contextlib.suppress(Exception):
+                folder.rmtree()
         raise
-    with writing(folder.path):
-        folder.path.rmtree()
     seconds = time.perf_counter() - started
-    return f"saved in {workdir.path}, read back and removed, in {seconds:.1f} s"
+    return f"a run was saved in {workdir}, read back and removed, in {seconds:.1f} s"
+
+
+def _read_back(folder: Path, saved: Predictor) -> None:
+    if checksum(posjax.load(folder).variables) != checksum(saved.variables):
+        raise RunError(f"what was saved in {folder.parent} did not come back whole")
+    with writing(folder):
+        folder.rmtree()
