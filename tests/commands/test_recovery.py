@@ -180,6 +180,16 @@ def test_another_loss_is_refused(tmp_path):
         fit(optax.squared_error)
 
 
+def test_a_huge_relative_error_hides_no_change_of_the_loss(tmp_path):
+    def fit(loss):
+        task = posjax.Task.from_function(lambda values: 1e-5 * values, loss=loss)
+        return tiny_fit(task, workdir=tmp_path, steps=0)
+
+    fit(lambda outputs, targets: abs(outputs - targets))
+    with pytest.raises(ValueError, match="its loss or a metric now gives other values"):
+        fit(optax.squared_error)
+
+
 def test_a_module_that_exits_as_it_is_imported_is_an_error(define, refusal):
     define("mine", "import sys; sys.exit(0)")
     assert "SystemExit" in refusal("run", *TINY, "--task=mine:f")
