@@ -27,7 +27,7 @@ _COMMANDS = {
     "compile_for_tpu": "compile the training step for a TPU topology, without one",
 }
 # They have no use for an accelerator, which a run may hold, or which may wait for other hosts.
-_ON_THE_CPU = ("predict", "report", "compile", "bound", "build_dataset")
+_ON_THE_CPU = ("predict", "report", "compile", "explain", "bound", "build_dataset")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

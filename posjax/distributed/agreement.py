@@ -15,12 +15,13 @@ _Plain = TypeVar("_Plain")
 
 
 def from_all(value: _Plain) -> list[_Plain]:
-    """Each host's plain lists, dicts, text and numbers, in their order, on every host."""
+    """Gives every host the plain lists, dicts, text and numbers of all hosts, in their order."""
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()
-    longest = multihost_utils.process_allgather(np.int32(len(text))).max()
-    gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    size = max(256, 1 << longest.bit_length())  # Each size compiles a program.
+    gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(size), np.uint8))
     return [json.loads(row.tobytes()) for row in gathered]
 
 
@@ -33,10 +34,10 @@ def check_agreement(facts: Callable[[], Json]) -> None:
             f"this TPU slice has joined {jax.process_count()} hosts; "
             "call jax.distributed.initialize() on each, before JAX is first used"
         )
-    lead, *others = from_all(facts())
+    first, *others = from_all(facts())
     for host, other in enumerate(others, start=1):
-        if names := [name for name in lead | other if lead.get(name) != other.get(name)]:
+        if names := [name for name in first | other if first.get(name) != other.get(name)]:
             found = (
-                f"{k} is {lead.get(k)} on host 0 and {other.get(k)} on host {host}" for k in names
+                f"{k} is {first.get(k)} on host 0 and {other.get(k)} on host {host}" for k in names
             )
             raise InputError(f"the hosts disagree ({'; '.join(found)}); start all in the same way")

@@ -2,19 +2,17 @@
 
 import collections
 import contextlib
-import json
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from posjax.config.process import Cluster
-from posjax.distributed import heartbeat
 from posjax.distributed.agreement import from_all
 from posjax.distributed.launchers import own_gpus
 from posjax.errors import InputError, RunError, in_words
@@ -22,7 +20,7 @@ from posjax.types import Tree
 
 _Result = TypeVar("_Result")
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
-_exiting = threading.Lock()
+_GRACE_SECONDS = 10  # For the other hosts to come to the same error, and leave in good order.
 _summed = jax.pmap(lambda row: jax.lax.psum(row, "devices"), "devices")
 
 
@@ -32,6 +30,8 @@ def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = F
     `batch_size` is the user's, if any: the default count of CPU devices will divide it.
     A large model gets one CPU device, whose threads share its products and one copy of it.
     """
+    # Or each process would take 75% of every GPU, and a second worker on the node would not fit.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if cluster.cpu_devices is not None:
         jax.config.update("jax_num_cpu_devices", cluster.cpu_devices)
     elif not (cluster.distributed or large_model):
@@ -51,7 +51,7 @@ def _join(cluster: Cluster) -> None:
     jax.config.update("jax_enable_preemption_service", False)
     explicit = cluster.coordinator is not None
     on_loopback = explicit and str(cluster.coordinator).startswith(_LOOPBACK)
-    # When JAX's own time-outs pass it aborts with a C++ stack trace, so ours come first.
+    # When JAX's own time-out passes it aborts with a C++ stack trace, so ours comes first.
     with _deadline(
         cluster.peer_timeout,
         f"timed out after --peer_timeout={cluster.peer_timeout} s waiting for all hosts "
@@ -66,8 +66,7 @@ def _join(cluster: Cluster) -> None:
                 cluster_detection_method="deactivate" if explicit else None,
                 coordinator_bind_address=cluster.coordinator if on_loopback else None,
                 initialization_timeout=cluster.peer_timeout + 30,
-                # JAX can give up on a host after half of this, which must still outlast ours.
-                heartbeat_timeout_seconds=3 * cluster.peer_timeout + 30,
+                heartbeat_timeout_seconds=cluster.peer_timeout,
             )
         except jax.errors.JaxRuntimeError as error:
             raise RunError(f"the hosts could not join ({error})") from error
@@ -133,26 +132,29 @@ def _use_all_cores(batch_size: int | None) -> None:
 
 @contextlib.contextmanager
 def exit_if_a_host_is_lost(peer_timeout: int) -> Iterator[None]:
-    """Ends every host in one line that names the cause, if one fails alone, dies or is silent."""
-    if jax.process_count() == 1:
+    """Makes an error on this host end it, without JAX's wait for the other hosts to end too.
+
+    They then fail in their next collective, or once JAX's heartbeat misses this host.
+    """
+    try:
         yield
-        return
-
-    def give_up(cause: str) -> None:
-        _exit_now(f"{cause}; the same command resumes from the last checkpoint")
-
-    with heartbeat.watching(peer_timeout, give_up) as report:
-        try:
-            yield
-        except Exception as error:
-            if not getattr(error, "on_every_host", False):
-                report(error)
+    except Exception as error:
+        if jax.process_count() == 1:
             raise
+        status = 2 if isinstance(error, InputError) else 1
+        deadline = threading.Timer(min(peer_timeout, _GRACE_SECONDS), os._exit, [status])
+        deadline.daemon = True
+        deadline.start()
+        if "Gloo" in str(error) or "NCCL" in str(error):  # A failed collective has no type.
+            raise RunError(
+                f"lost contact with another host, whose log may say why ({str(error)[:200]}); "
+                "the same command resumes from the last checkpoint"
+            ) from error
+        raise
 
 
 def _exit_now(message: str) -> None:
     """An orderly exit would wait for the missing host, and then abort with a C++ stack trace."""
-    _exiting.acquire()  # One message, whichever thread is first.
     print("error:", *message.split(), file=sys.stderr, flush=True)
     os._exit(1)
 
@@ -163,7 +165,7 @@ def is_process_zero() -> bool:
 
 
 def on_process_zero(action: Callable[..., _Result], *args: object) -> _Result | None:
-    """Runs `action` on the lead host alone; the others get None, or the lead's error."""
+    """Runs `action` on process 0 alone. The others get None, or its error."""
     if jax.process_count() == 1:
         return action(*args)
     result, failure = None, None
@@ -177,23 +179,17 @@ def on_process_zero(action: Callable[..., _Result], *args: object) -> _Result | 
     )
     if verdict:
         bad_input, message = verdict
-        failure = failure or (InputError if bad_input else RunError)(message)
-        vars(failure)["on_every_host"] = True
-        raise failure
+        raise failure or (InputError if bad_input else RunError)(message)
     return result
 
 
 def json_from_process_zero(value: _Result) -> _Result:
-    """The lead host's plain lists, dicts, text and numbers, on every host."""
-    if jax.process_count() == 1:
-        return value
-    text = json.dumps(value).encode()
-    size = int(from_process_zero(np.int32(len(text))))
-    return json.loads(from_process_zero(np.frombuffer(text[:size].ljust(size), np.uint8)).tobytes())
+    """Gives every host the plain lists, dicts, text and numbers of process 0."""
+    return cast(_Result, from_all(value if is_process_zero() else None)[0])
 
 
 def from_process_zero(tree: Tree) -> Tree:
-    """The lead host's arrays, on every host. All pass a tree of the same shapes."""
+    """Gives every host the arrays of process 0. All pass a tree of the same shapes."""
     if jax.process_count() == 1:
         return tree
     received = multihost_utils.broadcast_one_to_all(tree)

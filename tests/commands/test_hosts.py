@@ -2,8 +2,11 @@
 
 import concurrent.futures
 import json
+import os
 import signal
 import socket
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -54,8 +57,8 @@ def start_hosts():
 
 def test_two_hosts_match_one_device_over_20_sgd_steps(start_hosts, tmp_path):
     flags = [*TINY, "--optimizer=sgd", "--learning_rate=0.1", "--steps=20"]
-    lead, other = start_hosts(*flags, f"--workdir={tmp_path / 'pod'}")
-    assert "relative error" in finish(lead)[0]
+    first, other = start_hosts(*flags, f"--workdir={tmp_path / 'pod'}")
+    assert "relative error" in finish(first)[0]
     assert not any("step" in text or "MSE" in text for text in finish(other))
     finish(start_run(*flags, "--cpu_devices=1", f"--workdir={tmp_path / 'one'}"))
 
@@ -70,10 +73,10 @@ def test_two_hosts_match_one_device_over_20_sgd_steps(start_hosts, tmp_path):
 
 def test_sigterm_to_one_host_stops_both_and_one_process_resumes(start_hosts, tmp_path, capsys):
     flags = [*TINY, "--steps=1000", "--checkpoint_every=100"]
-    lead, other = start_hosts(*flags, f"--workdir={tmp_path / 'moved'}")
-    wait_for_checkpoint(tmp_path / "moved", lead)
+    first, other = start_hosts(*flags, f"--workdir={tmp_path / 'moved'}")
+    wait_for_checkpoint(tmp_path / "moved", first)
     other.send_signal(signal.SIGTERM)
-    (message,) = {finish(process, 143)[1].splitlines()[-1] for process in (lead, other)}
+    (message,) = {finish(process, 143)[1].splitlines()[-1] for process in (first, other)}
     step = int(message.split("step ")[1].split(";")[0])
 
     for name in ("moved", "unbroken"):
@@ -89,20 +92,32 @@ def test_sigterm_to_one_host_stops_both_and_one_process_resumes(start_hosts, tmp
     assert moved[-1]["loss"] < max(3 * unbroken[-1]["loss"], 1e-4)
 
 
+def ending_of(process):
+    """Its status and what it said, which may be JAX's own stack trace."""
+    try:
+        said = process.communicate(timeout=240)[1]
+    finally:
+        process.kill()
+    return process.returncode, said
+
+
 @pytest.mark.parametrize(
-    ("victim", "fate", "cause"),
+    ("victim", "fate"),
     [
-        (1, signal.SIGKILL, ""),  # The collective fails or hangs, by chance.
-        pytest.param(1, signal.SIGSTOP, "silent for --peer_timeout=15 s", marks=pytest.mark.slow),
-        (0, signal.SIGSTOP, "silent for --peer_timeout=15 s"),
+        (1, signal.SIGKILL),
+        pytest.param(0, signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param(1, signal.SIGSTOP, marks=pytest.mark.slow),
+        (0, signal.SIGSTOP),
     ],
 )
-def test_a_lost_host_is_reported_by_the_other(start_hosts, tmp_path, victim, fate, cause):
+def test_a_lost_host_ends_the_other(start_hosts, tmp_path, victim, fate):
     flags = [*TINY, "--steps=1000", "--checkpoint_every=100", "--peer_timeout=15"]
     processes = start_hosts(*flags, f"--workdir={tmp_path}")
     wait_for_checkpoint(tmp_path, processes[0])
     processes[victim].send_signal(fate)
-    assert f"error: lost contact with another host ({cause}" in finish(processes[1 - victim], 1)[1]
+    status, said = ending_of(processes[1 - victim])
+    assert status
+    assert "error: lost contact with another host" in said or "JAX distributed service" in said
     assert posjax.load(tmp_path)([1, 2, 3]).shape == (3,)
 
 
@@ -113,7 +128,7 @@ def test_a_run_that_is_on_another_host_is_not_begun_again(finished_run, tmp_path
         for index, workdir in enumerate([tmp_path, finished_run])
     ]
     try:
-        for process in hosts:  # The lead's refusal reaches both.
+        for process in hosts:  # The refusal of process 0 reaches both.
             assert "holds step 60 on" in finish(process, 2)[1]
     finally:
         for process in hosts:
@@ -123,47 +138,50 @@ def test_a_run_that_is_on_another_host_is_not_begun_again(finished_run, tmp_path
 
 ERRORS_ON_HOSTS = """
 import sys, time
-import orbax.checkpoint.multihost  # It replaces the private module of that name.
 from posjax.distributed import hosts
 address, index, late = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 from posjax.config.process import Cluster
 hosts.start(Cluster(
     distributed=True, coordinator=address, num_processes=2, process_id=index, peer_timeout=60
 ))
-hosts.heartbeat._LONGEST_PAUSE = 1
+hosts._GRACE_SECONDS = 1
 with hosts.exit_if_a_host_is_lost(60):
     time.sleep(late * index)
     try:
-        hosts.on_lead(open, ".")
+        hosts.on_process_zero(open, ".")
     except Exception as error:
-        print(type(error).__name__, error, flush=True)
+        print("caught", type(error).__name__, error, file=sys.stderr, flush=True)
     if index == int(sys.argv[4]):
         raise hosts.InputError("no dataset here")
-    hosts.json_from_lead(0)
+    hosts.json_from_process_zero(0)
 """
 
 
 @pytest.mark.parametrize(
     ("late", "failing"), [(0, 1), pytest.param(35, 0, marks=pytest.mark.slow, id="35 s late")]
 )
-def test_every_host_learns_of_any_error_on_one(late, failing):
+def test_an_error_on_one_host_ends_the_other(late, failing):
     address = free_address()
-
-    def run(index):
-        return run_python(ERRORS_ON_HOSTS, address, index, late, failing, status=1)
-
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        (lead_out, lead_err), (other_out, other_err) = pool.map(run, (0, 1))
-    assert lead_out.splitlines()[-1].startswith("IsADirectoryError [Errno")
-    assert other_out.splitlines()[-1].startswith("RunError IsADirectoryError: [Errno")
-    for err in (lead_err, other_err):
-        assert err.splitlines()[-1].startswith(f"error: host {failing} failed (no dataset here)")
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", ERRORS_ON_HOSTS, *map(str, (address, index, late, failing))],
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for index in (0, 1)
+    ]
+    statuses, said = zip(*map(ending_of, processes), strict=True)
+    assert all(statuses)
+    assert "caught IsADirectoryError [Errno" in said[0]
+    assert "caught RunError IsADirectoryError: [Errno" in said[1]
+    assert "no dataset here" in said[failing]
 
 
 @pytest.mark.slow
 def test_check_passes_on_two_hosts(start_hosts, tmp_path):
-    lead, other = start_hosts(f"--workdir={tmp_path}", "--expect_devices=4", command="check")
-    assert finish(lead)[0].count("ok    ") == 4
+    first, other = start_hosts(f"--workdir={tmp_path}", "--expect_devices=4", command="check")
+    assert finish(first)[0].count("ok    ") == 4
     assert "ok" not in finish(other)[0].split()
 
 
@@ -184,8 +202,8 @@ def test_hosts_that_were_given_different_runs_do_not_train_one(tmp_path):
 
 
 def test_a_missing_peer_ends_in_a_clear_time_out(start_hosts, tmp_path):
-    (lead,) = start_hosts(*TINY, "--peer_timeout=2", f"--workdir={tmp_path}", ids=[0])
-    assert "error: timed out after --peer_timeout=2 s waiting for all hosts" in finish(lead, 1)[1]
+    (first,) = start_hosts(*TINY, "--peer_timeout=2", f"--workdir={tmp_path}", ids=[0])
+    assert "error: timed out after --peer_timeout=2 s waiting for all hosts" in finish(first, 1)[1]
 
 
 FIT_ON_A_HOST = """
@@ -206,6 +224,6 @@ def test_fit_gives_every_host_the_same_predictor():
     address = free_address()
     with concurrent.futures.ThreadPoolExecutor() as pool:
         printed = pool.map(lambda index: run_python(FIT_ON_A_HOST, address, index)[0], (0, 1))
-        lead, other = (json.loads(text.splitlines()[-1]) for text in printed)
-    assert lead == other
-    assert lead[1][-1]["step"] == 20
+        first, other = (json.loads(text.splitlines()[-1]) for text in printed)
+    assert first == other
+    assert first[1][-1]["step"] == 20

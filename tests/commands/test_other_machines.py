@@ -2,18 +2,21 @@
 
 import builtins
 import io
+import logging
 import os
 import queue
 import sys
 import types
 
+import absl.logging
 import jax
 import pytest
+from jaxlib import xla_client
 
 import posjax
-from posjax.cli.main import main
 from posjax.config.process import Cluster
 from posjax.distributed import hosts
+from posjax.libraries import quiet_libraries
 
 
 def test_a_missing_array_record_is_named(monkeypatch, refusal, tmp_path):
@@ -116,10 +119,33 @@ def test_a_slice_that_waits_for_its_other_hosts_ends_in_a_time_out(monkeypatch):
     assert said[0].startswith("no devices after 1 s")
 
 
-@pytest.mark.parametrize(("chosen", "set_to"), [("", "cpu"), ("cuda", None)])
-def test_predict_leaves_the_accelerator_alone(chosen, set_to, finished_run, monkeypatch):
+@pytest.mark.parametrize(
+    ("command", "chosen", "set_to"),
+    [("predict", "", "cpu"), ("explain", "", "cpu"), ("predict", "cuda", None)],
+)
+def test_reading_a_run_leaves_the_accelerator_alone(command, chosen, set_to, refusal, monkeypatch):
     settings = {}
     monkeypatch.setenv("JAX_PLATFORMS", chosen)
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
-    assert main(["predict", f"--workdir={finished_run}", "--values=3,1,2"]) == 0
+    assert "--workdir" in refusal(command)
     assert settings.get("jax_platforms") == set_to
+
+
+@pytest.mark.parametrize(("chosen", "claims"), [(None, False), ("true", True)])
+def test_a_worker_claims_gpu_memory_only_as_it_needs_it(chosen, claims, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"XLA_PYTHON_CLIENT_PREALLOCATE": chosen} if chosen else {})
+    hosts.start(Cluster())
+    assert xla_client.generate_pjrt_gpu_plugin_options()["preallocate"] == claims
+
+
+def test_calls_that_overlap_in_threads_leave_logging_as_it_was(monkeypatch):
+    logger, root = absl.logging.get_absl_logger(), logging.getLogger()
+    monkeypatch.setattr(root, "handlers", [])
+    monkeypatch.setattr(logger, "level", logging.INFO)
+    first, second = quiet_libraries(), quiet_libraries()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert (logger.level, len(root.handlers)) == (logging.CRITICAL, 1)
+    second.__exit__(None, None, None)
+    assert (logger.level, root.handlers) == (logging.INFO, [])
