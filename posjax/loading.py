@@ -1,5 +1,6 @@
 """Opening a stored model. It changes nothing, builds no optimiser and imports no user's code."""
 
+import contextlib
 import logging
 import os
 
@@ -7,18 +8,19 @@ import flax.linen as nn
 import jax
 from flax import traverse_util
 
+from posjax.config.schema import differences, settings_of
 from posjax.errors import InputError, named
 from posjax.libraries import quiet_libraries
-from posjax.models.configs import stored_config
+from posjax.models.registry import build_model, read_config
 from posjax.predictor import Predictor
 from posjax.storage import saved
-from posjax.storage.folder import RunFolder
+from posjax.storage.folder import CONFIG, RunFolder
 from posjax.storage.saved import Origin, damaged_weights, read_arrays
 from posjax.storage.state import TrainState
 from posjax.storage.step_folders import StepFolders
-from posjax.theory.compiler import stored as compiled
+from posjax.storage.store import Damaged
 from posjax.trees import checksum, from_paths, stacked_shapes, unstack
-from posjax.types import Json, Params
+from posjax.types import Json, Params, Values
 
 _logger = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ def load(
     """
     folder = RunFolder(workdir)
     stored = folder.read_config()
-    openers = {None: _open_run, saved.KIND: _open_saved, compiled.KIND: _open_compiled}
+    openers = {None: _open_run, saved.KIND: _open_saved, "compiled": _open_compiled}
     if stored.get("kind") not in openers:
         raise folder.refusal(f"holds a {stored['kind']} model, which needs a newer posjax")
     with quiet_libraries(), jax.set_mesh(None):
@@ -58,14 +60,19 @@ def _open_run(
 ) -> Predictor:
     from posjax.storage.checkpoints import Checkpoints  # Orbax is slow to import.
 
-    config = stored_config(stored, module)
+    config, task = read_config(stored)
     seeds, steps = config.run.seeds, config.recipe.steps
     seed = seeds[0] if seed is None else seed
     if seed not in seeds:
         raise InputError(f"{named('seed', seed)}: this run has seeds {seeds[0]} to {seeds[-1]}")
-    model = config.build(folder.path)
+    model = build_model(config, task, module, folder.path)
+
+    def vet(notes: Json) -> None:
+        copy = settings_of(notes["config"]) if "config" in notes else _scored_settings(folder)
+        _check_unedited(folder, stored, copy)
+
     like = TrainState(stacked_shapes(model.param_shapes(), len(seeds)))
-    checkpoint, _ = Checkpoints(StepFolders(folder)).newest(like)
+    checkpoint, _ = Checkpoints(StepFolders(folder)).newest(like, stored, vet)
     if checkpoint is None:
         raise folder.refusal(
             "holds no whole checkpoint; the call or command that began it makes one"
@@ -83,6 +90,7 @@ def _open_saved(
     config, arrays = stored["of"], read_arrays(folder)
     if seed not in (None, stored["seed"]):
         raise InputError(f"{named('seed', seed)}: only seed {stored['seed']} was saved here")
+    _check_unedited(folder, config, _scored_settings(folder))
     results = folder.sound_results(config)
     origin = Origin(config, folder.read_history(), stored["seed"], results, folder.name)
 
@@ -91,11 +99,13 @@ def _open_saved(
             raise damaged_weights(folder, "its checksum is wrong")
         return params
 
-    if config.get("kind") in compiled.KINDS:
+    if "kind" in config:
+        from posjax.theory.compiler import stored as compiled  # Only such a model needs theory.
+
         _refuse_module(module)
         params = traverse_util.unflatten_dict(arrays, sep=".")
         return compiled.constructed_predictor(folder, checked(params), origin)
-    model = stored_config(config, module).build(folder.path)
+    model = build_model(*read_config(config), module, folder.path)
     shapes = model.param_shapes()
     try:
         params = from_paths(arrays, shapes)
@@ -108,10 +118,27 @@ def _open_saved(
 def _open_compiled(
     folder: RunFolder, stored: Json, seed: int | None, module: nn.Module | None
 ) -> Predictor:
+    from posjax.theory.compiler import stored as compiled
+
     if seed is not None:
         raise InputError(f"{named('seed', seed)}: a compiled run has no seeds; drop it")
     _refuse_module(module)
     return compiled.load_compiled(folder)
+
+
+def _scored_settings(folder: RunFolder) -> Values | None:
+    with contextlib.suppress(Damaged):  # `sound_results` says so.
+        return (folder.read_results() or {}).get("config")
+    return None
+
+
+def _check_unedited(folder: RunFolder, config: Json, copy: Values | None) -> None:
+    """Compares the config with another copy of it, as weights answer otherwise once it changes."""
+    if copy is not None and (found := differences(copy, settings_of(config))):
+        raise folder.refusal(
+            f"its {CONFIG} is not the one that its weights were made with ({'; '.join(found)}); "
+            "undo the edit"
+        )
 
 
 def _refuse_module(module: nn.Module | None) -> None:

@@ -109,11 +109,11 @@ class Predictor:
         params = jax.device_get(self.variables["params"])
         write_saved(folder, parts_of(self)[1], params, self._model.files, overwrite)
 
-    def plot(self, *rivals: "Predictor", of: str = "loss") -> "Figure":
+    def plot(self, *baselines: "Predictor", of: str = "loss") -> "Figure":
         """A Matplotlib figure of its curves. A notebook shows it, and `savefig` stores it.
 
         Args:
-            *rivals: other predictors to draw beside it.
+            *baselines: other predictors to draw beside it.
             of: "loss" against the step, the test error against the "scale" or the "length", or
                 its own "attention" maps on a typical input.
 
@@ -125,11 +125,11 @@ class Predictor:
         """
         from posjax.reporting import figures  # Matplotlib is slow to import.
 
-        if not all(isinstance(rival, Predictor) for rival in rivals):
-            raise InputError("rivals must be predictors; pick the curves with of=")
+        if not all(isinstance(baseline, Predictor) for baseline in baselines):
+            raise InputError("baselines must be predictors; pick the curves with of=")
         if of == "attention":
-            if rivals:
-                raise InputError("of='attention': draws one predictor; drop the rivals")
+            if baselines:
+                raise InputError("of='attention': draws one predictor; drop the baselines")
             example, params = self._model.spec.example(), self.variables["params"]
             weights, on_zeros = (
                 self._model.attention(params, inputs)
@@ -138,7 +138,9 @@ class Predictor:
             which = "" if np.allclose(weights, on_zeros) else ", on one random input"
             title, layers = self._origin.title + which, self._model.layer_names(params)
             return figures.attention_figure(weights, title, layers)
-        return figures.curves_figure(of, [parts_of(predictor)[1] for predictor in (self, *rivals)])
+        return figures.curves_figure(
+            of, [parts_of(predictor)[1] for predictor in (self, *baselines)]
+        )
 
     def export(
         self,
@@ -170,7 +172,8 @@ class Predictor:
         length = inputs.shape[1] if length is None else length
         self._model.check_length(length)
         batch = [pad_nodes(inputs[:, :1], length).astype(np.float32)]
-        batch += [np.full(1, length, np.int32)] * self._model.spec.variable_length
+        if self._model.spec.variable_length:
+            batch.append(np.full(1, length, np.int32))
         function, batch = self._program(batch)
         exported = export_for_any_batch(function, (), batch, platforms)
         if path is not None:
@@ -185,12 +188,12 @@ class Predictor:
     @property
     def pad_with_max(self) -> bool:
         """Whether, failing that, it fills a shorter list up with its largest value."""
-        return self._model.spec.pad_with_max
+        return getattr(self._model.spec, "pad_with_max", False)
 
     @property
     def operations(self) -> tuple[str, ...]:
         """The questions that a model of prompts was trained on."""
-        return self._model.spec.operations
+        return getattr(self._model.spec, "operations", ())
 
     def __repr__(self) -> str:
         size = self._model.count_parameters(self.variables["params"])

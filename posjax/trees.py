@@ -10,7 +10,7 @@ from posjax.types import Array, Tree
 
 
 def by_path(tree: Tree) -> dict[str, Array]:
-    """A flat dict, so that what is stored does not depend on Optax's container types."""
+    """Flattens a tree, so that what is stored does not depend on Optax's container types."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -18,7 +18,7 @@ def by_path(tree: Tree) -> dict[str, Array]:
 
 
 def from_paths(flat: Mapping[str, Array], like: Tree) -> Tree:
-    """The inverse of `by_path`. Raises ValueError unless the arrays have the shapes of `like`."""
+    """Undoes `by_path`. Raises ValueError unless the arrays have the shapes of `like`."""
     wanted = by_path(like)
     for path, leaf in wanted.items():
         if path not in flat or flat[path].shape != leaf.shape:
@@ -27,7 +27,7 @@ def from_paths(flat: Mapping[str, Array], like: Tree) -> Tree:
 
 
 def checksum(tree: Tree) -> int:
-    """CRC-32 of every array's bytes."""
+    """Returns the CRC-32 of every array's bytes."""
     total = 0
     for leaf in jax.tree.leaves(tree):
         total = zlib.crc32(np.ascontiguousarray(leaf).data, total)
@@ -35,12 +35,12 @@ def checksum(tree: Tree) -> int:
 
 
 def stack(trees: list[Tree]) -> Tree:
-    """One tree with a leading axis of seeds."""
+    """Returns one tree with a leading axis of seeds."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-def unstack(tree: Tree, index: int) -> Tree:
-    """One seed's part of a stacked tree."""
+def unstack(tree: Tree, index: Array) -> Tree:
+    """Indexes every array, as for one seed's part of a stacked tree."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
@@ -49,7 +49,7 @@ def stacked_shapes(shapes: Tree, count: int) -> Tree:
 
 
 def random_like(shapes: Tree) -> Tree:
-    """Small numbers that do not depend on JAX's generator, which changes between versions."""
+    """Draws small numbers that do not depend on JAX's generator, which changes between versions."""
     rng = np.random.RandomState(0)
 
     def draw(leaf: Array) -> np.ndarray:

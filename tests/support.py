@@ -12,9 +12,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 import posjax
-from posjax.models.configs import make_config
-from posjax.tasks.registry import find_task
-from posjax.training.job import Job
+from posjax.config.process import Options
+from posjax.training.dispatch import Dispatcher
+from posjax.training.resolve import Request
+from posjax.training.setup import build_training, prepare
 
 ROOT = pathlib.Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -39,12 +40,31 @@ TINY = [
 ]
 
 
+def request_of(task, **choices):
+    return Request.of({"task": task, **choices}, Options())
+
+
 def config_of(task, **choices):
-    return make_config(find_task(task), **choices)
+    return request_of(task, **choices).resolve()
 
 
-def job_of(task, **choices):
-    return Job(config_of(task, **choices))
+def training_of(task, **choices):
+    """The objective and the method, with no data."""
+    request = request_of(task, **choices)
+    return build_training(request, request.resolve())
+
+
+def objective_of(task, **choices):
+    return training_of(task, **choices)[0]
+
+
+def run_of(task, **choices):
+    return prepare(request_of(task, **choices), Options())
+
+
+def dispatcher_of(run, max_steps, devices=None):
+    state, devices = run.initial_state(), jax.devices()[:devices]
+    return Dispatcher(run.method.trainers[0], run.replicas(), state, max_steps, devices)
 
 
 def random_normal(seed, *shape):

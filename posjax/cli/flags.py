@@ -11,7 +11,7 @@ from absl import flags
 
 from posjax.cli.parsers import PARSERS, several, with_flagfiles_read
 from posjax.config.fields import Field, Settings, allowed_values
-from posjax.config.run import OF_A_RUN, RunSettings
+from posjax.config.run import RunSettings, run_flags
 from posjax.errors import InputError, show
 from posjax.types import Values
 
@@ -29,22 +29,23 @@ class Flags:
     def add(
         self, name: str, kind: object, meaning: str, default: object = None, required: bool = False
     ) -> None:
-        """`kind` is one of `PARSERS`, or that or None."""
+        """Adds a flag whose `kind` is a key of `PARSERS`, or such a type or None."""
         parser = PARSERS[_without_none(kind)]
         flag = flags.Flag(parser, None, name, None, meaning, boolean=kind is bool)
         flag.value = default
         self._values[name] = flag
-        self._required += [name] * required
-        self._help.append(f"  --{'[no]' * (kind is bool)}{name}: {meaning}")
+        if required:
+            self._required.append(name)
+        self._help.append(f"  --{'[no]' if kind is bool else ''}{name}: {meaning}")
 
     def add_grid(self, meaning: str) -> None:
-        """`--grid=NAME=VALUES`, which may be repeated."""
+        """Adds `--grid=NAME=VALUES`, which may be repeated."""
         self._values["grid"] = flags.MultiFlag(PARSERS[str], None, "grid", None, meaning)
         self._help.append(f"  --grid: {meaning}")
 
     def grid(self) -> dict[str, list[object]]:
         """Each value is read as its setting's own flag would read it."""
-        kinds = {field.name: _without_none(field.type) for field in _config_fields()}
+        kinds = {field.name: _without_none(field.type) for field in run_flags().values()}
         grid = {}
         for given in self["grid"] or ():
             name, equals, values = (part.strip() for part in given.partition("="))
@@ -62,7 +63,7 @@ class Flags:
         return grid
 
     def add_settings(self, owner: type[Settings], only: Collection[str] | None = None) -> None:
-        """A flag for each setting."""
+        """Adds a flag for each setting."""
         for field in dataclasses.fields(owner):
             if only is None or field.name in only:
                 self._add_field(field, required=field.default is MISSING)
@@ -70,10 +71,9 @@ class Flags:
     def add_config(
         self, only: Collection[str] | None = None, without: Collection[str] = ()
     ) -> None:
-        """A flag for each setting that any task, model or recipe has."""
-        for field in _config_fields():
-            wanted = field.name not in without and (only is None or field.name in only)
-            if wanted and field.name not in self._config:
+        """Adds a flag for each setting that any task, model or recipe has."""
+        for field in run_flags().values():
+            if field.name not in without and (only is None or field.name in only):
                 self._config.append(field.name)
                 self._add_field(field)
 
@@ -81,7 +81,8 @@ class Flags:
         notes = [field.metadata["help"], allowed_values(field)]
         by_preset = field.name in self._config and field not in dataclasses.fields(RunSettings)
         if field.default not in (MISSING, None, ()):
-            notes.append(f"default {show(field.default)}" + " or the preset's" * by_preset)
+            default = f"default {show(field.default)}"
+            notes.append(f"{default} or the preset's" if by_preset else default)
         self.add(field.name, field.type, "; ".join(filter(None, notes)), required=required)
 
     def parse(self, arguments: Sequence[str]) -> None:
@@ -108,18 +109,13 @@ class Flags:
         return self._values[name].value
 
     def given(self, owner: type[Settings]) -> Values:
-        """The fields of this dataclass that the command line set."""
+        """Returns the fields of this dataclass that the command line set."""
         names = [field.name for field in dataclasses.fields(owner) if field.name in self._values]
         return {name: self[name] for name in names if self._values[name].present}
 
     def choices(self) -> Values:
-        """The settings of a run that the command line set."""
+        """Returns the settings of a run that the command line set."""
         return {name: self[name] for name in self._config if self._values[name].present}
-
-
-def _config_fields() -> list[Field]:
-    fields = (field for group in OF_A_RUN for field in dataclasses.fields(group))
-    return [field for field in fields if field.metadata["help"]]
 
 
 def _without_none(kind: object) -> object:

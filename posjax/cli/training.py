@@ -7,7 +7,7 @@ from posjax.models.registry import is_pretrained
 from posjax.predictor import parts_of
 from posjax.reporting.tables import results_table
 from posjax.training.fit import fit
-from posjax.training.run import NamedRunIn
+from posjax.training.setup import NamedRunIn
 from posjax.types import Values
 
 
@@ -22,7 +22,7 @@ def train_and_print(
     if hosts.is_process_zero() and (results := predictor.results):
         origin = parts_of(predictor)[1]
         print(
-            f"{origin.task_name}, {origin.model_name}, {origin.config['preset']} preset: "
+            f"{origin.task_name}, {origin.model_name}, {origin.settings['preset']} preset: "
             f"{results['parameters']:,} parameters, {results['steps']:,} steps, "
             f"{results['wall_seconds']:.0f} s\n\n{results_table(results)}",
             flush=True,

@@ -31,7 +31,7 @@ def setting(
     between: tuple[float, float] | None = None,
     choices: Collection[str] | None = None,
 ) -> Any:
-    """One with no `meaning` is worked out by posjax, and is no flag."""
+    """Declares a setting. One with no `meaning` is a fact that posjax works out, and no flag."""
     metadata = {"help": meaning, "between": between, "choices": choices}
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -41,16 +41,17 @@ class Settings:
     """A group of `setting`s, each checked against its limits."""
 
     def __post_init__(self) -> None:
-        vars(self).update(self.checked(vars(self)))
+        for name, value in self.checked(vars(self)).items():
+            object.__setattr__(self, name, value)
 
     @classmethod
     def of(cls, values: Values) -> Self:
-        """From those of `values` that are its own."""
+        """Makes the group from those of `values` that belong to it."""
         return cls(**cls.checked(values))
 
     @classmethod
     def checked(cls, values: Values) -> Values:
-        """Those of `values` that are its own, unless one is out of bounds."""
+        """Returns those of `values` that belong to the group, and refuses one past its limits."""
         fields = (field for field in dataclasses.fields(cls) if field.name in values)
         return {field.name: _checked(field, values[field.name]) for field in fields}
 
@@ -65,7 +66,7 @@ def check_limits(values: Values, groups: Sequence[type[Settings]]) -> None:
 
 
 def allowed_values(field: Field) -> str | None:
-    """A setting's limits in words."""
+    """Returns a setting's limits in words."""
     if field.metadata["choices"]:
         return f"one of {', '.join(field.metadata['choices'])}"
     if field.metadata["between"]:
@@ -82,7 +83,7 @@ def _refusal(field: Field, given: object) -> str | None:
 
 
 def _checked(field: Field, given: object) -> object:
-    """In the field's own type, so that a digest is the same from Python as from a flag."""
+    """Converts a value to the field's type, so that it is the same from Python as from a flag."""
     kinds = typing.get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
     if given is None and NoneType in kinds:
         return None

@@ -19,9 +19,9 @@ class Sizes(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StackSettings(Sizes):
-    """Of a stack of blocks whose heads share out the width."""
+    """The sizes of a stack of blocks whose heads share out the width."""
 
-    positions_in_input: bool = setting("also append P to the input")
+    positions_in_input: bool = setting("also append P to the input", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,27 +42,29 @@ class TransformerSettings(StackSettings):
 class ListSettings(TransformerSettings):
     encoding: str = setting("the kind of P", choices=ENCODINGS, default="one_hot")
     key_width: int | None = setting("width of each head's Q and K", None, between=(1, 4096))
-    paired_start: bool = setting(None, False)
-    root_loss: bool = setting(None, False)
+    paired_init: bool = setting("start blocks as the identity, with opposite pairs of units", False)
+    root_loss: bool = setting("descend the root of each example's loss", False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LoopedSettings(Sizes):
-    block: str = setting("the looped model's block", "heads", choices=("partner", "heads"))
-    inner_loop: bool = setting("after each level, run the lower ones again")
-    relu_penalty: float = setting("on the squared weights of looped's ReLUs", between=(0, 1))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LadderSettings(Settings):
+class LoopedSettings(Settings):
     block: str = setting("the looped model's block", "partner", choices=("partner", "heads"))
-    candidates: int = setting("starts that looped's largest network tries", 1, between=(1, 64))
+    inner_loop: bool = setting("after each level, run the lower ones again", False)
+    relu_penalty: float = setting("weight of the looped ReLUs' squared size", 0.0, between=(0, 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeadsSettings(Sizes, LoopedSettings):
+    """The sizes of the looped model's `heads` block."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PartnerSettings(LoopedSettings):
+    candidates: int = setting("restarts of the largest looped network", 1, between=(1, 64))
     num_layers: int = setting("hidden layers of the largest network's MLPs", between=(1, 64))
     width: int = setting("the largest network's state", between=(1, 4096))
     mlp_width: int = setting("hidden width of each MLP", between=(1, 16384))
     use_bias: bool = setting("give every Dense a bias")
-    inner_loop: bool = setting("after each level, run the lower ones again", False)
-    relu_penalty: float = setting("on the squared weights of looped's ReLUs", between=(0, 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

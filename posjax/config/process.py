@@ -61,7 +61,7 @@ class Cluster(Settings):
 
 
 def options_and_choices(settings: Values, workdir: object) -> tuple[Options, Values]:
-    """Parts a call's keywords into its options and the settings of its runs."""
+    """Splits a call's keywords into its options and the settings of its runs."""
     options = Options.of(settings)
     if of_process := settings.keys() & vars(Cluster()):
         raise InputError(

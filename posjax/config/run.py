@@ -3,7 +3,7 @@
 import dataclasses
 
 from posjax.config import models, tasks
-from posjax.config.fields import Settings, setting
+from posjax.config.fields import Field, Settings, setting
 from posjax.config.recipe import Recipe
 
 PRESETS = ("fast", "quick", "paper")
@@ -13,12 +13,11 @@ PRESETS = ("fast", "quick", "paper")
 class RunSettings(Settings):
     task: str | None = setting("a built-in task, or module:function for your own", default=None)
     model: str = setting(
-        "the kind of network; one of positional, standard, rope, hybrid, normalized, looped, gpt2",
+        "the kind of network: one of positional, standard, rope, hybrid, normalized, looped, gpt2",
         default="positional",
     )
     preset: str = setting(
-        "the recipe that the rest override; a bare run of a list task takes quick",
-        "fast",
+        "the recipe; by default quick for the positional model on arrays, and otherwise fast",
         choices=PRESETS,
     )
     seed: int = setting("seeds the data, its order and the weights", 0, between=(0, 2**31 - 1))
@@ -36,9 +35,18 @@ OF_A_RUN: list[type[Settings]] = [
     tasks.KHopSettings,
     tasks.MixedSettings,
     models.ListSettings,
-    models.LoopedSettings,
-    models.LadderSettings,
+    models.HeadsSettings,
+    models.PartnerSettings,
     models.PromptSettings,
     models.GPT2Settings,
     Recipe,
 ]
+
+
+def run_flags() -> dict[str, Field]:
+    """Returns every setting of a run that a user may choose, by its name."""
+    flags: dict[str, Field] = {}
+    for field in (field for group in OF_A_RUN for field in dataclasses.fields(group)):
+        if field.metadata["help"]:
+            flags.setdefault(field.name, field)
+    return flags

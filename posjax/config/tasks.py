@@ -15,7 +15,8 @@ MAX_SCALE = 1e12
 def check_scale(scale: float) -> None:
     """Raises InputError unless lists can be sampled at this scale."""
     if scale != 1 and not MIN_OOD_SCALE <= scale <= MAX_SCALE:
-        why = "lies inside the training range, so no OOD list can be drawn; it " * (scale < 1)
+        why = "lies inside the training range, so no OOD list can be drawn; it "
+        why = why if scale < 1 else ""
         raise InputError(
             f"{named('scales')}: {scale} {why}must be 1, or from {MIN_OOD_SCALE} to {MAX_SCALE:g}"
         )
@@ -23,7 +24,7 @@ def check_scale(scale: float) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataSettings(Settings):
-    """Those of every task."""
+    """The settings that every task has."""
 
     train_samples: int = setting("examples to train on", 30_000, between=(1, 10**8))
     eval_samples: int = setting(
@@ -42,7 +43,7 @@ class ScaleSettings(DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        vars(self)["scales"] = tuple(sorted(set(map(float, self.scales))))
+        object.__setattr__(self, "scales", tuple(sorted(set(self.scales))))
 
     def check_sampling(self, sampled: bool) -> None:
         if sampled and not 1 <= len(self.scales) <= _MOST_TESTS:
@@ -69,7 +70,7 @@ class ArraySettings(ScaleSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        vars(self)["lengths"] = tuple(sorted(set(self.lengths)))
+        object.__setattr__(self, "lengths", tuple(sorted(set(self.lengths))))
 
     def check_sampling(self, sampled: bool) -> None:
         super().check_sampling(sampled)

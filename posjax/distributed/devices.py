@@ -1,6 +1,6 @@
-"""Laying members out over the devices of all hosts.
+"""Placing replicas on the devices of all hosts.
 
-A member is one set of weights in training: a seed of a run, or a run of a sweep.
+A replica is one set of weights in training: a seed of a run, or a run of a sweep.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,21 +13,23 @@ from flax import serialization
 from jax.experimental import multihost_utils
 from jax.flatten_util import ravel_pytree
 
+from posjax.distributed.agreement import from_all
 from posjax.types import Tree
 
 DEVICE_AXIS = "devices"
+_BYTES_AT_ONCE = 2**26  # What one gather puts on a device, from all hosts together.
 
 
 class Placement(NamedTuple):
-    """The devices form teams of one size, as a TPU requires, and each team holds its own members.
+    """The devices form teams of one size, as a TPU requires, and each team holds its own replicas.
 
-    A place that is left over repeats the last member, and is never read.
+    A place that is left over repeats the last replica, and is never read.
 
     Attributes:
         devices: of all hosts, in the order of pmap's axis.
         team: devices in a team.
         parts: how many of them take a part of the batch. The rest count for nothing in the mean.
-        slots: members that a team holds. It is 1 unless each device is a team by itself.
+        slots: replicas that a team holds. It is 1 unless each device is a team by itself.
         at_once: how many of them a device trains side by side: all, or one after another.
     """
 
@@ -38,20 +40,22 @@ class Placement(NamedTuple):
     at_once: int
 
     @classmethod
-    def of(cls, members: int, batch_size: int, devices: Sequence[Any] | None = None) -> "Placement":
+    def of(
+        cls, replicas: int, batch_size: int, devices: Sequence[Any] | None = None
+    ) -> "Placement":
         """Members are spread first, and a batch is split only over the devices that are left."""
         on = tuple(sorted(devices or jax.devices(), key=lambda device: device.process_index))
 
         def parts(team: int) -> int:
             return _divisors(batch_size, most=team)[-1]
 
-        team = max(_divisors(len(on), most=max(1, len(on) // members)), key=parts)
-        slots = -(-members // len(on))
-        # One member keeps a CPU core busy, and several at once would not stay in its cache.
+        team = max(_divisors(len(on), most=max(1, len(on) // replicas)), key=parts)
+        slots = -(-replicas // len(on))
+        # One replica keeps a CPU core busy, and several at once would not stay in its cache.
         return cls(on, team, parts(team), slots, 1 if on[0].platform == "cpu" else slots)
 
     def mean(self, tree: Tree) -> Tree:
-        """Under pmap: over the parts of one member's batch."""
+        """Averages over the parts of one replica's batch, under pmap."""
         # A lone device keeps its empty all-reduce: without it XLA would round its runs otherwise.
         if self.parts == 1 and len(self.devices) > 1:
             return tree
@@ -67,11 +71,11 @@ class Placement(NamedTuple):
             mean = jax.pmap(self.mean, DEVICE_AXIS, devices=self.devices)
             jax.block_until_ready(mean(np.zeros(jax.local_device_count(), np.float32)))
 
-    def spread(self, members: int, piece: Callable[[int, int], Tree]) -> Tree:
-        """On this host's devices, [devices, slots, ...] of `piece(member, part of the batch)`."""
+    def spread(self, replicas: int, piece: Callable[[int, int], Tree]) -> Tree:
+        """Puts each `piece(replica, part of the batch)` on its device, as [devices, slots, ...]."""
         here = [at for at, device in enumerate(self.devices) if _is_here(device)]
         pieces = [
-            piece(min(team * self.slots + slot, members - 1), place % self.parts)
+            piece(min(team * self.slots + slot, replicas - 1), place % self.parts)
             for team, place in (divmod(at, self.team) for at in here)
             for slot in range(self.slots)
         ]
@@ -84,31 +88,34 @@ class Placement(NamedTuple):
 
         return jax.tree.map(put, *pieces)
 
-    def collect(self, members: int, tree: Tree) -> Tree:
-        """The inverse of `spread`: NumPy arrays [members, ...], on every host."""
+    def collect(self, replicas: int, tree: Tree) -> Tree:
+        """Undoes `spread`, and gives NumPy arrays [replicas, ...] on every host."""
         leaves, structure = jax.tree.flatten(tree)
         shards = [{shard.device: shard for shard in leaf.addressable_shards} for leaf in leaves]
-        holders = self.devices[:: self.team][: -(-members // self.slots)]
+        holders = self.devices[:: self.team][: -(-replicas // self.slots)]
         if self.team == len(self.devices):  # Each host has a copy.
             holders = (next(filter(_is_here, self.devices)),)
         held = {
-            str(team): [np.asarray(leaf[device].data)[0] for leaf in shards]
+            str(team): [
+                np.asarray(leaf[device].data)[0].copy()  # The next step reuses its buffer.
+                for leaf in shards
+            ]
             for team, device in enumerate(holders)
             if _is_here(device)
         }
         if self.team < len(self.devices) and not all(map(_is_here, self.devices)):
             held = _of_all_hosts(held)
         whole = joined([held[str(team)] for team in range(len(holders))])
-        return jax.tree.unflatten(structure, [leaf[:members] for leaf in whole])
+        return jax.tree.unflatten(structure, [leaf[:replicas] for leaf in whole])
 
 
 def joined(trees: Sequence[Tree]) -> Tree:
-    """Along the axis of members. One tree is not copied, as it may be gigabytes."""
+    """Joins along the axis of replicas. One tree is not copied, as it may be gigabytes."""
     return trees[0] if len(trees) == 1 else jax.tree.map(lambda *all_: np.concatenate(all_), *trees)
 
 
 def micro_batch_size(share: int, ideal: float) -> int:
-    """How many examples of its share a device takes at once."""
+    """Returns how many examples of its share a device takes at once."""
     # Tiny micro-batches, all that a prime batch offers, cost more than the cache saves.
     return min(_divisors(share, share), key=lambda size: (size < 16, abs(np.log(size / ideal))))
 
@@ -122,10 +129,12 @@ def _is_here(device: Any) -> bool:
 
 
 def _of_all_hosts(arrays: dict[str, Tree]) -> dict[str, Tree]:
-    """As one message from each host: a collective for each array would take longer than a step."""
+    """Gathers one message from each host, as a collective for each array would be slow."""
     message = np.frombuffer(serialization.msgpack_serialize(arrays), np.uint8)
-    sizes = multihost_utils.process_allgather(np.int32(len(message)))
-    messages = multihost_utils.process_allgather(np.pad(message, (0, sizes.max() - len(message))))
+    sizes, piece = from_all(len(message)), _BYTES_AT_ONCE // jax.process_count()
+    padded_message = np.pad(message, (0, max(sizes) - len(message)))
+    pieces = (padded_message[at : at + piece] for at in range(0, max(sizes), piece))
+    messages = np.concatenate(list(map(multihost_utils.process_allgather, pieces)), axis=1)
     return {
         name: tree
         for padded, size in zip(messages, sizes, strict=True)

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import flax.linen as nn
 import jax
 import numpy as np
 from flax import traverse_util
@@ -13,6 +14,7 @@ from flax import traverse_util
 from posjax.errors import InputError
 from posjax.models.slices import map_in_slices
 from posjax.tasks.numbers import is_traced, pad_nodes
+from posjax.tasks.specs import InputSpec
 from posjax.types import Array, Params, Tree
 
 # TPUs and GPUs otherwise round float32 products too coarsely for losses near 1e-6.
@@ -33,18 +35,25 @@ class Footprint(NamedTuple):
         return cls(nodes, nodes * kept_per_node, _CPU_ACTIVATION_FLOATS / (nodes * widest))
 
 
+class Network(Protocol):
+    """A Linen module, or anything that is applied to its weights as one is."""
+
+    def apply(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """As it stands, it suits a module that maps a batch of inputs to their outputs.
+    """Runs a module that maps a batch of inputs, and their lengths if these differ, to outputs.
 
-    That is also given `lengths`, if they differ. `params` are always one seed's.
+    Each kind of model overrides what differs for it. `params` are always those of one seed.
     """
 
-    module: Any
-    spec: Any
+    module: Network
+    spec: InputSpec
     footprint: Footprint
 
     def init(self, key: jax.Array) -> Params:
+        assert isinstance(self.module, nn.Module)
         inputs, lengths = jax.eval_shape(lambda: self.filled(self.spec.example(), None))
         return self.module.lazy_init(key, inputs, *_given(lengths))["params"]
 
@@ -55,15 +64,15 @@ class Model:
         return sum(leaf.size for leaf in jax.tree.leaves(params))
 
     def fold(self, params: Params) -> Tree:
-        """The weights that `apply` reads: here goes any work that needs no batch."""
+        """Returns the weights that `apply` reads, having done any work that needs no batch."""
         return params
 
     def apply(self, weights: Tree, inputs: Tree, lengths: Array, key: Array = None) -> jax.Array:
-        """On the result of `filled`. There is a `key` only in training."""
+        """Runs the module on the result of `filled`. There is a `key` only in training."""
         return self.module.apply({"params": weights}, inputs, *_given(lengths))
 
     def filled(self, inputs: Tree, lengths: Array) -> tuple[Tree, Array]:
-        """The inputs at a length that the module takes, and their lengths if it needs them."""
+        """Returns the inputs at a length that the module takes, and any lengths that it needs."""
         if not self.spec.variable_length:
             return inputs, None
         if lengths is None:
@@ -71,7 +80,7 @@ class Model:
         return pad_nodes(inputs, max(self.spec.n, inputs.shape[1])), lengths
 
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
-        """Outputs for any number of examples. Unless traced, one that overflows is infinite."""
+        """Answers any number of examples. Unless traced, an output that overflows is infinite."""
         weights, batch = _fold(self, params), self.filled(inputs, lengths)
         if is_traced((weights, batch)):
             outputs = _apply(self, weights, batch)
@@ -84,7 +93,7 @@ class Model:
         return jax.tree.leaves(inputs)[0].shape[1]
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
-        """The weights that the layers sow for a batch of one: [layers, heads, N, N]."""
+        """Returns the weights that the layers sow for a batch of one: [layers, heads, N, N]."""
 
         def in_order(path: str) -> list[str]:
             return [part.zfill(9) for part in re.split(r"(\d+)", path)]
@@ -103,7 +112,7 @@ class Model:
         return self.module.apply(variables, inputs, *_given(lengths), mutable="intermediates")[1]
 
     def layer_names(self, params: Params) -> list[str]:
-        """For each of `attention`'s layers, where their numbers would not do."""
+        """Returns a name for each layer of `attention`, or none if their numbers will do."""
         return []
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from posjax.config import presets
 from posjax.config.fields import Settings
 from posjax.errors import InputError, describe, named, users_code
 from posjax.models.base import PRECISION, Footprint, Model
@@ -29,6 +30,8 @@ _logger = logging.getLogger(__name__)
 
 
 class CustomModel(Model):
+    module: nn.Module
+
     def init(self, key: jax.Array) -> Params:
         with users_code(self._complaint):
             variables = jax.jit(self._init)(key)
@@ -42,7 +45,7 @@ class CustomModel(Model):
         # Flax draws any stream that it is not given from "params".
         rngs = None if key is None else {"params": key}
         with users_code(self._complaint):
-            outputs = self.module.apply(
+            outputs: Array = self.module.apply(
                 {"params": weights}, inputs, rngs=rngs, **self._arguments(lengths, key is not None)
             )
         count, length = jax.tree.leaves(inputs)[0].shape[:2]
@@ -129,6 +132,7 @@ class CustomModel(Model):
 class ExportedModel(Model):
     """What is left of a user's module in a process that does not have its class."""
 
+    module: ExportedModule
     stored: Mapping[str, bytes]
 
     def param_shapes(self) -> Params:
@@ -152,7 +156,7 @@ def name_of(module: object) -> str:
     return f"{type(module).__module__}:{type(module).__qualname__}"
 
 
-def _build(blueprint: Blueprint) -> Model:
+def _build(blueprint: Blueprint[Settings, InputSpec]) -> Model:
     spec, folder = blueprint.spec, blueprint.folder
     footprint = Footprint.of(spec.n, _GUESSED_WIDTH)
     if blueprint.module is not None:
@@ -182,5 +186,5 @@ def _stored_fingerprint(folder: epath.Path) -> list[float]:
         ) from error
 
 
-# It has no name in the table: a module picks it. Its recipe is the defaults.
-KIND = ModelKind([], InputSpec, Settings, _build, {"fast": lambda chosen, task: {}})
+# It has no name in the registry: a module picks it.
+KIND = ModelKind([], InputSpec, Settings, _build, presets.CUSTOM)  # type: ignore[type-abstract]

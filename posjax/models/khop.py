@@ -4,14 +4,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from posjax.config import presets
 from posjax.config.models import StackSettings
 from posjax.layers.attention import ATTENTION_TYPES
 from posjax.layers.causal import SMALL_NORMAL, CausalBlock
 from posjax.models.base import PRECISION, Model, check_between
-from posjax.models.kind import PAPER, Blueprint, ModelKind, footprint_of, input_for
-from posjax.tasks.base import Task
+from posjax.models.kind import Blueprint, ModelKind, footprint_of
 from posjax.tasks.tokens.khop import VOCABULARY, TokenSpec, through_codes
-from posjax.types import Array, Params, Values
+from posjax.types import Array, Params
 
 
 class KHopModel(nn.Module):
@@ -61,7 +61,7 @@ class CausalTransformer(Model):
         check_between(length, 1, self.spec.n)
 
 
-def _build(blueprint: Blueprint) -> CausalTransformer:
+def _build(blueprint: Blueprint[StackSettings, TokenSpec]) -> CausalTransformer:
     name, sizes, spec, *_ = blueprint
     block = CausalBlock(sizes.num_heads, sizes.mlp_width, name, sizes.use_bias, PRECISION)
     module = KHopModel(
@@ -75,21 +75,4 @@ def _build(blueprint: Blueprint) -> CausalTransformer:
     return CausalTransformer(module, spec, footprint_of(sizes, spec.n, name == "positional"))
 
 
-def _paper(chosen: Values, task: Task) -> Values:
-    network = {"width": 60, "mlp_width": 240, "num_heads": 3, "encoding": "learned"}
-    sizes = {"n": 99, "train_samples": 50_000, "steps": 100_000, "batch_size": 64}
-    adamw = {"adam_b2": 0.95, "schedule": "constant", "clip_norm": 1.0, "weight_decay": 0.1}
-    return PAPER | network | sizes | adamw | input_for(chosen)
-
-
-def _fast(chosen: Values, task: Task) -> Values:
-    # With the paper's 3 heads and no decay, the standard model stalls near 98% accuracy.
-    network = {"width": 48, "mlp_width": 96, "num_heads": 6, "encoding": "learned"}
-    sizes = {"n": 32, "train_samples": 50_000, "steps": 4000, "batch_size": 32}
-    soap = {"learning_rate": 2e-2, "weight_decay": 0.1, "adam_b2": 0.95}
-    return input_for(chosen) | network | sizes | soap
-
-
-KIND = ModelKind(
-    ATTENTION_TYPES, TokenSpec, StackSettings, _build, {"fast": _fast, "paper": _paper}
-)
+KIND = ModelKind(ATTENTION_TYPES, TokenSpec, StackSettings, _build, presets.KHOP)

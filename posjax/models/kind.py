@@ -1,58 +1,63 @@
-"""What a kind of model declares, and the settings and recipes that several share."""
+"""What a kind of model declares, and the parts that the Transformers share."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Generic, NamedTuple, TypeVar
 
 import flax.linen as nn
 from etils import epath
 
 from posjax.config.fields import Settings
 from posjax.config.models import Sizes, TransformerSettings
+from posjax.config.presets import Presets
 from posjax.layers.attention import ATTENTION_TYPES
 from posjax.layers.transformer import PositionalTransformer
 from posjax.models.base import PRECISION, Footprint, Model
 from posjax.models.objective import Objective
+from posjax.models.stages import Stage, trial_stages
 from posjax.tasks.base import Task
-from posjax.types import Values
+from posjax.tasks.specs import InputSpec
+from posjax.types import Params
 
 # The attention of each model that is a stack of the paper's blocks. "normalized" divides its
 # input by the largest magnitude, and scales its output back.
 ATTENTION_OF = {name: name for name in ATTENTION_TYPES} | {"normalized": "standard"}
-PAPER_EPOCHS = 2001
-PAPER: Values = {"optimizer": "adam", "learning_rate": 5e-4, "schedule": "plateau"}
-PAPER |= {"warmup_steps": 0, "clip_norm": 0.0}
 
-Preset = Callable[[Values, Task], Values]
+SettingsT = TypeVar("SettingsT", bound=Settings)
+SpecT = TypeVar("SpecT", bound=InputSpec)
 
 
-class Blueprint(NamedTuple):
+class Blueprint(NamedTuple, Generic[SettingsT, SpecT]):
     """All that a model is built from."""
 
     name: str
-    settings: Any  # An instance of its kind's `settings`.
-    spec: Any
+    settings: SettingsT
+    spec: SpecT
     folder: epath.Path | None = None  # That of a stored model, which holds its `files`.
-    module: nn.Module | None = None  # The user's own.
+    module: nn.Module | None = None  # The user's, if the model is a custom one.
 
 
-class ModelKind(NamedTuple):
-    """A row of the table of models. `names` pick it, for a task whose form is `reads`.
+@dataclasses.dataclass(frozen=True)
+class ModelKind(Generic[SettingsT, SpecT]):
+    """A row of the registry. `names` pick it, for a task whose input spec is `reads`.
 
     Attributes:
-        presets: each gives the settings that differ from their defaults, from the caller's
-            choices and the task.
+        stages: gives those of a search from these initial weights, or none for plain training.
+        check_task: raises InputError for a task that it cannot be trained on.
+        block: the value of that setting which picks it, among kinds that share a name.
         pretrained: whether it is large, and of a size that is known only once it is fetched.
-        is_meant: of kinds that share a name, the first is picked whose settings these are.
     """
 
     names: Collection[str]
-    reads: type
-    settings: type[Settings]
-    build: Callable[[Blueprint], Model]
-    presets: Mapping[str, Preset]
+    reads: type[SpecT]
+    settings: type[SettingsT]
+    build: Callable[[Blueprint[SettingsT, SpecT]], Model]
+    presets: Presets
     objective: type[Objective] = Objective
+    stages: Callable[[Objective, Params], list[Stage]] = trial_stages
+    check_task: Callable[[Task], None] = lambda task: None
+    block: str | None = None
     pretrained: bool = False
-    is_meant: Callable[[Values], bool] = lambda values: True
 
 
 def footprint_of(sizes: Sizes, nodes: int, shared_attention: bool) -> Footprint:
@@ -73,12 +78,3 @@ def network_of(settings: TransformerSettings, name: str) -> PositionalTransforme
         use_bias=settings.use_bias,
         precision=PRECISION,
     )
-
-
-def input_for(chosen: Values) -> Values:
-    """Standard attention has no way but its input to tell the nodes apart."""
-    return {"positions_in_input": ATTENTION_OF[chosen["model"]] == "standard"}
-
-
-def steps_of(epochs: int, settings: Values) -> int:
-    return epochs * -(-settings["train_samples"] // settings["batch_size"])

@@ -1,63 +1,62 @@
 """What training minimises, and how it judges the weights."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 
+from posjax.config.fields import Settings
 from posjax.config.recipe import Recipe
 from posjax.models.base import Model
+from posjax.tasks.base import Task
 from posjax.tasks.examples import Examples, Splits
 from posjax.types import Array, Json, Params, Tree
 
 
-class Stage(NamedTuple):
-    """Part of a search: starts that are trained side by side, for its objective's recipe."""
-
-    name: str  # The key of its weights among the whole model's.
-    objective: Any
-    candidates: int
-
-    @property
-    def steps(self) -> int:
-        return self.objective.recipe.steps
-
-
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The task's own loss and metrics, unless a kind of model needs others."""
+    """The task's loss and metrics. A kind of model that needs others overrides them."""
 
     model: Model
-    task: Any
-    settings: Any  # Those of the model's kind.
+    task: Task
+    settings: Settings  # Those of the model.
     recipe: Recipe
 
-    def stages(self, start: Params = None) -> list[Stage]:
-        """If the model is not trained whole, but searched for, from these weights or afresh."""
-        return []
+    @property
+    def criterion(self) -> str:
+        """The name under which `validation_loss` is logged."""
+        return self.task.criterion
 
-    def starts(self, params: Params, stage: Stage, key: Array) -> Params:
-        """The weights that the stage's candidates start from, along a leading axis."""
-        raise NotImplementedError
+    def training_arrays(self, examples: Examples) -> Tree:
+        """Returns what `loss` takes rows of."""
+        return examples
 
-    def adopt(self, params: Params, stage: str, weights: Params) -> Params:
-        """The model that answers with these weights from this stage."""
-        raise NotImplementedError
-
-    def arrays(self, examples: Examples) -> Tree:
-        """What goes to the devices, with a row for each example."""
+    def validation_arrays(self, examples: Examples) -> Tree:
+        """Returns what `validation_loss` takes."""
         return examples
 
     def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
-        """Of the model's folded weights, on rows of `arrays`."""
-        outputs = self.model.apply(weights, *self.model.filled(batch.inputs, batch.lengths), key)
-        return self.task.loss(outputs, batch)
+        """Returns the loss of the model's folded weights on one batch."""
+        return self.task.loss(self.outputs(weights, batch, key), batch)
+
+    def outputs(self, weights: Tree, batch: Examples, key: Array) -> jax.Array:
+        return self.model.apply(weights, *self.model.filled(batch.inputs, batch.lengths), key)
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
-        """What is descended. `loss` is the whole batch's, so the devices' count does not matter."""
+        """Returns what is descended, given the loss of the whole batch over all devices."""
         return loss
 
+    def validation_loss(self, params: Params, examples: Tree, batch_size: int) -> jax.Array:
+        """Returns the loss on a whole split. It is traced, so that the weights stay on a device."""
+        outputs = in_batches(
+            lambda rows: self.model.predict(params, rows.inputs, rows.lengths), examples, batch_size
+        )
+        return self.task.loss(outputs, examples)
+
     def score(self, params: Params, examples: Examples) -> Json:
+        """Returns the metrics of `results.json` for one split."""
         outputs = self.model.predict(params, examples.inputs, examples.lengths)
         return self.task.metrics(outputs, examples)
 
@@ -65,9 +64,19 @@ class Objective:
         count = None if self.task.scores_all_training else self.task.settings.eval_samples
         return self.score(params, examples.rows(slice(count)))
 
-    def validate(self, params: Params, examples: Examples) -> tuple[str, float]:
-        """The name and the value of the score that is logged."""
-        return self.task.criterion, float(self.score(params, examples)[self.task.criterion])
+    def restart_errors(self, restarts: Sequence[Params], seed: int, splits: Splits) -> list[float]:
+        """Returns the errors by which a search ranks these weights."""
+        return [self.score(params, splits.validation)[self.criterion] for params in restarts]
 
-    def trial_error(self, params: Params, seed: int, splits: Splits) -> float:
-        return self.validate(params, splits.validation)[1]
+    def after_trials(self) -> Self:
+        """Returns the objective that the best trial goes on with."""
+        return self
+
+
+def in_batches(function: Callable[[Tree], Array], rows: Tree, batch_size: int) -> jax.Array:
+    """Applies a function that has an output for each row. The last batch wraps around."""
+    count = len(jax.tree.leaves(rows)[0])
+    size = min(batch_size, count)
+    batches = jnp.arange(-(-count // size) * size).reshape(-1, size) % count
+    outputs = jax.lax.map(lambda at: function(jax.tree.map(lambda a: a[at], rows)), batches)
+    return outputs.reshape(-1, *outputs.shape[2:])[:count]

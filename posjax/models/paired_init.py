@@ -19,7 +19,7 @@ _GAINS = {
 }
 
 
-def paired_start(shapes: Params, key: jax.Array) -> Params:
+def paired_init(shapes: Params, key: jax.Array) -> Params:
     """Hidden units come in opposite pairs, which give both a sum and its magnitude.
 
     A minimum or a maximum is made of just those two. NumPy draws them, as it compiles nothing.

@@ -1,23 +1,29 @@
-"""The kinds of model. A new one is a file and a row."""
+"""The kinds of model, and building the one that a config describes."""
 
+import flax.linen as nn
+from etils import epath
+
+from posjax.config.recipe import Recipe
+from posjax.config.run import RunSettings
+from posjax.config.schema import GROUPS, Config
 from posjax.errors import InputError, named
-from posjax.models import custom as own
-from posjax.models import khop as causal
-from posjax.models import transformer
-from posjax.models.kind import ModelKind
-from posjax.models.looped import heads as looped
-from posjax.models.looped import stages as ladder_search
+from posjax.models import custom, khop, transformer
+from posjax.models.base import Model
+from posjax.models.kind import Blueprint, ModelKind
+from posjax.models.looped import heads, partner_search
 from posjax.models.prompts import gpt2
-from posjax.models.prompts import transformer as prompts
+from posjax.models.prompts import transformer as prompt_transformer
 from posjax.tasks.base import Task
-from posjax.types import Values
+from posjax.tasks.registry import TASKS
+from posjax.types import Json, Values
 
+# Of the kinds that share a name, the first is the default.
 KINDS: list[ModelKind] = [
     transformer.KIND,
-    looped.KIND,
-    ladder_search.KIND,
-    causal.KIND,
-    prompts.KIND,
+    partner_search.KIND,
+    heads.KIND,
+    khop.KIND,
+    prompt_transformer.KIND,
     gpt2.KIND,
 ]
 
@@ -26,17 +32,48 @@ def model_names() -> list[str]:
     return list(dict.fromkeys(name for kind in KINDS for name in kind.names))
 
 
-def kind_for(model: str, task: Task, values: Values) -> ModelKind:
-    if ":" in model:
-        return own.KIND
-    kinds = [kind for kind in KINDS if kind.reads is task.SpecType]
-    able = dict.fromkeys(name for kind in kinds for name in kind.names)
-    if model not in able:
-        which = named("task", task.name) if task.name else "these examples"
-        scope = f"for {which}, " * (model in model_names())
-        raise InputError(f"{named('model', model)}: {scope}must be one of {', '.join(able)}")
-    return next(kind for kind in kinds if model in kind.names and kind.is_meant(values))
-
-
 def is_pretrained(model: str | None) -> bool:
     return any(kind.pretrained and model in kind.names for kind in KINDS)
+
+
+def kind_for(task: Task, values: Values) -> ModelKind:
+    """Returns the kind that the settings `model` and `block` pick for this task."""
+    model = values["model"]
+    if ":" in model:
+        return custom.KIND
+    able = [kind for kind in KINDS if kind.reads is task.SpecType]
+    if not (kinds := [kind for kind in able if model in kind.names]):
+        examples = named("task", task.name) if task.name else "these examples"
+        scope = f"for {examples}, " if model in model_names() else ""
+        names = dict.fromkeys(name for kind in able for name in kind.names)
+        raise InputError(f"{named('model', model)}: {scope}must be one of {', '.join(names)}")
+    return next((kind for kind in kinds if kind.block == values.get("block")), kinds[0])
+
+
+def build_model(
+    config: Config, task: Task, module: nn.Module | None = None, folder: epath.Path | None = None
+) -> Model:
+    """Builds a run's model. A stored one may need its `folder`, and a custom one its `module`."""
+    kind, name = kind_for(task, config.values), config.run.model
+    # A module's class may have moved, so its name need not match; what it computes must.
+    if module is not None and custom.name_of(module) and kind is not custom.KIND:
+        raise InputError(f"model: this run trained {name!r}, not a module; drop it")
+    spec = task.with_settings(config.values).spec
+    return kind.build(Blueprint(name, config.model, spec, folder, module))
+
+
+def read_config(stored: Json) -> tuple[Config, Task]:
+    """Types a stored config. No user's code is imported, so a custom task has no examples."""
+    try:
+        run = RunSettings(**stored["run"])
+        task = TASKS.get(run.task or "") or Task(name=run.task)
+        kind = kind_for(task, stored["run"] | stored["model"])
+        owners = RunSettings, task.Settings, kind.settings, Recipe
+        groups = {
+            group: owner(**stored[group]) for group, owner in zip(GROUPS, owners, strict=True)
+        }
+        return Config(**groups, chosen=frozenset(stored["chosen"])), task
+    except (KeyError, TypeError, InputError) as error:
+        raise InputError(
+            f"config.json is not that of a training run that this posjax knows ({error})"
+        ) from error

@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from posjax.config import presets
 from posjax.config.models import ListSettings
 from posjax.errors import InputError, named
 from posjax.layers.attention import append_positions
@@ -17,21 +18,16 @@ from posjax.layers.transformer import PositionalTransformer
 from posjax.models.base import Model, check_between, filled_with_max
 from posjax.models.kind import (
     ATTENTION_OF,
-    PAPER,
-    PAPER_EPOCHS,
     Blueprint,
     ModelKind,
     footprint_of,
-    input_for,
     network_of,
-    steps_of,
 )
 from posjax.models.objective import Objective
-from posjax.models.paired_init import paired_start
-from posjax.tasks.base import Task
-from posjax.tasks.numbers import real_nodes
+from posjax.models.paired_init import paired_init
+from posjax.tasks.numbers import is_traced, real_nodes
 from posjax.tasks.specs import ArraySpec, node_features
-from posjax.types import Array, Params, Tree, Values
+from posjax.types import Array, Params, Tree
 
 _LONGEST_TEST = 4096  # These models build N x N matrices.
 _TINY_LOSS = 1e-14  # The root has no slope at 0.
@@ -108,7 +104,7 @@ class ListModel(nn.Module):
         return y.reshape(batch + y.shape[1:])
 
     def fold(self) -> Folded:
-        """The work that does not depend on the batch."""
+        """Does the work that does not depend on the batch."""
         return fold(self.network, self.variables["params"]["network"], self._positions())
 
     def _positions(self) -> jax.Array:
@@ -120,12 +116,15 @@ class ListModel(nn.Module):
 
 
 class ListTransformer(Model):
+    module: ListModel
+    spec: ArraySpec
+
     def fold(self, params: Params) -> Tree:
         folded = self.module.apply({"params": params}, method="fold")
         # Of the parameters, the tuned path still reads only a learned P.
         return {name: tree for name, tree in params.items() if name != "network"}, folded
 
-    def apply(self, weights: Tree, inputs: Array, lengths: Array, key: Array = None) -> jax.Array:
+    def apply(self, weights: Tree, inputs: Array, lengths: Array, key: Array = None) -> Array:
         params, folded = weights
         return self.module.apply({"params": params}, inputs, lengths, folded)
 
@@ -138,7 +137,7 @@ class ListTransformer(Model):
         n, length = self.spec.n, inputs.shape[1]
         if length <= n:
             return super().predict(params, inputs, lengths)
-        padded = lengths is not None and bool((lengths < length).any())
+        padded = lengths is not None and not is_traced(lengths) and bool((lengths < length).any())
         spec = dataclasses.replace(self.spec, n=length, variable_length=padded)
         longer = ListTransformer(self.module.clone(n=length, sinusoids=n + 1), spec, self.footprint)
         return longer.predict(params, inputs, lengths)
@@ -154,12 +153,12 @@ class ListTransformer(Model):
             f"{named('model', 'rope')} with no P in the input"
         )
         longest = _LONGEST_TEST if stretches and in_a_test else spec.n
-        check_between(length, shortest, longest, hint * in_a_test)
+        check_between(length, shortest, longest, hint if in_a_test else "")
 
 
 class _PairedTransformer(ListTransformer):
     def init(self, key: jax.Array) -> Params:
-        return paired_start(self.param_shapes(), key)
+        return paired_init(self.param_shapes(), key)
 
     def param_shapes(self) -> Params:
         return self._shapes
@@ -170,6 +169,8 @@ class _PairedTransformer(ListTransformer):
 
 
 class _ListObjective(Objective):
+    settings: ListSettings
+
     def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
         """With `root_loss` it has the same value, but the gradient of each example's root.
 
@@ -177,14 +178,13 @@ class _ListObjective(Objective):
         """
         if not self.settings.root_loss:
             return super().loss(weights, batch, key, step)
-        outputs = self.model.apply(weights, *self.model.filled(batch.inputs, batch.lengths), key)
-        alone = jax.tree.map(lambda array: array[:, None], (outputs, batch))
+        alone = jax.tree.map(lambda x: x[:, None], (self.outputs(weights, batch, key), batch))
         losses = jax.vmap(self.task.loss)(*alone)
         roots = jnp.sqrt(losses + _TINY_LOSS).mean()
         return jax.lax.stop_gradient(losses.mean()) + (roots - jax.lax.stop_gradient(roots))
 
 
-def _build(blueprint: Blueprint) -> ListTransformer:
+def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
     name, settings, spec, *_ = blueprint
     network = network_of(settings, name).clone(
         out_features=math.prod(spec.answer_shape), key_features=settings.key_width
@@ -202,49 +202,11 @@ def _build(blueprint: Blueprint) -> ListTransformer:
         num_symbols=spec.num_symbols,
     )
     shared = network.attention == "positional" and not spec.variable_length
-    model = _PairedTransformer if settings.paired_start else ListTransformer
+    model = _PairedTransformer if settings.paired_init else ListTransformer
     footprint = footprint_of(settings, spec.n + 1, shared)
     if shared:  # The lists then fill the vector lanes, so twice as many at once pay.
         footprint = footprint._replace(cpu_micro_batch=2 * footprint.cpu_micro_batch)
     return model(module, spec, footprint)
 
 
-def _paper(chosen: Values, task: Task) -> Values:
-    sizes: Values = {"train_samples": 30_000, "batch_size": 1000}
-    if chosen.get("variable_length"):
-        sizes = {"train_samples": 500_000, "batch_size": 2048, "learning_rate": 1e-4}
-    sizes["steps"] = steps_of(PAPER_EPOCHS, sizes | chosen)
-    layers = chosen.get("n", 8).bit_length()  # floor(log2 n) + 1
-    network = {"num_layers": layers, "width": 64, "mlp_width": 64, "residual": False}
-    return PAPER | sizes | network | input_for(chosen)
-
-
-def _fast(chosen: Values, task: Task) -> Values:
-    # Only positional attention gains the task's symmetry by losing its biases.
-    symmetric = task.scale_equivariant and ATTENTION_OF[chosen["model"]] == "positional"
-    layers = 3 * chosen.get("n", 8).bit_length()
-    return {"num_layers": layers, "use_bias": not symmetric} | input_for(chosen)
-
-
-def _quick(chosen: Values, task: Task) -> Values:
-    fast = _fast(chosen, task)
-    sizes = {"num_heads": 2 if chosen.get("width", 16) % 4 else 4, "key_width": 4}
-    # Large values outweigh every bias, so the weights must learn all that they can alone.
-    small_biases = {"bias_rate": 0.1, "bias_decay": 0.2} if (fast | chosen)["use_bias"] else {}
-    return (
-        fast
-        | sizes
-        | small_biases
-        | {
-            "steps": 5500,
-            "schedule": "eased",
-            "paired_start": True,
-            # A user's own loss may have no root, and on noisy data the root aims at a median.
-            "root_loss": not (task.custom_loss or task.stored),
-            "attention_rate": 3.0,
-        }
-    )
-
-
-_PRESETS = {"fast": _fast, "quick": _quick, "paper": _paper}
-KIND = ModelKind(ATTENTION_OF, ArraySpec, ListSettings, _build, _PRESETS, _ListObjective)
+KIND = ModelKind(ATTENTION_OF, ArraySpec, ListSettings, _build, presets.LISTS, _ListObjective)

@@ -14,7 +14,7 @@ from posjax.optim.stacks import Stacking, on_stacks
 from posjax.types import Array, Tree
 
 _PLATEAU_FLOOR = 1e-6
-# The share of the peak rate, from the share of the steps that is left.
+# The share of the peak learning rate, from the share of the steps that is left.
 _DECAYS: dict[str, Callable[[Array], Array]] = {
     "linear": lambda left: left,
     "quadratic": lambda left: left**2,
@@ -22,23 +22,28 @@ _DECAYS: dict[str, Callable[[Array], Array]] = {
     "constant": lambda left: 1,
     "plateau": lambda left: 1,
 }
-_RATE_AFTER_TRIALS = 0.3  # Of the peak: enough to improve the best trial, too little to undo it.
 
 
-def make_optimizer(recipe: Recipe, train_samples: int) -> optax.GradientTransformationExtraArgs:
-    """Its `update` takes the batch's loss as `value`, which the plateau schedule watches."""
+def make_optimizer(
+    recipe: Recipe, train_samples: int, learning_rate: Array
+) -> optax.GradientTransformationExtraArgs:
+    """Its `update` takes the batch's loss as `value`, which the plateau schedule watches.
+
+    `learning_rate` may be traced, so that runs which differ in it share one compiled program.
+    """
     rules = {"soap": soap(1.0), "adam": optax.adam(1.0, b2=recipe.adam_b2), "sgd": optax.sgd(1.0)}
     parts = [rules[recipe.optimizer]]
     if recipe.clip_norm:
         parts.insert(0, on_stacks(optax.clip_by_global_norm(recipe.clip_norm)))
-    rates = {"query": recipe.attention_rate, "key": recipe.attention_rate, "bias": recipe.bias_rate}
-    if set(rates.values()) != {1}:
-        parts.append(_scale_by_name(rates))
+    factors = dict.fromkeys(("query", "key"), recipe.attention_lr_factor)
+    factors["bias"] = recipe.bias_lr_factor
+    if set(factors.values()) != {1}:
+        parts.append(_scale_by_name(factors))
     for decay, mask in ((recipe.weight_decay, _is_matrix), (recipe.bias_decay, _is_bias)):
         if decay:
             # The rule has already turned the gradient into a step downhill, hence the sign.
             parts.append(optax.add_decayed_weights(-decay, mask=mask))
-    parts.append(on_stacks(optax.scale_by_schedule(learning_rate_schedule(recipe))))
+    parts.append(on_stacks(optax.scale_by_schedule(learning_rate_schedule(recipe, learning_rate))))
     if recipe.schedule == "plateau":
         parts.append(
             optax.contrib.reduce_on_plateau(
@@ -52,34 +57,21 @@ def make_optimizer(recipe: Recipe, train_samples: int) -> optax.GradientTransfor
     return optax.chain(*parts)
 
 
-def learning_rate_schedule(recipe: Recipe) -> optax.Schedule:
-    """A linear warm-up, capped by the decay from the peak.
+def learning_rate_schedule(recipe: Recipe, peak: Array) -> optax.Schedule:
+    """Returns a linear warm-up, capped by the decay from the peak."""
 
-    Each trial has a whole schedule of its own, since a model is only judged well once its rate
-    has fallen.
-    """
-    ends = recipe.trial_ends
+    def schedule(step: Array) -> jax.Array:
+        warm = (step + 1) / max(recipe.warmup_steps, 1)
+        return peak * jnp.minimum(warm, _DECAYS[recipe.schedule](1 - step / max(recipe.steps, 1)))
 
-    def rate(step: Array) -> jax.Array:
-        done, length, factor = step, max(recipe.steps, 1), 1.0
-        if ends:
-            done, length, factor = optax.tree.where(
-                step < ends[-1],
-                (step % ends.step, ends.step, 1.0),
-                (step - ends[-1], recipe.steps - ends[-1], _RATE_AFTER_TRIALS),
-            )
-        warm = (done + 1) / max(recipe.warmup_steps, 1)
-        cap = _DECAYS[recipe.schedule](1 - done / length)
-        return recipe.learning_rate * factor * jnp.minimum(warm, cap)
-
-    return rate
+    return schedule
 
 
-def _scale_by_name(rates: Mapping[str, float]) -> optax.GradientTransformation:
-    """Multiplies each update by the rate of every name on its path."""
+def _scale_by_name(by_name: Mapping[str, float]) -> optax.GradientTransformation:
+    """Multiplies each update by the factor of every name on its path."""
 
     def factors(path: jax.tree_util.KeyPath, update: Array) -> np.ndarray:
-        factor = math.prod(rates.get(name, 1) for name in _names(path))
+        factor = math.prod(by_name.get(name, 1) for name in _names(path))
         return np.full(update.shape, factor, update.dtype)
 
     def scale(updates: Tree, _: Tree) -> Tree:

@@ -107,7 +107,7 @@ def _draw_length(axes: Axes, run: Origin, label: str, colour: str | None) -> Non
         errors = np.array(list(curve.values()), float)
         axes.plot(list(curve), errors, style, color=colour, label=f"{label}, {family}")
     trained = f"{label}, longest in training"
-    axes.axvline(run.config["n"], color=colour or "0.35", linestyle=":", label=trained)
+    axes.axvline(run.settings["n"], color=colour or "0.35", linestyle=":", label=trained)
 
 
 CURVES = {"loss": _draw_loss, "scale": _draw_scale, "length": _draw_length}

@@ -38,24 +38,18 @@ def published_rows(**wanted: str) -> list[dict[str, str]]:
 
 
 def published_mse(config: Json) -> dict[str, Spread]:
-    """By scale, for this task, model and data. Empty if the paper has no such experiment."""
-    if (
-        "kind" in config
-        or config["strict_ood"]
-        or config.get("families")
-        or config["encoding"] != "one_hot"
-    ):
+    """Returns the paper's figures by scale, or none if it has no run with these settings."""
+    unlike = ("kind", "strict_ood", "families", "init_checksum", "block")
+    if any(map(config.get, unlike)) or config.get("encoding", "one_hot") != "one_hot":
         return {}
-    if "init_checksum" in config:
+    if config.get("positions_in_input", False) != (config["model"] == "standard"):
         return {}
-    if config["positions_in_input"] != (config["model"] == "standard"):
-        return {}
-    wanted = {name: str(config[name]) for name in ("task", "model", "n", "train_samples")}
+    wanted = {name: str(config.get(name, 8)) for name in ("task", "model", "n", "train_samples")}
     wanted["model"] = published_name(wanted["model"])
     # The default setting appears in three experiments; "scale" covers it most fully.
     experiments = (
         ["variable_length"]
-        if config["variable_length"]
+        if config.get("variable_length")
         else ["scale", "length", "samples", "mixed"]
     )
     for experiment in experiments:

@@ -7,16 +7,16 @@ import logging
 from collections.abc import Callable
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
 from posjax.errors import InputError, describe
 from posjax.libraries import orbax_waited_for
-from posjax.storage.state import Checkpoint, TrainState, verified_state
+from posjax.storage import migrations
+from posjax.storage.state import Checkpoint, State, parts_of
 from posjax.storage.step_folders import StepFolders
 from posjax.storage.store import error_number, reading, writing
-from posjax.trees import by_path, checksum
+from posjax.trees import by_path, checksum, from_paths
 from posjax.types import Json, Tree
 
 _OF_THE_MACHINE = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -43,8 +43,7 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         """Starts writing. A failure surfaces in the next `save`, `check` or `close`."""
         self.close()
-        own_copy = checkpoint._replace(state=jax.tree.map(np.array, checkpoint.state))
-        self._saving = _writer.submit(self._write, own_copy)
+        self._saving = _writer.submit(self._write, checkpoint)
 
     def check(self) -> None:
         """Raises RunError if a save has failed."""
@@ -60,7 +59,7 @@ class Checkpoints:
                     raise error
 
     def newest(
-        self, like: TrainState, vet: Callable[[Json], None] = lambda notes: None
+        self, like: State, config: Json, vet: Callable[[Json], None] = lambda notes: None
     ) -> tuple[Checkpoint | None, list[int]]:
         """The newest that is whole, if any, and the steps of the damaged ones after it.
 
@@ -68,6 +67,7 @@ class Checkpoints:
 
         Args:
             like: the shapes of the parts to read.
+            config: that of the run.
             vet: sees the notes before the arrays are read, and may raise InputError. Another
                 model's arrays would otherwise pass for damage.
         """
@@ -75,18 +75,18 @@ class Checkpoints:
         for step in self._steps.committed():
             if self._steps.is_local:
                 with contextlib.suppress(_Corrupt):
-                    return _read(self._steps.path, step, like, vet), damaged
+                    return _read(self._steps.path, step, like, config, vet), damaged
             # Orbax reports a failed read as it does a torn file, so only a copy can condemn it.
             try:
                 with self._steps.copy_of(step) as copy:
-                    return _read(copy, step, like, vet), damaged
+                    return _read(copy, step, like, config, vet), damaged
             except _Corrupt as cause:
                 _logger.warning("checkpoint %d is damaged, so it is skipped (%s)", step, cause)
                 damaged.append(step)
         return None, damaged
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        step, parts = checkpoint.step, checkpoint.state.parts()
+        step, parts = checkpoint.step, parts_of(checkpoint.state)
         record = checkpoint.notes | {"checksums": {k: checksum(part) for k, part in parts.items()}}
         items = {name: ocp.args.StandardSave(by_path(part)) for name, part in parts.items()}
         arguments = ocp.args.Composite(record=ocp.args.JsonSave(record), **items)
@@ -95,20 +95,31 @@ class Checkpoints:
 
 
 def _read(
-    local: epath.Path, step: int, like: TrainState, vet: Callable[[Json], None]
+    local: epath.Path, step: int, like: State, config: Json, vet: Callable[[Json], None]
 ) -> Checkpoint:
     def restore(**items: ocp.args.CheckpointArgs) -> Tree:
         return dict(manager.restore(step, args=ocp.args.Composite(**items)))
+
+    def read(name: str, shapes: Tree) -> Tree:
+        part = from_paths(stored[name], shapes)
+        if checksum(part) != checksums[name]:
+            raise ValueError(f"the checksum of {name} is wrong")
+        return part
 
     try:
         with _open(local) as manager:
             notes = restore(record=ocp.args.JsonRestore())["record"]
             checksums = notes.pop("checksums")
+            if "config" in notes:
+                notes["config"] = migrations.upgraded_config(notes["config"])
             vet(notes)
-            stored = restore(
-                **{k: ocp.args.StandardRestore() for k in like.parts() if k in checksums}
-            )
-        return Checkpoint(step, verified_state(stored, checksums, like), notes)
+            parts = parts_of(like)
+            wanted = parts if parts.keys() <= {"params"} else checksums
+            stored = {name: restore(**{name: ocp.args.StandardRestore()})[name] for name in wanted}
+        arrays = [f"{name}/{path}" for name, part in stored.items() for path in part]
+        state = migrations.upgraded_state(read, arrays, like, step, config)
+        state = state or like._replace(**{name: read(name, part) for name, part in parts.items()})
+        return Checkpoint(step, state, notes)
     except InputError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds for a torn file.

@@ -4,19 +4,23 @@ import contextlib
 import errno
 import json
 import logging
+import zlib
 from collections.abc import Iterator, Sequence
 
 import filelock
 from etils import epath
 
-from posjax.storage.config import differences
+from posjax.config.schema import differences, settings_of
+from posjax.errors import describe
+from posjax.storage import migrations
 from posjax.storage.state import Checkpoint
-from posjax.storage.store import Damaged, Store, writing
+from posjax.storage.store import Damaged, Store, as_stored, writing
 from posjax.types import Json
 
 CONFIG, _METRICS, _RESULTS = "config.json", "metrics.jsonl", "results.json"
 _CHECKPOINTS, WEIGHTS = "checkpoints", "weights.npz"
 _RESULT_KEYS = {"config", "environment", "steps", "parameters", "wall_seconds"}
+_DIGEST = "digest"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _logger = logging.getLogger(__name__)
 
@@ -56,12 +60,18 @@ class RunFolder(Store):
             raise self.damage(f"holds no {CONFIG}; must be the folder of a run")
         config = self._read_json(CONFIG)
         del config["format_version"]
-        if not config:
-            raise self.damage(f"its {CONFIG} holds no settings")
+        written = config.pop(_DIGEST, None)
+        if written not in (None, _digest(config)):
+            raise self.damage(f"its {CONFIG} was changed after posjax wrote it")
+        try:
+            config = migrations.upgraded_config(config)
+            settings_of(config)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise self.damage(f"its {CONFIG} lacks settings ({describe(error)})") from error
         return config
 
     def write_config(self, config: Json) -> None:
-        self._write_json(CONFIG, config)
+        self._write_json(CONFIG, config | {_DIGEST: _digest(config)})
 
     def read_results(self) -> Json | None:
         """None until the run has finished."""
@@ -70,7 +80,10 @@ class RunFolder(Store):
         results = self._read_json(_RESULTS)
         if not isinstance(results.get("metrics"), dict):
             raise self.damage(f"its {_RESULTS} has no metrics")
-        return results
+        try:
+            return migrations.upgraded_results(results)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise self.damage(f"its {_RESULTS} lacks settings ({describe(error)})") from error
 
     def sound_results(self, config: Json) -> Json | None:
         """The same, but None with a warning unless they are whole, and of the run with `config`."""
@@ -78,7 +91,7 @@ class RunFolder(Store):
             results = self.read_results()
             if results and (absent := _RESULT_KEYS - results.keys()):
                 raise self.damage(f"its {_RESULTS} has no {min(absent)}")
-            if results and differences(results["config"], config):
+            if results and differences(results["config"], settings_of(config)):
                 raise self.damage(f"its {_RESULTS} is of another run")
         except Damaged as damage:
             _logger.warning("%s, so it is not used", damage)
@@ -120,7 +133,7 @@ class RunFolder(Store):
     def _check_vacant_or_same(self, config: Json) -> None:
         if self.has(CONFIG):
             try:
-                found = differences(self.read_config(), config)
+                found = differences(settings_of(self.read_config()), settings_of(config))
             except Damaged as damage:
                 raise Damaged(f"{damage}; pick another") from None
             if found:
@@ -129,3 +142,9 @@ class RunFolder(Store):
         for name in (_METRICS, _RESULTS, _CHECKPOINTS, WEIGHTS):
             if self.has(name):
                 raise self.refusal(f"holds {name} but no {CONFIG}; pick another")
+
+
+def _digest(config: Json) -> int:
+    """Weights answer otherwise under other settings, so an edit must not pass unnoticed."""
+    content = as_stored(config) | {"format_version": None}
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

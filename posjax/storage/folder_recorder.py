@@ -10,17 +10,18 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
+from posjax.config.schema import differences, settings_of
 from posjax.distributed.agreement import from_all
 from posjax.errors import InputError, RunError
+from posjax.storage import migrations
 from posjax.storage.checkpoints import Checkpoints
-from posjax.storage.config import differences
 from posjax.storage.fingerprints import what_changed
 from posjax.storage.folder import CONFIG, RunFolder
 from posjax.storage.recorder import Recorder
-from posjax.storage.state import Checkpoint, TrainState
+from posjax.storage.state import Checkpoint, State
 from posjax.storage.step_folders import QUARANTINE, StepFolders
 from posjax.storage.store import Damaged, writing
-from posjax.types import Json
+from posjax.types import Json, Params
 
 _HISTORY_FLUSH_SECONDS = 2
 _logger = logging.getLogger(__name__)
@@ -32,9 +33,8 @@ class Identity(NamedTuple):
     config: Json
     fingerprint: Json  # Of the user's own code, which the config only names.
     files: Mapping[str, bytes]
-    shapes: TrainState
-    # For a checkpoint with no fingerprint: whether its weights still score as this row says.
-    scores_as: Callable[[TrainState, Json], bool]
+    shapes: State
+    validate: Callable[[Params], float]  # Gives the median score of these seeds' weights.
 
 
 class FolderRecorder(Recorder):
@@ -68,23 +68,29 @@ class FolderRecorder(Recorder):
         """Also takes the folder. It sets `results` if the run has finished and is whole."""
         folder, run = self._folder, self._run
         self._check_no_host_is_ahead()
-        self._mend_config()
+        self._repair_config()
         self.enter_context(folder.claim(run.config))
         self.callback(self._checkpoints.close)
-        checkpoint, damaged = self._checkpoints.newest(run.shapes, self._check_fingerprint)
+        checkpoint, damaged = self._checkpoints.newest(
+            run.shapes, run.config, self._check_fingerprint
+        )
         if checkpoint is not None:
             self.saved_step = checkpoint.step
             self._started -= checkpoint.notes["wall_seconds"]
             self.history = folder.history_until(checkpoint)
-            self._check_last_score(checkpoint)
+            has_custom_task = run.fingerprint["data"] is not None
+            if has_custom_task and not migrations.scores_as_logged(
+                checkpoint, self.history, run.validate
+            ):
+                raise self._changed("its task now gives other targets than it was trained on")
         for step in damaged:
             self._steps.set_aside(step)
 
         results, step = folder.sound_results(run.config), self.saved_step or 0
-        if self.saved_step == run.config["steps"]:
+        if self.saved_step == run.config["recipe"]["steps"]:
             self.results = results
         elif results is not None or damaged:
-            lost = run.config["steps"] if results else max(damaged)
+            lost = run.config["recipe"]["steps"] if results else max(damaged)
             _logger.warning(
                 "the weights of step %d are lost, so the run is trained again from step %d",
                 lost,
@@ -117,7 +123,7 @@ class FolderRecorder(Recorder):
         self._folder.write_history(self.history)
         self._flushed = time.monotonic()
 
-    def save(self, step: int, state: TrainState, wait: bool = False) -> None:
+    def save(self, step: int, state: State, wait: bool = False) -> None:
         if step != self.saved_step:
             self.flush()
             notes = {
@@ -148,28 +154,26 @@ class FolderRecorder(Recorder):
                     "time; copy the folder there, or to a bucket or a disk that all hosts share"
                 )
 
-    def _mend_config(self) -> None:
-        """Only if a checkpoint shows that the folder is this run's."""
+    def _repair_config(self) -> None:
+        """Writes the config again, if a checkpoint shows that the folder is this run's."""
+        run = self._run
         try:
             self._folder.read_config()
         except Damaged:
-            checkpoint, _ = self._checkpoints.newest(self._run.shapes, self._check_fingerprint)
+            checkpoint, _ = self._checkpoints.newest(
+                run.shapes, run.config, self._check_fingerprint
+            )
             if checkpoint and "config" in checkpoint.notes:
                 _logger.warning("%s was missing or damaged, so it is written again", CONFIG)
-                self._folder.write_config(self._run.config)
+                self._folder.write_config(run.config)
 
     def _check_fingerprint(self, notes: Json) -> None:
-        if differences(notes.get("config", self._run.config), self._run.config):
+        config = self._run.config
+        if differences(settings_of(notes.get("config", config)), settings_of(config)):
             raise self._folder.refusal("holds the checkpoints of another run; pick another")
         here = self._run.fingerprint
         if change := what_changed(notes.get("fingerprint", here), here):
             raise self._changed(change)
-
-    def _check_last_score(self, checkpoint: Checkpoint) -> None:
-        """In place of a fingerprint, which the first release did not store."""
-        for row in () if "fingerprint" in checkpoint.notes else self.history[-1:]:
-            if row["step"] == checkpoint.step and not self._run.scores_as(checkpoint.state, row):
-                raise self._changed("its task now gives other targets than it was trained on")
 
     def _changed(self, change: str) -> InputError:
         return self._folder.refusal(f"holds this run, but {change}; undo that, or pick another")

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Mapping
 
-from posjax.storage.state import Checkpoint, TrainState
+from posjax.storage.state import Checkpoint, State
 from posjax.storage.store import as_stored
 from posjax.types import Json
 
@@ -37,7 +37,7 @@ class Recorder(contextlib.ExitStack):
     def flush(self) -> None:
         """Stores the history so far."""
 
-    def save(self, step: int, state: TrainState, wait: bool = False) -> None:
+    def save(self, step: int, state: State, wait: bool = False) -> None:
         """Stores a checkpoint."""
 
     def trace(self) -> contextlib.AbstractContextManager[None]:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
+from posjax.config.schema import settings_of
 from posjax.errors import InputError, describe
 from posjax.storage.folder import CONFIG, WEIGHTS, RunFolder
 from posjax.storage.store import as_stored
 from posjax.trees import by_path, checksum
-from posjax.types import Json, Params
+from posjax.types import Json, Params, Values
 
 KIND = "saved"
 
@@ -26,17 +27,22 @@ class Origin(NamedTuple):
     workdir: str | None = None
 
     @property
+    def settings(self) -> Values:
+        return settings_of(self.config)
+
+    @property
     def task_name(self) -> str:
-        name = self.config.get("task") or self.config.get("dataset") or "arrays"
+        name = self.settings.get("task") or self.settings.get("dataset") or "arrays"
         return name.removeprefix("__main__:")
 
     @property
     def model_name(self) -> str:
-        return self.config.get("model", "exact").rpartition(":")[2]
+        return self.settings.get("model", "exact").rpartition(":")[2]
 
     @property
     def title(self) -> str:
-        return f"{self.task_name}, {self.model_name}, n = {self.config.get('n')}"
+        length = f", n = {self.settings['n']}" if "n" in self.settings else ""
+        return f"{self.task_name}, {self.model_name}{length}"
 
 
 def write_saved(

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from posjax.errors import InputError, named
 from posjax.layers.looped.partner import HALVES
-from posjax.models.looped.partner import step_names
+from posjax.models.looped.base import step_names
 from posjax.predictor import Predictor, parts_of
 from posjax.reporting.diagram import MOST_WIRES, network_figure
 from posjax.reporting.tables import format_table, heading
@@ -36,7 +36,7 @@ _MOST_DATASET_GB = 8.0
 def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator[str | Figure]:
     """Each part as soon as it is ready. `task` is by default the model's, if that is built in."""
     model, origin = parts_of(predictor)
-    task = task or TASKS.get(origin.config.get("task", ""))
+    task = task or TASKS.get(origin.settings.get("task", ""))
     yield origin.title + f", seed {origin.seed}" * (origin.seed is not None)
 
     try:
@@ -120,7 +120,7 @@ def _scores(
 
 
 def _validation(spec: InputSpec, origin: Origin, task: Task | None) -> tuple[Task, Examples]:
-    config = origin.config
+    config = origin.settings
     if config.get("dataset"):
         task = dataset_task(config | {"task": None}, _MOST_DATASET_GB).with_settings(config)
         if checksum(splits := task.splits(0)) != config["dataset_checksum"]:

@@ -1,1 +1,1 @@
-"""`fit`: the step and the loop."""
+"""Training. Start at `fit.py`; `step.py` and `loop.py` are the plain trainer."""

@@ -1,6 +1,9 @@
 """Training in one call."""
 
+import collections
 import contextlib
+import logging
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
@@ -8,19 +11,19 @@ import jax
 from posjax.config.process import options_and_choices
 from posjax.distributed import hosts
 from posjax.distributed.agreement import check_agreement
+from posjax.distributed.signals import stop_requests
+from posjax.errors import Interrupted
 from posjax.libraries import quiet_libraries
 from posjax.predictor import Predictor
-from posjax.storage.config import former_defaults
-from posjax.storage.folder import RunFolder
 from posjax.storage.saved import Origin
-from posjax.storage.store import Damaged
-from posjax.training.default_preset import quick_config
-from posjax.training.job import Job
-from posjax.training.loop import exact_float32, train
-from posjax.training.run import Folder, NamedRunIn, Run, folder_of
-from posjax.training.setup import TaskLike, prepare
+from posjax.training.loop import Loop, Programs
+from posjax.training.progress import Progress
+from posjax.training.resolve import InitFrom, Request, TaskLike
+from posjax.training.run import Folder, Run, for_each
+from posjax.training.setup import NamedRunIn, exact_float32, prepare
 from posjax.trees import unstack
-from posjax.types import Values
+
+_logger = logging.getLogger(__name__)
 
 
 class _Unless(str):
@@ -36,7 +39,7 @@ def fit(
     model: str | nn.Module = _POSITIONAL,
     preset: str | None = None,
     workdir: Folder | NamedRunIn | None = None,
-    init_from: Predictor | Folder | None = None,
+    init_from: InitFrom = None,
     **settings: object,
 ) -> Predictor:
     """Trains a model, scores it, and returns it as a function.
@@ -47,12 +50,12 @@ def fit(
     Args:
         task: a built-in task's name, a function of one list, a pair of arrays `(x, y)`, or a
             `Task`. It may be left out with `dataset`, or with an `init_from` of a built-in task.
-        model: "positional", a rival such as "standard", "looped" for lists of any length, or your
+        model: "positional", a baseline such as "standard", "looped" for lists of any length, or your
             own Linen module. That is called as `module(x)` on a float32 batch of the task's
             inputs. If its `__call__` has `lengths`, `deterministic` or `train`, it is given them.
-        preset: the recipe, "fast", "quick" or "paper", that gives every setting its default. It is
-            "fast", except that the positional model gets "quick" for a function of the default
-            lists, of any `n`, if nothing of its network or training is chosen.
+        preset: the recipe, "quick", "fast" or "paper", that gives every setting its default. It
+            is "quick" for the positional model on lists and arrays, and otherwise "fast". A keyword
+            changes only its own setting.
         workdir: a folder, local or `gs://`, for checkpoints and results. The same call then
             resumes the run, and Ctrl-C or SIGTERM saves it before raising KeyboardInterrupt.
         init_from: a predictor, or a run's folder, whose weights to start from. Its model, sizes
@@ -66,35 +69,58 @@ def fit(
         ['0.9', '-0.2', '0.3']
     """
     options, choices = options_and_choices(settings, workdir)
-    choices |= {"task": task} | ({} if preset is None else {"preset": preset})
-    choices |= {} if model is _POSITIONAL else {"model": model}
-    # The step makes its own mesh, of every device.
-    with quiet_libraries(), jax.set_mesh(None):
-        stored = None if isinstance(workdir, NamedRunIn) else _config_in(workdir)
-        job, data = prepare(
-            (former_defaults(stored) if stored else {}) | choices, options, init_from
-        )
-        if init_from is None and (quick := quick_config(job.config, choices)):
-            # A run that was begun with `fast` goes on with it.
-            begun = stored or _config_in(folder_of(workdir, job.config))
-            job = job if begun and begun.get("preset") != "quick" else Job(quick)
-        with exact_float32():
-            run = Run(job, data, workdir, options)
-            check_agreement(run.shared_facts)
-            train([run])
+    choices |= {"task": task, "preset": preset} | ({} if model is _POSITIONAL else {"model": model})
+    with quiet_libraries(), jax.set_mesh(None):  # The step makes its own mesh, of every device.
+        run = prepare(Request.of(choices, options, init_from), options, workdir)
+        check_agreement(run.shared_facts)
+        complete([run])
         hosts.on_process_zero(run.raise_error)
-        history, results = hosts.json_from_process_zero((run.log.history, run.log.results))
-        origin = Origin(job.config.stored, history, job.config.run.seed, results, run.log.workdir)
-        return Predictor(job.model, unstack(run.state.params, 0), origin)
+        recorder = run.recorder
+        history, results = hosts.json_from_process_zero((recorder.history, recorder.results))
+        origin = Origin(run.config.stored, history, run.config.run.seed, results, recorder.workdir)
+        return Predictor(run.objective.model, unstack(run.state.params, 0), origin)
 
 
-def _config_in(workdir: Folder | None) -> Values | None:
-    if workdir is None:
-        return None
+def complete(runs: Sequence[Run], programs: Programs | None = None) -> None:
+    """Starts or resumes runs of one shape together, and scores them. One may fail alone.
 
-    def read() -> Values | None:
-        with contextlib.suppress(Damaged):  # Opening the run will mend it or say so.
-            return RunFolder(workdir).read_config()
-        return None
+    Raises:
+        Interrupted: on SIGTERM or Ctrl-C, once the states are saved, if there are folders for them.
+    """
+    has_folders, steps = runs[0].recorder.workdir is not None, runs[0].config.recipe.steps
+    with exact_float32(), stop_requests(has_folders) as stop_signal, contextlib.ExitStack() as held:
+        for run in runs:
+            held.enter_context(run.recorder)
+        if not (runs := _resumed(runs)):
+            return
+        first = min(run.step for run in runs)
+        shown = runs[0].options.progress and hosts.is_process_zero() and first < steps
+        progress = Progress(steps, first, shown)
+        loop = Loop(
+            stop_signal, progress, collections.defaultdict(dict) if programs is None else programs
+        )
+        try:
+            with contextlib.closing(progress):
+                runs[0].method.train(runs, loop)
+        except Interrupted:
+            for run in (run for run in runs if not run.failed):
+                hosts.on_process_zero(run.save, True)
+            raise
+        for_each([run for run in runs if not run.failed], Run.finish)
+        if signal := stop_signal():
+            raise Interrupted(signal, steps)
 
-    return hosts.json_from_process_zero(hosts.on_process_zero(read))
+
+def _resumed(runs: Sequence[Run]) -> list[Run]:
+    """Gives each run its step and its state on every host, and returns the unfinished ones."""
+    runs, unfinished = for_each(runs, Run.resume), []
+    places = [(run.step, run.recorder.results is not None) for run in runs]
+    for run, (step, finished) in zip(runs, hosts.json_from_process_zero(places), strict=True):
+        run.step, run.state = step, hosts.from_process_zero(run.state)
+        if finished:
+            _logger.info("this run has already finished")
+        else:
+            unfinished.append(run)
+    for step in sorted({run.step for run in unfinished} - {0}):
+        _logger.info("resuming from step %d", step)
+    return unfinished

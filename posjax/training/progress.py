@@ -11,7 +11,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    """Call it with each line of `metrics.jsonl`."""
+    """It is called with each line of `metrics.jsonl`."""
 
     def __init__(self, total_steps: int, first_step: int = 0, shown: bool = True) -> None:
         self._total, self._shown = total_steps, shown

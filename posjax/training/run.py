@@ -1,70 +1,96 @@
-"""A run in progress, and what the lead host does for it between dispatches."""
+"""A run in progress, and what process 0 does for it between dispatches."""
 
 import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Protocol
 
 import jax
 import numpy as np
 
 from posjax.config.process import Options
+from posjax.config.schema import Config
 from posjax.distributed import hosts
 from posjax.errors import RunError, named
-from posjax.models.configs import Config
-from posjax.storage.config import run_name
+from posjax.models.objective import Objective
 from posjax.storage.folder import RunFolder
 from posjax.storage.recorder import Recorder
+from posjax.storage.state import State, parts_of
 from posjax.tasks.examples import Splits
-from posjax.training.job import Job, Member
-from posjax.training.scores import final_results
-from posjax.training.search import between_stages
-from posjax.training.trials import end_trial
-from posjax.trees import checksum
-from posjax.types import Json
+from posjax.training import evaluate
+from posjax.training.step import Replica, Scores, Trainer
+from posjax.trees import checksum, stack, stacked_shapes
+from posjax.types import Json, Params
 from posjax.version import __version__
+
+if TYPE_CHECKING:
+    from posjax.training.loop import Loop
 
 Folder = str | os.PathLike[str]
 
 
-class NamedRunIn(NamedTuple):
-    """As a `workdir`: the folder under `parent` that has the run's own name."""
+class Method(Protocol):
+    """How a run gets its weights: by plain training, or by a search. States are of one seed."""
 
-    parent: str
+    trainers: list[Trainer]
+    may_end_early: bool
 
+    @property
+    def state_shapes(self) -> State: ...
 
-def folder_of(workdir: Folder | NamedRunIn | None, config: Config) -> Folder | None:
-    if isinstance(workdir, NamedRunIn):
-        return f"{workdir.parent}/{run_name(config.stored)}"
-    return workdir
+    def initial_state(self, params: Params, seed: int) -> State: ...
+
+    def train(self, runs: Sequence["Run"], loop: "Loop") -> None: ...
 
 
 class Run:
-    """Every host has one, but only the lead's has a history, results or an error.
+    """Every host has one, but only that of process 0 has a history, results or an error.
 
     Attributes:
-        losses: [steps, seeds] of each dispatch since the last line of the history.
+        data: each seed's splits.
+        start: the weights to begin with, or None for fresh ones.
+        state: as it last came from the devices, with a leading axis of seeds.
+        scores: those of each dispatch since the last line of the history.
     """
 
     def __init__(
-        self, job: Job, data: list[Splits], workdir: Folder | NamedRunIn | None, options: Options
+        self,
+        config: Config,
+        objective: Objective,
+        method: Method,
+        data: list[Splits],
+        start: Params,
+        options: Options,
+        workdir: Folder | None,
     ) -> None:
-        self.job, self.data, self.options = job, data, options
-        self.log = self._recorder(folder_of(workdir, job.config))
-        self.step, self.failed = 0, False
-        self.state = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), job.state_shapes)
-        self.losses: list[np.ndarray] = []
+        self.config, self.objective, self.method = config, objective, method
+        self.data, self.start, self.options = data, start, options
+        self.seeds, self.step, self.failed = config.run.seeds, 0, False
+        self._shapes = stacked_shapes(method.state_shapes, len(self.seeds))
+        self.state: State = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self._shapes)
+        self.scores: list[Scores] = []
         self.error: Exception | None = None
+        self.recorder = self._open(workdir)
 
-    @functools.cached_property
-    def members(self) -> list[Member]:
-        return self.job.members(self.data)
+    def replicas(self, stage: int = 0) -> list[Replica]:
+        trainer = self.method.trainers[stage]
+        return list(map(trainer.replica, self.data, self.seeds))
+
+    def initial_state(self) -> State:
+        """Each seed starts as it would alone."""
+        init = self.objective.model.init
+        return stack(
+            [
+                self.method.initial_state(self.start or init(jax.random.key(seed)), seed)
+                for seed in self.seeds
+            ]
+        )
 
     def shared_facts(self) -> Json:
-        """A dataset's path may differ between hosts. The two intervals decide when they meet."""
-        return self.job.config.stored | {
-            "dataset": None,
+        """Returns what all hosts must agree on. The two intervals decide when they meet."""
+        return self.config.values | {
+            "dataset": None,  # Its path may differ.
             "log_every": self.options.log_every,
             "checkpoint_every": self.options.checkpoint_every,
             "the examples' checksum": checksum(self.data),
@@ -72,87 +98,93 @@ class Run:
             "JAX's version": jax.__version__,
         }
 
-    @property
-    def steps_to_next_line(self) -> int:
+    def longest_dispatch(self, steps: int) -> int:
+        return min(self.options.log_every, self.options.checkpoint_every, steps)
+
+    def steps_to_next_line(self, last_step: int) -> int:
         """Lines come at fixed steps, so a resumed run logs the same ones as an unbroken one."""
         intervals = self.options.log_every, self.options.checkpoint_every
-        ends = (*self.job.config.recipe.trial_ends, *(leg.end for leg in self.job.legs))
-        ahead = [end - self.step for end in ends if end > self.step]
-        return min([*ahead, *(interval - self.step % interval for interval in intervals)])
+        return min(last_step - self.step, *(each - self.step % each for each in intervals))
+
+    def took(self, scores: Scores) -> None:
+        self.step += scores.loss.shape[1]
+        self.scores.append(scores)
+
+    @property
+    def out_of_patience(self) -> bool:
+        return bool(self.scores[-1].out_of_patience[:, -1].all())
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        return self.recorder.workdir is not None and self.step % self.options.checkpoint_every == 0
+
+    def trace(self) -> contextlib.AbstractContextManager[None]:
+        wanted = self.options.profile and hosts.is_process_zero()
+        return self.recorder.trace() if wanted else contextlib.nullcontext()
 
     def resume(self) -> None:
-        checkpoint = self.log.resume()
-        self.step, self.state = checkpoint[:2] if checkpoint else (0, self.job.initial_state())
-        if checkpoint is None and self.state.search:
-            self.between_stages()
-
-    def between_stages(self) -> None:
-        self.state = between_stages(self.job, self.step, self.state)
-
-    def end_trial(self) -> None:
-        self.state = end_trial(self.job, self.data, self.step, self.state)
+        checkpoint = self.recorder.resume()
+        self.step, self.state = checkpoint[:2] if checkpoint else (0, self.initial_state())
 
     def record(self) -> None:
-        name, validation = self.job.validate(self.state, self.data)
-        losses = np.concatenate(self.losses)
-        self._check_finite(np.vstack([losses, validation]))
-        by_seed = {"loss": losses.mean(axis=0, dtype=np.float64), name: validation}
-        scalars = {key: float(np.median(values)) for key, values in by_seed.items()}
-        for end in (min, max) if len(self.data) > 1 else ():
-            scalars |= {f"{end.__name__}_{key}": float(end(each)) for key, each in by_seed.items()}
-        self.log.record(self.step, scalars)
-        if self.step % self.options.checkpoint_every == 0:
-            self.log.save(self.step, self.state)
+        """Adds a line to the history: the median over the seeds, and their range."""
+        losses = np.hstack([scores.loss for scores in self.scores])
+        validation = self.scores[-1].validation_loss[:, -1]
+        self._check(np.isfinite(losses).all(axis=1) & np.isfinite(validation))
+        by_seed = {
+            "loss": losses.mean(axis=1, dtype=np.float64),
+            f"validation_{self.objective.criterion}": validation,
+        }
+        line = {name: float(np.median(values)) for name, values in by_seed.items()}
+        for end in (min, max) if len(self.seeds) > 1 else ():
+            line |= {f"{end.__name__}_{name}": float(end(each)) for name, each in by_seed.items()}
+        self.recorder.record(self.step, line)
 
-    def save(self) -> None:
-        self.log.save(self.step, self.state, True)
+    def save(self, wait: bool = False) -> None:
+        for leaf in jax.tree.leaves(parts_of(self.state).get("optimizer")):
+            self._check(~np.isnan(leaf).reshape(len(self.seeds), -1).any(axis=1))
+        self.recorder.save(self.step, self.state, wait)
 
     def finish(self) -> None:
-        self.save()
-        # A search may have stopped early.
-        steps = self.log.history[-1]["step"] if self.state.search and self.step else self.step
-        self.log.finish(final_results(self.job, self.state.params, self.data, steps))
+        self.save(wait=True)
+        history = self.recorder.history
+        steps = history[-1]["step"] if self.method.may_end_early and history else self.step
+        self.recorder.finish(
+            evaluate.final_results(self.config, self.objective, self.state.params, self.data, steps)
+        )
 
     def raise_error(self) -> None:
         if self.error is not None:
             raise self.error
 
-    def _check_finite(self, scores: np.ndarray) -> None:
-        sound = np.isfinite(scores).all(axis=0)
-        for leaf in jax.tree.leaves(self.state._replace(search=None)):  # A candidate may diverge.
-            sound &= ~np.isnan(leaf).reshape(len(sound), -1).any(axis=1)
-        if not sound.all():
-            self.log.flush()
-            config, saved = self.job.config, self.log.saved_step
-            raise RunError(
-                f"the loss of seed {config.run.seeds[np.argmin(sound)]} became non-finite by step "
-                f"{self.step}; try less than {named('learning_rate', config.recipe.learning_rate)}"
-                + f". The last good checkpoint, of step {saved}, is kept"
-                * (saved is not None)
-            )
+    def _check(self, finite_by_seed: np.ndarray) -> None:
+        if finite_by_seed.all():
+            return
+        self.recorder.flush()
+        learning_rate = named("learning_rate", self.config.recipe.learning_rate)
+        message = (
+            f"the loss of seed {self.seeds[np.argmin(finite_by_seed)]} became non-finite by step "
+            f"{self.step}; try less than {learning_rate}"
+        )
+        if self.recorder.saved_step is not None:
+            message += f". The last good checkpoint, of step {self.recorder.saved_step}, is kept"
+        raise RunError(message)
 
-    def _recorder(self, workdir: Folder | None) -> Recorder:
-        job, data = self.job, self.data
-        fingerprint = job.fingerprint(data)  # Always taken, as it tries out the user's own code.
+    def _open(self, workdir: Folder | None) -> Recorder:
+        # It is taken even with no folder to keep it in, as it tries out the user's code.
+        fingerprint = evaluate.fingerprint(self.objective, self.data)
         if workdir is None:
             return Recorder()
-        from posjax.storage.folder_recorder import (  # Orbax is slow to import.
-            FolderRecorder,
-            Identity,
-        )
+        from posjax.storage.folder_recorder import FolderRecorder, Identity  # Orbax imports slowly.
 
-        run = Identity(
-            job.config.stored,
-            fingerprint,
-            job.model.files,
-            job.state_shapes,
-            lambda state, row: job.scores_as(state, data, row),
-        )
-        return FolderRecorder(RunFolder(workdir), run, self.options.tensorboard)
+        validate = functools.partial(evaluate.median_validation_score, self.objective, self.data)
+        files = self.objective.model.files
+        identity = Identity(self.config.stored, fingerprint, files, self._shapes, validate)
+        return FolderRecorder(RunFolder(workdir), identity, self.options.tensorboard)
 
 
-def on_process_zero_for_each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
-    """A run for which it raises has failed, on every host. Returns those that have not."""
+def for_each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
+    """Acts on process 0. A run for which that raises has failed, and the rest are returned."""
     if not runs:
         return []
     for run in runs if hosts.is_process_zero() else ():
@@ -161,7 +193,7 @@ def on_process_zero_for_each(runs: Sequence[Run], action: Callable[[Run], None])
         except Exception as error:  # Whatever one run meets, the others may still finish.
             run.error = error
             with contextlib.suppress(Exception):  # A save in flight may fail from the same cause.
-                run.log.close()
+                run.recorder.close()
     failures = hosts.json_from_process_zero([run.error is not None for run in runs])
     for run, failed in zip(runs, failures, strict=True):
         run.failed = failed

@@ -1,104 +1,147 @@
-"""From a caller's choices to a job and its data."""
+"""From a request to a run that is ready to train: its folder, config, model and data."""
 
-import dataclasses
-import os
-from collections.abc import Callable
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
 
 from posjax.config.process import Options
+from posjax.config.schema import Config, differences, name_prefix
+from posjax.distributed import hosts
 from posjax.errors import InputError, named
-from posjax.loading import load
-from posjax.models.configs import Config, make_config
-from posjax.predictor import Predictor
-from posjax.tasks.base import Task
-from posjax.tasks.examples import Splits, scale_label
-from posjax.tasks.io.opening import dataset_task
-from posjax.tasks.registry import TASKS, find_task
-from posjax.training.job import Job
+from posjax.models.base import Model
+from posjax.models.objective import Objective
+from posjax.models.registry import build_model, kind_for
+from posjax.storage.folder import RunFolder
+from posjax.storage.state import TrainState
+from posjax.storage.step_folders import StepFolders
+from posjax.storage.store import Damaged, reading
+from posjax.tasks.examples import Examples, Splits, scale_label
+from posjax.training.loop import PlainTraining
 from posjax.training.memory import check_memory
-from posjax.training.warm_start import inherited_from, starting_params
-from posjax.trees import checksum
-from posjax.types import Array, Values
+from posjax.training.resolve import Request
+from posjax.training.run import Folder, Method, Run
+from posjax.training.search import Search
+from posjax.training.step import Trainer
+from posjax.types import Json, Params
 
-TaskLike = str | Task | Callable[[Array], Array] | tuple[Array, Array] | None
-
-
-def prepare(
-    choices: Values,
-    options: Options,
-    init_from: Predictor | str | os.PathLike[str] | None = None,
-    *,
-    only_data: bool = False,
-) -> tuple[Job, list[Splits]]:
-    """The job that these choices describe, and each seed's splits.
-
-    With `only_data` the job will not be trained, so it needs no memory for that.
-    """
-    source = None if init_from is None else _source(init_from)
-    inherited = {} if source is None else inherited_from(source)
-    if choices.get("task") is None and choices.get("dataset") is None:
-        choices = choices | {"task": inherited.get("task")}
-    config = make_config(task_of(choices, options), inherited, **choices)
-    job = Job(config, start=None if source is None else starting_params(source, config))
-    _ = job.model.fingerprint  # Its checks of a user's module give the clearest errors.
-    check_memory(job, options, only_data)
-
-    task, seeds = job.config.task, config.run.seeds
-    if task.stored is None:
-        data = [task.splits(seed) for seed in seeds]
-    else:
-        data = [task.stored.read()] * len(seeds)
-        job.config = with_checksum(job.config, data[0])
-    _check_lengths(job, data[0])
-    return job, data
+_logger = logging.getLogger(__name__)
 
 
-def with_checksum(config: Config, stored: Splits) -> Config:
-    """Stored examples are part of what names a run."""
-    known = vars(config.task.settings) | {"dataset_checksum": checksum(stored)}
-    return dataclasses.replace(config, task=config.task.with_settings(known))
+class NamedRunIn(NamedTuple):
+    """As a `workdir`, this is the folder under `parent` that has the run's own name."""
+
+    parent: str
 
 
-def task_of(choices: Values, options: Options) -> Task:
-    task = choices.get("task")
-    if choices.get("dataset") is not None:
-        if not isinstance(task, str | None):
-            raise InputError("task and dataset: both give the examples; drop one")
-        return dataset_task(choices, options.max_memory_gb)
-    for name in ("input_feature", "target_feature"):
-        if name in choices:
-            raise InputError(f"{named(name, choices[name])}: must be given with {named('dataset')}")
-    if isinstance(task, Task):
-        return task
-    if isinstance(task, str):
-        return find_task(task)
-    if callable(task):
-        return Task.from_function(task)
-    if isinstance(task, tuple | list) and len(task) == 2:
-        about_targets = {k: choices[k] for k in ("num_classes", "per_example") if k in choices}
-        return Task.from_arrays(*task, **about_targets)
-    if task is None:
-        raise InputError(
-            f"{named('task')} is required: one of {', '.join(TASKS)}, or module:function"
-        )
-    raise InputError(
-        f"task: got {type(task).__name__}; must be a name, a function, a pair (x, y) or a Task"
-    )
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
+    """Runs are opened and trained within this, whatever the caller has set."""
+    with jax.enable_x64(False), jax.default_matmul_precision("highest"):
+        yield
 
 
-def _source(init_from: Predictor | str | os.PathLike[str]) -> Predictor:
-    if isinstance(init_from, Predictor):
-        return init_from
+def prepare(request: Request, options: Options, workdir: Folder | NamedRunIn | None = None) -> Run:
+    """Checks all that can be checked before training, and draws each seed's examples."""
+    config, folder = locate(request, workdir)
+    start, afresh = request.start(config)
+    for path in afresh:
+        _logger.warning("%s has another shape for this task, so it starts afresh", path)
+    objective, method = build_training(request, config, start)
+    model = objective.model
+    _ = model.fingerprint  # Its checks of a user's module give the clearest errors.
+    lengths = config.values.get("lengths", ())
+    _check_lengths(model, [(named("lengths", lengths), length) for length in lengths])
+    check_memory(config, objective, method, options)
+    data = [objective.task.splits(seed) for seed in config.run.seeds]
+    tests = _held_out(data[0]).items()
+    _check_lengths(model, [(name, model.nodes(examples.inputs)) for name, examples in tests])
+    with exact_float32():
+        return Run(config, objective, method, data, start, options, folder)
+
+
+def build_training(
+    request: Request, config: Config, start: Params = None
+) -> tuple[Objective, Method]:
+    task = request.task.with_settings(config.values)
+    kind = kind_for(task, config.values)
+    model = build_model(config, task, request.module)
+    objective = kind.objective(model, task, config.model, config.recipe)
+    if stages := kind.stages(objective, start):
+        return objective, Search(objective, stages)
+    return objective, PlainTraining(Trainer(objective))
+
+
+def locate(request: Request, workdir: Folder | NamedRunIn | None) -> tuple[Config, Folder | None]:
+    """Returns the run's config and folder: those of the stored run that it means, or new ones."""
+    found = hosts.json_from_process_zero(hosts.on_process_zero(_stored_configs, request, workdir))
+    continued = {name: request.continuing(stored) for name, stored in (found or {}).items()}
+    same = {name: config for name, config in continued.items() if config}
     try:
-        return load(init_from)
-    except InputError as error:
-        raise InputError(f"{named('init_from')}: {error}") from error
+        today = request.resolve()
+    except InputError:
+        if not same:
+            raise
+        today = next(iter(same.values()))
+    if not same:
+        if isinstance(workdir, NamedRunIn):
+            return today, f"{workdir.parent}/{today.name}"
+        return today, workdir
+    folder = min(same, key=lambda name: same[name] != today)
+    if changed := differences(same[folder].values, today.values):
+        _logger.info(
+            "%s keeps the defaults that it began with (%s); another %s gets today's",
+            folder,
+            "; ".join(changed),
+            named("workdir"),
+        )
+    return same[folder], folder
 
 
-def _check_lengths(job: Job, splits: Splits) -> None:
-    """Now, and not once the training is over."""
+def _stored_configs(request: Request, workdir: Folder | NamedRunIn | None) -> dict[str, Json]:
+    """Returns the config of each run that the request may mean, by its folder."""
+    if workdir is None:
+        return {}
+    if not isinstance(workdir, NamedRunIn):
+        folder = RunFolder(workdir)
+        config = _config_in(folder)
+        return {folder.name: config} if config else {}
+    parent, prefix, configs = (
+        RunFolder(workdir.parent),
+        name_prefix(request.task.name, request.model),
+        {},
+    )
+    with reading(parent.path):
+        names = sorted(path.name for path in parent.path.glob(f"{prefix}*"))
+    for folder in (RunFolder(f"{workdir.parent}/{name}") for name in names):
+        with contextlib.suppress(InputError):  # It is of a newer posjax, and so not this run.
+            configs[folder.name] = _config_in(folder)
+    return {name: config for name, config in configs.items() if config}
+
+
+def _config_in(folder: RunFolder) -> Json | None:
+    """If `config.json` is lost, a checkpoint has a copy, from which the run will repair it."""
+    with contextlib.suppress(Damaged):
+        return folder.read_config()
+    steps = StepFolders(folder)
+    if not steps.committed():
+        return None
+    from posjax.storage.checkpoints import Checkpoints  # Orbax is slow to import.
+
+    checkpoint, _ = Checkpoints(steps).newest(TrainState(None), {})
+    return checkpoint.notes.get("config") if checkpoint else None
+
+
+def _held_out(splits: Splits) -> dict[str, Examples]:
     by_scale = {f"scale/{scale_label(scale)}": tests for scale, tests in splits.tests.items()}
-    for name, examples in {"validation": splits.validation, **by_scale, **splits.others}.items():
+    return {"validation": splits.validation, **by_scale, **splits.others}
+
+
+def _check_lengths(model: Model, tests: list[tuple[str, int]]) -> None:
+    for name, length in tests:
         try:
-            job.model.check_length(job.model.nodes(examples.inputs), in_a_test=True)
+            model.check_length(length, in_a_test=True)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None

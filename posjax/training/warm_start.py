@@ -1,49 +1,67 @@
 """Starting from another model's weights."""
 
-import dataclasses
-import logging
+import os
 
 import flax.linen as nn
 import jax
 import numpy as np
 
+from posjax.config.recipe import Recipe
 from posjax.errors import InputError, named
-from posjax.models.configs import Config, stored_config
+from posjax.loading import load
+from posjax.models.base import Model
+from posjax.models.registry import model_names
 from posjax.predictor import Predictor, parts_of
+from posjax.tasks.base import Task
 from posjax.tasks.registry import TASKS
 from posjax.trees import by_path, from_paths
 from posjax.types import Params, Values
 
-_logger = logging.getLogger(__name__)
+_LEARNING_RATE_FACTOR = 0.3  # The preset's own would undo what the weights have learned.
+_OF_TRAINING = ("paired_init", "root_loss")  # Model settings that do not describe the network.
+
+
+def open_source(init_from: Predictor | str | os.PathLike[str]) -> Predictor:
+    if isinstance(init_from, Predictor):
+        return init_from
+    try:
+        return load(init_from)
+    except InputError as error:
+        raise InputError(f"{named('init_from')}: {error}") from error
 
 
 def inherited_from(source: Predictor) -> Values:
-    """The defaults that make a new run's model the same as this one."""
+    """Returns the defaults that make a new run's model the same as this one."""
     model, origin = parts_of(source)
-    stored, spec = origin.config, model.spec
-    inherited = {"n": spec.n, "variable_length": spec.variable_length, "trials": 0}
+    settings = origin.settings
+    inherited: Values = {"n": model.spec.n, "variable_length": model.spec.variable_length}
+    inherited["trials"] = 0
     # A name does not bring back a user's sampler or loss, so their task must be given again.
-    if stored.get("task") in TASKS and not stored.get("dataset"):
-        inherited["task"] = stored["task"]
-    config = None if "kind" in stored else stored_config(stored)
-    if config is not None and config.kind.names:
-        # Those that are no flag belong to the source's recipe, and not to its model.
-        flags = [
-            field.name for field in dataclasses.fields(config.network) if field.metadata["help"]
-        ]
-        return inherited | {name: config.own_values[name] for name in (*flags, "model")}
+    if settings.get("task") in TASKS and not settings.get("dataset"):
+        inherited["task"] = settings["task"]
+    if "kind" not in settings and settings["model"] in model_names():
+        network = {k: v for k, v in origin.config["model"].items() if k not in _OF_TRAINING}
+        return inherited | network | {"model": settings["model"]}
     # No settings describe it, so it is trained as any module is.
     has_module = isinstance(source.model, nn.Module)
-    return inherited | {"model": source.model if has_module else stored["model"]}
+    return inherited | {"model": source.model if has_module else settings["model"]}
 
 
-def starting_params(source: Predictor, config: Config) -> Params:
-    """The source's weights, in the new run's model.
+def fine_tuning_defaults(task: Task, preset: Values, inherited: Values) -> Values:
+    """The learning rate starts lower, and the model gains biases if the new task needs them."""
+    changes: Values = {"learning_rate": _LEARNING_RATE_FACTOR * Recipe.of(preset).learning_rate}
+    if "use_bias" in inherited and not task.scale_equivariant:
+        changes["use_bias"] = inherited["use_bias"] or preset.get("use_bias", True)
+    return preset | inherited | changes
+
+
+def starting_params(source: Predictor, model: Model, seed: int) -> tuple[Params, list[str]]:
+    """Returns the source's weights in the new model, and the paths of those that start afresh.
 
     A bias that it lacks starts at zero, which keeps its function. The first and the last Dense
     start afresh if the task has another number of features or classes.
     """
-    fresh = jax.device_get(config.build().init(jax.random.key(config.run.seed)))
+    fresh, afresh = jax.device_get(model.init(jax.random.key(seed))), []
     given, start = by_path(jax.device_get(source.variables["params"])), {}
     for path, new in by_path(fresh).items():
         *modules, leaf = path.split(".")
@@ -51,14 +69,14 @@ def starting_params(source: Predictor, config: Config) -> Params:
         if old is not None and old.shape == new.shape:
             start[path] = old.astype(new.dtype)
         elif old is not None and modules[-1:] in (["encoder"], ["decoder"]):
-            _logger.warning("%s has another shape for this task, so it starts afresh", path)
+            afresh.append(path)
             start[path] = new
         else:
             has = f"no {path}" if old is None else f"a {path} of {old.shape}, not {new.shape}"
             raise _misfit(has)
     if given:
         raise _misfit(f"a {min(given)}, for which there is no place")
-    return from_paths(start, fresh)
+    return from_paths(start, fresh), afresh
 
 
 def _misfit(has: str) -> InputError:

@@ -12,7 +12,8 @@ from posjax.cli.flags import Flags
 from posjax.config.process import Options
 from posjax.tasks.examples import SplitPlan
 from posjax.tasks.io.building import build_dataset
-from posjax.training.setup import prepare
+from posjax.training.memory import check_data_memory
+from posjax.training.resolve import Request
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -21,8 +22,12 @@ def main(arguments: Sequence[str]) -> None:
     flags.add_config(only=["task", *(field.name for field in dataclasses.fields(SplitPlan))])
     flags.add_settings(Options, ["max_memory_gb"])
     flags.parse(arguments)
-    job, (splits,) = prepare(flags.choices(), Options(**flags.given(Options)), only_data=True)
-    task, seed = job.config.task, job.config.run.seed
+    options = Options(**flags.given(Options))
+    request = Request.of(flags.choices(), options)
+    config = request.resolve()
+    task, seed = request.task.with_settings(config.values), config.run.seed
+    check_data_memory(config, task, options)
+    splits = task.splits(seed)
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
     with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints that it is downloading.

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,21 +12,20 @@ import optax
 
 from posjax.baselines.gpt2_prompts import ANSWER_TOKENS, Texts, decode_answers, tokenize_examples
 from posjax.baselines.pretrained import Pretrained
+from posjax.config import presets
 from posjax.config.models import GPT2Settings
 from posjax.errors import InputError
 from posjax.models.base import Footprint, Model
 from posjax.models.kind import (
     Blueprint,
     ModelKind,
-    steps_of,
 )
-from posjax.models.objective import Objective
-from posjax.tasks.base import Task
-from posjax.tasks.examples import Examples
+from posjax.models.objective import Objective, in_batches
+from posjax.tasks.examples import Examples, Splits
 from posjax.tasks.numbers import is_traced
 from posjax.tasks.tokens.mixed import Prompts, coded
 from posjax.tasks.tokens.mixed_task import PromptSpec
-from posjax.types import Array, Json, Params, Tree, Values
+from posjax.types import Array, Json, Params, Tree
 
 _FOLDER = "pretrained"
 _TOKENS = 80  # About those of a prompt and its answer.
@@ -34,6 +34,8 @@ _BATCH = 16  # The weights do not fit in cache, so it pays to read them seldom.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FineTuned(Model):
+    module: nn.Module
+    spec: PromptSpec
     source: Pretrained
 
     def init(self, key: jax.Array) -> Params:
@@ -49,7 +51,7 @@ class FineTuned(Model):
         return decode_answers(self.source, {"params": jax.device_put(params)}, self.shown(inputs))
 
     def shown(self, prompts: Prompts, key: Array = None) -> Prompts:
-        """As the network reads them."""
+        """Returns the prompts as the network reads them."""
         return jax.device_get(coded(prompts, key)) if self.spec.random_codes else prompts
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
@@ -62,13 +64,20 @@ class FineTuned(Model):
 
 class NextToken(Objective):
     model: FineTuned
+    settings: GPT2Settings
+    criterion = "cross_entropy"
 
-    def arrays(self, examples: Examples) -> Texts:
+    def training_arrays(self, examples: Examples) -> Texts:
         prompts = self.model.shown(examples.inputs, jax.random.key(0))
         return tokenize_examples(self.model.source, examples._replace(inputs=prompts))
 
+    validation_arrays = training_arrays
+
     def loss(self, weights: Params, batch: Texts, key: Array = None, step: Array = 0) -> jax.Array:
-        """Cross-entropy: the mean over each text, then over the batch."""
+        return self._losses(weights, batch).mean()
+
+    def _losses(self, weights: Params, batch: Texts) -> jax.Array:
+        """Returns the mean cross-entropy of each text."""
         whole = self.settings.loss_on_prompt
         last = batch.tokens.shape[1] - 1 if whole else ANSWER_TOKENS
         logits, _ = self.model.module.apply(
@@ -77,30 +86,27 @@ class NextToken(Objective):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.tokens[:, -last:])
         # Nothing comes before a text's first token, so that is not predicted.
         scored = batch.real[:, :-1] if whole else batch.in_answer[:, -last:]
-        return jnp.mean(losses, axis=1, where=scored).mean()
+        return jnp.mean(losses, axis=1, where=scored)
 
     def score(self, params: Params, examples: Examples) -> Json:
         outputs = self.model.predict(params, examples.inputs)
         return {**self.task.metrics(outputs, examples), "unparsed": np.isnan(outputs).mean()}
 
     def training_score(self, params: Params, examples: Examples) -> Json:
-        """Of the first `eval_samples`: decoding them all would take as long as training."""
+        """Scores the first `eval_samples`, as decoding all would take as long as training."""
         return self.score(params, examples.rows(slice(self.task.settings.eval_samples)))
 
-    def validate(self, params: Params, examples: Examples) -> tuple[str, float]:
-        """The training loss, which exists even while no answer parses."""
-        texts, params = self.arrays(examples), jax.device_put(params)
-        starts = range(0, len(texts.tokens), _BATCH)
-        batches = [Texts(*(array[at : at + _BATCH] for array in texts)) for at in starts]
-        losses = [self._compiled_loss(params, batch) for batch in batches]
-        return "cross_entropy", float(np.average(losses, weights=[len(b.tokens) for b in batches]))
+    def validation_loss(self, params: Params, examples: Texts, batch_size: int) -> jax.Array:
+        """This is the training loss, which exists even while no answer parses."""
+        return in_batches(functools.partial(self._losses, params), examples, batch_size).mean()
 
-    @functools.cached_property
-    def _compiled_loss(self) -> Callable[..., jax.Array]:
-        return jax.jit(lambda *args: self.loss(*args))
+    def restart_errors(self, restarts: Sequence[Params], seed: int, splits: Splits) -> list[float]:
+        texts = self.validation_arrays(splits.validation)
+        loss = jax.jit(lambda params: self.validation_loss(params, texts, _BATCH))
+        return [float(loss(params)) for params in restarts]
 
 
-def _build(blueprint: Blueprint) -> FineTuned:
+def _build(blueprint: Blueprint[GPT2Settings, PromptSpec]) -> FineTuned:
     _, settings, spec, folder, _ = blueprint
     source = Pretrained(str(folder / _FOLDER) if folder else settings.pretrained)
     module, scored = source.model, _TOKENS if settings.loss_on_prompt else ANSWER_TOKENS
@@ -108,18 +114,6 @@ def _build(blueprint: Blueprint) -> FineTuned:
     return FineTuned(module, spec, Footprint(_TOKENS, kept, _BATCH), source)
 
 
-def _paper(chosen: Values, task: Task) -> Values:
-    source = {"pretrained": "openai-community/gpt2-large", "loss_on_prompt": True}
-    sizes = {"train_samples": 50_000, "batch_size": 16}
-    adam = {"optimizer": "adam", "learning_rate": 2e-5, "warmup_steps": 100}
-    return {**source, **sizes, **adam, "steps": steps_of(3, sizes | chosen), "unseen_names": True}
-
-
-def _fast(chosen: Values, task: Task) -> Values:
-    source = {"pretrained": "distilbert/distilgpt2", "loss_on_prompt": False}
-    sizes = {"train_samples": 50_000, "eval_samples": 32, "steps": 60, "batch_size": 8}
-    return {**source, **sizes, "optimizer": "adam", "learning_rate": 2e-4, "warmup_steps": 5}
-
-
-_PRESETS = {"fast": _fast, "paper": _paper}
-KIND = ModelKind(["gpt2"], PromptSpec, GPT2Settings, _build, _PRESETS, NextToken, pretrained=True)
+KIND = ModelKind(
+    ["gpt2"], PromptSpec, GPT2Settings, _build, presets.GPT2, NextToken, pretrained=True
+)

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from posjax.config import presets
 from posjax.config.models import PromptSettings
 from posjax.layers.attention import append_positions
 from posjax.layers.fast.folded import Folded, apply_folded, fold
@@ -13,20 +14,15 @@ from posjax.layers.transformer import PositionalTransformer
 from posjax.models.base import Model
 from posjax.models.kind import (
     ATTENTION_OF,
-    PAPER,
-    PAPER_EPOCHS,
     Blueprint,
     ModelKind,
     footprint_of,
-    input_for,
     network_of,
-    steps_of,
 )
 from posjax.models.prompts.layouts import LAYOUTS
-from posjax.tasks.base import Task
 from posjax.tasks.tokens.mixed import Prompts, coded
 from posjax.tasks.tokens.mixed_task import PromptSpec
-from posjax.types import Array, Params, Tree, Values
+from posjax.types import Array, Params, Tree
 
 # Gates on the way into `lead_in`, and on the way out of `network`.
 _OUTER_GATES = 4
@@ -62,7 +58,7 @@ class MixedModel(nn.Module):
 
     @nn.nowrap
     def gated(self, gate_layers: int) -> "MixedModel":
-        """With `gates` and `lead_in` sized to suit `network`."""
+        """Returns a copy with `gates` and `lead_in` sized to suit `network`."""
         width = self.network.features
         gates = self.network.clone(
             num_layers=gate_layers,
@@ -100,7 +96,7 @@ class MixedModel(nn.Module):
         return unit * outputs[:, 0].sum(axis=-1, keepdims=True)
 
     def fold(self) -> dict[str, Folded]:
-        """The work that does not depend on the batch."""
+        """Does the work that does not depend on the batch."""
         return {
             name: fold(getattr(self, name), params, self._positions())
             for name, params in self.variables["params"].items()
@@ -111,11 +107,14 @@ class MixedModel(nn.Module):
 
 
 class PromptTransformer(Model):
+    module: MixedModel
+
     def fold(self, params: Params) -> Tree:
         return self.module.apply({"params": params}, method="fold")
 
     def apply(self, weights: Tree, inputs: Prompts, lengths: Array, key: Array = None) -> jax.Array:
-        return self.module.apply({}, inputs, weights, key)[:, 0]
+        answers: Array = self.module.apply({}, inputs, weights, key)
+        return answers[:, 0]
 
     def nodes(self, inputs: Prompts) -> int:
         return self.footprint.nodes
@@ -131,7 +130,7 @@ class PromptTransformer(Model):
         return [*gates, "lead-in layer", *layers]
 
 
-def _build(blueprint: Blueprint) -> PromptTransformer:
+def _build(blueprint: Blueprint[PromptSettings, PromptSpec]) -> PromptTransformer:
     name, settings, spec, *_ = blueprint
     module = MixedModel(
         network_of(settings, name),
@@ -149,21 +148,4 @@ def _build(blueprint: Blueprint) -> PromptTransformer:
     )
 
 
-def _paper(chosen: Values, task: Task) -> Values:
-    network = {"layout": "characters", "width": 32, "residual": False}
-    sizes = {"train_samples": 50_000, "batch_size": 1000, "plateau_patience": 10}
-    sizes["steps"] = steps_of(PAPER_EPOCHS, sizes | chosen)
-    return PAPER | network | sizes | input_for(chosen) | {"unseen_names": True}
-
-
-def _fast(chosen: Values, task: Task) -> Values:
-    positional = ATTENTION_OF[chosen["model"]] == "positional"
-    # At a gain of 1, training stays for thousands of steps at the query-blind floor.
-    network = {"gate_layers": int(positional), "text_gain": 5.0, "use_bias": not positional}
-    if not (network | chosen)["gate_layers"]:  # The one network needs room for the names too.
-        network |= {"width": 32, "mlp_width": 64, "use_bias": True}
-    sizes = {"train_samples": 50_000, "steps": 12_000, "learning_rate": 5e-3}
-    return network | sizes | input_for(chosen)
-
-
-KIND = ModelKind(ATTENTION_OF, PromptSpec, PromptSettings, _build, {"fast": _fast, "paper": _paper})
+KIND = ModelKind(ATTENTION_OF, PromptSpec, PromptSettings, _build, presets.PROMPTS)

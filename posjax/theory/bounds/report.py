@@ -13,7 +13,7 @@ from posjax.types import Json
 
 def bound_report(predictor: Predictor) -> str:
     model, (wrapper, origin) = predictor.model, parts_of(predictor)
-    config = origin.config
+    config = origin.settings
     if not (isinstance(model, ListModel) and wrapper.spec.maps_lists_to_lists):
         held = " ".join(named(name, config.get(name)) for name in ("task", "model"))
         raise InputError(

@@ -180,6 +180,7 @@ class _ProtocolModel(CheckedModel):
         residues: by a Dense's path, the row, column and size of what rounding to float32 lost.
     """
 
+    spec: _Declared
     columns: np.ndarray
     residues: Mapping[str, list[tuple[int, int, float]]]
 

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
-from posjax.models.looped.partner import Ladder
+from posjax.models.looped.partner import PartnerModel
 from posjax.predictor import Predictor, parts_of
 from posjax.tasks.lists.sampling import TRAINING_BOUND
 from posjax.theory.extraction.clustering import tabulations
@@ -42,7 +42,7 @@ def extract(predictor: Predictor, inputs: ArrayLike | None = None) -> Algorithm:
     if not isinstance(predictor, Predictor):
         raise InputError(f"predictor must be from fit or load, got {type(predictor).__name__}")
     (model, origin), params = parts_of(predictor), predictor.variables["params"]
-    if not isinstance(model, Ladder):
+    if not isinstance(model, PartnerModel):
         raise InputError(
             f"no algorithm can be read from this model ({origin.title}): "
             "only from a looped one with the partner block"
@@ -54,7 +54,7 @@ def extract(predictor: Predictor, inputs: ArrayLike | None = None) -> Algorithm:
         raise InputError(f"no algorithm can be read from this model: {error}") from None
 
 
-def _probes(model: Ladder, inputs: ArrayLike | None) -> np.ndarray:
+def _probes(model: PartnerModel, inputs: ArrayLike | None) -> np.ndarray:
     spec, rng = model.spec, np.random.default_rng(0)
     if inputs is not None:
         x = spec.read(inputs).inputs
@@ -68,7 +68,7 @@ def _probes(model: Ladder, inputs: ArrayLike | None) -> np.ndarray:
     return rng.uniform(-TRAINING_BOUND, TRAINING_BOUND, shape).astype(np.float32)
 
 
-def _read(model: Ladder, params: Params, x: np.ndarray) -> Algorithm:
+def _read(model: PartnerModel, params: Params, x: np.ndarray) -> Algorithm:
     spec, (network, weights) = model.spec, model.chosen(params)
     if spec.in_features or spec.out_features or bool(spec.num_symbols) != bool(spec.num_classes):
         raise InputError("it must map single numbers to single numbers, or symbols to classes")

@@ -1,0 +1,247 @@
+"""The presets. Each is one row of settings for a kind of model, and a choice replaces one cell.
+
+A row leaves out the settings that keep their field's default. It may depend on the problem, and on
+no other setting but in two places: the heads divide the width, and the paper counts in epochs.
+A stored run resumes with the values that it began with, so a row may be improved at any time.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+
+from posjax.types import Values
+
+_PAPER_EPOCHS = 2001
+_PAPER_ADAM: Values = {
+    "optimizer": "adam",
+    "learning_rate": 5e-4,
+    "schedule": "plateau",
+    "warmup_steps": 0,
+    "clip_norm": 0.0,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """What a preset may know. The flags are the task's attributes of the same names.
+
+    Attributes:
+        given: the settings that the user chose or the task fixes.
+    """
+
+    model: str
+    given: Values
+    stored: bool
+    custom_loss: bool
+    scale_equivariant: bool
+    has_papers_lists: bool
+    one_number_suffices: bool
+    looks_ahead: bool
+
+    @property
+    def levels(self) -> int:
+        """floor(log2 n) + 1, which is the paper's number of layers."""
+        return self.given.get("n", 8).bit_length()
+
+    @property
+    def has_classes(self) -> bool:
+        return bool(self.given.get("num_classes"))
+
+    @property
+    def needs_positions(self) -> bool:
+        """Standard attention has no way but its input to tell the nodes apart."""
+        return self.model in ("standard", "normalized")
+
+    @property
+    def needs_biases(self) -> bool:
+        """Only positional attention gains the task's symmetry by losing its biases."""
+        return not (self.scale_equivariant and self.model in ("positional", "looped"))
+
+    def epochs(self, count: int, train_samples: int, batch_size: int) -> Values:
+        sizes = {"train_samples": train_samples, "batch_size": batch_size}
+        samples, batch = (self.given.get(name, size) for name, size in sizes.items())
+        return sizes | {"steps": count * math.ceil(samples / batch)}
+
+
+Presets = Mapping[str, Callable[[Problem], Values]]
+
+
+def default_preset(presets: Presets, model: str) -> str:
+    """`quick` was tuned for positional attention, and `fast` for each baseline too."""
+    return "quick" if "quick" in presets and model == "positional" else "fast"
+
+
+LISTS: Presets = {
+    "quick": lambda problem: {
+        "num_layers": 3 * problem.levels,
+        "num_heads": math.gcd(4, problem.given.get("width", 16)),
+        "key_width": 4,
+        "use_bias": problem.needs_biases,
+        "positions_in_input": problem.needs_positions,
+        "paired_init": True,
+        # A custom loss may have no root, and on noisy data the root aims at a median.
+        "root_loss": not (problem.custom_loss or problem.stored or problem.has_classes),
+        "steps": 5500,
+        "schedule": "eased",
+        "attention_lr_factor": 3.0,
+        # Large values outweigh every bias, so the weights must learn all that they can alone.
+        "bias_lr_factor": 0.1,
+        "bias_decay": 0.2,
+    },
+    "fast": lambda problem: {
+        "num_layers": 3 * problem.levels,
+        "use_bias": problem.needs_biases,
+        "positions_in_input": problem.needs_positions,
+    },
+    "paper": lambda problem: {
+        "num_layers": problem.levels,
+        "width": 64,
+        "mlp_width": 64,
+        "residual": False,
+        "positions_in_input": problem.needs_positions,
+        **_PAPER_ADAM,
+        **(
+            {**problem.epochs(_PAPER_EPOCHS, 500_000, 2048), "learning_rate": 1e-4}
+            if problem.given.get("variable_length")
+            else problem.epochs(_PAPER_EPOCHS, 30_000, 1000)
+        ),
+    },
+}
+
+KHOP: Presets = {
+    # With the paper's 3 heads and no decay, the standard model stalls near 98% accuracy.
+    "fast": lambda problem: {
+        "n": 32,
+        "train_samples": 50_000,
+        "width": 48,
+        "mlp_width": 96,
+        "num_heads": 6,
+        "positions_in_input": problem.needs_positions,
+        "steps": 4000,
+        "batch_size": 32,
+        "learning_rate": 2e-2,
+        "weight_decay": 0.1,
+        "adam_b2": 0.95,
+    },
+    "paper": lambda problem: {
+        "n": 99,
+        "train_samples": 50_000,
+        "width": 60,
+        "mlp_width": 240,
+        "num_heads": 3,
+        "positions_in_input": problem.needs_positions,
+        **_PAPER_ADAM,
+        "steps": 100_000,
+        "batch_size": 64,
+        "schedule": "constant",
+        "clip_norm": 1.0,
+        "weight_decay": 0.1,
+        "adam_b2": 0.95,
+    },
+}
+
+PROMPTS: Presets = {
+    "fast": lambda problem: {
+        "train_samples": 50_000,
+        **(
+            {"gate_layers": 1, "use_bias": False}
+            if problem.model == "positional"
+            else {"width": 32, "mlp_width": 64}  # With no gates it needs room for the names too.
+        ),
+        "positions_in_input": problem.needs_positions,
+        "text_gain": 5.0,  # At 1, training stays for thousands of steps at the query-blind floor.
+        "steps": 12_000,
+        "learning_rate": 5e-3,
+    },
+    "paper": lambda problem: {
+        "unseen_names": True,
+        "layout": "characters",
+        "width": 32,
+        "residual": False,
+        "positions_in_input": problem.needs_positions,
+        **_PAPER_ADAM,
+        **problem.epochs(_PAPER_EPOCHS, 50_000, 1000),
+        "plateau_patience": 10,
+    },
+}
+
+GPT2: Presets = {
+    "fast": lambda problem: {
+        "train_samples": 50_000,
+        "eval_samples": 32,
+        "pretrained": "distilbert/distilgpt2",
+        "loss_on_prompt": False,
+        "steps": 60,
+        "batch_size": 8,
+        "optimizer": "adam",
+        "learning_rate": 2e-4,
+        "warmup_steps": 5,
+    },
+    "paper": lambda problem: {
+        "unseen_names": True,
+        "pretrained": "openai-community/gpt2-large",
+        "loss_on_prompt": True,
+        **problem.epochs(3, 50_000, 16),
+        "optimizer": "adam",
+        "learning_rate": 2e-5,
+        "warmup_steps": 100,
+    },
+}
+
+_PARTNER_ON_NUMBERS: Values = {
+    "lengths": (16, 64, 256, 1000, 4096),
+    "num_layers": 3,
+    "width": 8,
+    "mlp_width": 16,
+    "candidates": 4,
+    "relu_penalty": 3e-4,
+    "steps": 30_000,
+    "batch_size": 32,
+    "learning_rate": 0.02,
+    "schedule": "quadratic",
+}
+_PARTNER_ON_CLASSES: Values = {
+    "lengths": (41, 100, 250, 500, 4096),
+    "num_layers": 1,
+    "width": 32,
+    "mlp_width": 192,
+    "steps": 5000,
+    "batch_size": 12,
+    "learning_rate": 0.01,
+    "weight_decay": 0.3,
+}
+PARTNER: Presets = {
+    "fast": lambda problem: {
+        "n": 16,
+        "train_samples": 20_000,
+        "families": problem.has_papers_lists,
+        "use_bias": problem.needs_biases or problem.has_classes,
+        "warmup_steps": 50,
+        **(_PARTNER_ON_CLASSES if problem.has_classes else _PARTNER_ON_NUMBERS),
+        **({"lengths": ()} if problem.stored else {}),
+    }
+}
+
+HEADS: Presets = {
+    "fast": lambda problem: {
+        "n": 16,
+        "families": True,
+        "lengths": () if problem.stored else (16, 64, 256, 1000, 4096),
+        "num_layers": 2,
+        "width": 6,
+        "mlp_width": 24,
+        "inner_loop": problem.looks_ahead,
+        "use_bias": problem.needs_biases,
+        "relu_penalty": 1e-3,
+        "batch_size": 32,
+        "learning_rate": 1e-2,
+        # Spare heads and several trials make it likely that the one exact algorithm is found.
+        **(
+            {"num_heads": 4, "steps": 30_000}
+            if problem.one_number_suffices
+            else {"num_heads": 8, "trials": 3, "steps": 56_000, "train_samples": 100_000}
+        ),
+    }
+}
+
+CUSTOM: Presets = {"fast": lambda problem: {}}

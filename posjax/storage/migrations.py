@@ -1,0 +1,185 @@
+"""All that knows format 1. Files are upgraded as they are read, and never rewritten.
+
+Format 1 stored one flat table with the settings of every kind of run, and not which of them the
+user chose. Its runs with trials had a checkpoint layout of their own.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from posjax.config import models, tasks
+from posjax.config.fields import Settings
+from posjax.config.recipe import Recipe
+from posjax.config.run import RunSettings
+from posjax.config.schema import GROUPS, settings_of
+from posjax.storage.state import Checkpoint, State, TrainState
+from posjax.trees import unstack
+from posjax.types import Array, Json, Params, Tree, Values
+
+_RENAMED = {
+    "paired_start": "paired_init",
+    "attention_rate": "attention_lr_factor",
+    "bias_rate": "bias_lr_factor",
+}
+_LIST_TASKS = ("cumsum", "cummin", "cummedian", "sort", "maxsubarray")
+# What the presets of format 1 gave, as flags. A stored value that differs from these was chosen.
+_LOOPED_LENGTHS = [16, 64, 256, 1000, 4096]
+_QUICK = dict(num_heads=4, key_width=4, steps=5500, schedule="eased")
+_KHOP: Values = dict(n=32, train_samples=50_000, width=48, mlp_width=96, num_heads=6, steps=4000)
+_KHOP |= dict(batch_size=32, learning_rate=0.02, weight_decay=0.1, adam_b2=0.95)
+_PROMPTS = dict(train_samples=50_000, text_gain=5, steps=12_000, learning_rate=5e-3)
+_GPT2: Values = dict(train_samples=50_000, eval_samples=32, pretrained="distilbert/distilgpt2")
+_GPT2 |= dict(loss_on_prompt=False, steps=60, batch_size=8, optimizer="adam")
+_GPT2 |= dict(learning_rate=2e-4, warmup_steps=5)
+_HEADS: Values = dict(n=16, families=True, lengths=_LOOPED_LENGTHS, num_layers=2, width=6)
+_HEADS |= dict(mlp_width=24, relu_penalty=1e-3, batch_size=32, learning_rate=0.01)
+_NUMBERS: Values = dict(lengths=_LOOPED_LENGTHS, num_layers=3, width=8, mlp_width=16, candidates=4)
+_NUMBERS |= dict(relu_penalty=3e-4, steps=30_000, batch_size=32, learning_rate=0.02)
+_NUMBERS |= dict(schedule="quadratic")
+_CLASSES: Values = dict(lengths=[41, 100, 250, 500, 4096], num_layers=1, width=32, mlp_width=192)
+_CLASSES |= dict(steps=5000, batch_size=12, learning_rate=0.01, weight_decay=0.3)
+
+
+def upgraded_config(config: Json) -> Json:
+    """Returns a config of any format in today's."""
+    if "of" in config:
+        return config | {"of": upgraded_config(config["of"])}
+    if "kind" in config or "recipe" in config:
+        return config
+    values = {"block": "heads"} | {_RENAMED.get(k, k): v for k, v in config.items()}
+    task, (model, preset) = _task_settings(values), _model_settings(values)
+    groups: Json = {"chosen": {}}
+    for group, owner in zip(GROUPS, (RunSettings, task, model, Recipe), strict=True):
+        fields = [field for field in dataclasses.fields(owner) if field.name in values]
+        groups[group] = {field.name: values[field.name] for field in fields}
+        for field in fields:
+            value, default = values[field.name], preset.get(field.name, field.default)
+            # The paper's recipe never changes, so all of it may as well count as chosen.
+            was_chosen = values["preset"] == "paper" or not np.array_equal(value, default)
+            if was_chosen and field.metadata["help"]:
+                groups["chosen"][field.name] = value
+    return groups
+
+
+def upgraded_results(results: Json) -> Json:
+    if results["format_version"] > 1 or "config" not in results:
+        return results
+    return results | {"config": settings_of(upgraded_config(results["config"]))}
+
+
+def _task_settings(values: Values) -> type[Settings]:
+    if values["task"] in ("mixed_min", "mixed_sum", "mixed_minmax"):
+        return tasks.MixedSettings
+    return tasks.KHopSettings if values["task"] == "khop" else tasks.ArraySettings
+
+
+def _model_settings(values: Values) -> tuple[type[Settings], Values]:
+    """Returns the class of the run's model settings, and the values that its user left open."""
+    model, task = values["model"], _task_settings(values)
+    # These followed from other choices, or from a task whose symmetry was not stored.
+    implied = ["preset", "block", "paired_init", "root_loss", "bias_decay", *_RENAMED.values()]
+    symmetric = values["task"] in _LIST_TASKS and model in ("positional", "looped")
+    preset = {"use_bias": not symmetric, "positions_in_input": model in ("standard", "normalized")}
+    if ":" in (values["task"] or ""):
+        implied.append("use_bias")
+    preset |= {name: values[name] for name in implied if name in values}
+
+    if ":" in model:
+        return Settings, preset
+    if model == "gpt2":
+        return models.GPT2Settings, preset | _GPT2
+    if task is tasks.KHopSettings:
+        return models.StackSettings, preset | _KHOP
+    if task is tasks.MixedSettings:
+        sizes = {"use_bias": False} if values["gate_layers"] else {"width": 32, "mlp_width": 64}
+        gates = {"gate_layers": int(model == "positional")}
+        return models.PromptSettings, preset | _PROMPTS | sizes | gates
+    if model != "looped":
+        depth = {"num_layers": 3 * values["n"].bit_length()}
+        return models.ListSettings, preset | depth | (_QUICK if values["preset"] == "quick" else {})
+    if values["block"] == "partner":
+        shared = dict(n=16, train_samples=20_000, families=values["families"], warmup_steps=50)
+        recipe = _CLASSES if values.get("num_classes") else _NUMBERS
+        return models.PartnerSettings, preset | shared | recipe
+    search = dict(num_heads=8, trials=3, steps=56_000, train_samples=100_000)
+    if values["task"] in ("cumsum", "cummin", "sort"):
+        search = dict(num_heads=4, steps=30_000)
+    return models.HeadsSettings, preset | _HEADS | search | {"inner_loop": values["inner_loop"]}
+
+
+class _BestTrial(NamedTuple):
+    error: Array
+    params: Params
+
+
+def upgraded_state(
+    read: Callable[[str, Tree], Tree], stored: Collection[str], like: State, step: int, config: Json
+) -> State | None:
+    """Returns the state in a checkpoint of format 1, or None if it has today's layout.
+
+    Args:
+        read: gives the stored part of this name, as a tree of these shapes.
+        stored: the name of every array, after that of its part: "params/decoder.kernel".
+        like: the shapes of today's state.
+        step: the checkpoint's step.
+        config: the run's config.
+    """
+    chained = "optimizer/2.error" in stored  # A looped run of ff35f98.
+    search = getattr(like, "search", None)
+    if not (chained or (search and "best/error" in stored)):
+        return None
+    optimizer_like = like._asdict().get("optimizer")
+    if search:
+        ((name, stage),) = search.stages.items()
+        optimizer_like = jax.tree.map(_without_restarts, stage.optimizer)
+    per_seed = np.zeros(jax.tree.leaves(like.params)[0].shape[:1])
+    params, best = read("params", like.params), _BestTrial(per_seed, like.params)
+    if chained:
+        _, optimizer, best = read("optimizer", ({"count": per_seed}, optimizer_like, best))
+    else:
+        optimizer, best = read("optimizer", optimizer_like), read("best", best)
+    if not search:
+        return TrainState(params, optimizer)
+
+    steps, trials = config["recipe"]["steps"], config["recipe"]["trials"]
+    length = int(0.7 * steps / trials)
+    optimizer = _with_schedule_at(optimizer, step - min(step // length, trials) * length)
+    stage = jax.tree.map(lambda array: array[:, None], TrainState(params, optimizer))
+    search = search._replace(error=best.error, stages={name: stage})
+    return like._replace(params=params if step == steps else best.params, search=search)
+
+
+def _without_restarts(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape[:1] + like.shape[2:], like.dtype)
+
+
+def _with_schedule_at(optimizer: Tree, step: int) -> Tree:
+    """Format 1 counted a trial's schedule from the run's first step, and not from its own."""
+
+    def is_schedule(node: Tree) -> bool:
+        return isinstance(node, optax.ScaleByScheduleState)
+
+    def moved(node: Tree) -> Tree:
+        return node._replace(count=np.full_like(node.count, step)) if is_schedule(node) else node
+
+    return jax.tree.map(moved, optimizer, is_leaf=is_schedule)
+
+
+def scores_as_logged(
+    checkpoint: Checkpoint, history: Sequence[Json], validate: Callable[[Params], float]
+) -> bool:
+    """Whether a checkpoint of ff35f98, which has no fingerprint, still gets its logged MSE."""
+    logged = [row for row in history if row["step"] == checkpoint.step]
+    if "fingerprint" in checkpoint.notes or not logged:
+        return True
+    params = checkpoint.state.params
+    if search := getattr(checkpoint.state, "search", None):
+        (stage,) = search.stages.values()
+        params = unstack(stage.params, np.s_[:, 0])
+    return math.isclose(validate(params), logged[0]["validation_mse"], rel_tol=0.1, abs_tol=1e-6)

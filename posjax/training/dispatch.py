@@ -1,0 +1,172 @@
+"""The compiled training program: pmap over devices, a map over replicas, a loop over steps.
+
+Shapes: D local devices, K replicas on each, S steps a dispatch, B examples for each device.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.distributed.devices import DEVICE_AXIS, Placement
+from posjax.storage.state import State, TrainState
+from posjax.training.step import Replica, Scores, Trainer
+from posjax.trees import stacked_shapes, unstack
+from posjax.types import Array, Tree
+
+_ORDER_STREAM = 3  # The splits use 0 to 2.
+
+Program = Callable[..., tuple[TrainState, Scores]]
+
+
+def make_program(trainer: Trainer, placement: Placement) -> Program:
+    """Returns `program(states, replicas, rows, first_steps, validates) -> (states, scores)`.
+
+    states and replicas have leaves [D, K, ...], rows [D, K, S, B] pick each step's examples, and
+    first_steps is [D, K]. validates [D, K, S] says after which steps to validate, and is the same
+    for all replicas. The last of those is the last step taken, so one program serves a dispatch of
+    any length. scores has leaves [D, K, S].
+    """
+
+    def on_one_device(*arguments: Tree) -> tuple[TrainState, Scores]:
+        chex.assert_tree_shape_prefix(arguments, (placement.slots,))
+        *of_each_replica, validates = arguments
+        validates, most = validates[0], validates.shape[1]
+        count = most - jnp.argmax(validates[::-1])
+
+        def train_replica(its_own: Tree) -> tuple[TrainState, Scores]:
+            state, replica, rows, first_step = its_own
+
+            def take_step(index: Array, carried: tuple[TrainState, Scores]) -> Tree:
+                state, scores = trainer.step(
+                    placement,
+                    replica,
+                    carried[0],
+                    rows[index],
+                    first_step + index,
+                    validates[index],
+                )
+                return state, jax.tree.map(
+                    lambda all_, new: all_.at[index].set(new), carried[1], scores
+                )
+
+            return jax.lax.fori_loop(0, count, take_step, (state, Scores(*jnp.zeros((3, most)))))
+
+        # One replica alone keeps plain matrix products, which are faster on CPUs.
+        at_once = placement.at_once if placement.at_once > 1 else None
+        return jax.lax.map(train_replica, of_each_replica, batch_size=at_once)
+
+    # pmap stays outermost: under jit or scan, the mean would silently skip the other hosts.
+    return jax.pmap(on_one_device, DEVICE_AXIS, devices=placement.devices, donate_argnums=0)
+
+
+def argument_shapes(trainer: Trainer, placement: Placement, num_steps: int) -> Tree:
+    """Returns the shapes that the program takes, as if one host had all the devices."""
+    task, shape = trainer.objective.task, jax.ShapeDtypeStruct
+    few = vars(task.settings) | {"train_samples": 16, "eval_samples": 16, "lengths": ()}
+    splits = task.with_settings(few).splits(0).map(lambda examples: examples.rows(slice(16)))
+    sample, state = trainer.replica(splits, 0), trainer.state_shapes
+
+    def with_rows(arrays: Tree, rows: int) -> Tree:
+        return jax.tree.map(lambda array: shape((rows, *array.shape[1:]), array.dtype), arrays)
+
+    one_replica = (
+        state._replace(params=jax.eval_shape(trainer.stacking.stack, state.params)),
+        sample._replace(
+            train=with_rows(sample.train, task.settings.train_samples),
+            validation=with_rows(sample.validation, task.settings.eval_samples),
+        ),
+        shape((num_steps, trainer.objective.recipe.batch_size // placement.parts), np.int32),
+        shape((), np.int32),
+        shape((num_steps,), bool),
+    )
+    return stacked_shapes(stacked_shapes(one_replica, placement.slots), len(placement.devices))
+
+
+def compile_program(trainer: Trainer, placement: Placement, num_steps: int) -> jax.stages.Compiled:
+    """Compiles ahead of time, for devices that need not be real."""
+    program = make_program(trainer, placement)
+    return program.lower(*argument_shapes(trainer, placement, num_steps)).compile()  # type: ignore[attr-defined]
+
+
+class Dispatcher:
+    """Replicas and their states, which stay on the devices from one dispatch to the next."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        replicas: Sequence[Replica],
+        state: State,
+        max_steps: int,
+        devices: Sequence[jax.Device] | None = None,
+        programs: dict[Placement, Program] | None = None,
+    ) -> None:
+        """`state` has a leading axis of replicas. `programs` keeps what is compiled, for reuse."""
+        objective, count = trainer.objective, len(replicas)
+        self._trainer, self._count, self._max_steps = trainer, count, max_steps
+        sizes = objective.task.settings.train_samples, objective.recipe.batch_size
+        self._orders = [DataOrder(int(replica.seed), *sizes) for replica in replicas]
+        self._placement = placement = trainer.placement(count, devices)
+        programs = {} if programs is None else programs
+        self._program = programs.setdefault(placement, make_program(trainer, placement))
+        placement.meet()
+        stacked = state._replace(params=trainer.stacking.stack(state.params))
+        self._replicas = placement.spread(count, lambda index, _: replicas[index])
+        self._states = placement.spread(count, lambda index, _: unstack(stacked, index))
+
+    def advance(self, first_steps: Array, num_steps: int, first_batch: int = 0) -> Scores:
+        """Takes up to `max_steps` steps, and returns their scores [replicas, num_steps].
+
+        `first_steps` is one number, or one for each replica. Step 0 takes batch `first_batch`.
+        """
+        placement, unused = self._placement, (0, self._max_steps - num_steps)
+        firsts = np.broadcast_to(first_steps, self._count).astype(np.int32)
+        validates = self._trainer.judges(firsts[:, None] + np.arange(num_steps)).any(axis=0)
+        validates[-1] = True
+
+        @functools.cache
+        def batches(index: int) -> list[np.ndarray]:
+            whole = self._orders[index].batches(first_batch + int(firsts[index]), num_steps)
+            return np.split(np.pad(whole, (unused, (0, 0))), placement.parts, axis=1)
+
+        def inputs(index: int, part: int) -> Tree:
+            return batches(index)[part], firsts[index], np.pad(validates, unused)
+
+        arguments = placement.spread(self._count, inputs)
+        self._states, scores = self._program(self._states, self._replicas, *arguments)
+        return unstack(placement.collect(self._count, scores), np.s_[:, :num_steps])
+
+    def collect(self) -> State:
+        """Copies the state from the devices to every host."""
+        state = self._placement.collect(self._count, self._states)
+        return state._replace(params=self._trainer.stacking.unstack(state.params))
+
+
+class DataOrder:
+    """An endless run of seeded permutations, one an epoch, cut into batches.
+
+    A batch may straddle two epochs, so no example is dropped whatever the batch size.
+    """
+
+    def __init__(self, seed: int, num_examples: int, batch_size: int) -> None:
+        self._seed, self._num_examples, self._batch_size = seed, num_examples, batch_size
+        # The latest is kept, so that a dispatch costs the same however large the data is.
+        self._permutation = functools.lru_cache(maxsize=1)(self._draw)
+
+    def batches(self, first_step: int, num_steps: int) -> np.ndarray:
+        """Returns indices [num_steps, batch_size]."""
+        start = first_step * self._batch_size
+        stop = start + num_steps * self._batch_size
+        pieces = []
+        while start < stop:
+            epoch, offset = divmod(start, self._num_examples)
+            pieces.append(self._permutation(epoch)[offset : offset + stop - start])
+            start += len(pieces[-1])
+        return np.concatenate(pieces).reshape(num_steps, self._batch_size)
+
+    def _draw(self, epoch: int) -> np.ndarray:
+        rng = np.random.default_rng([self._seed, _ORDER_STREAM, epoch])
+        return rng.permutation(self._num_examples).astype(np.int32)

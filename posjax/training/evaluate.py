@@ -1,0 +1,68 @@
+"""Scores that are worked out on the host: those of `results.json`, and a run's fingerprint."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from posjax.config.schema import Config
+from posjax.distributed.environment import environment
+from posjax.models.objective import Objective
+from posjax.tasks.examples import Splits, scale_label
+from posjax.tasks.registry import TASKS
+from posjax.trees import checksum, unstack
+from posjax.types import Array, Json, Params
+
+
+def final_results(
+    config: Config, objective: Objective, params: Params, data: list[Splits], steps: int
+) -> Json:
+    """Scores every seed on every split. `metrics` is the median over the seeds."""
+    scores = [_score(objective, unstack(params, i), splits) for i, splits in enumerate(data)]
+
+    def over_seeds(statistic: Callable[[Array], Array]) -> Json:
+        return jax.tree.map(lambda *values: float(statistic(values)), *scores)
+
+    results = {
+        "config": config.values,
+        "environment": environment(),
+        "steps": steps,
+        "parameters": objective.model.count_parameters(unstack(params, 0)),
+        "metrics": over_seeds(np.median),
+    }
+    if len(scores) > 1:
+        results["range"] = {"min": over_seeds(np.min), "max": over_seeds(np.max)}
+        results["seeds"] = dict(zip(map(str, config.run.seeds), scores, strict=True))
+    return results
+
+
+def median_validation_score(objective: Objective, data: list[Splits], params: Params) -> float:
+    scores = (objective.score(unstack(params, i), each.validation) for i, each in enumerate(data))
+    return float(np.median([score[objective.criterion] for score in scores]))
+
+
+def fingerprint(objective: Objective, data: list[Splits]) -> Json:
+    """Returns what the user's function, sampler, loss, metrics and module give, if it has any."""
+    task, model, scores = objective.task, objective.model, []
+    if task.custom_loss or task.custom_metrics:
+        examples = data[0].validation
+        shape = task.spec.output_shape(model.nodes(examples.inputs))
+        outputs = np.random.RandomState(0).uniform(0.1, 1, (len(examples.targets), *shape))
+        scores = jax.tree.leaves(task.metrics(outputs.astype(np.float32), examples))
+    # A built-in task is left out, so that its runs outlive a change in NumPy's generator.
+    examples_checksum = None if task.name in TASKS else checksum(data)
+    return {"data": examples_checksum, "loss": scores, "model": model.fingerprint}
+
+
+def _score(objective: Objective, params: Params, splits: Splits) -> Json:
+    others = {path: objective.score(params, examples) for path, examples in splits.others.items()}
+    return {
+        "train": objective.training_score(params, splits.train),
+        "validation": objective.score(params, splits.validation),
+        "scale": {
+            scale_label(scale): objective.score(params, examples)
+            for scale, examples in splits.tests.items()
+        },
+        **traverse_util.unflatten_dict(others, sep="/"),
+    }
