@@ -18,7 +18,7 @@ _LENGTHS = (4096, 65_536)
 def time_lengths(rounds: int) -> list[list[str]]:
     """Rows of: n, ms, compiled peak MB. For one list, through the largest default model."""
     model = make_config(TASKS["maxsubarray"], model="looped").build()
-    largest = {CHOSEN: np.float32(len(model.module.rungs) - 1)}
+    largest = {CHOSEN: np.float32(len(model.module.sizes) - 1)}
     predictor = Predictor(model, model.init(jax.random.key(0)) | largest, Origin({}, []))
     rng = np.random.default_rng(0)
     lists = {n: rng.uniform(-2, 2, (1, n)).astype(np.float32) for n in _LENGTHS}

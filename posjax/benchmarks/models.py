@@ -26,7 +26,7 @@ _CALLS = 10  # In a turn, since the last one's idle threads still spin through t
 
 
 def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
-    """Returns rows of: implementation, ms a step, speed over PyTorch's best, share of the matmul rate."""
+    """Returns rows: implementation, ms a step, speed over PyTorch, share of the matmul rate."""
     run = _paper_run(model, n, batch_size)
     steps = max(2, 80 // n) if jax.default_backend() == "cpu" else 100
     batch = run.data[0].train.rows(slice(batch_size))
@@ -54,7 +54,7 @@ def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str
 
 
 def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
-    """Returns rows of: implementation, ms a batch, speed over PyTorch's best. NumPy in, NumPy out."""
+    """Returns rows: implementation, ms a batch, speed over PyTorch. NumPy in, NumPy out."""
     run = _paper_run(model, n, batch_size)
     network = run.objective.model
     predictor = Predictor(network, network.init(jax.random.key(0)), Origin(run.config.stored, []))

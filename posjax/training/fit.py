@@ -50,8 +50,8 @@ def fit(
     Args:
         task: a built-in task's name, a function of one list, a pair of arrays `(x, y)`, or a
             `Task`. It may be left out with `dataset`, or with an `init_from` of a built-in task.
-        model: "positional", a baseline such as "standard", "looped" for lists of any length, or your
-            own Linen module. That is called as `module(x)` on a float32 batch of the task's
+        model: "positional", a baseline such as "standard", "looped" for lists of any length, or
+            your own Linen module. That is called as `module(x)` on a float32 batch of the task's
             inputs. If its `__call__` has `lengths`, `deterministic` or `train`, it is given them.
         preset: the recipe, "quick", "fast" or "paper", that gives every setting its default. It
             is "quick" for the positional model on lists and arrays, and otherwise "fast". A keyword
