@@ -15,7 +15,7 @@ from .loading import load
 from .optim.soap import soap
 from .predictor import Predictor
 from .sweeps.calls import report, sweep
-from .tasks.base import Task
+from .tasks.custom import Task
 from .tasks.functions import scale_equivariant
 from .training.fit import fit
 from .version import __version__

@@ -3,7 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -21,7 +21,7 @@ State = TypeVar("State", bound=Hashable)
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class AutomatonTask(ListTask):
-    """It starts in state 0.
+    """The task of tracking an automaton that starts in state 0.
 
     Attributes:
         transitions: [states, symbols], with `UNDEFINED` where a symbol may not come next.
@@ -30,6 +30,29 @@ class AutomatonTask(ListTask):
 
     transitions: np.ndarray = dataclasses.field(repr=False)
     outputs: np.ndarray = dataclasses.field(repr=False)
+
+    @classmethod
+    def of(cls, transitions: Array, outputs: Array = None, **fields: Any) -> Self:
+        table = _checked_table(transitions)
+        states, symbols = table.shape
+        classes = np.arange(states) if outputs is None else _whole_numbers(outputs, "outputs")
+        if classes.shape != (states,) or classes.min() < 0 or not 1 <= classes.max() < MOST_STATES:
+            raise InputError(
+                f"outputs must give each of the {states} states a class from 0 to "
+                f"{MOST_STATES - 1:,}, and not 0 to all of them"
+            )
+        # A last row and a last class, which UNDEFINED indexes, keep a forbidden string undefined.
+        moves = np.vstack([table, np.full(symbols, UNDEFINED)])
+        class_of = np.append(classes, UNDEFINED).astype(np.int32)
+
+        def run(strings: np.ndarray) -> np.ndarray:
+            visited, state = np.empty(strings.shape, int), 0
+            for at, column in enumerate(strings.T.astype(int)):
+                state = visited[:, at] = moves[state, column]
+            return class_of[visited]
+
+        fields.setdefault("name", f"automaton:{zlib.crc32(np.c_[table, classes].tobytes()):08x}")
+        return cls(function=run, transitions=table, outputs=classes, **fields)
 
     def facts(self, choices: Values) -> Values:
         if self.stored:
@@ -50,7 +73,7 @@ class AutomatonTask(ListTask):
     def draw(
         self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
     ) -> np.ndarray:
-        """Each symbol is uniform among those that may come next."""
+        """Draws each symbol uniformly among those that may come next."""
         allowed = self.transitions != UNDEFINED
         allowed_first, choices = np.argsort(~allowed, kind="stable"), allowed.sum(axis=1)
         strings, states = np.empty((count, n), np.int32), np.zeros(count, int)
@@ -67,7 +90,7 @@ class AutomatonTask(ListTask):
 
     def targets(self, lists: np.ndarray) -> np.ndarray:
         classes = self.function(lists)
-        return classes[:, -1] if self.settings and self.settings.per_example else classes
+        return classes[:, -1] if self.settings.per_example else classes
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
         scores = super().metrics(outputs, examples)
@@ -78,7 +101,27 @@ class AutomatonTask(ListTask):
         return scores | {"accuracy_at_the_end": float(right.mean())}
 
 
-def automaton_task(transitions: Array, outputs: Array = None, **fields: Any) -> AutomatonTask:
+def tabulated(
+    name: str,
+    symbols: int,
+    start: State,
+    step: Callable[[State, int], State | None],
+    output: Callable[[State], int],
+) -> AutomatonTask:
+    """Tabulates the states that `step` reaches. It gives None for a symbol that is forbidden."""
+    numbers: dict[State | None, int] = {None: UNDEFINED, start: 0}
+    states, rows = [start], []
+    for state in states:  # The list grows as states are found.
+        successors = [step(state, symbol) for symbol in range(symbols)]
+        for successor in successors:
+            if successor is not None and successor not in numbers:
+                numbers[successor] = len(states)
+                states.append(successor)
+        rows.append([numbers[successor] for successor in successors])
+    return AutomatonTask.of(rows, list(map(output, states)), name=name)
+
+
+def _checked_table(transitions: Array) -> np.ndarray:
     table = _whole_numbers(transitions, "transitions")
     if table.ndim != 2 or not table.size:
         raise InputError(f"transitions must have shape [states, symbols], got {list(table.shape)}")
@@ -95,44 +138,7 @@ def automaton_task(transitions: Array, outputs: Array = None, **fields: Any) -> 
         )
     if (stuck := (table == UNDEFINED).all(axis=1)).any():
         raise InputError(f"transitions allows no symbol in state {np.argmax(stuck)}")
-    classes = np.arange(states) if outputs is None else _whole_numbers(outputs, "outputs")
-    if classes.shape != (states,) or classes.min() < 0 or not 1 <= classes.max() < MOST_STATES:
-        raise InputError(
-            f"outputs must give each of the {states} states a class from 0 to "
-            f"{MOST_STATES - 1:,}, and not 0 to all of them"
-        )
-    # A last row and a last class, which UNDEFINED indexes, keep a forbidden string undefined.
-    moves = np.vstack([table, np.full(symbols, UNDEFINED)])
-    class_of = np.append(classes, UNDEFINED).astype(np.int32)
-
-    def run(strings: np.ndarray) -> np.ndarray:
-        visited, state = np.empty(strings.shape, int), 0
-        for at, column in enumerate(strings.T.astype(int)):
-            state = visited[:, at] = moves[state, column]
-        return class_of[visited]
-
-    fields.setdefault("name", f"automaton:{zlib.crc32(np.c_[table, classes].tobytes()):08x}")
-    return AutomatonTask(function=run, transitions=table, outputs=classes, **fields)
-
-
-def tabulated(
-    name: str,
-    symbols: int,
-    start: State,
-    step: Callable[[State, int], State | None],
-    output: Callable[[State], int],
-) -> AutomatonTask:
-    """Of the states that `step` reaches. It gives None for a symbol that may not come next."""
-    numbers: dict[State | None, int] = {None: UNDEFINED, start: 0}
-    states, rows = [start], []
-    for state in states:  # The list grows as states are found.
-        successors = [step(state, symbol) for symbol in range(symbols)]
-        for successor in successors:
-            if successor is not None and successor not in numbers:
-                numbers[successor] = len(states)
-                states.append(successor)
-        rows.append([numbers[successor] for successor in successors])
-    return automaton_task(rows, list(map(output, states)), name=name)
+    return table
 
 
 def _whole_numbers(values: Array, name: str) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from posjax.tasks.numbers import pad_nodes
 from posjax.types import Array, Tree, Values
 
 TRAIN, VALIDATION, TEST = range(3)
@@ -22,6 +23,10 @@ class Examples(NamedTuple):
 
     def rows(self, chosen: Array) -> "Examples":
         return jax.tree.map(lambda array: array[chosen], self)
+
+    def padded(self, n: int, per_example: bool | None) -> "Examples":
+        targets = self.targets if per_example else pad_nodes(self.targets, n)
+        return Examples(pad_nodes(self.inputs, n), targets, self.lengths)
 
 
 class Splits(NamedTuple):
@@ -43,7 +48,7 @@ class StoredData(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitPlan:
-    """Which splits to draw."""
+    """The sizes, scales and seed of the splits to draw."""
 
     n: int = 8
     train_samples: int
@@ -63,5 +68,5 @@ class SplitPlan:
 
 
 def scale_label(scale: float) -> str:
-    """A scale as a key or in print: "1", "2.5", "1000000"."""
+    """Writes a scale for a key or for print: "1", "2.5", "1000000"."""
     return np.format_float_positional(scale, trim="-")

@@ -1,18 +1,20 @@
-"""A user's own function as a task, with the paper's sampler or their own."""
+"""A user's function as a task, with the paper's sampler or a custom one."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
+import jax
 import numpy as np
 
 from posjax.config.tasks import ArraySettings
 from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
-from posjax.tasks.arrays import Reader, as_classes
 from posjax.tasks.base import Task
 from posjax.tasks.examples import Examples, SplitPlan, Splits
+from posjax.tasks.io.arrays import Reader, as_classes
 from posjax.tasks.lists.task import ListTask
 from posjax.tasks.numbers import fits_float32, padded_batch, real_numbers
 from posjax.tasks.specs import axis_of
@@ -30,7 +32,7 @@ def scale_equivariant(function: ListFunction) -> ListFunction:
     same symmetry, so it works on values of any size. The claim is checked before training.
 
     Args:
-        function: of one list.
+        function: maps one list to its targets.
 
     Example:
         >>> @scale_equivariant
@@ -50,7 +52,7 @@ def scale_equivariant(function: ListFunction) -> ListFunction:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class FunctionTask(ListTask):
-    """Its `function` takes one input at a time.
+    """A list task whose `function` takes one input at a time.
 
     Attributes:
         declared: `num_classes` and `per_example`, or None where the user left one open.
@@ -61,14 +63,24 @@ class FunctionTask(ListTask):
     declared: Values = dataclasses.field(default_factory=dict)
     tests: Mapping[str, Array] = dataclasses.field(default_factory=dict, repr=False)
 
+    @classmethod
+    def of(cls, function: ListFunction, equivariant: bool | None = None, **fields: Any) -> Self:
+        if not callable(function):
+            raise InputError(f"f={function!r}: must be a function of one list")
+        if equivariant is None:
+            equivariant = getattr(function, _DECLARATION, False)
+        fields.setdefault("name", _name_of(function))
+        return cls(function=function, scale_equivariant=bool(equivariant), **fields)
+
     def facts(self, choices: Values) -> Values:
-        """The shapes, from one call."""
+        """Finds the shapes by calling the function once."""
         if self.stored:
             return self.stored.settings
         given = choices | {k: v for k, v in self.declared.items() if v is not None}
         settings = ArraySettings.of(given)
         (example,) = self.draw(np.random.default_rng(0), 1, settings.n)
-        shape = self._call(example).shape
+        with _on_the_cpu():
+            shape = self._call(example).shape
         per_example = given.get("per_example", shape == ())
         rest = shape if per_example else shape[1:]
         if len(rest) > (settings.num_classes is None):
@@ -92,7 +104,7 @@ class FunctionTask(ListTask):
     ) -> np.ndarray:
         if self.sampler is None:
             return super().draw(rng, count, n, scale, strict)
-        with users_code(f"sampler(rng, {count}, {n}) failed"):
+        with users_code(f"sampler(rng, {count}, {n}) failed"), _on_the_cpu():
             drawn = self.sampler(rng, count, n)
         inputs = real_numbers(drawn, "the sampler's inputs")
         if inputs.shape[:2] != (count, n) or inputs.ndim > 3:
@@ -104,7 +116,7 @@ class FunctionTask(ListTask):
 
     def sample(self, plan: SplitPlan) -> Splits:
         splits = super().sample(plan)
-        return splits._replace(others=splits.others | self._own_tests())
+        return splits._replace(others=splits.others | self._custom_tests())
 
     def targets(self, lists: np.ndarray) -> np.ndarray:
         targets = super().targets(lists)
@@ -116,23 +128,23 @@ class FunctionTask(ListTask):
         n, answer = lists.shape[1], axis_of(self.settings.out_features)
         expected = answer if self.settings.per_example else (n, *answer)
         targets = np.empty((len(lists), *expected))
-        for index, values in enumerate(lists):
-            target = self._call(values)
-            if target.shape != expected:
-                raise self._wrong_shape(target.shape, n)
-            targets[index] = target
+        with _on_the_cpu():
+            for index, values in enumerate(lists):
+                target = self._call(values)
+                if target.shape != expected:
+                    raise self._wrong_shape(target.shape, n)
+                targets[index] = target
         return targets
 
     def _call(self, values: np.ndarray) -> np.ndarray:
         try:
             # A copy, in case the function sorts or edits its argument in place.
-            with np.errstate(all="ignore"):
-                target = self.function(values.astype(int if values.dtype.kind in "iu" else float))
+            target = self.function(values.astype(int if values.dtype.kind in "iu" else float))
             return real_numbers(target, "its targets")
         except USERS_ERRORS as error:
             raise self._refusal(f"failed on {values.tolist()} ({describe(error)})") from error
 
-    def _own_tests(self) -> dict[str, Examples]:
+    def _custom_tests(self) -> dict[str, Examples]:
         settings, tests = self.settings, {}
         reader = Reader(settings.num_classes, settings.per_example)
         for path, given in self.tests.items():
@@ -155,19 +167,8 @@ class FunctionTask(ListTask):
         )
 
 
-def function_task(
-    function: ListFunction, equivariant: bool | None = None, **fields: Any
-) -> FunctionTask:
-    if not callable(function):
-        raise InputError(f"f={function!r}: must be a function of one list")
-    if equivariant is None:
-        equivariant = getattr(function, _DECLARATION, False)
-    fields.setdefault("name", _name_of(function))
-    return FunctionTask(function=function, scale_equivariant=bool(equivariant), **fields)
-
-
 def imported_task(name: str, equivariant: bool | None = None) -> Task:
-    """A `Task` or a function. Given its symmetry, a function is not imported until it is called."""
+    """Imports a task or a function. Given its symmetry, a function waits until it is called."""
 
     @functools.cache
     def imported() -> ListFunction:
@@ -176,17 +177,26 @@ def imported_task(name: str, equivariant: bool | None = None) -> Task:
             return getattr(importlib.import_module(module_name), function_name)
 
     found = imported() if equivariant is None else lambda values: imported()(values)
-    return found if isinstance(found, Task) else function_task(found, equivariant, name=name)
+    return found if isinstance(found, Task) else FunctionTask.of(found, equivariant, name=name)
+
+
+@contextlib.contextmanager
+def _on_the_cpu() -> Iterator[None]:
+    """Keeps code in `jax.numpy` off any accelerator, whose products are coarse and calls slow."""
+    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    device = jax.default_device("cpu" if has_cpu else None)
+    with device, jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+        yield
 
 
 def _name_of(function: ListFunction) -> str:
-    """As `module:function`, which no built-in task can be mistaken for."""
+    """Returns `module:function`, which no built-in task can be mistaken for."""
     module = getattr(function, "__module__", None) or type(function).__module__
     return f"{module}:{getattr(function, '__qualname__', type(function).__qualname__)}"
 
 
 def _as_inputs(inputs: np.ndarray, name: str) -> np.ndarray:
-    """Rounded as the model will see them, before their targets are worked out."""
+    """Rounds them as the model will see them, before their targets are worked out."""
     if not fits_float32(inputs).all():
         raise InputError(f"{name} must be finite in float32")
     return inputs if inputs.dtype.kind in "iu" else inputs.astype(np.float32)

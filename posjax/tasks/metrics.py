@@ -17,7 +17,7 @@ _NUMBERS_AT_ONCE = 2**20
 
 
 def mean_loss(losses: jax.Array, lengths: Array) -> jax.Array:
-    """Of losses [batch, n, ...], or [batch, ...] for whole examples."""
+    """Averages losses [batch, n, ...], or [batch, ...] for whole examples."""
     if lengths is None:
         return losses.mean()
     by_node = losses.reshape(*losses.shape[:2], -1).mean(axis=-1) / lengths[:, None]
@@ -25,7 +25,7 @@ def mean_loss(losses: jax.Array, lengths: Array) -> jax.Array:
 
 
 def error_metrics(outputs: Array, targets: Array, lengths: Array = None) -> dict[str, float]:
-    """In float64.
+    """Scores the errors, in float64.
 
     Returns:
         mse: mean squared error.
@@ -60,14 +60,12 @@ def class_metrics(logits: Array, targets: Array, lengths: Array = None) -> dict[
 def _means(
     terms: Callable[[Array, Array], list[Array]], outputs: Array, targets: Array, lengths: Array
 ) -> list[float]:
-    """The mean over examples of each term's mean over an example's real nodes."""
+    """Averages each term over an example's real nodes, and then over the examples."""
 
     def sums(rows: slice) -> list[float]:
         real = True if lengths is None else real_nodes(lengths[rows], targets[rows])
-        own_axes = tuple(range(1, targets.ndim))
-        return [
-            term.mean(own_axes, where=real).sum() for term in terms(outputs[rows], targets[rows])
-        ]
+        inner = tuple(range(1, targets.ndim))
+        return [term.mean(inner, where=real).sum() for term in terms(outputs[rows], targets[rows])]
 
     # In slices: the float64 temporaries of a whole training set would outweigh all else in a run.
     size = max(1, _NUMBERS_AT_ONCE // outputs[0].size)

@@ -13,7 +13,7 @@ def is_traced(tree: Tree) -> bool:
 
 
 def real_numbers(values: Array, name: str = "values") -> Array:
-    """As an array of the type that they have."""
+    """Returns the values as an array, of the type that they have."""
     try:
         given = jnp.asarray(values) if is_traced(values) else np.ma.asarray(_unboxed(values))
     except (TypeError, ValueError) as error:
@@ -26,7 +26,7 @@ def real_numbers(values: Array, name: str = "values") -> Array:
 
 
 def finite_lists(values: Array) -> Array:
-    """As float32 [..., length]."""
+    """Returns the values as float32 [..., length]."""
     given = real_numbers(values)
     if given.ndim == 0:
         raise InputError(f"expected a list of values, got the single number {given}")
@@ -40,7 +40,7 @@ def fits_float32(values: np.ndarray) -> np.ndarray:
 
 
 def padded_batch(values: Array, name: str) -> tuple[Array, np.ndarray | None]:
-    """Lists of different lengths as one array, and their lengths. Other values get None."""
+    """Pads lists of different lengths to one array. The lengths are None if none differ."""
     rows = _unboxed(values)
     sized = isinstance(rows, list | tuple) and all(map(_is_sized, rows))
     if not sized or len(set(map(len, rows))) <= 1:
@@ -53,7 +53,7 @@ def padded_batch(values: Array, name: str) -> tuple[Array, np.ndarray | None]:
 
 
 def zero_past(values: Array, lengths: Array, name: str) -> tuple[Array, Array]:
-    """A padded batch with zeros for its padding, whatever that held, and its lengths."""
+    """Returns a padded batch with zeros for its padding, whatever that held, and its lengths."""
     values, lengths = real_numbers(values, name), real_numbers(lengths, "lengths")
     if values.ndim <= lengths.ndim or values.shape[: lengths.ndim] != lengths.shape:
         raise InputError(f"lengths {lengths.shape} must have one entry for each example of {name}")
@@ -61,7 +61,7 @@ def zero_past(values: Array, lengths: Array, name: str) -> tuple[Array, Array]:
     valid = (lengths >= 1) & (lengths <= n) & (lengths % 1 == 0)
     xp = jnp if is_traced((values, lengths)) else np
     if is_traced(lengths):  # Nothing can be raised, so a wrong length gives NaN.
-        values = jnp.where(_lead(valid, values), values, jnp.nan)
+        values = jnp.where(_broadcastable(valid, values), values, jnp.nan)
         lengths = jnp.where(valid, lengths, n)
     elif not valid.all():
         raise InputError(f"lengths must be whole numbers from 1 to {n}, got {lengths[~valid][0]}")
@@ -69,18 +69,18 @@ def zero_past(values: Array, lengths: Array, name: str) -> tuple[Array, Array]:
 
 
 def real_nodes(lengths: Array, like: Array) -> Array:
-    """True before each example's length, with as many axes as `like` [..., n, ...]."""
+    """Returns True before each example's length, with as many axes as `like` [..., n, ...]."""
     nodes = np.arange(like.shape[lengths.ndim]).reshape((1,) * lengths.ndim + (-1,))
-    return _lead(nodes < lengths[..., None], like)
+    return _broadcastable(nodes < lengths[..., None], like)
 
 
 def pad_nodes(rows: Array, n: int) -> Array:
-    """[count, length, ...] to [count, n, ...], with zeros."""
+    """Pads [count, length, ...] to [count, n, ...] with zeros."""
     widths = [(0, 0), (0, n - rows.shape[1])] + [(0, 0)] * (rows.ndim - 2)
     return rows.__array_namespace__().pad(rows, widths)
 
 
-def _lead(array: Array, like: Array) -> Array:
+def _broadcastable(array: Array, like: Array) -> Array:
     return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
 
 
@@ -89,7 +89,7 @@ def _is_sized(row: object) -> bool:
 
 
 def _unboxed(values: Array) -> Array:
-    """An array or a table of Python objects, as pandas gives, as plain lists."""
+    """Turns an array or a table of Python objects, as pandas gives, into plain lists."""
     if isinstance(values, list | tuple | jax.Array):
         return values
     array = np.asanyarray(values)

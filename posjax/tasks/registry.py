@@ -15,7 +15,7 @@ _ALIASES = {"sum": "cumsum", "min": "cummin", "median": "cummedian", "maxsub": "
 
 
 def canonical_name(name: str) -> str:
-    """A built-in task's own name, for that name or an alias. `module:function` stays as it is."""
+    """Resolves an alias of a built-in task. `module:function` stays as it is."""
     if ":" in name or _ALIASES.get(name, name) in TASKS:
         return _ALIASES.get(name, name)
     (nearest,) = difflib.get_close_matches(name.lower(), [*TASKS, *_ALIASES], n=1, cutoff=0)

@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from posjax.tasks.automata import automaton_task, tabulated
+from posjax.tasks.automata import AutomatonTask, tabulated
 
 _CYCLE = _MODULUS = 5
 PLUS, MINUS, TIMES = range(_MODULUS, _MODULUS + 3)  # The symbols after the digits.
@@ -32,7 +32,7 @@ def _read_expression(state: _Expression, symbol: int) -> _Expression | None:
 
 
 def _products() -> list[list[int]]:
-    """Row p, column q: the permutation i -> p[q[i]]."""
+    """Returns a table whose row p and column q is the permutation i -> p[q[i]]."""
     number = {permutation: index for index, permutation in enumerate(PERMUTATIONS)}
     return [[number[tuple(p[i] for i in q)] for q in PERMUTATIONS] for p in PERMUTATIONS]
 
@@ -44,13 +44,13 @@ def _first_and_last(bits: str, bit: int) -> str:
 REGULAR_TASKS = {
     str(task.name): task
     for task in (
-        automaton_task([[0, 1], [1, 0]], name="parity"),
+        AutomatonTask.of([[0, 1], [1, 0]], name="parity"),
         # The count of 01s and 10s is odd just if the first bit and the last differ.
         tabulated("even_pairs", 2, "", _first_and_last, lambda bits: int(bits in ("01", "10"))),
         tabulated("cycle_navigation", 3, 0, lambda at, move: (at + move - 1) % _CYCLE, int),
         tabulated(
             "modular_arithmetic", TIMES + 1, _Expression(), _read_expression, lambda s: s.value
         ),
-        automaton_task(_products(), name="s5"),
+        AutomatonTask.of(_products(), name="s5"),
     )
 }

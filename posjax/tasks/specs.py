@@ -33,15 +33,15 @@ class InputSpec(abc.ABC):
 
     @abc.abstractmethod
     def example(self) -> Tree:
-        """A batch of one typical input."""
+        """Returns a batch of one typical input."""
 
     @abc.abstractmethod
     def read(self, given: Array, lengths: Array = None) -> Query:
-        """Raises InputError, with the cause, for what no model of this form can take."""
+        """Raises InputError, with the cause, for what no model of this task can take."""
 
     @property
     def answer_shape(self) -> tuple[int, ...]:
-        """Of a model's output for one node, or for one example."""
+        """The shape of a model's output for one node, or for one example."""
         return axis_of(self.num_classes)
 
     def output_shape(self, length: int) -> tuple[int, ...]:
@@ -50,12 +50,12 @@ class InputSpec(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class ArraySpec(InputSpec):
-    """Numbers at each node.
+    """The inputs and targets are numbers at each node.
 
     Attributes:
         pad_with_max: whether filling a list up with its largest value changes no target.
         in_features: the size of the input's last axis; None if a node has one plain number.
-        out_features: the same, of the targets.
+        out_features: the size of the targets' last axis, likewise.
         num_symbols: if given, a node's number is a symbol, from 0 to one less than this.
     """
 
@@ -102,7 +102,7 @@ class ArraySpec(InputSpec):
 
 
 def node_features(inputs: Array, are_vectors: bool, num_symbols: int | None) -> jax.Array:
-    """[..., n, features]. A symbol becomes one-hot, and an unknown one NaN."""
+    """Returns [..., n, features]. A symbol becomes one-hot, and an unknown one NaN."""
     inputs = jnp.asarray(inputs)
     if not num_symbols:
         return inputs if are_vectors else inputs[..., None]
@@ -124,6 +124,10 @@ def _as_ids(values: Array, num_symbols: int) -> Array:
 def as_rows(values: Array, batch_axes: int) -> Query:
     shape = values.shape[:batch_axes]
     return Query(values.reshape(math.prod(shape), *values.shape[batch_axes:]), shape)
+
+
+def position_name(row: int, at: int, count: int) -> str:
+    return f"position {at} of input {row}" if count > 1 else f"position {at}"
 
 
 def axis_of(size: int | None) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ from posjax.models.kind import ModelKind
 from posjax.models.registry import build_model, kind_for, read_config
 from posjax.predictor import Predictor
 from posjax.tasks.base import Task
+from posjax.tasks.custom import Task as CustomTask
 from posjax.tasks.examples import StoredData
 from posjax.tasks.io.opening import dataset_task
 from posjax.tasks.registry import TASKS, find_task
@@ -188,10 +189,10 @@ def _find_task(choices: Values, options: Options) -> Task:
     if isinstance(task, str):
         return find_task(task)
     if callable(task):
-        return Task.from_function(task)
+        return CustomTask.from_function(task)
     if isinstance(task, tuple | list) and len(task) == 2:
         about_targets = {k: choices[k] for k in ("num_classes", "per_example") if k in choices}
-        return Task.from_arrays(*task, **about_targets)
+        return CustomTask.from_arrays(*task, **about_targets)
     if task is None:
         raise InputError(
             f"{named('task')} is required: one of {', '.join(TASKS)}, or module:function"

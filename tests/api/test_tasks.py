@@ -1,16 +1,21 @@
 """Every shape of problem that `posjax.Task` covers."""
 
 import itertools
+import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
 import pytest
+import sklearn.metrics
 
 import posjax
 from posjax import Task
 from posjax.cli.main import main
+from posjax.tasks.examples import Examples
+from posjax.tasks.io.opening import dataset_task
 from support import TINY, random_normal, tiny_fit, validation
 
 X = random_normal(0, 300, 3, 2)
@@ -84,7 +89,7 @@ def test_a_sampler_gives_the_inputs_with_their_features_and_type():
     assert predictor([[1, 1], [0, 1], [1, 0]]).argmax(axis=-1).tolist() == [1, 0, 0]
 
 
-def test_an_own_loss_is_what_is_minimised_and_never_sees_the_padding():
+def test_a_custom_loss_is_what_is_minimised_and_never_sees_the_padding():
     def upper_quantile(outputs, targets):
         return jnp.maximum(0.9 * (targets - outputs), 0.1 * (outputs - targets))
 
@@ -95,7 +100,75 @@ def test_an_own_loss_is_what_is_minimised_and_never_sees_the_padding():
     scores = predictor.results["metrics"]["train"]
     assert scores["covered"] == pytest.approx(0.9, abs=0.05)
     assert scores["least"] >= 1
-    assert predictor.history[-1]["validation_loss"] == validation(predictor, "loss") < 0.07
+    assert predictor.history[-1]["validation_loss"] == pytest.approx(validation(predictor, "loss"))
+    assert validation(predictor, "loss") < 0.07
+
+
+def settled(task, **choices):
+    return task.with_settings(choices | task.facts(choices))
+
+
+def correlation(outputs, targets):
+    return -jnp.corrcoef(outputs, targets)[0, 1]
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (correlation, lambda a, b: -np.corrcoef(a, b)[0, 1]),
+        (lambda a, b: jnp.sqrt(jnp.mean((a - b) ** 2)), lambda a, b: np.mean((a - b) ** 2) ** 0.5),
+        (lambda a, b: jnp.abs(a - b).sum(), lambda a, b: np.abs(a - b).mean()),
+        (lambda a, b: jnp.abs(a[0] - b[0]), lambda a, b: np.abs(a - b).mean()),
+        (lambda a, b: jnp.abs(a - b).reshape(()), lambda a, b: np.abs(a - b).mean()),
+        (lambda y_true, y_pred: y_pred - y_true, lambda a, b: np.mean(a - b)),
+    ],
+    ids=["correlation", "root", "sum", "first", "one alone", "targets first"],
+)
+def test_a_loss_sees_the_whole_batch_unless_it_is_written_for_one_example(loss, expected):
+    outputs, targets = LISTS[:, 0] + LISTS[:, 1], LISTS[:, 0]
+    task = settled(Task.from_arrays(LISTS, targets, loss=loss))
+    actual = jax.jit(task.loss)(outputs, Examples(LISTS, targets))
+    assert actual == pytest.approx(expected(outputs, targets), rel=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3,), (1,), (3, 3)])
+@pytest.mark.parametrize(
+    "loss", [optax.softmax_cross_entropy, optax.softmax_cross_entropy_with_integer_labels]
+)
+def test_class_numbers_are_never_broadcast_against_logits(loss, shape):
+    y = X.argmax(axis=2) + (LISTS > 1) if len(shape) == 2 else LISTS.argmax(axis=1)
+    task = settled(Task.from_arrays(LISTS, y, num_classes=3, loss=loss))
+    logits, batch = random_normal(1, *shape, 3), Examples(LISTS[: shape[0]], y[: shape[0]])
+    expected = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
+    with jax.numpy_rank_promotion("allow"):
+        assert task.loss(logits, batch) == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_scikit_learns_metrics_get_what_their_parameters_name():
+    y, scores = LISTS[:, 0], sklearn.metrics
+    task = settled(Task.from_arrays(LISTS, y, metrics={"r2": scores.r2_score}))
+    assert task.metrics(y / 2, Examples(LISTS, y))["r2"] == pytest.approx(scores.r2_score(y, y / 2))
+
+    y, logits = np.int32(y > 0), X[:, 0] * [-1, 1]
+    metrics = {"hits": scores.accuracy_score, "log": scores.log_loss, "auc": scores.roc_auc_score}
+    task = settled(Task.from_arrays(LISTS, y, num_classes=2, metrics=metrics))
+    found = task.metrics(logits, Examples(LISTS, y))
+    assert (found["hits"], found["log"]) == pytest.approx(
+        (found["accuracy"], found["cross_entropy"])
+    )
+    assert found["auc"] == pytest.approx(scores.roc_auc_score(y, logits[:, 1] - logits[:, 0]))
+
+
+def test_a_function_in_jax_runs_on_the_cpu_at_full_precision():
+    seen = set()
+
+    def total(values):
+        seen.add((jax.config.jax_default_device, jax.config.jax_default_matmul_precision))
+        return jnp.sum(values)
+
+    with jax.default_device(jax.devices()[1]), jax.default_matmul_precision("bfloat16"):
+        settled(Task.from_function(total), train_samples=2, eval_samples=1, scales=1).splits(0)
+    assert seen == {("cpu", "highest")}
 
 
 def test_the_held_out_tenth_is_not_the_last_of_sorted_data():
@@ -128,9 +201,14 @@ def with_one(value, array=LISTS):
             with_one(np.nan),
             LISTS,
             {},
-            "x must be finite, but has NaN or infinity in train example 7",
+            "x must be finite, but has nan in train example 7",
         ),
-        (LISTS, with_one(1e39, np.float64(LISTS)), {}, "y must be finite"),
+        (
+            LISTS,
+            with_one(1e39, np.float64(LISTS)),
+            {},
+            "y must be within float32's 3.4e38, but has 1e+39",
+        ),
         (LISTS, ["a"] * 300, {}, "y must be real numbers"),
         (np.ma.masked_less(LISTS, 0), LISTS, {}, "x has masked entries"),
         (LISTS, LISTS[:, 0], {"num_classes": 3}, "must be whole numbers from 0 to 2"),
@@ -203,7 +281,7 @@ def test_a_faulty_task_is_refused_before_anything_is_written(task, more, message
 
 def test_an_npz_file_trains_as_its_arrays_do(tmp_path, capsys):
     y = LISTS.argmax(axis=1)
-    np.savez(tmp_path / "d.npz", x=X, y=y, lengths=LENGTHS, x_new=X[:9], y_new=y[:9], note=[{}])
+    np.savez(tmp_path / "d.npz", x=X, y=y, lengths=LENGTHS, x_new=X[:9], y_new=y[:9])
     flags = [f"--dataset={tmp_path / 'd.npz'}", "--num_classes=3", f"--workdir={tmp_path / 'run'}"]
     assert main(["run", *SIZES, *flags]) == 0
     assert "test 'new'" in capsys.readouterr().out
@@ -219,7 +297,9 @@ def test_an_npz_file_trains_as_its_arrays_do(tmp_path, capsys):
     ("arrays", "message"),
     [
         ({"a": LISTS, "y": LISTS}, "has no array 'x'; pick one of a, y with --input_feature"),
-        ({"x": LISTS, "y": LISTS, "x_test": LISTS}, "has 'x_test', but no 'y_test'"),
+        ({"x": LISTS, "y": LISTS, "x_test": LISTS}, "would leave 'x_test' unused"),
+        ({"x": LISTS, "y": LISTS, "val_x": X, "lengths_t": LENGTHS}, "'val_x', 'lengths_t' unused"),
+        ({"x": LISTS, "y": LISTS, "x_train": LISTS}, "has both 'x' and 'x_train'"),
         ({"x": np.array(RAGGED, object), "y": LENGTHS}, "must be padded"),
         ({"x_train": with_one(np.inf), "y_train": LISTS}, "'x' must be finite"),
     ],
@@ -229,3 +309,23 @@ def test_a_faulty_npz_file_is_named(arrays, message, tmp_path, refusal):
     line = refusal("run", f"--dataset={tmp_path / 'd.npz'}", f"--workdir={tmp_path / 'run'}")
     assert message in line
     assert "--dataset=" in line
+
+
+def test_every_array_of_an_npz_file_is_used_however_its_split_is_spelled(tmp_path):
+    arrays = {"x_train": LISTS, "y_train": LISTS, "lengths": LENGTHS, "X_val": LISTS[:5]}
+    np.savez(tmp_path / "d.npz", **arrays, y_val=LISTS[:5], X_test=LISTS[:7], Y_test=LISTS[:7])
+    splits = settled(dataset_task({"dataset": tmp_path / "d.npz"}, 1)).splits(0)
+    np.testing.assert_array_equal(splits.train.lengths, LENGTHS)
+    assert (len(splits.validation.inputs), len(splits.others["tests/test"].inputs)) == (5, 7)
+
+
+def test_a_compressed_npz_file_is_refused_before_it_is_unpacked(tmp_path):
+    np.savez_compressed(
+        tmp_path / "d.npz", x=np.zeros((10**6, 16), np.int8), y=np.zeros(10**6, bool)
+    )
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=r"0.3 GB to be read, and the limit is max_memory_gb=0.2"):
+        dataset_task({"dataset": tmp_path / "d.npz"}, 0.2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4e6

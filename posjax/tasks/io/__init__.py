@@ -1,1 +1,1 @@
-"""Tasks to and from TFDS, with no TensorFlow and no network."""
+"""Examples that are read and not sampled: arrays, `.npz` files and TFDS datasets."""

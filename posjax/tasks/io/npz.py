@@ -1,49 +1,82 @@
 """Reads a dataset from one `.npz` file."""
 
+import contextlib
+import math
+from collections.abc import Iterator
+
 import numpy as np
 from etils import epath
 
 from posjax.errors import InputError, describe, named
-from posjax.tasks.arrays import TRAIN, VALIDATION, Reader, named_tests
 from posjax.tasks.examples import StoredData
+from posjax.tasks.io.arrays import TRAIN, VALIDATION, Reader, check_reading_memory, named_tests
 from posjax.types import Values
 
 _SPLITS = {"": TRAIN, "train": TRAIN, **dict.fromkeys(("validation", "valid", "val"), VALIDATION)}
 
 
-def read_npz(path: epath.Path, choices: Values) -> StoredData:
-    """`x`, `y` and any `lengths` train. `x_validation` and so on validate, and `x_NAME` tests."""
-    features = {"input_feature": "x", "target_feature": "y"}
-    features |= {name: choices[name] for name in features if name in choices}
-    x, y = features.values()
-    arrays = _arrays(path, (x, y, "lengths"))
-    for setting, name in features.items():
-        if not arrays.keys() & {name, f"{name}_train"}:
-            raise InputError(
-                f"has no array {name!r}; pick one of {', '.join(arrays)} with {named(setting)}"
-            )
-    parts = {}
-    for suffix in (key.removeprefix(x) for key in arrays if key == x or key.startswith(f"{x}_")):
-        name = suffix.removeprefix("_")
-        if x + suffix == y or (y.startswith(f"{x}_") and (x + suffix).startswith(f"{y}_")):
-            continue
-        if y + suffix not in arrays:
-            raise InputError(f"has {x + suffix!r}, but no {y + suffix!r} to go with it")
-        (split,) = [_SPLITS[name]] if name in _SPLITS else named_tests({name: None})
-        if split in parts:
-            raise InputError(f"has two {split} splits, one of them {x + suffix!r}")
-        parts[split] = arrays[x + suffix], arrays[y + suffix], arrays.get("lengths" + suffix)
+def read_npz(path: epath.Path, choices: Values, max_memory_gb: float) -> StoredData:
+    """Trains on `x`, `y` and any `lengths`, validates on `x_val` and so on, and tests `x_NAME`."""
+    x, y = choices.get("input_feature", "x"), choices.get("target_feature", "y")
+    with _archive(path) as archive:
+        names, numbers = archive.files, _count_numbers(archive)
+    splits = _keys_by_split(names, x, y)
+    check_reading_memory(numbers, max_memory_gb)
+    with _archive(path) as archive:
+        parts = {split: tuple(archive[key] for key in keys) for split, keys in splits.items()}
     reader = Reader(choices.get("num_classes"), choices.get("per_example"), repr(x), repr(y))
     return reader.stored(parts)
 
 
-def _arrays(path: epath.Path, wanted: tuple[str, ...]) -> dict[str, np.ndarray | None]:
-    """Every array's name. Only those that start as one of `wanted` does are read."""
-    try:
-        with path.open("rb") as file, np.load(file) as archive:
-            return {key: archive[key] if key.startswith(wanted) else None for key in archive.files}
-    except Exception as error:  # A torn archive raises many kinds.
+def _keys_by_split(keys: list[str], x: str, y: str) -> dict[str, list[str]]:
+    """Names each split's x, y and any lengths, and refuses to leave an array out."""
+    roles = x, y, "lengths"
+    found: dict[str, dict[str, str]] = {}
+    for key in keys:
+        if matches := [role for role in roles if f"{key}_".lower().startswith(f"{role}_".lower())]:
+            role = max(matches, key=lambda role: (len(role), key.startswith(role)))
+            name = key[len(role) + 1 :]
+            split = _SPLITS.get(name.lower()) or min(named_tests({name: None}))
+            if (other := found.setdefault(split, {}).setdefault(role, key)) != key:
+                raise InputError(f"has both {other!r} and {key!r} for its {split} split")
+    for setting, role in {"input_feature": x, "target_feature": y}.items():
+        if role not in found.get(TRAIN, {}):
+            raise InputError(
+                f"has no array {role!r}; pick one of {', '.join(keys)} with {named(setting)}"
+            )
+    splits = {
+        split: [arrays[role] for role in roles if role in arrays]
+        for split, arrays in found.items()
+        if x in arrays and y in arrays
+    }
+    if unused := [key for key in keys if not any(key in used for used in splits.values())]:
         raise InputError(
-            f"cannot be read as an .npz file of numeric arrays ({describe(error)}). Lists of "
+            f"would leave {', '.join(map(repr, unused))} unused. Each split must have both "
+            f"{x}_NAME and {y}_NAME, and may have lengths_NAME; rename or remove any other array"
+        )
+    return splits
+
+
+def _count_numbers(archive: np.lib.npyio.NpzFile) -> float:
+    """Counts from the headers, since a small file can unpack to gigabytes."""
+    npy, count = np.lib.format, 0.0
+    assert archive.zip
+    for member in archive.zip.namelist():
+        with archive.zip.open(member) as file:
+            is_first = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+        count += abs(math.prod(shape)) * max(1, dtype.itemsize / 8)  # A string may be long.
+    return count
+
+
+@contextlib.contextmanager
+def _archive(path: epath.Path) -> Iterator[np.lib.npyio.NpzFile]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            yield archive
+    except Exception as error:  # A corrupt archive raises many kinds.
+        raise InputError(
+            f"cannot be read as an .npz file of plain arrays ({describe(error)}). Lists of "
             "different lengths must be padded, with their lengths in an array 'lengths'"
         ) from error

@@ -14,7 +14,7 @@ from posjax.types import Values
 
 
 def dataset_task(choices: Values, max_memory_gb: float) -> Task:
-    """The task that the dataset was built from, or that the caller names, on its examples."""
+    """Puts the dataset's examples in the task that it was built from, or that the caller names."""
     source = DataSettings.of(choices).dataset
     path, equivariant = epath.Path(str(source)).expanduser(), None
 
@@ -23,7 +23,7 @@ def dataset_task(choices: Values, max_memory_gb: float) -> Task:
 
     try:
         if path.suffix.lower() == ".npz" or path.is_file():
-            stored = read_npz(path, choices)
+            stored = read_npz(path, choices, max_memory_gb)
         else:
             from posjax.tasks.io.reading import PreparedDataset  # TFDS is slow to import.
 

@@ -10,24 +10,30 @@ import tensorflow_datasets as tfds
 from etils import epath
 
 from posjax.errors import InputError, named
-from posjax.tasks.arrays import TRAIN, VALIDATION, Reader, hold_out, stored_data
 from posjax.tasks.examples import Examples, Splits, StoredData
+from posjax.tasks.io.arrays import (
+    TRAIN,
+    VALIDATION,
+    Reader,
+    check_reading_memory,
+    hold_out,
+    stored_data,
+)
 from posjax.tasks.io.schema import METADATA_KEY, other_split, split_scale
 from posjax.types import Array, Json, Values
 
 _INFO = "dataset_info.json"
 _RECORDS_PER_READ = 4096
-_BYTES_TO_READ_A_NUMBER = 16
 
 
 class PreparedDataset:
-    """One that posjax built, or a user's own in ArrayRecord format.
+    """A TFDS dataset in ArrayRecord format, whether posjax built it or not.
 
-    A user's needs a `train` split. Without a `validation` split, the last tenth of `train`
+    A custom one needs a `train` split. Without a `validation` split, the last tenth of `train`
     is held out. A `test` split counts as scale 1, and `scale_10` and the like as those scales.
 
     Attributes:
-        scale_equivariant: the symmetry of the task it was built from; None for a user's own.
+        scale_equivariant: the symmetry of the task it was built from; None for a custom one.
     """
 
     def __init__(self, path: epath.Path, choices: Values) -> None:
@@ -48,7 +54,7 @@ class PreparedDataset:
 
     def stored(self, max_memory_gb: float) -> StoredData:
         if not self._ours:
-            return self._users_own(max_memory_gb)
+            return self._custom(max_memory_gb)
         # The run's seed still picks the weights and the order.
         settings = {name: value for name, value in self._ours["settings"].items() if name != "seed"}
         settings |= {"scales": tuple(sorted(self._tests))}
@@ -67,17 +73,13 @@ class PreparedDataset:
         others = {path: examples(other_split(path)) for path in self._ours.get("others", [])}
         return Splits(examples(TRAIN), examples(VALIDATION), tests, others)
 
-    def _users_own(self, max_memory_gb: float) -> StoredData:
-        """Read at once, since only the examples tell whether their lengths differ."""
+    def _custom(self, max_memory_gb: float) -> StoredData:
+        """Reads it at once, since only the examples tell whether their lengths differ."""
         tests = ({1.0: "test"} if "test" in self._sizes else {}) | self._tests
         names = [name for name in (TRAIN, VALIDATION, *tests.values()) if name in self._sizes]
         first, count = next(self._records(TRAIN)), sum(self._sizes[name] for name in names)
         numbers = (np.size(first[self._x]) + np.size(first[self._y])) * count
-        if (gigabytes := _BYTES_TO_READ_A_NUMBER * numbers / 1e9) > max_memory_gb:
-            limit = named("max_memory_gb", max_memory_gb)
-            raise InputError(
-                f"needs about {gigabytes:,.1f} GB to be read, and the limit is {limit}"
-            )
+        check_reading_memory(numbers, max_memory_gb)
 
         def columns(split: str) -> tuple[Array, ...]:
             pairs = ((_plain(row[self._x]), _plain(row[self._y])) for row in self._records(split))
@@ -119,7 +121,7 @@ class PreparedDataset:
 
 
 def check_array_record() -> None:
-    """TFDS asks for it only on Linux, and imports it only once it is needed."""
+    """Raises InputError without array_record, which TFDS installs only on Linux."""
     if importlib.util.find_spec("array_record") is None:
         raise InputError(
             "TFDS datasets need the package array_record, which is not installed. Try "
@@ -128,13 +130,13 @@ def check_array_record() -> None:
 
 
 def _plain(feature: Array) -> np.ndarray:
-    """A feature [n, 1] is a plain list."""
+    """Reads a feature [n, 1] as a plain list."""
     array = np.asarray(feature)
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
 def _locate(path: epath.Path) -> epath.Path:
-    """The version's folder: this one, or the only one below it."""
+    """Finds the version's folder, which is this one or the only one below it."""
     candidates = [path] if (path / _INFO).exists() else []
     if not candidates and path.is_dir():
         patterns = ("*/" * depth + _INFO for depth in (1, 2, 3))

@@ -11,22 +11,22 @@ METADATA_KEY = "posjax"
 
 
 def as_record(examples: Examples) -> dict[str, Tree]:
-    """The features, by name. Only lists have a length."""
+    """Returns the features by name. Only lists have a length."""
     length = {} if examples.lengths is None else {"length": examples.lengths}
     return {"inputs": examples.inputs, "targets": examples.targets, **length}
 
 
 def other_split(path: str) -> str:
-    """The name of the split at this path in the metrics. It may hold no slash and no dot."""
+    """Names the split at this path in the metrics. The name may hold no slash and no dot."""
     return path.replace("/", "_").replace(".", "p")
 
 
 def scale_split(scale: float) -> str:
-    """`scale_10`, `scale_2p5`."""
+    """Names the test split of a scale, as in `scale_10` and `scale_2p5`."""
     return other_split(f"scale/{scale_label(scale)}")
 
 
 def split_scale(name: str) -> float | None:
-    """The inverse of `scale_split`; None for any other split."""
+    """Inverts `scale_split`, and returns None for any other split."""
     match = re.fullmatch(r"scale_(\d+(?:p\d+)?)", name)
     return float(match[1].replace("p", ".")) if match else None

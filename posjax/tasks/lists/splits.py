@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from posjax.tasks.arrays import padded
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
 
@@ -13,14 +12,14 @@ from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
 LENGTH_GROUPS = {"length": 1, "length_times_1000": 1000}
 _FULLY_SAMPLED_LENGTH, _FEWEST_LISTS = 128, 4
 
-Targets = Callable[[np.ndarray], np.ndarray]  # Of a batch of lists.
+Targets = Callable[[np.ndarray], np.ndarray]  # It takes a batch of lists.
 Sampler = Callable[[np.random.Generator, int, int, float, bool], np.ndarray]  # As `sample_lists`.
 
 
 def sample_splits(
     targets_of: Targets, plan: SplitPlan, sample: Sampler = sample_lists, per_example: bool = False
 ) -> Splits:
-    """The tests by scale are never of the other families."""
+    """Draws every split. Only training and validation ever mix in the other families."""
 
     def draw(split: int, count: int, scale: float = 1) -> Examples:
         rng, groups = plan.rng(split, scale), []
@@ -34,7 +33,7 @@ def sample_splits(
                     share = lists[index :: len(FAMILIES)]
                     share[:] = sample_family(rng, family, len(share), length)
             group = Examples(np.asarray(lists, np.float32), targets_of(lists))
-            groups.append(padded(group, plan.n, per_example))
+            groups.append(group.padded(plan.n, per_example))
         by_length = jax.tree.map(lambda *arrays: np.concatenate(arrays), *groups)
         return by_length.rows(lengths.argsort(kind="stable").argsort())._replace(lengths=lengths)
 
@@ -49,7 +48,7 @@ def sample_splits(
 def length_tests(
     targets_of: Targets, plan: SplitPlan, lengths: Sequence[int]
 ) -> dict[str, Examples]:
-    """Each family at each length, as drawn and times 1,000: "length/4096/walk" and so on."""
+    """Tests each family at each length, as drawn and times 1,000, as in "length/4096/walk"."""
     tests = {}
     for length in lengths:
         count = lists_at_length(plan.eval_samples, length)
@@ -64,13 +63,13 @@ def length_tests(
 
 
 def lists_at_length(eval_samples: int, length: int) -> int:
-    """Longer lists get fewer, so that every test holds about as many values."""
+    """Counts a test's lists. Longer ones are fewer, so that each test has about as many values."""
     fair_share = eval_samples * _FULLY_SAMPLED_LENGTH // length
     return min(eval_samples, max(_FEWEST_LISTS, fair_share))
 
 
 def block_targets(targets_of: Targets, lists: np.ndarray) -> np.ndarray:
-    """[count, levels + 1, n]. Row l has the targets of `lists` cut into lists of 2^l values."""
+    """Returns [count, levels + 1, n], whose row l has the targets of pieces of 2^l values."""
     n = lists.shape[1]
 
     def cut(size: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from posjax.config.tasks import ArraySettings
 from posjax.errors import InputError, named
 from posjax.tasks.base import Task
 from posjax.tasks.examples import TEST, VALIDATION, Examples, SplitPlan, Splits
@@ -32,6 +33,7 @@ class ListTask(Task):
     pad_with_max: bool = False
     one_number_suffices: bool = False
     looks_ahead: bool = False
+    settings: ArraySettings = dataclasses.field(default_factory=ArraySettings, repr=False)
 
     def facts(self, choices: Values) -> Values:
         return {"num_classes": None, "per_example": False} | super().facts(choices)
@@ -73,13 +75,13 @@ class ListTask(Task):
         return self.function(lists.astype(np.float64))
 
     def targets(self, lists: np.ndarray) -> np.ndarray:
-        """Computed in float64 and rounded once, to float32."""
+        """Works out the targets in float64, and rounds them once, to float32."""
         with np.errstate(all="ignore"):
             result = self.evaluate(lists).astype(np.float32)
         finite = np.isfinite(result).reshape(len(lists), -1).all(axis=1)
         if not finite.all():
             culprit = lists[np.argmin(finite)].tolist()
-            raise self._refusal(f"targets must be finite, but not for {culprit}")
+            raise self._refusal(f"targets must be finite in float32, but not for {culprit}")
         return result
 
     def _check_symmetry(self, lists: np.ndarray) -> None:

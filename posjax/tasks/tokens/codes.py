@@ -24,7 +24,7 @@ def shuffled_codes(present: Array, key: Array = None) -> jax.Array:
 
 
 def ranks(numbers: jax.Array) -> jax.Array:
-    """Each one's place in a stable sort. For so few, comparing all pairs beats sorting."""
+    """Returns their places in a stable sort. For so few, comparing all pairs beats sorting."""
     mine, others = numbers[..., :, None], numbers[..., None, :]
     earlier = jax.lax.broadcast_to_rank(jnp.tri(numbers.shape[-1], k=-1, dtype=bool), mine.ndim)
     return jnp.where(earlier, others <= mine, others < mine).sum(axis=-1, dtype=jnp.int32)

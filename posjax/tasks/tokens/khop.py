@@ -18,7 +18,7 @@ from posjax.tasks.base import Task
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.metrics import class_metrics
 from posjax.tasks.numbers import finite_lists, is_traced
-from posjax.tasks.specs import InputSpec, Query, as_rows
+from posjax.tasks.specs import InputSpec, Query, as_rows, position_name
 from posjax.tasks.tokens.codes import ranks, shuffled_codes
 from posjax.types import Array, Json
 
@@ -63,7 +63,7 @@ def hop_targets(inputs: np.ndarray) -> np.ndarray:
 def through_codes(
     network: Callable[[jax.Array], jax.Array], ids: jax.Array, key: Array = None
 ) -> jax.Array:
-    """Logits [..., n, 16] of a network that reads codes in place of letters, and scores codes.
+    """Returns logits [..., n, 16] from a network that reads and scores codes, not letters.
 
     A letter takes the next of the shuffled codes when it first appears, which keeps the model
     causal. Until then it has none, and cannot be the answer.
@@ -87,7 +87,7 @@ def sample_examples(
     letters: Sequence[int] = TRAINED_LETTERS,
     weights: Sequence[float] | None = None,
 ) -> Examples:
-    """Inputs of n tokens: a uniform hop count, then letters with none twice in a row."""
+    """Draws inputs of n tokens: a uniform hop count, then letters with none twice in a row."""
     inputs = np.empty((count, n), np.int32)
     inputs[:, 0] = rng.integers(MAX_HOPS + 1, size=count)
     log_weights = np.log(np.ones(len(letters)) if weights is None else weights)
@@ -135,7 +135,7 @@ def khop_metrics(logits: np.ndarray, examples: Examples) -> Json:
 
 @dataclasses.dataclass(frozen=True)
 class TokenSpec(InputSpec):
-    """Up to n ids, each answered by logits over the same ids."""
+    """An input is up to n ids, each answered by logits over the same ids."""
 
     n: int
     random_codes: bool = False
@@ -156,7 +156,7 @@ class TokenSpec(InputSpec):
         if not valid.all():
             row, at = np.argwhere(~valid)[0]
             raise InputError(
-                f"position {at}{f' of input {row}' * (len(ids) > 1)} must be a "
+                f"{position_name(row, at, len(ids))} must be a "
                 f"{'letter' if at else 'hop count'}, a whole number from {low[0, at]} to "
                 f"{high[0, at]}, got {ids[row, at]:g}"
             )
@@ -175,10 +175,13 @@ class TokenSpec(InputSpec):
             )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class KHopTask(Task):
     Settings, SpecType = KHopSettings, TokenSpec
     criterion = "cross_entropy"
     scores_all_training = False  # The logits of all would take more memory than the run.
+
+    settings: KHopSettings = dataclasses.field(repr=False)
 
     @property
     def spec(self) -> TokenSpec:
@@ -194,4 +197,4 @@ class KHopTask(Task):
         return khop_metrics(outputs, examples)
 
 
-KHOP = KHopTask(name="khop")
+KHOP = KHopTask(name="khop", settings=KHopSettings(n=32))

@@ -43,14 +43,14 @@ class Prompts(TypedDict):
 
 
 def answers(prompts: Prompts) -> np.ndarray:
-    """The exact targets, [count, 1]."""
+    """Returns the exact targets, [count, 1]."""
     named = (prompts["symbols"][:, :, None] == prompts["query"][:, None, :]).any(axis=-1)
     asked = prompts["values"][named & (prompts["marks"] == 0)].reshape(-1, 1, QUERIED)
     return _operate(asked, prompts["operation"]).astype(np.float32)
 
 
 def query_blind_answers(prompts: Prompts) -> np.ndarray:
-    """The best guess, in squared error, from everything but which names are asked for.
+    """Makes the best guess, in squared error, from everything but which names are asked for.
 
     All queries are equally likely, so it is the mean of their 70 answers.
     """
@@ -61,7 +61,7 @@ def query_blind_answers(prompts: Prompts) -> np.ndarray:
 
 
 def coded(prompts: Prompts, key: Array = None) -> Prompts:
-    """The same prompts, renamed with the first ten symbols and the first two marks.
+    """Renames the prompts with the first ten symbols and the first two marks.
 
     A code depends on which names a prompt has, and not on where they stand in it.
     """
@@ -84,7 +84,7 @@ def sample_examples(
     scale: float = 1,
     unseen: bool = False,
 ) -> Examples:
-    """Prompts and their answers. A decoy's symbol may be an item's, even a queried one."""
+    """Draws prompts and their answers. A decoy's symbol may be an item's, even a queried one."""
     alphabet, mark_kinds = len(SYMBOLS) // 2, len(MARKS) // 2
     names = _subsets(rng, count, alphabet, ITEMS)
     query = np.take_along_axis(names, _subsets(rng, count, ITEMS, QUERIED), axis=1)
@@ -129,7 +129,7 @@ def sample_splits(operations: Sequence[str], plan: SplitPlan) -> Splits:
 
 
 def mixed_metrics(outputs: np.ndarray, examples: Examples) -> dict[str, float]:
-    """Those of `error_metrics` for outputs [count, 1], and `floor_mse`, the query-blind MSE.
+    """Adds `floor_mse`, the query-blind MSE, to the `error_metrics` of outputs [count, 1].
 
     A NaN output is an answer that was not given, and is left out of all but the floor.
     """
@@ -148,12 +148,12 @@ def _operate(values: np.ndarray, operation: np.ndarray) -> np.ndarray:
 
 
 def _subsets(rng: np.random.Generator, count: int, population: int, size: int) -> np.ndarray:
-    """[count, size]: each row is sorted and has no repeats."""
+    """Draws [count, size], with each row sorted and free of repeats."""
     return np.sort(rng.random((count, population)).argsort(axis=1)[:, :size])
 
 
 def _sample_values(rng: np.random.Generator, count: int, scale: float) -> np.ndarray:
-    """Uniform in a sub-interval of an interval of [0, 5c], which for c > 1 passes 5."""
+    """Draws uniformly in a sub-interval of an interval of [0, 5c], which for c > 1 passes 5."""
     check_scale(scale)
     ends = np.empty((0, 2))
     while len(ends) < count:

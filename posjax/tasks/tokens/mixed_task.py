@@ -18,7 +18,7 @@ from posjax.types import Array, Json
 
 @dataclasses.dataclass(frozen=True)
 class PromptSpec(InputSpec):
-    """Prompts that ask for one of these operations, each answered by one number."""
+    """An input is a prompt that asks for one of these operations, and its answer a number."""
 
     n, per_example = mixed.ENTRIES, True
     operations: tuple[str, ...]
@@ -45,6 +45,7 @@ class MixedTask(Task):
     criterion = "mse"
 
     operations: tuple[str, ...]
+    settings: MixedSettings = dataclasses.field(default_factory=MixedSettings, repr=False)
 
     @property
     def spec(self) -> PromptSpec:

@@ -30,7 +30,7 @@ def question_text(operation: str, symbols: Sequence[str]) -> str:
 
 
 def prompt_texts(prompts: Prompts) -> list[str]:
-    """Each prompt as `parse_prompts` reads it, with values rounded to two decimals."""
+    """Writes each prompt as `parse_prompts` reads it, with values rounded to two decimals."""
 
     def entry(symbol: int, mark: int, value: float) -> str:
         return _name(symbol, mark) + ("" if mark else f" {value:.2f}")
@@ -47,7 +47,7 @@ def prompt_texts(prompts: Prompts) -> list[str]:
 
 
 def untrained_names(prompts: Prompts) -> list[str]:
-    """The names and decoys in them whose letter or mark no training prompt has."""
+    """Lists the names and decoys whose letter or mark no training prompt has."""
     entries = zip(prompts["symbols"].flat, prompts["marks"].flat, strict=True)
     return [
         _name(symbol, mark)

@@ -8,10 +8,11 @@ import numpy as np
 from posjax.config.tasks import MOST_NODES, ArraySettings
 from posjax.errors import InputError, named
 from posjax.tasks.examples import Examples, Splits, StoredData
-from posjax.tasks.numbers import fits_float32, pad_nodes, padded_batch, zero_past
+from posjax.tasks.numbers import fits_float32, padded_batch, zero_past
 from posjax.types import Array, Values
 
 TRAIN, VALIDATION = "train", "validation"
+_BYTES_TO_READ_A_NUMBER = 16
 
 
 class Reader(NamedTuple):
@@ -49,7 +50,7 @@ class Reader(NamedTuple):
         variable = bool((train.lengths < n).any())
         if variable:
             n = max(part.inputs.shape[1] for part in examples.values())
-            examples = {k: padded(part, n, alike.per_example) for k, part in examples.items()}
+            examples = {k: part.padded(n, alike.per_example) for k, part in examples.items()}
         if n > MOST_NODES:
             raise InputError(
                 f"{self.x_name} has {n:,} nodes in an example; the limit is {MOST_NODES}"
@@ -119,11 +120,11 @@ class Reader(NamedTuple):
         return per_example
 
     def _finite(self, name: str, split: str, array: np.ndarray) -> np.ndarray:
-        usable = fits_float32(array).reshape(len(array), -1).all(axis=1)
-        if not usable.all():
+        if not (usable := fits_float32(array)).all():
+            where = np.unravel_index(np.argmin(usable), array.shape)
+            limit = "within float32's 3.4e38" if np.isfinite(array[where]) else "finite"
             raise InputError(
-                f"{name} must be finite, but has NaN or infinity "
-                f"in {split} example {np.argmin(usable)}"
+                f"{name} must be {limit}, but has {array[where]:g} in {split} example {where[0]}"
             )
         return array.astype(np.float32)
 
@@ -146,11 +147,6 @@ def as_classes(targets: np.ndarray, num_classes: int | None, name: str) -> np.nd
     return targets.astype(np.int32)
 
 
-def padded(examples: Examples, n: int, per_example: bool | None) -> Examples:
-    targets = examples.targets if per_example else pad_nodes(examples.targets, n)
-    return Examples(pad_nodes(examples.inputs, n), targets, examples.lengths)
-
-
 def hold_out(examples: Examples) -> tuple[Examples, Examples]:
     """All but the last tenth, and that tenth."""
     if len(examples.targets) < 2:
@@ -167,6 +163,13 @@ def stored_data(facts: Values, splits: Splits) -> StoredData:
         "strict_ood": False,
     }
     return StoredData(facts | sizes, lambda: splits)
+
+
+def check_reading_memory(numbers: float, max_memory_gb: float) -> None:
+    """Raises InputError unless this many numbers can be read and checked within the limit."""
+    if (gigabytes := _BYTES_TO_READ_A_NUMBER * numbers / 1e9) > max_memory_gb:
+        limit = named("max_memory_gb", max_memory_gb)
+        raise InputError(f"needs about {gigabytes:,.1f} GB to be read, and the limit is {limit}")
 
 
 def named_tests(tests: Mapping[str, Array] | None) -> dict[str, Array]:

@@ -1,0 +1,132 @@
+"""The public `Task`, which makes a task from a user's function, arrays or automaton."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from posjax.tasks import base
+from posjax.tasks.automata import AutomatonTask
+from posjax.tasks.custom_scores import Score
+from posjax.tasks.functions import FunctionTask
+from posjax.tasks.io.arrays import TRAIN, VALIDATION, Reader, named_tests
+from posjax.types import Array
+
+
+class Task(base.Task):
+    """A problem for `fit`: its examples, its loss and its metrics.
+
+    Make one with `Task.from_function`, `Task.from_arrays` or `Task.from_automaton`. The loss is
+    the mean squared error, or for classes the cross-entropy, unless you give your own.
+
+    Example:
+        >>> task = Task.from_function(lambda values: values.argmax(), num_classes=8)
+    """
+
+    @staticmethod
+    def from_function(
+        f: Callable[[np.ndarray], Array],
+        *,
+        sampler: Callable[[np.random.Generator, int, int], Array] | None = None,
+        num_classes: int | None = None,
+        per_example: bool | None = None,
+        scale_equivariant: bool | None = None,
+        tests: Mapping[str, Array] | None = None,
+        loss: Score | None = None,
+        metrics: Mapping[str, Score] | None = None,
+    ) -> "Task":
+        """The task of imitating a function, on inputs that are drawn at random.
+
+        Args:
+            f: maps one input, a NumPy array, to a target for each of its nodes or to one number.
+            sampler: `sampler(rng, count, n)` gives inputs [count, n] or [count, n, d], drawn with
+                the NumPy generator `rng`. By default they are lists of values in [-2, 2].
+            num_classes: if given, the targets are classes from 0 to `num_classes - 1`.
+            per_example: whether the targets are for the whole input. By default they are if `f`
+                gives one number; pass True if it gives a vector.
+            scale_equivariant: declares that f(c x) = c f(x) for every c > 0, as the decorator of
+                that name does.
+            tests: further inputs to score the trained model on, by name.
+            loss: as in `from_arrays`.
+            metrics: as in `from_arrays`.
+
+        Example:
+            >>> def digits(rng, count, n):
+            ...     return rng.integers(10, size=(count, n))
+            >>> task = Task.from_function(lambda x: x.sum() % 2, sampler=digits, num_classes=2)
+        """
+        return CustomFunction.of(
+            f,
+            scale_equivariant,
+            sampler=sampler,
+            declared={"num_classes": num_classes, "per_example": per_example},
+            tests=named_tests(tests),
+            custom_loss=loss,
+            custom_metrics=metrics,
+        )
+
+    @staticmethod
+    def from_arrays(
+        x: Array,
+        y: Array,
+        *,
+        num_classes: int | None = None,
+        per_example: bool | None = None,
+        lengths: Array = None,
+        validation: tuple[Array, ...] | None = None,
+        tests: Mapping[str, tuple[Array, ...]] | None = None,
+        loss: Score | None = None,
+        metrics: Mapping[str, Score] | None = None,
+    ) -> "Task":
+        """The task of predicting y from x. They hold S examples of N nodes each.
+
+        Args:
+            x: [S, N] or [S, N, d], or a list of examples of different lengths.
+            y: [S, N] or [S, N, k] for each node, or [S] or [S, k] for each example.
+            num_classes: if given, y holds classes from 0 to `num_classes - 1`.
+            per_example: whether y is for whole examples. By default it is unless its second
+                axis is N long, so pass True where k happens to equal N.
+            lengths: [S], if x and y are padded. What lies past a length is never read.
+            validation: `(x, y)` or `(x, y, lengths)`. By default a random tenth is held out.
+            tests: more of the same, by name, to score the trained model on.
+            loss: `loss(outputs, targets)`, in `jax.numpy`, such as `optax.huber_loss`. It sees
+                a batch, and what it returns is averaged. Classes come as their numbers from 0, or
+                one-hot if it takes only that.
+            metrics: further scores by name, each `metric(outputs, targets)` on a whole split
+                in NumPy. One with scikit-learn's parameters, `y_true` and `y_pred`, gets what
+                those names ask for.
+
+        Example:
+            >>> x = np.random.default_rng(0).normal(size=(500, 6, 3))
+            >>> task = Task.from_arrays(x, x[:, 0].argmax(axis=-1), num_classes=3)
+        """
+        parts = {TRAIN: (x, y, lengths), **named_tests(tests)}
+        if validation is not None:
+            parts[VALIDATION] = validation
+        stored = Reader(num_classes, per_example).stored(parts)
+        return Task(stored=stored, custom_loss=loss, custom_metrics=metrics)
+
+    @staticmethod
+    def from_automaton(transitions: Array, *, outputs: Array = None) -> "Task":
+        """The task of tracking a finite automaton, which starts in state 0, on random strings.
+
+        An input is a string of symbols, which are whole numbers from 0. The target at position i
+        is the state after symbols 0 to i. With the setting `per_example`, only the last one is.
+
+        Args:
+            transitions: `transitions[state, symbol]` is the next state, or -1 if that symbol may
+                not come next. There may be up to 4,096 states and 256 symbols.
+            outputs: a class for each state, to be the target in place of the state itself.
+
+        Example:
+            >>> parity = Task.from_automaton([[0, 1], [1, 0]])
+            >>> has_two_ones = Task.from_automaton([[0, 1], [1, 2], [2, 2]], outputs=[0, 0, 1])
+        """
+        return CustomAutomaton.of(transitions, outputs)
+
+
+class CustomFunction(FunctionTask, Task):
+    """What `Task.from_function` returns."""
+
+
+class CustomAutomaton(AutomatonTask, Task):
+    """What `Task.from_automaton` returns."""
