@@ -7,7 +7,7 @@ from .layers.encodings import (
     sinusoidal_positions,
 )
 from .layers.functional import positional_attention, positional_attention_weights
-from .layers.looped.bitwise_layer import BitwiseAttention, bitwise_attention
+from .layers.looped.bitwise import BitwiseAttention, bitwise_attention
 from .layers.looped.transformer import LoopedTransformer
 from .layers.torch_weights import from_torch
 from .layers.transformer import PositionalTransformer, TransformerBlock

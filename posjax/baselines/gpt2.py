@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from posjax.layers.attention import attend, attention_logits, masked_softmax
+from posjax.layers.formula import attend, attention_logits, masked_softmax
 from posjax.types import Array, Tree, Variables
 
 _PRECISION = "highest"

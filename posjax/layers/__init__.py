@@ -1,5 +1,5 @@
 """Flax Linen modules and the pure functions under them.
 
-Start with `formula.py`, which is the paper's attention, and `block.py`, which is its block.
-`mixing.py` and `folded.py` give the same results faster, and are tested against them.
+Start with `formula.py`, which is the paper's layer and block. `attention.py` and `transformer.py`
+are the modules over it, and `fast/` gives the same results in less time and memory.
 """

@@ -1,6 +1,7 @@
-"""The Linen attention modules. `heads.py` has their function, and `formula.py` the formula."""
+"""The attention layer in Linen, and the function that it shares with its NNX twin."""
 
 import functools
+from collections.abc import Callable
 from typing import ClassVar
 
 import flax.linen as nn
@@ -8,24 +9,56 @@ import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers.cache import Cache
-from posjax.layers.dense import linen_dense, stream_dtype
-from posjax.layers.encodings import append_positions
-from posjax.layers.formula import attend, attention_logits, masked_softmax
-from posjax.layers.heads import AttentionSettings, apply_attention, attention_layout
-from posjax.layers.inputs import read_inputs
+from posjax.layers.cache import Cache, keys_on_the_query_side
+from posjax.layers.dense import AttentionSettings, DenseByName, attention_specs, linen_dense
+from posjax.layers.encodings import append_positions, rotate_by_position
+from posjax.layers.fast.chunked import fast_attention
+from posjax.layers.formula import attention_layer
+from posjax.layers.functional import whole_weights
+from posjax.layers.inputs import Inputs, read_inputs
+from posjax.layers.masks import clear_padding
 from posjax.layers.sharding import spec_of, with_spec
 from posjax.types import Array
 
-__all__ = [
-    "ATTENTION_TYPES",
-    "PositionalAttention",
-    "append_positions",
-    "attend",
-    "attention_logits",
-    "drops_weights",
-    "masked_softmax",
-]
+
+def apply_attention(
+    layer: AttentionSettings,
+    kind: str,
+    dense: DenseByName,
+    inputs: Inputs,
+    dropout_rng: jax.Array | None,
+    cache: Cache | None,
+    sow: Callable[[jax.Array], object] | None,
+) -> tuple[jax.Array, Cache | None]:
+    """Runs `attention_layer` with all of a call's options, and adds x to the cache."""
+    x, p, p_query, rules = inputs
+    heads = (*x.shape[:-2], layer.num_heads)
+    rules = rules.with_dropout(layer.dropout_rate, dropout_rng, heads, layer.broadcast_dropout)
+    if kind != "positional":
+        p = append_positions(x, p) if kind == "hybrid" else x
+    if cache is not None:
+        rules = rules.replace(rows=cache.position + rules.rows, is_causal=True)
+        p_query = cache.next_rows(p, x.shape[-2])
+    dtype = layer.dtype or x.dtype
+    p_query, p = (p if p_query is None else p_query).astype(dtype), p.astype(dtype)
+
+    def attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        nonlocal cache
+        if kind == "rope":
+            query, key = rotate_by_position(query), rotate_by_position(key)
+        if cache is None:
+            value = clear_padding(value, rules.real_keys(), 2)  # Large padding may have overflowed.
+        else:
+            cache = cache.append(value, rules)
+            value = cache.values.astype(value.dtype)
+        if sow is not None:
+            sow(whole_weights(query, key, rules, layer.precision))
+        elif cache is not None and x.shape[-2] == 1:
+            query, key = keys_on_the_query_side(dense["key"], query, p)
+        return fast_attention(query, key, value, rules, layer.precision)
+
+    output = attention_layer(dense, x, p_query, p, layer.num_heads, attention)
+    return output, cache
 
 
 class _Attention(nn.Module):
@@ -66,7 +99,7 @@ class _Attention(nn.Module):
         """Mixes the nodes of x.
 
         Args:
-            x: [..., N, d]. In a step of decoding, the next node alone: [..., 1, d].
+            x: [..., N, d]. In decoding, only the next nodes: a prompt, or one node.
             p: [N, d_p], or [..., N, d_p] for each example. Always all N rows.
             mask: True or 1 where a query may attend; broadcasts to [..., H, M, N].
             p_query: the positions that ask, [M, d_p] or [..., M, d_p]; `p` by default.
@@ -79,7 +112,8 @@ class _Attention(nn.Module):
             [..., M, out_features], where M is the number of rows of `p_query`, or of x.
         """
         inputs = read_inputs(self, self.kind, x, p, mask, p_query, bias, is_causal)
-        layout = attention_layout(self, self.kind, x.shape[-1], p.shape[-1], self.out_features)
+        x, p = inputs.x, inputs.p
+        specs = attention_specs(self, self.kind, x.shape[-1], p.shape[-1], self.out_features)
         if not drops_weights(self, deterministic):
             dropout_rng = None
         elif dropout_rng is None:
@@ -89,10 +123,10 @@ class _Attention(nn.Module):
         output, cache = apply_attention(
             self,
             self.kind,
-            linen_dense(self, layout),
+            linen_dense(self, specs),
             inputs,
             dropout_rng,
-            self._cache(x, p.shape[-2], layout["value"].out_features) if self.decode else None,
+            self._cache(x, p.shape[-2], specs["value"].out_features) if self.decode else None,
             sow if self.is_mutable_collection("intermediates") else None,
         )
         if cache is not None:
@@ -102,13 +136,13 @@ class _Attention(nn.Module):
 
     @nn.nowrap
     def _cache(self, x: jax.Array, num_nodes: int, value_features: int) -> Cache | None:
-        """The stored cache. As in Flax, the call that makes an empty one does not decode."""
+        """Returns the stored cache. As in Flax, the call that makes one does not decode."""
         names = "cached_value", "cache_index"
         if self.has_variable("cache", "cached_value"):
             return Cache(*(self.get_variable("cache", name) for name in names))
         if x.shape[-2] != num_nodes:
             raise ValueError(f"there is no cache yet: `init` on all {num_nodes} nodes makes one")
-        dtype = self.dtype or stream_dtype(x, self.param_dtype)
+        dtype = self.dtype or x.dtype
         empty = Cache.empty(x.shape[:-1], self.num_heads, value_features, dtype)
         values = with_spec(empty.values, (*spec_of(x)[:-2], None, None, None), like=x)
         for name, array in zip(names, (values, empty.position), strict=True):
@@ -137,7 +171,7 @@ class PositionalAttention(_Attention):
         precision: of every product.
         kernel_init: for all four matrices; the paper's Xavier scheme by default.
         dropout_rate: the chance that an attention weight is dropped.
-        decode: whether to take one node a call, and keep the values in the "cache" collection.
+        decode: whether a call takes the next nodes, and keep the values in the "cache" collection.
         deterministic: True turns dropout off. With dropout, give it here or to the call.
         broadcast_dropout: whether all examples and heads drop the same weights.
         out_kernel_init: for Wo, in place of `kernel_init`.
@@ -180,7 +214,7 @@ ATTENTION_TYPES: dict[str, type[_Attention]] = {
 
 
 def drops_weights(module: AttentionSettings, deterministic: bool | None) -> bool:
-    """Whether dropout is on in this call."""
+    """Says whether dropout is on in this call."""
     return module.dropout_rate > 0 and not nn.merge_param(
         "deterministic", module.deterministic, deterministic
     )

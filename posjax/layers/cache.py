@@ -1,4 +1,4 @@
-"""Decoding one node at a time. The cache holds values only, since the keys come from P."""
+"""The cache for decoding. It holds values only, since the keys come from P."""
 
 import math
 from typing import NamedTuple
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax.typing import Dtype
 
 from posjax.layers.dense import Dense
-from posjax.layers.faults import refuse_or_poison
 from posjax.layers.formula import split_heads
+from posjax.layers.inputs import refuse_or_poison
 from posjax.layers.masks import Rules, clear_padding
 from posjax.layers.sharding import auto_sharded, spec_of
 
@@ -22,43 +22,43 @@ class Cache(NamedTuple):
     def empty(
         cls, nodes: tuple[int, ...], num_heads: int, value_features: int, dtype: Dtype
     ) -> "Cache":
-        """For `nodes` [..., N], each with H d_v = `value_features`."""
+        """Makes a cache for `nodes` [..., N], each with H d_v = `value_features`."""
         values = split_heads(jnp.zeros((*nodes, value_features), dtype), num_heads)
         return cls(values, jnp.zeros((), jnp.int32))
 
-    def append(self, value: jax.Array, num_nodes: int, rules: Rules) -> "Cache":
-        """With the next node's `value` [..., 1, H, d_v]."""
+    def append(self, value: jax.Array, rules: Rules) -> "Cache":
+        """Returns the cache with the next nodes' `value` [..., T, H, d_v] added."""
         *batch, capacity, _, _ = self.values.shape
-        if (*value.shape[:-2], num_nodes) != (*batch, 1, capacity):
+        count, num_nodes = value.shape[-3], rules.columns.size
+        if (*value.shape[:-3], num_nodes) != (*batch, capacity):
             raise ValueError(
-                f"this cache takes x {[*batch, 1]} + [d] and all {capacity} rows of p, "
-                f"got x {list(value.shape[:-2])} + [d] and {num_nodes} rows"
+                f"this cache takes x {batch} + [T, d] and all {capacity} rows of p, "
+                f"got x {list(value.shape[:-3])} + [T, d] and {num_nodes} rows"
             )
         poison = refuse_or_poison(
-            self.position >= capacity, f"the cache is full: it holds {capacity} nodes"
+            self.position + count > capacity,
+            f"the cache is full: it holds {capacity} nodes, and has no room for {count} more",
         )
         if (real := rules.real_keys()) is not None:
-            value = clear_padding(value, self._pick(real, -1), 2)
+            real = jnp.broadcast_to(real, (*real.shape[:-1], capacity))[..., None]
+            value = clear_padding(value, self.next_rows(real, count)[..., 0], 2)
         value = (value if poison is None else value + poison).astype(self.values.dtype)
 
         def write(values: jax.Array, value: jax.Array, position: jax.Array) -> jax.Array:
             return jax.lax.dynamic_update_slice_in_dim(values, value, position, axis=-3)
 
         values = auto_sharded(write, spec_of(value), self.values, value, self.position)
-        return Cache(values, self.position + 1)
+        return Cache(values, self.position + count)
 
-    def row_of(self, p: jax.Array) -> jax.Array:
-        """The next node's row of P: [..., 1, d_p]."""
-        return self._pick(p, -2)
-
-    def _pick(self, array: jax.Array, axis: int) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(array, self.position, 1, axis)
+    def next_rows(self, nodes: jax.Array, count: int) -> jax.Array:
+        """Takes from `nodes` [..., N, d] the rows of the next `count` nodes."""
+        return jax.lax.dynamic_slice_in_dim(nodes, self.position, count, axis=-2)
 
 
 def keys_on_the_query_side(
     key_dense: Dense, query: jax.Array, p: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Queries Wk_h q_h, and P itself as keys. They give the same weights as Q and P Wk.
+    """Returns the queries Wk_h q_h and P itself as keys, which give the weights of Q and P Wk.
 
     One step then costs O(N d_p) a head, where making every key again would cost O(N d_p d_k).
     The keys' bias goes: softmax ignores a constant in each row.

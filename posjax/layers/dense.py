@@ -1,6 +1,11 @@
-"""The Dense layers inside every module. Linen and NNX build theirs from the same layouts."""
+"""The Dense layers inside every module: their names, their sizes and their initial weights.
 
+Linen and NNX build theirs from the same specs, so their parameters have the same names and shapes.
+"""
+
+import math
 import operator
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -11,20 +16,21 @@ import numpy as np
 from flax.typing import Dtype, Initializer, PrecisionLike, Shape
 
 from posjax.layers.sharding import gather, replicate
-from posjax.types import Array, Tree
+from posjax.types import Array, Tree, Values
 
-Dense: TypeAlias = Callable[[jax.Array], jax.Array]
-DenseByName: TypeAlias = Callable[[str], Dense]
+_MANY_PARAMETERS = 1_000_000
 
 
-class DenseLayout(NamedTuple):
+class DenseSpec(NamedTuple):
     in_features: int
     out_features: int
     kernel_init: Initializer
     bias_init: Initializer = nn.initializers.zeros
 
 
-Layout: TypeAlias = Mapping[str, DenseLayout]
+DenseSpecs: TypeAlias = Mapping[str, DenseSpec]
+Dense: TypeAlias = Callable[[jax.Array], jax.Array]
+DenseByName: TypeAlias = Mapping[str, Dense]
 
 
 class DenseSettings(Protocol):
@@ -35,23 +41,129 @@ class DenseSettings(Protocol):
     kernel_init: Initializer | None
 
 
-def linen_dense(owner: DenseSettings, layout: Layout) -> DenseByName:
-    """Makes the layers of `layout`, with their owner's settings, inside a compact method."""
-    return lambda name: nn.Dense(
-        layout[name].out_features,
-        use_bias=owner.use_bias,
-        dtype=owner.dtype,
-        param_dtype=owner.param_dtype,
-        precision=owner.precision,
-        kernel_init=placed(layout[name].kernel_init),
-        bias_init=placed(layout[name].bias_init),
-        promote_dtype=operands,
-        name=name,
-    )
+class AttentionSettings(DenseSettings, Protocol):
+    """A network hands these down to its blocks, and a block to its attention."""
+
+    num_heads: int
+    qkv_features: int | None
+    key_features: int | None
+    dropout_rate: float
+    decode: bool
+    deterministic: bool | None
+    broadcast_dropout: bool
+    out_kernel_init: Initializer | None
+    bias_init: Initializer | None
+    out_bias_init: Initializer | None
+
+
+class BlockSettings(AttentionSettings, Protocol):
+    mlp_features: int | Sequence[int] | None
+    residual: bool
+
+
+class NetworkSettings(BlockSettings, Protocol):
+    num_layers: int
+    features: int
+    out_features: int
+    attention: str
+    folded: bool
+
+
+def attention_settings(owner: AttentionSettings) -> Values:
+    """Returns the keyword arguments of the attention inside a block."""
+    names = (*DenseSettings.__annotations__, *AttentionSettings.__annotations__)
+    return {name: getattr(owner, name) for name in names}
+
+
+def block_settings(network: NetworkSettings) -> Values:
+    """Returns the keyword arguments of the blocks inside a network."""
+    mlp = {name: getattr(network, name) for name in BlockSettings.__annotations__}
+    return attention_settings(network) | mlp
+
+
+def attention_specs(
+    layer: AttentionSettings, kind: str, d: int, d_p: int, out_features: int | None = None
+) -> DenseSpecs:
+    """Describes Wq, Wk, Wv and Wo, for x with d features and P with d_p."""
+    source = {"positional": d_p, "hybrid": d + d_p}.get(kind, d)
+    values = value_features(layer.num_heads, layer.qkv_features, d)
+    default = source if layer.qkv_features is None else values // layer.num_heads
+    keys = layer.num_heads * (layer.key_features or default)
+    sized_by_p = layer.qkv_features is None and layer.key_features is None and source > 4 * d
+    if sized_by_p and 2 * source * keys > _MANY_PARAMETERS:
+        warnings.warn(
+            f"P has {d_p} features and x only {d}, so the queries and keys take "
+            f"{2 * source * keys:,} parameters. Make P narrower, as with "
+            "sinusoidal_positions(N, features=...), or set key_features.",
+            stacklevel=2,
+        )
+
+    key_init = layer.kernel_init or _paper_query_key
+    value_init = layer.kernel_init or nn.initializers.xavier_uniform()
+    bias_init = layer.bias_init or nn.initializers.zeros
+    out_inits = layer.out_kernel_init or value_init, layer.out_bias_init or bias_init
+    return {
+        "query": DenseSpec(source, keys, key_init, bias_init),
+        "key": DenseSpec(source, keys, key_init, bias_init),
+        "value": DenseSpec(d, values, value_init, bias_init),
+        "out": DenseSpec(values, out_features or d, *out_inits),
+    }
+
+
+def value_features(num_heads: int, qkv_features: int | None, d: int) -> int:
+    """Returns H d_v, the width of the values over all heads."""
+    total = d if qkv_features is None else qkv_features
+    if num_heads < 1:
+        raise ValueError(f"num_heads={num_heads} must be at least 1")
+    if total < 1 or total % num_heads:
+        raise ValueError(f"num_heads={num_heads} must divide the width of the values, {total}")
+    return total
+
+
+def block_specs(block: BlockSettings, d: int) -> DenseSpecs:
+    """Describes the block's MLP, for x with d features."""
+    hidden = widths(d if block.mlp_features is None else block.mlp_features)
+    names = [*(f"hidden_{index}" for index in range(len(hidden))), "out"]
+    sizes = zip(names, [2 * d, *hidden], [*hidden, d], strict=True)
+    return {name: _paper_dense(block, fan_in, fan_out) for name, fan_in, fan_out in sizes}
+
+
+def network_specs(network: NetworkSettings, d: int) -> DenseSpecs:
+    """Describes the Dense layers before and after the blocks, for x with d features."""
+    return {
+        "encoder": _paper_dense(network, d, network.features),
+        "decoder": _paper_dense(network, network.features, network.out_features),
+    }
+
+
+def widths(mlp_features: int | Sequence[int]) -> list[int]:
+    """Reads one hidden width or several, given as Python's or NumPy's integers."""
+    values = np.atleast_1d(mlp_features)
+    if values.size and (values.ndim > 1 or values.dtype.kind not in "iu" or values.min() < 1):
+        raise ValueError(f"mlp_features={mlp_features} must be one positive integer, or several")
+    return values.tolist()
+
+
+def linen_dense(owner: DenseSettings, specs: DenseSpecs) -> DenseByName:
+    """Makes these layers with their owner's settings. Call it inside a compact method."""
+    return {
+        name: nn.Dense(
+            spec.out_features,
+            use_bias=owner.use_bias,
+            dtype=owner.dtype,
+            param_dtype=owner.param_dtype,
+            precision=owner.precision,
+            kernel_init=placed(spec.kernel_init),
+            bias_init=placed(spec.bias_init),
+            promote_dtype=operands,
+            name=name,
+        )
+        for name, spec in specs.items()
+    }
 
 
 def operands(*arrays: Array, dtype: Dtype | None = None, inexact: bool = True) -> list[Array]:
-    """A Dense's x, kernel and bias, in `dtype` or that of x, and whole along the features."""
+    """Casts a Dense's x, kernel and bias to `dtype` or that of x, and gathers their features."""
     x, kernel, bias = arrays
     cast = operator.methodcaller("astype", dtype or stream_dtype(x, kernel.dtype))
     return [gather(cast(jnp.asarray(x)), 1), *replicate(jax.tree.map(cast, (kernel, bias)))]
@@ -72,13 +184,24 @@ def placed(init: Initializer) -> Initializer:
 
 
 def stream_dtype(x: Array, fallback: Dtype) -> Dtype:
-    """The dtype of x where it is a float, so that bfloat16 in gives bfloat16 out."""
+    """Returns the dtype of x where it is a float, so that bfloat16 in gives bfloat16 out."""
     return jax.dtypes.result_type(x) if jnp.issubdtype(x.dtype, jnp.floating) else fallback
 
 
-def widths(mlp_features: int | Sequence[int]) -> list[int]:
-    """One width or several, as Python's or NumPy's integers."""
-    values = np.atleast_1d(mlp_features)
-    if values.size and (values.ndim > 1 or values.dtype.kind not in "iu" or values.min() < 1):
-        raise ValueError(f"mlp_features={mlp_features} must be one positive integer, or several")
-    return values.tolist()
+def _paper_dense(owner: AttentionSettings, fan_in: int, fan_out: int) -> DenseSpec:
+    paper_init = _uniform_within(1 / math.sqrt(fan_in))
+    bias_init = owner.bias_init or (nn.initializers.zeros if owner.kernel_init else paper_init)
+    return DenseSpec(fan_in, fan_out, owner.kernel_init or paper_init, bias_init)
+
+
+def _paper_query_key(key: jax.Array, shape: Shape, dtype: Dtype = jnp.float32) -> jax.Array:
+    """Draws Xavier uniform with twice the fan-out, as the paper draws Wq and Wk as one matrix."""
+    fan_in, fan_out = shape
+    return _uniform_within(math.sqrt(6 / (fan_in + 2 * fan_out)))(key, shape, dtype)
+
+
+def _uniform_within(bound: float) -> Initializer:
+    def init(key: jax.Array, shape: Shape, dtype: Dtype = jnp.float32) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+    return init

@@ -10,8 +10,7 @@ import numpy as np
 from flax.typing import Dtype, Initializer
 
 from posjax.layers.dense import placed, stream_dtype
-from posjax.layers.initializers import unit_rows
-from posjax.layers.looped.bitwise import count_levels
+from posjax.layers.looped.wiring import count_levels
 from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.types import Array
 
@@ -99,6 +98,11 @@ class LearnedPositions(nn.Module):
         return self.param("table", init, (self.num_nodes, self.features), self.param_dtype)
 
 
+def unit_rows(features: int) -> Initializer:
+    """Draws a learned P with rows of about unit length, like those of the identity."""
+    return nn.initializers.normal(features**-0.5)
+
+
 FIXED_ENCODINGS: dict[str, Callable[[int], jax.Array]] = {
     "one_hot": one_hot_positions,
     "binary": binary_positions,
@@ -107,7 +111,7 @@ FIXED_ENCODINGS: dict[str, Callable[[int], jax.Array]] = {
 
 
 def append_positions(x: jax.Array, p: jax.Array) -> jax.Array:
-    """concat(X, P): [..., N, d] and [..., N, d_p] give [..., N, d + d_p]."""
+    """Joins x [..., N, d] and p [..., N, d_p] into [..., N, d + d_p]."""
 
     def append(x: jax.Array, p: jax.Array) -> jax.Array:
         p = jnp.broadcast_to(p, (*x.shape[:-1], p.shape[-1]))
@@ -139,6 +143,6 @@ def quarter_turn(x: jax.Array) -> jax.Array:
 
 
 def _angles(num_nodes: int, features: int, xp: ModuleType = jnp) -> Array:
-    """[N, ceil(features / 2)]: index times a geometric series of frequencies."""
+    """Multiplies each index by a geometric series of frequencies: [N, ceil(features / 2)]."""
     frequencies = _WAVELENGTH_BASE ** (-xp.arange(0, features, 2) / max(features, 1))
     return xp.outer(xp.arange(num_nodes), frequencies)

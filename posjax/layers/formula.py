@@ -1,22 +1,52 @@
-"""The paper's attention, written plainly. Every faster way is tested against this one.
+"""The paper's layer and block, written plainly. Every faster way is tested against this one.
 
 Shapes: M queries, N keys, H heads, and d_k and d_v features per head. `...` is any number of
 batch dimensions, none included. Where Q and K have none, one matrix serves the whole batch.
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax.typing import PrecisionLike
 
+from posjax.layers.dense import DenseByName
 from posjax.layers.masks import Rules
+
+
+def attention_layer(
+    dense: DenseByName,
+    x: jax.Array,
+    p_query: jax.Array,
+    p: jax.Array,
+    num_heads: int,
+    attention: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+) -> jax.Array:
+    """Computes concat_h(softmax((P Wq_h)(P Wk_h)^T / sqrt(d_k)) X Wv_h) Wo.
+
+    `attention` is `plain_attention` or its equal. In the paper, `p_query` is P too.
+    """
+    query = split_heads(dense["query"](p_query), num_heads)
+    key = split_heads(dense["key"](p), num_heads)
+    value = split_heads(dense["value"](x), num_heads)
+    return dense["out"](merge_heads(attention(query, key, value)))
+
+
+def block_mlp(dense: DenseByName, x: jax.Array, attended: jax.Array, residual: bool) -> jax.Array:
+    """Computes MLP(concat(X, attention)). `dense` holds the MLP's layers in their order."""
+    *hidden_layers, out = dense.values()
+    hidden = jnp.concatenate([x, attended], axis=-1)
+    for layer in hidden_layers:
+        hidden = jax.nn.relu(layer(hidden))
+    update = out(hidden)
+    return x.astype(update.dtype) + update if residual else update
 
 
 def plain_attention(
     query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules, precision: PrecisionLike
 ) -> jax.Array:
-    """softmax(Q K^T / sqrt(d_k) + bias) V, for each head: [..., M, H, d_v]."""
+    """Computes softmax(Q K^T / sqrt(d_k) + bias) V, for each head: [..., M, H, d_v]."""
     weights = attention_weights(query, key, rules, precision)
     return mix_values(rules.drop(weights), value, precision)
 
@@ -24,17 +54,17 @@ def plain_attention(
 def attention_weights(
     query: jax.Array, key: jax.Array, rules: Rules, precision: PrecisionLike
 ) -> jax.Array:
-    """softmax(Q K^T / sqrt(d_k) + bias) over the visible keys: [..., H, M, N]."""
+    """Computes softmax(Q K^T / sqrt(d_k) + bias) over the visible keys: [..., H, M, N]."""
     logits = attention_logits(query, key, precision)
     if rules.bias is not None:
         logits = jnp.add(*jnp.broadcast_arrays(logits, rules.bias.astype(logits.dtype)))
-    return masked_softmax(logits, rules.visible(key.shape[-3]))
+    return masked_softmax(logits, rules.visible())
 
 
 def attention_logits(
     query: jax.Array, key: jax.Array, precision: PrecisionLike = None
 ) -> jax.Array:
-    """Q K^T / sqrt(d_k), in float32 or wider: [..., M, H, d_k] and [..., N, H, d_k]."""
+    """Computes Q K^T / sqrt(d_k) in float32 or wider, from [..., M or N, H, d_k]."""
     dtype = jnp.promote_types(query.dtype, jnp.float32)
     products = jnp.einsum(
         "...ihd,...jhd->...hij", query, key, precision=precision, preferred_element_type=dtype
@@ -43,7 +73,7 @@ def attention_logits(
 
 
 def masked_softmax(logits: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-    """Softmax over the entries where `mask` is True. A row with none is all zeros."""
+    """Takes the softmax over the entries where `mask` is True. A row with none is all zeros."""
     if mask is None:
         return jax.nn.softmax(logits)
     # A whole row of -inf would give NaN.
@@ -52,16 +82,21 @@ def masked_softmax(logits: jax.Array, mask: jax.Array | None = None) -> jax.Arra
 
 
 def mix_values(weights: jax.Array, value: jax.Array, precision: PrecisionLike) -> jax.Array:
-    """A_h V_h: [..., H, M, N] and [..., N, H, d_v] give [..., M, H, d_v]."""
+    """Computes A_h V_h: [..., H, M, N] and [..., N, H, d_v] give [..., M, H, d_v]."""
     weights = weights.astype(value.dtype)
     return jnp.einsum("...hij,...jhd->...ihd", weights, value, precision=precision)
 
 
 def attend(weights: jax.Array, value: jax.Array, precision: PrecisionLike = None) -> jax.Array:
-    """concat_h(A_h V_h): [..., M, H d_v]."""
-    return jax.lax.collapse(mix_values(weights, value, precision), -2)
+    """Computes concat_h(A_h V_h): [..., M, H d_v]."""
+    return merge_heads(mix_values(weights, value, precision))
 
 
 def split_heads(features: jax.Array, num_heads: int) -> jax.Array:
-    """[..., H d] to [..., H, d]."""
+    """Reshapes [..., H d] to [..., H, d]."""
     return features.reshape(*features.shape[:-1], num_heads, features.shape[-1] // num_heads)
+
+
+def merge_heads(features: jax.Array) -> jax.Array:
+    """Reshapes [..., H, d] to [..., H d]."""
+    return jax.lax.collapse(features, -2)

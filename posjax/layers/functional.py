@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax.typing import PrecisionLike
 
-from posjax.layers.dense import stream_dtype
 from posjax.layers.fast.chunked import fast_attention
 from posjax.layers.formula import attention_weights
-from posjax.layers.masks import Rules, broadcasts_to, clear_padding, read_rules
+from posjax.layers.inputs import as_array, as_floats, broadcasts_to, read_rules
+from posjax.layers.masks import Rules, clear_padding
 from posjax.layers.sharding import auto_sharded
 from posjax.types import Array
 
@@ -30,7 +30,7 @@ def positional_attention(
     """softmax(Q K^T / sqrt(d_k) + bias) V, where Q and K may lack the batch dimensions of V.
 
     The weights are then computed once for the whole batch, also under a padding mask. Long
-    inputs are taken in blocks of rows, so memory grows linearly with their length.
+    inputs are taken in tiles, so memory grows linearly with their length.
 
     Args:
         query: [M, H, d_k], or [..., M, H, d_k] for each example.
@@ -53,6 +53,7 @@ def positional_attention(
         >>> positional_attention(query, key, value, is_causal=True).ravel().tolist()
         [2.0, 3.0]
     """
+    query, key, value = as_floats("query", query), as_floats("key", key), as_floats("value", value)
     if value.ndim < 3 or value.shape[-3:-1] != key.shape[-3:-1]:
         raise ValueError(
             "expected key [..., N, H, d_k] and value [..., N, H, d_v], "
@@ -65,7 +66,7 @@ def positional_attention(
     rules = rules.with_dropout(
         dropout_rate, dropout_rng, (*batch, key.shape[-2]), broadcast_dropout
     )
-    value = clear_padding(value.astype(stream_dtype(value, jnp.float32)), rules.real_keys(), 2)
+    value = clear_padding(value, rules.real_keys(), 2)
     return fast_attention(query, key, value, rules, precision)
 
 
@@ -97,15 +98,17 @@ def positional_attention_weights(
         >>> positional_attention_weights(query, key, is_causal=True).tolist()
         [[[1.0, 0.0], [0.5, 0.5]]]
     """
-    given = [array for array in (query, key, mask, bias) if array is not None]
-    batch = jnp.broadcast_shapes(*(jnp.shape(array)[:-3] for array in given))
+    query, key = as_floats("query", query), as_floats("key", key)
+    given = {"query": query, "key": key, "mask": mask, "bias": bias}
+    arrays = [as_array(name, array) for name, array in given.items() if array is not None]
+    batch = jnp.broadcast_shapes(*(array.shape[:-3] for array in arrays))
     return whole_weights(*_read(batch, query, key, mask, bias, is_causal), precision)
 
 
 def whole_weights(
     query: jax.Array, key: jax.Array, rules: Rules, precision: PrecisionLike
 ) -> jax.Array:
-    """`attention_weights` on any mesh."""
+    """Computes `attention_weights` on any mesh."""
     return auto_sharded(
         functools.partial(attention_weights, precision=precision), (), query, key, rules
     )

@@ -1,36 +1,39 @@
-"""The arguments of a call, checked and with their padding made harmless."""
+"""A caller's arguments, converted, checked, and with their padding made harmless."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.typing import Dtype
 
-from posjax.layers.masks import Rules, broadcasts_to, clear_padding, read_rules
-from posjax.layers.sharding import gather
+from posjax.layers.dense import AttentionSettings, DenseSettings
+from posjax.layers.masks import Rules, clear_padding
+from posjax.layers.sharding import gather, replicate, spec_of, with_spec
 from posjax.types import Array, Values
 
 KINDS = ("positional", "standard", "rope", "hybrid")
-
-
-class _Reader(Protocol):
-    num_heads: int
-    decode: bool
+_NOT_A_MASK = (
+    "mask holds a negative or non-finite number, but must be True or 1 where a node may attend "
+    "and False or 0 elsewhere; give an additive mask as `bias`"
+)
 
 
 class Inputs(NamedTuple):
-    x: jax.Array  # [..., N, d], or [..., 1, d] in a step of decoding.
+    x: jax.Array  # [..., N, d], or only the next nodes in decoding.
     p: jax.Array  # [..., N, d_p]
     p_query: jax.Array | None  # [..., M, d_p]
     rules: Rules
 
     def as_arguments(self) -> Values:
-        """For the call of a module inside."""
+        """Returns the keyword arguments for the call of a module inside."""
         x, p, p_query, rules = self
         ruled = {"mask": rules.mask, "bias": rules.bias, "is_causal": rules.is_causal}
         return {"x": x, "p": p, "p_query": p_query, **ruled}
 
 
 def read_inputs(
-    layer: _Reader,
+    layer: AttentionSettings,
     kind: str,
     x: Array,
     p: Array,
@@ -46,9 +49,11 @@ def read_inputs(
         raise ValueError(f"decoding and p_query need positional attention, not {kind!r}")
     if decode and p_query is not None:
         raise ValueError("p_query cannot be used in decoding: give such a layer decode=False")
+    x, p = as_floats("x", x, layer.dtype or layer.param_dtype), as_floats("p", p)
+    p_query = None if p_query is None else as_floats("p_query", p_query)
     batch = x.shape[:-2]
     fits = x.ndim >= 2 and p.ndim >= 2 and broadcasts_to(p.shape[:-2], batch)
-    if not fits or (x.shape[-2] != p.shape[-2] and not (decode and x.shape[-2] == 1)):
+    if not fits or (x.shape[-2] != p.shape[-2] and not (decode and 0 < x.shape[-2] < p.shape[-2])):
         raise ValueError(
             "expected x [..., N, d] and p [N, d_p] or [..., N, d_p] with the same N, "
             f"got {x.shape} and {p.shape}"
@@ -73,6 +78,129 @@ def read_inputs(
     return Inputs(gather(x, 1), gather(clear_padding(p, real), 2), p_query, rules)
 
 
+def read_block_inputs(
+    block: AttentionSettings,
+    kind: str,
+    x: Array,
+    p: Array,
+    mask: Array | None,
+    p_query: Array | None,
+    bias: Array | None,
+    is_causal: bool,
+) -> Inputs:
+    """Reads the arguments of a block or a network, which answer for every node."""
+    inputs = read_inputs(block, kind, x, p, mask, p_query, bias, is_causal)
+    x, _, p_query, _ = inputs
+    if p_query is not None and p_query.shape[-2] != x.shape[-2]:
+        raise ValueError(
+            f"a block joins each node to what it reads, so p_query needs a row for each of the "
+            f"{x.shape[-2]} nodes, got {p_query.shape}; pool with PositionalAttention itself"
+        )
+    return inputs
+
+
 def check_kind(kind: str) -> None:
     if kind not in KINDS:
         raise ValueError(f"attention={kind!r} must be one of {', '.join(KINDS)}")
+
+
+def read_rules(shape: tuple[int, ...], mask: Array, bias: Array, is_causal: bool) -> Rules:
+    """Checks a caller's arguments against the `shape` of the weights, [..., H, M, N]."""
+    poison = None
+    if mask is not None:
+        mask = as_array("mask", mask)
+        if mask.dtype != bool:
+            poison = refuse_or_poison((mask < 0) | (mask != mask) | (mask == np.inf), _NOT_A_MASK)
+            mask = mask != 0
+        mask = _broadcastable("mask", jnp.asarray(mask), shape)
+    if bias is not None:
+        bias = as_array("bias", bias)
+        if bias.dtype == bool:
+            raise ValueError("bias is added to the logits; give booleans as `mask`")
+        bias = _broadcastable("bias", as_floats("bias", bias), shape)
+    if poison is not None:
+        mask |= jnp.isnan(poison)  # An empty row would escape the NaN.
+        bias = poison.reshape(1, 1, 1) if bias is None else bias + poison
+    rows, columns = jnp.arange(shape[-2])[:, None], jnp.arange(shape[-1])[None]
+    return Rules(rows, columns, mask, bias, is_causal=bool(is_causal))
+
+
+def read_nodes(layer: DenseSettings, x: Array) -> jax.Array:
+    """Checks the x of a layer that takes no P."""
+    x = as_floats("x", x, layer.dtype or layer.param_dtype)
+    if x.ndim < 2 or x.shape[-2] < 1:
+        raise ValueError(f"expected x [..., N, d] with at least one node, got {x.shape}")
+    return x
+
+
+def read_lengths(lengths: Array, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """Returns which nodes of x are real, [..., N, 1], and what `refuse_or_poison` gives."""
+    *batch, num_nodes, _ = x.shape
+    lengths = as_array("lengths", lengths)
+    if lengths.dtype.kind not in "iu" or not broadcasts_to(lengths.shape, tuple(batch)):
+        raise ValueError(
+            f"lengths must be integers of shape {tuple(batch)}, "
+            f"got {lengths.dtype} of shape {lengths.shape}"
+        )
+    lengths = lengths.astype(int)
+    poison = refuse_or_poison(
+        (lengths < 0) | (lengths > num_nodes), f"lengths must lie between 0 and {num_nodes}"
+    )
+    indices, ends = jnp.broadcast_arrays(jnp.arange(num_nodes), replicate(lengths)[..., None])
+    real = jnp.broadcast_to(indices < ends, x.shape[:-1])[..., None]
+    return with_spec(real, (*spec_of(x)[:-1], None), like=x), poison
+
+
+def as_array(name: str, given: Array) -> Array:
+    """Reads real numbers or booleans. They stay in NumPy unless they hold a JAX array."""
+    is_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
+    try:
+        array = jnp.asarray(given) if is_jax else np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} cannot be read as an array: {error}") from error
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise ValueError(f"{name} must hold real numbers, got {array.dtype}")
+    return array
+
+
+def as_floats(name: str, given: Array, dtype: Dtype = jnp.float32) -> jax.Array:
+    """Casts integers to `dtype` before JAX sees them, as it would wrap those past 32 bits."""
+    array = as_array(name, given)
+    return jnp.asarray(array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(dtype))
+
+
+def refuse_or_poison(is_bad: Array, message: str) -> jax.Array | None:
+    """Raises ValueError if any of `is_bad` is known to be true, and gives None if none is.
+
+    A compiled program cannot raise, so there it gives a number to add to the result: NaN or 0.
+    A test made with operators stays in NumPy for a NumPy array, and so is known even under jit.
+    """
+    if not isinstance(is_bad, bool):
+        is_bad = is_bad.any()
+    if isinstance(is_bad, jax.core.Tracer):
+        return jnp.where(is_bad, jnp.nan, 0.0)
+    if is_bad:
+        raise ValueError(message)
+    return None
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def _broadcastable(name: str, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    if not broadcasts_to(array.shape, shape):
+        raise ValueError(
+            f"{name} {array.shape} does not broadcast to [..., heads, queries, N] = {shape}; "
+            "one for each example is [batch, 1, queries, N], or [batch, 1, 1, N] for padding"
+        )
+    if 3 <= array.ndim < len(shape) and array.shape[-3] == shape[-4] > 1:
+        batch = ", ".join(map(str, shape[:-3]))
+        ones = ", ".join("1" for _ in shape[:-3])
+        raise ValueError(
+            f"{name} {array.shape} could be one for each example or one for each head, as there "
+            f"are {shape[-3]} of both. Give it all {len(shape)} axes: [{batch}, 1, queries, N] "
+            f"for each example, or [{ones}, {shape[-3]}, queries, N] for each head"
+        )
+    return jnp.expand_dims(array, range(3 - array.ndim))

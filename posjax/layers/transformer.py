@@ -1,5 +1,6 @@
-"""The paper's block, and the network that stacks it, in Linen."""
+"""The paper's block, the network that stacks it, and its GPT-style block, in Linen."""
 
+import functools
 from collections.abc import Sequence
 
 import flax.linen as nn
@@ -8,17 +9,20 @@ import jax.numpy as jnp
 from flax.typing import Dtype, Initializer, PrecisionLike
 
 from posjax.layers.attention import ATTENTION_TYPES, drops_weights
-from posjax.layers.block import (
-    apply_block,
-    block_layout,
+from posjax.layers.dense import (
+    attention_settings,
     block_settings,
-    network_layout,
-    read_block_inputs,
+    block_specs,
+    linen_dense,
+    network_specs,
+    operands,
 )
-from posjax.layers.dense import linen_dense
 from posjax.layers.fast.self_folding import apply_by_folding, gains_by_folding
-from posjax.layers.heads import attention_settings
+from posjax.layers.formula import block_mlp
+from posjax.layers.inputs import read_block_inputs
 from posjax.types import Array
+
+SMALL_NORMAL = nn.initializers.normal(0.02)
 
 
 class TransformerBlock(nn.Module):
@@ -42,7 +46,7 @@ class TransformerBlock(nn.Module):
         kernel_init: for every matrix, with biases then starting at zero; the paper's scheme by
             default.
         dropout_rate: the chance that an attention weight is dropped.
-        decode: whether to take one node a call, as in `PositionalAttention`.
+        decode: whether a call takes the next nodes, as in `PositionalAttention`.
         deterministic: True turns dropout off. With dropout, give it here or to the call.
         broadcast_dropout: whether all examples and heads drop the same weights.
         out_kernel_init: for the attention's Wo, in place of `kernel_init`.
@@ -94,8 +98,8 @@ class TransformerBlock(nn.Module):
         inputs = read_block_inputs(self, self.attention, x, p, mask, p_query, bias, is_causal)
         attention = ATTENTION_TYPES[self.attention](**attention_settings(self), name="attention")
         attended = attention(**inputs.as_arguments(), deterministic=deterministic)
-        dense = linen_dense(self, block_layout(self, x.shape[-1]))
-        return apply_block(self, dense, inputs.x, attended)
+        dense = linen_dense(self, block_specs(self, inputs.x.shape[-1]))
+        return block_mlp(dense, inputs.x, attended, self.residual)
 
 
 class PositionalTransformer(nn.Module):
@@ -121,7 +125,7 @@ class PositionalTransformer(nn.Module):
         precision: of every product with the stream.
         kernel_init: for every matrix, with biases then starting at zero.
         dropout_rate: the chance that an attention weight is dropped.
-        decode: whether to take one node a call, as in `PositionalAttention`.
+        decode: whether a call takes the next nodes, as in `PositionalAttention`.
         deterministic: True turns dropout off. With dropout, give it here or to the call.
         broadcast_dropout: whether all examples and heads drop the same weights.
         out_kernel_init: for each attention's Wo, in place of `kernel_init`.
@@ -184,11 +188,47 @@ class PositionalTransformer(nn.Module):
         if not needs_the_blocks and gains_by_folding(self, params, inputs):
             return apply_by_folding(self, params, inputs)
 
-        dense = linen_dense(self, network_layout(self, x.shape[-1]))
-        x = dense("encoder")(inputs.x)
+        dense = linen_dense(self, network_specs(self, inputs.x.shape[-1]))
+        x = dense["encoder"](inputs.x)
         for index in range(self.num_layers):
             block = TransformerBlock(
                 attention=self.attention, **block_settings(self), name=f"layer_{index}"
             )
             x = block(**inputs._replace(x=x).as_arguments(), deterministic=deterministic)
-        return dense("decoder")(x)
+        return dense["decoder"](x)
+
+
+class CausalBlock(nn.Module):
+    """The k-hop experiment's block adds attention and then a GELU MLP to x, with no LayerNorm.
+
+    Attributes:
+        attention: what Q and K read, as in `TransformerBlock`.
+    """
+
+    num_heads: int
+    mlp_features: int
+    attention: str = "positional"
+    use_bias: bool = True
+    precision: PrecisionLike = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array, p: jax.Array) -> jax.Array:
+        """Maps x [..., N, d] and p [N, d_p] to [..., N, d]. No node reads a later one."""
+        attention = ATTENTION_TYPES[self.attention](
+            num_heads=self.num_heads,
+            qkv_features=x.shape[-1],
+            use_bias=self.use_bias,
+            precision=self.precision,
+            kernel_init=SMALL_NORMAL,
+            name="attention",
+        )
+        dense = functools.partial(
+            nn.Dense,
+            use_bias=self.use_bias,
+            precision=self.precision,
+            kernel_init=SMALL_NORMAL,
+            promote_dtype=operands,
+        )
+        x += attention(x, p, is_causal=True)
+        hidden = nn.gelu(dense(self.mlp_features, name="hidden")(x))
+        return x + dense(x.shape[-1], name="out")(hidden)

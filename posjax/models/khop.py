@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from posjax.config import presets
 from posjax.config.models import StackSettings
 from posjax.layers.attention import ATTENTION_TYPES
-from posjax.layers.causal import SMALL_NORMAL, CausalBlock
+from posjax.layers.transformer import SMALL_NORMAL, CausalBlock
 from posjax.models.base import PRECISION, Model, check_between
 from posjax.models.kind import Blueprint, ModelKind, footprint_of
 from posjax.tasks.tokens.khop import VOCABULARY, TokenSpec, through_codes

@@ -11,8 +11,12 @@ import jax.numpy as jnp
 from posjax.config import presets
 from posjax.config.models import ListSettings
 from posjax.errors import InputError, named
-from posjax.layers.attention import append_positions
-from posjax.layers.encodings import FIXED_ENCODINGS, LearnedPositions, sinusoidal_positions
+from posjax.layers.encodings import (
+    FIXED_ENCODINGS,
+    LearnedPositions,
+    append_positions,
+    sinusoidal_positions,
+)
 from posjax.layers.fast.folded import Folded, apply_folded, fold
 from posjax.layers.transformer import PositionalTransformer
 from posjax.models.base import Model, check_between, filled_with_max

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
 
+from posjax.layers.attention import apply_attention
 from posjax.layers.cache import Cache
-from posjax.layers.heads import apply_attention, attention_layout, value_features
-from posjax.layers.initializers import unit_rows
+from posjax.layers.dense import attention_specs, value_features
+from posjax.layers.encodings import unit_rows
 from posjax.layers.inputs import read_inputs
 from posjax.nnx.base import AttentionOwner, check_features
 from posjax.types import Array
@@ -31,7 +32,7 @@ class Attention(AttentionOwner):
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         sizes = self.in_features, self.position_features, self.out_features
-        self._build(attention_layout(self, self.kind, *sizes), rngs)
+        self._build(attention_specs(self, self.kind, *sizes), rngs)
         self.dropout_rngs = rngs.dropout.fork() if self.dropout_rate > 0 else None
         self.cached_value: nnx.Cache | None = nnx.data(None)
         self.cache_index: nnx.Cache | None = nnx.data(None)
@@ -52,7 +53,7 @@ class Attention(AttentionOwner):
         """Mixes the nodes of x.
 
         Args:
-            x: [..., N, d]. In a step of decoding, the next node alone: [..., 1, d].
+            x: [..., N, d]. In decoding, only the next nodes: a prompt, or one node.
             p: [N, d_p], or [..., N, d_p] for each example. Always all N rows.
             mask: True or 1 where a query may attend; broadcasts to [..., H, M, N].
             p_query: the positions that ask, [M, d_p] or [..., M, d_p]; `p` by default.
@@ -66,8 +67,8 @@ class Attention(AttentionOwner):
             [..., M, out_features], where M is the number of rows of `p_query`, or of x.
         """
         inputs = read_inputs(self, self.kind, x, p, mask, p_query, bias, is_causal)
-        check_features("x", x, self.in_features)
-        check_features("p", p, self.position_features)
+        check_features("x", inputs.x, self.in_features)
+        check_features("p", inputs.p, self.position_features)
         dropout_rng = None
         if self.drops_weights(deterministic):
             stream = self.dropout_rngs if rngs is None else rngs.dropout
@@ -79,7 +80,7 @@ class Attention(AttentionOwner):
         output, cache = apply_attention(
             self,
             self.kind,
-            self._dense,
+            self._dense(),
             inputs,
             dropout_rng,
             Cache(*(part[...] for part in self._cache())) if self.decode else None,
@@ -97,7 +98,7 @@ class Attention(AttentionOwner):
         self.cached_value, self.cache_index = map(nnx.Cache, empty)
 
     def drops_weights(self, deterministic: bool | None) -> bool:
-        """Whether dropout is on in a call with this argument."""
+        """Says whether dropout is on in a call with this argument."""
         deterministic = self.deterministic if deterministic is None else deterministic
         if self.dropout_rate > 0 and deterministic is None:
             raise ValueError(
@@ -129,7 +130,7 @@ class PositionalAttention(Attention):
         precision: of every product.
         kernel_init: for every matrix; as in Linen by default.
         dropout_rate: the chance that an attention weight is dropped.
-        decode: whether to take one node a call, after `init_cache`.
+        decode: whether a call takes the next nodes, after `init_cache`.
         deterministic: True turns dropout off. `train()` and `eval()` set it.
         broadcast_dropout: whether all examples and heads drop the same weights.
         out_kernel_init: for the attention's Wo, in place of `kernel_init`.

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers.dense import Dense, Layout, operands
+from posjax.layers.dense import DenseByName, DenseSpecs, operands
 from posjax.types import Array
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class DenseOwner(nnx.Module):
-    """A module with the `DenseSettings`."""
+    """A module that makes Linear layers has these settings."""
 
     rngs: dataclasses.InitVar[nnx.Rngs]
     use_bias: bool = True
@@ -21,9 +21,9 @@ class DenseOwner(nnx.Module):
     precision: PrecisionLike = None
     kernel_init: Initializer | None = None
 
-    def _build(self, layout: Layout, rngs: nnx.Rngs) -> None:
+    def _build(self, specs: DenseSpecs, rngs: nnx.Rngs) -> None:
         """Makes the Linear layers. It comes last, since it drops the initialisers."""
-        for name, dense in layout.items():
+        for name, dense in specs.items():
             linear = nnx.Linear(
                 dense.in_features,
                 dense.out_features,
@@ -37,6 +37,7 @@ class DenseOwner(nnx.Module):
                 rngs=rngs,
             )
             setattr(self, name, linear)
+        self._dense_names = tuple(specs)
         for field in dataclasses.fields(self):
             if field.name.endswith("_init"):
                 # Functions compare by identity, so equal modules would differ as trees.
@@ -44,13 +45,13 @@ class DenseOwner(nnx.Module):
             elif isinstance(widths := getattr(self, field.name), list):
                 setattr(self, field.name, tuple(widths))  # Settings must hash.
 
-    def _dense(self, name: str) -> Dense:
-        return getattr(self, name)
+    def _dense(self) -> DenseByName:
+        return {name: getattr(self, name) for name in self._dense_names}
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class AttentionOwner(DenseOwner):
-    """A module with the `AttentionSettings`, but for `num_heads`."""
+    """A module with attention in it has these settings, besides `num_heads`."""
 
     qkv_features: int | None = None
     key_features: int | None = None
@@ -63,7 +64,7 @@ class AttentionOwner(DenseOwner):
     out_bias_init: Initializer | None = None
 
     def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
-        """For `nnx.view`."""
+        """Changes the mode, as `nnx.view` asks."""
         if deterministic is not None:
             self.deterministic = deterministic
         if decode is not None:

@@ -6,9 +6,15 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from posjax.layers.looped.bitwise import TABLE_INIT, Tables, check_nodes, table_shapes
-from posjax.layers.looped.bitwise_layer import apply_bitwise, bitwise_layout
-from posjax.layers.looped.looping import apply_looped, looped_layout, looped_penalties
+from posjax.layers.inputs import read_nodes
+from posjax.layers.looped.bitwise import (
+    TABLE_INIT,
+    Tables,
+    apply_bitwise,
+    bitwise_specs,
+    table_shapes,
+)
+from posjax.layers.looped.transformer import apply_looped, looped_penalties, looped_specs
 from posjax.nnx.base import DenseOwner, check_features
 from posjax.nnx.weights import linen_variables
 from posjax.types import Array, Params
@@ -53,15 +59,15 @@ class BitwiseAttention(_TableOwner):
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         self._build_tables(self.num_heads, 1, rngs)
-        self._build(bitwise_layout(self, self.in_features), rngs)
+        self._build(bitwise_specs(self, self.in_features), rngs)
 
     def __call__(
         self, x: Array, level: Array | None = None, *, lengths: Array | None = None
     ) -> jax.Array:
         """Maps x [..., N, d] to [..., N, out_features], with the Linen module's arguments."""
-        check_nodes(x)
+        x = read_nodes(self, x)
         check_features("x", x, self.in_features)
-        return apply_bitwise(self, self._dense, self._logits(), x, level, lengths)
+        return apply_bitwise(self, self._dense(), self._logits(), x, level, lengths)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -98,16 +104,16 @@ class LoopedTransformer(_TableOwner):
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         self._build_tables(self.num_heads, 1 + self.inner_loop, rngs)
-        self._build(looped_layout(self, self.in_features), rngs)
+        self._build(looped_specs(self, self.in_features), rngs)
 
     def __call__(
         self, x: Array, every_level: bool = False, *, lengths: Array | None = None
     ) -> jax.Array:
         """Maps x [..., N, d] to [..., N, out_features], with the Linen module's arguments."""
-        check_nodes(x)
+        x = read_nodes(self, x)
         check_features("x", x, self.in_features)
         return apply_looped(
-            self, self._dense, self._logits(), jax.lax.scan, x, every_level, lengths
+            self, self._dense(), self._logits(), jax.lax.scan, x, every_level, lengths
         )
 
     def penalties(self) -> tuple[jax.Array, jax.Array]:

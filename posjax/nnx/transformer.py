@@ -8,16 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype
 
-from posjax.layers.block import (
-    apply_block,
-    block_layout,
-    block_settings,
-    network_layout,
-    read_block_inputs,
-)
+from posjax.layers.dense import attention_settings, block_settings, block_specs, network_specs
 from posjax.layers.fast.self_folding import apply_by_folding, gains_by_folding
-from posjax.layers.heads import attention_settings
-from posjax.layers.inputs import check_kind
+from posjax.layers.formula import block_mlp
+from posjax.layers.inputs import check_kind, read_block_inputs
 from posjax.nnx.attention import ATTENTION_TYPES, Attention
 from posjax.nnx.base import AttentionOwner, check_features
 from posjax.nnx.weights import linen_variables
@@ -44,7 +38,7 @@ class TransformerBlock(AttentionOwner):
         precision: of every product.
         kernel_init: for every matrix; as in Linen by default.
         dropout_rate: the chance that an attention weight is dropped.
-        decode: whether to take one node a call, after `init_cache`.
+        decode: whether a call takes the next nodes, after `init_cache`.
         deterministic: True turns dropout off. `train()` and `eval()` set it.
         broadcast_dropout: whether all examples and heads drop the same weights.
         out_kernel_init: for the attention's Wo, in place of `kernel_init`.
@@ -70,7 +64,7 @@ class TransformerBlock(AttentionOwner):
         sizes = self.in_features, self.position_features
         layer = ATTENTION_TYPES[attention](*sizes, **attention_settings(self), rngs=rngs)
         self.attention = layer  # type: ignore[attr-defined]  # Linen's name for it.
-        self._build(block_layout(self, self.in_features), rngs)
+        self._build(block_specs(self, self.in_features), rngs)
 
     def __call__(
         self,
@@ -94,7 +88,7 @@ class TransformerBlock(AttentionOwner):
         attended = layer(
             **inputs.as_arguments(), deterministic=deterministic, rngs=rngs, sow_weights=sow_weights
         )
-        return apply_block(self, self._dense, inputs.x, attended)
+        return block_mlp(self._dense(), inputs.x, attended, self.residual)
 
     def init_cache(self, input_shape: tuple[int, ...], dtype: Dtype = jnp.float32) -> None:
         """Makes an empty cache, for an x that will grow to `input_shape`, [..., N, d]."""
@@ -128,7 +122,7 @@ class PositionalTransformer(AttentionOwner):
         precision: of every product.
         kernel_init: for every matrix; as in Linen by default.
         dropout_rate: the chance that an attention weight is dropped.
-        decode: whether to take one node a call, after `init_cache`.
+        decode: whether a call takes the next nodes, after `init_cache`.
         deterministic: True turns dropout off. `train()` and `eval()` set it.
         broadcast_dropout: whether all examples and heads drop the same weights.
         out_kernel_init: for the attention's Wo, in place of `kernel_init`.
@@ -158,7 +152,7 @@ class PositionalTransformer(AttentionOwner):
         for index in range(self.num_layers):
             block = TransformerBlock(*sizes, attention=self.attention, **settings, rngs=rngs)
             setattr(self, f"layer_{index}", block)
-        self._build(network_layout(self, self.in_features), rngs)
+        self._build(network_specs(self, self.in_features), rngs)
 
     def __call__(
         self,
@@ -175,17 +169,17 @@ class PositionalTransformer(AttentionOwner):
     ) -> jax.Array:
         """Maps x [..., N, d] to [..., N, out_features], with the arguments of a block."""
         inputs = read_block_inputs(self, self.attention, x, p, mask, p_query, bias, is_causal)
-        check_features("x", x, self.in_features)
+        check_features("x", inputs.x, self.in_features)
         if not (sow_weights or self._needs_the_blocks(deterministic)):
             params = linen_variables(self)["params"]
             if gains_by_folding(self, params, inputs):
                 return apply_by_folding(self, params, inputs)
 
-        x = self._dense("encoder")(inputs.x)
+        x = self._dense()["encoder"](inputs.x)
         for block in self._blocks():
             arguments = inputs._replace(x=x).as_arguments()
             x = block(**arguments, deterministic=deterministic, rngs=rngs, sow_weights=sow_weights)
-        return self._dense("decoder")(x)
+        return self._dense()["decoder"](x)
 
     def init_cache(self, input_shape: tuple[int, ...], dtype: Dtype = jnp.float32) -> None:
         """Makes empty caches, for an x that will grow to `input_shape`, [..., N, d]."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from posjax.layers.faults import refuse_or_poison
+from posjax.layers.inputs import refuse_or_poison
 from posjax.layers.sharding import replicate, spec_of, with_spec
 from posjax.optim.stacks import Stacking, Stacks
 from posjax.types import Tree

@@ -90,7 +90,7 @@ def test_the_cache_holds_values_only_and_names_its_misuse():
     }
     full = variables | {"cache": variables["cache"] | {"cache_index": np.int32(5)}}
     for given, x, p, message in [
-        (variables, X, P, "this cache takes"),
+        (variables, X[:2], P, "this cache takes"),
         (variables, X[:, :1], P[:1], "all 5 rows of p"),
         ({"params": variables["params"]}, X[:, :1], P, "no cache yet"),
         (full, X[:, :1], P, "cache is full"),

@@ -46,19 +46,17 @@ def test_a_bias_of_the_lowest_float_does_not_uncover_masked_nodes():
 
 @every_module
 @pytest.mark.parametrize("name", ["mask", "bias"])
-def test_three_axes_that_fit_both_heads_and_batch_give_a_warning(module, name):
-    with pytest.warns(UserWarning, match=f"{name} .* for each head.* for each example"):
+def test_three_axes_that_fit_both_heads_and_batch_are_refused(module, name):
+    with pytest.raises(ValueError, match=rf"{name} .*\[2, 1, queries, N\].*\[1, 2, queries, N\]"):
         trace(module, X[:2], P, **{name: np.ones((2, 4, 4))})
-    with warnings.catch_warnings(action="error"):
-        trace(module, X[:3], P, **{name: np.ones((2, 4, 4))})
-        trace(module, X[:2], P, **{name: np.ones((1, 2, 4, 4))})
+    trace(module, X[:2], P, **{name: np.ones((1, 2, 4, 4))})
 
 
-def test_three_axes_are_still_read_for_each_head():
+def test_two_axes_are_queries_and_keys_and_three_begin_with_the_heads():
     layer, mask = MODULES["layer"], np.stack([np.tri(4, dtype=bool), np.eye(4, dtype=bool)])
-    apply = functools.partial(jax.jit(layer.apply), random_variables(layer, X, P), X[:2], P)
-    with pytest.warns(UserWarning, match="for each head"):
-        np.testing.assert_allclose(apply(mask), apply(mask[None]), atol=1e-6)
+    apply = functools.partial(jax.jit(layer.apply), random_variables(layer, X, P), X[:4], P)
+    np.testing.assert_array_equal(apply(mask), apply(mask[None]))
+    np.testing.assert_array_equal(apply(mask[0]), apply(mask[0][None, None]))
 
 
 @pytest.mark.parametrize(

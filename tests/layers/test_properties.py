@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import posjax
 from posjax.layers.fast.chunked import fast_attention
 from posjax.layers.formula import plain_attention
-from posjax.layers.masks import read_rules
+from posjax.layers.inputs import read_rules
 from support import random_normal, random_variables, relative_distance
 
 TOLERANCES = {"float32": 1e-5, "bfloat16": 0.05, "float16": 0.01}

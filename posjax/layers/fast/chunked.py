@@ -85,7 +85,7 @@ def _with_shared_weights(
         total = mixed[..., -1:]
         if rules.dropout is not None:
             total = mix_values(weights, masked[..., -1:], precision)
-        total = jnp.where(_sees_any(rules.visible(key.shape[-3]), real), total, 1)
+        total = jnp.where(_sees_any(rules.visible(), real), total, 1)
         return jnp.concatenate([mixed[..., :-1], total], axis=-1)
 
     unpadded = rules.replace(mask=None)

@@ -21,8 +21,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import PrecisionLike
 
-from posjax.layers.block import NetworkSettings
-from posjax.layers.dense import stream_dtype
+from posjax.layers.dense import NetworkSettings, stream_dtype
 from posjax.layers.fast.affine import Affine
 from posjax.layers.fast.folded_attention import Heads, PositionalHeads, fold_attention, ruled_heads
 from posjax.layers.masks import Rules

@@ -5,11 +5,15 @@ import math
 import jax
 import jax.numpy as jnp
 
-from posjax.layers.block import NetworkSettings, block_layout, network_layout
-from posjax.layers.dense import Layout, stream_dtype
-from posjax.layers.fast.chunked import MOST_WEIGHTS, has_symbolic_size
+from posjax.layers.dense import (
+    DenseSpecs,
+    NetworkSettings,
+    attention_specs,
+    block_specs,
+    network_specs,
+)
+from posjax.layers.fast.chunked import has_symbolic_size
 from posjax.layers.fast.folded import apply_folded, fold
-from posjax.layers.heads import attention_layout
 from posjax.layers.inputs import Inputs
 from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.layers.weights import unboxed
@@ -19,6 +23,7 @@ from posjax.types import Params, Tree
 _NODES_PER_FEATURE = 8
 # Where Q and K read the stream, each folded head mixes all of it.
 _MOST_CONTENT_HEADS = 2
+_MOST_WEIGHTS = 2**22  # More attention weights than these are not held at once.
 
 
 def gains_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -> bool:
@@ -26,8 +31,8 @@ def gains_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -
     x, p = inputs.x, inputs.p
     if not network.folded or has_symbolic_size(x, p):
         return False
-    layout = block_layout(network, network.features)
-    has_relus = network.num_layers > 0 and "hidden_0" in layout
+    specs = block_specs(network, network.features)
+    has_relus = network.num_layers > 0 and "hidden_0" in specs
     many_nodes = math.prod(x.shape[:-1]) >= _NODES_PER_FEATURE * network.features
     suits_heads = network.attention == "positional" or (
         network.num_heads <= _MOST_CONTENT_HEADS and _is_simple(network, inputs)
@@ -40,7 +45,7 @@ def gains_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -
 
 
 def apply_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -> jax.Array:
-    dtype = network.dtype or stream_dtype(inputs.x, network.param_dtype)
+    dtype = network.dtype or inputs.x.dtype
     is_simple = _is_simple(network, inputs)
 
     def run(params: Params, inputs: Inputs) -> jax.Array:
@@ -61,19 +66,19 @@ def _is_simple(network: NetworkSettings, inputs: Inputs) -> bool:
     """Whether all nodes attend to all by one P, with weights few enough to hold at once."""
     x, p, p_query, rules = inputs
     copies = 1 if network.attention == "positional" else math.prod(x.shape[:-2])
-    few = copies * network.num_heads * p.shape[-2] ** 2 <= MOST_WEIGHTS
+    few = copies * network.num_heads * p.shape[-2] ** 2 <= _MOST_WEIGHTS
     unruled = rules.mask is None and rules.bias is None and not rules.is_causal
     return few and unruled and p.ndim == 2 and p_query is None
 
 
 def _parameter_shapes(network: NetworkSettings, d: int, d_p: int) -> Tree:
-    def shapes(layout: Layout) -> Tree:
+    def shapes(specs: DenseSpecs) -> Tree:
         return {
             name: {"kernel": dense[:2]} | ({"bias": dense[1:2]} if network.use_bias else {})
-            for name, dense in layout.items()
+            for name, dense in specs.items()
         }
 
-    attention = shapes(attention_layout(network, network.attention, network.features, d_p))
-    block = {"attention": attention, **shapes(block_layout(network, network.features))}
+    attention = shapes(attention_specs(network, network.attention, network.features, d_p))
+    block = {"attention": attention, **shapes(block_specs(network, network.features))}
     blocks = {f"layer_{index}": block for index in range(network.num_layers)}
-    return shapes(network_layout(network, d)) | blocks
+    return shapes(network_specs(network, d)) | blocks

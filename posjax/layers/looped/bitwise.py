@@ -12,15 +12,25 @@ scratch node, which holds zero. No table depends on the level or on N, a power o
 
 import functools
 import math
-import operator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.typing import PrecisionLike
+from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers.sharding import replicate
+from posjax.layers.dense import (
+    DenseByName,
+    DenseSettings,
+    DenseSpec,
+    DenseSpecs,
+    linen_dense,
+    value_features,
+)
+from posjax.layers.formula import merge_heads, split_heads
+from posjax.layers.inputs import as_array, as_floats, read_lengths, read_nodes, refuse_or_poison
+from posjax.layers.looped.wiring import count_levels
+from posjax.layers.sharding import auto_sharded, gather, replicate, spec_of
 from posjax.types import Array, Params
 
 # This many bits are applied in one product, which makes better use of a core than one at a time.
@@ -37,7 +47,7 @@ class Tables(NamedTuple):
 
     @classmethod
     def of(cls, params: Params, num_heads: int) -> "Tables":
-        """From the stored logits, with a leading axis for the loops."""
+        """Makes the tables from their stored logits, with a leading axis for the loops."""
 
         def table(name: str) -> jax.Array:
             logits = replicate(params[name]).reshape(-1, num_heads, 2, _COLUMNS[name])
@@ -51,26 +61,22 @@ class Tables(NamedTuple):
 
 
 def table_shapes(num_heads: int, loops: int = 1) -> dict[str, tuple[int]]:
-    """Of the logits. They are vectors, whose entries optimisers leave unmixed and undecayed."""
+    """The logits are stored as vectors, whose entries optimisers leave unmixed and undecayed."""
     if num_heads < 1:
         raise ValueError(f"num_heads={num_heads} must be at least 1")
     return {name: (loops * num_heads * 2 * columns,) for name, columns in _COLUMNS.items()}
 
 
-def count_levels(num_nodes: int) -> int:
-    """ceil(log2 N)."""
-    return (operator.index(num_nodes) - 1).bit_length()
-
-
-def check_nodes(x: Array) -> None:
-    if x.ndim < 2 or x.shape[-2] < 1:
-        raise ValueError(f"expected x [..., N, d] with at least one node, got {x.shape}")
+def linen_tables(module: nn.Module, num_heads: int, loops: int, dtype: Dtype) -> Params:
+    """Makes the tables' logits as parameters of `module`. Call it inside a compact method."""
+    shapes = table_shapes(num_heads, loops)
+    return {name: module.param(name, TABLE_INIT, shape, dtype) for name, shape in shapes.items()}
 
 
 def attend_by_bits(
     tables: Tables, level: jax.typing.ArrayLike, x: jax.Array, precision: PrecisionLike = None
 ) -> jax.Array:
-    """A_h X for each head, in O(N log N): x [N, ...] gives [H, N, ...]. `level` may be traced."""
+    """Maps x [N, ...] to each head's A_h X, [H, N, ...], in O(N log N). `level` may be traced."""
     num_bits, features = count_levels(len(x)), math.prod(x.shape[1:])
     mixed = x
     for low in reversed(range(0, num_bits, _BITS_PER_FACTOR)):
@@ -87,17 +93,170 @@ def attend_by_bits(
 
 
 def dense_weights(tables: Tables, level: jax.typing.ArrayLike, num_nodes: int) -> jax.Array:
-    """The same attention as matrices [H, N + 1, N + 1], with the scratch node last."""
+    """Returns the attention as matrices [H, N + 1, N + 1], with the scratch node last."""
     weights = _factor(tables, level, range(count_levels(num_nodes)))
     weights = jnp.pad(weights, ((0, 0), (0, 1), (0, 0)))
     return jnp.concatenate([weights, 1 - weights.sum(axis=-1, keepdims=True)], axis=-1)
 
 
 def _factor(tables: Tables, level: jax.typing.ArrayLike, bits: range) -> jax.Array:
-    """The Kronecker product of these bits' tables: [H, 2^bits, 2^bits]."""
+    """Returns the Kronecker product of these bits' tables: [H, 2^bits, 2^bits]."""
 
     def table(bit: int) -> jax.Array:
         at_or_above = jnp.where(bit == level, tables.at_level[..., :2], jnp.eye(2)[None])
         return jnp.where(jnp.less(bit, level), tables.below, at_or_above)
 
     return functools.reduce(jax.vmap(jnp.kron), map(table, reversed(bits)))
+
+
+def bitwise_attention(
+    at_level: Array,
+    below: Array,
+    value: Array,
+    level: Array | None = None,
+    *,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """Attention whose weights are a product over the bits of two indices, in O(N log N).
+
+    Node i gives node j no weight unless their indices agree on every bit above `level`. Otherwise
+    the weight is a product of one entry of `at_level`, and one of `below` for each lower bit.
+    Both tables are indexed by the head, the bit of i and the bit of j. Nodes past the end, up to
+    the next power of two, hold zero.
+
+    Args:
+        at_level: [H, 2, 2]. Whatever a row lacks of one goes to a node that holds zero.
+        below: [H, 2, 2].
+        value: [..., N, H, d_v].
+        level: a bit of the index, which may be traced; the highest by default.
+        precision: of every product.
+
+    Returns:
+        [..., N, H, d_v].
+
+    Example:
+        >>> other, same = jnp.array([[[0.0, 1.0], [1.0, 0.0]]]), jnp.eye(2)[None]
+        >>> value = jnp.arange(4.0).reshape(4, 1, 1)
+        >>> bitwise_attention(other, same, value, level=1).ravel().tolist()
+        [2.0, 3.0, 0.0, 1.0]
+    """
+    at_level, below = as_floats("at_level", at_level), as_floats("below", below)
+    value = as_floats("value", value)
+    if value.ndim < 3 or not at_level.shape == below.shape == (value.shape[-2], 2, 2):
+        raise ValueError(
+            "expected two tables [H, 2, 2] and value [..., N, H, d_v], "
+            f"got {at_level.shape}, {below.shape} and {value.shape}"
+        )
+    num_nodes = value.shape[-3]
+    num_levels = max(1, count_levels(num_nodes))
+    level = num_levels - 1 if level is None else as_array("level", level)
+    poison = refuse_or_poison(
+        (level < 0) | (level >= num_levels) | (level % 1 != 0),
+        f"level must be a whole number from 0 to {num_levels - 1} for {num_nodes} nodes",
+    )
+
+    def attend(tables: Tables, level: jax.Array, value: jax.Array) -> jax.Array:
+        def head(tables: Tables, nodes: jax.Array) -> jax.Array:
+            one_head = jax.tree.map(lambda table: table[None], tables)
+            return attend_by_bits(one_head, level, nodes, precision)[0]
+
+        nodes = jnp.moveaxis(value, (-2, -3), (0, 1))
+        padding = [(0, 0), (0, 2**num_levels - num_nodes)] + [(0, 0)] * (value.ndim - 2)
+        mixed = jax.vmap(head)(tables, jnp.pad(nodes, padding))
+        return jnp.moveaxis(mixed[:, :num_nodes], (0, 1), (-2, -3))
+
+    mixed = auto_sharded(attend, spec_of(value), Tables(at_level, below), level, value)
+    return mixed if poison is None else mixed + poison
+
+
+class BitwiseAttention(nn.Module):
+    """concat_h(A_h X Wv_h) Wo, where A_h is a learned product over the bits of the indices.
+
+    This is the attention of `LoopedTransformer`. It needs no P, none of its parameters depends on
+    N, and it takes O(N log N) time. `bitwise_attention` defines A; here each row of its tables is
+    a softmax.
+
+    Args:
+        num_heads: H.
+        qkv_features: width of the values over all heads; that of x by default.
+        out_features: width of the output; that of x by default.
+        use_bias: without biases the layer is linear in x.
+        dtype: of the products and the output; that of x by default.
+        param_dtype: of the parameters.
+        precision: of every product.
+        kernel_init: for Wv and Wo; Xavier uniform by default.
+
+    Example:
+        >>> layer = BitwiseAttention(num_heads=2)
+        >>> variables = layer.init(jax.random.key(0), jnp.ones((5, 2, 16)))
+        >>> jax.eval_shape(layer.apply, variables, jnp.ones((5, 100_000, 16))).shape
+        (5, 100000, 16)
+    """
+
+    num_heads: int
+    qkv_features: int | None = None
+    out_features: int | None = None
+    use_bias: bool = True
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
+    kernel_init: Initializer | None = None
+
+    @nn.compact
+    def __call__(
+        self, x: Array, level: Array | None = None, *, lengths: Array | None = None
+    ) -> jax.Array:
+        """Maps x [..., N, d] to [..., N, out_features].
+
+        Args:
+            x: the nodes.
+            level: a node attends within its aligned group of 2^(level + 1) nodes. By default
+                that is all N of them, padding included.
+            lengths: integers [...]. The values of the nodes past them count as zero.
+        """
+        x = read_nodes(self, x)
+        dense = linen_dense(self, bitwise_specs(self, x.shape[-1]))
+        logits = linen_tables(self, self.num_heads, 1, self.param_dtype)
+        return apply_bitwise(self, dense, logits, x, level, lengths)
+
+
+class BitwiseSettings(DenseSettings, Protocol):
+    num_heads: int
+    qkv_features: int | None
+    out_features: int | None
+
+
+def apply_bitwise(
+    layer: BitwiseSettings,
+    dense: DenseByName,
+    logits: Params,
+    x: Array,
+    level: Array | None,
+    lengths: Array | None,
+) -> jax.Array:
+    """Computes `BitwiseAttention` for the Linen and the NNX module."""
+    if lengths is None:
+        value = dense["value"](x)
+    else:
+        x = gather(x, 1)
+        real, poison = read_lengths(lengths, x)
+        value = jnp.where(real, dense["value"](jnp.where(real, x, 0)), 0)
+        value = value if poison is None else value + poison
+    at_level, below = Tables.of(logits, layer.num_heads).of_loop(0)
+    mixed = bitwise_attention(
+        at_level[..., :2],
+        below,
+        split_heads(value, layer.num_heads),
+        level,
+        precision=layer.precision,
+    )
+    return dense["out"](merge_heads(mixed))
+
+
+def bitwise_specs(layer: BitwiseSettings, d: int) -> DenseSpecs:
+    values = value_features(layer.num_heads, layer.qkv_features, d)
+    init = layer.kernel_init or nn.initializers.xavier_uniform()
+    return {
+        "value": DenseSpec(d, values, init),
+        "out": DenseSpec(values, layer.out_features or d, init),
+    }

@@ -18,8 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from posjax.layers.looped.bitwise import count_levels
-from posjax.layers.looped.looping import loop_steps
+from posjax.layers.looped.wiring import count_levels, loop_steps, same_group
 from posjax.types import Array, Params, Tree
 
 HALVES = ("lower", "upper")
@@ -197,17 +196,6 @@ class PartnerNetwork:
         if not self.discrete:
             return states
         return states * jax.lax.rsqrt((states**2).mean(axis=0, keepdims=True) + 1e-6)
-
-
-def same_group(nodes: Array, level: Array, wiring: Array) -> Array:
-    """These indices, with each bit below `level` replaced as one loop's `wiring` says."""
-    below = (1 << level) - 1
-    return (nodes & ~below) | (~nodes & below) * wiring[0] | (nodes & below) * wiring[1]
-
-
-def partners(nodes: Array, level: Array, wiring: Array) -> Array:
-    """Whom each of these nodes reads at this level, if the list is long enough to have them."""
-    return same_group(nodes, level, wiring) ^ (1 << level)
 
 
 def _dense(layer: Params, x: Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """One block, applied once for each bit of the index, so that no parameter depends on N."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
 
 import flax.linen as nn
 import jax
@@ -8,17 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers.dense import linen_dense
-from posjax.layers.looped.bitwise import (
-    TABLE_INIT,
-    Tables,
-    check_nodes,
-    dense_weights,
-    table_shapes,
+from posjax.layers.dense import (
+    DenseByName,
+    DenseSettings,
+    DenseSpec,
+    DenseSpecs,
+    linen_dense,
+    widths,
 )
-from posjax.layers.looped.looping import apply_looped, loop_steps, looped_layout, looped_penalties
+from posjax.layers.inputs import read_lengths, read_nodes
+from posjax.layers.looped.bitwise import Tables, attend_by_bits, dense_weights, linen_tables
+from posjax.layers.looped.wiring import count_levels, loop_steps
+from posjax.layers.sharding import auto_sharded, gather, replicate, spec_of
 from posjax.layers.weights import unboxed
-from posjax.types import Array, Tree
+from posjax.types import Array, Params, Tree
+
+_MOST_UNROLLED = 10
+# Small, so that the block starts near the identity.
+_UPDATE_INIT = nn.initializers.variance_scaling(0.01, "fan_in", "truncated_normal")
+
+# `jax.lax.scan`, or one that a Linen module may make its parameters in.
+Scan: TypeAlias = Callable[..., tuple[jax.Array, jax.Array]]
 
 
 class LoopedTransformer(nn.Module):
@@ -76,7 +87,7 @@ class LoopedTransformer(nn.Module):
             lengths: integers [...]. Each example then gets what its first nodes would get
                 alone, and zeros after them.
         """
-        check_nodes(x)
+        x = read_nodes(self, x)
 
         def scan(block: Callable[..., Tree], *args: Tree, unroll: int) -> Tree:
             return nn.scan(
@@ -86,18 +97,17 @@ class LoopedTransformer(nn.Module):
                 unroll=unroll,
             )(self, *args)
 
-        shapes = table_shapes(self.num_heads, 1 + self.inner_loop)
-        logits = {n: self.param(n, TABLE_INIT, shapes[n], self.param_dtype) for n in shapes}
-        dense = linen_dense(self, looped_layout(self, x.shape[-1]))
+        logits = linen_tables(self, self.num_heads, 1 + self.inner_loop, self.param_dtype)
+        dense = linen_dense(self, looped_specs(self, x.shape[-1]))
         return apply_looped(self, dense, logits, scan, x, every_level, lengths)
 
     @nn.nowrap
     def steps(self, num_levels: int) -> np.ndarray:
-        """[steps, 2]: each application's level, and 0 for the outer loop or 1 for the inner."""
+        """Returns [steps, 2]: each step's level, and 0 for the outer loop or 1 for the inner."""
         return loop_steps(num_levels, self.inner_loop)
 
     def attention_weights(self, num_levels: int) -> jax.Array:
-        """For a picture: [steps, H, N + 1, N + 1] at N = 2^num_levels, the scratch node last."""
+        """Returns [steps, H, N + 1, N + 1] for N = 2^num_levels, with the scratch node last."""
         tables = Tables.of(unboxed(self.variables["params"]), self.num_heads)
         return jnp.stack(
             [
@@ -114,3 +124,87 @@ class LoopedTransformer(nn.Module):
             The sum of the squares of the weights into and out of the ReLUs.
         """
         return looped_penalties(self, unboxed(self.variables["params"]))
+
+
+class LoopSettings(DenseSettings, Protocol):
+    features: int
+    out_features: int
+    num_heads: int
+    mlp_features: int | Sequence[int]
+    inner_loop: bool
+
+
+def apply_looped(
+    model: LoopSettings,
+    dense: DenseByName,
+    logits: Params,
+    scan: Scan,
+    x: Array,
+    every_level: bool,
+    lengths: Array | None,
+) -> jax.Array:
+    """Computes `LoopedTransformer` for the Linen and the NNX module, from the tables' `logits`."""
+    tables = Tables.of(logits, model.num_heads)
+    num_nodes, num_levels = x.shape[-2], count_levels(x.shape[-2])
+    x = gather(x, 2)
+    if lengths is not None:
+        real, poison = read_lengths(lengths, x)
+        x = jnp.where(real, x, 0)
+
+    def block(stream: jax.Array, step: Tree) -> tuple[jax.Array, jax.Array]:
+        (level, loop), is_needed = step
+        known = auto_sharded(attend, spec_of(stream), tables.of_loop(loop), level, stream)
+        for index in range(len(widths(model.mlp_features))):
+            known = jnp.concatenate([known, nn.relu(dense[f"hidden_{index}"](known))], axis=-1)
+        update = dense["out"](known)
+        stream += update if is_needed is None else jnp.where(is_needed, update, 0)
+        return stream, stream
+
+    def attend(tables: Tables, level: jax.Array, stream: jax.Array) -> jax.Array:
+        return jnp.concatenate(list(attend_by_bits(tables, level, stream, model.precision)), -1)
+
+    # Nodes come first, so that attention is a plain matrix product.
+    nodes = jnp.moveaxis(x, -2, 0)
+    padding = 2 ** max(num_levels, 1) - num_nodes  # The block is traced even if it never runs.
+    first = dense["encoder"](jnp.pad(nodes, [(0, padding)] + [(0, 0)] * (x.ndim - 1)))
+    steps = loop_steps(num_levels, model.inner_loop)
+    needed = None
+    if lengths is not None:
+        # Alone, a list would stop at its own last level. It needs level l if it has a node 2^l.
+        needed = jnp.moveaxis(real, -2, 0)[2 ** np.maximum.accumulate(steps[:, 0])]
+    unroll = max(1, len(steps)) if len(steps) <= _MOST_UNROLLED else 1
+    last, streams = scan(block, first, (tuple(jnp.asarray(steps.T)), needed), unroll=unroll)
+
+    if every_level:
+        ends = [len(loop_steps(level + 1, model.inner_loop)) - 1 for level in range(num_levels)]
+        by_level = jnp.stack([first, *(streams[step] for step in ends)])
+        outputs = jnp.moveaxis(dense["decoder"](by_level[:, :num_nodes]), (0, 1), (-3, -2))
+    else:
+        outputs = jnp.moveaxis(dense["decoder"](last[:num_nodes]), 0, -2)
+    if lengths is None:
+        return outputs
+    outputs = jnp.where(real[..., None, :, :] if every_level else real, outputs, 0)
+    return outputs if poison is None else outputs + poison
+
+
+def looped_specs(model: LoopSettings, d: int) -> DenseSpecs:
+    """Describes the network's Dense layers, for x with d features."""
+    init = model.kernel_init or nn.initializers.lecun_normal()
+    specs = {"encoder": DenseSpec(d, model.features, init)}
+    known = model.num_heads * model.features
+    for index, width in enumerate(widths(model.mlp_features)):
+        specs[f"hidden_{index}"] = DenseSpec(known, width, init)
+        known += width
+    specs["out"] = DenseSpec(known, model.features, model.kernel_init or _UPDATE_INIT)
+    return specs | {"decoder": DenseSpec(model.features, model.out_features, init)}
+
+
+def looped_penalties(model: LoopSettings, params: Params) -> tuple[jax.Array, jax.Array]:
+    """Returns the attention's softness, and the sum of the ReLUs' squared weights."""
+    params = replicate(params)
+    softness = sum(
+        1 - (table**2).sum(axis=-1).mean() for table in Tables.of(params, model.num_heads)
+    )
+    kernels = [params[f"hidden_{i}"]["kernel"] for i in range(len(widths(model.mlp_features)))]
+    kernels.append(params["out"]["kernel"][model.num_heads * model.features :])
+    return jnp.asarray(softness), jnp.asarray(sum((kernel**2).sum() for kernel in kernels))

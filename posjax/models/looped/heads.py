@@ -8,8 +8,8 @@ import numpy as np
 from posjax.config import presets
 from posjax.config.models import HeadsSettings
 from posjax.errors import InputError, named
-from posjax.layers.looped.bitwise import count_levels
 from posjax.layers.looped.transformer import LoopedTransformer
+from posjax.layers.looped.wiring import count_levels
 from posjax.models.base import PRECISION, Footprint, check_between, filled_with_max
 from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.looped.base import LONGEST_PICTURE, EveryLevel, LoopedNetwork, root, step_names

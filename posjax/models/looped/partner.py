@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from posjax.layers.looped.bitwise import count_levels
-from posjax.layers.looped.partner import PartnerNetwork, partners
+from posjax.layers.looped.partner import PartnerNetwork
+from posjax.layers.looped.wiring import count_levels, partners
 from posjax.models.base import check_between
 from posjax.models.looped.base import (
     EASED_PENALTY,

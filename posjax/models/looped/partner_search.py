@@ -13,8 +13,8 @@ import numpy as np
 from posjax.config import presets
 from posjax.config.models import PartnerSettings
 from posjax.errors import InputError, named
-from posjax.layers.looped.bitwise import count_levels
 from posjax.layers.looped.partner import PartnerNetwork
+from posjax.layers.looped.wiring import count_levels
 from posjax.models.base import Footprint
 from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.looped.base import EveryLevel

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from posjax.config import presets
 from posjax.config.models import PromptSettings
-from posjax.layers.attention import append_positions
+from posjax.layers.encodings import append_positions
 from posjax.layers.fast.folded import Folded, apply_folded, fold
 from posjax.layers.transformer import PositionalTransformer
 from posjax.models.base import Model

@@ -5,9 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from posjax.layers.looped.bitwise import count_levels
-from posjax.layers.looped.looping import loop_steps
-from posjax.layers.looped.partner import partners
+from posjax.layers.looped.wiring import count_levels, loop_steps, partners
 
 # For the outer loop and any inner one: a partner's lower bit where the node's is 0, and is 1.
 Wiring: TypeAlias = tuple[tuple[int, int], ...]
