@@ -9,7 +9,7 @@ MOST_WIRES, MOST_STEPS = 17, 16  # Enough for 16 values and a scratch node.
 
 
 def network_figure(senders: Mapping[str, np.ndarray], steps: Sequence[str], title: str) -> Figure:
-    """`senders` has an array [steps, nodes] for each kind of message, with -1 for none."""
+    """Draws `senders`, an array [steps, nodes] for each kind of message, with -1 for none."""
     shape = next(iter(senders.values())).shape
     count, wires = min(shape[0], MOST_STEPS), min(shape[1], MOST_WIRES)
     if (count, wires) != shape:

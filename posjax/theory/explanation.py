@@ -1,10 +1,11 @@
 """What a trained model does, as text and a diagram."""
 
+import re
 import textwrap
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
+from flax import traverse_util
 from matplotlib.figure import Figure
 
 from posjax.errors import InputError, named
@@ -21,9 +22,9 @@ from posjax.tasks.io.opening import dataset_task
 from posjax.tasks.lists.task import UNDEFINED
 from posjax.tasks.registry import TASKS
 from posjax.tasks.specs import InputSpec
-from posjax.theory.extraction.ablation import attention_layers, hardened, without_head
+from posjax.theory.compiler.execution import CheckedModel, hardened
+from posjax.theory.extraction.algorithms import Algorithm
 from posjax.theory.extraction.extract import extract
-from posjax.theory.extraction.extracted import Algorithm
 from posjax.theory.extraction.wiring import links_of, steps_of
 from posjax.theory.proofs.prove import prove
 from posjax.trees import checksum
@@ -34,10 +35,10 @@ _MOST_DATASET_GB = 8.0
 
 
 def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator[str | Figure]:
-    """Each part as soon as it is ready. `task` is by default the model's, if that is built in."""
+    """Yields each part once it is ready. `task` is by default the model's, if that is built in."""
     model, origin = parts_of(predictor)
     task = task or TASKS.get(origin.settings.get("task", ""))
-    yield origin.title + f", seed {origin.seed}" * (origin.seed is not None)
+    yield origin.title if origin.seed is None else f"{origin.title}, seed {origin.seed}"
 
     try:
         algorithm = extract(predictor, _allowed_strings(task, model.spec))
@@ -54,7 +55,7 @@ def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator
 
 
 def _allowed_strings(task: Task | None, spec: InputSpec) -> np.ndarray | None:
-    """If the task forbids some strings, on which the model may do anything."""
+    """Draws strings if the task forbids some, since the model may do anything on those."""
     if not (isinstance(task, AutomatonTask) and (task.transitions == UNDEFINED).any()):
         return None
     if task.transitions.shape[1] != getattr(spec, "num_symbols", None):
@@ -106,15 +107,36 @@ def _about_heads(predictor: Predictor, task: Task | None) -> Iterator[str | Figu
     yield network_figure(by_head, layers, f"{origin.title}: main senders")
 
 
+def attention_layers(params: Params) -> list[str]:
+    """Lists their paths, in the order of `Model.attention`."""
+    flat = traverse_util.flatten_dict(params, sep="/")
+    paths = [path.removesuffix("query/kernel") for path in flat if path.endswith("query/kernel")]
+    ours = [path for path in paths if np.ndim(flat.get(f"{path}value/kernel")) == 2]
+    return sorted(ours, key=lambda path: [part.zfill(9) for part in re.split(r"(\d+)", path)])
+
+
+def without_head(params: Params, layer: str, head: int, num_heads: int) -> Params:
+    """Sets a head's values to 0. Only weights change, so the model is not compiled again."""
+
+    def silenced(path: tuple, leaf: np.ndarray) -> np.ndarray:
+        if not "/".join(path).startswith(f"{layer}value/"):
+            return leaf
+        return np.where(np.arange(leaf.shape[-1]) * num_heads // leaf.shape[-1] == head, 0, leaf)
+
+    return traverse_util.path_aware_map(silenced, params)
+
+
 def _scores(
     predictor: Predictor, task: Task | None, variants: list[Params]
 ) -> tuple[str, list[str]]:
-    """The name of a score, and each variant's. Raises InputError if there are no examples."""
+    """Names a score and measures each variant, or raises InputError if there are no examples."""
     model, origin = parts_of(predictor)
     task, examples = _validation(model.spec, origin, task)
-    with warnings.catch_warnings(action="ignore"):  # An exact model warns of each wrong output.
-        outputs = [model.predict(params, examples.inputs, examples.lengths) for params in variants]
-        scores = [task.metrics(each, examples) for each in outputs]
+    if isinstance(model, CheckedModel):  # It would refuse to give an ablation's wrong answers.
+        outputs = [np.array(model.unchecked(each, examples.inputs))[..., 0] for each in variants]
+    else:
+        outputs = [model.predict(each, examples.inputs, examples.lengths) for each in variants]
+    scores = [task.metrics(each, examples) for each in outputs]
     name = "accuracy" if "accuracy" in scores[0] else "mse"
     return heading(name), [f"{score[name]:.3g}" for score in scores]
 

@@ -10,8 +10,8 @@ from posjax.layers.looped.partner import HALVES, PartnerNetwork
 from posjax.models.looped.partner import CHOSEN
 from posjax.predictor import Predictor
 from posjax.storage.saved import Origin
+from posjax.theory.extraction.algorithms import PARTNER, STATE, Arithmetic, Tables, X
 from posjax.theory.extraction.expressions import Extreme, linear
-from posjax.theory.extraction.extracted import PARTNER, STATE, Arithmetic, Tables, X
 from posjax.theory.extraction.wiring import FIRST, LAST, MIRROR, SAME
 from support import config_of
 

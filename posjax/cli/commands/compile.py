@@ -8,10 +8,9 @@ from posjax.predictor import parts_of
 from posjax.reporting.tables import results_table
 from posjax.storage.folder import RunFolder
 from posjax.tasks.lists.task import LIST_TASKS
+from posjax.theory.compiler.exact_models import LONGEST_LIST, exact_model
 from posjax.theory.compiler.stored import load_compiled, save_compiled
 from posjax.theory.compiler.weights import DEFAULT_ERROR
-from posjax.theory.limits import LONGEST_LIST
-from posjax.theory.protocols.algorithms import exact_model
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -37,10 +37,17 @@ def main(arguments: Sequence[str]) -> None:
     if spec.num_classes:
         outputs = outputs.argmax(axis=-1)
     for row in np.atleast_2d(outputs):
-        print(",".join(f"{value:.6g}" for value in row))
+        print(",".join(map(_digits, row)))
 
 
 def _by_node(values: Array, features: int | None) -> Array:
     if features and len(values) % features:
         raise InputError(f"must be {features} values for each node, node after node")
     return np.reshape(values, (-1, features)) if features else values
+
+
+def _digits(value: np.floating | np.integer) -> str:
+    """Writes the fewest digits that read back as the same number."""
+    if 1e-4 <= abs(value) < 1e16 or value == 0:
+        return np.format_float_positional(value, trim="-")
+    return np.format_float_scientific(value, trim="-")

@@ -25,7 +25,7 @@ class LayerNorms(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """B2, B21 and B_QK, each the largest in any layer, and the term without and with B_QK."""
+    """These are B2, B21 and B_QK, each the largest of any layer, and the two capacity terms."""
 
     spectral: float
     two_one: float
@@ -41,22 +41,23 @@ def layer_norms(network: PositionalTransformer, params: Params) -> list[LayerNor
 def capacity(
     network: PositionalTransformer, layers: list[LayerNorms], nodes: int, samples: int
 ) -> Capacity:
-    """(H B2)^L B21 sqrt(log(H d m N) / m), and for standard attention (1 + B_QK)^L times that.
+    """Computes (H B2)^L B21 sqrt(log(H d m N) / m), and (1 + B_QK)^L times that.
 
-    The paper's c is taken as 1, and ReLU's Lipschitz constant is 1.
+    The second is for standard attention, where the paper's B_QK^L would give uniform attention no
+    capacity at all. The paper's c is taken as 1, and ReLU's Lipschitz constant is 1.
     """
     spectral, two_one = _largest([norms for layer in layers for norms in layer.matrices.values()])
     query_key = max(layer.query_key for layer in layers)
     heads, depth = network.num_heads, network.num_layers
-    rate = math.sqrt(math.log(heads * network.features * samples * nodes) / samples)
+    root = math.sqrt(math.log(heads * network.features * samples * nodes) / samples)
     with np.errstate(over="ignore"):
-        positional = np.power(heads * spectral, depth) * two_one * rate
+        positional = np.power(heads * spectral, depth) * two_one * root
         standard = positional * np.power(1 + query_key, depth)
     return Capacity(spectral, two_one, query_key, float(positional), float(standard))
 
 
 def matrix_norms(kernel: np.ndarray) -> Norms:
-    """Of a kernel [in, out]."""
+    """Measures a kernel [in, out]."""
     return Norms(spectral_norm(kernel), float(np.linalg.norm(kernel, axis=0).sum()))
 
 

@@ -41,7 +41,7 @@ def has_lipschitz_bound(model: ListModel) -> bool:
 
 
 def lipschitz_bound(predictor: Predictor) -> float:
-    """Holds for all pairs of lists of one length, whatever P and the attention weights are."""
+    """Bounds the slope between any two lists of one length, whatever P and the attention are."""
     network = predictor.model.network
     if not has_lipschitz_bound(predictor.model):
         raise InputError("only positional models have a global Lipschitz bound")
@@ -57,7 +57,7 @@ def lipschitz_bound(predictor: Predictor) -> float:
 
 
 def _paths(block: BlockWeights, heads: int) -> list[np.ndarray]:
-    """The matrices from the stream to the first ReLU: the node's own, then one for each head."""
+    """Multiplies out the paths from the stream to the first ReLU: the node's, then each head's."""
     own, attended = np.split(block.hidden[0].kernel, 2)
     values = np.split(block.value.kernel, heads, axis=1)
     outs = np.split(block.attention_out.kernel @ attended, heads)
@@ -84,7 +84,7 @@ def _through(change: _Change, paths: Sequence[np.ndarray]) -> _Change:
 
 @jax.enable_x64(True)  # In float32, rounding alone can lift a slope above a tight bound.
 def steepest_slope(predictor: Predictor, starts: int = 128, rounds: int = 12) -> float:
-    """The largest 1-norm of an output's gradient that a search from random lists meets.
+    """Returns the largest 1-norm of an output's gradient that a search meets.
 
     A ReLU network's gradient is constant in pieces, so it gives no direction to climb in. Each
     round climbs on the slope of a chord instead, and then bisects the chord, which is shorter
@@ -117,7 +117,7 @@ class _Probe:
         n, varies = predictor.model.n, predictor.variable_length
         lengths = rng.integers(1 if varies else n, n + 1, starts)
         self._model = predictor.model
-        self._variables = jax.device_put(in_float64(predictor.variables))
+        self._variables = jax.device_put(in_float64(predictor.variables), _float64_device())
         self._lengths = lengths if varies else None
         self._outputs = rng.integers(lengths)
         self.steepest = 0.0
@@ -128,6 +128,14 @@ class _Probe:
         )
         self.steepest = max(self.steepest, float(np.abs(gradient).sum(axis=1).max()))
         return _Reading(np.asarray(value), np.asarray(gradient))
+
+
+def _float64_device() -> jax.Device | None:
+    """Picks the CPU, as a TPU only emulates float64, unless `JAX_PLATFORMS` leaves the CPU out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
 
 
 def _bisect(probe: _Probe, middle: np.ndarray, chord: np.ndarray) -> None:
@@ -145,7 +153,7 @@ def _bisect(probe: _Probe, middle: np.ndarray, chord: np.ndarray) -> None:
 def _gradient(
     model: ListModel, variables: Variables, lists: jax.Array, lengths: Array, outputs: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The gradient and the value of output `outputs[b]` of each list b."""
+    """Computes the gradient and the value of output `outputs[b]` of each list b."""
 
     def chosen(lists: jax.Array) -> tuple[jax.Array, jax.Array]:
         results: Array = model.apply(variables, lists, lengths)

@@ -48,7 +48,7 @@ def _capacity_section(
 ) -> str:
     network = model.network
     terms = capacity(network, layers, model.n + 1, samples)
-    own = "positional" if network.attention == "positional" else "standard"
+    kind = "positional" if network.attention == "positional" else "standard"
     lines = {
         "H, L, d, N, m": f"{network.num_heads}, {network.num_layers}, {network.features}, "
         f"{model.n + 1}, {samples}",
@@ -57,13 +57,13 @@ def _capacity_section(
         "standard term": f"{terms.standard:.3e} = that times (1 + B_QK)^L",
         **gap,
     }
-    note = f"The {own} term is this model's. Not counted: {', '.join(_uncounted(model))}."
+    note = f"The {kind} term is this model's. Not counted: {', '.join(_uncounted(model))}."
     heading = "Capacity: a measure and not a certificate, as the paper's constants are unknown."
     return "\n".join([heading, _aligned(lines), textwrap.fill(note, 90)])
 
 
 def _uncounted(model: ListModel) -> list[str]:
-    """The parts of this model that the paper's term has no factor for."""
+    """Lists the parts of this model that the paper's term has no factor for."""
     network = model.network
     parts = {
         "the input and output Dense": True,

@@ -21,10 +21,10 @@ from posjax.tasks.examples import Examples, SplitPlan, scale_label
 from posjax.tasks.lists.splits import sample_splits
 from posjax.tasks.lists.task import LIST_TASKS
 from posjax.tasks.metrics import error_metrics
-from posjax.theory.compiler.compiled import KIND as PROTOCOL
-from posjax.theory.compiler.compiled import CompiledProtocol
-from posjax.theory.compiler.exact import KIND, exact_predictor
-from posjax.theory.compiler.precision import CheckedModel
+from posjax.theory.compiler.exact_models import KIND, exact_predictor
+from posjax.theory.compiler.execution import CheckedModel
+from posjax.theory.compiler.predictor import KIND as PROTOCOL
+from posjax.theory.compiler.predictor import CompiledProtocol
 from posjax.types import Json, Params
 
 KINDS: dict[str, Callable[[Params, Origin], Predictor]] = {
@@ -90,7 +90,7 @@ def _metrics(exact: Predictor, task: str) -> Json:
     splits = sample_splits(LIST_TASKS[task].targets, plan)
 
     def score(examples: Examples) -> dict[str, float]:
-        outputs = model.unchecked(exact.variables["params"], examples.inputs)
+        outputs = np.array(model.unchecked(exact.variables["params"], examples.inputs))[..., 0]
         sizes = np.abs(np.hstack([examples.inputs, examples.targets])).max(axis=1, keepdims=True)
         worst = float((np.abs(outputs - examples.targets) / sizes).max())
         return {**error_metrics(outputs, examples.targets), "worst_error": worst}

@@ -15,14 +15,15 @@ from flax import traverse_util
 from posjax.errors import InputError, named
 from posjax.storage.saved import Origin
 from posjax.tasks.numbers import fits_float32
-from posjax.theory.compiler.circuit import Circuit
-from posjax.theory.compiler.compiled import KIND, CompiledProtocol
-from posjax.theory.compiler.schedule import Step, schedule
-from posjax.theory.limits import MOST_HIDDEN_LAYERS, MOST_WEIGHTS, check_size
-from posjax.theory.protocols.listing import listing_of
+from posjax.theory.compiler.local_steps import Circuit, Step, schedule
+from posjax.theory.compiler.predictor import KIND, CompiledProtocol
+from posjax.theory.limits import check_size
 from posjax.theory.protocols.protocol import Protocol
+from posjax.theory.protocols.serialization import listing_of
 from posjax.theory.protocols.words import Constant, Received, Trace, Word
 
+MOST_WEIGHTS = 2**31
+MOST_HIDDEN_LAYERS = 2**14  # Over all rounds. XLA takes minutes to compile that many.
 DEFAULT_ERROR = 1e-7  # Float32 resolves no less, so at this or under it attention saturates.
 SATURATED = 400.0  # At this temperature, exp(-2T) is 0 even in float64.
 
@@ -99,7 +100,7 @@ def _least_temperature(trace: Trace, error: float, log_growth: float) -> float:
 def _build(
     trace: Trace, steps: list[Step], circuits: list[Circuit], width: int, temperature: float
 ) -> dict[str, _Kernel]:
-    """Each Dense's kernel, by its path."""
+    """Builds the kernel of each Dense, under its path."""
     nodes, columns = trace.machines + 1, len(steps[0].held)
     check_size(len(steps) * 2 * width**2, "weights of MLPs or more", MOST_WEIGHTS)
     encoder = np.eye(columns)
@@ -144,10 +145,8 @@ def _query(message: Received | None, nodes: int, temperature: float) -> np.ndarr
     senders, shares = np.full(nodes, scratch), np.ones(nodes)
     if message is not None:
         (receivers,) = message.shares.nonzero()
-        senders[receivers], shares[receivers] = (
-            message.senders[receivers],
-            message.shares[receivers],
-        )
+        senders[receivers] = message.senders[receivers]
+        shares[receivers] = message.shares[receivers]
     with np.errstate(over="ignore"):
         peak = float(np.float32(temperature * scale))  # Rounded now, it leaves no residue.
     query = np.where(np.eye(nodes, dtype=bool)[senders], peak, -peak)

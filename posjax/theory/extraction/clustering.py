@@ -12,12 +12,12 @@ import numpy as np
 
 from posjax.layers.looped.partner import HALVES, PartnerNetwork
 from posjax.models.base import PRECISION
-from posjax.theory.extraction.extracted import Tables
+from posjax.theory.extraction.algorithms import Tables
 from posjax.theory.extraction.wiring import SIDES, Wiring, communicate, sides_that_matter
-from posjax.theory.limits import MOST_TABLE_STATES
 from posjax.types import Params
 
-# Root mean square distances, between states whose own is 1. At the first, a class is a state.
+MOST_TABLE_STATES = 512
+# Root mean square distances, between states of size 1. At the first, a class is a state.
 _RADII = (np.inf, 1.2, 1.0, 0.85, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 _AT_ONCE = 1024  # Every call has this many states, so that there is one compile.
 _UNSEEN = -1
@@ -30,7 +30,7 @@ class _TooManyStates(Exception):
 def tabulations(
     network: PartnerNetwork, params: Params, wiring: Wiring, per_example: bool, x: np.ndarray
 ) -> Iterator[Tables]:
-    """Ever finer tables, of the states that the strings x lead to."""
+    """Yields ever finer tables, of the states that the strings x lead to."""
     for radius in _RADII:
         try:
             yield _States(network, params, radius).tables(wiring, per_example, x)
@@ -80,7 +80,7 @@ class _States:
         return self._steps[side, own, partner]
 
     def _snap(self, vectors: np.ndarray, classes: np.ndarray, radius: float | None) -> np.ndarray:
-        """Each vector's state. Without a radius it is the nearest, if need be of another class."""
+        """Finds each vector's state. With no radius that is the nearest, even of another class."""
         distances = _distances(vectors, self._vectors)
         is_alike = classes[:, None] == self._classes
         lonely = ~(is_alike & (distances < (radius or np.inf))).any(axis=1)
@@ -105,7 +105,7 @@ def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _encode(network: PartnerNetwork, params: Params) -> tuple[jax.Array, jax.Array]:
-    """Each symbol's state and its class."""
+    """Computes each symbol's state and its class."""
     with jax.default_matmul_precision(PRECISION):
         states = network.encode(params, np.eye(network.in_features, dtype=np.float32))
         return states.T, network.decode(params, states).argmax(axis=0)
@@ -115,7 +115,7 @@ def _encode(network: PartnerNetwork, params: Params) -> tuple[jax.Array, jax.Arr
 def _update(
     network: PartnerNetwork, half: str, params: Params, operands: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """From operands [count, 2, features], the next states and their classes."""
+    """Computes the next states and their classes from operands [count, 2, features]."""
     with jax.default_matmul_precision(PRECISION):
         states = network.update(params, half, operands[:, 0].T, operands[:, 1].T)
         return states.T, network.decode(params, states).argmax(axis=0)

@@ -8,11 +8,10 @@ from posjax.errors import InputError
 from posjax.models.looped.partner import PartnerModel
 from posjax.predictor import Predictor, parts_of
 from posjax.tasks.lists.sampling import TRAINING_BOUND
-from posjax.theory.extraction.clustering import tabulations
-from posjax.theory.extraction.extracted import Algorithm, Tables
+from posjax.theory.extraction.algorithms import Algorithm
+from posjax.theory.extraction.clustering import MOST_TABLE_STATES, tabulations
 from posjax.theory.extraction.rounding import rounded
 from posjax.theory.extraction.wiring import Wiring
-from posjax.theory.limits import MOST_TABLE_STATES
 from posjax.types import Params
 
 _PROBED_NUMBERS, _PROBED_SYMBOLS = 2**12, 2**15
@@ -78,18 +77,18 @@ def _read(model: PartnerModel, params: Params, x: np.ndarray) -> Algorithm:
     outputs, source = model.predict(params, x), (network, weights, wiring, spec.per_example)
 
     if spec.num_symbols:
-        best: tuple[float, Tables | None] = (np.inf, None)
+        least, best = np.inf, None
         for tables in tabulations(*source, x):
-            share = float(np.mean(tables(x) != outputs.argmax(axis=-1)))
-            best = min(best, (share, tables), key=lambda pair: pair[0])
+            if (share := np.mean(tables(x) != outputs.argmax(axis=-1))) < least:
+                least, best = share, tables
             if not share:
                 break
-        if best[1] is None or best[0] > _MOST_DISAGREEMENT:
-            found = f"; the best differs from it in {best[0]:.1%} of its outputs" * bool(best[1])
+        if best is None or least > _MOST_DISAGREEMENT:
+            found = f"; the best differs from it in {least:.1%} of its outputs" if best else ""
             raise InputError(
                 f"its steps would not round to tables of up to {MOST_TABLE_STATES} states{found}"
             )
-        return best[1]
+        return best
 
     with np.errstate(over="ignore", invalid="ignore"):
         algorithm = rounded(*source, x.astype(np.float64))

@@ -11,8 +11,8 @@ import numpy as np
 
 from posjax.errors import InputError
 from posjax.layers.looped.partner import HALVES, PartnerNetwork
+from posjax.theory.extraction.algorithms import PARTNER, STATE, Arithmetic, X
 from posjax.theory.extraction.expressions import Expression, Extreme, linear
-from posjax.theory.extraction.extracted import PARTNER, STATE, Arithmetic, X
 from posjax.theory.extraction.wiring import SIDES, Wiring, communicate, sides_that_matter
 from posjax.types import Params
 
@@ -25,7 +25,7 @@ _Row = tuple[Fraction, ...]  # The factors of the state, of the partner and of 1
 def rounded(
     network: PartnerNetwork, params: Params, wiring: Wiring, per_example: bool, x: np.ndarray
 ) -> Arithmetic:
-    """Each step is judged on the operands that it meets when the network runs on the lists x."""
+    """Rounds each step, judging it on the operands that it meets on the lists x."""
     if network.features != 1 or len(network.mlp_features) != 1:
         raise InputError(
             f"its steps would not round: they are {len(network.mlp_features)} hidden layers on a "
@@ -69,7 +69,7 @@ def _start(x: np.ndarray, slope: float, intercept: float) -> Expression:
 
 
 def _step(half: str, operands: np.ndarray, results: np.ndarray, kinks: np.ndarray) -> Expression:
-    """The first that is near enough, by the number of its ReLUs and then by its denominators."""
+    """Finds a step that is near enough, with the fewest ReLUs and then the least denominators."""
     kinks = _by_importance(kinks, operands, results)
     size, nearest = _size(operands[:, :2]), (np.inf, STATE)
     denominators = range(1, LARGEST_DENOMINATOR + 1)
@@ -90,7 +90,7 @@ def _step(half: str, operands: np.ndarray, results: np.ndarray, kinks: np.ndarra
 
 
 def _by_importance(kinks: np.ndarray, operands: np.ndarray, results: np.ndarray) -> np.ndarray:
-    """The ReLUs' inputs, with 1 as their largest factor, each the one that adds most to a fit.
+    """Orders the ReLUs' inputs by what each adds to a fit, with 1 as their largest factor.
 
     As relu(-z) = relu(z) - z, a sign costs nothing. It is set so that the first factor is positive.
     """
@@ -127,7 +127,7 @@ def _columns(operands: np.ndarray, kinks: np.ndarray) -> np.ndarray:
 
 
 def _affine(layer: Params) -> np.ndarray:
-    """The kernel, with the bias as one more row."""
+    """Returns the kernel, with the bias as one more row."""
     kernel = np.asarray(layer["kernel"], np.float64)
     return np.vstack([kernel, layer.get("bias", np.zeros(kernel.shape[1]))])
 

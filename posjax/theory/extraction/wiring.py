@@ -1,4 +1,4 @@
-"""Who reads whom in an extracted algorithm. `layers/partner.py` defines the pattern."""
+"""Who reads whom in an extracted algorithm. `layers/looped/partner.py` defines the pattern."""
 
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
@@ -17,12 +17,12 @@ PLACES = {FIRST: "first node", LAST: "last node", SAME: "same place", MIRROR: "m
 
 
 def steps_of(wiring: Wiring, n: int) -> np.ndarray:
-    """[steps, 2]: each one's level and loop."""
+    """Lists each step's level and loop, as [steps, 2]."""
     return loop_steps(count_levels(n), inner_loop=len(wiring) > 1)
 
 
 def links_of(wiring: Wiring, n: int, steps: np.ndarray | None = None) -> Iterator[list[Links]]:
-    """For each step and each half, the nodes that have a partner, after those partners."""
+    """Yields, for each step, the senders and the receivers in each half."""
     nodes = np.arange(n)
     for level, loop in steps_of(wiring, n) if steps is None else steps:
         read = partners(nodes, level, wiring[loop])

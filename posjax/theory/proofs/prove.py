@@ -1,31 +1,33 @@
 """Proving an extracted algorithm right, or finding an input on which it is wrong."""
 
-import functools
+import contextlib
+import dataclasses
 import inspect
 import numbers
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from fractions import Fraction
 
 import numpy as np
 
-from posjax.errors import InputError, RunError, named
+from posjax.errors import InputError, RunError, named, users_code
 from posjax.tasks.automata import AutomatonTask
 from posjax.tasks.base import Task
-from posjax.tasks.lists.task import UNDEFINED
+from posjax.tasks.lists.task import UNDEFINED, ListTask
 from posjax.tasks.registry import find_task
-from posjax.theory.extraction.expressions import FRACTIONS, as_fractions
-from posjax.theory.extraction.extracted import Algorithm, Arithmetic, Tables
-from posjax.theory.limits import MOST_ENUMERATED, check_count
-from posjax.theory.proofs.meanings import BUILT_IN, Fold, Meaning, in_order
+from posjax.theory.extraction.algorithms import Algorithm, Arithmetic, Tables
+from posjax.theory.limits import check_count
 from posjax.theory.proofs.reachability import by_reachability
-from posjax.theory.proofs.verdicts import ENOUGH, Budget, Finding, Verdict
+from posjax.theory.proofs.specifications import Fold, Specification, specification_of
+from posjax.theory.proofs.verdicts import Budget, Finding, Verdict
+from posjax.theory.protocols.domains import as_fractions
 
 DEFAULT_SECONDS, DEFAULT_LONGEST = 20.0, 4096
-_SAMPLED_LENGTHS, _SAMPLED_SYMBOLS = (5, 9, 16, 27, 64, 250), 1024
+ENOUGH = 16  # A check of fewer lengths than this is not called a proof, unless no more was asked.
+MOST_ENUMERATED = 2**22  # The symbols in all the strings of one length.
+_SAMPLED_LENGTHS, _SAMPLED_SYMBOLS, _SAMPLED_NUMBERS = (5, 9, 16, 27, 64, 250), 1024, 128
+_TOLERANCE = 1e-4  # For the rounding in a function that cannot be read, which may be float32's.
 _MOST_SHOWN = 32
-
-_Targets = Callable[[np.ndarray], np.ndarray]
 
 
 def prove(
@@ -43,7 +45,8 @@ def prove(
 
     Args:
         algorithm: from `extract`.
-        task: a built-in task's name, a task from `Task.from_automaton`, or a `Fold`.
+        task: a built-in task's name, a task from `Task.from_automaton`, or a `Fold`. Any other
+            function, even a wrapper of one of those, can be refuted but never proved.
         seconds: the time allowed.
         longest: where no method covers every length, the one at which to stop.
 
@@ -62,136 +65,165 @@ def prove(
     if not (isinstance(task, Task) or callable(task)):
         raise InputError(f"task must be a name, a Task or a Fold, got {type(task).__name__}")
 
-    function = inspect.unwrap(getattr(task, "function", task))
-    meaning = function if isinstance(function, Fold) else _built_in(function)
-    name = "the fold" if isinstance(function, Fold) else getattr(task, "name", None) or "the task"
+    function = getattr(task, "function", task)
+    specification = specification_of(function)
+    name = getattr(task, "name", None) or "the task"
+    if isinstance(inspect.unwrap(function), Fold):
+        name = "the fold"
     if isinstance(task, AutomatonTask):
-        inputs, targets = "strings", task.function
-        findings = _about_an_automaton(algorithm, task, budget)
-    elif meaning is not None:
-        outputs = meaning.outputs if isinstance(meaning, Fold) else meaning
-        inputs, targets = "lists of real numbers", functools.partial(_exactly, outputs)
-        findings = _about_numbers(algorithm, meaning, outputs, budget)
-    else:
-        return Verdict(
-            f"Undecided: no proof method applies, as {name} is not written in terms that a prover "
-            "can read. Give its meaning as a theory.Fold, or with Task.from_automaton."
+        claim = _Claim(algorithm, task, name, function)
+        return claim.verdict(_about_an_automaton(claim, task, budget), "strings", budget)
+    if specification is None:
+        return _about_a_function(algorithm, task, name, function)
+    claim = _Claim(algorithm, None, name, lambda lists: function(as_fractions(lists)))
+    findings = _about_numbers(claim, specification, budget)
+    verdict = claim.verdict(findings, "lists of real numbers", budget)
+    if verdict.counterexample is not None and verdict.counterexample.dtype == object:
+        with contextlib.suppress(OverflowError), np.errstate(all="ignore"):
+            x = verdict.counterexample.astype(float)  # Floats are handier, if they still fail.
+            differs = np.any(algorithm(x) != algorithm.answer(function(x)))
+            if differs and claim.first_failing(x[None]) is not None:
+                return dataclasses.replace(verdict, counterexample=x)
+    return verdict
+
+
+@dataclasses.dataclass(frozen=True)
+class _Claim:
+    """The claim that an algorithm gives the `targets` of every batch of lists.
+
+    Attributes:
+        task: what draws the inputs, if the task allows only some.
+        targets: calls the very object that the user gave, and not the prover's reading of it.
+        tolerance: the share of their size by which they may differ.
+    """
+
+    algorithm: Algorithm
+    task: object
+    name: str
+    targets: Callable[[np.ndarray], np.ndarray]
+    tolerance: float = 0
+
+    def verdict(self, findings: Iterator[Finding], inputs: str, budget: Budget) -> Verdict:
+        best, enough = Finding(""), min(ENOUGH, budget.longest)
+        for finding in findings:
+            if finding.failing is not None:
+                return self.refutation(finding.failing)
+            if (best := max(best, finding, key=lambda each: each.longest)).longest >= enough:
+                break
+        # No method is taken at its word, and some try only short lists.
+        if (failing := self.failing_sample()) is not None:
+            return self.refutation(failing)
+        if best.longest < enough:
+            cause = "no proof method reaches further"
+            cause = "the time ran out" if budget.seconds_left <= 0 else cause
+            reach = f"up to length {best.longest}" if best.longest else "for no length"
+            shown = f"the extracted algorithm is shown to compute {self.name} {reach}"
+            return Verdict(f"Undecided: {shown}; {cause}.", longest=best.longest)
+        lengths = "every length" if best.longest == np.inf else f"lengths 1 to {best.longest:,}"
+        name = f"the last output of {self.name}" if self.algorithm.per_example else self.name
+        text = (
+            f"Proved for {lengths}: the extracted algorithm computes {name} on all {inputs}.\n"
+            f"The proof is {best.method}. It is of the algorithm, and not of the float network."
         )
+        return Verdict(text, True, best.longest)
 
-    best = Finding("")
-    for finding in findings:
-        if finding.failing is not None:
-            return _refutation(algorithm, name, targets, finding.failing)
-        best = max(best, finding, key=lambda each: each.longest)
-        if best.longest >= min(ENOUGH, budget.longest):
-            return _proof(algorithm, name, inputs, best)
-    cause = "the time ran out" if budget.seconds_left <= 0 else "no proof method reaches further"
-    reach = f"up to length {best.longest}" if best.longest else "for no length"
-    text = f"Undecided: the extracted algorithm is shown to compute {name} {reach}; {cause}."
-    return Verdict(text, longest=best.longest)
+    def failing_sample(self) -> np.ndarray | None:
+        rng, algorithm = np.random.default_rng(0), self.algorithm
+        size = _SAMPLED_SYMBOLS if isinstance(algorithm, Tables) else _SAMPLED_NUMBERS
+        for count, n in ((-(-size // n), n) for n in _SAMPLED_LENGTHS):
+            if isinstance(self.task, ListTask) and not self.task.has_papers_lists:
+                lists = self.task.draw(rng, count, n).reshape(count, n)
+            elif isinstance(algorithm, Tables):
+                lists = rng.integers(len(algorithm.start), size=(count, n))
+            else:
+                lists = rng.integers(-40, 41, (count, n)) / 4
+            if (failing := self.first_failing(lists)) is not None:
+                return failing
+        return None
 
+    def first_failing(self, lists: np.ndarray) -> np.ndarray | None:
+        """Passes over strings with a symbol that the algorithm lacks."""
+        if isinstance(self.algorithm, Tables):
+            lists = lists[(lists < len(self.algorithm.start)).all(axis=1)]
+        given, wanted = self.algorithm.exactly(lists), self.algorithm.answer(self.targets(lists))
+        allowed = self.tolerance and self.tolerance * (np.abs(lists).max() + np.abs(wanted))
+        rows = np.nonzero(np.abs(given - wanted) > allowed)[0]
+        return lists[rows[0]] if len(rows) else None
 
-def _built_in(function: object) -> Fold | Meaning | None:
-    return next((meaning for key, meaning in BUILT_IN.items() if key is function), None)
-
-
-def _exactly(outputs: Meaning, x: np.ndarray) -> np.ndarray:
-    return outputs(as_fractions(x), FRACTIONS)
+    def refutation(self, x: np.ndarray) -> Verdict:
+        wanted = self.algorithm.answer(self.targets(x[None]))[0]
+        try:
+            given = self.algorithm.exactly(x)
+        except InputError as error:
+            outcome = f"cannot run ({error})"
+        else:
+            if np.all(given == wanted):
+                raise RunError(f"the prover is at fault: the algorithm is right on {_shown(x)}")
+            outcome = f"gives {_shown(given)}"
+        text = (
+            f"Refuted: on {_shown(x)} the extracted algorithm {outcome}, "
+            f"and {self.name} gives {_shown(wanted)}."
+        )
+        return Verdict(text, counterexample=x)
 
 
 def _about_numbers(
-    algorithm: Algorithm, meaning: Fold | Meaning, outputs: Meaning, budget: Budget
+    claim: _Claim, specification: Specification, budget: Budget
 ) -> Iterator[Finding]:
-    if isinstance(algorithm, Tables):
-        symbols = len(algorithm.start)
-        strings = np.random.default_rng(0).integers(symbols, size=(ENOUGH, ENOUGH))
-        failing = _first_failing(algorithm, functools.partial(_exactly, outputs), strings)
-        yield Finding("", failing=np.array([symbols]) if failing is None else failing)
+    if isinstance(claim.algorithm, Tables):
+        yield Finding("", failing=claim.failing_sample())
+        yield Finding("", failing=np.array([len(claim.algorithm.start)]))
         return
-    from posjax.theory.proofs import solving  # Only now is Z3 needed.
+    from posjax.theory.proofs import smt  # Only now is Z3 needed.
 
-    assert isinstance(algorithm, Arithmetic)
-    if isinstance(meaning, Fold):
-        yield solving.by_induction(algorithm, meaning, budget)
-    if meaning is in_order and not algorithm.per_example:
-        yield solving.by_zeros_and_ones(algorithm, budget)
-    yield solving.length_by_length(algorithm, outputs, budget)
+    assert isinstance(claim.algorithm, Arithmetic)
+    yield from smt.about_numbers(claim.algorithm, specification, budget)
 
 
-def _about_an_automaton(
-    algorithm: Algorithm, task: AutomatonTask, budget: Budget
-) -> Iterator[Finding]:
-    wanted = known = task.transitions.shape[1]
-    if isinstance(algorithm, Tables):
-        yield by_reachability(algorithm, task, budget)
-        known = min(wanted, len(algorithm.start))
-    # The one that follows tries few lengths, and must not pass what fails on most long strings.
-    rng = np.random.default_rng(0)
-    for n in _SAMPLED_LENGTHS:
-        strings = task.draw(rng, -(-_SAMPLED_SYMBOLS // n), n)
-        yield Finding("", failing=_first_failing(algorithm, task.function, strings, known))
-    yield _by_enumeration(algorithm, task, known, budget)
-
-
-def _by_enumeration(
-    algorithm: Algorithm, task: AutomatonTask, known: int, budget: Budget
-) -> Finding:
-    """`known` symbols are the algorithm's too. A string with another is the last resort."""
-    found, unknown = Finding("by running it on every string"), None
+def _about_an_automaton(claim: _Claim, task: AutomatonTask, budget: Budget) -> Iterator[Finding]:
+    """Failing a proof for every length, this runs the algorithm on every short string."""
+    known, unknown = np.inf, None
+    if isinstance(claim.algorithm, Tables):
+        yield by_reachability(claim.algorithm, task, budget)
+        known = len(claim.algorithm.start)
     strings, states = np.empty((1, 0), int), np.zeros(1, int)
-    for n in range(1, budget.longest + 1):
+    while strings.shape[1] < budget.longest and budget.seconds_left > 0:
         rows, symbols = np.nonzero(task.transitions[states] != UNDEFINED)
-        if len(rows) * n > MOST_ENUMERATED or budget.seconds_left <= 0:
+        if len(rows) * (strings.shape[1] + 1) > MOST_ENUMERATED:
             break
         strings, states = np.c_[strings[rows], symbols], task.transitions[states[rows], symbols]
-        if (failing := _first_failing(algorithm, task.function, strings, known)) is not None:
-            return found._replace(failing=failing)
-        if unknown is None and (symbols >= known).any():
+        yield Finding("", failing=claim.first_failing(strings))
+        if unknown is None and (symbols >= known).any():  # A wrong answer would tell more.
             unknown = strings[np.argmax(symbols >= known)]
-        found = found._replace(longest=n)
-    return found._replace(failing=unknown)
+    yield Finding("by running it on every string", strings.shape[1], unknown)
 
 
-def _first_failing(
-    algorithm: Algorithm, targets: _Targets, strings: np.ndarray, known: float = np.inf
-) -> np.ndarray | None:
-    strings = strings[(strings < known).all(axis=1)]
-    wrong = algorithm.exactly(strings) != algorithm.answer(targets(strings))
-    rows = np.nonzero(wrong)[0]
-    return strings[rows[0]] if len(rows) else None
+def _about_a_function(
+    algorithm: Algorithm, task: object, name: str, function: Callable[[np.ndarray], object]
+) -> Verdict:
+    def targets(lists: np.ndarray) -> np.ndarray:
+        return np.array([function(x.copy()) for x in lists], float).reshape(lists.shape)
 
-
-def _proof(algorithm: Algorithm, name: str, inputs: str, finding: Finding) -> Verdict:
-    every_length = finding.longest == np.inf
-    lengths = "every length" if every_length else f"lengths 1 to {finding.longest:,}"
-    name = "the last output of " * algorithm.per_example + name
-    text = (
-        f"Proved for {lengths}: the extracted algorithm computes {name} on all {inputs}.\n"
-        f"The proof is {finding.method}. It is of the algorithm, and not of the float network."
+    claim = _Claim(algorithm, task, name, targets, _TOLERANCE)
+    # A function that does not take these lists, or gives another shape, refutes nothing.
+    with contextlib.suppress(InputError), users_code(name), np.errstate(all="ignore"):
+        if (failing := claim.failing_sample()) is not None:
+            return claim.refutation(failing)
+    return Verdict(
+        f"Undecided: no proof method applies, as {name} is not written in terms that a prover "
+        "can read. Give its meaning as a theory.Fold, or with Task.from_automaton."
     )
-    return Verdict(text, True, finding.longest)
 
 
-def _refutation(algorithm: Algorithm, name: str, targets: _Targets, x: np.ndarray) -> Verdict:
-    """No method is taken at its word."""
-    expected = algorithm.answer(targets(x[None]))[0]
-    try:
-        given = algorithm.exactly(x)
-    except InputError as error:
-        outcome = f"cannot run ({error})"
-    else:
-        if np.all(given == expected):
-            raise RunError(f"the prover is at fault: the algorithm does not fail on {_shown(x)}")
-        outcome = f"gives {_shown(given)}"
-    text = (
-        f"Refuted: on {_shown(x)} the extracted algorithm {outcome}, "
-        f"and {name} gives {_shown(expected)}."
-    )
-    return Verdict(text, counterexample=x)
+def _shown(values: np.ndarray) -> str:
+    texts = [_number_text(value) for value in np.ravel(values).tolist()]
+    if len(texts) > _MOST_SHOWN:
+        texts[_MOST_SHOWN // 2 : -_MOST_SHOWN // 2] = ["..."]
+    return f"[{', '.join(texts)}]" if np.ndim(values) else texts[0]
 
 
-def _shown(values: Any) -> str:
-    numbers = [f"{float(value):.10g}" for value in np.ravel(values)]
-    if len(numbers) > _MOST_SHOWN:
-        numbers[_MOST_SHOWN // 2 : -_MOST_SHOWN // 2] = ["..."]
-    return f"[{', '.join(numbers)}]" if np.ndim(values) else numbers[0]
+def _number_text(value: float | Fraction) -> str:
+    """Writes a decimal where that loses nothing, and otherwise a fraction."""
+    if isinstance(value, Fraction) and (abs(value) > 1e300 or Fraction(str(float(value))) != value):
+        return str(value)
+    return str(float(value)).removesuffix(".0")

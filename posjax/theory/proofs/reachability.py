@@ -14,15 +14,16 @@ import numpy as np
 
 from posjax.tasks.automata import AutomatonTask
 from posjax.tasks.lists.task import UNDEFINED
-from posjax.theory.extraction.extracted import Tables
+from posjax.theory.extraction.algorithms import Tables
 from posjax.theory.extraction.wiring import FIRST, LAST, LOWER, SIDES, UPPER
-from posjax.theory.limits import MOST_EFFECTS, MOST_PAIRS
 from posjax.theory.proofs.verdicts import Budget, Finding
 
 # A summary has the state at the place, and at the place that its partners have in their blocks.
 # Then come the effects on the automaton of the symbols up to the place, and of them all.
 _OWN, _READ, _PREFIX, _WHOLE = range(4)
 _NONE = -1  # The state of a node past the end, and the prefix of one whose output is not asked for.
+MOST_EFFECTS = 2048  # The different ways in which strings can move an automaton's states.
+MOST_PAIRS = 2**23  # The pairs of blocks that are joined at one level.
 _DEEPEST = 22  # A failing string has up to 2 to this many symbols.
 
 
@@ -53,7 +54,7 @@ class _Search:
     def __init__(self, tables: Tables, task: AutomatonTask, budget: Budget) -> None:
         self._tables, self._outputs, self._budget = tables, task.outputs, budget
         self._reads_one_place = tables.wiring[0] in (FIRST, LAST)
-        self._of_symbols, self._reached, products = _effects(task.transitions)
+        self._of_symbols, self._reached, products = _effects(task.transitions, budget)
         # Indexed by `_NONE`, the last rows and columns say what a missing operand gives.
         self._products = np.pad(products, (0, 1), constant_values=_NONE)
         self._steps = np.pad(tables.steps, ((0, 0), (0, 1), (0, 1)), constant_values=_NONE)
@@ -93,7 +94,7 @@ class _Search:
         return counts & (self._tables.classes[own] != self._outputs[self._reached[prefix]])
 
     def _join(self, lower: _Blocks, upper: _Blocks, side: int) -> _Blocks:
-        """Each lower half with each upper half, for a place in the one that `side` names."""
+        """Joins each lower half with each upper half, for a place in the one that `side` names."""
         (wiring,), halves = self._tables.wiring, [lower, upper]
         read_by_read = _READ if self._reads_one_place else _OWN
         # Of the other half, keep only what is used. That is far fewer pairs.
@@ -122,7 +123,7 @@ class _Search:
         return _distinct(_Blocks(summaries.reshape(-1, 4), spell))
 
 
-def _effects(transitions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _effects(transitions: np.ndarray, budget: Budget) -> tuple[np.ndarray, ...]:
     """Numbers the maps of states to states that strings give, with the empty string's as 0.
 
     Returns each symbol's effect, the state to which each effect takes the start, and the table of
@@ -137,7 +138,7 @@ def _effects(transitions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
                 effects.append(longer.copy())
                 made_from.append((number, symbol))
             extended.append(numbers[longer.tobytes()])
-        if len(effects) > MOST_EFFECTS:
+        if len(effects) > MOST_EFFECTS or budget.seconds_left <= 0:
             raise _GivingUp
     by_symbol, columns = np.reshape(extended, (len(effects), -1)), [np.arange(len(effects))]
     for number, symbol in made_from:
@@ -150,7 +151,7 @@ def _keys(summaries: np.ndarray) -> np.ndarray:
 
 
 def _distinct(blocks: _Blocks) -> _Blocks:
-    """In their order, which has the shorter ones first."""
+    """Drops repeated summaries and keeps the order, which has the shorter blocks first."""
     rows, spell = np.sort(np.unique(_keys(blocks.summaries), return_index=True)[1]), blocks.spell
     return _Blocks(blocks.summaries[rows], lambda row: spell(rows[row]))
 

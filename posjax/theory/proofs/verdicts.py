@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-ENOUGH = 16  # A check of fewer lengths than this is not called a proof, unless no more was asked.
-
 
 class Budget(NamedTuple):
     longest: int
@@ -20,7 +18,7 @@ class Budget(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """Of one method: the algorithm is right on all lengths up to `longest`, which may be 0."""
+    """One method shows the algorithm right up to length `longest`, or finds a `failing` input."""
 
     method: str
     longest: float = 0
@@ -29,11 +27,12 @@ class Finding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Verdict:
-    """Proved, refuted or undecided. It is true only if it is proved.
+    """A verdict is proved, refuted or undecided, and is true only if it is proved.
 
     Attributes:
         longest: the algorithm is right on every input up to this length. It may be 0 or infinite.
-        counterexample: if it is refuted, an input on which the algorithm fails.
+        counterexample: if it is refuted, an input on which the algorithm fails. It holds
+            fractions if floats would not show the failure.
     """
 
     text: str

@@ -1,15 +1,16 @@
-"""What a protocol means: its checks on the way in and out, and its evaluation in NumPy."""
+"""What a protocol means: its checks on the way in and out, and its evaluation."""
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
 from posjax.tasks.numbers import is_traced
-from posjax.theory.compiler.precision import precise_lists
-from posjax.theory.protocols.protocol import Protocol
+from posjax.theory.protocols.domains import Domain, domain_of
+from posjax.theory.protocols.protocol import Protocol, precise_lists
 from posjax.theory.protocols.words import Flag, Input, Trace, Word
 from posjax.types import Array, Tree
 
@@ -31,30 +32,35 @@ def interpret(protocol: Protocol, *inputs: ArrayLike) -> Tree:
         [10.0, 11.0, 12.0]
     """
     trace = protocol.trace
-    return checked_outputs(trace.flags, evaluate(trace, checked_inputs(trace, inputs)))
+    return checked_outputs(trace.flags, results_of(trace, checked_inputs(trace, inputs)))
 
 
-def evaluate(trace: Trace, inputs: np.ndarray) -> np.ndarray:
-    """From [..., machines, inputs] to [..., machines, outputs + flags]."""
-    results = trace.results
+def results_of(trace: Trace, inputs: Array) -> Array:
+    """Maps [..., machines, inputs] to [..., machines, outputs + flags]."""
+    xp = inputs.__array_namespace__()
+    with jax.numpy_rank_promotion("allow"):  # Constants have no batch axes.
+        results = evaluate(trace, xp.unstack(inputs, axis=-1), domain_of(inputs))
+    return xp.stack([xp.broadcast_to(result, inputs.shape[:-1]) for result in results], axis=-1)
+
+
+def evaluate(trace: Trace, inputs: Sequence[Array], domain: Domain) -> list[Array]:
+    """Computes the outputs and the flags, and each word on the way to them once."""
+    values: dict[Word, Array] = dict(zip(trace.inputs, inputs, strict=True))
     last_reader: dict[Word, Word | None] = {
         operand: word for word in trace.words for operand in word.operands
     }
-    last_reader |= dict.fromkeys(results)
-    values: dict[Word, np.ndarray] = dict(
-        zip(trace.inputs, np.moveaxis(inputs, -1, 0), strict=True)
-    )
+    last_reader |= dict.fromkeys(trace.results)
     for word in trace.words:
         if word not in values:
-            values[word] = word.evaluate(*(values[operand] for operand in word.operands))
+            values[word] = word.evaluate(domain, *(values[operand] for operand in word.operands))
         for operand in word.operands:  # A long protocol's words would not all fit in memory.
             if last_reader[operand] is word:
                 values.pop(operand, None)
-    return np.stack([np.broadcast_to(values[word], inputs.shape[:-1]) for word in results], axis=-1)
+    return [values[word] for word in trace.results]
 
 
 def checked_inputs(trace: Trace, given: Sequence[ArrayLike]) -> Array:
-    """The inputs as [..., machines, inputs], if each is what it was declared to be."""
+    """Stacks the inputs as [..., machines, inputs], if each is what it was declared to be."""
     trace.check_complete()
     if len(given) != len(trace.inputs):
         names = ", ".join(dict.fromkeys(word.name for word in trace.inputs))
@@ -91,23 +97,17 @@ def _checked_input(word: Input, given: ArrayLike) -> Array:
 
 
 def checked_outputs(flags: Sequence[Flag], results: Array) -> Tree:
-    """The outputs among results [..., machines, outputs + flags], unless a flag is raised."""
+    """Picks the outputs from results [..., machines, outputs + flags], unless a flag is raised."""
     count = results.shape[-1] - len(flags)
     raised = results[..., count:].round()
     if is_traced(results):
         results = jnp.where(raised.any(axis=(-2, -1), keepdims=True), jnp.nan, results)
-    else:
-        _refuse_raised(flags, raised)
+    elif raised.any():
+        flag, *row, holder = np.argwhere(np.moveaxis(raised, -1, 0))[0].tolist()
+        where = f" (at index {', '.join(map(str, row))} of the batch)" if row else ""
+        raise InputError(
+            f"round {flags[flag].word.step}, machine {raised[*row, holder, flag] - 1:.0f}: "
+            f"{flags[flag].reason}{where}"
+        )
     outputs = tuple(results[..., column] for column in range(count))
     return outputs[0] if count == 1 else outputs
-
-
-def _refuse_raised(flags: Sequence[Flag], raised: np.ndarray) -> None:
-    for flag, blamed in zip(flags, np.moveaxis(raised, -1, 0), strict=True):
-        if blamed.any():
-            *row, holder = np.argwhere(blamed)[0].tolist()
-            where = f" (at index {', '.join(map(str, row))} of the batch)" if row else ""
-            raise InputError(
-                f"round {flag.word.step}, machine {blamed[*row, holder] - 1:.0f}: "
-                f"{flag.reason}{where}"
-            )

@@ -13,7 +13,7 @@ def ceil_log2(count: int) -> int:
 
 
 def sorting_stages(wires: int) -> list[int]:
-    """Batcher's bitonic sorter, in the form where the lower wire always takes the smaller value.
+    """The stages of Batcher's bitonic sorter, in which the lower wire takes the smaller value.
 
     A missing wire then acts as one that holds infinity, so the count need be no power of two.
 
@@ -38,7 +38,7 @@ def benes_stages(wires: int) -> list[int]:
 
 
 def benes_switches(targets: Sequence[int]) -> np.ndarray:
-    """[stages, wires]: 1 on both wires of each switch that crosses, to take w to `targets[w]`."""
+    """Sets switches to take wire w to `targets[w]`: [stages, wires], 1 where one crosses."""
     crossed = np.zeros((len(benes_stages(len(targets))), len(targets)), np.int32)
     _set_switches(list(targets), crossed)
     return crossed
@@ -58,7 +58,7 @@ def _set_switches(targets: list[int], crossed: np.ndarray) -> None:
 
 
 def _choose_halves(targets: list[int]) -> list[int]:
-    """The looping algorithm. Two words that share a first or a last switch must part.
+    """Runs the looping algorithm, in which two words that share an outer switch must part.
 
     Those constraints form even cycles and, for an odd count, one path between the wires that
     have no switch. Both of its ends need the even half, and get it if the path is walked first.
@@ -70,7 +70,7 @@ def _choose_halves(targets: list[int]) -> list[int]:
         wire = start
         while wire not in halves:
             halves[wire] = 0
-            if (rival := sources.get(targets[wire] ^ 1)) is not None:
-                halves[rival] = 1
-                wire = rival ^ 1
+            if (neighbour := sources.get(targets[wire] ^ 1)) is not None:
+                halves[neighbour] = 1
+                wire = neighbour ^ 1
     return [halves[wire] for wire in range(count)]

@@ -8,10 +8,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
-from posjax.theory.compiler.precision import precise_lists
-from posjax.theory.limits import MOST_MACHINES, check_count
-from posjax.theory.protocols.operations import if_positive, maximum
-from posjax.theory.protocols.words import LARGEST_WHOLE, Flag, Input, Span, Trace, Word
+from posjax.tasks.numbers import finite_lists, real_numbers
+from posjax.theory.limits import check_count
+from posjax.theory.protocols.words import (
+    LARGEST_WHOLE,
+    Flag,
+    Input,
+    Span,
+    Trace,
+    Word,
+    if_positive,
+    maximum,
+)
+from posjax.types import Array
+
+MOST_MACHINES = 2**24
 
 Pairs = Iterable[tuple[int, int]]  # Sender, receiver.
 
@@ -158,7 +169,7 @@ class Protocol:
         self.trace.outputs.extend(self.trace.word(word) for word in words)
 
     def _wiring(self, pairs: Pairs, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each machine's sender, and its share of that one's word: 1, or 0 if it has none."""
+        """Returns each machine's sender, and its share of the word: 1, or 0 if it has none."""
         try:
             listed = [(sender, receiver) for sender, receiver in pairs]
         except (TypeError, ValueError):
@@ -178,3 +189,9 @@ class Protocol:
                 )
             senders[int(receiver)] = int(sender)
         return np.array(senders), np.greater_equal(senders, 0).astype(float)
+
+
+def precise_lists(values: Array) -> Array:
+    """Checks values as `finite_lists` does, but does not round them to float32."""
+    finite_lists(values)
+    return real_numbers(values).astype(float)

@@ -5,27 +5,22 @@ A record is the words on one wire, and a list of S records stands for all the wi
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
 from posjax.tasks.numbers import finite_lists
-from posjax.theory.limits import (
-    MOST_BENES_WIRES,
-    MOST_SELF_ROUTED_MESSAGES,
-    MOST_SELF_ROUTED_WIRES,
-    check_count,
-    check_size,
-)
+from posjax.theory.limits import check_count, check_size
 from posjax.theory.protocols.networks import benes_stages, benes_switches, ceil_log2, sorting_stages
-from posjax.theory.protocols.operations import if_positive, maximum, minimum
 from posjax.theory.protocols.protocol import Protocol
-from posjax.theory.protocols.words import Word
+from posjax.theory.protocols.words import Word, if_positive, maximum, minimum
+
+MOST_BENES_WIRES, MOST_SELF_ROUTED_WIRES = 2**20, 2**17
+MOST_SELF_ROUTED_MESSAGES = 1024  # On a machine, where each is compared with all the others.
 
 _Record = Sequence[Word]
-_Wiring = Callable[[np.ndarray], np.ndarray]  # Wires, to the wire that each one reads.
 
 
 def benes_route(protocol: Protocol, *words: Word) -> tuple[Word, ...]:
@@ -58,7 +53,7 @@ def benes_route(protocol: Protocol, *words: Word) -> tuple[Word, ...]:
         if mask < slots:  # These switches lie within a machine.
             others: Sequence[_Record] = [records[slot ^ mask] for slot in range(slots)]
         else:
-            others = _fetch(protocol, records, _across(mask))
+            others = _fetch(protocol, records, _wires(protocol, records) ^ mask)
         records = [_choose(setting(), *pair) for pair in zip(others, records, strict=True)]
     return tuple(if_positive(setting(), word, 0) for (word,) in records[: len(words)])
 
@@ -92,7 +87,7 @@ def benes_settings(*destinations: ArrayLike) -> np.ndarray:
 
 
 def _permutation(destinations: np.ndarray, slots: int) -> tuple[list[int], np.ndarray]:
-    """Destinations [N, s] as a target for every wire, and which arrivals [N, s] are real."""
+    """Turns destinations [N, s] into a target for each wire, and a mask of the real arrivals."""
     machines, capacity = destinations.shape
     arrivals = np.zeros(machines, int)
     targets = {}
@@ -156,10 +151,10 @@ def self_route(
 
 
 def _sort(protocol: Protocol, records: list[_Record]) -> list[_Record]:
-    """By tag, so the messages end on the last wires with each machine's side by side."""
+    """Sorts by tag, so the messages end on the last wires with each machine's side by side."""
     wires, largest_gap = _wires(protocol, records), protocol.machines
     for mask in sorting_stages(wires.size):
-        others = _fetch(protocol, records, _across(mask))
+        others = _fetch(protocol, records, wires ^ mask)
         # 1 on the lower wire of a pair, -1 on the upper, and 0 on a wire with no partner.
         sides = np.sign((wires ^ mask) - wires) * (wires ^ mask < wires.size)
         swapped: list[_Record] = []
@@ -189,7 +184,7 @@ def _spread(protocol: Protocol, records: list[_Record]) -> list[_Record]:
     """Moves each record down to its address, by halving hops. They keep their order."""
     wires = _wires(protocol, records)
     for hop in (2**bit for bit in reversed(range(ceil_log2(wires.size)))):
-        others = _fetch(protocol, records, _above(hop))
+        others = _fetch(protocol, records, wires + hop)
         moved: list[_Record] = []
         for slot, (own, other) in enumerate(zip(records, others, strict=True)):
             here = len(records) * protocol.index + (slot + 1)
@@ -201,11 +196,11 @@ def _spread(protocol: Protocol, records: list[_Record]) -> list[_Record]:
     return records
 
 
-def _fetch(protocol: Protocol, records: Sequence[_Record], wiring: _Wiring) -> list[_Record]:
-    """One round, in which each wire reads another's record, or zeros if there is no such wire."""
+def _fetch(protocol: Protocol, records: Sequence[_Record], read: np.ndarray) -> list[_Record]:
+    """Adds a round in which each wire gets the record of wire `read` [S, N], or zeros if none."""
     slots = len(records)
     messages = []
-    for sources in wiring(_wires(protocol, records)):
+    for sources in read:
         senders = (sources // slots).tolist()
         pairs = [(sender, me) for me, sender in enumerate(senders) if sender < protocol.machines]
         messages += [(word, pairs) for word in records[sources[0] % slots]]
@@ -217,16 +212,8 @@ def _choose(test: Word, then: _Record, otherwise: _Record) -> list[Word]:
     return [if_positive(test, *pair) for pair in zip(then, otherwise, strict=True)]
 
 
-def _across(mask: int) -> _Wiring:
-    return lambda wires: wires ^ mask
-
-
-def _above(hop: int) -> _Wiring:
-    return lambda wires: wires + hop
-
-
 def _wires(protocol: Protocol, records: Sequence[_Record]) -> np.ndarray:
-    """[S, N]: the wire of each slot on each machine."""
+    """Numbers the wire of each slot on each machine, as [S, N]."""
     return np.arange(protocol.machines * len(records)).reshape(-1, len(records)).T
 
 

@@ -7,18 +7,21 @@ into weights.
 from __future__ import annotations
 
 import dataclasses
-import math
 import numbers
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from posjax.errors import InputError
+from posjax.theory.protocols.domains import FLOATS, Domain, as_written
+from posjax.types import Array
 
 # Float32 holds whole numbers up to 2^24, and partial sums need some room.
 LARGEST_WHOLE = 2**22
-_LARGEST_SELECTED = 1e30
+_LARGEST_SELECTED, _LARGEST = 1e30, sys.float_info.max
 
 
 class Span(NamedTuple):
@@ -39,13 +42,13 @@ class Span(NamedTuple):
 
 
 class Flag(NamedTuple):
-    """Its word is 0 if all is well, and else one more than the machine to blame."""
+    """A flag's word is 0 if all is well, and otherwise one more than the machine to blame."""
 
     word: Word
     reason: str
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Trace:
     """A protocol as written so far. Each word comes after the words that it reads."""
 
@@ -82,11 +85,11 @@ class Trace:
 
     @property
     def one(self) -> Constant:
-        """Stands in for biases. It is 0 on the scratch node, which therefore stays 0."""
+        """This constant stands in for biases. It is 0 on the scratch node, so that stays 0."""
         return self.constant(np.ones(self.machines))
 
     def word(self, value: Word | float) -> Word:
-        """`value` as a word of this trace."""
+        """Turns a number into a word, and refuses a word of another trace."""
         if not isinstance(value, Word):
             return Sum(self, [(_finite(value), self.one)])
         if value.trace is not self:
@@ -122,11 +125,11 @@ class Word:
         self.step = len(trace.rounds)
         known = [operand.fixed for operand in operands if operand.fixed is not None]
         varies = isinstance(self, Input) or len(known) < len(operands)
-        self.fixed: np.ndarray | None = None if varies else self.evaluate(*known)
+        self.fixed: np.ndarray | None = None if varies else self.evaluate(FLOATS, *known)
         trace.words.append(self)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        """Its value [..., machines], from those of its operands."""
+    def evaluate(self, domain: Domain, *operands: Array) -> Array:
+        """Computes its value [..., machines] from those of its operands."""
         raise NotImplementedError
 
     def __add__(self, other: Word | float) -> Word:
@@ -149,7 +152,9 @@ class Word:
         divisors = self._factors(divisor)
         if not divisors.all():
             raise InputError(f"division by zero on machine {np.argmin(divisors != 0)}")
-        return _scaled(self, 1 / divisors)
+        if isinstance(divisor, Word):
+            return _scaled(self, 1 / divisors)
+        return Sum(self.trace, [(_finite(1 / as_written(_finite(divisor))), self)])
 
     def __rtruediv__(self, other: float) -> Word:
         return self.trace.word(other) / self
@@ -190,8 +195,8 @@ class Constant(Word):
         super().__init__(trace, Span(float(values.min()), float(values.max()), whole))
         self.step = 0
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return self.values
+    def evaluate(self, domain: Domain, *operands: Array) -> Array:
+        return domain.number(self.values)
 
 
 class Received(Word):
@@ -203,21 +208,23 @@ class Received(Word):
         span = sent.span if shares.min() == 1 else sent.span.union(nothing)
         super().__init__(sent.trace, span, sent)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return np.where(self.shares > 0, operands[0][..., self.senders] * self.shares, 0)
+    def evaluate(self, domain: Domain, *operands: Array) -> Array:
+        return operands[0][..., self.senders] * domain.number(self.shares) + 0  # Turns -0 into 0.
 
 
 class Sum(Word):
-    def __init__(self, trace: Trace, terms: list[tuple[float, Word]]) -> None:
+    def __init__(self, trace: Trace, terms: Sequence[tuple[float | Fraction, Word]]) -> None:
         self.terms = [(factor, word) for factor, word in terms if factor]
         ends = [sorted((f * word.span.low, f * word.span.high)) for f, word in self.terms]
         whole = all(factor % 1 == 0 and word.span.whole for factor, word in self.terms)
         span = Span(sum(low for low, _ in ends), sum(high for _, high in ends), whole)
         super().__init__(trace, span, *(word for _, word in self.terms))
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        products = (factor * value for (factor, _), value in zip(self.terms, operands, strict=True))
-        return sum(products, np.zeros(self.trace.machines))
+    def evaluate(self, domain: Domain, *operands: Array) -> Array:
+        if not self.terms:
+            return domain.number(np.zeros(self.trace.machines))
+        factors = (domain.number(factor) for factor, _ in self.terms)
+        return sum(value * factor for value, factor in zip(operands, factors, strict=True))
 
 
 class Maximum(Word):
@@ -225,12 +232,12 @@ class Maximum(Word):
         span = first.span.union(second.span)._replace(low=max(first.span.low, second.span.low))
         super().__init__(first.trace, span, first, second)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return np.maximum(operands[0], operands[1])
+    def evaluate(self, domain: Domain, *operands: Array) -> Array:
+        return domain.max(*operands)
 
 
 class IfPositive(Word):
-    """`gate` exceeds both branches, so subtracting it shuts a ReLU."""
+    """A choice of two words. Its `gate` exceeds both, so subtracting that shuts a ReLU."""
 
     def __init__(self, test: Word, then: Word, otherwise: Word) -> None:
         span = then.span.union(otherwise.span)
@@ -247,12 +254,79 @@ class IfPositive(Word):
         super().__init__(test.trace, span, test, then, otherwise, test.trace.one)
         self.gate = 2 * span.magnitude
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return np.where(operands[0] > 0, operands[1], operands[2])
+    def evaluate(self, domain: Domain, *operands: Array) -> Array:
+        test, then, otherwise, _ = operands
+        return test.__array_namespace__().where(test > 0, then, otherwise)
+
+
+def maximum(*values: Word | float) -> Word:
+    """The largest of some words and numbers. It takes ceil(log2 count) hidden layers.
+
+    Args:
+        *values: at least one is a word. Put one that may be huge, and then lose, last.
+
+    Example:
+        >>> from posjax.theory import Protocol, interpret
+        >>> protocol = Protocol(3)
+        >>> protocol.output(maximum(protocol.input("x"), 0))
+        >>> interpret(protocol, [-1, 2, 3]).tolist()
+        [0.0, 2.0, 3.0]
+    """
+    trace = _trace_of("maximum", *values)
+    words = [trace.word(value) for value in values]
+    if len(words) == 1:
+        return words[0]
+    half = (len(words) + 1) // 2
+    return Maximum(maximum(*words[:half]), maximum(*words[half:]))
+
+
+def minimum(*values: Word | float) -> Word:
+    """The smallest of some words and numbers. It takes ceil(log2 count) hidden layers.
+
+    Args:
+        *values: at least one is a word. Put one that may be huge, and then lose, last.
+
+    Example:
+        >>> from posjax.theory import Protocol, interpret
+        >>> protocol = Protocol(3)
+        >>> protocol.output(minimum(protocol.input("x"), 2))
+        >>> interpret(protocol, [1, 2, 3]).tolist()
+        [1.0, 2.0, 2.0]
+    """
+    trace = _trace_of("minimum", *values)
+    return -maximum(*(-trace.word(value) for value in values))
+
+
+def if_positive(test: Word, then: Word | float, otherwise: Word | float) -> Word:
+    """One of two words, as a third decides on each machine. It takes two hidden layers.
+
+    A ReLU network is continuous, so the test must be whole, and the branches bounded.
+
+    Args:
+        test: made from constants, and from inputs declared with `whole=True`.
+        then: the result where `test` is above 0. The inputs that it reads need a `bound`.
+        otherwise: the result elsewhere, with the same need.
+
+    Example:
+        >>> from posjax.theory import Protocol, interpret
+        >>> protocol = Protocol(3)
+        >>> protocol.output(if_positive(protocol.index, protocol.input("x", bound=10), -1))
+        >>> interpret(protocol, [4, 5, 6]).tolist()
+        [-1.0, 5.0, 6.0]
+    """
+    trace = _trace_of("if_positive's test", test)
+    return IfPositive(test, trace.word(then), trace.word(otherwise))
+
+
+def _trace_of(user: str, *values: Word | float) -> Trace:
+    for value in values:
+        if isinstance(value, Word):
+            return value.trace
+    raise InputError(f"{user} needs a word of a protocol, got only {values}")
 
 
 def _scaled(word: Word, factors: np.ndarray) -> Word:
-    """The word times each machine's own factor.
+    """Multiplies a word by a different factor on each machine.
 
     All machines share one MLP, so that cannot do it. Attention can, in a round: each machine sends
     itself a share of the word, and takes the rest from the scratch node, which holds 0.
@@ -268,7 +342,12 @@ def _scaled(word: Word, factors: np.ndarray) -> Word:
     return Sum(trace, list(zip(peaks, parts, strict=True)))
 
 
-def _finite(value: object) -> float:
-    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+def _finite(value: object) -> float | Fraction:
+    """Whole numbers and fractions stay exact, for the prover."""
+    if isinstance(value, numbers.Rational):
+        value = Fraction(int(value.numerator), int(value.denominator))
+    elif isinstance(value, numbers.Real):
+        value = float(value)
+    if not isinstance(value, float | Fraction) or not -_LARGEST <= value <= _LARGEST:
         raise InputError(f"expected a word or a finite number, got {value!r}")
-    return float(value)
+    return value

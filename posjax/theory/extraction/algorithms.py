@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from typing import Any
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,18 +11,12 @@ from numpy.typing import ArrayLike
 from posjax.errors import InputError
 from posjax.layers.looped.partner import HALVES
 from posjax.tasks.numbers import real_numbers
-from posjax.theory.extraction.expressions import (
-    FLOATS,
-    FRACTIONS,
-    Domain,
-    Expression,
-    as_fractions,
-    value_of,
-)
+from posjax.theory.extraction.expressions import Expression, value_of
 from posjax.theory.extraction.wiring import PLACES, SIDES, Wiring, communicate, links_of
-from posjax.theory.protocols.operations import maximum, minimum
+from posjax.theory.protocols.domains import Domain, as_fractions, domain_of
 from posjax.theory.protocols.protocol import Protocol
-from posjax.theory.protocols.words import Sum, Word
+from posjax.theory.protocols.words import Sum, Word, maximum, minimum
+from posjax.types import Array
 
 X, STATE, PARTNER = "x", "state", "partner"
 _MOST_PRINTED_STATES = 16
@@ -41,23 +35,18 @@ class Algorithm(abc.ABC):
     per_example: bool
 
     def __call__(self, values: ArrayLike) -> np.ndarray:
-        """The outputs for one list of any length, or for a batch [..., n]."""
-        x = real_numbers(values, "values")
-        if not x.ndim or not x.shape[-1]:
-            raise InputError(f"expected a list of at least one value, got shape {x.shape}")
-        if not (finite := np.isfinite(x)).all():
-            raise InputError(f"values must be finite, got {x[~finite][0]}")
-        return self.answer(self._run(x))
+        """Computes the outputs for one list of any length, or for a batch [..., n]."""
+        return self.answer(self._run(checked_lists(values)))
 
     def exactly(self, x: np.ndarray) -> np.ndarray:
-        """The same, with no rounding."""
+        """Computes the outputs with no rounding."""
         return self(x)
 
     def answer(self, outputs: np.ndarray) -> np.ndarray:
         return outputs[..., -1] if self.per_example else outputs
 
     def protocol(self, n: int) -> Protocol:
-        """For lists of n. If it is `per_example`, the answer is the last machine's output."""
+        """Writes it for lists of n. An answer for the whole list is the last machine's."""
         protocol = Protocol(n)
         state, nodes = self._first_word(protocol), np.arange(protocol.machines)
         for links in links_of(self.wiring, protocol.machines):
@@ -89,7 +78,8 @@ class Algorithm(abc.ABC):
             body = [f"if size == top: {body[0]}", f"else: {PARTNER} = the state of {inner[0]}"]
         body += [f"{HALVES[side]} half: {STATE} = {self.step_text(side)}" for side in SIDES]
         before, result = self._frame()
-        result += " of the last node" * self.per_example
+        if self.per_example:
+            result += " of the last node"
         indented = ["    " * len(loops) + line for line in body]
         return "\n".join([*before, *loops, *indented, f"return {result}"])
 
@@ -100,7 +90,7 @@ class Algorithm(abc.ABC):
 
     @abc.abstractmethod
     def _frame(self) -> tuple[list[str], str]:
-        """The lines before the loops, and what is returned."""
+        """Returns the pseudo-code before the loops, and that of the result."""
 
     @abc.abstractmethod
     def _run(self, x: np.ndarray) -> np.ndarray: ...
@@ -115,7 +105,7 @@ class Algorithm(abc.ABC):
         return state
 
     def _of_zeros(self, side: int) -> float:
-        """What a step gives on a machine that has no part in it."""
+        """Computes what a step gives on a machine that has no part in it."""
         zero = Protocol(1).constant([0])
         result = self._next_word(side, zero, zero).fixed
         assert result is not None
@@ -127,17 +117,17 @@ class Arithmetic(Algorithm):
     """The state is one number, and is the output.
 
     Attributes:
-        start: of `X`.
-        steps: for the lower half and the upper, of `STATE` and `PARTNER`.
+        start: the first state, in terms of `X`.
+        steps: the next state in the lower and the upper half, in terms of `STATE` and `PARTNER`.
     """
 
     start: Expression
     steps: tuple[Expression, ...]
 
-    def first(self, x: Any, domain: Domain) -> Any:
+    def first(self, x: Array, domain: Domain) -> Array:
         return value_of(self.start, {X: x}, domain)
 
-    def next(self, side: int, own: Any, partner: Any, domain: Domain) -> Any:
+    def next(self, side: int, own: Array, partner: Array, domain: Domain) -> Array:
         return value_of(self.steps[side], {STATE: own, PARTNER: partner}, domain)
 
     def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
@@ -145,7 +135,7 @@ class Arithmetic(Algorithm):
         return communicate(self.wiring, states, functools.partial(self.next, domain=domain))
 
     def exactly(self, x: np.ndarray) -> np.ndarray:
-        return self.answer(self.outputs(as_fractions(x), FRACTIONS))
+        return self(as_fractions(x))
 
     def step_text(self, side: int) -> str:
         return str(self.steps[side])
@@ -154,7 +144,11 @@ class Arithmetic(Algorithm):
         return [f"{STATE} = {self.start}"], STATE
 
     def _run(self, x: np.ndarray) -> np.ndarray:
-        return self.outputs(x if x.dtype.kind == "f" else _exact_floats(x), FLOATS)
+        if x.dtype.kind not in "fO":
+            if (lossy := np.abs(x.astype(float)) >= 2**53).any():
+                raise InputError(f"{x[lossy][0]} is too large a whole number for float64 to hold")
+            x = x.astype(float)
+        return self.outputs(x, domain_of(x))
 
     def _first_word(self, protocol: Protocol) -> Word:
         return self.first(protocol.input("values"), _WORDS)
@@ -187,7 +181,11 @@ class Tables(Algorithm):
         return [*lines, f"{STATE} = start[{X}]"], f"classes[{STATE}]"
 
     def _run(self, x: np.ndarray) -> np.ndarray:
-        states = self.start[symbols_in(x, len(self.start))]
+        if not (known := np.isin(x, np.arange(count := len(self.start)))).all():
+            raise InputError(
+                f"symbols must be whole numbers from 0 to {count - 1}, got {float(x[~known][0]):g}"
+            )
+        states = self.start[x.astype(int)]
         return self.classes[communicate(self.wiring, states, lambda *entry: self.steps[entry])]
 
     def _first_word(self, protocol: Protocol) -> Word:
@@ -202,19 +200,15 @@ class Tables(Algorithm):
         return _looked_up(self.classes, state)
 
 
-def symbols_in(x: np.ndarray, count: int) -> np.ndarray:
-    if not (known := np.isin(x, np.arange(count))).all():
-        raise InputError(
-            f"symbols must be whole numbers from 0 to {count - 1}, got {x[~known][0]:g}"
-        )
-    return x.astype(int)
-
-
-def _exact_floats(whole: np.ndarray) -> np.ndarray:
-    floats = whole.astype(np.float64)
-    if (lossy := np.abs(floats) >= 2**53).any():
-        raise InputError(f"{whole[lossy][0]} is too large a whole number for float64 to hold")
-    return floats
+def checked_lists(values: ArrayLike) -> np.ndarray:
+    """Returns finite lists [..., n]. An array of fractions, such as a counterexample, is kept."""
+    is_exact = isinstance(values, np.ndarray) and all(isinstance(v, Fraction) for v in values.flat)
+    x = np.asarray(values) if is_exact else real_numbers(values)
+    if not x.ndim or not x.shape[-1]:
+        raise InputError(f"expected a list of at least one value, got shape {x.shape}")
+    if not is_exact and not (finite := np.isfinite(x)).all():
+        raise InputError(f"values must be finite, got {x[~finite][0]}")
+    return x
 
 
 def _table_text(name: str, table: np.ndarray) -> str:
@@ -224,7 +218,7 @@ def _table_text(name: str, table: np.ndarray) -> str:
 
 
 def _looked_up(table: np.ndarray, index: Word) -> Word:
-    """The line through the table's entries: a ReLU wherever its slope changes."""
+    """Builds the line through the table's entries: a ReLU wherever its slope changes."""
     bends = np.diff(np.diff(table), prepend=0)
     relus = [(float(bend), maximum(index - at, 0)) for at, bend in enumerate(bends) if bend]
     return Sum(index.trace, relus) + int(table[0])

@@ -1,9 +1,9 @@
 """The five exact models, against the tasks' oracles."""
 
-import math
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -43,36 +43,11 @@ def worst_error(task, lists, outputs):
     return (np.abs(outputs - targets) / np.where(sizes > 0, sizes, 1)).max()
 
 
-def forward_in_numpy(exact, lists):
-    """The paper's formula on the model's weights, which spares a compile for each n."""
-    network, params = exact.model.network, exact.variables["params"]["network"]
-
-    def kernel(dense):
-        return np.asarray(dense["kernel"])
-
-    x = np.pad(lists, ((0, 0), (0, 1)))[..., None] @ kernel(params["encoder"])
-    for index in range(network.num_layers):
-        layer = params[f"layer_{index}"]
-        q, k, v = (
-            np.split(kernel(layer["attention"][name]), network.num_heads, axis=1)
-            for name in ("query", "key", "value")
-        )
-        logits = np.array(q) @ np.array(k).mT / math.sqrt(x.shape[1])
-        weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-        weights[weights < 1e-30] = 0  # Subnormal numbers are slow.
-        weights /= weights.sum(axis=-1, keepdims=True)
-        heads = np.concatenate([a @ (x @ w) for a, w in zip(weights, v, strict=True)], axis=-1)
-        x = np.concatenate([x, heads @ kernel(layer["attention"]["out"])], axis=-1)
-        for depth in range(len(network.mlp_features)):
-            x = np.maximum(x @ kernel(layer[f"hidden_{depth}"]), 0)
-        x = x @ kernel(layer["out"])
-    return (x @ kernel(params["decoder"]))[:, :-1, 0]
-
-
-@pytest.mark.parametrize("task", LIST_TASKS)
-def test_the_predictor_agrees_with_the_oracle(task):
-    lists = hard_lists(5)
-    assert worst_error(task, lists, exact_model(task, 5)(lists)) < TOLERANCE
+def test_the_flax_module_and_a_shorter_list_agree_with_the_oracle():
+    exact, lists = exact_model("cummedian", 3), hard_lists(3)
+    outputs = jax.jit(exact.model.apply)(exact.variables, lists)
+    assert worst_error("cummedian", lists, np.asarray(outputs)) < TOLERANCE
+    assert worst_error("cummedian", lists[:, :2], exact(lists[:, :2])) < TOLERANCE
 
 
 @pytest.mark.parametrize("task", LIST_TASKS)
@@ -84,7 +59,7 @@ def test_the_predictor_agrees_with_the_oracle(task):
 def test_the_weights_agree_with_the_oracle(task, lengths):
     for n in lengths:
         lists = hard_lists(n, count=5)
-        assert worst_error(task, lists, forward_in_numpy(exact_model(task, n), lists)) < TOLERANCE
+        assert worst_error(task, lists, exact_model(task, n)(lists)) < TOLERANCE
 
 
 @pytest.mark.slow
@@ -136,9 +111,7 @@ def test_depths(n, log):
 
 def test_a_looser_error_gives_softer_attention():
     lists, soft = hard_lists(5), exact_model("min", 5, error=0.01)
-    soft(lists[:200])
-    with pytest.warns(UserWarning, match="soft attention mixes"):  # Some of the rest have outliers.
-        assert 1e-4 < worst_error("cummin", lists, soft(lists)) < 0.01
+    assert 1e-4 < worst_error("cummin", lists, soft(lists)) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -138,8 +138,8 @@ def test_the_flag_is_raised_for_exactly_the_patterns_that_collide():
             with pytest.raises(ValueError, match=f"machine ({'|'.join(crowded)}): two messages"):
                 interpret(protocol, destinations, np.ones(4))
         else:
-            arrivals = interpret(protocol, destinations, np.ones(4))
-            assert arrivals.tolist() == [destinations.count(machine) for machine in range(4)]
+            arothers = interpret(protocol, destinations, np.ones(4))
+            assert arothers.tolist() == [destinations.count(machine) for machine in range(4)]
 
 
 def test_self_routing_refuses_malformed_messages():
@@ -198,8 +198,8 @@ def test_a_standard_attention_layer_runs_on_n_squared_machines():
     score = sum(square(q + k) - square(q - k) for q, k in pairs)  # 4 q . k
     for distance in (1, 2):
         from_the_right = [(i * n + min(j + distance, n - 1), i * n + j) for i, j in cells]
-        rival, its_value = protocol.round((score, from_the_right), (value, from_the_right))
-        score, value = maximum(score, rival), if_positive(rival - score, its_value, value)
+        other, its_value = protocol.round((score, from_the_right), (value, from_the_right))
+        score, value = maximum(score, other), if_positive(other - score, its_value, value)
     protocol.output(value)
     compiled = compile_protocol(protocol)
 

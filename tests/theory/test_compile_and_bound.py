@@ -42,17 +42,6 @@ def printed(capsys):
     return run
 
 
-@pytest.fixture
-def refusal(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        assert main(arguments) == 2
-        (line,) = capsys.readouterr().err.splitlines()
-        return line
-
-    return run
-
-
 def figure(report, name):
     return float(re.search(rf"^  {name} +(\S+)", report, re.MULTILINE)[1])
 
@@ -67,6 +56,12 @@ def test_a_compiled_run_loads_and_predicts(compiled, printed):
     assert loaded.model == built.model
     lists = np.random.default_rng(0).normal(size=(50, 3))
     np.testing.assert_array_equal(loaded(lists), built(lists))
+
+
+@pytest.mark.parametrize("values", ["1000001,1000002,1000003", "-1e-30,0.1,1.2345679e+20"])
+def test_predict_prints_digits_that_read_back_the_same(values, compiled, printed):
+    backwards = ",".join(reversed(values.split(",")))
+    assert printed("predict", f"--workdir={compiled}", f"--values={backwards}") == f"{values}\n"
 
 
 def test_a_compiled_run_has_its_errors_and_figures(compiled):
@@ -124,9 +119,9 @@ def test_compile_names_a_bad_flag(flag, message, tmp_path, refusal):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_bound_reports_the_chosen_seed(seed, trained, printed):
-    report = printed("bound", f"--workdir={trained}", *[f"--seed={seed}"] * seed)
+@pytest.mark.parametrize(("seed", "flags"), [(0, []), (1, ["--seed=1"])])
+def test_bound_reports_the_chosen_seed(seed, flags, trained, printed):
+    report = printed("bound", f"--workdir={trained}", *flags)
     metrics = json.loads((trained / "results.json").read_text())["seeds"][str(seed)]
     gap = metrics["validation"]["mse"] - metrics["train"]["mse"]
     assert figure(report, "measured gap") == pytest.approx(gap, rel=1e-3)

@@ -1,32 +1,46 @@
-"""The five list tasks and list ranking, as protocols.
+"""The five list tasks and list ranking as protocols, and their compiled networks.
 
 The list tasks use no constant and no `if_positive`, so they need no bound and hold at any scale.
 A machine's role comes from who sends to it: a machine with nothing to do is sent 0, or its own
 word, whichever the local step ignores.
 """
 
+import dataclasses
 from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from posjax.errors import InputError, named
+from posjax.models.base import Footprint
+from posjax.models.transformer import ListModel, ListTransformer
 from posjax.predictor import Predictor
 from posjax.storage.saved import Origin
+from posjax.tasks.lists.task import LIST_TASKS, ListTask
+from posjax.tasks.numbers import is_traced
 from posjax.tasks.registry import canonical_name
-from posjax.theory.compiler.compiled import CompiledProtocol
-from posjax.theory.compiler.exact import KIND, exact_predictor
+from posjax.tasks.specs import ArraySpec, Query, as_rows
+from posjax.theory.compiler.execution import CheckedModel, hardened, network_of
+from posjax.theory.compiler.predictor import CompiledProtocol
 from posjax.theory.compiler.weights import DEFAULT_ERROR, compile_protocol
-from posjax.theory.limits import LONGEST_LIST, LONGEST_RANKED_LIST, check_count
+from posjax.theory.limits import check_count
 from posjax.theory.protocols.networks import ceil_log2, sorting_stages
-from posjax.theory.protocols.operations import if_positive, maximum, minimum
-from posjax.theory.protocols.protocol import Pairs, Protocol
+from posjax.theory.protocols.protocol import Pairs, Protocol, precise_lists
 from posjax.theory.protocols.routing import self_route
-from posjax.theory.protocols.words import Word
+from posjax.theory.protocols.words import Word, if_positive, maximum, minimum
+from posjax.types import Array, Params
+
+KIND = "compiled"
+# The attention tables hold layers x heads x n^2 numbers, and cummedian has n layers.
+LONGEST_LIST, LONGEST_RANKED_LIST = 128, 512
 
 
 def exact_model(task: str, n: int, error: float = DEFAULT_ERROR) -> Predictor:
     """A predictor for one of the five list tasks, with constructed weights.
 
-    A call warns of any output that is not the task's. It gives float32, and within
-    `jax.enable_x64(True)` float64.
+    Each call is checked against the task. An output that cannot be made right raises ValueError,
+    or is NaN under `jit`, `grad` or `vmap`. It gives float32, or float64 if JAX has that enabled.
 
     Args:
         task: cumsum, cummin, cummedian, sort or maxsubarray.
@@ -38,25 +52,55 @@ def exact_model(task: str, n: int, error: float = DEFAULT_ERROR) -> Predictor:
         >>> exact_model("sort", 3)([1e9, 1, 2]).tolist()
         [1.0, 2.0, 1000000000.0]
     """
-    task = _exact_task(task)
-    protocol = Protocol(check_count("n", n, LONGEST_LIST))
-    protocol.output(_ALGORITHMS[task](protocol, protocol.input("values")))
-    params = {"network": compile_protocol(protocol, error).variables["params"]}
-    config = {"kind": KIND, "task": task, "n": protocol.machines, "error": float(error)}
-    return exact_predictor(params, Origin(config, []))
-
-
-def _exact_task(task: str) -> str:
-    """The task's full name, if it has an exact model."""
     try:
-        name = None if ":" in task else canonical_name(task)
+        name = task if ":" in task else canonical_name(task)
     except InputError:
-        name = None
+        name = task
     if name not in _ALGORITHMS:
         raise InputError(
             f"{named('task', task)}: has no exact model; must be one of {', '.join(_ALGORITHMS)}"
         )
-    return name
+    protocol = Protocol(check_count("n", n, LONGEST_LIST))
+    protocol.output(_ALGORITHMS[name](protocol, protocol.input("values")))
+    params = {"network": compile_protocol(protocol, error).variables["params"]}
+    config = {"kind": KIND, "task": name, "n": protocol.machines, "error": float(error)}
+    return exact_predictor(params, Origin(config, []))
+
+
+def exact_predictor(params: Params, origin: Origin) -> Predictor:
+    """Wraps the weights of an exact model, which may be stored ones, without the compiler."""
+    network, config = network_of(params["network"]), origin.config
+    model = _ExactModel(
+        ListModel(network, config["n"]),
+        _PreciseLists(config["n"], pad_with_max=True),
+        Footprint.of(config["n"] + 1, network.features),
+        config["error"] if config["error"] > DEFAULT_ERROR else 0.0,
+        LIST_TASKS[config["task"]],
+    )
+    return Predictor(model, params, origin)
+
+
+class _PreciseLists(ArraySpec):
+    def read(self, given: Array, lengths: Array = None) -> Query:
+        lists = precise_lists(given)
+        return as_rows(lists, lists.ndim - 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ExactModel(CheckedModel, ListTransformer):
+    task: ListTask
+
+    def encode(self, inputs: Array) -> Array:
+        lists, _ = self.filled(inputs, None)
+        return lists.__array_namespace__().pad(lists, ((0, 0), (0, 1)))[..., None]
+
+    def expected(self, inputs: Array) -> Array:
+        return (_IN_JAX[str(self.task.name)] if is_traced(inputs) else self.task.function)(inputs)
+
+    def kernels(self, params: Params) -> Params:
+        # A stored model's attention may be only nearly saturated, which lets huge values leak.
+        kernels = super().kernels(params["network"])
+        return kernels if self.error else hardened(kernels)
 
 
 def list_ranking(n: int) -> CompiledProtocol:
@@ -131,7 +175,7 @@ def _sort(protocol: Protocol, values: Word) -> Word:
 
 
 def _cummedian(protocol: Protocol, values: Word) -> Word:
-    """Insertion sort. Round k finds k values sorted, reads their median, and inserts the next."""
+    """Round k of an insertion sort reads the median of k sorted values, and inserts the next."""
     n, median = protocol.machines, protocol.trace.word(0)
     for k in range(1, n + 1):
         shifting = range(k + 1) if k < n else ()
@@ -148,7 +192,7 @@ def _cummedian(protocol: Protocol, values: Word) -> Word:
 
 
 def _doubling_shifts(n: int) -> list[tuple[Pairs, Pairs]]:
-    """Shifts by 1, 2, 4... The first machines get nothing, or in the second form their own."""
+    """Lists pairs of shifts by 1, 2, 4..., where the first machines get nothing, or their own."""
     shifts: list[tuple[Pairs, Pairs]] = []
     for distance in (2**level for level in range(ceil_log2(n))):
         shift = [(i - distance, i) for i in range(distance, n)]
@@ -156,6 +200,24 @@ def _doubling_shifts(n: int) -> list[tuple[Pairs, Pairs]]:
     return shifts
 
 
+def _runs(x: jax.Array) -> jax.Array:
+    """Sums each run of a batch of lists, as [count, start, end], with -inf where it is empty."""
+    is_run = np.tri(x.shape[1], dtype=bool).T[None]
+    return jnp.where(is_run, jnp.where(is_run, x[:, None], 0).cumsum(axis=-1), -np.inf)
+
+
+def _prefixes(x: jax.Array) -> jax.Array:
+    return jnp.where(np.tri(x.shape[1], dtype=bool)[None], x[:, None], np.nan)
+
+
+# The tasks' own functions are NumPy's, which cannot check a traced call.
+_IN_JAX: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "cumsum": lambda x: jax.lax.cumsum(x, axis=1),
+    "cummin": lambda x: jax.lax.cummin(x, axis=1),
+    "cummedian": lambda x: jnp.nanmedian(_prefixes(x), axis=-1),
+    "sort": jnp.sort,
+    "maxsubarray": lambda x: jax.lax.cummax(_runs(x).max(axis=1), axis=1),
+}
 _ALGORITHMS: dict[str, Callable[[Protocol, Word], Word]] = {
     "cumsum": _cumsum,
     "cummin": _cummin,

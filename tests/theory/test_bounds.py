@@ -13,6 +13,7 @@ from posjax.predictor import Predictor
 from posjax.storage.saved import Origin
 from posjax.tasks.specs import ArraySpec
 from posjax.theory import exact_model
+from posjax.theory.bounds import lipschitz
 from posjax.theory.bounds.capacity import capacity, layer_norms, matrix_norms
 from posjax.theory.bounds.lipschitz import lipschitz_bound, steepest_slope
 
@@ -95,6 +96,26 @@ def test_the_search_finds_the_known_constant_of_cumsum():
     assert steepest_slope(exact, rounds=1) == pytest.approx(4)
     assert lipschitz_bound(exact) >= 4
     assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize("has_cpu", [True, False])
+def test_the_search_runs_on_the_cpu_unless_jax_has_none(has_cpu, monkeypatch):
+    def no_cpu(backend):
+        raise RuntimeError(f"Unknown backend {backend}")
+
+    def spy(*arguments):
+        results = gradient(*arguments)
+        used.update(results[0].devices())
+        return results
+
+    used, gradient = set(), lipschitz._gradient
+    cpu, *_, accelerator = jax.local_devices()  # The last one stands in for an accelerator.
+    monkeypatch.setattr(lipschitz, "_gradient", spy)
+    if not has_cpu:
+        monkeypatch.setattr(jax, "local_devices", no_cpu)
+    with jax.default_device(accelerator):
+        assert steepest_slope(one_path([[1, 1]], [[2], [1]]), rounds=1) == pytest.approx(3)
+    assert used == {cpu if has_cpu else accelerator}
 
 
 @pytest.mark.parametrize("attention", ["standard", "rope", "hybrid"])

@@ -16,8 +16,8 @@ from built_by_hand import (
 
 from posjax import theory
 from posjax.tasks.registry import TASKS
+from posjax.theory.extraction.algorithms import PARTNER, STATE, X
 from posjax.theory.extraction.expressions import linear
-from posjax.theory.extraction.extracted import PARTNER, STATE, X
 from posjax.theory.extraction.wiring import FIRST, LAST, MIRROR, SAME
 from support import random_normal
 

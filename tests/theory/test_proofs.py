@@ -1,24 +1,30 @@
 """The prover says yes, no, or neither, and each only when it should."""
 
 import dataclasses
+import functools
 import itertools
+import signal
 import sys
+import threading
 from fractions import Fraction
 
 import numpy as np
 import pytest
+import z3
 from built_by_hand import MAX, MIN, RIGHT, SUM, arithmetic, hypercube_parity, tables
 
 import posjax
 from posjax import Task
 from posjax.tasks.registry import TASKS
 from posjax.theory import Fold, maximum, minimum, prove
-from posjax.theory.extraction.expressions import FLOATS, Extreme, linear
-from posjax.theory.extraction.extracted import PARTNER, STATE, X
+from posjax.theory.extraction.algorithms import PARTNER, STATE, X
+from posjax.theory.extraction.expressions import Extreme, linear
 from posjax.theory.extraction.wiring import LAST, MIRROR, PLACES, SAME
-from posjax.theory.proofs.meanings import BUILT_IN
+from posjax.theory.proofs import smt
 from posjax.theory.proofs.reachability import by_reachability
-from posjax.theory.proofs.verdicts import Budget
+from posjax.theory.proofs.specifications import BUILT_IN
+from posjax.theory.proofs.verdicts import Budget, Finding
+from posjax.theory.protocols.domains import FLOATS
 
 UNHURRIED = {"seconds": 600, "longest": 16}
 
@@ -116,6 +122,96 @@ def test_a_fold_means_the_fractions_that_were_written():
     assert prove(arithmetic([LAST], STATE, SUM, start), fold).every_length
 
 
+@pytest.mark.parametrize("c", [2.54, 0.07, 1 / 3, 1e-30, 123456.789, Fraction(1, 10**9 + 7)])
+def test_a_constant_cancels_exactly(c):
+    assert prove(RIGHT["cummin"], Fold(lambda s, x: minimum(s, x / c * c))).every_length
+
+
+def test_constants_add_exactly():
+    fold = Fold(lambda s, x: minimum(s, x + (0 * x + 0.1 + 0.2) - 0.3))
+    assert prove(RIGHT["cummin"], fold).every_length
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s, x: minimum(s + x, 1e30),
+        lambda s, x: minimum(s + x, 2**53 + 1),
+        lambda s, x: s + x + 1e-40 * maximum(x - 1000, 0),
+        lambda s, x: s + x + maximum(x * 1e-200 * 1e-200 - 1, 0),
+    ],
+)
+def test_a_failure_that_floats_would_hide_is_shown_in_fractions(step):
+    assert_refuted(RIGHT["cumsum"], Fold(step))
+
+
+def test_a_counterexample_is_of_floats_if_they_show_the_failure():
+    assert assert_refuted(RIGHT["cumsum"], "cummin").dtype == np.float64
+
+
+def test_a_wrapper_is_run_and_not_taken_for_what_it_wraps():
+    fold, algorithm = Fold(maximum), arithmetic([LAST], STATE, MAX)
+    for inner in (fold, posjax.scale_equivariant(fold)):
+        of_magnitudes = functools.wraps(inner)(lambda x: fold(np.abs(x)))
+        assert_refuted(algorithm, Task.from_function(of_magnitudes))
+        rarely_other = functools.wraps(inner)(lambda x: fold(np.minimum(x, 1e6)))
+        assert prove(algorithm, rarely_other).text.startswith("Undecided")
+
+    class Capped(Fold):
+        def __call__(self, values):
+            return super().__call__(np.minimum(values, 1e6))
+
+    assert prove(algorithm, Capped(maximum)).text.startswith("Undecided")
+
+
+def test_a_method_that_wrongly_claims_a_proof_is_caught_by_running_the_task(monkeypatch):
+    monkeypatch.setattr(smt, "about_numbers", lambda *_: [Finding("by mistake", np.inf)])
+    assert_refuted(RIGHT["cumsum"], "cummin")
+    assert_refuted(RIGHT["parity"], dataclasses.replace(TASKS["parity"], function=np.ones_like))
+
+
+def test_a_step_is_as_large_as_it_was_written():
+    """Written out as a tree, this one would have 2^40 leaves."""
+    fold = Fold(lambda s, x: s + functools.reduce(lambda v, _: abs(v) - 1, range(40), x))
+    assert fold([0, 50]).tolist() == [0, 10]
+    assert not prove(RIGHT["cumsum"], fold, seconds=0.2)
+
+
+@pytest.fixture
+def endless_question(monkeypatch):
+    """Z3 is asked to put 30 pigeons in 29 holes. The event is set as it begins."""
+    began, check = threading.Event(), z3.Solver.check
+
+    def endless(solver):
+        rows = [z3.BoolVector(f"pigeon {index}", 29) for index in range(30)]
+        solver.reset()
+        solver.add(*map(z3.Or, rows), *(z3.AtMost(*hole, 1) for hole in zip(*rows, strict=True)))
+        began.set()
+        return check(solver)
+
+    monkeypatch.setattr(z3.Solver, "check", endless)
+    return began
+
+
+def test_the_deadline_stops_the_solver(endless_question):
+    assert prove(RIGHT["cummin"], "cummin", seconds=0.3).text.endswith("the time ran out.")
+
+
+def test_ctrl_c_stops_the_solver_and_is_not_taken_for_a_time_out(endless_question):
+    def press():
+        endless_question.wait()
+        threading.Event().wait(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    threading.Thread(target=press, daemon=True).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            prove(RIGHT["sort"], "sort", seconds=600)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 def test_a_fold_is_a_task_too():
     fold, algorithm = Fold(maximum), arithmetic([LAST], STATE, MAX)
     for task in (Task.from_function(fold), Task.from_function(posjax.scale_equivariant(fold))):
@@ -204,8 +300,8 @@ def test_a_task_that_cannot_be_read_is_neither(task):
 
 def test_only_numbers_need_z3(monkeypatch):
     monkeypatch.setitem(sys.modules, "z3", None)
-    monkeypatch.delitem(sys.modules, "posjax.theory.proofs.solving", raising=False)
-    monkeypatch.delattr(posjax.theory, "solving", raising=False)
+    monkeypatch.delitem(sys.modules, "posjax.theory.proofs.smt")
+    monkeypatch.delattr(posjax.theory.proofs, "smt")
     assert prove(RIGHT["parity"], "parity").proved
     with pytest.raises(ValueError, match="needs Z3: install the `proofs` extra"):
         prove(RIGHT["cummin"], "cummin")

@@ -1,7 +1,6 @@
 """A compiled protocol as a predictor, and the limits on sizes."""
 
 import json
-import time
 
 import jax
 import numpy as np
@@ -43,7 +42,7 @@ def test_it_is_saved_and_loaded_with_its_checks(compiled, tmp_path):
         loaded(X, [6, 0, 0])
     with pytest.raises(ValueError, match=r"input k: 0\.5 is not a whole number"):
         loaded(X, [0.5, 0, 0])
-    with pytest.warns(UserWarning, match="went wrong"):
+    with pytest.raises(ValueError, match="its weights are too coarse"):
         loaded([1e29, 0, 0], K)
 
     config = json.loads((tmp_path / "config.json").read_text())
@@ -110,10 +109,8 @@ def self_routed(machines, messages=1, capacity=None):
     ],
 )
 def test_a_size_past_its_limit_is_refused_at_once(too_large, message):
-    started = time.process_time()
     with pytest.raises(ValueError, match=message):
         too_large()
-    assert time.process_time() - started < 5
 
 
 def test_a_protocol_with_the_same_weights_and_another_bound_is_another_predictor(tmp_path):

@@ -7,18 +7,8 @@ import math
 
 import numpy as np
 
-from posjax.theory.protocols.words import (
-    Constant,
-    Flag,
-    IfPositive,
-    Input,
-    Maximum,
-    Received,
-    Span,
-    Sum,
-    Trace,
-    Word,
-)
+from posjax.theory.protocols import words
+from posjax.theory.protocols.words import Flag, Input, Span, Trace, Word
 from posjax.types import Json
 
 
@@ -36,7 +26,7 @@ def listing_of(trace: Trace) -> Json:
 
 
 def trace_of(listing: Json) -> Trace:
-    """One to evaluate. Its words know their steps, but it has no rounds to compile."""
+    """Rebuilds a trace that can be evaluated. It has no rounds, so it cannot be compiled."""
     trace = Trace(listing["machines"])
     for line in listing["words"]:
         _word(trace, line, [trace.words[place] for place in line["of"]]).step = line["step"]
@@ -51,16 +41,16 @@ def _line(word: Word) -> Json:
         case Input():
             bound = word.span.high if word.span.high < math.inf else None
             return {"is": "input", "name": word.name, "bound": bound, "whole": word.span.whole}
-        case Constant():
+        case words.Constant():
             return {"is": "constant", "values": word.values.tolist()}
-        case Received():
+        case words.Received():
             wiring = {"senders": word.senders.tolist(), "shares": word.shares.tolist()}
             return {"is": "received", **wiring}
-        case Sum():
-            return {"is": "sum", "factors": [factor for factor, _ in word.terms]}
-        case Maximum():
+        case words.Sum():
+            return {"is": "sum", "factors": [float(factor) for factor, _ in word.terms]}
+        case words.Maximum():
             return {"is": "maximum"}
-        case IfPositive():
+        case words.IfPositive():
             return {"is": "if_positive"}
     raise TypeError(f"cannot list {word}")
 
@@ -73,11 +63,11 @@ def _word(trace: Trace, line: Json, operands: list[Word]) -> Word:
         case "constant":
             return trace.constant(np.array(line["values"]))
         case "received":
-            return Received(operands[0], np.array(line["senders"]), np.array(line["shares"]))
+            return words.Received(operands[0], np.array(line["senders"]), np.array(line["shares"]))
         case "sum":
-            return Sum(trace, list(zip(line["factors"], operands, strict=True)))
+            return words.Sum(trace, list(zip(line["factors"], operands, strict=True)))
         case "maximum":
-            return Maximum(*operands)
+            return words.Maximum(*operands)
         case "if_positive":
-            return IfPositive(*operands[:3])
+            return words.IfPositive(*operands[:3])
     raise ValueError(f"no word is a {line['is']}")

@@ -14,8 +14,8 @@ import posjax
 from posjax.cli.main import main
 from posjax.layers.attention import ATTENTION_TYPES
 from posjax.tasks.registry import TASKS
-from posjax.theory.explanation import explain
-from posjax.theory.extraction.ablation import attention_layers, hardened, without_head
+from posjax.theory.compiler.execution import hardened
+from posjax.theory.explanation import attention_layers, explain, without_head
 from posjax.theory.extraction.wiring import LAST
 from support import random_normal, random_variables, results_of
 
@@ -76,6 +76,12 @@ def test_a_transformer_gets_a_row_for_each_head(finished_run, tmp_path, explaine
     assert trained == f"{results_of(workdir)['metrics']['validation']['mse']:.3g}"
     assert len({trained, hard, *(error for _, error in rows)}) == 4
     assert "do not suit this model" in explained(workdir, "--task=parity")
+
+
+def test_an_exact_model_is_scored_without_each_head():
+    text = "".join(map(str, explain(posjax.theory.exact_model("cummin", 2), None, 1)))
+    assert float(re.search(r"layer 0 +0 +0 +0 +2 +1.00 +([\d.]+)", text)[1]) > 0.1
+    assert float(re.search(r"MSE: (\S+) as it is", text)[1]) < 1e-12
 
 
 @pytest.mark.parametrize("kind", ["positional", "standard"])

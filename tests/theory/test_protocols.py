@@ -19,9 +19,7 @@ def shift(machines, distance=1):
     return [(i, i + distance) for i in range(machines - distance)]
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))]
-)
+@pytest.mark.parametrize("seed", range(60))
 def test_random_protocols_compile_to_what_the_interpreter_does(seed):
     rng = np.random.default_rng(seed)
     protocol = random_protocol(rng)
@@ -29,8 +27,10 @@ def test_random_protocols_compile_to_what_the_interpreter_does(seed):
     inputs = rng.uniform(-10, 10, shape), rng.integers(-5, 6, shape)
     expected = np.array(interpret(protocol, *inputs))
     assert expected.std(axis=1).max() > 0.1
-    actual = compile_protocol(protocol)(*inputs)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+    compiled, tolerance = compile_protocol(protocol), 1e-6 * np.abs(expected).max()
+    np.testing.assert_allclose(compiled(*inputs), expected, rtol=0, atol=tolerance)
+    if seed < 2:  # Only a traced call goes through the Flax module, which takes a compile.
+        np.testing.assert_allclose(jax.jit(compiled)(*inputs), expected, rtol=0, atol=tolerance)
 
 
 def test_the_interpreter_on_a_worked_example():

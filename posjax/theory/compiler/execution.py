@@ -1,0 +1,216 @@
+"""Running constructed weights so that a call never gives a wrong answer.
+
+A ReLU network takes a minimum as a - relu(a - b), which loses b if a is far larger. So the network
+runs in float64, and its outputs are compared with those that it was built to give. Plain values
+go through it in NumPy, which needs no device and no compile, and again in fractions if they were
+off. Traced values go through the Flax module, and give NaN if they are off.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from posjax.errors import InputError
+from posjax.layers.transformer import PositionalTransformer
+from posjax.layers.weights import BlockWeights, read_weights
+from posjax.models.base import Model
+from posjax.tasks.numbers import is_traced
+from posjax.theory.protocols.domains import as_fractions
+from posjax.types import Array, Params
+
+# An output is right if it is off by this share of itself, or that of the smallest number fed in.
+_OF_ITSELF, _OF_THE_SMALLEST = 1e-5, 1e-7
+_HARDENING = 2.0**24  # Logits this many times as large leave the softmax only its largest.
+
+
+def network_of(params: Params) -> PositionalTransformer:
+    """Builds the paper's network without biases, with heads that each carry one number.
+
+    Stored models are rebuilt through this, so what it returns must never change.
+    """
+    _, blocks, decoder = read_weights(params)
+    width, heads = blocks[0].value.kernel.shape
+    return PositionalTransformer(
+        num_layers=len(blocks),
+        features=width,
+        out_features=decoder.kernel.shape[1],
+        num_heads=heads,
+        mlp_features=tuple(dense.kernel.shape[1] for dense in blocks[0].hidden),
+        qkv_features=heads,
+        key_features=len(blocks[0].query.kernel),
+        use_bias=False,
+        precision="highest",
+        folded=False,  # Or its rounding would depend on the size of the batch.
+    )
+
+
+def hardened(params: Params) -> Params:
+    """Makes each node read only the one that it attends to most, or those that tie for that."""
+
+    def scaled(path: tuple, leaf: Array) -> Array:
+        return leaf * leaf.dtype.type(_HARDENING) if path[-2:-1] == ("query",) else leaf
+
+    return traverse_util.path_aware_map(scaled, params)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CheckedModel(Model):
+    """A network that was built to compute a known function.
+
+    Attributes:
+        error: what soft attention may add, over the largest input; 0 if it saturates.
+    """
+
+    error: float
+
+    # Two networks of one shape have different checks, so they cannot share a compiled program.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def encode(self, inputs: Array) -> Array:
+        """Returns the network's input [count, nodes, columns], with the scratch node last."""
+        raise NotImplementedError
+
+    def expected(self, inputs: Array) -> Array:
+        """Computes the right outputs without the network, from floats, fractions or tracers."""
+        raise NotImplementedError
+
+    def constants(self) -> np.ndarray:
+        """Returns the numbers that the function has in it, besides its inputs."""
+        return np.zeros(0)
+
+    def kernels(self, params: Params) -> Params:
+        """Returns the network's parameters in the widest type that their library allows."""
+        return jax.tree.map(lambda kernel: kernel.astype(float), params)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def unchecked(self, params: Params, inputs: Array) -> jax.Array:
+        """Runs the Flax module on any weights, and returns [count, length, outputs]."""
+        kernels, x = self.kernels(params), self.encode(inputs)
+        outputs: Array = network_of(kernels).apply({"params": kernels}, x, jnp.eye(x.shape[1]))
+        return outputs[:, : inputs.shape[1]]
+
+    def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
+        blocks = read_weights(self.kernels(jax.device_get(params))).blocks
+        return np.array([_attention(block) for block in blocks], np.float32)
+
+    def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
+        if is_traced(params):  # They are being trained, so they need no longer be exact.
+            outputs = self.unchecked(params, inputs)
+            return outputs.reshape(inputs.shape[:2] + outputs.shape[2 : inputs.ndim])
+        if is_traced(inputs):
+            return _traced(self, params, inputs)
+        kernels, x = self.kernels(jax.device_get(params)), self.encode(inputs)
+        with np.errstate(all="ignore"):
+            expected = self.expected(inputs)
+            precise = _forward(kernels, x)[:, : inputs.shape[1]].reshape(expected.shape)
+            if not (np.isfinite(precise).all() and np.isfinite(expected).all()):
+                return np.full_like(precise, np.inf)  # The predictor refuses an overflow.
+            if len(rows := np.unique(self.is_off(inputs, precise, expected).nonzero()[0])):
+                expected[rows] = self.expected(as_fractions(inputs[rows]))
+                exact = _forward(kernels, as_fractions(x[rows]))[:, : inputs.shape[1]]
+                precise[rows] = exact.reshape(expected[rows].shape)
+            outputs = precise.astype(jnp.result_type(float))
+            off = self.is_off(inputs, outputs, expected) & np.isfinite(outputs)
+        if not off.any():
+            return outputs
+        at = tuple(np.argwhere(off)[0])
+        cause = "its weights are too coarse for numbers so far apart, or have been changed"
+        if not self.is_off(inputs, precise, expected)[at]:
+            cause = "float32 cannot hold it; call it within jax.enable_x64(True)"
+        raise InputError(
+            f"this network would give {outputs[at]:.7g} for {expected[at]:.7g}, as {cause}"
+        )
+
+    def is_off(self, inputs: Array, outputs: Array, expected: Array) -> Array:
+        xp, constants = inputs.__array_namespace__(), np.abs(self.constants())
+        sizes, row = abs(inputs), {"axis": tuple(range(1, inputs.ndim)), "keepdims": True}
+        least = constants.min(where=constants > 0, initial=np.inf)
+        noise = _OF_THE_SMALLEST * xp.where(sizes > 0, sizes, np.inf).min(**row, initial=least)
+        noise += self.error * sizes.max(**row, initial=1)
+        return ~(abs(outputs - expected) <= _OF_ITSELF * abs(expected) + noise)
+
+
+def _forward(kernels: Params, x: np.ndarray) -> np.ndarray:
+    """Computes what the Flax module does, on floats or on fractions [count, nodes, columns]."""
+    encoder, blocks, decoder = read_weights(kernels)
+    x = _product(x, encoder.kernel)
+    for block in blocks:
+        values = np.unstack(_product(x, block.value.kernel), axis=-1)
+        mixed = np.stack(list(map(_product, values, _attention(block).mT)), axis=-1)
+        x = np.concatenate([x, _product(mixed, block.attention_out.kernel)], axis=-1)
+        for dense in block.hidden:
+            x = np.maximum(_product(x, dense.kernel), 0)
+        x = _product(x, block.out.kernel)
+    return _product(x, decoder.kernel)
+
+
+def _attention(block: BlockWeights) -> np.ndarray:
+    """Computes the weights [heads, nodes, nodes], given that P is the identity."""
+    heads, nodes = block.value.kernel.shape[1], len(block.query.kernel)
+    queries, keys = (np.array(np.hsplit(dense.kernel, heads)) for dense in (block.query, block.key))
+    logits = queries @ keys.mT / math.sqrt(nodes)
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def _product(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    if x.dtype != object:
+        return np.tensordot(x, matrix, 1)
+    result = np.zeros((*x.shape[:-1], matrix.shape[1]), object)
+    for row, column in np.argwhere(matrix):  # Fractions are slow, and most entries are 0.
+        result[..., column] += x[..., row] * Fraction(matrix[row, column])
+    return result
+
+
+def _traced(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array:
+    """Runs in float64 within a float32 program.
+
+    JAX would narrow that to float32 when it transforms the program, so this brings its own rules
+    for `vmap` and for derivatives.
+    """
+
+    def in_float64(function: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
+        @jax.custom_batching.custom_vmap
+        def call(rows: jax.Array) -> jax.Array:
+            with jax.enable_x64(True):
+                return function(model, params, rows)
+
+        @call.def_vmap
+        def batched(size: int, _: object, batches: jax.Array) -> tuple[jax.Array, bool]:
+            results = call(jax.lax.collapse(batches, 0, 2))
+            return results.reshape(batches.shape[:2] + results.shape[1:]), True
+
+        return call
+
+    run = jax.custom_jvp(lambda rows: in_float64(_checked)(rows))
+
+    @run.defjvp
+    def derivative(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Array, Array]:
+        outputs = run(*primals)
+        slopes = in_float64(_jacobians)(jax.lax.stop_gradient(*primals))  # Constant in pieces.
+        moved = (slopes * jax.lax.collapse(*tangents, 1)[:, None]).sum(axis=-1)
+        return outputs, moved.reshape(outputs.shape) * jnp.where(jnp.isnan(outputs), jnp.nan, 1)
+
+    return run(inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _checked(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array:
+    wide = inputs.astype(float)
+    expected = model.expected(wide)
+    outputs = model.unchecked(params, wide).reshape(expected.shape).astype(inputs.dtype)
+    return jnp.where(model.is_off(wide, outputs, expected), jnp.nan, outputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _jacobians(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array:
+    """Differentiates each row's flattened outputs by its flattened inputs."""
+    of_row = jax.jacfwd(lambda row: model.unchecked(params, row[None]).ravel())
+    return jax.lax.collapse(jax.lax.map(of_row, inputs.astype(float)), 2).astype(inputs.dtype)

@@ -1,0 +1,174 @@
+"""A protocol's local steps: the words that each holds and computes, and its ReLU MLP."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from posjax.errors import InputError
+from posjax.theory.protocols.protocol import Protocol
+from posjax.theory.protocols.words import Constant, IfPositive, Input, Maximum, Received, Sum, Word
+
+_Linear = dict[int, float]  # A linear combination, as the factor of each unit.
+
+
+class Step(NamedTuple):
+    """A round and the local step after it. Step 0 has no round: it starts from the inputs."""
+
+    held: list[Word]
+    received: tuple[Received, ...]
+    computed: list[Word]
+    kept: list[Word]  # Those that a later step reads, which are the next one's `held`.
+
+
+def schedule(protocol: Protocol) -> list[Step]:
+    """Makes a step for each round and one before them, unless a machine's memory overflows."""
+    trace = protocol.trace
+    trace.check_complete()
+    last_read = dict.fromkeys(trace.results, len(trace.rounds) + 1)
+    for word in reversed(trace.words):
+        if word in last_read or isinstance(word, Received):
+            for operand in word.operands:
+                last_read[operand] = max(last_read.get(operand, 0), word.step)
+
+    computed: list[list[Word]] = [[] for _ in range(len(trace.rounds) + 1)]
+    for word in trace.words:
+        if word in last_read and not isinstance(word, Input | Constant | Received):
+            computed[word.step].append(word)
+
+    held = [*trace.inputs, *(word for word in trace.constants.values() if word in last_read)]
+    steps = []
+    for number, received in enumerate([(), *trace.rounds]):
+        present = [*held, *received, *computed[number]]
+        kept = [word for word in present if last_read.get(word, 0) > number]
+        steps.append(Step(held, received, computed[number], kept))
+        _check_memory(protocol, number, held, received)
+        held = kept
+    _check_memory(protocol, len(trace.rounds), held, ())
+    return steps
+
+
+def _check_memory(
+    protocol: Protocol, number: int, held: list[Word], received: tuple[Received, ...]
+) -> None:
+    if protocol.words is None:
+        return
+    # Constants are part of the program, not of its data.
+    kept = sum(not isinstance(word, Constant) for word in held)
+    for machine in range(protocol.machines):
+        arriving = sum(word.shares[machine] > 0 for word in received)
+        if kept + arriving > protocol.words:
+            raise InputError(
+                f"round {number}, machine {machine}: memory overflows, with {kept} kept and "
+                f"{arriving} received where words={protocol.words}"
+            )
+
+
+class Circuit:
+    """One step's arithmetic, as ReLU units that each combine earlier units linearly.
+
+    The first 2 x `width` units are the MLP's inputs: the held words, then the received ones.
+
+    Attributes:
+        depth: the hidden layers that it needs.
+        gain: a Lipschitz constant, from and to the largest magnitude of any word.
+    """
+
+    def __init__(self, step: Step, width: int) -> None:
+        self._levels = [0] * (2 * width)
+        self._sources: dict[int, _Linear] = {}
+        self._units: dict[frozenset[tuple[int, float]], int] = {}
+
+        inputs = [*enumerate(step.held), *enumerate(step.received, width)]
+        sums = {word: {unit: 1.0} for unit, word in inputs}
+        gains = dict.fromkeys(sums, 1.0)
+        for word in step.computed:
+            sums[word] = self._lower(word, sums)
+            gains[word] = _gain(word, gains)
+        self._outputs = [sums[word] for word in step.kept]
+        self.depth = max(map(self._level, self._outputs), default=0)
+        self.gain = max([1.0, *(gains[word] for word in step.kept)])
+
+    def kernels(self, depth: int) -> list[np.ndarray]:
+        """Builds an MLP's kernels [in, out], for `depth` hidden layers, at least `self.depth`."""
+        kernels = []
+        sums = self._outputs
+        for level in range(depth, 0, -1):
+            neurons = self._neurons(sums, level)
+            kernels.append(_kernel(list(neurons), sums))
+            sums = list(neurons.values())
+        inputs = [(unit, 1) for unit in range(self._levels.count(0))]
+        return [_kernel(inputs, sums), *reversed(kernels)]
+
+    def _neurons(self, readers: Sequence[_Linear], level: int) -> dict[tuple[int, int], _Linear]:
+        """Finds what a hidden layer must hold for its readers, by unit and sign."""
+        neurons = {}
+        for unit in sorted({unit for linear in readers for unit in linear}):
+            # An older unit passes through: a ReLU's output as it is, an input in two halves.
+            neurons[unit, 1] = self._sources[unit] if self._levels[unit] == level else {unit: 1.0}
+            if self._levels[unit] == 0:
+                neurons[unit, -1] = {unit: -1.0}
+        return neurons
+
+    def _lower(self, word: Word, sums: Mapping[Word, _Linear]) -> _Linear:
+        operands = [sums[operand] for operand in word.operands]
+        match word:
+            case Sum():
+                return _combine(*((float(factor), sums[term]) for factor, term in word.terms))
+            case Maximum():
+                first, second = operands if operands[1] else reversed(operands)
+                return _combine((1, first), (1, self._relu((1, second), (-1, first))))
+            case IfPositive():
+                test, then, otherwise, one = operands
+                # Each is a unit of its own, so an open gate subtracts an exact 0, and the
+                # size of the bound costs no precision.
+                fails, holds = self._relu((1, one), (-1, test)), self._relu((1, test))
+                return _combine(
+                    *(
+                        (sign, self._relu((sign, branch), (-word.gate, shut)))
+                        for branch, shut in ((then, fails), (otherwise, holds))
+                        for sign in (1, -1)
+                        if branch
+                    )
+                )
+        raise TypeError(f"cannot lower {word}")
+
+    def _relu(self, *terms: tuple[float, _Linear]) -> _Linear:
+        linear = _combine(*terms)
+        if not linear:
+            return {}
+        unit = self._units.setdefault(frozenset(linear.items()), len(self._levels))
+        if unit == len(self._levels):
+            self._sources[unit] = linear
+            self._levels.append(self._level(linear) + 1)
+        return {unit: 1.0}
+
+    def _level(self, linear: _Linear) -> int:
+        return max((self._levels[unit] for unit in linear), default=0)
+
+
+def _gain(word: Word, gains: Mapping[Word, float]) -> float:
+    operands = [gains[operand] for operand in word.operands]
+    match word:
+        case Sum():
+            return sum(abs(float(factor)) * gains[term] for factor, term in word.terms)
+        case Maximum():
+            return max(operands)
+        case IfPositive():
+            test, then, otherwise, one = operands
+            return then + otherwise + word.gate * (2 * test + one)
+    raise TypeError(f"no gain is known for {word}")
+
+
+def _combine(*terms: tuple[float, _Linear]) -> _Linear:
+    total: _Linear = defaultdict(float)
+    for scale, linear in terms:
+        for unit, factor in linear.items():
+            total[unit] += scale * factor
+    return {unit: factor for unit, factor in total.items() if factor}
+
+
+def _kernel(neurons: Sequence[tuple[int, int]], sums: Sequence[_Linear]) -> np.ndarray:
+    entries = [[sign * linear.get(unit, 0) for linear in sums] for unit, sign in neurons]
+    return np.reshape(entries, (len(neurons), len(sums)))

@@ -1,0 +1,42 @@
+"""The kinds of number on which a protocol or an extracted algorithm can be run."""
+
+import functools
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.tasks.numbers import is_traced
+from posjax.types import Array
+
+
+class Domain(NamedTuple):
+    """The operations on one kind of value, besides + and *, which the values must have."""
+
+    number: Callable[[Any], Any]  # Converts a constant, or an array of them.
+    min: Callable[[Any, Any], Any]
+    max: Callable[[Any, Any], Any]
+
+
+@functools.lru_cache(typed=True)
+def as_written(number: float | Fraction) -> Fraction:
+    """The fraction that a constant stands for: 0.07 is 7/100, and the float 1 / 3 is a third."""
+    if not isinstance(number, float):
+        return Fraction(number)
+    decimal, simple = Fraction(str(number)), Fraction(number).limit_denominator()
+    is_simpler = float(simple) == number and simple.denominator < decimal.denominator
+    return simple if is_simpler else decimal
+
+
+as_fractions = np.frompyfunc(Fraction, 1, 1)
+FLOATS = Domain(lambda c: c if isinstance(c, np.ndarray) else float(c), np.minimum, np.maximum)
+FRACTIONS = FLOATS._replace(number=np.frompyfunc(as_written, 1, 1))
+_TRACED = FLOATS._replace(min=jnp.minimum, max=jnp.maximum)
+
+
+def domain_of(values: Array) -> Domain:
+    if is_traced(values):
+        return _TRACED
+    return FRACTIONS if values.dtype == object else FLOATS

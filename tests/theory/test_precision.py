@@ -1,0 +1,132 @@
+"""Numbers of very different sizes: the right answer, or else an error or NaN."""
+
+import pathlib
+import shutil
+from fractions import Fraction
+
+import jax
+import numpy as np
+import pytest
+from random_protocols import random_protocol
+
+import posjax
+from posjax.cli.main import main
+from posjax.tasks.lists.task import LIST_TASKS
+from posjax.theory import Protocol, compile_protocol, exact_model, interpret, minimum
+
+FIRST_FORMAT = pathlib.Path(__file__).parent / "compiled_v1"
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def wide_lists(rng, shape, largest=12):
+    return np.float32(rng.choice([-1, 1], shape) * 10 ** rng.uniform(-6, largest, shape))
+
+
+def in_fractions(task, lists):
+    return LIST_TASKS[task].function(np.frompyfunc(Fraction, 1, 1)(lists)).astype(float)
+
+
+@pytest.fixture(scope="module")
+def cummin():
+    return exact_model("cummin", 2)
+
+
+@pytest.mark.parametrize("task", LIST_TASKS)
+def test_an_exact_model_is_right_on_every_element_over_36_orders_of_magnitude(task):
+    lists = wide_lists(np.random.default_rng(0), (100, 4), largest=30)
+    np.testing.assert_allclose(exact_model(task, 4)(lists), in_fractions(task, lists), rtol=1e-5)
+
+
+@pytest.mark.parametrize("task", LIST_TASKS)
+def test_traced_it_is_right_over_8_orders_of_magnitude_and_past_that_right_or_nan(task):
+    rng = np.random.default_rng(0)
+    lists = np.vstack([wide_lists(rng, (100, 3), largest) for largest in (2, 30)])
+    outputs, expected = np.array(jax.jit(exact_model(task, 3))(lists)), in_fractions(task, lists)
+    np.testing.assert_allclose(outputs[:100], expected[:100], rtol=1e-5)
+    answered = ~np.isnan(outputs)
+    np.testing.assert_allclose(outputs[answered], expected[answered], rtol=1e-5)
+
+
+def test_a_huge_value_leaves_a_small_one_whole_under_every_transformation(cummin):
+    lists, expected = np.float32([[1, 1e9], [1, 1e30]]), [[1, 1], [1, np.nan]]
+    assert cummin(lists).tolist() == [[1, 1], [1, 1]]
+    assert jax.jit(lambda: cummin(lists))().tolist() == [[1, 1], [1, 1]]
+    np.testing.assert_array_equal(jax.vmap(jax.jit(cummin))(lists), expected)
+    program = jax.export.deserialize(cummin.export().serialize(vjp_order=1))
+    np.testing.assert_array_equal(program.call(lists), expected)
+    gradient = jax.grad(lambda x: program.call(x).sum())(lists)
+    np.testing.assert_array_equal(gradient, [[2, 0], [np.nan, np.nan]])
+
+
+def test_a_sum_that_cancels_is_not_refused_for_the_rounding_of_its_check():
+    assert exact_model("cumsum", 3)([1, 2.0**100, -(2.0**100)]).tolist() == [1, 2.0**100, 1]
+
+
+def test_attention_saturates_so_that_nothing_leaks():
+    assert set(np.unique(exact_model("sort", 4).attention([1, 2, 3, 1e9]))) == {0, 1}
+
+
+def test_a_shortest_path_may_start_from_a_stand_in_for_infinity():
+    protocol = Protocol(2)
+    d = protocol.input("d")
+    (m,) = protocol.round((d, [(0, 0), (0, 1)]))
+    protocol.output(minimum(m + 1, d), minimum(d, m + 1))
+    compiled = compile_protocol(protocol)
+    assert np.array(compiled([0, 1e30])).tolist() == [[0, 1], [0, 1]]
+    assert compiled.error == 0
+    _, outputs = jax.jit(compiled)(np.float32([[0, 1e9], [0, 1e30]]))
+    np.testing.assert_array_equal(outputs, [[0, 1], [0, np.nan]])
+
+
+def test_weights_that_cannot_give_the_answer_are_an_error():
+    protocol = Protocol(1)
+    protocol.output(0.3 * minimum(0.1 * protocol.input("x"), 1))
+    compiled = compile_protocol(protocol)
+    assert compiled([1e9]) == np.float32(0.3)
+    with pytest.raises(ValueError, match=r"would give \S+ for 0.3, as its weights are too coarse"):
+        compiled([1e30])
+
+
+def test_float64_gives_what_float32_cannot_hold(cummin):
+    with pytest.raises(ValueError, match=r"float32 cannot hold it; .*jax.enable_x64"):
+        cummin([2e-50, 1e-50])
+    with jax.enable_x64(True):
+        assert cummin([2e-50, 1e-50]).tolist() == [2e-50, 1e-50]
+        assert cummin([1e9 + 2, 1e9 + 1]).tolist() == [1e9 + 2, 1e9 + 1]
+        assert jax.jit(cummin)(np.array([1e9 + 2, 1e9 + 1])).tolist() == [1e9 + 2, 1e9 + 1]
+
+
+def test_a_plain_call_puts_nothing_on_a_device(cummin):
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        assert cummin([1, 1e9]).tolist() == [1, 1]
+
+
+def test_a_saved_exact_model_is_as_precise(cummin, tmp_path):
+    cummin.save(tmp_path)
+    assert posjax.load(tmp_path)([1, 1e30]).tolist() == [1, 1]
+
+
+def test_a_released_model_whose_attention_was_not_saturated_leaks_nothing(tmp_path):
+    lists = wide_lists(np.random.default_rng(0), (100, 3))
+    expected = in_fractions("maxsubarray", lists)
+    np.testing.assert_allclose(posjax.load(FIRST_FORMAT)(lists), expected, rtol=1e-5)
+    workdir = shutil.copytree(FIRST_FORMAT, tmp_path / "run")
+    assert main(["compile", "--task=maxsubarray", "--n=3", f"--workdir={workdir}"]) == 0
+    np.testing.assert_allclose(posjax.load(workdir)(lists), expected, rtol=1e-5)
+
+
+def test_random_protocols_are_right_on_every_element_or_refuse():
+    refused = 0
+    for rng in map(np.random.default_rng, range(50)):
+        protocol = random_protocol(rng, bound=1e12)
+        compiled, shape = compile_protocol(protocol), (20, protocol.machines)
+        for inputs in zip(wide_lists(rng, shape), rng.integers(-5, 6, shape), strict=True):
+            try:
+                outputs = compiled(*inputs)
+            except ValueError:
+                refused += 1
+            else:
+                expected = interpret(protocol, *inputs)
+                np.testing.assert_allclose(outputs, expected, rtol=2e-5, atol=1e-12)
+    print(f"\n{refused} of 1,000 calls were refused")
+    assert refused <= 20
