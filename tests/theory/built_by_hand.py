@@ -8,12 +8,13 @@ import numpy as np
 
 from posjax.layers.looped.partner import HALVES, PartnerNetwork
 from posjax.models.looped.partner import CHOSEN
+from posjax.models.registry import build_model
 from posjax.predictor import Predictor
 from posjax.storage.saved import Origin
 from posjax.theory.extraction.algorithms import PARTNER, STATE, Arithmetic, Tables, X
 from posjax.theory.extraction.expressions import Extreme, linear
 from posjax.theory.extraction.wiring import FIRST, LAST, MIRROR, SAME
-from support import config_of
+from support import request_of
 
 MIN, MAX = Extreme("min", STATE, PARTNER), Extreme("max", STATE, PARTNER)
 SUM = linear((1, STATE), (1, PARTNER))
@@ -48,25 +49,25 @@ RIGHT = {
 }
 
 
-def untrained(task, seed=0, **choices):
-    """With the first of its networks, or the one that `rung` numbers."""
-    rung, rng = choices.pop("rung", 0), np.random.default_rng(seed)
-    config = config_of(task, model="looped", **choices)
-    model = config.build()
+def untrained(task, seed=0, size=0, **choices):
+    """A looped model that answers with the network which `size` numbers."""
+    request, rng = request_of(task, model="looped", **choices), np.random.default_rng(seed)
+    config = request.resolve()
+    model = build_model(config, request.task)
     params = jax.tree.map(
         lambda like: np.float32(rng.normal(size=like.shape) / np.sqrt((*like.shape, 1)[0])),
         model.param_shapes(),
     )
-    return Predictor(model, params | {CHOSEN: np.float32(rung)}, Origin(config.stored, [], seed))
+    return Predictor(model, params | {CHOSEN: np.float32(size)}, Origin(config.stored, [], seed))
 
 
 def with_weights(predictor, weights, network=None):
     model, params = predictor._model, predictor.variables["params"]
-    rung = model.module.rungs[int(params[CHOSEN])]
+    size = model.module.sizes[int(params[CHOSEN])]
     if network is not None:
-        module = model.module.clone(rungs=(rung._replace(network=network),))
+        module = model.module.clone(sizes=(size._replace(network=network),))
         model, params = dataclasses.replace(model, module=module), {CHOSEN: np.float32(0)}
-    return Predictor(model, params | {rung.name: weights}, predictor._origin)
+    return Predictor(model, params | {size.name: weights}, predictor._origin)
 
 
 def logits(wiring):
@@ -79,7 +80,7 @@ def on_numbers(wiring, lower, upper, scale=-1.7, offset=0.0, task="cummin", **ch
     The ReLU is shared among a unit, its duplicate and its mirror image, and the rest are noise.
     The state is `scale` times the output, plus `offset`.
     """
-    predictor = untrained(task, rung=len(wiring) - 1, use_bias=bool(offset), **choices)
+    predictor = untrained(task, size=len(wiring) - 1, use_bias=bool(offset), **choices)
     rng = np.random.default_rng(1)
     _, weights = predictor._model.chosen(predictor.variables["params"])
     weights = jax.tree.map(lambda leaf: 3e-4 * rng.normal(size=leaf.shape), weights)

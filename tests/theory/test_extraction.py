@@ -110,7 +110,7 @@ def test_tables_print_whole():
         (lambda: on_numbers([LAST], KEEP, (0, 0.95, 0)), "upper half's step would not round"),
         (lambda: on_numbers([LAST], (0, 0, -0.05), ADD), "lower half's step would not round"),
         (lambda: on_numbers([LAST], KEEP, (np.nan, 0, 0)), "weights are not finite"),
-        (lambda: untrained("maxsubarray", rung=-1, n=4), r"would not round.* state of \d+ numbers"),
+        (lambda: untrained("maxsubarray", size=-1, n=4), r"would not round.* state of \d+ numbers"),
         (lambda: theory.exact_model("cumsum", 2), "only from a looped one"),
         (lambda: untrained("cummin").variables, "must be from fit or load"),
     ],

@@ -27,7 +27,7 @@ def main(arguments: Sequence[str]) -> None:
     flags.add("workdir", str, "the run's folder, local or gs://; default runs/TASK-exact-N")
     flags.parse(arguments)
     exact = exact_model(flags["task"], flags["n"], flags["error"])
-    default = "runs/{task}-exact-{n}".format(**parts_of(exact)[1].config)
+    default = "runs/{task}-exact-{n}".format(**parts_of(exact)[1].settings)
     folder = RunFolder(default if flags["workdir"] is None else flags["workdir"])
     save_compiled(folder, exact)
 
