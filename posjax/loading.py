@@ -9,11 +9,11 @@ import jax
 from flax import traverse_util
 
 from posjax.config.schema import differences, settings_of
-from posjax.errors import InputError, named
+from posjax.errors import InputError, describe, named
 from posjax.libraries import quiet_libraries
 from posjax.models.registry import build_model, read_config
 from posjax.predictor import Predictor
-from posjax.storage import saved
+from posjax.storage import migrations, saved
 from posjax.storage.folder import CONFIG, RunFolder
 from posjax.storage.saved import Origin, damaged_weights, read_arrays
 from posjax.storage.state import TrainState
@@ -48,7 +48,7 @@ def load(
     """
     folder = RunFolder(workdir)
     stored = folder.read_config()
-    openers = {None: _open_run, saved.KIND: _open_saved, "compiled": _open_compiled}
+    openers = {None: _open_run, saved.KIND: _open_saved}
     if stored.get("kind") not in openers:
         raise folder.refusal(f"holds a {stored['kind']} model, which needs a newer posjax")
     with quiet_libraries(), jax.set_mesh(None):
@@ -87,24 +87,23 @@ def _open_run(
 def _open_saved(
     folder: RunFolder, stored: Json, seed: int | None, module: nn.Module | None
 ) -> Predictor:
-    config, arrays = stored["of"], read_arrays(folder)
-    if seed not in (None, stored["seed"]):
-        raise InputError(f"{named('seed', seed)}: only seed {stored['seed']} was saved here")
+    config, arrays = stored["of"], migrations.upgraded_arrays(read_arrays(folder), stored)
+    if seed not in (None, only := stored["seed"]):
+        held = "this model has no seeds" if only is None else f"only seed {only} was saved here"
+        raise InputError(f"{named('seed', seed)}: {held}")
     _check_unedited(folder, config, _scored_settings(folder))
     results = folder.sound_results(config)
     origin = Origin(config, folder.read_history(), stored["seed"], results, folder.name)
 
     def checked(params: Params) -> Params:
-        if checksum(params) != stored["checksum"]:
+        if stored["checksum"] not in (None, checksum(params)):
             raise damaged_weights(folder, "its checksum is wrong")
         return params
 
     if "kind" in config:
-        from posjax.theory.compiler import stored as compiled  # Only such a model needs theory.
-
-        _refuse_module(module)
-        params = traverse_util.unflatten_dict(arrays, sep=".")
-        return compiled.constructed_predictor(folder, checked(params), origin)
+        if module is not None:
+            raise InputError("model: this folder holds a compiled model; drop it")
+        return _compiled(folder, checked(traverse_util.unflatten_dict(arrays, sep=".")), origin)
     model = build_model(*read_config(config), module, folder.path)
     shapes = model.param_shapes()
     try:
@@ -115,15 +114,14 @@ def _open_saved(
     return Predictor(model, checked(params), origin)
 
 
-def _open_compiled(
-    folder: RunFolder, stored: Json, seed: int | None, module: nn.Module | None
-) -> Predictor:
-    from posjax.theory.compiler import stored as compiled
+def _compiled(folder: RunFolder, params: Params, origin: Origin) -> Predictor:
+    """Wraps weights whose shapes give the network's sizes, so the compiler does not run again."""
+    from posjax.theory.compiler.exact_models import COMPILED_KINDS  # No other model needs theory.
 
-    if seed is not None:
-        raise InputError(f"{named('seed', seed)}: a compiled run has no seeds; drop it")
-    _refuse_module(module)
-    return compiled.load_compiled(folder)
+    try:
+        return COMPILED_KINDS[origin.config["kind"]](params, origin)
+    except (LookupError, TypeError, ValueError) as error:
+        raise damaged_weights(folder, f"it does not fit {CONFIG}: {describe(error)}") from error
 
 
 def _scored_settings(folder: RunFolder) -> Values | None:
@@ -139,8 +137,3 @@ def _check_unedited(folder: RunFolder, config: Json, copy: Values | None) -> Non
             f"its {CONFIG} is not the one that its weights were made with ({'; '.join(found)}); "
             "undo the edit"
         )
-
-
-def _refuse_module(module: nn.Module | None) -> None:
-    if module is not None:
-        raise InputError("model: this folder holds a compiled model; drop it")

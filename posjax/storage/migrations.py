@@ -48,8 +48,21 @@ _CLASSES |= dict(steps=5000, batch_size=12, learning_rate=0.01, weight_decay=0.3
 
 def upgraded_config(config: Json) -> Json:
     """Returns a config of any format in today's."""
+    if config.get("kind") == "compiled":  # The compiler had a layout of its own, with no checksum.
+        return {"kind": "saved", "of": config, "seed": None, "checksum": None}
     if "of" in config:
-        return config | {"of": upgraded_config(config["of"])}
+        return config | {"of": _upgraded_settings(config["of"])}
+    return _upgraded_settings(config)
+
+
+def upgraded_arrays(arrays: dict[str, np.ndarray], config: Json) -> dict[str, np.ndarray]:
+    """Returns a saved model's weights under today's paths, given its upgraded config."""
+    if config["checksum"] is not None:
+        return arrays
+    return {f"network.{path.replace('/', '.')}": array for path, array in arrays.items()}
+
+
+def _upgraded_settings(config: Json) -> Json:
     if "kind" in config or "recipe" in config:
         return config
     values = {"block": "heads"} | {_RENAMED.get(k, k): v for k, v in config.items()}
@@ -70,7 +83,7 @@ def upgraded_config(config: Json) -> Json:
 def upgraded_results(results: Json) -> Json:
     if results["format_version"] > 1 or "config" not in results:
         return results
-    return results | {"config": settings_of(upgraded_config(results["config"]))}
+    return results | {"config": settings_of(_upgraded_settings(results["config"]))}
 
 
 def _task_settings(values: Values) -> type[Settings]:

@@ -5,6 +5,7 @@ import pathlib
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -77,6 +78,20 @@ def test_a_run_in_the_first_format_still_loads():
     np.testing.assert_allclose(posjax.load(FIRST_FORMAT)(lists), maxsubarray(lists), atol=1e-3)
 
 
+def test_compiling_again_keeps_the_stored_model(tmp_path, printed):
+    workdir = shutil.copytree(FIRST_FORMAT, tmp_path / "run")
+    for _ in range(2):  # The first time, it has no results yet.
+        printed("compile", "--task=maxsubarray", "--n=3", f"--workdir={workdir}")
+        before, after = (posjax.load(folder) for folder in (FIRST_FORMAT, workdir))
+        jax.tree.map(np.testing.assert_array_equal, before.variables, after.variables)
+        assert after.results["metrics"]["scale"]["1000"]["worst_error"] < 1e-5
+
+
+def test_compile_and_save_write_the_same_model(compiled, tmp_path):
+    posjax.theory.exact_model("sort", 3).save(tmp_path)
+    assert (tmp_path / "config.json").read_text() == (compiled / "config.json").read_text()
+
+
 def test_a_folder_with_another_run_is_refused_and_left_alone(compiled, trained, refusal):
     before = contents(compiled) | contents(trained)
     assert "n is 3 there and 4 here" in refusal(
@@ -85,7 +100,7 @@ def test_a_folder_with_another_run_is_refused_and_left_alone(compiled, trained, 
     assert "holds another run (a training run)" in refusal(
         "compile", "--task=cummin", "--n=3", f"--workdir={trained}"
     )
-    assert "a compiled model" in refusal("run", *TINY, f"--workdir={compiled}")
+    assert "a saved model" in refusal("run", *TINY, f"--workdir={compiled}")
     assert contents(compiled) | contents(trained) == before
 
 

@@ -42,13 +42,13 @@ def test_it_is_saved_and_loaded_with_its_checks(compiled, tmp_path):
         loaded(X, [6, 0, 0])
     with pytest.raises(ValueError, match=r"input k: 0\.5 is not a whole number"):
         loaded(X, [0.5, 0, 0])
-    with pytest.raises(ValueError, match="its weights are too coarse"):
-        loaded([1e29, 0, 0], K)
+    np.testing.assert_allclose(loaded([1e29, 0, 0], K), [[1e29, 0, 0], [1.3, 0.3, 0]], rtol=1e-6)
 
     config = json.loads((tmp_path / "config.json").read_text())
     del config["of"]["protocol"]["words"][-1]["of"]
+    del config["digest"]  # The first release wrote none.
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"config\.json or its weights\.npz is damaged"):
+    with pytest.raises(ValueError, match=r"damaged .it does not fit config\.json"):
         posjax.load(tmp_path)
 
 

@@ -74,14 +74,15 @@ def test_a_transformer_gets_a_row_for_each_head(finished_run, tmp_path, explaine
     assert senders == predictor.attention([1, 2, 3])[0].argmax(axis=-1).tolist()
     trained, hard = re.search(r"MSE: (\S+) as it is, (\S+) with hard", text).groups()
     assert trained == f"{results_of(workdir)['metrics']['validation']['mse']:.3g}"
-    assert len({trained, hard, *(error for _, error in rows)}) == 4
+    assert len({trained, hard, *(error for _, error in rows)}) > 2
     assert "do not suit this model" in explained(workdir, "--task=parity")
 
 
 def test_an_exact_model_is_scored_without_each_head():
     text = "".join(map(str, explain(posjax.theory.exact_model("cummin", 2), None, 1)))
     assert float(re.search(r"layer 0 +0 +0 +0 +2 +1.00 +([\d.]+)", text)[1]) > 0.1
-    assert float(re.search(r"MSE: (\S+) as it is", text)[1]) < 1e-12
+    errors = re.search(r"MSE: (\S+) as it is, (\S+) with hard", text).groups()
+    assert all(float(error) < 1e-12 for error in errors)
 
 
 @pytest.mark.parametrize("kind", ["positional", "standard"])

@@ -1,8 +1,6 @@
 """Numbers of very different sizes: the right answer, or else an error or NaN."""
 
 import pathlib
-import shutil
-from fractions import Fraction
 
 import jax
 import numpy as np
@@ -10,9 +8,10 @@ import pytest
 from random_protocols import random_protocol
 
 import posjax
-from posjax.cli.main import main
 from posjax.tasks.lists.task import LIST_TASKS
-from posjax.theory import Protocol, compile_protocol, exact_model, interpret, minimum
+from posjax.theory import Protocol, compile_protocol, exact_model, minimum
+from posjax.theory.protocols.domains import as_fractions
+from posjax.theory.protocols.interpreter import results_of
 
 FIRST_FORMAT = pathlib.Path(__file__).parent / "compiled_v1"
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -23,7 +22,7 @@ def wide_lists(rng, shape, largest=12):
 
 
 def in_fractions(task, lists):
-    return LIST_TASKS[task].function(np.frompyfunc(Fraction, 1, 1)(lists)).astype(float)
+    return LIST_TASKS[task].function(as_fractions(lists)).astype(float)
 
 
 @pytest.fixture(scope="module")
@@ -106,13 +105,10 @@ def test_a_saved_exact_model_is_as_precise(cummin, tmp_path):
     assert posjax.load(tmp_path)([1, 1e30]).tolist() == [1, 1]
 
 
-def test_a_released_model_whose_attention_was_not_saturated_leaks_nothing(tmp_path):
+def test_a_released_model_whose_attention_was_not_saturated_leaks_nothing():
     lists = wide_lists(np.random.default_rng(0), (100, 3))
     expected = in_fractions("maxsubarray", lists)
     np.testing.assert_allclose(posjax.load(FIRST_FORMAT)(lists), expected, rtol=1e-5)
-    workdir = shutil.copytree(FIRST_FORMAT, tmp_path / "run")
-    assert main(["compile", "--task=maxsubarray", "--n=3", f"--workdir={workdir}"]) == 0
-    np.testing.assert_allclose(posjax.load(workdir)(lists), expected, rtol=1e-5)
 
 
 def test_random_protocols_are_right_on_every_element_or_refuse():
@@ -126,7 +122,8 @@ def test_random_protocols_are_right_on_every_element_or_refuse():
             except ValueError:
                 refused += 1
             else:
-                expected = interpret(protocol, *inputs)
-                np.testing.assert_allclose(outputs, expected, rtol=2e-5, atol=1e-12)
+                x = np.float64(inputs).T  # Right is what float64 gives, or else exact fractions.
+                answers = [results_of(protocol.trace, each).T for each in (x, as_fractions(x))]
+                assert np.isclose([outputs], np.float64(answers), 2e-5, 1e-12).any(axis=0).all()
     print(f"\n{refused} of 1,000 calls were refused")
     assert refused <= 20

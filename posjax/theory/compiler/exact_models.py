@@ -22,7 +22,7 @@ from posjax.tasks.numbers import is_traced
 from posjax.tasks.registry import canonical_name
 from posjax.tasks.specs import ArraySpec, Query, as_rows
 from posjax.theory.compiler.execution import CheckedModel, hardened, network_of
-from posjax.theory.compiler.predictor import CompiledProtocol
+from posjax.theory.compiler.predictor import PROTOCOL_KIND, CompiledProtocol
 from posjax.theory.compiler.weights import DEFAULT_ERROR, compile_protocol
 from posjax.theory.limits import check_count
 from posjax.theory.protocols.networks import ceil_log2, sorting_stages
@@ -31,7 +31,7 @@ from posjax.theory.protocols.routing import self_route
 from posjax.theory.protocols.words import Word, if_positive, maximum, minimum
 from posjax.types import Array, Params
 
-KIND = "compiled"
+EXACT_KIND = "compiled"
 # The attention tables hold layers x heads x n^2 numbers, and cummedian has n layers.
 LONGEST_LIST, LONGEST_RANKED_LIST = 128, 512
 
@@ -63,12 +63,11 @@ def exact_model(task: str, n: int, error: float = DEFAULT_ERROR) -> Predictor:
     protocol = Protocol(check_count("n", n, LONGEST_LIST))
     protocol.output(_ALGORITHMS[name](protocol, protocol.input("values")))
     params = {"network": compile_protocol(protocol, error).variables["params"]}
-    config = {"kind": KIND, "task": name, "n": protocol.machines, "error": float(error)}
-    return exact_predictor(params, Origin(config, []))
+    config = {"kind": EXACT_KIND, "task": name, "n": protocol.machines, "error": float(error)}
+    return _exact_predictor(params, Origin(config, []))
 
 
-def exact_predictor(params: Params, origin: Origin) -> Predictor:
-    """Wraps the weights of an exact model, which may be stored ones, without the compiler."""
+def _exact_predictor(params: Params, origin: Origin) -> Predictor:
     network, config = network_of(params["network"]), origin.config
     model = _ExactModel(
         ListModel(network, config["n"]),
@@ -78,6 +77,13 @@ def exact_predictor(params: Params, origin: Origin) -> Predictor:
         LIST_TASKS[config["task"]],
     )
     return Predictor(model, params, origin)
+
+
+# What wraps compiled weights, by the kind in their config.
+COMPILED_KINDS: dict[str, Callable[[Params, Origin], Predictor]] = {
+    EXACT_KIND: _exact_predictor,
+    PROTOCOL_KIND: CompiledProtocol,
+}
 
 
 class _PreciseLists(ArraySpec):
@@ -98,9 +104,10 @@ class _ExactModel(CheckedModel, ListTransformer):
         return (_IN_JAX[str(self.task.name)] if is_traced(inputs) else self.task.function)(inputs)
 
     def kernels(self, params: Params) -> Params:
-        # A stored model's attention may be only nearly saturated, which lets huge values leak.
+        # A stored model's attention may saturate only in float32, and let huge values leak.
         kernels = super().kernels(params["network"])
-        return kernels if self.error else hardened(kernels)
+        is_float64 = kernels["decoder"]["kernel"].dtype == np.float64
+        return hardened(kernels) if is_float64 and not self.error else kernels
 
 
 def list_ranking(n: int) -> CompiledProtocol:

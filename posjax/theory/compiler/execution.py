@@ -27,7 +27,9 @@ from posjax.types import Array, Params
 
 # An output is right if it is off by this share of itself, or that of the smallest number fed in.
 _OF_ITSELF, _OF_THE_SMALLEST = 1e-5, 1e-7
-_HARDENING = 2.0**24  # Logits this many times as large leave the softmax only its largest.
+# Logits this many times as large leave the softmax only its largest. Far more would overflow it
+# in float32, as XLA may round a row's largest logit in two ways before it subtracts them.
+_HARDENING = 2.0**16
 
 
 def network_of(params: Params) -> PositionalTransformer:

@@ -24,7 +24,7 @@ from posjax.types import Array, Params, Tree
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-KIND = "protocol"
+PROTOCOL_KIND = "protocol"
 
 
 class CompiledProtocol(Predictor):
@@ -111,6 +111,7 @@ class _ProtocolModel(CheckedModel):
         residues: by a Dense's path, the row, column and size of what rounding to float32 lost.
     """
 
+    spec: _ProtocolSpec
     columns: np.ndarray
     residues: Mapping[str, list[tuple[int, int, float]]]
 

@@ -16,7 +16,7 @@ from posjax.errors import InputError, named
 from posjax.storage.saved import Origin
 from posjax.tasks.numbers import fits_float32
 from posjax.theory.compiler.local_steps import Circuit, Step, schedule
-from posjax.theory.compiler.predictor import KIND, CompiledProtocol
+from posjax.theory.compiler.predictor import PROTOCOL_KIND, CompiledProtocol
 from posjax.theory.limits import check_size
 from posjax.theory.protocols.protocol import Protocol
 from posjax.theory.protocols.serialization import listing_of
@@ -70,7 +70,7 @@ def compile_protocol(
 
     kernels = _build(trace, steps, circuits, width, temperature)
     config = {
-        "kind": KIND,
+        "kind": PROTOCOL_KIND,
         "task": "protocol",
         "n": trace.machines,
         "temperature": float(temperature),
