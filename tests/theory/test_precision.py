@@ -111,19 +111,13 @@ def test_a_released_model_whose_attention_was_not_saturated_leaks_nothing():
     np.testing.assert_allclose(posjax.load(FIRST_FORMAT)(lists), expected, rtol=1e-5)
 
 
-def test_random_protocols_are_right_on_every_element_or_refuse():
-    refused = 0
-    for rng in map(np.random.default_rng, range(50)):
-        protocol = random_protocol(rng, bound=1e12)
-        compiled, shape = compile_protocol(protocol), (20, protocol.machines)
-        for inputs in zip(wide_lists(rng, shape), rng.integers(-5, 6, shape), strict=True):
-            try:
-                outputs = compiled(*inputs)
-            except ValueError:
-                refused += 1
-            else:
-                x = np.float64(inputs).T  # Right is what float64 gives, or else exact fractions.
-                answers = [results_of(protocol.trace, each).T for each in (x, as_fractions(x))]
-                assert np.isclose([outputs], np.float64(answers), 2e-5, 1e-12).any(axis=0).all()
-    print(f"\n{refused} of 1,000 calls were refused")
-    assert refused <= 20
+@pytest.mark.parametrize("seed", range(50))
+def test_a_random_protocol_is_right_on_every_element_over_18_orders_of_magnitude(seed):
+    rng = np.random.default_rng(seed)
+    protocol = random_protocol(rng, bound=1e12)
+    shape = (20, protocol.machines)
+    inputs = wide_lists(rng, shape), rng.integers(-5, 6, shape)
+    outputs, x = np.stack(compile_protocol(protocol)(*inputs), -1), np.stack(inputs, -1)
+    # Where terms cancel, float64 and exact fractions differ, and either answer is right.
+    answers = [results_of(protocol.trace, each) for each in (x, as_fractions(x))]
+    assert np.isclose([outputs], np.float64(answers), rtol=2e-5, atol=1e-12).any(axis=0).all()
