@@ -3,6 +3,7 @@
 import dataclasses
 
 from posjax.config.fields import Settings, setting
+from posjax.config.symmetry import SymmetrySettings
 from posjax.errors import InputError, named
 
 ENCODINGS = ("one_hot", "binary", "sinusoidal", "learned")
@@ -39,7 +40,7 @@ class TransformerSettings(StackSettings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ListSettings(TransformerSettings):
+class ListSettings(TransformerSettings, SymmetrySettings):
     encoding: str = setting("the kind of P", choices=ENCODINGS, default="one_hot")
     key_width: int | None = setting("width of each head's Q and K", None, between=(1, 4096))
     paired_init: bool = setting("start blocks as the identity, with opposite pairs of units", False)
@@ -47,7 +48,7 @@ class ListSettings(TransformerSettings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LoopedSettings(Settings):
+class LoopedSettings(SymmetrySettings):
     block: str = setting("the looped model's block", "partner", choices=("partner", "heads"))
     inner_loop: bool = setting("after each level, run the lower ones again", False)
     relu_penalty: float = setting("weight of the looped ReLUs' squared size", 0.0, between=(0, 1))

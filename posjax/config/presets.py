@@ -1,14 +1,17 @@
 """The presets. Each is one row of settings for a kind of model, and a choice replaces one cell.
 
 A row leaves out the settings that keep their field's default. It may depend on the problem, and on
-no other setting but in two places: the heads divide the width, and the paper counts in epochs.
+no other setting but in three places: the heads divide the width, the paper counts in epochs, and
+the biases stay if `symmetries` is off.
 A stored run resumes with the values that it began with, so a row may be improved at any time.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 
+from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.types import Values
 
 _PAPER_EPOCHS = 2001
@@ -27,13 +30,14 @@ class Problem:
 
     Attributes:
         given: the settings that the user chose or the task fixes.
+        find_symmetries: tests the task, which may mean many calls of a user's function.
     """
 
     model: str
     given: Values
+    find_symmetries: Callable[[], Symmetries]
     stored: bool
     custom_loss: bool
-    scale_equivariant: bool
     has_papers_lists: bool
     one_number_suffices: bool
     looks_ahead: bool
@@ -52,10 +56,28 @@ class Problem:
         """Standard attention has no way but its input to tell the nodes apart."""
         return self.model in ("standard", "normalized")
 
+    def symmetries(self, by_default: bool) -> Values:
+        wanted = self.given.get("symmetries", by_default)
+        return {"symmetries": wanted} | (self.found._asdict() if wanted else {})
+
     @property
-    def needs_biases(self) -> bool:
-        """Only positional attention gains the task's symmetry by losing its biases."""
-        return not (self.scale_equivariant and self.model in ("positional", "looped"))
+    def list_symmetries(self) -> Values:
+        """The plain baselines get none. Positional attention scales by having no biases."""
+        row = self.symmetries(by_default=self.model in ("positional", "normalized"))
+        scales_alone = self.model == "positional" and row.get("scale_symmetry") == EQUIVARIANT
+        return row | {"use_bias": not scales_alone}
+
+    @property
+    def looped_symmetries(self) -> Values:
+        """Its algorithm is to be read back, so it has only what dropping the biases gives."""
+        row = self.symmetries(by_default=True)
+        equivariant = row.get("scale_symmetry") == EQUIVARIANT
+        scale = EQUIVARIANT if equivariant and not self.given.get("use_bias") else None
+        return row | Symmetries(scale)._asdict() | {"use_bias": not equivariant}
+
+    @functools.cached_property
+    def found(self) -> Symmetries:
+        return self.find_symmetries()
 
     def epochs(self, count: int, train_samples: int, batch_size: int) -> Values:
         sizes = {"train_samples": train_samples, "batch_size": batch_size}
@@ -76,7 +98,7 @@ LISTS: Presets = {
         "num_layers": 3 * problem.levels,
         "num_heads": math.gcd(4, problem.given.get("width", 16)),
         "key_width": 4,
-        "use_bias": problem.needs_biases,
+        **problem.list_symmetries,
         "positions_in_input": problem.needs_positions,
         "paired_init": True,
         # A custom loss may have no root, and on noisy data the root aims at a median.
@@ -90,7 +112,7 @@ LISTS: Presets = {
     },
     "fast": lambda problem: {
         "num_layers": 3 * problem.levels,
-        "use_bias": problem.needs_biases,
+        **problem.list_symmetries,
         "positions_in_input": problem.needs_positions,
     },
     "paper": lambda problem: {
@@ -98,6 +120,7 @@ LISTS: Presets = {
         "width": 64,
         "mlp_width": 64,
         "residual": False,
+        **problem.symmetries(by_default=False),
         "positions_in_input": problem.needs_positions,
         **_PAPER_ADAM,
         **(
@@ -112,6 +135,7 @@ KHOP: Presets = {
     # With the paper's 3 heads and no decay, the standard model stalls near 98% accuracy.
     "fast": lambda problem: {
         "n": 32,
+        "random_codes": True,
         "train_samples": 50_000,
         "width": 48,
         "mlp_width": 96,
@@ -143,6 +167,7 @@ KHOP: Presets = {
 PROMPTS: Presets = {
     "fast": lambda problem: {
         "train_samples": 50_000,
+        "random_codes": True,
         **(
             {"gate_layers": 1, "use_bias": False}
             if problem.model == "positional"
@@ -169,6 +194,7 @@ GPT2: Presets = {
     "fast": lambda problem: {
         "train_samples": 50_000,
         "eval_samples": 32,
+        "random_codes": True,
         "pretrained": "distilbert/distilgpt2",
         "loss_on_prompt": False,
         "steps": 60,
@@ -215,7 +241,7 @@ PARTNER: Presets = {
         "n": 16,
         "train_samples": 20_000,
         "families": problem.has_papers_lists,
-        "use_bias": problem.needs_biases or problem.has_classes,
+        **problem.looped_symmetries,
         "warmup_steps": 50,
         **(_PARTNER_ON_CLASSES if problem.has_classes else _PARTNER_ON_NUMBERS),
         **({"lengths": ()} if problem.stored else {}),
@@ -231,7 +257,7 @@ HEADS: Presets = {
         "width": 6,
         "mlp_width": 24,
         "inner_loop": problem.looks_ahead,
-        "use_bias": problem.needs_biases,
+        **problem.looped_symmetries,
         "relu_penalty": 1e-3,
         "batch_size": 32,
         "learning_rate": 1e-2,

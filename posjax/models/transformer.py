@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from posjax.config import presets
 from posjax.config.models import ListSettings
+from posjax.config.symmetry import EQUIVARIANT, INVARIANT, Symmetries
 from posjax.errors import InputError, named
 from posjax.layers.encodings import (
     FIXED_ENCODINGS,
@@ -45,12 +46,12 @@ class ListModel(nn.Module):
         n: the longest list. Node n is the scratch node, which starts at 0.
         encoding: the kind of P, one of `ENCODINGS`.
         positions_in_input: whether P is also appended to the network's input.
-        normalize: whether to divide each list by its largest magnitude.
+        symmetries: for that of shift, the network gets each list less its mean. For that of
+            scale, it gets it over its largest magnitude. An equivariant answer has this undone.
         sinusoids: the width of a sinusoidal P, where the weights were trained with another n.
         vectors_in: whether the input has a last axis of features.
         vectors_out: whether the output has.
         per_example: whether the output is the scratch node's, and not all the others'.
-        logits: whether the output is of classes, which `normalize` does not scale back.
         num_symbols: if given, the input holds symbols, which the network gets one-hot.
     """
 
@@ -58,12 +59,11 @@ class ListModel(nn.Module):
     n: int
     encoding: str = "one_hot"
     positions_in_input: bool = False
-    normalize: bool = False
+    symmetries: Symmetries = Symmetries()
     sinusoids: int | None = None
     vectors_in: bool = False
     vectors_out: bool = False
     per_example: bool = False
-    logits: bool = False
     num_symbols: int | None = None
 
     def setup(self) -> None:
@@ -86,13 +86,10 @@ class ListModel(nn.Module):
             raise InputError(f"expected {self.n} nodes, got shape {jnp.shape(values)}")
         batch, p = x.shape[:-2], self._positions()
         x, visible = x.reshape(-1, *x.shape[-2:]), None
-        if lengths is not None:
-            real = real_nodes(jnp.reshape(jnp.asarray(lengths), -1), x)
-            x = jnp.where(real, x, 0)
+        real = None if lengths is None else real_nodes(jnp.reshape(jnp.asarray(lengths), -1), x)
+        if real is not None:
             visible = jnp.pad(real[..., 0], ((0, 0), (0, 1)), constant_values=True)
-        if self.normalize:
-            magnitude = jnp.abs(x).max(axis=(1, 2), keepdims=True)
-            x = x / jnp.where(magnitude > 0, magnitude, 1)
+        x, gain, offset = _normal_form(x, real, self.symmetries)
         x = jnp.pad(x, ((0, 0), (0, 1), (0, 0)))
         if self.positions_in_input:
             x = append_positions(x, p)
@@ -101,8 +98,7 @@ class ListModel(nn.Module):
             y = apply_folded(folded, x, visible)
         else:
             y = self.network(x, p, None if visible is None else visible[:, None, None, :])
-        if self.normalize and not self.logits:
-            y *= magnitude
+        y = gain * y + offset
         y = y[:, self.n] if self.per_example else y[:, : self.n]
         y = y if self.vectors_out else y[..., 0]
         return y.reshape(batch + y.shape[1:])
@@ -117,6 +113,22 @@ class ListModel(nn.Module):
         if self.encoding == "sinusoidal":
             return sinusoidal_positions(self.n + 1, self.sinusoids)
         return FIXED_ENCODINGS[self.encoding](self.n + 1)
+
+
+def _normal_form(x: jax.Array, real: Array, symmetries: Symmetries) -> tuple[Array, Array, Array]:
+    """Returns lists [B, N, d] as the network gets them, and the gain and offset of its answer."""
+    scale, shift = symmetries
+    gain, offset = 1, 0
+    x = x if real is None else jnp.where(real, x, 0)
+    if shift:
+        mean = x.mean(axis=(1, 2), keepdims=True, where=real)
+        x = x - mean if real is None else jnp.where(real, x - mean, 0)
+        offset = mean if shift == EQUIVARIANT else offset
+    if scale:
+        magnitude = jnp.abs(x).max(axis=(1, 2), keepdims=True)
+        x = x / jnp.where(magnitude > 0, magnitude, 1)
+        gain = magnitude if scale == EQUIVARIANT else gain
+    return x, gain, offset
 
 
 class ListTransformer(Model):
@@ -198,11 +210,10 @@ def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
         spec.n,
         settings.encoding,
         settings.positions_in_input,
-        normalize=name == "normalized",
+        _symmetries_around(network, blueprint),
         vectors_in=spec.in_features is not None,
         vectors_out=bool(spec.answer_shape),
         per_example=spec.per_example,
-        logits=spec.num_classes is not None,
         num_symbols=spec.num_symbols,
     )
     shared = network.attention == "positional" and not spec.variable_length
@@ -211,6 +222,19 @@ def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
     if shared:  # The lists then fill the vector lanes, so twice as many at once pay.
         footprint = footprint._replace(cpu_micro_batch=2 * footprint.cpu_micro_batch)
     return model(module, spec, footprint)
+
+
+def _symmetries_around(
+    network: PositionalTransformer, blueprint: Blueprint[ListSettings, ArraySpec]
+) -> Symmetries:
+    """Returns those that the network lacks. A normalised model always has one of scale."""
+    name, settings, spec, *_ = blueprint
+    scale, shift = settings.built_in
+    if name == "normalized":
+        scale = scale or (INVARIANT if spec.num_classes else EQUIVARIANT)
+    constants = settings.use_bias or settings.positions_in_input
+    has_it = scale == EQUIVARIANT and network.attention == "positional" and not constants
+    return Symmetries(None if has_it else scale, shift)
 
 
 KIND = ModelKind(ATTENTION_OF, ArraySpec, ListSettings, _build, presets.LISTS, _ListObjective)

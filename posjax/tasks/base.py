@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.config.tasks import ArraySettings, DataSettings
 from posjax.errors import InputError
 from posjax.tasks.custom_scores import Score, batch_loss, custom_metrics, masked_loss
@@ -49,6 +50,10 @@ class Task:
     def facts(self, choices: Values) -> Values:
         """Returns the settings that the examples decide, given those that the caller chose."""
         return self.stored.settings if self.stored else {}
+
+    def find_symmetries(self) -> Symmetries:
+        """Examples alone cannot be tested, so they have only what was declared."""
+        return Symmetries(EQUIVARIANT if self.scale_equivariant else None)
 
     def with_settings(self, values: Values) -> Self:
         return dataclasses.replace(self, settings=self.Settings.of(values))

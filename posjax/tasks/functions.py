@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from posjax.config.symmetry import Symmetries
 from posjax.config.tasks import ArraySettings
 from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
 from posjax.tasks.base import Task
@@ -28,8 +29,8 @@ ListFunction = Callable[..., Array]
 def scale_equivariant(function: ListFunction) -> ListFunction:
     """Declares that a task's function satisfies f(c x) = c f(x) for every c > 0.
 
-    The `fast` preset then trains the positional model without biases, which gives it the
-    same symmetry, so it works on values of any size. The claim is checked before training.
+    posjax finds this symmetry by itself, unless it fails on the most extreme values, as when a
+    tiny constant guards a division. The declaration is checked only near the training range.
 
     Args:
         function: maps one list to its targets.
@@ -94,6 +95,10 @@ class FunctionTask(ListTask):
         if self.sampler:  # Other scales may mean nothing for its inputs, so they must be asked for.
             facts |= {"scales": given.get("scales", (1,)), "families": False, "strict_ood": False}
         return facts
+
+    def find_symmetries(self) -> Symmetries:
+        """A dataset must be usable without the code that made it."""
+        return Task.find_symmetries(self) if self.stored else super().find_symmetries()
 
     @property
     def has_papers_lists(self) -> bool:

@@ -3,16 +3,19 @@
 import collections
 import contextlib
 import logging
+import sys
 from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
 
 from posjax.config.process import options_and_choices
+from posjax.config.schema import Config
+from posjax.config.symmetry import SymmetrySettings
 from posjax.distributed import hosts
 from posjax.distributed.agreement import check_agreement
 from posjax.distributed.signals import stop_requests
-from posjax.errors import Interrupted
+from posjax.errors import Interrupted, named
 from posjax.libraries import quiet_libraries
 from posjax.predictor import Predictor
 from posjax.storage.saved import Origin
@@ -73,12 +76,20 @@ def fit(
     with quiet_libraries(), jax.set_mesh(None):  # The step makes its own mesh, of every device.
         run = prepare(Request.of(choices, options, init_from), options, workdir)
         check_agreement(run.shared_facts)
+        if options.progress and hosts.is_process_zero():
+            _tell_symmetries(run.config)
         complete([run])
         hosts.on_process_zero(run.raise_error)
         recorder = run.recorder
         history, results = hosts.json_from_process_zero((recorder.history, recorder.results))
         origin = Origin(run.config.stored, history, run.config.run.seed, results, recorder.workdir)
         return Predictor(run.objective.model, unstack(run.state.params, 0), origin)
+
+
+def _tell_symmetries(config: Config) -> None:
+    if laws := str(SymmetrySettings.of(config.values).built_in):
+        off = named("symmetries", False)
+        print(f"the task has {laws}, so the model has too; {off} turns that off", file=sys.stderr)
 
 
 def complete(runs: Sequence[Run], programs: Programs | None = None) -> None:

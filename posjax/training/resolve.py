@@ -135,10 +135,13 @@ class Request:
             )
         traits = [field.name for field in dataclasses.fields(Problem) if field.type is bool]
         of_task = {trait: bool(getattr(self.task, trait, False)) for trait in traits}
-        preset = {"preset": name} | kind.presets[name](Problem(self.model, given, **of_task))
+        problem = Problem(
+            self.model, given, lambda: self.task.with_settings(given).find_symmetries(), **of_task
+        )
+        preset = {"preset": name} | kind.presets[name](problem)
         if self.source is None:
             return preset
-        return warm_start.fine_tuning_defaults(self.task, preset, self.inherited)
+        return warm_start.fine_tuning_defaults(preset, self.inherited, problem.found)
 
     def _check_heeded(self, config: Config, facts: Values) -> None:
         """Refuses a choice that would have no effect."""

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from posjax.config.recipe import Recipe
+from posjax.config.symmetry import EQUIVARIANT, Symmetries, SymmetrySettings
 from posjax.errors import InputError, named
 from posjax.loading import load
 from posjax.models.base import Model
 from posjax.models.registry import model_names
 from posjax.predictor import Predictor, parts_of
-from posjax.tasks.base import Task
 from posjax.tasks.registry import TASKS
 from posjax.trees import by_path, from_paths
 from posjax.types import Params, Values
@@ -47,10 +47,15 @@ def inherited_from(source: Predictor) -> Values:
     return inherited | {"model": source.model if has_module else settings["model"]}
 
 
-def fine_tuning_defaults(task: Task, preset: Values, inherited: Values) -> Values:
-    """The learning rate starts lower, and the model gains biases if the new task needs them."""
-    changes: Values = {"learning_rate": _LEARNING_RATE_FACTOR * Recipe.of(preset).learning_rate}
-    if "use_bias" in inherited and not task.scale_equivariant:
+def fine_tuning_defaults(preset: Values, inherited: Values, found: Symmetries) -> Values:
+    """The learning rate starts lower, and the model loses each symmetry that the new task lacks.
+
+    It gains none, as its weights would then compute something else.
+    """
+    offered, had = (SymmetrySettings.of(values).built_in for values in (preset, inherited))
+    changes: Values = offered.shared_with(had)._asdict()
+    changes["learning_rate"] = _LEARNING_RATE_FACTOR * Recipe.of(preset).learning_rate
+    if "use_bias" in inherited and found.scale_symmetry != EQUIVARIANT:
         changes["use_bias"] = inherited["use_bias"] or preset.get("use_bias", True)
     return preset | inherited | changes
 

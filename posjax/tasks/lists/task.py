@@ -1,10 +1,11 @@
 """A function of a list as a task, and the paper's five."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.config.tasks import ArraySettings
 from posjax.errors import InputError, named
 from posjax.tasks.base import Task
@@ -12,10 +13,12 @@ from posjax.tasks.examples import TEST, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.lists import targets
 from posjax.tasks.lists.sampling import sample_lists
 from posjax.tasks.lists.splits import length_tests, lists_at_length, sample_splits
+from posjax.tasks.lists.symmetries import find_symmetries, follows_scale
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Values
 
 UNDEFINED = -1  # In place of a class, for an input that the task does not allow.
+_LISTS_IN_A_PROBE = 30
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -55,10 +58,24 @@ class ListTask(Task):
     ) -> np.ndarray:
         return sample_lists(rng, count, n, scale, strict)
 
+    def find_symmetries(self) -> Symmetries:
+        settings, rng = self.settings, np.random.default_rng(0)
+        if settings.num_symbols:
+            return Symmetries()
+        # A function often treats its shortest lists as special cases.
+        shortest = range(1, min(4, settings.n)) if settings.variable_length else ()
+
+        def draw() -> Iterator[np.ndarray]:
+            return (self.draw(rng, _LISTS_IN_A_PROBE, n) for n in (settings.n, *shortest))
+
+        with np.errstate(all="ignore"):
+            found = find_symmetries(self.evaluate, draw)
+        return found._replace(scale_symmetry=EQUIVARIANT) if self.scale_equivariant else found
+
     def sample(self, plan: SplitPlan) -> Splits:
         splits = sample_splits(self.targets, plan, self.draw, self.settings.per_example)
         if self.scale_equivariant:
-            self._check_symmetry(self.draw(plan.rng(VALIDATION), 100, plan.n))
+            self._check_declaration(self.draw(plan.rng(VALIDATION), 100, plan.n))
         return splits._replace(others=self.length_tests(plan))
 
     def length_tests(self, plan: SplitPlan) -> dict[str, Examples]:
@@ -84,11 +101,9 @@ class ListTask(Task):
             raise self._refusal(f"targets must be finite in float32, but not for {culprit}")
         return result
 
-    def _check_symmetry(self, lists: np.ndarray) -> None:
-        expected = self.targets(lists)
+    def _check_declaration(self, lists: np.ndarray) -> None:
         for factor in (0.25, 8.0):
-            actual = self.targets(factor * lists) / factor
-            if not np.allclose(actual, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max()):
+            if not follows_scale(self.targets, lists, factor, EQUIVARIANT):
                 raise self._refusal(
                     f"is declared scale_equivariant, but f({factor:g} x) is not {factor:g} f(x); "
                     "remove the declaration"

@@ -1,0 +1,35 @@
+"""How a task's answer follows a change of unit or of origin, and the settings that build it in."""
+
+import dataclasses
+from typing import NamedTuple
+
+from posjax.config.fields import Settings, setting
+
+EQUIVARIANT, INVARIANT = "equivariant", "invariant"
+
+
+class Symmetries(NamedTuple):
+    """Under each change, the answer changes alike (equivariant), stays (invariant), or is None."""
+
+    scale_symmetry: str | None = None
+    shift_symmetry: str | None = None
+
+    def shared_with(self, other: "Symmetries") -> "Symmetries":
+        return Symmetries(*(a if a == b else None for a, b in zip(self, other, strict=True)))
+
+    def __str__(self) -> str:
+        scale = {EQUIVARIANT: "f(c x) = c f(x)", INVARIANT: "f(c x) = f(x)"}
+        shift = {EQUIVARIANT: "f(x + b) = f(x) + b", INVARIANT: "f(x + b) = f(x)"}
+        laws = (laws[kind] for laws, kind in zip((scale, shift), self, strict=True) if kind)
+        return " and ".join(laws)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SymmetrySettings(Settings):
+    symmetries: bool = setting("test the task for symmetries, and build in those that hold", False)
+    scale_symmetry: str | None = setting(None, None, choices=(EQUIVARIANT, INVARIANT))
+    shift_symmetry: str | None = setting(None, None, choices=(EQUIVARIANT, INVARIANT))
+
+    @property
+    def built_in(self) -> Symmetries:
+        return Symmetries(self.scale_symmetry, self.shift_symmetry)
