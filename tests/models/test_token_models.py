@@ -4,14 +4,14 @@ import pytest
 
 from posjax.models.prompts.layouts import _CHARACTERS, LAYOUTS
 from posjax.tasks.tokens.prompt_text import EXAMPLE, parse_prompts
-from support import job_of, random_variables
+from support import objective_of, random_variables
 
 SMALL = {"num_layers": 2, "width": 6, "mlp_width": 8}
 WITH_DECOYS = EXAMPLE.replace("CatB 2,", "Cat-D, CatB 2, Cat+K,")
 
 
 def small_model(**choices):
-    return job_of(**SMALL, **choices).model.module
+    return objective_of(**SMALL, **choices).model.module
 
 
 def prompts(*texts):

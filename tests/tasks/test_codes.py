@@ -6,9 +6,9 @@ import posjax
 from posjax.tasks.tokens import khop, mixed
 from posjax.tasks.tokens.codes import ranks, shuffled_codes
 from posjax.tasks.tokens.prompt_text import EXAMPLE
-from support import job_of, random_variables
+from support import objective_of, random_variables
 
-SMALL = {"num_layers": 1, "width": 12, "mlp_width": 24, "random_codes": True}
+SMALL = {"num_layers": 1, "width": 12, "mlp_width": 24}
 KEY = jax.random.key(1)
 
 
@@ -53,7 +53,7 @@ def test_a_code_does_not_say_where_its_item_stands(key):
 
 @pytest.mark.parametrize("key", [None, KEY])
 def test_khop_with_codes_is_causal_and_follows_a_renaming(key):
-    model = job_of("khop", model="standard", n=7, **SMALL).model.module
+    model = objective_of("khop", model="standard", n=7, **SMALL).model.module
     ids = np.int32([[1, 4, 5, 6, 4, 7, 5]])
     logits = jax.jit(lambda given: model.apply(random_variables(model, ids), given, key))
     expected = np.asarray(logits(ids))[0]
@@ -68,11 +68,13 @@ def test_khop_with_codes_learns_letters_that_it_never_met():
     trained = posjax.fit("khop", n=8, progress=False, **recipe, **SMALL)
     assert trained.results["metrics"]["ood"]["unseen_letters"]["accuracy_by_hops"]["0"] > 0.95
     assert trained([0, 9, 13, 4]).argmax(axis=-1).tolist() == [khop.BLANK, 9, 13, 4]
-    with pytest.warns(UserWarning, match="6 different letters"):
-        trained([0, 4, 5, 6, 7, 8, 9])
+    six_letters = np.int32([0, 4, 5, 6, 7, 8, 9])
+    with pytest.raises(ValueError, match="6 different letters"):
+        trained(six_letters)
+    assert np.isnan(jax.jit(trained)(six_letters)).any(axis=-1).all()
 
 
-def test_a_mixed_model_with_codes_takes_any_names_with_no_warning(recwarn):
-    spec = job_of("mixed_min", **SMALL).model.spec
+def test_the_default_mixed_model_takes_any_names_with_no_warning(recwarn):
+    spec = objective_of("mixed_min", **SMALL).model.spec
     spec.read(EXAMPLE.replace("CatA", "Cata"))
     assert not recwarn

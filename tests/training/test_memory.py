@@ -8,7 +8,7 @@ import pytest
 from posjax.config.process import Options
 from posjax.training import memory
 from posjax.training.setup import prepare
-from support import TINY_CHOICES, run_python
+from support import TINY_CHOICES, request_of, run_python
 
 PEAK = """
 import re, jax
@@ -40,14 +40,14 @@ class Wasteful(nn.Module):
 def test_the_compiler_counts_what_no_formula_knows():
     choices = {"task": "cummin", "n": 3, "model": Wasteful(), "batch_size": 512}
     with pytest.raises(ValueError, match=r"batch_size=512 n=3: needs about \d\.\d GB"):
-        prepare(choices, Options(max_memory_gb=0.3))
+        prepare(request_of(**choices), Options(max_memory_gb=0.3))
 
 
 @pytest.mark.parametrize(("limit", "fits"), [(8, True), (1e-6, False)])
 def test_a_clear_case_is_settled_without_compiling(limit, fits, monkeypatch):
-    monkeypatch.delattr(memory, "compile_dispatch")
+    monkeypatch.delattr(memory, "compile_program")
     try:
-        prepare(TINY_CHOICES, Options(max_memory_gb=limit))
+        prepare(request_of(**TINY_CHOICES), Options(max_memory_gb=limit))
     except ValueError:
         assert not fits
     else:

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from posjax.optim.recipe import learning_rate_schedule
-from support import config_of, job_of
+from support import config_of, training_of
 
 
 def paper(**choices):
-    return job_of(task="cummin", preset="paper", **choices)
+    return training_of("cummin", preset="paper", **choices)[1].trainers[0]
 
 
 @pytest.mark.parametrize(("model", "count"), [("positional", 84_577), ("standard", 150_273)])
@@ -19,7 +19,7 @@ def test_the_paper_preset_has_the_published_size(model, count):
 
 def test_the_paper_preset_has_the_published_recipe():
     def values(*names, **choices):
-        return [paper(**choices).config.stored[name] for name in names]
+        return [config_of("cummin", preset="paper", **choices).values[name] for name in names]
 
     sizes = "train_samples", "batch_size", "learning_rate"
     assert values(*sizes, "steps") == [30_000, 1000, 5e-4, 60_030]
@@ -30,7 +30,7 @@ def test_the_paper_preset_has_the_published_recipe():
 
 
 def test_the_papers_initial_weights():
-    layer = paper(num_layers=1).initial_state().params["network"]["layer_0"]
+    layer = paper(num_layers=1).objective.model.init(jax.random.key(0))["network"]["layer_0"]
     attention = layer["attention"]
     for weights, bound in [
         (attention["query"]["kernel"], (6 / (9 + 36)) ** 0.5),
@@ -46,7 +46,7 @@ def test_the_papers_initial_weights():
 
 
 def test_the_rate_falls_after_51_flat_epochs_down_to_a_floor():
-    optimizer = paper(train_samples=2000, optimizer="sgd").optimizer
+    optimizer = paper(train_samples=2000, optimizer="sgd").optimizer(5e-4)
 
     def step(state, _):
         update, state = optimizer.update(jnp.ones(()), state, value=jnp.ones(()))
@@ -60,7 +60,7 @@ def test_the_rate_falls_after_51_flat_epochs_down_to_a_floor():
 
 def test_the_fast_schedule_rises_and_then_falls_to_zero():
     rate = learning_rate_schedule(
-        config_of(task="sort", steps=100, warmup_steps=10, learning_rate=1).recipe
+        config_of("sort", preset="fast", steps=100, warmup_steps=10).recipe, 1
     )
     np.testing.assert_allclose(
         [rate(step) for step in (0, 4, 50, 99)], [0.1, 0.5, 0.5, 0.01], rtol=1e-5
@@ -68,8 +68,8 @@ def test_the_fast_schedule_rises_and_then_falls_to_zero():
 
 
 def test_weight_decay_shrinks_the_matrices_alone():
-    job = paper(optimizer="sgd", schedule="constant", learning_rate=0.5, weight_decay=0.1)
-    optimizer, weights = job.optimizer, [jnp.full((1, 1), 2.0), jnp.full(1, 2.0)]
+    optimizer = paper(optimizer="sgd", schedule="constant", weight_decay=0.1).optimizer(0.5)
+    weights = [jnp.full((1, 1), 2.0), jnp.full(1, 2.0)]
     gradients = [0 * weight for weight in weights]
     updates, _ = optimizer.update(gradients, optimizer.init(weights), weights, value=0.0)
     assert [update.item() for update in updates] == pytest.approx([-0.1, 0])
@@ -97,11 +97,10 @@ def test_weight_decay_shrinks_the_matrices_alone():
 )
 def test_the_token_tasks_have_the_published_recipes(choices, expected):
     config = config_of(preset="paper", **choices)
-    assert {name: config.stored[name] for name in expected} == expected
+    assert {name: config.values[name] for name in expected} == expected
 
 
-def test_only_the_positional_model_drops_its_biases():
-    assert not config_of(task="sort").network.use_bias
-    assert config_of(task="sort", model="standard").network.use_bias
-    assert config_of(task="sort", use_bias=True).network.use_bias
-    assert paper().config.network.use_bias
+@pytest.mark.parametrize("task", ["khop", "mixed_min"])
+def test_symbols_get_random_codes_except_in_the_papers_setting(task):
+    assert config_of(task).task.random_codes
+    assert not config_of(task, preset="paper").task.random_codes

@@ -7,17 +7,16 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.models.configs import stored_config
-from posjax.models.looped.partner import OneRung
-from posjax.models.looped.stages import EveryLevel
+from posjax.models.looped.base import EveryLevel
+from posjax.models.looped.partner import OneSize
+from posjax.models.registry import read_config
 from posjax.tasks.lists.sampling import FAMILIES
 from posjax.tasks.regular import REGULAR_TASKS
-from support import config_of, job_of
+from support import config_of, training_of
 
 FEW = {"model": "looped", "train_samples": 300, "eval_samples": 64, "scales": (1,)}
 
 
-@posjax.scale_equivariant
 def largest_from_here_on(values):
     return np.maximum.accumulate(values[::-1])[::-1]
 
@@ -51,7 +50,7 @@ def test_each_seed_keeps_its_best_candidate_and_stops_when_exact_even_across_a_r
     errors = {(0, 8): 0.5, (0, 32): 1e-9, (1, 8): 0.1, (1, 32): 0.2, (1, 2): 0.3}
     judged = {}
 
-    def judge(_self, candidates, seed):
+    def judge(_self, candidates, seed, _splits):
         judged[seed, len(candidates)] = candidates[1]
         return [np.nan, errors[seed, len(candidates)]] + [1.0] * (len(candidates) - 2)
 
@@ -63,7 +62,7 @@ def test_each_seed_keeps_its_best_candidate_and_stops_when_exact_even_across_a_r
             assert len(predictor.attention([1, 2, 3, 4])) == 2 + (seed == 0)
         return json.loads((tmp_path / "results.json").read_text())["seeds"]
 
-    monkeypatch.setattr(EveryLevel, "trial_errors", judge)
+    monkeypatch.setattr(EveryLevel, "restart_errors", judge)
     choices = FEW | {"n": 2, "lengths": (), "steps": 9, "checkpoint_every": 2, "candidates": 2}
     choices |= {"num_seeds": 2, "optimizer": "sgd", "num_layers": 1, "workdir": tmp_path}
     posjax.fit("cummin", **choices)
@@ -79,19 +78,19 @@ def test_each_seed_keeps_its_best_candidate_and_stops_when_exact_even_across_a_r
 
 
 def test_a_network_that_is_wrong_only_on_a_short_string_is_not_exact(monkeypatch):
-    objective = job_of(task="parity", model="looped", eval_samples=8).legs[0].stage.objective
+    objective = training_of("parity", model="looped", eval_samples=8)[1].stages[0].objective
 
     def predict(_model, wrong_at, strings, lengths):
         parities = np.cumsum(strings, axis=1) + (lengths[:, None] == wrong_at)
         return 20 * np.eye(2)[parities % 2]
 
-    monkeypatch.setattr(OneRung, "predict", predict)
-    assert objective.trial_errors([None, 3], seed=0) == pytest.approx([0, 1], abs=1e-6)
+    monkeypatch.setattr(OneSize, "predict", predict)
+    assert objective.restart_errors([None, 3], 0, None) == pytest.approx([0, 1], abs=1e-6)
 
 
 def test_the_recipe_does_not_know_the_task():
     def recipe(task):
-        return config_of(task, model="looped").stored | {"task": None}
+        return config_of(task, model="looped").values | {"task": None}
 
     assert recipe("sort") == recipe("maxsubarray") == recipe(f"{__name__}:largest_from_here_on")
     sizes = {"num_classes": None, "num_symbols": None}
@@ -104,14 +103,13 @@ def test_the_recipe_does_not_know_the_task():
 )
 def test_its_stored_settings_are_read_back(task, choices):
     config = config_of(task, model="looped", **choices)
-    assert stored_config(json.loads(json.dumps(config.stored))).network == config.network
+    assert read_config(json.loads(json.dumps(config.stored)))[0] == config
 
 
-def test_a_setting_of_the_heads_block_alone_picks_that_block():
-    for choices in ({"num_heads": 8}, {"trials": 3}, {"block": "heads"}):
-        assert config_of("cummin", model="looped", **choices).network.block == "heads"
-    with pytest.raises(ValueError, match="trials: is for block='heads'"):
-        posjax.fit("cummin", model="looped", block="partner", trials=3)
+@pytest.mark.parametrize("setting", ["num_heads", "trials"])
+def test_a_setting_of_the_heads_block_is_refused_for_the_other(setting):
+    with pytest.raises(ValueError, match=f"{setting}.*block="):
+        posjax.fit("cummin", model="looped", **{setting: 2})
 
 
 @pytest.mark.slow

@@ -3,14 +3,20 @@ import numpy as np
 import pytest
 
 from posjax.config.models import ENCODINGS
-from posjax.config.process import Options
 from posjax.models.kind import ATTENTION_OF
 from posjax.tasks.lists.task import LIST_TASKS
-from posjax.training.data_order import DataOrder
-from posjax.training.setup import prepare
-from posjax.training.step import Dispatcher, dispatch_shapes, make_dispatch
+from posjax.training.dispatch import DataOrder, Dispatcher, argument_shapes, make_program
+from posjax.training.step import Trainer
 from posjax.trees import unstack
-from support import TINY_CHOICES, job_of, random_variables, relative_distance
+from support import (
+    TINY_CHOICES,
+    dispatcher_of,
+    objective_of,
+    random_variables,
+    relative_distance,
+    run_of,
+    training_of,
+)
 
 # One step of this moves the weights by minus the gradient.
 PLAIN_SGD = {
@@ -23,45 +29,43 @@ PLAIN_SGD = {
 
 
 def tiny(**choices):
-    return prepare(TINY_CHOICES | choices, Options())
+    return run_of(**TINY_CHOICES | choices)
 
 
-def plain_loss(job, params, batch):
-    module = job.model.module
+def plain_loss(objective, params, batch):
+    module = objective.model.module
     unfolded = module.clone(network=module.network.clone(folded=False))
     outputs = unfolded.apply({"params": params}, batch.inputs, batch.lengths)
-    return job.config.task.loss(outputs, batch)
+    return objective.task.loss(outputs, batch)
 
 
-def moved(before, after):
-    return jax.tree.map(np.subtract, before.params, after.params)
+def first_move(run, devices=None):
+    dispatcher = dispatcher_of(run, 1, devices)
+    dispatcher.advance(0, 1)
+    return jax.tree.map(np.subtract, run.initial_state().params, dispatcher.collect().params)
 
 
 @pytest.mark.parametrize(
     "choices", [{}, {"variable_length": True, "encoding": "learned", "use_bias": True}]
 )
-def test_four_devices_one_device_and_the_plain_formula_give_one_gradient(choices):
-    job, (splits,) = tiny(**PLAIN_SGD, **choices)
-    state = job.initial_state()
+def test_four_devices_one_device_and_the_plain_formula_give_one_gradient(choices, monkeypatch):
+    run = tiny(preset="fast", **PLAIN_SGD, **choices)
 
     def gradient(devices, micro_batches):
-        job.micro_batch = lambda _: 32 // devices // micro_batches
-        dispatcher = Dispatcher(job, job.members([splits]), state, 1, jax.devices()[:devices])
-        return moved(state, dispatcher.advance(0, 1)[0])
+        monkeypatch.setattr(Trainer, "micro_batch", lambda *_: 32 // devices // micro_batches)
+        return first_move(run, devices)
 
-    batch = splits.train.rows(DataOrder(0, 200, 32).batches(0, 1)[0])
-    plain = jax.jit(jax.grad(lambda params: plain_loss(job, params, batch)))
+    batch = run.data[0].train.rows(DataOrder(0, 200, 32).batches(0, 1)[0])
+    plain = jax.jit(jax.grad(lambda params: plain_loss(run.objective, params, batch)))
     on_one = gradient(devices=1, micro_batches=1)
     assert relative_distance(gradient(devices=4, micro_batches=2), on_one) < 1e-5
-    assert relative_distance(on_one, plain(unstack(state.params, 0))) < 1e-5
+    assert relative_distance(on_one, plain(unstack(run.initial_state().params, 0))) < 1e-5
 
 
 def test_each_of_several_seeds_starts_as_its_own_run():
     def first_step(**choices):
-        job, data = tiny(**PLAIN_SGD, **choices)
-        state = job.initial_state()
-        after, _ = Dispatcher(job, job.members(data), state, max_steps=1).advance(0, 1)
-        return unstack(state, -1), data[-1], unstack(moved(state, after), -1)
+        run = tiny(**PLAIN_SGD, **choices)
+        return unstack(run.initial_state(), -1), run.data[-1], unstack(first_move(run), -1)
 
     *start, gradient = first_step(seed=3, num_seeds=3)
     *start_alone, gradient_alone = first_step(seed=5)
@@ -70,10 +74,11 @@ def test_each_of_several_seeds_starts_as_its_own_run():
 
 
 def test_how_steps_are_cut_into_dispatches_does_not_matter():
-    job, data = tiny()
-    whole, pieces = (Dispatcher(job, job.members(data), job.initial_state(), 25) for _ in range(2))
+    whole, pieces = (dispatcher_of(tiny(), 25) for _ in range(2))
+    whole.advance(0, 25)
     pieces.advance(0, 7)
-    jax.tree.map(np.testing.assert_array_equal, pieces.advance(7, 18)[0], whole.advance(0, 25)[0])
+    pieces.advance(7, 18)
+    jax.tree.map(np.testing.assert_array_equal, pieces.collect(), whole.collect())
 
 
 def test_every_epoch_is_a_new_permutation_whatever_the_batch():
@@ -87,12 +92,16 @@ def test_every_epoch_is_a_new_permutation_whatever_the_batch():
 def test_every_model_learns_every_task(model):
     # A task only supplies data, so all five go through one program, in the places of five seeds.
     sizes = {"model": model, "num_layers": 2, "train_samples": 1000, "learning_rate": 0.03}
-    job, _ = tiny(num_seeds=len(LIST_TASKS), steps=300, **sizes)
-    data = [tiny(task=task, **sizes)[1][0] for task in LIST_TASKS]
-    state, losses = Dispatcher(job, job.members(data), job.initial_state(), 300).advance(0, 300)
-    assert (losses[-10:].mean(axis=0) < 0.15 * losses[:3].mean(axis=0)).all()
+    run = tiny(task="cumsum", num_seeds=len(LIST_TASKS), steps=300, **sizes)
+    data, (trainer,) = (
+        [tiny(task=task, **sizes).data[0] for task in LIST_TASKS],
+        run.method.trainers,
+    )
+    replicas = list(map(trainer.replica, data, run.seeds))
+    losses, errors, _ = Dispatcher(trainer, replicas, run.initial_state(), 300).advance(0, 300)
+    assert (losses[:, -10:].mean(axis=1) < 0.15 * losses[:, :3].mean(axis=1)).all()
     # Most of that fall is open to a linear map, so these two must also beat the best one.
-    for task, splits, error in zip(LIST_TASKS, data, job.validate(state, data)[1], strict=True):
+    for task, splits, error in zip(LIST_TASKS, data, errors[:, -1], strict=True):
         if task in ("cummin", "maxsubarray"):
             weights = np.linalg.lstsq(splits.train.inputs, splits.train.targets)[0]
             linear = np.mean((splits.validation.inputs @ weights - splits.validation.targets) ** 2)
@@ -103,30 +112,29 @@ def test_every_model_learns_every_task(model):
     ("model", "encoding"), list(zip(ATTENTION_OF, [*ENCODINGS, "one_hot"], strict=True))
 )
 def test_a_shorter_list_is_not_touched_by_its_padding(model, encoding):
-    module = job_of(**TINY_CHOICES, model=model, encoding=encoding).model.module
+    module = objective_of(**TINY_CHOICES, model=model, encoding=encoding).model.module
     lists, lengths = np.float32([[1, -2, 0], [1, -2, 50], [1, -2, 0]]), np.int32([2, 2, 3])
     outputs = jax.jit(module.apply)(random_variables(module, lists), lists, lengths)
     np.testing.assert_allclose(outputs[0, :2], outputs[1, :2], rtol=1e-6)
     assert not np.allclose(outputs[0, :2], outputs[2, :2])
 
 
-def test_the_normalized_rival_is_scale_equivariant():
-    module = job_of(**TINY_CHOICES, model="normalized").model.module
+def test_the_normalized_baseline_is_scale_equivariant_whatever_the_task():
+    module = objective_of(**TINY_CHOICES | {"task": np.square}, model="normalized").model.module
     lists = np.float32([[1, -2, 0.5], [1000, -2000, 500], [0, 0, 0]])
     outputs = jax.jit(module.apply)(random_variables(module, lists), lists)
     np.testing.assert_allclose(outputs[1:], [1000 * outputs[0], np.zeros(3)], rtol=1e-5)
 
 
 def test_evaluation_counts_each_example_once_whatever_the_remainder():
-    job, (splits,) = tiny(eval_samples=1501)
-    params = unstack(job.initial_state().params, 0)
-    expected = jax.jit(plain_loss, static_argnums=0)(job, params, splits.validation)
-    assert job.objective.score(params, splits.validation)["mse"] == pytest.approx(
-        float(expected), rel=1e-5
-    )
+    run = tiny(eval_samples=1501)
+    objective, params = run.objective, unstack(run.initial_state().params, 0)
+    examples = run.data[0].validation
+    expected = pytest.approx(float(plain_loss(objective, params, examples)), rel=1e-5)
+    assert objective.score(params, examples)["mse"] == expected
+    assert objective.validation_loss(params, jax.device_put(examples), 32) == expected
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(
     "choices",
     [
@@ -138,15 +146,16 @@ def test_evaluation_counts_each_example_once_whatever_the_remainder():
         {"task": "mixed_min", "num_layers": 1, "gate_layers": 1},
     ],
 )
-def test_the_step_lowers_for_accelerators_at_full_precision(platform, choices):
-    job = job_of(**{"task": "cummin"} | choices).legs[0].job
+def test_the_step_lowers_for_accelerators_at_full_precision(choices, monkeypatch):
+    trainer = training_of(**{"task": "cummin"} | choices)[1].trainers[0]
+    placement = trainer.placement(1)
+    share = trainer.objective.recipe.batch_size // placement.parts
+    monkeypatch.setattr(Trainer, "micro_batch", lambda *_: share)
     # jit around pmap is wrong on several hosts, but `export` needs it and runs nothing.
-    layout = job.layout(1)
-    job.micro_batch = lambda _: job.config.recipe.batch_size // 4
-    export = jax.export.export(jax.jit(make_dispatch(job, layout)), platforms=[platform])
-    text = export(*dispatch_shapes(job, layout, num_steps=10)).mlir_module()
+    export = jax.export.export(jax.jit(make_program(trainer, placement)), platforms=["tpu", "cuda"])
+    text = export(*argument_shapes(trainer, placement, num_steps=10)).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert ("all_reduce" in text) == (job.candidates is None)  # A search splits no batch.
+    assert ("all_reduce" in text) == (placement.parts > 1)
     assert "lapack" not in text
     assert len(products) > 20
     assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []

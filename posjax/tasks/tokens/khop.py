@@ -151,7 +151,10 @@ class TokenSpec(InputSpec):
         low = np.where(first, 0, TRAINED_LETTERS[0])
         high = np.where(first, MAX_HOPS, UNSEEN_LETTERS[-1])
         valid = (ids >= low) & (ids <= high) & (ids % 1 == 0)
+        letters = (ids[..., None] == _LETTERS[None, None]).any(axis=1).sum(axis=1, keepdims=True)
+        has_codes = letters <= (len(TRAINED_LETTERS) if self.random_codes else len(_LETTERS))
         if is_traced(ids):  # Nothing can be raised, but an id past the table embeds as NaN.
+            valid &= has_codes
             return query._replace(inputs=jnp.where(valid, ids, VOCABULARY).astype(np.int32))
         if not valid.all():
             row, at = np.argwhere(~valid)[0]
@@ -160,19 +163,17 @@ class TokenSpec(InputSpec):
                 f"{'letter' if at else 'hop count'}, a whole number from {low[0, at]} to "
                 f"{high[0, at]}, got {ids[row, at]:g}"
             )
-        self._warn_of_new_letters(ids)
-        return query._replace(inputs=ids.astype(np.int32))
-
-    def _warn_of_new_letters(self, ids: np.ndarray) -> None:
-        if self.random_codes:
-            most = (ids[..., None] == _LETTERS).any(axis=1).sum(axis=1).max(initial=0)
-            if most > len(TRAINED_LETTERS):
-                warn(f"an input has {most} different letters, but none in training had over 5")
-        elif (unseen := ids[ids >= UNSEEN_LETTERS[0]]).size:
+        if not has_codes.all():
+            raise InputError(
+                f"an input has {letters.max()} different letters, but the model was trained with "
+                f"codes for only {len(TRAINED_LETTERS)}"
+            )
+        if not self.random_codes and (unseen := ids[ids >= UNSEEN_LETTERS[0]]).size:
             warn(
                 f"letter {unseen[0]:g} never occurs in training, so the model cannot know it; "
                 f"one trained with {named('random_codes', True)} can"
             )
+        return query._replace(inputs=ids.astype(np.int32))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from posjax.config.symmetry import EQUIVARIANT
 from posjax.errors import InputError
 from posjax.layers.weights import BlockWeights, read_weights
 from posjax.models.transformer import ListModel
@@ -37,7 +38,7 @@ _Stream = list[tuple[_Change, np.ndarray]]
 
 def has_lipschitz_bound(model: ListModel) -> bool:
     """Attention that reads the values can be as steep as the values are large."""
-    return model.network.attention == "positional" and not model.normalize
+    return model.network.attention == "positional" and not model.symmetries.scale_symmetry
 
 
 def lipschitz_bound(predictor: Predictor) -> float:
@@ -53,7 +54,10 @@ def lipschitz_bound(predictor: Predictor) -> float:
         for dense in block.hidden[1:]:
             change = _through(change, [dense.kernel])
         stream = [*(stream if network.residual else []), (change, block.out.kernel)]
-    return _ROUNDED_UP * _read(stream, [decoder.kernel]).radius
+    bound = _ROUNDED_UP * _read(stream, [decoder.kernel]).radius
+    # A value less the mean can move twice as far, and the mean that is added back moves by 1.
+    shift = predictor.model.symmetries.shift_symmetry
+    return 2 * bound + (shift == EQUIVARIANT) if shift else bound
 
 
 def _paths(block: BlockWeights, heads: int) -> list[np.ndarray]:

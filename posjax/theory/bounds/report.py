@@ -69,7 +69,7 @@ def _uncounted(model: ListModel) -> list[str]:
         "the input and output Dense": True,
         "the biases": network.use_bias,
         "the residual connections": network.residual,
-        "the input's normalisation": model.normalize,
+        "the input's normalisation": any(model.symmetries),
         "the size of P": network.attention == "hybrid" or model.positions_in_input,
     }
     return [part for part, present in parts.items() if present]
