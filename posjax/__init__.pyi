@@ -14,7 +14,7 @@ from .layers.transformer import PositionalTransformer, TransformerBlock
 from .loading import load
 from .optim.soap import soap
 from .predictor import Predictor
-from .sweeps.calls import report, sweep
+from .sweeps.calls import report, report_figures, sweep
 from .tasks.custom import Task
 from .tasks.functions import scale_equivariant
 from .training.fit import fit
@@ -40,6 +40,7 @@ __all__ = [
     "positional_attention",
     "positional_attention_weights",
     "report",
+    "report_figures",
     "scale_equivariant",
     "sinusoidal_positions",
     "soap",

@@ -1,12 +1,12 @@
 """The figures of a run. They use no pyplot, so they need no display."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+import matplotlib.figure
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
-from matplotlib.figure import Figure
 
 from posjax.errors import InputError
 from posjax.reporting.published import published_mse
@@ -14,10 +14,10 @@ from posjax.reporting.tables import heading, relative_mse_by_length
 from posjax.storage.saved import Origin
 from posjax.types import Json
 
-_MOST_MAPS_A_SIDE = 16
+_MOST_MAPS_A_SIDE, _MOST_TICKS = 16, 6
 
 
-class _Figure(Figure):
+class Figure(matplotlib.figure.Figure):
     def _repr_png_(self) -> bytes:
         """A notebook shows it by this, with no need of pyplot."""
         return as_png(self)
@@ -27,7 +27,7 @@ def curves_figure(of: str, runs: Sequence[Origin]) -> Figure:
     """One of `CURVES`, for these runs side by side."""
     if of not in CURVES:
         raise InputError(f"of={of!r}: must be one of {', '.join(CURVES)}, or attention")
-    figure = _Figure(figsize=(6, 4), layout="constrained")
+    figure = Figure(figsize=(6, 4), layout="constrained")
     axes, names = figure.subplots(), [run.model_name for run in runs]
     for index, (run, name) in enumerate(zip(runs, names, strict=True)):
         if not has_curves(of, run):
@@ -53,10 +53,18 @@ def has_curves(of: str, run: Origin) -> bool:
     )
 
 
-def as_png(figure: Figure) -> bytes:
+def as_png(figure: matplotlib.figure.Figure) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=120)
     return image.getvalue()
+
+
+def tick_at(axes: Axes, values: Collection[float]) -> None:
+    """Ticks the x axis at these values, or at a few of them."""
+    xs = sorted(values)
+    ticks = xs if len(xs) <= _MOST_TICKS else [*xs[:2], xs[(len(xs) - 1) // 2], xs[-1]]
+    axes.set_xticks(ticks, [f"{x / 1000:g}k" if 1000 <= x < 1e6 else f"{x:g}" for x in ticks])
+    axes.set_xticks([], minor=True)
 
 
 def _draw_loss(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
@@ -93,10 +101,7 @@ def _draw_scale(axes: Axes, run: Origin, label: str, colour: str | None) -> None
         low, median, high = zip(*published.values(), strict=True)
         axes.plot(theirs, median, "s--", color="0.35", label="paper: median and range of 10 runs")
         axes.fill_between(theirs, low, high, color="0.88")
-    shown = sorted({*scales, *published}, key=float)
-    if len(shown) <= 10 and float(shown[-1]) <= 20:
-        axes.set_xticks([float(scale) for scale in shown], shown)
-        axes.set_xticks([], minor=True)
+    tick_at(axes, {float(scale) for scale in (*scales, *published)})
 
 
 def _draw_length(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
@@ -119,7 +124,7 @@ def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()
     if shown.shape != weights.shape:
         title += f" (the first of {len(weights)} layers and {weights.shape[1]} heads)"
     layers, heads = shown.shape[:2]
-    figure = _Figure(figsize=(max(6, 1.2 * layers + 1.5), 1.2 * heads + 1.2))
+    figure = Figure(figsize=(max(6, 1.2 * layers + 1.5), 1.2 * heads + 1.2))
     grid = figure.subplots(heads, layers, squeeze=False)
     shades = PowerNorm(0.5, vmin=0, vmax=1)  # Trained weights are mostly small.
     for (head, layer), axes in np.ndenumerate(grid):

@@ -6,6 +6,7 @@ user chose. Its runs with trials had a checkpoint layout of their own.
 
 import dataclasses
 import math
+import shlex
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -84,6 +85,20 @@ def upgraded_results(results: Json) -> Json:
     if results["format_version"] > 1 or "config" not in results:
         return results
     return results | {"config": settings_of(_upgraded_settings(results["config"]))}
+
+
+def upgraded_entry(entry: Values) -> Values:
+    """Returns a row of a sweep's plan or table, with a command that makes its run."""
+    bare, quoted = (f" --task={name} " for name in (entry["task"], shlex.quote(entry["task"])))
+    command = entry["command"].replace(bare, quoted)  # ff35f98 left the name unquoted.
+    if command and " --preset=" not in command:  # A grid had a default preset of its own.
+        command += f" --preset={entry['recipe'].partition('-')[0]}"
+    return entry | {"command": command}
+
+
+def is_report_of_format_1(page: bytes) -> bool:
+    """Whether `report` wrote this page before it marked the page and its figures as its own."""
+    return b'initial-scale=1">\n<title>posjax report</title>' in page
 
 
 def _task_settings(values: Values) -> type[Settings]:

@@ -1,1 +1,1 @@
-"""Many runs: the paper's experiments and users' own grids, their scores, and the report."""
+"""Many runs: grids of settings, the paper's experiments among them, and the report on them."""

@@ -1,18 +1,25 @@
 """A sweep and its report, each in one call."""
 
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import jax
 
 from posjax.config.process import options_and_choices
 from posjax.distributed import hosts
 from posjax.libraries import quiet_libraries
+from posjax.storage.folder import RunFolder
+from posjax.storage.paths import side_by_side
 from posjax.sweeps.folder import SweepFolder
-from posjax.sweeps.grids import plan_grid
-from posjax.sweeps.groups import make_runs, still_to_make
+from posjax.sweeps.groups import make_runs
+from posjax.sweeps.plans import make_plan
+from posjax.sweeps.studies import Grid
+from posjax.training.resolve import TaskLike
 from posjax.training.run import Folder
-from posjax.training.setup import TaskLike
 from posjax.types import Json
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def sweep(
@@ -47,20 +54,19 @@ def sweep(
     """
     folder, grid = SweepFolder(workdir), {} if grid is None else grid
     options, fixed = options_and_choices(settings, workdir)
+    fixed |= {} if task is None else {"task": task}
     with quiet_libraries(), jax.set_mesh(None):
-        plan = plan_grid(grid, seeds, fixed | ({} if task is None else {"task": task}), options)
-        waiting = still_to_make(folder, plan, list(plan))
-        hosts.on_process_zero(folder.write_plan, plan, 0)
-        for _ in make_runs(folder, {entry: plan[entry] for entry in waiting}, options):
+        plan = make_plan([Grid(grid, fixed)], seeds, folder, options)
+        for _ in make_runs(folder, plan, options):
             pass
-        metrics = hosts.on_process_zero(lambda: [folder.metrics(entry) for entry in plan])
-        return [
-            {name: choices[name] for name in (*grid, "seed")}
-            | {"workdir": folder.run(entry.run).name, "metrics": scores}
-            for (entry, (choices, _)), scores in zip(
-                plan.items(), hosts.json_from_process_zero(metrics or []), strict=True
-            )
-        ]
+        runs = [folder.run(entry.run) for entry in plan]
+        stored = hosts.on_process_zero(side_by_side, RunFolder.read_results, runs) or []
+        metrics = hosts.json_from_process_zero([results["metrics"] for results in stored])
+    return [
+        {name: planned.choices[name] for name in (*grid, "seed")}
+        | {"workdir": run.name, "metrics": scores}
+        for planned, run, scores in zip(plan.values(), runs, metrics, strict=True)
+    ]
 
 
 def report(workdir: Folder) -> str:
@@ -79,8 +85,28 @@ def report(workdir: Folder) -> str:
         ...     report(folder).removeprefix(folder)
         '/report.html'
     """
-    from posjax.sweeps.report import write_report  # Matplotlib is slow to import.
+    from posjax.sweeps.report import PAGE, write_report  # Matplotlib is slow to import.
 
     folder = SweepFolder(workdir)
     write_report(folder)
-    return str(folder.path / "report.html")
+    return str(folder.path / PAGE)
+
+
+def report_figures(workdir: Folder) -> dict[str, "Figure"]:
+    """Returns the Matplotlib figures of `report` by the names of their files, and writes nothing.
+
+    Args:
+        workdir: as for `report`.
+
+    Example:
+        >>> import posjax, tempfile
+        >>> brief = {"n": 2, "num_layers": 1, "steps": 0, "optimizer": "adam", "progress": False}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = posjax.fit("cumsum", workdir=f"{folder}/first", **brief)
+        ...     report_figures(folder)["own-cumsum"].axes[0].get_xlabel()
+        'validation MSE'
+    """
+    from posjax.sweeps.report import read_outcomes, sections
+
+    finished = read_outcomes(SweepFolder(workdir)).finished
+    return {section.name: section.figure for section in sections(finished)}

@@ -1,39 +1,71 @@
-"""A study's scores as curves: the median and range over seeds at each x."""
+"""Scores as curves: the median and range over seeds, at each x of a study or on each test."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from posjax.reporting.published import Spread, published_name, published_rows
-from posjax.sweeps.folder import Scores
-from posjax.sweeps.plans import Entry
 from posjax.sweeps.studies import STUDIES
+from posjax.sweeps.table import Entry, Scores
 
-Curve = dict[float, Spread]
+Finished = Mapping[Entry, Scores]
 
 
-def our_curve(
-    finished: Mapping[Entry, Scores], task: str, variant: str, test: str, metric: str
-) -> Curve:
-    """`finished` is of one study and recipe. x is the study's setting, or else the scale."""
+class Curve(NamedTuple):
+    """`style` numbers its marker and colour, which the paper's curve shares with ours."""
+
+    label: str
+    seeds: int
+    points: dict[Any, Spread]
+    style: int = 0
+    published: bool = False
+
+
+def study_curves(finished: Finished, task: str, test: str, metric: str) -> list[Curve]:
+    """Returns each variant's curve and the paper's. `finished` is of one study and recipe."""
+    name, curves = next(iter(finished)).study, []
+    for style, variant in enumerate(STUDIES[name].variants):
+        runs = {e: s for e, s in finished.items() if (e.task, e.variant) == (task, variant)}
+        points = _spreads(
+            (float(entry.value or of.rpartition("/")[2]), metrics[metric])
+            for entry, scores in runs.items()
+            for of, metrics in scores.items()
+            if metric in metrics and test == (of if entry.value else of.rpartition("/")[0])
+        )
+        seeds = len({entry.seed for entry in runs})
+        curves.append(Curve(variant.replace("_", " "), seeds, points, style))
+        theirs = _published(name, task, variant, test) if metric == "mse" else {}
+        curves.append(Curve(f"{published_name(variant)}, paper", 10, theirs, style, True))
+    return [curve for curve in curves if curve.points]
+
+
+def ranked_curves(finished: Finished) -> tuple[str, list[Curve]]:
+    """Returns the metric of one task's custom runs, and their curves over the tests, best first."""
+    names = {name for scores in finished.values() for name in scores.get("validation", ())}
+    metric, curves = "cross_entropy" if "cross_entropy" in names else "mse", []
+    by_recipe = collections.defaultdict(list)
+    for entry in finished:
+        by_recipe[entry.recipe].append(entry)
+    for entries in by_recipe.values():
+        by_seed = {entry.seed: finished[entry] for entry in entries}  # A copy counts once.
+        tests = (pair for scores in by_seed.values() for pair in scores.items())
+        points = _spreads((test, metrics[metric]) for test, metrics in tests if metric in metrics)
+        curves.append(Curve(max((e.variant for e in entries), key=len), len(by_seed), points))
+    unscored = Spread(math.inf, math.inf, math.inf)
+    return metric, sorted(curves, key=lambda curve: curve.points.get("validation", unscored).median)
+
+
+def _spreads(scores: Iterable[tuple[Any, float]]) -> dict[Any, Spread]:
     by_x = collections.defaultdict(list)
-    for entry, scores in finished.items():
-        if (entry.task, entry.variant) != (task, variant):
-            continue
-        for name, metrics in scores.items():
-            group, _, scale = name.rpartition("/")
-            if metric in metrics and test == (group if entry.value is None else name):
-                by_x[float(entry.value or scale)].append(metrics[metric])
-    return {x: spread_of(scores) for x, scores in sorted(by_x.items())}
+    for x, score in sorted(scores):
+        by_x[x].append(score)
+    return {x: Spread(min(at), float(np.median(at)), max(at)) for x, at in by_x.items()}
 
 
-def spread_of(scores: Sequence[float]) -> Spread:
-    return Spread(min(scores), float(np.median(scores)), max(scores))
-
-
-def published_curve(study: str, task: str, variant: str, test: str) -> Curve:
-    """The paper's counterpart of `our_curve`, or nothing."""
+def _published(study: str, task: str, variant: str, test: str) -> dict[float, Spread]:
     setting = STUDIES[study].setting
     rows = published_rows(experiment=study, task=task, model=published_name(variant), metric="mse")
     if setting:

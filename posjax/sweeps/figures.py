@@ -1,23 +1,19 @@
-"""A study's figure. Markers tell the curves apart, so it can be read without colour."""
+"""The figures of a report. Markers tell the curves apart, so they can be read without colour."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+import textwrap
+from collections.abc import Sequence
 
-import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from posjax.reporting.published import published_name
-from posjax.sweeps.curves import Curve, our_curve, published_curve
-from posjax.sweeps.folder import Scores
-from posjax.sweeps.plans import Entry
+from posjax.reporting.figures import Figure, tick_at
+from posjax.reporting.tables import heading
+from posjax.sweeps.curves import Curve, Finished, study_curves
 from posjax.sweeps.studies import STUDIES
 
-MARKERS = "os^DvPX"
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_STYLES = [{"marker": "os^DvP"[i % 6], "color": _COLOURS[i % 7]} for i in range(24)]
 _X_LABELS = {
     None: "scale c",
     "train_samples": "training samples",
@@ -25,72 +21,95 @@ _X_LABELS = {
     "mlp_width": "MLP width",
     "num_layers": "layers",
 }
-_MOST_TICKS = 6
 
 
-def study_figure(finished: Mapping[Entry, Scores]) -> Figure:
-    """A panel for each task and test. `finished` is of one study and recipe."""
-    first = next(iter(finished))
+def panels_of(finished: Finished) -> dict[str, tuple[str, str]]:
+    """Returns the task and the test of each panel of a study, by its title."""
+    study = STUDIES[next(iter(finished)).study]
+    known = list(study.tasks)
+    tasks = sorted({e.task for e in finished}, key=lambda task: ([*known, task].index(task), task))
+    return {
+        task if test == "scale" else f"{task}, {heading_of(test)}": (task, test)
+        for test, task in itertools.product(study.tests, tasks)
+    }
+
+
+def heading_of(test: str) -> str:
+    return test.replace("scale/", "c = ").removeprefix("ood/").replace("_", " ")
+
+
+def study_figure(finished: Finished) -> Figure:
+    """Draws a panel for each task and test. `finished` is of one study and recipe."""
+    first, panels = next(iter(finished)), panels_of(finished)
     study = STUDIES[first.study]
-    tasks = sorted_tasks(finished)
-    shape = (1, len(study.tests)) if len(tasks) == 1 else (len(study.tests), len(tasks))
-    figure = Figure(figsize=(max(7, 3.1 * shape[1]), 2.9 * shape[0] + 1.2), layout="constrained")
-    panels = figure.subplots(*shape, squeeze=False, sharey=len(tasks) == 1).flat
-    legend: dict[object, Artist] = {}
-    for axes, (test, task) in zip(panels, itertools.product(study.tests, tasks), strict=True):
-        _draw_panel(axes, finished, task, test)
-        axes.set_title(f"{task}{label_of_test(test)}", parse_math=False, fontsize="medium")
+    one_task = len(panels) == len(study.tests)
+    rows = 1 if one_task else len(study.tests)
+    columns = len(panels) // rows
+    figure = Figure(figsize=(max(7, 3.1 * columns), 2.9 * rows + 1.2), layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, sharey=one_task)
+    for axes, (title, (task, test)) in zip(grid.flat, panels.items(), strict=True):
+        curves = study_curves(finished, task, test, study.metric)
+        _draw(axes, curves, log_x=study.setting != "num_layers")
+        for floor in study_curves(finished, task, test, "floor_mse")[:1]:
+            medians = [spread.median for spread in floor.points.values()]
+            axes.plot(list(floor.points), medians, "k:", label=heading("floor_mse"))
+        axes.set_title(title, parse_math=False, fontsize="medium")
         axes.set_xlabel(_X_LABELS[study.setting])
-        if axes.get_subplotspec().is_first_col():
-            axes.set_ylabel("MSE" if study.metric == "mse" else "cross-entropy")
-        legend |= {line.get_label(): line for line in axes.lines}
-    figure.suptitle(f"{study.title} ({first.recipe}): median and range over seeds")
-    credit = "paper: Back de Luca et al. 2025, ten runs"
-    figure.legend(
-        handles=list(legend.values()),
-        loc="outside lower center",
-        ncols=4,
-        title=credit if any(str(label).endswith("paper") for label in legend) else None,
+    for axes in grid[:, 0]:
+        axes.set_ylabel(heading(study.metric))
+    figure.suptitle(
+        f"{study.title} ({first.recipe}): median and range over seeds", parse_math=False
     )
+    lines = {str(line.get_label()): line for axes in grid.flat for line in axes.lines}
+    has_paper = any(label.endswith("paper") for label in lines)
+    credit = "paper: Back de Luca et al. 2025, ten runs" if has_paper else None
+    figure.legend(handles=list(lines.values()), loc="outside lower center", ncols=4, title=credit)
     return figure
 
 
-def sorted_tasks(finished: Mapping[Entry, Scores]) -> list[str]:
-    """The study's own in its order, and then a user's."""
-    known = list(STUDIES[next(iter(finished)).study].tasks)
-    return sorted({e.task for e in finished}, key=lambda task: ([*known, task].index(task), task))
+def ranking_figure(task: str, metric: str, curves: Sequence[Curve]) -> Figure:
+    """Draws the validation score of each of the best, and beside it the error against the scale."""
+    drawn = curves[: len(_STYLES)]
+    labels = [textwrap.fill(curve.label, 36) for curve in drawn]
+    by_scale = [
+        {float(test.removeprefix("scale/")): at for test, at in points if test.startswith("scale/")}
+        for points in (curve.points.items() for curve in drawn)
+    ]
+    has_scales, lines = max(map(len, by_scale)) > 1, 1 + max(text.count("\n") for text in labels)
+    height = max(3.5, 1.2 + len(drawn) * (0.12 + 0.16 * lines))
+    figure = Figure(figsize=(12.5 if has_scales else 7, height), layout="constrained")
+    ranking, *others = figure.subplots(1, 2 if has_scales else 1, squeeze=False).flat
+    for row, curve in enumerate(drawn):
+        if spread := curve.points.get("validation"):
+            band = [row - 0.2, row + 0.2], spread.low, spread.high
+            ranking.plot(spread.median, row, **_STYLES[row])
+            ranking.fill_betweenx(*band, color=_STYLES[row]["color"], alpha=0.25, linewidth=0)
+    ranking.set_yticks(range(len(drawn)), labels, parse_math=False, fontsize="small")
+    ranking.set(ylim=(len(drawn) - 0.5, -0.5), xlabel=f"validation {heading(metric)}")
+    if ranking.dataLim.xmax > 10 * ranking.dataLim.xmin and ranking.dataLim.xmax > 0:
+        ranking.set_xscale("log")
+    ranking.grid(alpha=0.3)
+    for axes in others:
+        _draw(axes, [Curve(labels[i], 0, points, i) for i, points in enumerate(by_scale) if points])
+        axes.set(xlabel="scale c", ylabel=heading(metric))
+        names = [label for label, points in zip(labels, by_scale, strict=True) if points]
+        legend = axes.legend(axes.lines, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    cut = f", the best {len(drawn)} of {len(curves)}" if len(drawn) < len(curves) else ""
+    figure.suptitle(f"{task}{cut}: median and range over seeds", parse_math=False)
+    return figure
 
 
-def label_of_test(test: str) -> str:
-    """What follows a task's name."""
-    words = test.replace("scale/", "c = ").removeprefix("ood/").replace("_", " ")
-    return "" if test == "scale" else f", {words}"
-
-
-def _draw_panel(axes: Axes, finished: Mapping[Entry, Scores], task: str, test: str) -> None:
-    name = next(iter(finished)).study
-    study = STUDIES[name]
-    floor: Curve = {}
-    for variant, marker, colour in zip(study.variants, MARKERS, COLOURS, strict=False):
-        ours = our_curve(finished, task, variant, test, study.metric)
-        draw_curve(axes, ours, variant.replace("_", " "), marker=marker, color=colour)
-        theirs = published_curve(name, task, variant, test)
-        hollow = {"marker": marker, "color": colour, "fillstyle": "none", "linestyle": "--"}
-        draw_curve(axes, theirs, f"{published_name(variant)}, paper", **hollow)
-        floor = floor or our_curve(finished, task, variant, test, "floor_mse")
-    draw_curve(axes, floor, "query-blind floor", color="black", linestyle=":")
-
-    xs = sorted({x for line in axes.lines for x in np.ravel(line.get_xdata())})
-    if any(y > 0 for line in axes.lines for y in np.ravel(line.get_ydata())):
-        axes.set(xscale="linear" if study.setting == "num_layers" else "log", yscale="log")
-        ticks = xs if len(xs) <= _MOST_TICKS else [*xs[:2], xs[(len(xs) - 1) // 2], xs[-1]]
-        axes.set_xticks(ticks, [f"{x / 1000:g}k" if x >= 1000 else f"{x:g}" for x in ticks])
-        axes.set_xticks([], minor=True)
+def _draw(axes: Axes, curves: Sequence[Curve], log_x: bool = True) -> None:
+    for curve in curves:
+        style = _STYLES[curve.style]
+        dashed = {"fillstyle": "none", "linestyle": "--"} if curve.published else {}
+        xs, spreads = zip(*sorted(curve.points.items()), strict=True)
+        low, median, high = zip(*spreads, strict=True)
+        axes.plot(xs, median, label=curve.label, markersize=5, linewidth=1.2, **style, **dashed)
+        axes.fill_between(xs, low, high, color=style["color"], alpha=0.12, linewidth=0)
+    if axes.dataLim.ymax > 0:
+        axes.set(xscale="log" if log_x else "linear", yscale="log")
+        tick_at(axes, {x for curve in curves for x in curve.points})
     axes.grid(alpha=0.3)
-
-
-def draw_curve(axes: Axes, curve: Curve, label: str, **style: Any) -> None:
-    if curve:
-        low, median, high = zip(*curve.values(), strict=True)
-        axes.plot(list(curve), median, label=label, markersize=5, linewidth=1.2, **style)
-        axes.fill_between(list(curve), low, high, color=style["color"], alpha=0.12, linewidth=0)

@@ -4,7 +4,7 @@ import collections
 import json
 import logging
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 
 import jax
 
@@ -12,55 +12,52 @@ from posjax.config.process import Options
 from posjax.distributed import hosts
 from posjax.distributed.agreement import check_agreement
 from posjax.errors import RunError, describe
+from posjax.models.objective import Objective
 from posjax.sweeps.folder import SweepFolder
-from posjax.sweeps.plans import Entry, Planned
-from posjax.tasks.registry import TASKS
-from posjax.training.loop import exact_float32, train
-from posjax.training.memory import members_that_fit
+from posjax.sweeps.plans import Plan
+from posjax.sweeps.table import Entry
+from posjax.training.fit import complete
+from posjax.training.loop import Programs
+from posjax.training.memory import replicas_that_fit
+from posjax.training.resolve import Request
 from posjax.training.run import Run
-from posjax.training.setup import prepare
-from posjax.training.step import Programs
+from posjax.training.setup import exact_float32, prepare
+from posjax.types import Array, Params, Tree
 
 _RUNS_AN_ACCELERATOR = 8  # One of these models leaves most of it idle, but keeps a CPU core busy.
 _logger = logging.getLogger(__name__)
 
-Plan = Mapping[Entry, Planned]
+Group = dict[Entry, Run]
 
 
-def still_to_make(folder: SweepFolder, plan: Plan, entries: Sequence[Entry]) -> list[Entry]:
-    """Those of `entries` that the lead finds unfinished, on every host."""
-    digest = zlib.crc32("".join(entry.run for entry in entries).encode())
-    check_agreement(lambda: {"the digest of the runs to make": digest})
-
-    def unfinished() -> list[bool]:
-        finished = folder.outcomes(entries).finished
-        # A user's code may have changed since its run, which only opening the run can tell.
-        return [
-            entry not in finished
-            or (_has_own_code(plan[entry]) and folder.run(entry.run).path.exists())
-            for entry in entries
-        ]
-
-    waiting = hosts.json_from_process_zero(hosts.on_process_zero(unfinished) or [])
-    return [entry for entry, waits in zip(entries, waiting, strict=True) if waits]
+def share_of(plan: Plan, worker: int = 0, num_workers: int = 1) -> Plan:
+    """Returns one entry for each run of a worker. Its share stays the same as runs finish."""
+    runs = list({entry.run: entry for entry in plan}.values())
+    return {entry: plan[entry] for entry in runs[worker::num_workers]}
 
 
-def make_runs(folder: SweepFolder, plan: Plan, options: Options) -> Iterator[list[Entry]]:
+def make_runs(
+    folder: SweepFolder, plan: Plan, options: Options, worker: int = 0, num_workers: int = 1
+) -> Iterator[list[Entry]]:
     """Yields each group before it trains. Raises RunError at the end, if any run failed."""
-    failed: list[Entry] = []
+    share = share_of(plan, worker, num_workers)
+    to_do = {entry: run for entry, run in share.items() if run.status == "to do"}
+    digest = zlib.crc32("".join(entry.run for entry in to_do).encode())
+    check_agreement(lambda: {"the digest of the runs to make": digest})
+    made_here = [entry for entry, run in plan.items() if run.status != "imported"]
+    hosts.on_process_zero(folder.write_plan, made_here, worker)
+    failed: list[str] = []
 
     def fail(entry: Entry, error: Exception | None) -> None:
-        failed.append(entry)
+        failed.append(entry.run)
         if hosts.is_process_zero() and error:
             _logger.warning("%s failed: %s", entry.command or entry.run, describe(error))
 
-    def opened(entries: Sequence[Entry]) -> Iterator[tuple[Entry, Run]]:
+    def prepared(entries: list[Entry]) -> Iterator[tuple[Entry, Run]]:
         for entry in entries:
             try:
-                job, data = prepare(plan[entry].choices, options)
-                with exact_float32():
-                    run = Run(job, data, folder.run(entry.run).name, options)
-                    _ = run.members  # It may call the user's function again.
+                request = Request.of(plan[entry].choices, options)
+                run = prepare(request, options, folder.run(entry.run).name)
             except Exception as error:  # Whatever one run meets, the others may still finish.
                 check_agreement({"the error": describe(error)}.copy)
                 fail(entry, error)
@@ -68,66 +65,68 @@ def make_runs(folder: SweepFolder, plan: Plan, options: Options) -> Iterator[lis
                 check_agreement(run.shared_facts)
                 yield entry, run
 
-    for entries in _by_settings(plan):
-        programs: dict[str, Programs] = collections.defaultdict(dict)
-        for loss, group in _groups(opened(entries), options):
+    for entries in _by_settings(to_do):
+        programs: dict[str, Programs] = {}
+        for loss, group in _groups(prepared(entries)):
             yield list(group)
-            try:
-                with exact_float32():
-                    train(list(group.values()), programs[loss])
-            except Exception as error:
-                if jax.process_count() > 1:  # The hosts may no longer be in step.
-                    raise
-                for run in group.values():
-                    if run.log.results is None:
-                        run.failed, run.error = True, run.error or error
+            _complete(
+                list(group.values()), programs.setdefault(loss, collections.defaultdict(dict))
+            )
             for entry, run in group.items():
                 if run.failed:
                     fail(entry, run.error)
         jax.clear_caches()  # Or compiled programs pile up over hundreds of runs.
     if failed:
-        names = ", ".join(entry.run for entry in failed)
-        hosts.on_process_zero(
-            _raise, RunError(f"{len(failed)} of {len(plan)} runs failed: {names}")
-        )
+        raise RunError(f"{len(failed)} of {len(to_do)} runs failed: {', '.join(failed)}")
 
 
-def _by_settings(plan: Plan) -> list[list[Entry]]:
-    """Runs that differ only in their seed, their examples and their rate."""
+def _complete(runs: list[Run], programs: Programs) -> None:
+    try:
+        complete(runs, programs)
+    except Exception as error:
+        if jax.process_count() > 1:  # The hosts may no longer be in step.
+            raise
+        for run in runs:
+            if run.recorder.results is None:
+                run.failed, run.error = True, run.error or error
+
+
+def _by_settings(plan: Plan) -> Iterable[list[Entry]]:
+    """Gathers the runs that differ only in their seed, their examples and their learning rate."""
     alike = collections.defaultdict(list)
-    for entry, (_, config) in plan.items():
-        free = ["seed", "task", "dataset", "dataset_checksum"]
-        free += ["learning_rate"] * (config.recipe.schedule != "plateau")
-        alike[json.dumps(config.stored | dict.fromkeys(free), sort_keys=True)].append(entry)
-    return list(alike.values())
+    for entry, run in plan.items():
+        free = dict.fromkeys(["seed", "task", "dataset", "dataset_checksum"])
+        if run.config.recipe.schedule != "plateau":
+            free["learning_rate"] = None
+        alike[json.dumps(run.config.values | free, sort_keys=True)].append(entry)
+    return alike.values()
 
 
-def _groups(
-    runs: Iterator[tuple[Entry, Run]], options: Options
-) -> Iterator[tuple[str, dict[Entry, Run]]]:
-    """Of runs with like settings, by their loss: a task may bring its own, or other shapes."""
+def _groups(runs: Iterator[tuple[Entry, Run]]) -> Iterator[tuple[str, Group]]:
+    """Parts runs with like settings by their loss, as a task may bring its own, or other shapes."""
     most = jax.device_count() * (1 if jax.default_backend() == "cpu" else _RUNS_AN_ACCELERATOR)
-    losses: dict[object, str] = {}
-    sizes: dict[str, int] = {}
-    filling: dict[str, dict[Entry, Run]] = collections.defaultdict(dict)
+    losses: dict[object, tuple[str, int]] = {}
+    filling: dict[str, Group] = collections.defaultdict(dict)
     for entry, run in runs:
-        examples, stored = run.members[0].examples, run.job.config.stored
-        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(examples))
-        task = stored["task"], stored["dataset_checksum"], shapes
-        if task not in losses:
-            with exact_float32():
-                losses[task] = "".join(leg.job.loss_program(examples) for leg in run.job.legs)
-        if (loss := losses[task]) not in sizes:
-            sizes[loss] = members_that_fit(run.job, options, most)
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(run.data[0]))
+        if (task := (run.config.run.task, run.config.task.dataset_checksum, shapes)) not in losses:
+            programs = (_loss_program(each.objective, run) for each in run.method.trainers)
+            losses[task] = f"{shapes}{''.join(programs)}", replicas_that_fit(run, most)
+        loss, size = losses[task]
         filling[loss][entry] = run
-        if len(filling[loss]) == sizes[loss]:
+        if len(filling[loss]) >= size:
             yield loss, filling.pop(loss)
     yield from filling.items()
 
 
-def _has_own_code(planned: Planned) -> bool:
-    return planned.config.task.name not in TASKS or planned.config.module is not None
+def _loss_program(objective: Objective, run: Run) -> str:
+    """Returns what training descends, as text with all its constants."""
 
+    def descended(params: Params, batch: Tree, key: Array, step: Array) -> Array:
+        loss = objective.loss(objective.model.fold(params), batch, key, step)
+        return objective.regularised(loss, params, step)
 
-def _raise(error: Exception) -> None:
-    raise error
+    with exact_float32():
+        batch = objective.training_arrays(run.data[0].train.rows(slice(2)))
+        arguments = objective.model.param_shapes(), batch, jax.random.key(0), 0
+        return jax.jit(descended, keep_unused=True).lower(*arguments).as_text()

@@ -1,131 +1,150 @@
-"""Which runs a sweep makes, and about how long they take."""
+"""From grids to the runs that a sweep must make, and those that its folder already has."""
 
 import dataclasses
 import itertools
+import math
 import shlex
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
-from posjax.config.fields import Settings, setting
-from posjax.config.run import PRESETS
-from posjax.errors import InputError, show
-from posjax.models.configs import Config, make_config
-from posjax.storage.config import run_name
-from posjax.sweeps.studies import EXPERIMENTS, STUDIES, Study
-from posjax.tasks.lists.task import LIST_TASKS
-from posjax.tasks.registry import TASKS, canonical_name, find_task
-from posjax.types import Values
+from posjax.config.process import Options
+from posjax.config.run import run_flags
+from posjax.config.schema import Config, name_prefix, settings_of
+from posjax.distributed import hosts
+from posjax.errors import InputError, named, show
+from posjax.storage.store import as_stored
+from posjax.sweeps.folder import SweepFolder
+from posjax.sweeps.labels import StoredRun, custom_entries
+from posjax.sweeps.studies import CUSTOM, STUDIES, Grid
+from posjax.sweeps.table import Entry
+from posjax.tasks.registry import TASKS
+from posjax.training.resolve import Request
+from posjax.types import Json, Values
 
-# On one CPU core, this puts the presets within about twice their measured time.
-_SECONDS_PER_ACTIVATION, _SECONDS_TO_COMPILE = 4e-9, 25
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Request(Settings):
-    """A sweep, as its flags give it."""
-
-    experiment: str | None = setting("one of the paper's", None, choices=(*EXPERIMENTS, "all"))
-    tasks: tuple[str, ...] = setting("names, with commas between", default=())
-    models: tuple[str, ...] = setting("names, or an experiment's variants", default=())
-    seeds: tuple[int, ...] = setting("a run for each, with commas between", default=(0, 1, 2))
-    preset: str = setting("the recipe of every run", choices=PRESETS, default="fast")
-    steps: int | None = setting("in place of the preset's", between=(0, 10**9), default=None)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.seeds:
-            raise InputError("--seeds is empty: must be whole numbers, like 0,1,2")
-
-
-class Entry(NamedTuple):
-    """A run's place in a figure. One run may have several.
-
-    Attributes:
-        recipe: the preset, and any steps given in its place.
-        value: of the study's setting.
-        run: the name of the run's folder, which ends in a digest of its config.
-        command: makes the same run alone, if one is known.
-    """
-
-    study: str
-    recipe: str
-    task: str
-    variant: str
-    value: int | None
-    seed: int
-    run: str
-    command: str
+_MOST_RUNS = 10_000
 
 
 class Planned(NamedTuple):
+    """A run of a sweep. An imported one has its scores in `results.csv`, and needs no folder."""
+
     choices: Values
     config: Config
+    status: Literal["to do", "finished", "imported"]
 
 
-def make_plan(request: Request) -> dict[Entry, Planned]:
-    """Each entry with its run. Seeds come last, so a part of a sweep has whole curves."""
-    tasks = [canonical_name(task) for task in request.tasks]
-    studies = {n: s for n, s in STUDIES.items() if request.experiment in (s.experiment, "all")}
-    _check_known(
-        "tasks", tasks, [t for s in studies.values() for t in (*s.tasks, *_tasks(s, tasks))]
+Plan = dict[Entry, Planned]
+
+
+def make_plan(
+    grids: Sequence[Grid], seeds: Iterable[int], folder: SweepFolder, options: Options
+) -> Plan:
+    """Checks every run before any is trained. Seeds vary slowest, so a part has whole curves."""
+    seeds = _values(named("seeds"), seeds)
+    points = [(grid, point) for grid in grids for point in _points(grid, len(seeds))]
+    configs, finished, listed = hosts.json_from_process_zero(
+        hosts.on_process_zero(_survey, folder, grids[0].study != CUSTOM) or ({}, [], [])
     )
-    _check_known("models", request.models, [name for s in studies.values() for name in s.variants])
-    overrides = {} if request.steps is None else {"steps": request.steps}
-    recipe = request.preset + ("" if request.steps is None else f"-{request.steps}-steps")
-
-    plan = {}
-    for seed, (name, study) in itertools.product(request.seeds, studies.items()):
-        variants = [v for v in study.variants if v in (request.models or study.variants)]
-        values = study.fast_values if request.preset != "paper" else ()
-        for task, variant, value in itertools.product(
-            _tasks(study, tasks), variants, values or study.values
-        ):
-            choices = {"task": task, **study.variants[variant]}
-            choices |= {study.setting: value} if study.setting else {}
-            choices |= {"preset": request.preset, **overrides, "seed": seed}
-            config = make_config(find_task(task), **choices)
-            place = (name, recipe, task, variant, value, seed)
-            plan[Entry(*place, run_name(config.stored), command_of(choices))] = Planned(
-                choices, config
-            )
-    if not plan:
-        raise InputError("--tasks and --models: no experiment has these tasks with these models")
-    return plan
-
-
-def estimated_seconds(config: Config) -> float:
-    """On one CPU core, roughly. Zero for a pretrained model, which would have to be fetched."""
-    if config.kind.pretrained:
-        return 0.0
-    examples = config.recipe.steps * config.recipe.batch_size
-    activations = examples * config.build().footprint.activation_floats
-    return _SECONDS_TO_COMPILE + _SECONDS_PER_ACTIVATION * activations
+    imported = {entry.place: entry for entry in itertools.starmap(Entry, listed)}
+    stored = {name: (settings_of(config), config) for name, config in configs.items()}
+    by_seed: list[Plan] = [{} for _ in seeds]
+    first_choices: dict[str, Values] = {}
+    for grid, point in points:
+        unseeded = Request.of(point, options)
+        for seed, part in zip(seeds, by_seed, strict=True):
+            request = dataclasses.replace(unseeded, choices=unseeded.choices | {"seed": seed})
+            name, config = _locate(request, stored)
+            _check_same_code(point, first_choices.setdefault(name, point), config)
+            value = point.get(STUDIES[grid.study].setting or "") if grid.study != CUSTOM else None
+            place = grid.study, grid.recipe, config.run.task or "", grid.variant, value
+            entry = Entry(*place, config.run.seed, name, _command(point, request, config))
+            run = Planned(point | {"seed": config.run.seed}, config, "to do")
+            # Custom code may have changed since its run, which only opening the run can tell.
+            if name in finished and config.run.task in TASKS and request.module is None:
+                run = run._replace(status="finished")
+            elif name not in stored and entry.place in imported:
+                entry, run = imported[entry.place], run._replace(status="imported")
+            part[entry] = run
+    return _labelled({entry: run for part in by_seed for entry, run in part.items()})
 
 
-def _tasks(study: Study, wanted: Sequence[str]) -> Sequence[str]:
-    """A study of the five list tasks also takes a user's own."""
-    takes_own = study.tasks[0] in LIST_TASKS
-    chosen = [t for t in wanted if t in study.tasks or (takes_own and t not in TASKS)]
-    return chosen if wanted else study.tasks
+def _points(grid: Grid, seeds: int) -> Iterator[Values]:
+    if not isinstance(grid.axes, Mapping):
+        raise InputError(f"{named('grid', grid.axes)}: must be a dict from settings to lists")
+    for name in [*grid.axes, *grid.fixed]:
+        if name in ("seed", "num_seeds"):
+            raise InputError(f"{name}: a sweep makes a run for each of {named('seeds')}; use that")
+        if name in vars(Options()):
+            raise InputError(f"{named('grid')}: {name} changes no run's result; drop it")
+        if name in grid.axes and name in grid.fixed:
+            raise InputError(f"{named(name)}: is in {named('grid')} too; drop one")
+    axes = {name: _values(f"{named('grid')}: {name}", given) for name, given in grid.axes.items()}
+    if (count := seeds * math.prod(map(len, axes.values()))) > _MOST_RUNS:
+        raise InputError(f"{named('grid')}: makes {count:,} runs, and the limit is {_MOST_RUNS:,}")
+    for values in itertools.product(*axes.values()):
+        yield grid.fixed | dict(zip(axes, values, strict=True))
 
 
-def _check_known(flag: str, given: Sequence[str], known: Sequence[str]) -> None:
-    for name in given:
-        if name not in known:
+def _values(what: str, given: object) -> list:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise InputError(f"{what} must be a list of values, and is {given!r}")
+    if not (values := list(itertools.islice(given, _MOST_RUNS + 1))):
+        raise InputError(f"{what} is empty, and must have a value")
+    return values
+
+
+def _survey(folder: SweepFolder, imports: bool) -> tuple[dict[str, Json], list[str], list[Entry]]:
+    runs = folder.stored_runs()
+    finished = [name for name, run in runs.items() if run.results]
+    configs = {name: run.config for name, run in runs.items()}
+    return configs, finished, folder.imported() if imports else []
+
+
+def _locate(request: Request, stored: Mapping[str, tuple[Values, Json]]) -> tuple[str, Config]:
+    """Returns the folder and the config of the stored run that the request means, or new ones."""
+    today = request.resolve()
+    if today.name not in stored:
+        prefix = name_prefix(today.run.task, today.run.model)
+        chosen = as_stored(today.stored)["chosen"] | {"dataset": None}
+        for name, (settings, config) in stored.items():
+            # This is much quicker than `continuing`, and rules out nearly all of a large folder.
+            agrees = all(v is None or settings.get(k) == v for k, v in chosen.items())
+            if agrees and name.startswith(prefix) and (same := request.continuing(config)):
+                return name, same
+    return today.name, today
+
+
+def _check_same_code(one: Values, other: Values, config: Config) -> None:
+    """Two choices that have one folder must have the same code, which a config only names."""
+    for name in ("task", "model"):
+        first, second = one.get(name), other.get(name)
+        if first is not second and not (isinstance(first, str) and isinstance(second, str)):
             raise InputError(
-                f"--{flag}={name}: for this experiment, must be one of "
-                + ", ".join(dict.fromkeys(known))
+                f"{named('grid')}: two values of {name} are both called "
+                f"{config.values[name] or 'arrays'}, so their runs would share a folder; "
+                "give each a name or a workdir of its own"
             )
 
 
-def command_of(choices: Values) -> str:
-    """Empty if no flag can say it, as for a function or a module that was given in Python."""
-    if not all(isinstance(choices.get(name, ""), str) for name in ("task", "model")):
+def _command(point: Values, request: Request, config: Config) -> str:
+    """Spells out the choices, the preset, and any default that has changed since the run began."""
+    choices = request.choices | {"preset": config.run.preset}
+    today, values = dataclasses.replace(request, choices=choices).resolve().values, config.values
+    changed = [name for name in values if values[name] != today.get(name) and name in run_flags()]
+    flags = {name: values[name] for name in (*choices, *changed)}
+    by_name = all(isinstance(point.get(name, ""), str) for name in ("task", "model"))
+    if not by_name or None in flags.values():
         return ""
+    return " ".join(["posjax run", *itertools.starmap(_flag, flags.items())])
 
-    def flag(name: str, value: object) -> str:
-        if isinstance(value, bool):
-            return f"--{name}" if value else f"--no{name}"
-        return f"--{name}={shlex.quote(show(tuple(value) if isinstance(value, list) else value))}"
 
-    return " ".join(["posjax run", *itertools.starmap(flag, choices.items())])
+def _flag(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no{name}"
+    return f"--{name}={shlex.quote(show(value))}"
+
+
+def _labelled(plan: Plan) -> Plan:
+    """A study names its curves, and those of a custom grid follow from how its runs differ."""
+    runs = {e.run: StoredRun(run.config.stored) for e, run in plan.items() if e.study == CUSTOM}
+    labelled = {entry.place: entry for entry in custom_entries(runs)}
+    return {labelled.get(e.place, e)._replace(command=e.command): run for e, run in plan.items()}

@@ -1,27 +1,30 @@
-"""A sweep's report: one self-contained page, `results.csv`, and the figures."""
+"""A report on a folder of runs: one self-contained page, `results.csv`, and the figures."""
 
 import base64
 import collections
 import html
 import io
-import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from posjax.reporting.published import Spread, published_name
+from posjax.reporting.figures import Figure
+from posjax.reporting.published import Spread
 from posjax.reporting.tables import heading
-from posjax.sweeps.comparison import Comparison, compare, comparison_figure
-from posjax.sweeps.curves import our_curve, published_curve
-from posjax.sweeps.figures import label_of_test, sorted_tasks, study_figure
-from posjax.sweeps.folder import Outcomes, Scores, SweepFolder
-from posjax.sweeps.own_runs import OWN
-from posjax.sweeps.plans import Entry
-from posjax.sweeps.studies import STUDIES
+from posjax.storage.migrations import is_report_of_format_1
+from posjax.sweeps.curves import Curve, Finished, ranked_curves, study_curves
+from posjax.sweeps.figures import heading_of, panels_of, ranking_figure, study_figure
+from posjax.sweeps.folder import TABLE, Outcomes, SweepFolder
+from posjax.sweeps.studies import CUSTOM, STUDIES
+from posjax.sweeps.table import Entry, Scores, numeric_order
 
+PAGE = "report.html"
+_MARK = "made by posjax report"  # Every file that a report may replace has it, but the table.
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="generator" content="made by posjax report">
 <title>posjax report</title>
 <style>
 body { font: 16px/1.45 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
@@ -40,92 +43,97 @@ them. Every model keeps its biases, but for “bias free”.</p>
 """
 
 
-def write_report(folder: SweepFolder) -> Outcomes:
-    """Of every run that has finished, whether or not the sweep has."""
-    outcomes = folder.outcomes()
-    if not (outcomes.finished or outcomes.missing):
-        raise folder.refusal("holds no plan and no runs; must be the folder that holds the runs")
-    order = [*STUDIES, OWN]
-    by_figure: dict[tuple[str, str], dict[Entry, Scores]] = collections.defaultdict(dict)
-    for entry in sorted(outcomes.finished, key=lambda e: (order.index(e.study), _part(e))):
-        by_figure[entry.study, _part(entry)][entry] = outcomes.finished[entry]
-    folder.write_table({e: scores for part in by_figure.values() for e, scores in part.items()})
+class Section(NamedTuple):
+    name: str  # That of its figure's files.
+    title: str
+    figure: Figure
+    table: str
 
-    parts = [_HEAD, _what_is_missing(outcomes)]
-    names: set[str] = set()
-    for (study, part), finished in by_figure.items():
-        if study == OWN:
-            title, comparison = part, compare(finished)
-            figure, table = comparison_figure(part, comparison), _own_table(comparison)
-        else:
-            title = f"{STUDIES[study].title} ({part})"
-            figure, table = study_figure(finished), _table(finished)
-        name = study + "-" + re.sub(r"[^\w-]", "_", part)[-100:]
-        names.add(name := name + f"-{len(names)}" * (name in names))
-        images = {"png": io.BytesIO(), "pdf": io.BytesIO()}
-        for form, image in images.items():
-            figure.savefig(image, format=form, dpi=100)
-            folder.write(f"{name}.{form}", image.getvalue())
-        title, encoded = html.escape(title), base64.b64encode(images["png"].getvalue()).decode()
-        parts += [
+
+def write_report(folder: SweepFolder) -> Outcomes:
+    """Reports on every run that has finished, whether or not its sweep has."""
+    outcomes, files = read_outcomes(folder), {}
+    page = [_HEAD, *_what_is_missing(outcomes)]
+    for name, title, figure, table in sections(outcomes.finished):
+        for form in ("png", "pdf"):
+            figure.savefig(image := io.BytesIO(), format=form, metadata={"Creator": _MARK})
+            files[f"{name}.{form}"] = image.getvalue()
+        title, encoded = html.escape(title), base64.b64encode(files[f"{name}.png"]).decode()
+        page += [
             f'<h2>{title}</h2>\n<img alt="{title}" src="data:image/png;base64,{encoded}">',
             f"<details><summary>Medians and ranges</summary>{table}</details>",
         ]
-    folder.write("report.html", "\n".join(parts).encode())
+    files[PAGE] = "\n".join(page).encode()
+    if not (folder.has(PAGE) and is_report_of_format_1(folder.read(PAGE))):
+        for name in files:
+            if folder.has(name) and _MARK.encode() not in folder.read(name):
+                raise folder.refusal(f"holds a {name} that `report` did not write; move that file")
+    folder.write(TABLE, outcomes.table.text_with(outcomes.finished).encode())
+    for name, content in files.items():
+        folder.write(name, content)
     return outcomes
 
 
+def read_outcomes(folder: SweepFolder) -> Outcomes:
+    """Returns the folder's outcomes, in the order of their figures."""
+    outcomes, order = folder.outcomes(), [*STUDIES, CUSTOM]
+    if not (outcomes.finished or outcomes.missing):
+        raise folder.refusal("holds no plan and no runs; must be the folder that holds the runs")
+    entries = sorted(outcomes.finished, key=lambda entry: (order.index(entry.study), _part(entry)))
+    return outcomes._replace(finished={entry: outcomes.finished[entry] for entry in entries})
+
+
+def sections(finished: Finished) -> Iterator[Section]:
+    by_figure: dict[tuple[str, str], dict[Entry, Scores]] = collections.defaultdict(dict)
+    for entry, scores in finished.items():
+        by_figure[entry.study, _part(entry)][entry] = scores
+    names: set[str] = set()
+    for (study, part), runs in by_figure.items():
+        name = study + "-" + re.sub(r"[^\w-]", "_", part)[-100:]
+        names.add(name := f"{name}-{len(names)}" if name in names else name)
+        if study == CUSTOM:
+            metric, curves = ranked_curves(runs)
+            tests = sorted({test for curve in curves for test in curve.points}, key=numeric_order)
+            columns = {test: heading_of(test) for test in ("validation", *tests)}
+            table = _table(f"{heading(metric)} of", columns, curves)
+            yield Section(name, part, ranking_figure(part, metric, curves), table)
+        else:
+            curves = [
+                curve._replace(label=f"{panel}: {curve.label}")
+                for panel, (task, test) in panels_of(runs).items()
+                for curve in study_curves(runs, task, test, STUDIES[study].metric)
+            ]
+            xs = sorted({x for curve in curves for x in curve.points})
+            columns = {x: f"{STUDIES[study].setting or 'c'} = {x:g}" for x in xs}
+            table = _table(f"{heading(STUDIES[study].metric)} of", columns, curves)
+            yield Section(name, f"{STUDIES[study].title} ({part})", study_figure(runs), table)
+
+
 def _part(entry: Entry) -> str:
-    """A study has a figure for each recipe, and a user's own runs one for each task."""
-    return entry.task if entry.study == OWN else entry.recipe
+    """A study has a figure for each recipe, and custom runs have one for each task."""
+    return entry.task if entry.study == CUSTOM else entry.recipe
 
 
-def _what_is_missing(outcomes: Outcomes) -> str:
-    planned = {entry.study for entry in [*outcomes.finished, *outcomes.missing]} - {OWN}
+def _what_is_missing(outcomes: Outcomes) -> Iterator[str]:
+    studies = {entry.study for entry in [*outcomes.finished, *outcomes.missing]} - {CUSTOM}
     commands = {entry.run: entry.command or entry.run for entry in outcomes.missing}
     finished = len({entry.run for entry in outcomes.finished})
-    parts = [_OF_THE_PAPER] if planned else []
-    parts.append(f"<p>{finished} of {finished + len(commands)} planned runs have finished.</p>")
-    if planned and (absent := [name for name in STUDIES if name not in planned]):
-        parts.append(f"<p>Not planned in this folder: {', '.join(absent)}.</p>")
+    yield f"<p>{finished} of {finished + len(commands)} planned runs have finished.</p>"
+    if studies:
+        yield _OF_THE_PAPER
+    if studies and (absent := [name for name in STUDIES if name not in studies]):
+        yield f"<p>Not planned in this folder: {', '.join(absent)}.</p>"
     if commands:
         items = "".join(f"<li><code>{html.escape(c)}</code></li>" for c in commands.values())
-        parts.append(f"<details><summary>Missing runs</summary><ul>{items}</ul></details>")
-    return "\n".join(parts)
+        yield f"<details><summary>Missing runs</summary><ul>{items}</ul></details>"
 
 
-def _own_table(comparison: Comparison) -> str:
-    found = (test for each in comparison.contenders for test in each.by_test)
-    tests = list(dict.fromkeys(["validation", *found]))
-    header = [f"{heading(comparison.metric)} of", "seeds", *tests]
-    lines = (
-        _row("td", [html.escape(label), str(seeds), *(_cell(by_test.get(test)) for test in tests)])
-        for label, seeds, by_test in comparison.contenders
-    )
-    return f"<table>{_row('th', map(html.escape, header))}{''.join(lines)}</table>"
-
-
-def _table(finished: Mapping[Entry, Scores]) -> str:
-    name = next(iter(finished)).study
-    study = STUDIES[name]
-    rows = []
-    for task, test, variant in itertools.product(
-        sorted_tasks(finished), study.tests, study.variants
-    ):
-        seeds = {e.seed for e in finished if (e.task, e.variant) == (task, variant)}
-        if seeds:
-            label = task + label_of_test(test)
-            ours = our_curve(finished, task, variant, test, study.metric)
-            rows.append(([label, variant.replace("_", " "), str(len(seeds))], ours))
-            if theirs := published_curve(name, task, variant, test):
-                rows.append(([label, f"{published_name(variant)}, paper", "10"], theirs))
-    xs = sorted({x for _, curve in rows for x in curve})
-    header = ["task", "model", "seeds", *(f"{study.setting or 'c'} = {x:g}" for x in xs)]
-    lines = (
-        _row("td", [*map(html.escape, labels), *(_cell(curve.get(x)) for x in xs)])
-        for labels, curve in rows
-    )
-    return f"<table>{_row('th', header)}{''.join(lines)}</table>"
+def _table(corner: str, columns: Mapping[Any, str], curves: Iterable[Curve]) -> str:
+    rows = [_row("th", map(html.escape, [corner, "seeds", *columns.values()]))]
+    for curve in curves:
+        cells = (_cell(curve.points.get(x)) for x in columns)
+        rows.append(_row("td", [html.escape(curve.label), str(curve.seeds), *cells]))
+    return f"<table>{''.join(rows)}</table>"
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:

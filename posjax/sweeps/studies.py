@@ -1,20 +1,36 @@
-"""The paper's experiments, as grids of runs. A study is one figure."""
+"""Grids of settings, and the paper's experiments as such grids. A study is one figure."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from posjax.config.models import ENCODINGS
+from posjax.errors import InputError
 from posjax.tasks.lists.task import LIST_TASKS
+from posjax.tasks.registry import TASKS, canonical_name
 from posjax.tasks.tokens.mixed_task import MIXED_TASKS
 from posjax.types import Values
 
+CUSTOM = "own"  # Stands in the place of a study, for the runs that are in none.
+# A study compares models, so all must have one preset, and only this one was tuned for them all.
+_LIKE_FOR_LIKE: Values = {"preset": "fast"}
 # As in the paper, every variant keeps its biases unless its name says otherwise.
 _POSITIONAL: Values = {"model": "positional", "use_bias": True}
 _STANDARD: Values = {"model": "standard"}
 _BIAS_FREE: Values = {"model": "positional", "use_bias": False}
-_RIVALS = {"positional": _POSITIONAL, "standard": _STANDARD, "bias_free": _BIAS_FREE}
+_MODELS = {"positional": _POSITIONAL, "standard": _STANDARD, "bias_free": _BIAS_FREE}
 _CODES: Values = {"random_codes": True}
 _AT_1_AND_3 = ("scale/1", "scale/3")
+
+
+class Grid(NamedTuple):
+    """A run for each combination of the values of `axes`. A study has one grid for each curve."""
+
+    axes: Mapping[str, Iterable[object]]
+    fixed: Values
+    study: str = CUSTOM
+    recipe: str = ""
+    variant: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +42,7 @@ class Study:
         variants: the flags of each curve, by the name that `--models` takes.
         setting: the flag that varies along the x axis. Without one, the scale does.
         values: its values in the paper.
-        fast_values: those to use with the fast preset, if fewer.
+        fast_values: those to use with any preset but `paper`, if fewer.
         tests: the figure's rows.
     """
 
@@ -35,7 +51,7 @@ class Study:
     variants: Mapping[str, Values]
     tasks: Sequence[str] = tuple(LIST_TASKS)
     setting: str | None = None
-    values: Sequence[int | None] = (None,)
+    values: Sequence[int] = ()
     fast_values: Sequence[int] = ()
     tests: Sequence[str] = ("scale",)
     metric: str = "mse"
@@ -45,12 +61,12 @@ STUDIES = {
     "scale": Study(
         "scale",
         "Error against scale",
-        _RIVALS | {name: {"model": name} for name in ("rope", "normalized")},
+        _MODELS | {name: {"model": name} for name in ("rope", "normalized")},
     ),
     "samples": Study(
         "samples",
         "Error against training samples",
-        _RIVALS,
+        _MODELS,
         setting="train_samples",
         values=range(5000, 50_001, 5000),
         fast_values=(5000, 20_000, 50_000),
@@ -59,7 +75,7 @@ STUDIES = {
     "length": Study(
         "length",
         "Error against list length",
-        _RIVALS,
+        _MODELS,
         setting="n",
         values=(2, 4, 8, 16, 32),
         tests=_AT_1_AND_3,
@@ -67,7 +83,7 @@ STUDIES = {
     "variable_length": Study(
         "variable_length",
         "Lists of 1 to 8 values",
-        {name: {**flags, "variable_length": True} for name, flags in _RIVALS.items()},
+        {name: {**flags, "variable_length": True} for name, flags in _MODELS.items()},
     ),
     "encodings": Study(
         "encodings",
@@ -78,7 +94,7 @@ STUDIES = {
         "ablations",
         "What the attention and the input read",
         {
-            **_RIVALS,
+            **_MODELS,
             "positional_with_p": {**_POSITIONAL, "positions_in_input": True},
             "standard_without_p": {**_STANDARD, "positions_in_input": False},
             "hybrid": {"model": "hybrid"},
@@ -108,7 +124,7 @@ STUDIES = {
     "mixed": Study(
         "mixed",
         "Mixed-type input",
-        _RIVALS | {"gpt2": {"model": "gpt2"}},
+        _MODELS | {"gpt2": {"model": "gpt2"}},
         tasks=tuple(MIXED_TASKS),
         tests=("seen_names", "unseen_names"),
     ),
@@ -126,9 +142,45 @@ STUDIES = {
         "codes",
         "Mixed-type input with random codes",
         # A few prompts make most of the error, so it takes many to steady it.
-        {name: flags | _CODES | {"eval_samples": 10_000} for name, flags in _RIVALS.items()},
+        {name: flags | _CODES | {"eval_samples": 10_000} for name, flags in _MODELS.items()},
         tasks=tuple(MIXED_TASKS),
         tests=("seen_names", "unseen_names"),
     ),
 }
 EXPERIMENTS = tuple(dict.fromkeys(study.experiment for study in STUDIES.values()))
+
+
+def grids_of(
+    experiment: str, tasks: Sequence[str] = (), models: Sequence[str] = (), **chosen: object
+) -> list[Grid]:
+    """Returns an experiment's grids, for these tasks and models or for all. `chosen` is fixed."""
+    fixed, tasks = _LIKE_FOR_LIKE | chosen, [canonical_name(task) for task in tasks]
+    recipe = fixed["preset"] + (f"-{fixed['steps']}-steps" if "steps" in fixed else "")
+    studies = {name: s for name, s in STUDIES.items() if experiment in (s.experiment, "all")}
+    _check_known("tasks", tasks, [t for s in studies.values() for t in _tasks_of(s, tasks)])
+    _check_known("models", models, [name for s in studies.values() for name in s.variants])
+    grids = []
+    for name, study in studies.items():
+        values = study.values if fixed["preset"] == "paper" else study.fast_values or study.values
+        axes = {study.setting: values} if study.setting else {}
+        grids += [
+            Grid(axes, {"task": task, **flags, **fixed}, name, recipe, variant)
+            for task in _tasks_of(study, tasks)
+            for variant, flags in study.variants.items()
+            if task in (tasks or [task]) and variant in (models or [variant])
+        ]
+    if not grids:
+        raise InputError("--tasks and --models: no experiment has these tasks with these models")
+    return grids
+
+
+def _tasks_of(study: Study, wanted: Sequence[str]) -> list[str]:
+    """A study of the five list tasks also takes custom ones."""
+    custom = [task for task in wanted if task not in TASKS and study.tasks[0] in LIST_TASKS]
+    return [*study.tasks, *custom]
+
+
+def _check_known(flag: str, given: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        names = ", ".join(dict.fromkeys(known))
+        raise InputError(f"--{flag}={unknown[0]}: for this experiment, must be one of {names}")

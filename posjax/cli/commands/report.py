@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
 from posjax.sweeps.folder import SweepFolder
-from posjax.sweeps.report import write_report
+from posjax.sweeps.report import PAGE, write_report
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -12,5 +12,8 @@ def main(arguments: Sequence[str]) -> None:
     flags.add("workdir", str, "the folder of a sweep, or one that holds runs", required=True)
     flags.parse(arguments)
     folder = SweepFolder(flags["workdir"])
-    finished, missing = (len({entry.run for entry in part}) for part in write_report(folder))
-    print(f"{finished} runs have finished and {missing} are missing: see {folder.path}/report.html")
+    outcomes = write_report(folder)
+    finished, missing = (
+        len({e.run for e in part}) for part in (outcomes.finished, outcomes.missing)
+    )
+    print(f"{finished} runs have finished and {missing} are missing: see {folder.path / PAGE}")

@@ -6,7 +6,7 @@ import itertools
 import math
 import shlex
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tqdm
 
@@ -15,17 +15,25 @@ from posjax.config.fields import Settings, setting
 from posjax.config.process import Cluster, Options
 from posjax.distributed import hosts
 from posjax.errors import InputError, named
-from posjax.models.registry import is_pretrained
+from posjax.models.registry import build_model, is_pretrained
 from posjax.reporting.tables import format_table
 from posjax.sweeps.folder import SweepFolder
-from posjax.sweeps.grids import plan_grid
-from posjax.sweeps.groups import Plan, make_runs, still_to_make
-from posjax.sweeps.plans import Entry, Request, estimated_seconds, make_plan
-from posjax.types import Values
+from posjax.sweeps.groups import make_runs, share_of
+from posjax.sweeps.plans import Plan, Planned, make_plan
+from posjax.sweeps.studies import EXPERIMENTS, Grid, grids_of
+from posjax.sweeps.table import Entry
+from posjax.training.resolve import Request
+
+# On one CPU core, this puts the presets within about twice their measured time.
+_SECONDS_PER_ACTIVATION, _SECONDS_TO_COMPILE = 4e-9, 25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Share(Settings):
+class _Sweep(Settings):
+    experiment: str | None = setting("one of the paper's", None, choices=(*EXPERIMENTS, "all"))
+    tasks: tuple[str, ...] = setting("names, with commas between", default=())
+    models: tuple[str, ...] = setting("names, or an experiment's variants", default=())
+    seeds: tuple[int, ...] = setting("a run for each, with commas between", default=(0, 1, 2))
     num_workers: int = setting("processes that share the sweep", between=(1, 10**5), default=1)
     worker: int = setting("which of them this is, from 0", between=(0, 10**5), default=0)
 
@@ -42,66 +50,69 @@ def main(arguments: Sequence[str]) -> None:
     flags.add("workdir", str, "holds a folder for each run; local or gs://", required=True)
     flags.add("dry_run", bool, "show the plan, and write nothing")
     flags.add_grid("NAME=VALUES: a setting, and values of it with commas between; may be repeated")
-    flags.add_settings(Request)
-    flags.add_config(without=("task", "model", "seed", "num_seeds", "preset", "steps"))
-    for owner in (_Share, Options, Cluster):
+    flags.add_settings(_Sweep)
+    flags.add_config(without=("task", "model", "seed", "num_seeds"))
+    for owner in (Options, Cluster):
         flags.add_settings(owner)
     flags.parse(arguments)
-    share, options = _Share(**flags.given(_Share)), Options(**flags.given(Options))
+    sweep, options = _Sweep(**flags.given(_Sweep)), Options(**flags.given(Options))
     cluster, folder = Cluster(**flags.given(Cluster)), SweepFolder(flags["workdir"])
-    make, choices = _planner(flags, options)
-    hosts.start(
-        cluster,
-        math.gcd(*choices.get("batch_size", ())),
-        large_model=any(map(is_pretrained, choices.get("model", ()))),
-    )
+    grids = _grids(flags, sweep)
+    large_model = any(map(is_pretrained, _values_of("model", grids)))
+    hosts.start(cluster, math.gcd(*_values_of("batch_size", grids)), large_model=large_model)
     with hosts.exit_if_a_host_is_lost(cluster.peer_timeout):
-        plan = make()
-        first_entries: dict[str, Entry] = {}
-        for entry in plan:
-            first_entries.setdefault(entry.run, entry)
-        # Shares are cut from the whole plan, so they stay the same as runs finish.
-        runs = list(first_entries.values())[share.worker :: share.num_workers]
-        seconds = {e: estimated_seconds(plan[e].config) for e in still_to_make(folder, plan, runs)}
-        _show_plan(runs, seconds)
+        plan = make_plan(grids, sweep.seeds, folder, options)
+        share = share_of(plan, sweep.worker, sweep.num_workers)
+        to_do = {entry: run for entry, run in share.items() if run.status == "to do"}
+        seconds = {entry: _estimated_seconds(run, options) for entry, run in to_do.items()}
+        _show_plan(share, seconds)
         if not flags["dry_run"]:
-            hosts.on_process_zero(folder.write_plan, plan, share.worker)
-            _show_groups(make_runs(folder, {e: plan[e] for e in seconds}, options), seconds)
+            _show_groups(make_runs(folder, plan, options, sweep.worker, sweep.num_workers), seconds)
             _say(f"Done. Next: posjax report --workdir={shlex.quote(folder.name)}")
 
 
-def _planner(flags: Flags, options: Options) -> tuple[Callable[[], Plan], Values]:
-    """What makes the plan, and the values that settings take in it.
-
-    A user's task may use JAX, so a grid is planned only once the devices are set up.
-    """
-    request, grid, fixed = Request(**flags.given(Request)), flags.grid(), flags.choices()
-    if request.experiment is not None:
-        if grid or fixed:
+def _grids(flags: Flags, sweep: _Sweep) -> list[Grid]:
+    axes, fixed = flags.grid(), flags.choices()
+    if sweep.experiment is not None:
+        if others := ["grid"] if axes else sorted(fixed.keys() - {"preset", "steps"}):
             raise InputError(
-                f"{named('grid' if grid else min(fixed))}: the paper fixes the settings of "
-                f"--experiment={request.experiment}; drop one of them"
+                f"{named(others[0])}: the paper fixes the settings of "
+                f"--experiment={sweep.experiment}; drop one of them"
             )
-        plan = make_plan(request)
-        stored = [config.stored for _, config in plan.values()]
-        return lambda: plan, {name: [s[name] for s in stored] for name in ("batch_size", "model")}
-    for name, values in {"task": request.tasks, "model": request.models}.items():
-        if values and name in grid:
+        return grids_of(sweep.experiment, sweep.tasks, sweep.models, **fixed)
+    for name, values in {"task": sweep.tasks, "model": sweep.models}.items():
+        if values and name in axes:
             raise InputError(f"--{name}s: {name} is in --grid too; drop one")
-        grid |= {name: list(values)} if values else {}
-    if not {"task", "dataset"} & (grid | fixed).keys():
+        axes |= {name: list(values)} if values else {}
+    if not {"task", "dataset"} & (axes | fixed).keys():
         raise InputError("--experiment is required, or for your own grid --tasks or --dataset")
-    fixed |= {k: v for k, v in flags.given(Request).items() if k in ("preset", "steps")}
-    choices = {name: [value] for name, value in fixed.items()} | grid
-    return lambda: plan_grid(grid, request.seeds, fixed, options), choices
+    return [Grid(axes, fixed)]
 
 
-def _show_plan(runs: Sequence[Entry], seconds: Mapping[Entry, float]) -> None:
+def _values_of(name: str, grids: Sequence[Grid]) -> list:
+    """Returns the values that the user or a study gives this setting."""
+    fixed = [grid.fixed[name] for grid in grids if name in grid.fixed]
+    return fixed + [value for grid in grids for value in grid.axes.get(name, ())]
+
+
+def _estimated_seconds(run: Planned, options: Options) -> float:
+    """Is rough, for one CPU core, and zero for a pretrained model, which would need fetching."""
+    if is_pretrained(run.config.run.model):
+        return 0.0
+    model, recipe = (
+        build_model(run.config, Request.of(run.choices, options).task),
+        run.config.recipe,
+    )
+    activations = recipe.steps * recipe.batch_size * model.footprint.activation_floats
+    return _SECONDS_TO_COMPILE + _SECONDS_PER_ACTIVATION * activations
+
+
+def _show_plan(runs: Plan, seconds: Mapping[Entry, float]) -> None:
     by_curve = collections.defaultdict(list)
     for entry in runs:
         by_curve[entry.study, entry.variant].append(entry)
     rows = [["study", "model", "runs", "to do", "time"]]
-    for labels, entries in {**by_curve, ("all", ""): runs}.items():
+    for labels, entries in {**by_curve, ("all", ""): list(runs)}.items():
         left = [seconds[entry] for entry in entries if entry in seconds]
         rows.append([*labels, str(len(entries)), str(len(left)), _clock(sum(left))])
     _say(format_table(rows))
