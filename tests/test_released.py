@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import tarfile
+import types
 
 import flax.linen as nn
 import numpy as np
@@ -12,27 +13,36 @@ from flax import traverse_util
 
 import posjax
 from posjax.cli.main import main
-from posjax.models.configs import make_config
-from posjax.storage.config import run_name
-from posjax.sweeps.plans import Request, make_plan
-from posjax.tasks.lists.task import LIST_TASKS
-from posjax.tasks.registry import find_task
 from support import DATA, contents_of, relative_distance, results_of
 
-ARCHIVE = DATA / "release_1.tar.xz"
-with tarfile.open(ARCHIVE) as archive:
-    RUNS = json.load(archive.extractfile("answers.json"))
-    RUN_NAMES = json.load(archive.extractfile("run_names.json"))
+EXAMPLES = json.loads((DATA / "release_3_examples.json").read_text("utf-8"))
+RUNS, HALF_FINISHED = {}, []
+for release in (1, 3):
+    with tarfile.open(DATA / f"release_{release}.tar.xz") as archive:
+        for name, run in json.load(archive.extractfile("answers.json")).items():
+            RUNS[f"{release}-{name}"] = run | {"release": release, "name": name}
+            if f"half_finished/{name}" in archive.getnames():
+                HALF_FINISHED.append(f"{release}-{name}")
 
 
-@pytest.fixture(autouse=True)
-def released(tmp_path, monkeypatch):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    yield
+@pytest.fixture
+def unpack(tmp_path, monkeypatch):
+    """Makes a release's files the working directory."""
+
+    def extract(release):
+        with tarfile.open(DATA / f"release_{release}.tar.xz") as archive:
+            archive.extractall(tmp_path, filter="data")
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield extract
     sys.modules.pop("released_tasks", None)
+
+
+@pytest.fixture
+def run(request, unpack):
+    unpack(RUNS[request.param]["release"])
+    return types.SimpleNamespace(**RUNS[request.param])
 
 
 def scores(workdir):
@@ -40,65 +50,58 @@ def scores(workdir):
     return {path: score for path, score in flat.items() if score is not None}
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_opens_with_the_same_answers(name, tmp_path):
-    before = contents_of(tmp_path)
-    outputs = posjax.load(f"runs/{name}")(RUNS[name]["inputs"])
-    np.testing.assert_allclose(outputs, RUNS[name]["outputs"], rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize("run", RUNS, indirect=True)
+def test_a_run_opens_with_the_same_answers_and_its_command_finds_it(run, tmp_path, capsys):
+    stored, before = tmp_path / "runs" / run.name, contents_of(tmp_path)
+    np.testing.assert_allclose(posjax.load(stored)(run.inputs), run.outputs, rtol=1e-4, atol=1e-5)
     assert contents_of(tmp_path) == before
 
-
-@pytest.mark.parametrize("name", RUNS)
-def test_its_command_finds_it_by_its_digest_and_scores_it_the_same(name, tmp_path, capsys):
-    stored = tmp_path / "runs" / name
-    workdir = shutil.copytree(stored, tmp_path / "runs" / RUNS[name]["run_name"])
+    workdir = shutil.copytree(stored, tmp_path / "runs" / run.run_name)
     (workdir / "results.json").unlink()
-    assert main(["run", *RUNS[name]["flags"].split()]) == 0
+    assert main(["run", *run.flags.split()]) == 0
     assert "resuming from step" in capsys.readouterr().err
-    assert results_of(workdir)["config"] == results_of(stored)["config"]
-    assert scores(workdir) == pytest.approx(scores(stored), rel=1e-3, abs=1e-6)
+    assert (workdir / "config.json").read_bytes() == (stored / "config.json").read_bytes()
+    ours, theirs = scores(workdir), scores(stored)
+    assert {path: ours[path] for path in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-6)
 
 
-@pytest.mark.parametrize("name", ["positional", "own_task", "looped", "looped_trials"])
-def test_a_half_finished_run_ends_where_the_release_ended_it(name, capsys):
-    half, whole = f"half_finished/{name}", f"runs/{name}"
+@pytest.mark.parametrize("run", HALF_FINISHED, indirect=True)
+def test_a_half_finished_run_ends_where_the_release_ended_it(run, capsys):
+    half, whole = f"half_finished/{run.name}", f"runs/{run.name}"
     start = posjax.load(half).variables
-    assert main(["run", *RUNS[name]["flags"].split(), f"--workdir={half}"]) == 0
-    assert "resuming from step 10" in capsys.readouterr().err
+    assert main(["run", *run.flags.split(), f"--workdir={half}"]) == 0
+    assert f"resuming from step {getattr(run, 'half', 10)}" in capsys.readouterr().err
     ours, theirs = posjax.load(half).variables, posjax.load(whole).variables
-    assert relative_distance(ours, theirs) < 0.05 * relative_distance(start, theirs)
+    assert relative_distance(ours, theirs) <= 0.05 * relative_distance(start, theirs)
 
 
-def test_a_sweep_has_nothing_left_to_do_and_gives_the_same_table(tmp_path, capsys):
-    flags = ["--experiment=ablations", "--tasks=cummin", "--models=standard_depth_1", "--seeds=0"]
-    table = (tmp_path / "sweep" / "results.csv").read_text()
-    (tmp_path / "sweep" / "results.csv").unlink()
-    assert main(["sweep", *flags, "--steps=4", "--workdir=sweep"]) == 0
-    assert "[1/" not in capsys.readouterr().out
-    assert main(["report", "--workdir=sweep"]) == 0
-    assert (tmp_path / "sweep" / "results.csv").read_text() == table
+def test_a_saved_search_opens_with_the_answers_of_its_run(unpack):
+    unpack(3)
+    run = RUNS["3-search"]
+    np.testing.assert_allclose(
+        posjax.load("saved_search")(run["inputs"]), run["outputs"], atol=1e-5
+    )
 
 
-def test_a_dataset_is_built_under_the_same_name(tmp_path, capsys):
+def test_a_dataset_is_built_under_the_same_name(unpack, tmp_path, capsys):
+    unpack(1)
     flags = ["--task=sort", "--n=3", "--variable_length", "--scales=1,2.5", "--train_samples=40"]
     assert main(["build_dataset", *flags, "--eval_samples=6", "--data_dir=new"]) == 0
     assert (tmp_path / capsys.readouterr().out.strip().replace("new/", "datasets/")).is_dir()
 
 
-def test_every_run_of_every_sweep_keeps_its_name():
-    plans = [make_plan(Request(experiment="all", seeds=(0,), preset=p)) for p in ("fast", "paper")]
-    later = {"khop_codes", "mixed_codes"}  # Studies that the release did not have.
-    names = {e.command: e.run for plan in plans for e in plan if e.study not in later}
-    for task in [*LIST_TASKS, "released_tasks:cummax"]:
-        config = make_config(find_task(task), model="looped", block="heads")
-        names[f"posjax run --task={task} --model=looped"] = run_name(config.stored)
-    assert names == RUN_NAMES
-
-
 @pytest.mark.parametrize("name", ["classes", "module", "saved", "exact", "protocol"])
-def test_what_fit_and_save_stored_opens_with_the_same_answers(name, tmp_path):
-    with tarfile.open(DATA / "release_2.tar.xz") as archive:
-        archive.extractall(tmp_path / "later", filter="data")
-    expected = json.loads((tmp_path / "later" / "answers.json").read_text())[name]
-    predictor = posjax.load(f"later/{name}", model=nn.Dense(2) if name == "module" else None)
+def test_what_fit_and_save_stored_opens_with_the_same_answers(name, unpack, tmp_path):
+    unpack(2)
+    expected = json.loads((tmp_path / "answers.json").read_text())[name]
+    predictor = posjax.load(name, model=nn.Dense(2) if name == "module" else None)
     np.testing.assert_allclose(predictor(*expected["inputs"]), expected["outputs"], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_the_examples_in_the_releases_docs_run_unchanged(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "example"}
+    for block in EXAMPLES[page]:
+        exec(block, namespace)

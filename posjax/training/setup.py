@@ -17,7 +17,7 @@ from posjax.models.registry import build_model, kind_for
 from posjax.storage.folder import RunFolder
 from posjax.storage.state import TrainState
 from posjax.storage.step_folders import StepFolders
-from posjax.storage.store import Damaged, reading
+from posjax.storage.store import Damaged
 from posjax.tasks.examples import Examples, Splits, scale_label
 from posjax.training.loop import PlainTraining
 from posjax.training.memory import check_memory
@@ -108,13 +108,8 @@ def _stored_configs(request: Request, workdir: Folder | NamedRunIn | None) -> di
         folder = RunFolder(workdir)
         config = _config_in(folder)
         return {folder.name: config} if config else {}
-    parent, prefix, configs = (
-        RunFolder(workdir.parent),
-        name_prefix(request.task.name, request.model),
-        {},
-    )
-    with reading(parent.path):
-        names = sorted(path.name for path in parent.path.glob(f"{prefix}*"))
+    prefix, configs = name_prefix(request.task.name, request.model), {}
+    names = sorted({file.split("/")[0] for file in RunFolder(workdir.parent).glob(f"{prefix}*/*")})
     for folder in (RunFolder(f"{workdir.parent}/{name}") for name in names):
         with contextlib.suppress(InputError):  # It is of a newer posjax, and so not this run.
             configs[folder.name] = _config_in(folder)

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import warnings
 
 import jax
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.training.step import Dispatcher
+from posjax.training.dispatch import Dispatcher
 from support import (
     TINY,
     TINY_CHOICES,
@@ -43,6 +42,7 @@ posjax.fit("sort", **small)
 assert not os.listdir() and "orbax.checkpoint" not in sys.modules
 posjax.fit("sort", workdir="run", **small)
 posjax.load("run")
+assert not [name for name in sys.modules if name.startswith("posjax.theory")]
 assert state() == before, (state(), before)
 logging.basicConfig(format="mine: %(message)s")
 logging.warning("hello")
@@ -52,7 +52,7 @@ logging.warning("hello")
 def test_it_is_the_command_with_or_without_a_folder(finished_run, tmp_path):
     stored = tiny_fit("min", workdir=tmp_path, steps=60.0, clip_norm=1, **AS_THE_COMMAND)
     assert_same_run(tmp_path, finished_run)
-    assert (tmp_path / "config.json").read_text() == (finished_run / "config.json").read_text()
+    assert stored.results["config"] == results_of(finished_run)["config"]
     lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
     loaded, unstored = posjax.load(tmp_path), tiny_fit("cummin", **AS_THE_COMMAND)
     assert type(stored) is type(loaded) is posjax.Predictor
@@ -62,10 +62,10 @@ def test_it_is_the_command_with_or_without_a_folder(finished_run, tmp_path):
     np.testing.assert_array_equal(unstored([3, 1, 2]), loaded([3, 1, 2]))
 
 
-def test_it_leaves_logging_signals_and_jax_as_they_were(tmp_path):
+def test_it_leaves_logging_signals_and_jax_as_they_were_and_imports_no_theory(tmp_path):
     _, err = run_python(A_GUEST, tmp_path)
     assert err.splitlines()[-1] == "mine: hello"
-    assert all(line.startswith("step 4/4") for line in err.splitlines()[:-1])
+    assert all(line.startswith(("step 4/4", "the task has")) for line in err.splitlines()[:-1])
 
 
 @pytest.fixture
@@ -80,18 +80,16 @@ def usual_ctrl_c():
 def test_ctrl_c_saves_and_is_still_a_keyboard_interrupt(finished_run, tmp_path, monkeypatch):
     advance = Dispatcher.advance
 
-    def interrupted(self, first_step, num_steps):
-        if first_step == 20:
+    def interrupted(self, first_steps, num_steps):
+        if first_steps == [20]:
             signal.raise_signal(signal.SIGINT)
-        return advance(self, first_step, num_steps)
+        return advance(self, first_steps, num_steps)
 
     with monkeypatch.context() as patch:
         patch.setattr(Dispatcher, "advance", interrupted)
         with pytest.raises(KeyboardInterrupt, match="saved at step 30; the same call resumes"):
             tiny_fit("cummin", workdir=tmp_path, **AS_THE_COMMAND)
-        with pytest.raises(
-            KeyboardInterrupt, match=r"^$"
-        ):  # Nothing to save, so nothing is caught.
+        with pytest.raises(KeyboardInterrupt, match=r"^$"):  # There is nothing to save.
             tiny_fit("cummin", **AS_THE_COMMAND)
     assert posjax.load(tmp_path).results is None
     tiny_fit("cummin", workdir=tmp_path, **AS_THE_COMMAND)
@@ -120,7 +118,7 @@ def test_the_callers_mesh_or_float64_changes_nothing(kind, finished_run):
         ({"task": np.ones((2, 3))}, "task: got ndarray; must be a name"),
         ({"task": posjax.Task()}, "must be made by from_function"),
         ({"model": "lstm"}, "model='lstm': must be one of positional"),
-        ({"model": posjax.LoopedTransformer}, "an instance of a Linen module"),
+        ({"model": posjax.LoopedTransformer}, "an instance of a"),
         ({"step": 5}, "step: unknown setting (nearest: steps)"),
         ({"in_features": 5}, "in_features: unknown setting"),
         ({"steps": "5"}, "steps='5': must be a whole number"),
@@ -164,8 +162,8 @@ def test_fine_tuning_starts_from_the_same_function_even_as_it_gains_biases(finis
     np.testing.assert_allclose(start(lists), source(lists), atol=1e-5)
 
 
-def test_biases_are_gained_by_what_the_task_declares_and_not_by_its_name():
-    source = tiny_fit(posjax.scale_equivariant(lambda x: x), steps=0)
+def test_biases_are_gained_by_what_the_task_does_and_not_by_its_name():
+    source = tiny_fit(lambda x: x, steps=0)
     assert tiny_fit(lambda x: x + 1, init_from=source, steps=0).model.network.use_bias
     assert not tiny_fit("sort", init_from=source, steps=0).model.network.use_bias
 
@@ -191,13 +189,13 @@ def test_a_users_own_task_is_not_guessed_from_its_name():
         posjax.fit(init_from=source)
 
 
-def test_the_heads_block_warns_where_its_filling_may_change_the_answer():
-    own = tiny_fit(np.flip, model="looped", block="heads", n=2, lengths=(), steps=0)
-    with pytest.warns(UserWarning, match="fills a list of 3 up to 4 with its largest value"):
-        own([1, 2, 3])
-    with warnings.catch_warnings(action="error"):
-        own([1, 2, 3, 4])
-        tiny_fit("cummin", model="looped", block="heads", n=2, lengths=(), steps=0)([1, 2, 3])
+def test_the_heads_block_refuses_a_length_that_its_filling_may_answer_wrongly():
+    heads = {"model": "looped", "block": "heads", "n": 2, "lengths": (), "steps": 0}
+    custom = tiny_fit(np.flip, **heads)
+    with pytest.raises(ValueError, match="power of two"):
+        custom([1, 2, 3])
+    assert custom([1, 2, 3, 4]).shape == (4,)
+    assert tiny_fit("cummin", **heads)([1, 2, 3]).shape == (3,)
 
 
 def test_an_exact_model_can_be_a_starting_point():

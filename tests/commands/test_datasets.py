@@ -9,10 +9,8 @@ import pytest
 import tensorflow_datasets as tfds
 
 from posjax.cli.main import main
-from posjax.config.process import Options
 from posjax.tasks.specs import ArraySpec
-from posjax.training.setup import prepare
-from support import TINY, assert_same_run, random_normal, results_of
+from support import TINY, assert_same_run, random_normal, results_of, run_of
 
 DATA_FLAGS = ["--n=3", "--train_samples=200", "--eval_samples=37", "--scales=1,10"]
 MODEL_FLAGS = [flag for flag in TINY if flag not in [*DATA_FLAGS, "--task=cummin"]]
@@ -104,10 +102,10 @@ def test_training_from_a_built_dataset_equals_training_from_the_sampler(
 def test_lengths_and_odd_scales_survive(build):
     folder = build("--task=sort", "--variable_length", "--scales=2.5,1e6", "--seed=3")
     choices = {"task": "sort", "n": 3, "train_samples": 200, "eval_samples": 37, "seed": 3}
-    _, sampled = prepare(choices | {"variable_length": True, "scales": (2.5, 1e6)}, Options())
-    job, read = prepare({"dataset": str(folder)}, Options())
-    assert job.config.stored["variable_length"]
-    jax.tree.map(np.testing.assert_array_equal, read, sampled)
+    sampled = run_of(**choices, variable_length=True, scales=(2.5, 1e6))
+    read = run_of(None, dataset=folder)
+    assert read.config.task.variable_length
+    jax.tree.map(np.testing.assert_array_equal, read.data, sampled.data)
 
 
 def test_a_users_dataset_trains_with_biases_and_a_held_out_tenth(tmp_path, refusal):
@@ -172,12 +170,12 @@ def test_a_token_task_reads_back_as_it_was_sampled(task, tmp_path, capsys):
     choices = {"task": task, "train_samples": 20, "eval_samples": 5}
     flags = [f"--{name}={value}" for name, value in choices.items()]
     assert main(["build_dataset", *flags, f"--data_dir={tmp_path}"]) == 0
-    job, read = prepare({"dataset": capsys.readouterr().out.strip()}, Options())
-    assert job.config.task.name == task
+    read = run_of(None, dataset=capsys.readouterr().out.strip())
+    assert read.config.run.task == task
     jax.tree.map(
         lambda *pair: np.testing.assert_array_equal(*pair, strict=True),
-        read,
-        prepare(choices, Options())[1],
+        read.data,
+        run_of(**choices).data,
     )
 
 
@@ -203,10 +201,9 @@ def test_a_users_dataset_may_be_ragged_with_features_and_a_label(tmp_path):
     Shapes(data_dir=tmp_path, file_format="array_record").download_and_prepare(
         download_config=offline
     )
-    job, (splits,) = prepare(
-        {"dataset": tmp_path, "input_feature": "x", "target_feature": "y"}, Options()
-    )
-    assert job.model.spec == ArraySpec(4, True, in_features=2, num_classes=3, per_example=True)
+    run = run_of(None, dataset=tmp_path, input_feature="x", target_feature="y")
+    (splits,), spec = run.data, run.objective.model.spec
+    assert spec == ArraySpec(4, True, in_features=2, num_classes=3, per_example=True)
     assert (splits.validation.lengths.tolist(), splits.validation.targets.tolist()) == (
         [3, 4],
         [0, 1],
@@ -215,6 +212,7 @@ def test_a_users_dataset_may_be_ragged_with_features_and_a_label(tmp_path):
 
 
 def test_a_function_that_gives_one_number_survives_being_built(build):
-    job, (splits,) = prepare({"dataset": build("--task=numpy:max")}, Options())
-    assert job.model.spec.per_example
+    run = run_of(None, dataset=build("--task=numpy:max"))
+    (splits,) = run.data
+    assert run.config.task.per_example
     np.testing.assert_array_equal(splits.train.targets, splits.train.inputs.max(axis=1))

@@ -2,24 +2,28 @@ import shutil
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 import posjax
 from posjax.cli.main import main
-from posjax.models.looped.heads import EveryLevel
-from posjax.optim.recipe import learning_rate_schedule
+from posjax.models.looped.base import EveryLevel
 from posjax.tasks.examples import SplitPlan
 from posjax.tasks.lists.splits import length_tests
 from posjax.tasks.lists.task import LIST_TASKS
-from posjax.training.trials import restarted
-from support import config_of, results_of
+from support import results_of, training_of
 
 SIZES = ["--train_samples=2000", "--eval_samples=20", "--scales=1", "--batch_size=32"]
 
 
 def test_trained_on_8_values_it_sums_100(tmp_path, capsys, refusal):
-    network = ["--model=looped", "--n=8", "--num_layers=1", "--mlp_width=16", "--width=4"]
+    network = [
+        "--model=looped",
+        "--block=heads",
+        "--n=8",
+        "--num_layers=1",
+        "--mlp_width=16",
+        "--width=4",
+    ]
     recipe = ["--steps=2500", "--learning_rate=0.02", "--lengths=3,100", "--trials=2"]
     assert main(["run", "--task=cumsum", *network, *recipe, *SIZES, f"--workdir={tmp_path}"]) == 0
     assert "walk x 1,000" in capsys.readouterr().out
@@ -36,11 +40,11 @@ def test_trained_on_8_values_it_sums_100(tmp_path, capsys, refusal):
     assert "must hold one of the paper's" in refusal("bound", f"--workdir={tmp_path}")
 
 
-@pytest.mark.parametrize("rival", ["--model=rope", "--encoding=sinusoidal"])
-def test_the_rivals_are_tested_at_other_lengths(rival, tmp_path):
+@pytest.mark.parametrize("baseline", ["--model=rope", "--encoding=sinusoidal"])
+def test_the_baselines_are_tested_at_other_lengths(baseline, tmp_path):
     flags = ["--n=4", "--num_layers=1", "--variable_length", "--families", "--lengths=2,4,9"]
     flags += ["--steps=0", f"--workdir={tmp_path}"]
-    assert main(["run", "--task=cummin", rival, *flags, *SIZES]) == 0
+    assert main(["run", "--task=cummin", baseline, "--nosymmetries", *flags, *SIZES]) == 0
     by_length = results_of(tmp_path)["metrics"]["length"]
     assert sorted(by_length) == ["2", "4", "9"]
 
@@ -61,15 +65,23 @@ def test_the_rivals_are_tested_at_other_lengths(rival, tmp_path):
 
 
 def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, monkeypatch):
-    errors, judged = [3.0, 1.0, 2.0, 2.0], []
+    errors, judged = [3.0, 1.0, 2.0, 2.0, 2.0], []
 
-    def judge(_self, params, _seed, _splits):
-        judged.append(params)
-        return errors[len(judged) - 1]
+    def judge(_self, restarts, _seed, _splits):
+        judged.extend(restarts)
+        return [errors[len(judged) - 1]]
 
-    monkeypatch.setattr(EveryLevel, "trial_error", judge)
+    monkeypatch.setattr(EveryLevel, "restart_errors", judge)
     # At a rate of zero, each trial ends on the weights that it began with.
-    flags = ["run", "--task=cummin", "--model=looped", "--n=2", "--lengths=", *SIZES]
+    flags = [
+        "run",
+        "--task=cummin",
+        "--model=looped",
+        "--block=heads",
+        "--n=2",
+        "--lengths=",
+        *SIZES,
+    ]
     flags += ["--trials=3", "--steps=10", "--learning_rate=0", "--checkpoint_every=3"]
     assert main([*flags, f"--workdir={tmp_path}"]) == 0
     assert len({params["network"]["below"][0].item() for params in judged}) == 3
@@ -81,23 +93,13 @@ def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, mon
     for step in ("9", "10"):  # Back to the end of the last trial.
         shutil.rmtree(tmp_path / "checkpoints" / step)
     assert main([*flags, f"--workdir={tmp_path}"]) == 0
-    assert len(judged) == 4
+    assert len(judged) == 5
     jax.tree.map(
         np.testing.assert_array_equal, posjax.load(tmp_path).variables["params"], judged[1]
     )
 
 
-def test_each_trial_has_a_whole_schedule():
-    choices = {"trials": 2, "steps": 10, "warmup_steps": 0, "learning_rate": 1}
-    rate = learning_rate_schedule(config_of(task="cummin", model="looped", **choices).recipe)
-    expected = [1, 2 / 3, 1 / 3, 1, 2 / 3, 1 / 3, 0.3, 0.225, 0.15, 0.075]
-    np.testing.assert_allclose(rate(np.arange(10)), expected, rtol=1e-5)
-
-
-def test_a_new_trial_forgets_the_moments_but_not_the_step():
-    optimizer = optax.chain(optax.trace(0.9), optax.scale_by_schedule(float))
-    params = np.ones(2, np.float32)
-    fresh = optimizer.init(params)
-    _, used = optimizer.update(params, fresh)
-    moments, schedule = restarted(fresh, used)
-    assert (moments.trace.sum(), schedule.count) == (0, 1)
+def test_each_trial_has_a_whole_schedule_and_the_best_goes_on_more_slowly():
+    stages = training_of("cummin", trials=2, steps=10, learning_rate=1)[1].stages
+    recipes = [stage.objective.recipe for stage in stages]
+    assert [(each.steps, each.learning_rate) for each in recipes] == [(3, 1), (3, 1), (4, 0.3)]

@@ -5,7 +5,7 @@ import pytest
 
 import posjax
 from posjax.cli.main import main
-from support import TINY, config_of, results_of
+from support import TINY, objective_of, results_of
 
 MODULE = """
 import itertools
@@ -41,22 +41,18 @@ def own_module(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["plain_python", "with_jax", "in_place", "declared"])
 def test_any_function_from_list_to_list_will_do(name):
     lists = np.float32([[1, 3, 2], [0, -1, 5]])
-    assert config_of(f"own_tasks:{name}").task.targets(lists).tolist() == [[1, 3, 3], [0, 0, 5]]
+    assert objective_of(f"own_tasks:{name}").task.targets(lists).tolist() == [[1, 3, 3], [0, 0, 5]]
     assert lists[0].tolist() == [1, 3, 2]
 
 
-def test_a_task_keeps_its_biases_unless_it_declares_the_symmetry():
-    assert config_of(task="own_tasks:plain_python").network.use_bias
-    assert not config_of(task="own_tasks:declared").network.use_bias
-
-
 def test_it_trains_and_then_loads_without_its_module(tmp_path):
-    assert main(["run", *TINY, "--task=own_tasks:declared", "--workdir=relative path"]) == 0
-    assert results_of(tmp_path / "relative path")["metrics"]["validation"]["relative_error"] < 0.5
+    flags = ["--task=own_tasks:plain_python", "--num_layers=2", "--steps=400", "--log_every=200"]
+    assert main(["run", *TINY, *flags, "--checkpoint_every=400", "--workdir=relative path"]) == 0
+    assert results_of(tmp_path / "relative path")["metrics"]["validation"]["relative_error"] < 0.02
     (tmp_path / "own_tasks.py").unlink()
     del sys.modules["own_tasks"]
     predictor = posjax.load("relative path")
-    assert predictor([[1, 3, 2]]).shape == (1, 3)
+    np.testing.assert_allclose(predictor([[1, 3, 2]]), [[1, 3, 3]], atol=0.05)
     with pytest.raises(ValueError, match="takes exactly 3"):  # No padding is known to be safe.
         predictor([1, 3])
 
