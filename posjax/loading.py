@@ -46,7 +46,7 @@ def load(
         ...     load(folder).results["steps"]
         5
     """
-    folder = RunFolder(workdir)
+    folder = saved.current(RunFolder(workdir))
     stored = folder.read_config()
     openers = {None: _open_run, saved.KIND: _open_saved}
     if stored.get("kind") not in openers:

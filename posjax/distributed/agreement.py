@@ -12,17 +12,27 @@ from posjax.errors import InputError
 from posjax.types import Json
 
 _Plain = TypeVar("_Plain")
+_BYTES_AT_ONCE = 2**26  # What one gather puts on a device, from all hosts together.
 
 
 def from_all(value: _Plain) -> list[_Plain]:
     """Gives every host the plain lists, dicts, text and numbers of all hosts, in their order."""
     if jax.process_count() == 1:
         return [value]
-    text = json.dumps(value).encode()
-    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-    size = max(256, 1 << longest.bit_length())  # Each size compiles a program.
-    gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(size), np.uint8))
-    return [json.loads(row.tobytes()) for row in gathered]
+    return [json.loads(text) for text in bytes_from_all(json.dumps(value).encode())]
+
+
+def bytes_from_all(message: bytes) -> list[bytes]:
+    """Gives every host the messages of all, which may have any sizes."""
+
+    def gathered(piece: bytes) -> np.ndarray:
+        return multihost_utils.process_allgather(np.frombuffer(piece, np.uint8))
+
+    sizes = [int.from_bytes(row) for row in gathered(len(message).to_bytes(8))]
+    step = max(256, 1 << max(sizes).bit_length())  # Each size of piece compiles a program.
+    step = min(step, _BYTES_AT_ONCE // len(sizes))
+    pieces = [gathered(message[at : at + step].ljust(step)) for at in range(0, max(sizes), step)]
+    return [b"".join(piece[host] for piece in pieces)[:size] for host, size in enumerate(sizes)]
 
 
 def check_agreement(facts: Callable[[], Json]) -> None:

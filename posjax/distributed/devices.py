@@ -10,14 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import serialization
-from jax.experimental import multihost_utils
 from jax.flatten_util import ravel_pytree
 
-from posjax.distributed.agreement import from_all
+from posjax.distributed.agreement import bytes_from_all
 from posjax.types import Tree
 
 DEVICE_AXIS = "devices"
-_BYTES_AT_ONCE = 2**26  # What one gather puts on a device, from all hosts together.
 
 
 class Placement(NamedTuple):
@@ -43,7 +41,7 @@ class Placement(NamedTuple):
     def of(
         cls, replicas: int, batch_size: int, devices: Sequence[Any] | None = None
     ) -> "Placement":
-        """Members are spread first, and a batch is split only over the devices that are left."""
+        """Replicas are spread first, and a batch is split only over the devices that are left."""
         on = tuple(sorted(devices or jax.devices(), key=lambda device: device.process_index))
 
         def parts(team: int) -> int:
@@ -96,17 +94,19 @@ class Placement(NamedTuple):
         if self.team == len(self.devices):  # Each host has a copy.
             holders = (next(filter(_is_here, self.devices)),)
         held = {
-            str(team): [
-                np.asarray(leaf[device].data)[0].copy()  # The next step reuses its buffer.
-                for leaf in shards
-            ]
+            str(team): {
+                str(at): np.asarray(leaf[device].data)[0].copy()  # The next step reuses its buffer.
+                for at, leaf in enumerate(shards)
+            }
             for team, device in enumerate(holders)
             if _is_here(device)
         }
         if self.team < len(self.devices) and not all(map(_is_here, self.devices)):
-            held = _of_all_hosts(held)
+            # One message from each host, as a collective for each array would be slow.
+            for message in bytes_from_all(serialization.msgpack_serialize(held)):
+                held |= serialization.msgpack_restore(message)
         whole = joined([held[str(team)] for team in range(len(holders))])
-        return jax.tree.unflatten(structure, [leaf[:replicas] for leaf in whole])
+        return structure.unflatten(whole[str(at)][:replicas] for at in range(len(leaves)))
 
 
 def joined(trees: Sequence[Tree]) -> Tree:
@@ -126,17 +126,3 @@ def _divisors(number: int, most: int) -> list[int]:
 
 def _is_here(device: Any) -> bool:
     return device.process_index == jax.process_index()
-
-
-def _of_all_hosts(arrays: dict[str, Tree]) -> dict[str, Tree]:
-    """Gathers one message from each host, as a collective for each array would be slow."""
-    message = np.frombuffer(serialization.msgpack_serialize(arrays), np.uint8)
-    sizes, piece = from_all(len(message)), _BYTES_AT_ONCE // jax.process_count()
-    padded_message = np.pad(message, (0, max(sizes) - len(message)))
-    pieces = (padded_message[at : at + piece] for at in range(0, max(sizes), piece))
-    messages = np.concatenate(list(map(multihost_utils.process_allgather, pieces)), axis=1)
-    return {
-        name: tree
-        for padded, size in zip(messages, sizes, strict=True)
-        for name, tree in serialization.msgpack_restore(padded[:size].tobytes()).items()
-    }

@@ -5,9 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
+from posjax.distributed.agreement import from_all
 
 
 @contextlib.contextmanager
@@ -24,15 +22,10 @@ def stop_requests(catch: bool) -> Iterator[Callable[[], int]]:
             raise KeyboardInterrupt
         received[0] = number
 
-    def poll() -> int:
-        if jax.process_count() == 1:
-            return received[0]
-        return int(multihost_utils.process_allgather(np.int32(received[0])).max())
-
     with contextlib.ExitStack() as restore:
         for number in (signal.SIGTERM, signal.SIGINT):
             # A handler that is None was not set from Python, and could not be put back.
             replaceable = signal.getsignal(number) is not None
             if catch and replaceable and threading.current_thread() is threading.main_thread():
                 restore.callback(signal.signal, number, signal.signal(number, note))
-        yield poll
+        yield lambda: max(from_all(received[0]))

@@ -1,18 +1,18 @@
-"""Asynchronous, atomic Orbax checkpoints that are verified when read."""
+"""Atomic Orbax checkpoints that are verified when read."""
 
-import concurrent.futures
 import contextlib
 import errno
 import logging
+import threading
 from collections.abc import Callable
 
 import jax
 import orbax.checkpoint as ocp
-from etils import epath
 
 from posjax.errors import InputError, describe
 from posjax.libraries import orbax_waited_for
 from posjax.storage import migrations
+from posjax.storage.paths import Path
 from posjax.storage.state import Checkpoint, State, parts_of
 from posjax.storage.step_folders import StepFolders
 from posjax.storage.store import error_number, reading, writing
@@ -20,9 +20,9 @@ from posjax.trees import by_path, checksum, from_paths
 from posjax.types import Json, Tree
 
 _OF_THE_MACHINE = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-# Orbax's own background save can report a failure while its threads still write. So it saves in
-# its plain way on this thread, and one run at a time, as it numbers its saves in a global.
-_writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
+# Orbax numbers its saves in a global, so two at once would mix up their signals. Its own background
+# save is not used either, as that can report a failure while its threads still write.
+_orbax_turn = threading.Lock()
 _logger = logging.getLogger(__name__)
 
 
@@ -33,30 +33,25 @@ class _Corrupt(Exception):
 class Checkpoints:
     """The checkpoints of one run. Process 0 alone saves them, even in a pod.
 
-    The lead has the whole state, so a run can resume on any number of devices.
+    It has the whole state, so a run can resume on any number of devices.
     """
 
     def __init__(self, steps: StepFolders) -> None:
         self._steps = steps
-        self._saving: concurrent.futures.Future[None] | None = None
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Starts writing. A failure surfaces in the next `save`, `check` or `close`."""
-        self.close()
-        self._saving = _writer.submit(self._write, checkpoint)
-
-    def check(self) -> None:
-        """Raises RunError if a save has failed."""
-        if self._saving is not None and self._saving.done():
-            self.close()
-
-    def close(self) -> None:
-        """Waits for the last save."""
-        if self._saving is not None:
-            error, self._saving = self._saving.exception(), None
-            if error is not None:
-                with writing(self._steps.path):
-                    raise error
+        step, parts = checkpoint.step, parts_of(checkpoint.state)
+        record = checkpoint.notes | {"checksums": {k: checksum(part) for k, part in parts.items()}}
+        items = {name: ocp.args.StandardSave(by_path(part)) for name, part in parts.items()}
+        arguments = ocp.args.Composite(record=ocp.args.JsonSave(record), **items)
+        with (
+            writing(self._steps.path),
+            self._steps.adding(step) as local,
+            _orbax_turn,
+            orbax_waited_for(),
+            _open(local, to_write=True) as manager,
+        ):
+            manager.save(step, args=arguments, force=True)
 
     def newest(
         self, like: State, config: Json, vet: Callable[[Json], None] = lambda notes: None
@@ -85,17 +80,9 @@ class Checkpoints:
                 damaged.append(step)
         return None, damaged
 
-    def _write(self, checkpoint: Checkpoint) -> None:
-        step, parts = checkpoint.step, parts_of(checkpoint.state)
-        record = checkpoint.notes | {"checksums": {k: checksum(part) for k, part in parts.items()}}
-        items = {name: ocp.args.StandardSave(by_path(part)) for name, part in parts.items()}
-        arguments = ocp.args.Composite(record=ocp.args.JsonSave(record), **items)
-        with self._steps.adding(step) as local, orbax_waited_for(), _open(local, True) as manager:
-            manager.save(step, args=arguments, force=True)
-
 
 def _read(
-    local: epath.Path, step: int, like: State, config: Json, vet: Callable[[Json], None]
+    local: Path, step: int, like: State, config: Json, vet: Callable[[Json], None]
 ) -> Checkpoint:
     def restore(**items: ocp.args.CheckpointArgs) -> Tree:
         return dict(manager.restore(step, args=ocp.args.Composite(**items)))
@@ -107,7 +94,7 @@ def _read(
         return part
 
     try:
-        with _open(local) as manager:
+        with _orbax_turn, _open(local) as manager:
             notes = restore(record=ocp.args.JsonRestore())["record"]
             checksums = notes.pop("checksums")
             if "config" in notes:
@@ -129,7 +116,7 @@ def _read(
         raise _Corrupt(" ".join(describe(error).split())[:180]) from error
 
 
-def _open(local: epath.Path, to_write: bool = False) -> ocp.CheckpointManager:
+def _open(local: Path, to_write: bool = False) -> ocp.CheckpointManager:
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     options = ocp.CheckpointManagerOptions(
@@ -138,4 +125,4 @@ def _open(local: epath.Path, to_write: bool = False) -> ocp.CheckpointManager:
         multiprocessing_options=alone,
         cleanup_tmp_directories=to_write,
     )
-    return ocp.CheckpointManager(local, options=options)
+    return ocp.CheckpointManager(local.text, options=options)

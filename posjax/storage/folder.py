@@ -8,13 +8,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 
 import filelock
-from etils import epath
 
 from posjax.config.schema import differences, settings_of
 from posjax.errors import describe
 from posjax.storage import migrations
+from posjax.storage.paths import Path
 from posjax.storage.state import Checkpoint
-from posjax.storage.store import Damaged, Store, as_stored, writing
+from posjax.storage.store import Damaged, Store, as_stored, reading
 from posjax.types import Json
 
 CONFIG, _METRICS, _RESULTS = "config.json", "metrics.jsonl", "results.json"
@@ -27,33 +27,20 @@ _logger = logging.getLogger(__name__)
 
 class RunFolder(Store):
     @property
-    def checkpoints(self) -> epath.Path:
+    def checkpoints(self) -> Path:
         return self.path / _CHECKPOINTS
 
     @contextlib.contextmanager
-    def claim(self, config: Json) -> Iterator[None]:
-        """Holds the folder for writing, unless it has another run or another writer."""
-        self._check_vacant_or_same(config)  # Before the lock, which leaves a file.
+    def claim(self, config: Json) -> Iterator[bool]:
+        """Holds the folder, unless it has another run or writer. Yields whether the run is new."""
+        begun = self._holds(config)  # Before the lock, which leaves a file.
         with contextlib.ExitStack() as held:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                if self.is_local:
-                    # A soft lock would outlive a killed job, and refuse it on any other node.
-                    lock = filelock.FileLock(self.path / ".lock", timeout=0, fallback_to_soft=False)
-                    held.enter_context(lock)
-            except filelock.Timeout:
-                raise self.refusal("is in use by another run; wait, or pick another") from None
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise self._unwritable(error) from error
-                _logger.warning("%s cannot be locked, so start no second run in it", self.name)
-            except Exception:
-                with writing(self.path):
-                    raise
-            self._check_vacant_or_same(config)
-            if not self.has(CONFIG):
+            if self.is_local:
+                self._lock(held)
+                begun = self._holds(config)
+            if not begun:
                 self.write_config(config)
-            yield
+            yield not begun
 
     def read_config(self) -> Json:
         if not self.has(CONFIG):
@@ -100,8 +87,7 @@ class RunFolder(Store):
 
     def write_results(self, results: Json | None) -> None:
         if results is None:
-            with writing(self.path / _RESULTS):
-                (self.path / _RESULTS).unlink(missing_ok=True)
+            self.remove(_RESULTS)
         else:
             self._write_json(_RESULTS, results)
 
@@ -130,18 +116,34 @@ class RunFolder(Store):
         # Object stores cannot append, and a killed append would leave half a line.
         self.write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
-    def _check_vacant_or_same(self, config: Json) -> None:
-        if self.has(CONFIG):
-            try:
-                found = differences(settings_of(self.read_config()), settings_of(config))
-            except Damaged as damage:
-                raise Damaged(f"{damage}; pick another") from None
-            if found:
-                raise self.refusal(f"holds another run ({'; '.join(found)}); pick another")
-            return
-        for name in (_METRICS, _RESULTS, _CHECKPOINTS, WEIGHTS):
-            if self.has(name):
-                raise self.refusal(f"holds {name} but no {CONFIG}; pick another")
+    def _holds(self, config: Json) -> bool:
+        """Whether the run with this config has begun here. Raises InputError if another has."""
+        with reading(self.path):
+            names = self.path.names()
+        if CONFIG not in names:
+            if stray := names & {_METRICS, _RESULTS, _CHECKPOINTS, WEIGHTS}:
+                raise self.damage(f"holds {min(stray)} but no {CONFIG}; pick another")
+            return False
+        try:
+            found = differences(settings_of(self.read_config()), settings_of(config))
+        except Damaged as damage:
+            raise Damaged(f"{damage}; pick another") from None
+        if found:
+            raise self.refusal(f"holds another run ({'; '.join(found)}); pick another")
+        return True
+
+    def _lock(self, held: contextlib.ExitStack) -> None:
+        # A soft lock would outlive a killed job, and refuse it on any other node.
+        lock = filelock.FileLock(self.path / ".lock", 0, thread_local=False, fallback_to_soft=False)
+        try:
+            self.path.mkdir()
+            held.enter_context(lock)
+        except filelock.Timeout:
+            raise self.refusal("is in use by another run; wait, or pick another") from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise self._unwritable(error) from error
+            _logger.warning("%s cannot be locked, so start no second run in it", self.name)
 
 
 def _digest(config: Json) -> int:

@@ -1,12 +1,15 @@
 """A run's folder as it trains, and its repair when the run is taken up again."""
 
+import concurrent.futures
 import contextlib
+import contextvars
 import json
 import logging
 import socket
+import tempfile
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,13 +20,15 @@ from posjax.storage import migrations
 from posjax.storage.checkpoints import Checkpoints
 from posjax.storage.fingerprints import what_changed
 from posjax.storage.folder import CONFIG, RunFolder
+from posjax.storage.paths import as_path
 from posjax.storage.recorder import Recorder
 from posjax.storage.state import Checkpoint, State
 from posjax.storage.step_folders import QUARANTINE, StepFolders
 from posjax.storage.store import Damaged, writing
 from posjax.types import Json, Params
 
-_HISTORY_FLUSH_SECONDS = 2
+_HISTORY_FLUSH_SECONDS = 2  # A bucket lets an object change once a second.
+_TENSORBOARD = "tensorboard"
 _logger = logging.getLogger(__name__)
 
 
@@ -41,7 +46,8 @@ class FolderRecorder(Recorder):
     """Keeps `metrics.jsonl`, the checkpoints and TensorBoard in agreement.
 
     A checkpoint carries the config and the history, so all else can be made again from it, and
-    no line is lost or doubled however the run ended.
+    no line is lost or doubled however the run ended. Each run writes in a thread of its own, in
+    order, while training goes on. A write that fails is the last, and a later call raises it.
     """
 
     def __init__(self, folder: RunFolder, run: Identity, tensorboard: bool) -> None:
@@ -52,25 +58,129 @@ class FolderRecorder(Recorder):
         self._checkpoints = Checkpoints(self._steps)
         self._newest_by_host: list[tuple[str, int]] = []
         self._wants_tensorboard = tensorboard
-        self._tensorboard: Any = None
-        self._flushed = time.monotonic()
+        self._events: Any = None  # TensorBoard's file.
+        self._on_disk = (
+            folder.path
+        )  # Where libraries write. What is for a bucket is copied from it.
+        self._flushed_at, self._flushed_lines = time.monotonic(), -1
+        self._writer = concurrent.futures.ThreadPoolExecutor(1)
+        self._last_write: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._last_write.set_result(None)
+        self._last_save = self._last_write
 
-    def __enter__(self) -> Self:
+    def compare_hosts(self) -> None:
         """Every host says which step it has, as a local folder may be on one of them alone."""
         if jax.process_count() > 1 and self._folder.is_local:
             newest = -1
-            with contextlib.suppress(RunError):  # Only the lead must read it, and it will say so.
+            with contextlib.suppress(RunError):  # Only process 0 must read it.
                 newest = max(self._steps.committed(), default=-1)
             self._newest_by_host = from_all((socket.gethostname(), newest))
-        return super().__enter__()
 
     def resume(self) -> Checkpoint | None:
         """Also takes the folder. It sets `results` if the run has finished and is whole."""
-        folder, run = self._folder, self._run
         self._check_no_host_is_ahead()
-        self._repair_config()
-        self.enter_context(folder.claim(run.config))
-        self.callback(self._checkpoints.close)
+        checkpoint = None if self._claim() else self._recover()
+        for name, content in self._run.files.items():
+            self._folder.write(name, content)
+        if not self._folder.is_local:
+            self._on_disk = as_path(self.enter_context(tempfile.TemporaryDirectory()))
+        if self._wants_tensorboard and self.results is None:
+            self._open_tensorboard()
+        self.enter_context(self._writer)
+        self.callback(lambda: self._last_write.result())
+        return checkpoint
+
+    def record(self, step: int, scalars: Mapping[str, float]) -> None:
+        super().record(step, scalars)
+        if self._last_write.done():
+            self._last_write.result()
+            if time.monotonic() - self._flushed_at > _HISTORY_FLUSH_SECONDS:
+                self.flush()
+
+    def flush(self) -> None:
+        if len(self.history) > self._flushed_lines:
+            self._later(self._folder.write_history, list(self.history))
+            if self._events:
+                self._later(self._write_events, self.history[max(self._flushed_lines, 0) :])
+            self._flushed_at, self._flushed_lines = time.monotonic(), len(self.history)
+
+    def save(self, step: int, state: State) -> None:
+        if step == self.saved_step:
+            return
+        self._last_save.result()  # Or states would pile up behind a slow disk.
+        self.flush()
+        notes = {
+            "wall_seconds": self.seconds,
+            "config": self._run.config,
+            "fingerprint": self._run.fingerprint,
+            "history": list(self.history),
+        }
+        self._later(self._checkpoints.save, Checkpoint(step, state, notes))
+        self.saved_step, self._last_save = step, self._last_write
+
+    @contextlib.contextmanager
+    def trace(self) -> Iterator[None]:
+        with jax.profiler.trace(self._on_disk / "profile"):
+            yield
+        self._later(self._upload, "profile")
+
+    def finish(self, results: Json) -> None:
+        super().finish(results)
+        self._later(self._folder.write_results, self.results)
+
+    def _later(self, write: Callable[..., None], *arguments: object) -> None:
+        def after(earlier: concurrent.futures.Future[None]) -> None:
+            earlier.result()
+            write(*arguments)
+
+        context = contextvars.copy_context()
+        self._last_write = self._writer.submit(context.run, after, self._last_write)
+
+    def _upload(self, name: str) -> None:
+        if not self._folder.is_local:
+            with writing(self._folder.path / name):
+                (self._on_disk / name).copy_to(self._folder.path / name)
+
+    def _open_tensorboard(self) -> None:
+        # Its `SummaryWriter` has a thread that dies in silence, and then blocks the caller.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        with writing(self._folder.path / _TENSORBOARD):
+            (self._on_disk / _TENSORBOARD).mkdir()
+            prefix = self._on_disk / _TENSORBOARD / "events"
+            self._events = EventsWriter(prefix.text, f".{self.saved_step or 0}")
+            self.callback(self._events.close)
+            # TensorBoard then drops what an earlier attempt logged after the checkpoint.
+            start = SessionLog(status=SessionLog.START)
+            self._events.write_event(Event(step=(self.saved_step or 0) + 1, session_log=start))
+
+    def _write_events(self, rows: list[Json]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        with writing(self._folder.path / _TENSORBOARD):
+            for row in rows:
+                values = [{"tag": k, "simple_value": v} for k, v in row.items() if k != "step"]
+                event = Event(wall_time=time.time(), step=row["step"], summary={"value": values})
+                self._events.write_event(event)
+            self._events.flush()
+        self._upload(_TENSORBOARD)
+
+    def _claim(self) -> bool:
+        """Whether the run is new. A lost config is written again if a checkpoint vouches for it."""
+        run = self._run
+        try:
+            return self.enter_context(self._folder.claim(run.config))
+        except Damaged:
+            newest, _ = self._checkpoints.newest(run.shapes, run.config, self._check_fingerprint)
+            if not (newest and "config" in newest.notes):
+                raise
+        _logger.warning("%s was missing or damaged, so it is written again", CONFIG)
+        self._folder.write_config(run.config)
+        return self.enter_context(self._folder.claim(run.config))
+
+    def _recover(self) -> Checkpoint | None:
+        folder, run = self._folder, self._run
         checkpoint, damaged = self._checkpoints.newest(
             run.shapes, run.config, self._check_fingerprint
         )
@@ -99,73 +209,19 @@ class FolderRecorder(Recorder):
             if results is not None:  # They are of the lost weights, and all that is left of them.
                 folder.write(f"{QUARANTINE}/results.json", json.dumps(results, indent=2).encode())
             folder.write_results(None)
-        for name, content in run.files.items():
-            folder.write(name, content)
-        self.flush()
-        if self._wants_tensorboard and self.results is None:
-            import tensorboardX
-
-            directory = str(folder.path / "tensorboard")
-            writer = tensorboardX.SummaryWriter(directory, purge_step=step + 1, flush_secs=10)
-            self._tensorboard = self.enter_context(writer)
+        folder.write_history(self.history)
+        self._flushed_lines = len(self.history)
         return checkpoint
-
-    def record(self, step: int, scalars: Mapping[str, float]) -> None:
-        self._checkpoints.check()
-        super().record(step, scalars)
-        if time.monotonic() - self._flushed > _HISTORY_FLUSH_SECONDS:
-            self.flush()
-        with writing(self._folder.path / "tensorboard"):
-            for name, value in scalars.items() if self._tensorboard else ():
-                self._tensorboard.add_scalar(name, value, step)
-
-    def flush(self) -> None:
-        self._folder.write_history(self.history)
-        self._flushed = time.monotonic()
-
-    def save(self, step: int, state: State, wait: bool = False) -> None:
-        if step != self.saved_step:
-            self.flush()
-            notes = {
-                "wall_seconds": self.seconds,
-                "config": self._run.config,
-                "fingerprint": self._run.fingerprint,
-                "history": list(self.history),
-            }
-            self._checkpoints.save(Checkpoint(step, state, notes))
-            self.saved_step = step
-        if wait:
-            self._checkpoints.close()
-
-    def trace(self) -> contextlib.AbstractContextManager[None]:
-        return jax.profiler.trace(str(self._folder.path / "profile"))
-
-    def finish(self, results: Json) -> None:
-        super().finish(results)
-        self._folder.write_results(self.results)
 
     def _check_no_host_is_ahead(self) -> None:
         """A TPU slice may number its hosts anew when it restarts, and so may a scheduler."""
         for host, step in self._newest_by_host:
-            lead, its_step = self._newest_by_host[0]
+            first, its_step = self._newest_by_host[0]
             if step > its_step:
                 raise self._folder.refusal(
-                    f"holds step {step} on {host} but not on {lead}, which is process 0 this "
+                    f"holds step {step} on {host} but not on {first}, which is process 0 this "
                     "time; copy the folder there, or to a bucket or a disk that all hosts share"
                 )
-
-    def _repair_config(self) -> None:
-        """Writes the config again, if a checkpoint shows that the folder is this run's."""
-        run = self._run
-        try:
-            self._folder.read_config()
-        except Damaged:
-            checkpoint, _ = self._checkpoints.newest(
-                run.shapes, run.config, self._check_fingerprint
-            )
-            if checkpoint and "config" in checkpoint.notes:
-                _logger.warning("%s was missing or damaged, so it is written again", CONFIG)
-                self._folder.write_config(run.config)
 
     def _check_fingerprint(self, notes: Json) -> None:
         config = self._run.config

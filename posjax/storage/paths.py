@@ -6,6 +6,7 @@ whose folders and uploads cost a bucket several requests each.
 
 import concurrent.futures
 import contextlib
+import contextvars
 import dataclasses
 import os
 import pathlib
@@ -39,8 +40,9 @@ def as_path(place: PathLike) -> "Path":
 
 def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """Maps in threads, as a request mostly waits. All have ended before any error is raised."""
+    caller = contextvars.copy_context()  # It decides how messages name a setting.
     with concurrent.futures.ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
-        return list(pool.map(action, items))
+        return list(pool.map(lambda item: caller.copy().run(action, item), items))
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -87,6 +89,8 @@ class Path:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
@@ -94,8 +98,8 @@ class Path:
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         pathlib.Path(self).mkdir(parents=parents, exist_ok=exist_ok)
 
-    def unlink(self, missing_ok: bool = True) -> None:
-        pathlib.Path(self).unlink(missing_ok=missing_ok)
+    def unlink(self) -> None:
+        pathlib.Path(self).unlink(missing_ok=True)
 
     def rmtree(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -105,6 +109,10 @@ class Path:
         """The files that match, in order. A `*` stays within one name."""
         found = pathlib.Path(self).glob(pattern)
         return sorted(type(self)(str(path)) for path in found if path.is_file())
+
+    def names(self) -> set[str]:
+        """Those of the files and folders in it, or none if there is no such folder."""
+        return set(os.listdir(self)) if os.path.isdir(self) else set()
 
     def files(self) -> list[str]:
         """The relative names of all the files below it, or none if there is no such folder."""
@@ -119,9 +127,9 @@ class Path:
             for name in names
         )
 
-    def copy_to(self, target: "Path", names: Iterable[str]) -> None:
-        """Copies these files below it to the same names below `target`."""
-        side_by_side(lambda name: (target / name).write_bytes((self / name).read_bytes()), names)
+    def copy_to(self, target: "Path") -> None:
+        """Copies the files below it to the same names below `target`."""
+        side_by_side(lambda n: (target / n).write_bytes((self / n).read_bytes()), self.files())
 
 
 class _BucketPath(Path):
@@ -141,7 +149,7 @@ class _BucketPath(Path):
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         """There is nothing to make, and gcsfs would ask for a permission on the bucket itself."""
 
-    def unlink(self, missing_ok: bool = True) -> None:
+    def unlink(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             _gcsfs().rm_file(self.text)
 
@@ -152,6 +160,9 @@ class _BucketPath(Path):
     def glob(self, pattern: str) -> list[Self]:
         names = self.files()
         return [self / n for n in names if pathlib.PurePosixPath("/", n).match(f"/{pattern}")]
+
+    def names(self) -> set[str]:
+        return {name.partition("/")[0] for name in self.files()}
 
     def files(self) -> list[str]:
         # Other programs mark a folder with an empty object, whose name ends in a slash.

@@ -1,4 +1,4 @@
-"""What a run keeps as it trains. Only the lead host has a recorder at work."""
+"""What a run keeps as it trains. Only process 0 has a recorder at work."""
 
 import contextlib
 import time
@@ -12,7 +12,7 @@ from posjax.types import Json
 class Recorder(contextlib.ExitStack):
     """Keeps the history and the results in memory, and no checkpoint.
 
-    All hosts enter it together. The lead alone calls its methods.
+    Process 0 alone calls its methods, but for `compare_hosts`. `close` waits for its writes.
 
     Attributes:
         results: None until the run has finished.
@@ -27,6 +27,9 @@ class Recorder(contextlib.ExitStack):
         self.results: Json | None = None
         self._started = time.monotonic()
 
+    def compare_hosts(self) -> None:
+        """All hosts call it together, before the run resumes."""
+
     def resume(self) -> Checkpoint | None:
         """Where to go on from, if not from the start."""
         return None
@@ -37,7 +40,7 @@ class Recorder(contextlib.ExitStack):
     def flush(self) -> None:
         """Stores the history so far."""
 
-    def save(self, step: int, state: State, wait: bool = False) -> None:
+    def save(self, step: int, state: State) -> None:
         """Stores a checkpoint."""
 
     def trace(self) -> contextlib.AbstractContextManager[None]:

@@ -1,20 +1,22 @@
 """A model that is stored whole, with no optimiser: by `Predictor.save`, or by the compiler."""
 
+import contextlib
 import io
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from etils import epath
 
 from posjax.config.schema import settings_of
-from posjax.errors import InputError, describe
+from posjax.errors import InputError, RunError, describe
 from posjax.storage.folder import CONFIG, WEIGHTS, RunFolder
-from posjax.storage.store import as_stored
+from posjax.storage.paths import PathLike
+from posjax.storage.store import as_stored, writing
 from posjax.trees import by_path, checksum
 from posjax.types import Json, Params, Values
 
 KIND = "saved"
+_INCOMING = "posjax_incoming"
 
 
 class Origin(NamedTuple):
@@ -46,26 +48,48 @@ class Origin(NamedTuple):
 
 
 def write_saved(
-    workdir: epath.PathLike,
-    origin: Origin,
-    params: Params,
-    files: Mapping[str, bytes],
-    overwrite: bool,
+    workdir: PathLike, origin: Origin, params: Params, files: Mapping[str, bytes], overwrite: bool
 ) -> None:
+    """Writes a whole copy into a subfolder before it replaces any file, so one is always whole."""
     folder = RunFolder(workdir)
     config = {"kind": KIND, "of": origin.config, "seed": origin.seed, "checksum": checksum(params)}
-    there = folder.read_config() if folder.has(CONFIG) else config
+    there = current(folder).read_config() if folder.has(CONFIG) else config
     if there.get("kind") != KIND:
         raise folder.refusal("holds a run, which a saved predictor never replaces; pick another")
     if as_stored(there) != as_stored(config) and not overwrite:
         raise folder.refusal("holds another predictor; pick another, or pass overwrite=True")
-    with folder.claim(there):
-        for name, content in files.items():
-            folder.write(name, content)
-        write_arrays(folder, by_path(params))
-        folder.write_history(origin.history)
-        folder.write_results(origin.results)
-        folder.write_config(config)  # Last: until then, the checksum shows that it is not whole.
+    with folder.claim(folder.read_config() if folder.has(CONFIG) else config):
+        incoming = _incoming(folder)
+        _move_in(incoming, folder)  # An earlier save may have been cut short.
+        try:
+            for name, content in files.items():
+                incoming.write(name, content)
+            write_arrays(incoming, by_path(params))
+            incoming.write_history(origin.history)
+            incoming.write_results(origin.results)
+            incoming.write_config(config)  # From here on, `current` gives the new one.
+        finally:
+            with contextlib.suppress(RunError):  # It loads all the same, and the next save tidies.
+                _move_in(incoming, folder)
+
+
+def current(folder: RunFolder) -> RunFolder:
+    """Returns the folder, or the copy within it that a save has not finished moving in."""
+    return incoming if (incoming := _incoming(folder)).has(CONFIG) else folder
+
+
+def _incoming(folder: RunFolder) -> RunFolder:
+    return RunFolder(folder.path / _INCOMING)
+
+
+def _move_in(incoming: RunFolder, folder: RunFolder) -> None:
+    """Drops the copy, having first put it in the folder's place if it is whole."""
+    with writing(folder.path):
+        if incoming.has(CONFIG):
+            folder.write_results(None)
+            incoming.path.copy_to(folder.path)
+            incoming.remove(CONFIG)
+        incoming.path.rmtree()
 
 
 def write_arrays(folder: RunFolder, arrays: Mapping[str, np.ndarray]) -> None:

@@ -1,7 +1,7 @@
 """The `checkpoints/<step>/` folders of one run, on a disk or in a bucket.
 
 Orbax only ever sees a disk. A bucket's checkpoints pass through a temporary folder, so that an
-error of the bucket is never mistaken for an error in what it holds.
+error of the bucket is never mistaken for an error in what it holds. So Orbax cannot drop old ones.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ class StepFolders:
                 source, target = as_path(staging) / str(step), self.path / str(step)
                 (source / _COMMIT).unlink()
                 target.rmtree()
-                source.copy_to(target, source.files())
+                source.copy_to(target)
                 (target / _COMMIT).write_bytes(b"committed\n")
         begun = self._begun()
         kept = [step for step, whole in begun.items() if whole][:_KEPT]
@@ -53,20 +53,19 @@ class StepFolders:
         with contextlib.ExitStack() as cleanup:
             with reading(source):
                 staging = as_path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-                source.copy_to(staging / str(step), source.files())
+                source.copy_to(staging / str(step))
             yield staging
 
     def set_aside(self, step: int) -> None:
         """Moves a corrupt checkpoint into quarantine, so that its step can be saved again."""
         source, quarantine = self.path / str(step), self.path.parent / QUARANTINE
         with writing(quarantine):
-            earlier = {name.partition("/")[0] for name in quarantine.files()}
-            place = quarantine / f"{step}.{len(earlier)}"
+            place = quarantine / f"{step}.{len(quarantine.names())}"
             if self.is_local:
                 quarantine.mkdir()
                 os.rename(source, place)
             else:
-                source.copy_to(place, source.files())
+                source.copy_to(place)
                 self._remove(step)
 
     def _remove(self, step: int) -> None:
@@ -76,11 +75,10 @@ class StepFolders:
     def _begun(self) -> dict[int, bool]:
         """Whether each step is committed, newest first. On a disk, Orbax renames one once it is."""
         if self.is_local:
-            names = os.listdir(self.path) if os.path.isdir(self.path) else []
-            begun = dict.fromkeys(names, True)
+            begun = dict.fromkeys(self.path.names(), True)
         else:
             files = self.path.files()
-            names = [name.partition("/")[0] for name in files]
-            begun = {name: f"{name}/{_COMMIT}" in files for name in set(names)}
+            names = {name.partition("/")[0] for name in files}
+            begun = {name: f"{name}/{_COMMIT}" in files for name in names}
         steps = sorted(filter(str.isdecimal, begun), key=int, reverse=True)
         return {int(step): begun[step] for step in steps}

@@ -101,7 +101,7 @@ def reading(path: Path) -> contextlib.AbstractContextManager[None]:
 def writing(path: Path) -> contextlib.AbstractContextManager[None]:
     """Whatever fails within it is a RunError."""
     return _failing(
-        f"could not write {path}. What was saved before is kept; {same_again()} resumes from it"
+        f"could not write {path}. What was saved before is kept; {same_again()} tries again"
     )
 
 

@@ -57,8 +57,7 @@ def sweep(
     fixed |= {} if task is None else {"task": task}
     with quiet_libraries(), jax.set_mesh(None):
         plan = make_plan([Grid(grid, fixed)], seeds, folder, options)
-        for _ in make_runs(folder, plan, options):
-            pass
+        make_runs(folder, plan, options)
         runs = [folder.run(entry.run) for entry in plan]
         stored = hosts.on_process_zero(side_by_side, RunFolder.read_results, runs) or []
         metrics = hosts.json_from_process_zero([results["metrics"] for results in stored])

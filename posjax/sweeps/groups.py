@@ -4,7 +4,7 @@ import collections
 import json
 import logging
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 
@@ -37,9 +37,14 @@ def share_of(plan: Plan, worker: int = 0, num_workers: int = 1) -> Plan:
 
 
 def make_runs(
-    folder: SweepFolder, plan: Plan, options: Options, worker: int = 0, num_workers: int = 1
-) -> Iterator[list[Entry]]:
-    """Yields each group before it trains. Raises RunError at the end, if any run failed."""
+    folder: SweepFolder,
+    plan: Plan,
+    options: Options,
+    worker: int = 0,
+    num_workers: int = 1,
+    announce: Callable[[list[Entry]], None] = lambda group: None,
+) -> None:
+    """Announces each group before it trains. Raises RunError at the end, if any run failed."""
     share = share_of(plan, worker, num_workers)
     to_do = {entry: run for entry, run in share.items() if run.status == "to do"}
     digest = zlib.crc32("".join(entry.run for entry in to_do).encode())
@@ -47,6 +52,7 @@ def make_runs(
     made_here = [entry for entry, run in plan.items() if run.status != "imported"]
     hosts.on_process_zero(folder.write_plan, made_here, worker)
     failed: list[str] = []
+    in_progress: dict[Run, Entry] = {}
 
     def fail(entry: Entry, error: Exception | None) -> None:
         failed.append(entry.run)
@@ -65,30 +71,23 @@ def make_runs(
                 check_agreement(run.shared_facts)
                 yield entry, run
 
-    for entries in _by_settings(to_do):
-        programs: dict[str, Programs] = {}
-        for loss, group in _groups(prepared(entries)):
-            yield list(group)
-            _complete(
-                list(group.values()), programs.setdefault(loss, collections.defaultdict(dict))
-            )
-            for entry, run in group.items():
-                if run.failed:
-                    fail(entry, run.error)
-        jax.clear_caches()  # Or compiled programs pile up over hundreds of runs.
+    def groups() -> Iterator[tuple[list[Run], Programs]]:
+        for entries in _by_settings(to_do):
+            jax.clear_caches()  # Or compiled programs pile up over hundreds of runs.
+            programs: dict[str, Programs] = {}
+            for loss, group in _groups(prepared(entries)):
+                announce(list(group))
+                in_progress.update({run: entry for entry, run in group.items()})
+                yield list(group.values()), programs.setdefault(loss, collections.defaultdict(dict))
+
+    def ended(run: Run) -> None:
+        entry = in_progress.pop(run)
+        if run.failed:
+            fail(entry, run.error)
+
+    complete(groups(), ended)
     if failed:
         raise RunError(f"{len(failed)} of {len(to_do)} runs failed: {', '.join(failed)}")
-
-
-def _complete(runs: list[Run], programs: Programs) -> None:
-    try:
-        complete(runs, programs)
-    except Exception as error:
-        if jax.process_count() > 1:  # The hosts may no longer be in step.
-            raise
-        for run in runs:
-            if run.recorder.results is None:
-                run.failed, run.error = True, run.error or error
 
 
 def _by_settings(plan: Plan) -> Iterable[list[Entry]]:

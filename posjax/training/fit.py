@@ -1,10 +1,12 @@
 """Training in one call."""
 
 import collections
+import concurrent.futures
 import contextlib
+import contextvars
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import flax.linen as nn
 import jax
@@ -18,6 +20,7 @@ from posjax.distributed.signals import stop_requests
 from posjax.errors import Interrupted, named
 from posjax.libraries import quiet_libraries
 from posjax.predictor import Predictor
+from posjax.storage.paths import side_by_side
 from posjax.storage.saved import Origin
 from posjax.training.loop import Loop, Programs
 from posjax.training.progress import Progress
@@ -78,8 +81,7 @@ def fit(
         check_agreement(run.shared_facts)
         if options.progress and hosts.is_process_zero():
             _tell_symmetries(run.config)
-        complete([run])
-        hosts.on_process_zero(run.raise_error)
+        complete([([run], collections.defaultdict(dict))], _raise_error, workdir is not None)
         recorder = run.recorder
         history, results = hosts.json_from_process_zero((recorder.history, recorder.results))
         origin = Origin(run.config.stored, history, run.config.run.seed, results, recorder.workdir)
@@ -92,39 +94,87 @@ def _tell_symmetries(config: Config) -> None:
         print(f"the task has {laws}, so the model has too; {off} turns that off", file=sys.stderr)
 
 
-def complete(runs: Sequence[Run], programs: Programs | None = None) -> None:
-    """Starts or resumes runs of one shape together, and scores them. One may fail alone.
+def complete(
+    groups: Iterable[tuple[Sequence[Run], Programs]],
+    ended: Callable[[Run], None],
+    has_folders: bool = True,
+) -> None:
+    """Starts or resumes each group's runs together, and scores them while the next group trains.
+
+    A run may fail alone. Each goes to `ended`, on every host, once all of it is written.
 
     Raises:
         Interrupted: on SIGTERM or Ctrl-C, once the states are saved, if there are folders for them.
     """
-    has_folders, steps = runs[0].recorder.workdir is not None, runs[0].config.recipe.steps
-    with exact_float32(), stop_requests(has_folders) as stop_signal, contextlib.ExitStack() as held:
+    held: list[Run] = []
+
+    def release(runs: Sequence[Run]) -> None:
+        for_each(runs, Run.close)
         for run in runs:
-            held.enter_context(run.recorder)
-        if not (runs := _resumed(runs)):
-            return
-        first = min(run.step for run in runs)
-        shown = runs[0].options.progress and hosts.is_process_zero() and first < steps
-        progress = Progress(steps, first, shown)
-        loop = Loop(
-            stop_signal, progress, collections.defaultdict(dict) if programs is None else programs
-        )
-        try:
-            with contextlib.closing(progress):
-                runs[0].method.train(runs, loop)
-        except Interrupted:
-            for run in (run for run in runs if not run.failed):
-                hosts.on_process_zero(run.save, True)
-            raise
-        for_each([run for run in runs if not run.failed], Run.finish)
+            held.remove(run)
+            ended(run)
+
+    with stop_requests(has_folders) as stop_signal, contextlib.ExitStack() as cleanup:
+        cleanup.callback(lambda: [run.attempt(Run.close) for run in held])
+        trained: Sequence[Run] = ()
+        for runs, programs in groups:
+            if trained and stop_signal():
+                break
+            held += runs
+            with concurrent.futures.ThreadPoolExecutor(1) as scorer:
+                scorer.submit(contextvars.copy_context().run, _score, trained)
+                _train(runs, programs, stop_signal)
+            release(trained)
+            trained = runs
+        _score(trained)
+        release(trained)
         if signal := stop_signal():
-            raise Interrupted(signal, steps)
+            raise Interrupted(signal, max((run.step for run in trained), default=0))
+
+
+def _train(runs: Sequence[Run], programs: Programs, stop_signal: Callable[[], int]) -> None:
+    """Returns with each run's last checkpoint on its way."""
+    try:
+        with exact_float32():
+            if not (runs := _resumed(runs)):
+                return
+            first, steps = min(run.step for run in runs), runs[0].config.recipe.steps
+            shown = runs[0].options.progress and hosts.is_process_zero() and first < steps
+            with contextlib.closing(Progress(steps, first, shown)) as progress:
+                runs[0].method.train(runs, Loop(stop_signal, progress, programs))
+    except Interrupted:
+        going = [run for run in runs if not run.failed]
+        for_each(going, Run.save)
+        for_each(going, Run.close)
+        for run in going:
+            _raise_error(run)
+        raise
+    except Exception as error:
+        if jax.process_count() > 1:  # The hosts may no longer be in step.
+            raise
+        for run in runs:
+            run.failed, run.error = True, run.error or error
+    for_each([run for run in runs if not run.failed], Run.save)
+
+
+def _score(runs: Sequence[Run]) -> None:
+    with exact_float32():
+        for run in runs:
+            if not run.failed and run.recorder.results is None:
+                run.attempt(Run.finish)
+
+
+def _raise_error(run: Run) -> None:
+    if run.failed:
+        hosts.on_process_zero(run.raise_error)
 
 
 def _resumed(runs: Sequence[Run]) -> list[Run]:
     """Gives each run its step and its state on every host, and returns the unfinished ones."""
-    runs, unfinished = for_each(runs, Run.resume), []
+    for run in runs:
+        run.recorder.compare_hosts()
+    side_by_side(lambda run: run.attempt(Run.resume), runs)
+    runs, unfinished = for_each(runs, Run.begin), []
     places = [(run.step, run.recorder.results is not None) for run in runs]
     for run, (step, finished) in zip(runs, hosts.json_from_process_zero(places), strict=True):
         run.step, run.state = step, hosts.from_process_zero(run.state)

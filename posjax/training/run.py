@@ -123,8 +123,12 @@ class Run:
         return self.recorder.trace() if wanted else contextlib.nullcontext()
 
     def resume(self) -> None:
-        checkpoint = self.recorder.resume()
-        self.step, self.state = checkpoint[:2] if checkpoint else (0, self.initial_state())
+        if checkpoint := self.recorder.resume():
+            self.step, self.state, _ = checkpoint
+
+    def begin(self) -> None:
+        if self.recorder.saved_step is None and not self.error:
+            self.state = self.initial_state()
 
     def record(self) -> None:
         """Adds a line to the history: the median over the seeds, and their range."""
@@ -140,18 +144,29 @@ class Run:
             line |= {f"{end.__name__}_{name}": float(end(each)) for name, each in by_seed.items()}
         self.recorder.record(self.step, line)
 
-    def save(self, wait: bool = False) -> None:
+    def save(self) -> None:
         for leaf in jax.tree.leaves(parts_of(self.state).get("optimizer")):
             self._check(~np.isnan(leaf).reshape(len(self.seeds), -1).any(axis=1))
-        self.recorder.save(self.step, self.state, wait)
+        self.recorder.save(self.step, self.state)
 
     def finish(self) -> None:
-        self.save(wait=True)
         history = self.recorder.history
         steps = history[-1]["step"] if self.method.may_end_early and history else self.step
         self.recorder.finish(
             evaluate.final_results(self.config, self.objective, self.state.params, self.data, steps)
         )
+
+    def close(self) -> None:
+        """Waits for its writes, and gives up its folder."""
+        self.recorder.close()
+
+    def attempt(self, action: Callable[["Run"], None]) -> None:
+        """Acts on process 0, and keeps the run's first error for `for_each` to make known."""
+        try:
+            if hosts.is_process_zero():
+                action(self)
+        except Exception as error:  # Whatever one run meets, the others may still finish.
+            self.error = self.error or error
 
     def raise_error(self) -> None:
         if self.error is not None:
@@ -187,13 +202,8 @@ def for_each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
     """Acts on process 0. A run for which that raises has failed, and the rest are returned."""
     if not runs:
         return []
-    for run in runs if hosts.is_process_zero() else ():
-        try:
-            action(run)
-        except Exception as error:  # Whatever one run meets, the others may still finish.
-            run.error = error
-            with contextlib.suppress(Exception):  # A save in flight may fail from the same cause.
-                run.recorder.close()
+    for run in runs:
+        run.attempt(action)
     failures = hosts.json_from_process_zero([run.error is not None for run in runs])
     for run, failed in zip(runs, failures, strict=True):
         run.failed = failed

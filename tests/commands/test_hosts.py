@@ -1,6 +1,5 @@
 """Real processes, joined on loopback."""
 
-import concurrent.futures
 import json
 import os
 import signal
@@ -9,19 +8,22 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
+from on_a_host import SEEDS, SGD
 
 import posjax
-from posjax.cli.main import main
+from posjax.distributed.agreement import bytes_from_all
 from posjax.trees import unstack
 from support import (
+    ROOT,
     TINY,
-    TINY_CHOICES,
+    assert_same_run,
+    dispatcher_of,
     finish,
-    job_of,
     relative_distance,
     results_of,
-    run_python,
+    run_of,
     start_run,
     wait_for_checkpoint,
 )
@@ -55,41 +57,125 @@ def start_hosts():
         process.kill()
 
 
-def test_two_hosts_match_one_device_over_20_sgd_steps(start_hosts, tmp_path):
-    flags = [*TINY, "--optimizer=sgd", "--learning_rate=0.1", "--steps=20"]
-    first, other = start_hosts(*flags, f"--workdir={tmp_path / 'pod'}")
-    assert "relative error" in finish(first)[0]
-    assert not any("step" in text or "MSE" in text for text in finish(other))
-    finish(start_run(*flags, "--cpu_devices=1", f"--workdir={tmp_path / 'one'}"))
+def on_two_hosts(scenario, folder):
+    """What each host gives for a function of `on_a_host.py`."""
+    address, cache = free_address(), jax.config.values["jax_compilation_cache_dir"]
+    script = ROOT / "tests" / "commands" / "on_a_host.py"
+    path = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
+    processes = [
+        subprocess.Popen(
+            [sys.executable, script, address, host, cache, scenario, folder],
+            env=os.environ
+            | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "PYTHONPATH": path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for host in "01"
+    ]
+    try:
+        return [json.loads(finish(process)[0].splitlines()[-1]) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
 
-    environment = results_of(tmp_path / "pod")["environment"]
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("pod")
+
+
+@pytest.fixture(scope="module")
+def pod(folder):
+    first, other = on_two_hosts("plain", folder)
+    return {name: (first[name], other[name]) for name in first}
+
+
+def test_two_hosts_match_one_device_over_20_sgd_steps(pod, folder):
+    first, other = pod["one seed"]
+    assert first == other
+    environment = results_of(folder / "one")["environment"]
     assert (environment["processes"], environment["devices"]) == (2, 4)
-    start = unstack(job_of(**TINY_CHOICES).initial_state().params, 0)
-    pod, one = (posjax.load(tmp_path / name).variables["params"] for name in ("pod", "one"))
+    run = run_of(**SGD)
+    alone = dispatcher_of(run, 20, devices=1)
+    alone.advance(0, 20)
+    ends = posjax.load(folder / "one").variables["params"], unstack(alone.collect().params, 0)
     # How far the weights moved, which is stricter than where they are.
-    moves = [jax.tree.map(lambda a, b: a - b, params, start) for params in (pod, one)]
-    assert relative_distance(*moves) < 1e-5
+    start = unstack(run.initial_state().params, 0)
+    assert relative_distance(*(jax.tree.map(np.subtract, end, start) for end in ends)) < 1e-5
 
 
-def test_sigterm_to_one_host_stops_both_and_one_process_resumes(start_hosts, tmp_path, capsys):
-    flags = [*TINY, "--steps=1000", "--checkpoint_every=100"]
-    first, other = start_hosts(*flags, f"--workdir={tmp_path / 'moved'}")
-    wait_for_checkpoint(tmp_path / "moved", first)
-    other.send_signal(signal.SIGTERM)
-    (message,) = {finish(process, 143)[1].splitlines()[-1] for process in (first, other)}
-    step = int(message.split("step ")[1].split(";")[0])
+def test_between_checkpoints_only_the_losses_leave_a_device_or_a_host(pod):
+    for _, touched, sent in pod["traffic"]:
+        assert touched == [4, 6]  # Dispatches have 10 steps: the checkpoint of 40, and the end.
+        between = [sent[dispatch] for dispatch in (1, 2, 3, 5)]
+        assert max(between) < 2048 < 16_384 < sent[4]
 
-    for name in ("moved", "unbroken"):
-        assert main(["run", *flags, f"--workdir={tmp_path / name}"]) == 0
-    assert f"resuming from step {step}\n" in capsys.readouterr().err
-    moved, unbroken = (
-        [json.loads(line) for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()]
-        for name in ("moved", "unbroken")
-    )
-    assert [row["step"] for row in moved] == [row["step"] for row in unbroken]
-    # SOAP amplifies rounding, so only the losses can be compared, and loosely.
-    assert moved[0]["loss"] == pytest.approx(unbroken[0]["loss"], rel=1e-3)
-    assert moved[-1]["loss"] < max(3 * unbroken[-1]["loss"], 1e-4)
+
+def test_a_dispatch_takes_over_the_buffers_of_the_state():
+    dispatcher = dispatcher_of(run_of(**SGD), 20, devices=1)
+    before = jax.tree.leaves(dispatcher._states)
+    dispatcher.advance(0, 1)
+    assert all(leaf.is_deleted() for leaf in before)
+
+
+def test_sigterm_to_one_host_stops_both_and_they_resume_bit_identical(pod, folder):
+    for (stopped, resumed), (unbroken, *_) in zip(pod["stopped"], pod["traffic"], strict=True):
+        assert stopped.startswith("Interrupted: stopped and saved at step 30")
+        assert resumed == unbroken
+    posjax.fit(**SEEDS, workdir=folder / "moved", progress=False)  # One host, with 4 devices.
+    assert_same_run(folder / "moved", folder / "seeds")
+    seeds = results_of(folder / "seeds")["seeds"].values()
+    assert len({scores["validation"]["mse"] for scores in seeds}) == 3
+
+
+def test_a_failed_write_on_process_0_fails_the_run_on_both(pod):
+    assert all("Is a directory" in error for error in pod["failed write"])
+
+
+@pytest.mark.parametrize(
+    ("case", "refusal"),
+    [
+        ("other tasks", "task is cumsum on host 0 and cummin on host 1"),
+        ("other disks", "holds step 20 on"),
+    ],
+)
+def test_hosts_that_mean_different_runs_do_not_train_one(case, refusal, pod, folder):
+    assert all(error.startswith("InputError") and refusal in error for error in pod[case])
+    assert not (folder / "no").exists()
+
+
+@pytest.mark.slow
+def test_a_search_on_two_hosts_ends_as_on_one(tmp_path):
+    choices = {"task": "cummin", "model": "looped", "n": 4, "steps": 60, "lengths": []}
+    choices |= {"train_samples": 64, "eval_samples": 16, "scales": [1], "checkpoint_every": 20}
+    (tmp_path / "choices.json").write_text(json.dumps(choices))
+    first, other = on_two_hosts("search", tmp_path)
+    assert first == other
+    posjax.fit(**choices, workdir=tmp_path / "one", progress=False)
+    assert_same_run(tmp_path / "pod", tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_commands_run_on_two_hosts_and_process_0_alone_prints(tmp_path):
+    first, other = on_two_hosts("commands", tmp_path)
+    assert other == {"run": [0, ""], "check": [0, ""], "sweep": [1, ""]}
+    assert "relative error" in first["run"][1]
+    assert first["check"][1].count("ok    ") == 4
+    # The runs with the huge learning rate fail alone.
+    runs = [path.parent for path in tmp_path.glob("sweep/*/config.json")]
+    rates = [posjax.load(run).results["config"]["learning_rate"] for run in runs if finished(run)]
+    assert (len(runs), rates) == (10, [0.01] * 5)
+
+
+def finished(run):
+    return (run / "results.json").exists()
+
+
+@pytest.mark.parametrize("size", [0, 256, 257, pytest.param(2**31 + 1, marks=pytest.mark.slow)])
+def test_a_message_of_any_size_arrives_whole(size):
+    message = bytes(size - size // 2) + b"\n" * (size // 2)
+    assert bytes_from_all(message) == [message]
 
 
 def ending_of(process):
@@ -107,7 +193,7 @@ def ending_of(process):
         (1, signal.SIGKILL),
         pytest.param(0, signal.SIGKILL, marks=pytest.mark.slow),
         pytest.param(1, signal.SIGSTOP, marks=pytest.mark.slow),
-        (0, signal.SIGSTOP),
+        pytest.param(0, signal.SIGSTOP, marks=pytest.mark.slow),
     ],
 )
 def test_a_lost_host_ends_the_other(start_hosts, tmp_path, victim, fate):
@@ -119,21 +205,6 @@ def test_a_lost_host_ends_the_other(start_hosts, tmp_path, victim, fate):
     assert status
     assert "error: lost contact with another host" in said or "JAX distributed service" in said
     assert posjax.load(tmp_path)([1, 2, 3]).shape == (3,)
-
-
-def test_a_run_that_is_on_another_host_is_not_begun_again(finished_run, tmp_path):
-    cluster = ["--distributed", f"--coordinator={free_address()}", "--num_processes=2"]
-    hosts = [
-        start_run(*TINY, *cluster, f"--workdir={workdir}", f"--process_id={index}")
-        for index, workdir in enumerate([tmp_path, finished_run])
-    ]
-    try:
-        for process in hosts:  # The refusal of process 0 reaches both.
-            assert "holds step 60 on" in finish(process, 2)[1]
-    finally:
-        for process in hosts:
-            process.kill()
-    assert not list(tmp_path.iterdir())
 
 
 ERRORS_ON_HOSTS = """
@@ -178,52 +249,6 @@ def test_an_error_on_one_host_ends_the_other(late, failing):
     assert "no dataset here" in said[failing]
 
 
-@pytest.mark.slow
-def test_check_passes_on_two_hosts(start_hosts, tmp_path):
-    first, other = start_hosts(f"--workdir={tmp_path}", "--expect_devices=4", command="check")
-    assert finish(first)[0].count("ok    ") == 4
-    assert "ok" not in finish(other)[0].split()
-
-
-def test_hosts_that_were_given_different_runs_do_not_train_one(tmp_path):
-    cluster = ["--distributed", f"--coordinator={free_address()}", "--num_processes=2"]
-    flags = [*TINY, *cluster, "--cpu_devices=1", f"--workdir={tmp_path}"]
-    hosts = [
-        start_run(*flags, f"--task={task}", f"--process_id={index}")
-        for index, task in enumerate(["cumsum", "cummin"])
-    ]
-    try:
-        for process in hosts:
-            assert "task is cumsum on host 0 and cummin on host 1" in finish(process, 2)[1]
-    finally:
-        for process in hosts:
-            process.kill()
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_missing_peer_ends_in_a_clear_time_out(start_hosts, tmp_path):
     (first,) = start_hosts(*TINY, "--peer_timeout=2", f"--workdir={tmp_path}", ids=[0])
     assert "error: timed out after --peer_timeout=2 s waiting for all hosts" in finish(first, 1)[1]
-
-
-FIT_ON_A_HOST = """
-import json, sys
-import flax.linen as nn, jax
-address, index = sys.argv[1], int(sys.argv[2])
-jax.config.update("jax_num_cpu_devices", 2)
-jax.distributed.initialize(
-    address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
-)
-import posjax
-p = posjax.fit("cumsum", model=nn.Dense(3), n=3, steps=20, train_samples=64, optimizer="adam")
-print(json.dumps([p([3, 1, 2]).tolist(), p.history, p.results["metrics"]]))
-"""
-
-
-def test_fit_gives_every_host_the_same_predictor():
-    address = free_address()
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        printed = pool.map(lambda index: run_python(FIT_ON_A_HOST, address, index)[0], (0, 1))
-        first, other = (json.loads(text.splitlines()[-1]) for text in printed)
-    assert first == other
-    assert first[1][-1]["step"] == 20

@@ -14,7 +14,7 @@ import tensorstore
 import posjax
 from posjax.cli.main import main
 from posjax.storage.folder import RunFolder
-from posjax.training.step import Dispatcher
+from posjax.training.dispatch import Dispatcher
 from support import TINY, assert_same_run, contents_of, finish, start_run, wait_for_checkpoint
 
 # The plateau schedule adds state of its own, which a resumed run must also get back.
@@ -36,12 +36,12 @@ def unfinished(finished_run, tmp_path):
 
 
 def after_step(monkeypatch, step, action):
-    """Passes what the dispatch that ends at `step` returns through `action`."""
+    """Passes the scores of the dispatch that ends at `step` through `action`."""
     advance = Dispatcher.advance
 
-    def wrapped(self, first_step, num_steps):
-        result = advance(self, first_step, num_steps)
-        return action(*result) if first_step + num_steps == step else result
+    def wrapped(self, first_steps, num_steps):
+        scores = advance(self, first_steps, num_steps)
+        return action(scores) if first_steps[0] + num_steps == step else scores
 
     monkeypatch.setattr(Dispatcher, "advance", wrapped)
 
@@ -78,9 +78,9 @@ def test_twenty_kills_at_random_moments(tmp_path):
 
 
 def test_ctrl_c_saves_between_checkpoints(finished_run, tmp_path, monkeypatch, capsys):
-    def press_ctrl_c(*result):
+    def press_ctrl_c(scores):
         signal.raise_signal(signal.SIGINT)
-        return result
+        return scores
 
     after_step(monkeypatch, 30, press_ctrl_c)
     assert main(["run", *TINY, f"--workdir={tmp_path}"]) == 130
@@ -119,7 +119,7 @@ def test_a_torn_checkpoint_falls_back_and_is_kept(tear, unfinished, finished_run
 
 
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch, capsys):
-    after_step(monkeypatch, 40, lambda state, losses: (state, losses * np.inf))
+    after_step(monkeypatch, 40, lambda scores: scores._replace(loss=scores.loss * np.inf))
     assert main(["run", *TINY, f"--workdir={tmp_path}"]) == 1
     assert "The last good checkpoint, of step 20, is kept" in capsys.readouterr().err
     assert os.listdir(tmp_path / "checkpoints") == ["20"]

@@ -6,7 +6,7 @@ import itertools
 import math
 import shlex
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tqdm
 
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str]) -> None:
         seconds = {entry: _estimated_seconds(run, options) for entry, run in to_do.items()}
         _show_plan(share, seconds)
         if not flags["dry_run"]:
-            _show_groups(make_runs(folder, plan, options, sweep.worker, sweep.num_workers), seconds)
+            make_runs(folder, plan, options, sweep.worker, sweep.num_workers, _announcer(seconds))
             _say(f"Done. Next: posjax report --workdir={shlex.quote(folder.name)}")
 
 
@@ -119,15 +119,19 @@ def _show_plan(runs: Plan, seconds: Mapping[Entry, float]) -> None:
     _say("Times are rough, for one CPU core, and leave out GPT-2.")
 
 
-def _show_groups(groups: Iterable[list[Entry]], seconds: Mapping[Entry, float]) -> None:
+def _announcer(seconds: Mapping[Entry, float]) -> Callable[[list[Entry]], None]:
     started, done, numbers = time.monotonic(), 0.0, itertools.count(1)
-    for group in groups:
+
+    def announce(group: list[Entry]) -> None:
+        nonlocal done
         lines = [f"[{next(numbers)}/{len(seconds)}] {entry.command}" for entry in group]
         if done:
             pace = (time.monotonic() - started) / done
             lines[-1] += f"  (about {_clock(pace * (sum(seconds.values()) - done))} left)"
         _say("\n".join(lines))
         done += sum(seconds[entry] for entry in group)
+
+    return announce
 
 
 def _say(text: str) -> None:
