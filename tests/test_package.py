@@ -1,13 +1,14 @@
 import ast
+import collections
 import dataclasses
 import importlib.util
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
 
-from posjax.config.process import Cluster, Options
 from posjax.config.run import OF_A_RUN
 from posjax.layers.encodings import FIXED_ENCODINGS
 from posjax.models.prompts.layouts import LAYOUTS
@@ -121,9 +122,24 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
         exec(block, namespace)
 
 
-def test_every_flag_of_run_is_documented():
-    page = (ROOT / "docs" / "flags.md").read_text()
-    groups = (*OF_A_RUN, Options, Cluster)
-    flags = {f.name for group in groups for f in dataclasses.fields(group) if f.metadata["help"]}
-    assert len(flags) > 50
-    assert not {name for name in flags if f"`--{name}`" not in page}
+def test_the_tables_of_flags_are_what_the_settings_give():
+    maker = runpy.run_path(str(ROOT / "docs" / "make_flags.py"))
+    assert maker["PAGE"].read_text("utf-8") == maker["page"](), "run python docs/make_flags.py"
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "BUILD_NOTES.md"], ids=lambda page: page.name)
+def test_every_link_in_the_docs_leads_somewhere(page):
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        titles = (
+            re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if heading else [""]
+        )
+        assert heading in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles], (
+            file
+        )
+
+
+def test_no_folder_has_more_than_12_modules():
+    modules = (path for path in (ROOT / "posjax").rglob("*.py") if path.stem != "__init__")
+    assert max(collections.Counter(path.parent for path in modules).values()) <= 12

@@ -1,0 +1,46 @@
+"""The docs' headline claims, on default runs of the real commands. `.ci/run` checks them."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, results_of
+
+pytestmark = pytest.mark.slow
+
+
+def command(name, *flags):
+    script = ROOT / "experiments" / f"{name}.py"
+    return subprocess.run(
+        [sys.executable, script, *flags], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def promised(page, pattern):
+    return float(re.search(pattern, (ROOT / page).read_text("utf-8"), re.MULTILINE)[1])
+
+
+def test_the_default_run_has_the_readmes_error_within_tenfold(tmp_path):
+    command("run", "--task=cummin", f"--workdir={tmp_path}")
+    measured = results_of(tmp_path)["metrics"]["scale"]["10"]["mse"]
+    assert measured < 10 * promised("README.md", r"^\| cummin \| (\S+) \|")
+
+
+def test_trained_on_16_values_it_sorts_4096_within_tenfold_of_the_docs(tmp_path):
+    command("run", "--task=sort", "--model=looped", f"--workdir={tmp_path}")
+    metrics = results_of(tmp_path)["metrics"]
+    tests = [*metrics["length"]["4096"].values(), *metrics["length_times_1000"]["4096"].values()]
+    worst = max(test["relative_error"] for test in tests) ** 2
+    assert worst < 10 * promised("docs/length.md", r"^\| sort \|.* (\S+) \|$")
+
+
+def test_the_readmes_two_commands_print_its_algorithm_and_its_proof(tmp_path):
+    command("run", "--task=cummin", "--model=looped", f"--workdir={tmp_path}")
+    printed, readme = (
+        command("explain", f"--workdir={tmp_path}"),
+        (ROOT / "README.md").read_text("utf-8"),
+    )
+    assert re.search(r"^Proved for every length.*$", readme, re.MULTILINE)[0] in printed
+    assert "min(state, partner)" in printed
