@@ -12,7 +12,7 @@ from flax.typing import Dtype, Initializer, PrecisionLike
 from posjax.layers.cache import Cache, keys_on_the_query_side
 from posjax.layers.dense import AttentionSettings, DenseByName, attention_specs, linen_dense
 from posjax.layers.encodings import append_positions, rotate_by_position
-from posjax.layers.fast.chunked import fast_attention
+from posjax.layers.fast.tiled import tiled_attention
 from posjax.layers.formula import attention_layer
 from posjax.layers.functional import whole_weights
 from posjax.layers.inputs import Inputs, read_inputs
@@ -55,7 +55,7 @@ def apply_attention(
             sow(whole_weights(query, key, rules, layer.precision))
         elif cache is not None and x.shape[-2] == 1:
             query, key = keys_on_the_query_side(dense["key"], query, p)
-        return fast_attention(query, key, value, rules, layer.precision)
+        return tiled_attention(query, key, value, rules, layer.precision)
 
     output = attention_layer(dense, x, p_query, p, layer.num_heads, attention)
     return output, cache

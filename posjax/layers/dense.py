@@ -19,6 +19,7 @@ from posjax.layers.sharding import gather, replicate
 from posjax.types import Array, Tree, Values
 
 _MANY_PARAMETERS = 1_000_000
+_ROWS = (((1,), (0,)), ((), ()))  # The axes of a plain matrix product.
 
 
 class DenseSpec(NamedTuple):
@@ -156,6 +157,7 @@ def linen_dense(owner: DenseSettings, specs: DenseSpecs) -> DenseByName:
             kernel_init=placed(spec.kernel_init),
             bias_init=placed(spec.bias_init),
             promote_dtype=operands,
+            dot_general=product_by_rows,
             name=name,
         )
         for name, spec in specs.items()
@@ -167,6 +169,15 @@ def operands(*arrays: Array, dtype: Dtype | None = None, inexact: bool = True) -
     x, kernel, bias = arrays
     cast = operator.methodcaller("astype", dtype or stream_dtype(x, kernel.dtype))
     return [gather(cast(jnp.asarray(x)), 1), *replicate(jax.tree.map(cast, (kernel, bias)))]
+
+
+def product_by_rows(x: jax.Array, kernel: jax.Array, axes: Tree, **options: Tree) -> jax.Array:
+    """Multiplies all nodes as one matrix, for which XLA's CPU gradient is three times as fast."""
+    mesh = jax.typeof(x).sharding.mesh
+    if x.ndim < 3 or mesh.auto_axes or mesh.explicit_axes:  # Sharded axes must stay apart.
+        return jax.lax.dot_general(x, kernel, axes, **options)
+    rows = jax.lax.dot_general(jax.lax.collapse(x, 0, -1), kernel, _ROWS, **options)
+    return rows.reshape(*x.shape[:-1], kernel.shape[1])
 
 
 def placed(init: Initializer) -> Initializer:

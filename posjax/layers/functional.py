@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import PrecisionLike
 
-from posjax.layers.fast.chunked import fast_attention
+from posjax.layers.fast.tiled import tiled_attention
 from posjax.layers.formula import attention_weights
 from posjax.layers.inputs import as_array, as_floats, broadcasts_to, read_rules
 from posjax.layers.masks import Rules, clear_padding
@@ -67,7 +67,7 @@ def positional_attention(
         dropout_rate, dropout_rng, (*batch, key.shape[-2]), broadcast_dropout
     )
     value = clear_padding(value, rules.real_keys(), 2)
-    return fast_attention(query, key, value, rules, precision)
+    return tiled_attention(query, key, value, rules, precision)
 
 
 def positional_attention_weights(

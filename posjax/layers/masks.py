@@ -13,6 +13,8 @@ from flax import struct
 from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.types import Array
 
+DROPOUT_GROUP = 16  # So many columns draw from one key. A tile's width is a multiple of it.
+
 
 class Dropout(struct.PyTreeNode):
     rng: jax.Array
@@ -26,31 +28,61 @@ class Rules(struct.PyTreeNode):
     mask: jax.Array | None = None  # Boolean. Both have three axes or more.
     bias: jax.Array | None = None
     dropout: Dropout | None = None
+    exists: jax.Array | None = None  # [1, 1, N]: False where a tile reaches past the last key.
     is_causal: bool = struct.field(pytree_node=False, default=False)
 
     def visible(self) -> jax.Array | None:
         """Says where a query may attend, broadcasting to [..., H, M, N]. None is everywhere."""
-        parts = self._masks()
+        parts = self._masks() + ([] if self.exists is None else [self.exists])
         if self.is_causal:
             parts.append((self.columns <= self.rows)[None])
         return _all_of(parts)
 
-    def shows_any(self) -> jax.Array | bool:
-        """Says False only if causality or the mask hides every key from every query."""
-        shown = self.columns[0, 0] <= self.rows.max() if self.is_causal else True
-        return shown if self.mask is None else shown & self.mask.any()
+    def shown(self) -> jax.Array | None:
+        """Returns 0 if a mask or causality hides all of a tile, 2 if they hide none, and else 1."""
+        parts = [(part.any(), part.all()) for part in (self.mask, self.exists) if part is not None]
+        if self.is_causal:
+            rows, columns = self.rows[:, 0], self.columns[0]
+            parts.append((columns[0] <= rows[-1], columns.max() <= rows[0]))
+        return jnp.array(parts).all(axis=0).sum() if parts else None
+
+    def hiding_nothing(self) -> "Rules":
+        """Returns rules that need no masking, and give weights of the same shape."""
+        mask = None if self.mask is None else jnp.ones((*self.mask.shape[:-2], 1, 1), bool)
+        return self.replace(mask=mask, exists=None, is_causal=False)
+
+    def split_off_padding(self) -> tuple["Rules", jax.Array, jax.Array, jax.Array]:
+        """Factors the mask into one for all examples, and each one's real keys and queries.
+
+        Returns:
+            The rules with that shared mask, the real keys [..., 1, N], the queries [..., M, 1] that
+            attend to any, and whether the three give the mask, as they do for Flax's masks of
+            padding and causality. If they do not, the shared mask hides all, and so costs little.
+        """
+        assert self.mask is not None
+        mask, shared, is_padding = self.mask, None, jnp.array(True)
+        queries, keys = (mask.any(axis=axis, keepdims=True) for axis in (-1, -2))
+        if 1 not in mask.shape[-2:]:
+            shared = mask.any(axis=range(mask.ndim - 3), keepdims=True)
+            is_padding = (mask == shared & queries & keys).all()
+            shared &= is_padding
+        if self.is_causal:
+            first_keys = keys.argmax(axis=-1, keepdims=True)
+            queries &= jnp.less_equal(*jnp.broadcast_arrays(first_keys, self.rows))
+        return self.replace(mask=shared), keys, queries, is_padding
 
     def drop(self, weights: jax.Array) -> jax.Array:
-        """Applies dropout. Each weight draws by its row and column, so tiles change nothing."""
+        """Applies dropout. Weights draw by their row and column, so tiles change nothing."""
         if (dropout := self.dropout) is None:
             return weights
 
-        def is_kept(row: jax.Array, column: jax.Array) -> jax.Array:
+        def kept_from(row: jax.Array, column: jax.Array) -> jax.Array:
             rng = jax.random.fold_in(jax.random.fold_in(dropout.rng, row), column)
-            return jax.random.bernoulli(rng, 1 - dropout.rate, dropout.shape)
+            return jax.random.bernoulli(rng, 1 - dropout.rate, (*dropout.shape, DROPOUT_GROUP))
 
-        in_a_row = jax.vmap(is_kept, (None, 0), out_axes=-1)
-        kept = jax.vmap(in_a_row, (0, None), out_axes=-2)(self.rows[:, 0], self.columns[0])
+        in_all_rows = jax.vmap(jax.vmap(kept_from, (None, 0), -2), (0, None), -3)
+        kept = in_all_rows(self.rows[:, 0], self.columns[0, ::DROPOUT_GROUP])
+        kept = jax.lax.collapse(kept, -2)[..., : self.columns.size]
         return jnp.where(kept, weights / (1 - dropout.rate), 0)
 
     def with_dropout(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers.dense import DenseByName, DenseSpecs, operands
+from posjax.layers.dense import DenseByName, DenseSpecs, operands, product_by_rows
 from posjax.types import Array
 
 
@@ -34,6 +34,7 @@ class DenseOwner(nnx.Module):
                 kernel_init=dense.kernel_init,
                 bias_init=dense.bias_init,
                 promote_dtype=_operands,
+                dot_general=product_by_rows,
                 rngs=rngs,
             )
             setattr(self, name, linear)

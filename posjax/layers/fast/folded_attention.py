@@ -12,7 +12,7 @@ from flax.typing import PrecisionLike
 
 from posjax.layers.encodings import append_positions, quarter_turn, rotate_by_position
 from posjax.layers.fast.affine import Affine, matmul
-from posjax.layers.fast.chunked import fast_attention
+from posjax.layers.fast.tiled import tiled_attention
 from posjax.layers.formula import attention_logits, masked_softmax, split_heads
 from posjax.layers.masks import Rules, clear_padding
 from posjax.layers.weights import BlockWeights
@@ -66,7 +66,7 @@ class RuledHeads(NamedTuple):
     def __call__(self, carried: jax.Array, rules: Rules, precision: PrecisionLike) -> jax.Array:
         values = split_heads(self.value(carried, precision), self.key.shape[-2])
         values = clear_padding(values, rules.real_keys(), 2)
-        mixed = fast_attention(self.query, self.key, values, rules, precision)
+        mixed = tiled_attention(self.query, self.key, values, rules, precision)
         return self.out(jax.lax.collapse(mixed, -2), precision)
 
 

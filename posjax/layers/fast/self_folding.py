@@ -12,8 +12,8 @@ from posjax.layers.dense import (
     block_specs,
     network_specs,
 )
-from posjax.layers.fast.chunked import has_symbolic_size
 from posjax.layers.fast.folded import apply_folded, fold
+from posjax.layers.fast.tiled import has_symbolic_size
 from posjax.layers.inputs import Inputs
 from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.layers.weights import unboxed
