@@ -24,7 +24,7 @@ class Figure(matplotlib.figure.Figure):
 
 
 def curves_figure(of: str, runs: Sequence[Origin]) -> Figure:
-    """One of `CURVES`, for these runs side by side."""
+    """Draws one of `CURVES`, for these runs side by side."""
     if of not in CURVES:
         raise InputError(f"of={of!r}: must be one of {', '.join(CURVES)}, or attention")
     figure = Figure(figsize=(6, 4), layout="constrained")
@@ -32,7 +32,7 @@ def curves_figure(of: str, runs: Sequence[Origin]) -> Figure:
     for index, (run, name) in enumerate(zip(runs, names, strict=True)):
         if not has_curves(of, run):
             raise InputError(f"of={of!r}: {run.title} has no such curve")
-        label = name + f" ({index + 1})" * (names.count(name) > 1)
+        label = f"{name} ({index + 1})" if names.count(name) > 1 else name
         CURVES[of](axes, run, label, f"C{index}" if len(runs) > 1 else None)
     tasks = ", ".join(dict.fromkeys(run.task_name for run in runs))
     axes.set_title(runs[0].title if len(runs) == 1 else tasks, parse_math=False)
@@ -46,11 +46,9 @@ def curves_figure(of: str, runs: Sequence[Origin]) -> Figure:
 
 
 def has_curves(of: str, run: Origin) -> bool:
-    return (
-        run.seed is not None
-        if of == "loss"
-        else bool(run.results and run.results["metrics"].get(of))
-    )
+    if of == "loss":
+        return run.seed is not None
+    return bool(run.results and run.results["metrics"].get(of))
 
 
 def as_png(figure: matplotlib.figure.Figure) -> bytes:
@@ -92,9 +90,8 @@ def _draw_scale(axes: Axes, run: Origin, label: str, colour: str | None) -> None
         (xs, least), (_, most) = (curve(results["range"][end]) for end in ("min", "max"))
         axes.fill_between(xs, least, most, color=line.get_color(), alpha=0.15, linewidth=0)
     for group in sorted(metrics.keys() & {"seen_names", "unseen_names"}):
-        axes.plot(
-            *curve(metrics, group), "^-.", color=colour, label=f"{label}, {group.replace('_', ' ')}"
-        )
+        of_group = f"{label}, {group.replace('_', ' ')}"
+        axes.plot(*curve(metrics, group), "^-.", color=colour, label=of_group)
         axes.plot(*curve(metrics, name="floor_mse"), "k:", label="query-blind floor")
     if published := published_mse(results["config"]) if colour is None else {}:
         theirs = [float(scale) for scale in published]
@@ -119,23 +116,26 @@ CURVES = {"loss": _draw_loss, "scale": _draw_scale, "length": _draw_length}
 
 
 def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()) -> Figure:
-    """Maps of weights [layers, heads, N, N], a column per layer and a row per head."""
+    """Draws weights [layers, heads, N, N] as maps, with a column a layer and a row a head."""
     shown = weights[:_MOST_MAPS_A_SIDE, :_MOST_MAPS_A_SIDE]
     if shown.shape != weights.shape:
         title += f" (the first of {len(weights)} layers and {weights.shape[1]} heads)"
-    layers, heads = shown.shape[:2]
-    figure = Figure(figsize=(max(6, 1.2 * layers + 1.5), 1.2 * heads + 1.2))
+    layers, heads, nodes = shown.shape[:3]
+    figure = Figure(figsize=(max(6, 1.2 * layers + 1.8), 1.2 * heads + 1.4))
     grid = figure.subplots(heads, layers, squeeze=False)
     shades = PowerNorm(0.5, vmin=0, vmax=1)  # Trained weights are mostly small.
+    ticks = range(0, nodes, 1 if nodes <= 10 else 2 ** (nodes - 2).bit_length() // 4)
     for (head, layer), axes in np.ndenumerate(grid):
         image = axes.imshow(shown[layer, head], norm=shades, cmap="Greys")
-        axes.set(xticks=[], yticks=[], ylabel=f"head {head}" if layer == 0 else "")
+        axes.set(xticks=ticks if head == heads - 1 else [], yticks=ticks if layer == 0 else [])
+        axes.tick_params(labelsize="x-small", length=2, pad=1)
+        axes.set_ylabel(f"head {head}" if layer == 0 else "")
         if head == 0:
             axes.set_title(labels[layer] if labels else f"layer {layer}", fontsize="medium")
     # Margins in inches. A layout engine takes seconds on a grid of this size.
     width, height = figure.get_size_inches()
-    figure.subplots_adjust(0.4 / width, 0.5 / height, 1 - 1.1 / width, 1 - 0.7 / height, 0.1, 0.1)
-    bar = figure.add_axes((1 - 0.9 / width, 0.5 / height, 0.12 / width, 1 - 1.2 / height))
+    figure.subplots_adjust(0.6 / width, 0.7 / height, 1 - 1.1 / width, 1 - 0.7 / height, 0.1, 0.1)
+    bar = figure.add_axes((1 - 0.9 / width, 0.7 / height, 0.12 / width, 1 - 1.4 / height))
     figure.colorbar(image, cax=bar, label="weight")
     figure.suptitle(title, parse_math=False)
     figure.supxlabel("Row i: what node i attends to. Any scratch node is last.", fontsize="medium")

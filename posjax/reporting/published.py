@@ -33,13 +33,13 @@ def published_name(model: str) -> str:
 
 
 def published_rows(**wanted: str) -> list[dict[str, str]]:
-    """The rows with these values in these columns."""
+    """Returns the rows with these values in these columns."""
     return [row for row in _all_rows() if wanted.items() <= row.items()]
 
 
 def published_mse(config: Json) -> dict[str, Spread]:
     """Returns the paper's figures by scale, or none if it has no run with these settings."""
-    unlike = ("kind", "strict_ood", "families", "init_checksum", "block")
+    unlike = ("kind", "strict_ood", "families", "init_checksum", "dataset", "block")
     if any(map(config.get, unlike)) or config.get("encoding", "one_hot") != "one_hot":
         return {}
     if config.get("positions_in_input", False) != (config["model"] == "standard"):
@@ -47,12 +47,8 @@ def published_mse(config: Json) -> dict[str, Spread]:
     wanted = {name: str(config.get(name, 8)) for name in ("task", "model", "n", "train_samples")}
     wanted["model"] = published_name(wanted["model"])
     # The default setting appears in three experiments; "scale" covers it most fully.
-    experiments = (
-        ["variable_length"]
-        if config.get("variable_length")
-        else ["scale", "length", "samples", "mixed"]
-    )
-    for experiment in experiments:
+    of_one_length = ["scale", "length", "samples", "mixed"]
+    for experiment in ["variable_length"] if config.get("variable_length") else of_one_length:
         if rows := published_rows(experiment=experiment, metric="mse", **wanted):
             return {row["scale"]: Spread.of(row) for row in rows}
     return {}

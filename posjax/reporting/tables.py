@@ -28,7 +28,7 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def results_table(results: Json) -> str:
-    """Every split's scores, beside the paper's median where it has one."""
+    """Returns every split's scores, beside the paper's median where it has one."""
     rows = _rows(results["metrics"])
     names = list(rows["train"])
     columns = {"": list(rows)} | {heading(name): _column(rows, name) for name in names}
@@ -51,7 +51,7 @@ def results_table(results: Json) -> str:
 
 
 def relative_mse_by_length(group: Json) -> dict[str, dict[int, float | None]]:
-    """By family, then by length: the MSE over the mean squared target."""
+    """Returns the MSE over the mean squared target, by family and then by length."""
     curves: dict[str, dict[int, float | None]] = {}
     for length in sorted(group, key=int):
         for family, scores in group[length].items():

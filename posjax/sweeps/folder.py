@@ -12,7 +12,7 @@ from flax import traverse_util
 from posjax.models.registry import read_config
 from posjax.storage.folder import CONFIG, RunFolder
 from posjax.storage.paths import side_by_side
-from posjax.storage.store import Store, as_stored
+from posjax.storage.store import Store
 from posjax.sweeps.labels import StoredRun, custom_entries
 from posjax.sweeps.studies import CUSTOM
 from posjax.sweeps.table import METRICS, Entry, Scores, Table
@@ -78,10 +78,11 @@ class SweepFolder(Store):
         try:
             if "kind" in (stored := folder.read_config()):  # It was saved or compiled.
                 return None
-            config = as_stored(read_config(stored)[0].stored)  # With the settings that it lacks.
+            config = read_config(stored)[0]
             if ":" not in stored["run"]["model"] or not folder.has(_FINGERPRINT):
                 return StoredRun(config, folder.sound_results(stored))
             fields = json.loads(folder.read(_FIELDS)) if folder.has(_FIELDS) else {}
+            fields = {f"module_{k}" if k in config.values else k: v for k, v in fields.items()}
             checksum = zlib.crc32(folder.read(_FINGERPRINT))
             return StoredRun(config, folder.sound_results(stored), fields, checksum)
         except ValueError as error:

@@ -32,8 +32,10 @@ Group = dict[Entry, Run]
 
 def share_of(plan: Plan, worker: int = 0, num_workers: int = 1) -> Plan:
     """Returns one entry for each run of a worker. Its share stays the same as runs finish."""
-    runs = list({entry.run: entry for entry in plan}.values())
-    return {entry: plan[entry] for entry in runs[worker::num_workers]}
+    firsts: dict[str, Entry] = {}
+    for entry in plan:
+        firsts.setdefault(entry.run, entry)
+    return {entry: plan[entry] for entry in list(firsts.values())[worker::num_workers]}
 
 
 def make_runs(

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 
 from posjax.config.process import Options
 from posjax.config.run import run_flags
-from posjax.config.schema import Config, name_prefix, settings_of
+from posjax.config.schema import Config, name_prefix
 from posjax.distributed import hosts
 from posjax.errors import InputError, named, show
-from posjax.storage.store import as_stored
+from posjax.models.registry import read_config
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.labels import StoredRun, custom_entries
 from posjax.sweeps.studies import CUSTOM, STUDIES, Grid
@@ -22,6 +22,7 @@ from posjax.training.resolve import Request
 from posjax.types import Json, Values
 
 _MOST_RUNS = 10_000
+_Stored = Mapping[str, tuple[Values, Json]]  # Each folder's settings, and its config.
 
 
 class Planned(NamedTuple):
@@ -45,18 +46,21 @@ def make_plan(
         hosts.on_process_zero(_survey, folder, grids[0].study != CUSTOM) or ({}, [], [])
     )
     imported = {entry.place: entry for entry in itertools.starmap(Entry, listed)}
-    stored = {name: (settings_of(config), config) for name, config in configs.items()}
+    stored = {name: (read_config(config)[0].values, config) for name, config in configs.items()}
     by_seed: list[Plan] = [{} for _ in seeds]
-    first_choices: dict[str, Values] = {}
+    first_choices: dict[tuple, Values] = {}
     for grid, point in points:
         unseeded = Request.of(point, options)
+        defaults = unseeded.resolve().values  # Once for all seeds, as it may probe the task.
+        code = defaults["task"], defaults["model"], defaults["dataset_checksum"]
+        _check_same_code(point, first_choices.setdefault(code, point), defaults)
         for seed, part in zip(seeds, by_seed, strict=True):
             request = dataclasses.replace(unseeded, choices=unseeded.choices | {"seed": seed})
-            name, config = _locate(request, stored)
-            _check_same_code(point, first_choices.setdefault(name, point), config)
+            today = request.resolve(defaults)
+            name, config = _locate(request, today, stored)
             value = point.get(STUDIES[grid.study].setting or "") if grid.study != CUSTOM else None
             place = grid.study, grid.recipe, config.run.task or "", grid.variant, value
-            entry = Entry(*place, config.run.seed, name, _command(point, request, config))
+            entry = Entry(*place, config.run.seed, name, _command(point, request, config, today))
             run = Planned(point | {"seed": config.run.seed}, config, "to do")
             # Custom code may have changed since its run, which only opening the run can tell.
             if name in finished and config.run.task in TASKS and request.module is None:
@@ -95,16 +99,15 @@ def _values(what: str, given: object) -> list:
 def _survey(folder: SweepFolder, imports: bool) -> tuple[dict[str, Json], list[str], list[Entry]]:
     runs = folder.stored_runs()
     finished = [name for name, run in runs.items() if run.results]
-    configs = {name: run.config for name, run in runs.items()}
+    configs = {name: run.config.stored for name, run in runs.items()}
     return configs, finished, folder.imported() if imports else []
 
 
-def _locate(request: Request, stored: Mapping[str, tuple[Values, Json]]) -> tuple[str, Config]:
+def _locate(request: Request, today: Config, stored: _Stored) -> tuple[str, Config]:
     """Returns the folder and the config of the stored run that the request means, or new ones."""
-    today = request.resolve()
     if today.name not in stored:
         prefix = name_prefix(today.run.task, today.run.model)
-        chosen = as_stored(today.stored)["chosen"] | {"dataset": None}
+        chosen = today.stored["chosen"] | {"dataset": None}
         for name, (settings, config) in stored.items():
             # This is much quicker than `continuing`, and rules out nearly all of a large folder.
             agrees = all(v is None or settings.get(k) == v for k, v in chosen.items())
@@ -113,24 +116,30 @@ def _locate(request: Request, stored: Mapping[str, tuple[Values, Json]]) -> tupl
     return today.name, today
 
 
-def _check_same_code(one: Values, other: Values, config: Config) -> None:
-    """Two choices that have one folder must have the same code, which a config only names."""
+def _check_same_code(one: Values, other: Values, settings: Values) -> None:
+    """A config only names custom code, so one name must mean one function or module."""
     for name in ("task", "model"):
         first, second = one.get(name), other.get(name)
         if first is not second and not (isinstance(first, str) and isinstance(second, str)):
             raise InputError(
                 f"{named('grid')}: two values of {name} are both called "
-                f"{config.values[name] or 'arrays'}, so their runs would share a folder; "
+                f"{settings[name] or 'arrays'}, so their runs could not be told apart; "
                 "give each a name or a workdir of its own"
             )
 
 
-def _command(point: Values, request: Request, config: Config) -> str:
+def _command(point: Values, request: Request, config: Config, today: Config) -> str:
     """Spells out the choices, the preset, and any default that has changed since the run began."""
-    choices = request.choices | {"preset": config.run.preset}
-    today, values = dataclasses.replace(request, choices=choices).resolve().values, config.values
-    changed = [name for name in values if values[name] != today.get(name) and name in run_flags()]
-    flags = {name: values[name] for name in (*choices, *changed)}
+    names = {*run_flags(), *request.choices}
+    values = {name: value for name, value in config.values.items() if name in names}
+    flags: Values = {}
+    changed = {name: values[name] for name in (*request.choices, "preset")}
+    while changed:  # One choice may move other defaults, as the preset does.
+        flags |= changed
+        if today != config:
+            today = dataclasses.replace(request, choices=flags).resolve()
+        made = today.values | flags
+        changed = {name: value for name, value in values.items() if made.get(name) != value}
     by_name = all(isinstance(point.get(name, ""), str) for name in ("task", "model"))
     if not by_name or None in flags.values():
         return ""
@@ -145,6 +154,6 @@ def _flag(name: str, value: object) -> str:
 
 def _labelled(plan: Plan) -> Plan:
     """A study names its curves, and those of a custom grid follow from how its runs differ."""
-    runs = {e.run: StoredRun(run.config.stored) for e, run in plan.items() if e.study == CUSTOM}
+    runs = {e.run: StoredRun(run.config) for e, run in plan.items() if e.study == CUSTOM}
     labelled = {entry.place: entry for entry in custom_entries(runs)}
     return {labelled.get(e.place, e)._replace(command=e.command): run for e, run in plan.items()}

@@ -1,6 +1,5 @@
 """Grids of settings, and the paper's experiments as such grids. A study is one figure."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,13 +13,6 @@ from posjax.types import Values
 CUSTOM = "own"  # Stands in the place of a study, for the runs that are in none.
 # A study compares models, so all must have one preset, and only this one was tuned for them all.
 _LIKE_FOR_LIKE: Values = {"preset": "fast"}
-# As in the paper, every variant keeps its biases unless its name says otherwise.
-_POSITIONAL: Values = {"model": "positional", "use_bias": True}
-_STANDARD: Values = {"model": "standard"}
-_BIAS_FREE: Values = {"model": "positional", "use_bias": False}
-_MODELS = {"positional": _POSITIONAL, "standard": _STANDARD, "bias_free": _BIAS_FREE}
-_CODES: Values = {"random_codes": True}
-_AT_1_AND_3 = ("scale/1", "scale/3")
 
 
 class Grid(NamedTuple):
@@ -33,13 +25,13 @@ class Grid(NamedTuple):
     variant: str = ""
 
 
-@dataclasses.dataclass(frozen=True)
-class Study:
+class Study(NamedTuple):
     """Every task, variant and value of `setting` is a run.
 
     Attributes:
         experiment: the name that `--experiment` takes.
         variants: the flags of each curve, by the name that `--models` takes.
+        fixed: the flags of all its runs. They turn off what the paper did not have.
         setting: the flag that varies along the x axis. Without one, the scale does.
         values: its values in the paper.
         fast_values: those to use with any preset but `paper`, if fewer.
@@ -49,6 +41,7 @@ class Study:
     experiment: str
     title: str
     variants: Mapping[str, Values]
+    fixed: Values
     tasks: Sequence[str] = tuple(LIST_TASKS)
     setting: str | None = None
     values: Sequence[int] = ()
@@ -57,16 +50,49 @@ class Study:
     metric: str = "mse"
 
 
+def _models(*names: str) -> dict[str, Values]:
+    return {name: {"model": name} for name in names}
+
+
+_PLAIN: Values = {"symmetries": False}
+_POSITIONAL: Values = {"model": "positional", "use_bias": True}
+_BIAS_FREE: Values = {"model": "positional", "use_bias": False}
+_MODELS = {"positional": _POSITIONAL, **_models("standard"), "bias_free": _BIAS_FREE}
+_ENCODINGS = {name: _POSITIONAL | {"encoding": name} for name in ENCODINGS}
+_ABLATIONS = _MODELS | {
+    "positional_with_p": _POSITIONAL | {"positions_in_input": True},
+    "standard_without_p": {"model": "standard", "positions_in_input": False},
+    **_models("hybrid", "normalized"),
+}
+_AT_1_AND_3 = ("scale/1", "scale/3")
+_KHOP = Study(
+    "khop",
+    "k-hop induction heads",
+    _models("positional", "standard", "hybrid"),
+    {"random_codes": False},
+    tasks=("khop",),
+    setting="num_layers",
+    values=range(1, 9),
+    fast_values=range(1, 7),
+    tests=("test", "ood/skewed_letters", "ood/three_letters", "ood/unseen_letters"),
+    metric="cross_entropy",
+)
+_MIXED = Study(
+    "mixed",
+    "Mixed-type input",
+    _MODELS | _models("gpt2"),
+    {"random_codes": False},
+    tasks=tuple(MIXED_TASKS),
+    tests=("seen_names", "unseen_names"),
+)
+
 STUDIES = {
-    "scale": Study(
-        "scale",
-        "Error against scale",
-        _MODELS | {name: {"model": name} for name in ("rope", "normalized")},
-    ),
+    "scale": Study("scale", "Error against scale", _MODELS | _models("rope", "normalized"), _PLAIN),
     "samples": Study(
         "samples",
         "Error against training samples",
         _MODELS,
+        _PLAIN,
         setting="train_samples",
         values=range(5000, 50_001, 5000),
         fast_values=(5000, 20_000, 50_000),
@@ -76,75 +102,42 @@ STUDIES = {
         "length",
         "Error against list length",
         _MODELS,
+        _PLAIN,
         setting="n",
         values=(2, 4, 8, 16, 32),
         tests=_AT_1_AND_3,
     ),
     "variable_length": Study(
-        "variable_length",
-        "Lists of 1 to 8 values",
-        {name: {**flags, "variable_length": True} for name, flags in _MODELS.items()},
+        "variable_length", "Lists of 1 to 8 values", _MODELS, _PLAIN | {"variable_length": True}
     ),
-    "encodings": Study(
-        "encodings",
-        "Positional encodings",
-        {name: {**_POSITIONAL, "encoding": name} for name in ENCODINGS},
-    ),
-    "ablations": Study(
-        "ablations",
-        "What the attention and the input read",
-        {
-            **_MODELS,
-            "positional_with_p": {**_POSITIONAL, "positions_in_input": True},
-            "standard_without_p": {**_STANDARD, "positions_in_input": False},
-            "hybrid": {"model": "hybrid"},
-            "normalized": {"model": "normalized"},
-        },
-    ),
+    "encodings": Study("encodings", "Positional encodings", _ENCODINGS, _PLAIN),
+    "ablations": Study("ablations", "What the attention and the input read", _ABLATIONS, _PLAIN),
     "small_standard": Study(
         "ablations",
         "Small standard models",
-        {f"standard_depth_{depth}": {**_STANDARD, "num_layers": depth} for depth in (1, 4)},
+        {f"standard_depth_{depth}": {"model": "standard", "num_layers": depth} for depth in (1, 4)},
+        _PLAIN,
         setting="mlp_width",
         values=(2, 4, 8, 16),
         fast_values=(2, 16),
         tests=_AT_1_AND_3,
     ),
-    "khop": Study(
-        "khop",
-        "k-hop induction heads",
-        {name: {"model": name} for name in ("positional", "standard", "hybrid")},
-        tasks=("khop",),
-        setting="num_layers",
-        values=range(1, 9),
-        fast_values=range(1, 7),
-        tests=("test", "ood/skewed_letters", "ood/three_letters", "ood/unseen_letters"),
-        metric="cross_entropy",
-    ),
-    "mixed": Study(
-        "mixed",
-        "Mixed-type input",
-        _MODELS | {"gpt2": {"model": "gpt2"}},
-        tasks=tuple(MIXED_TASKS),
-        tests=("seen_names", "unseen_names"),
-    ),
-    "khop_codes": Study(
-        "codes",
-        "k-hop with random codes",
-        {name: {"model": name, **_CODES} for name in ("positional", "standard", "hybrid")},
-        tasks=("khop",),
-        setting="num_layers",
+    "khop": _KHOP,
+    "mixed": _MIXED,
+    "khop_codes": _KHOP._replace(
+        experiment="codes",
+        title="k-hop with random codes",
+        fixed={"random_codes": True},
         values=(3,),
+        fast_values=(),
         tests=("test", "ood/unseen_letters"),
-        metric="cross_entropy",
     ),
-    "mixed_codes": Study(
-        "codes",
-        "Mixed-type input with random codes",
+    "mixed_codes": _MIXED._replace(
+        experiment="codes",
+        title="Mixed-type input with random codes",
+        variants=_MODELS,
         # A few prompts make most of the error, so it takes many to steady it.
-        {name: flags | _CODES | {"eval_samples": 10_000} for name, flags in _MODELS.items()},
-        tasks=tuple(MIXED_TASKS),
-        tests=("seen_names", "unseen_names"),
+        fixed={"random_codes": True, "eval_samples": 10_000},
     ),
 }
 EXPERIMENTS = tuple(dict.fromkeys(study.experiment for study in STUDIES.values()))
@@ -164,7 +157,7 @@ def grids_of(
         values = study.values if fixed["preset"] == "paper" else study.fast_values or study.values
         axes = {study.setting: values} if study.setting else {}
         grids += [
-            Grid(axes, {"task": task, **flags, **fixed}, name, recipe, variant)
+            Grid(axes, {"task": task, **flags, **study.fixed, **fixed}, name, recipe, variant)
             for task in _tasks_of(study, tasks)
             for variant, flags in study.variants.items()
             if task in (tasks or [task]) and variant in (models or [variant])

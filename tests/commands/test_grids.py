@@ -1,6 +1,5 @@
-"""Users' own grids, and the report on runs that are in no study."""
+"""Custom grids: how their runs are grouped, trained and found again."""
 
-import csv
 import json
 import os
 import shlex
@@ -19,22 +18,26 @@ import posjax
 from posjax.cli.main import main
 from posjax.cli.parsers import several
 from posjax.config.process import Options
-from posjax.sweeps.comparison import compare, comparison_figure
+from posjax.sweeps.curves import ranked_curves
 from posjax.sweeps.folder import SweepFolder
-from posjax.sweeps.grids import plan_grid
-from posjax.sweeps.plans import Request, make_plan
-from posjax.training import step
-from support import ROOT, TINY_CHOICES, contents_of, finish, relative_distance, results_of
+from posjax.sweeps.plans import make_plan
+from posjax.sweeps.studies import Grid
+from posjax.training.step import Trainer
+from stored_runs import store_study, table_of
+from support import (
+    ROOT,
+    TINY_CHOICES,
+    config_of,
+    contents_of,
+    finish,
+    relative_distance,
+    results_of,
+)
 
 SMALL = {name: value for name, value in TINY_CHOICES.items() if name != "task"}
 SMALL |= {"optimizer": "sgd", "steps": 20, "log_every": 5, "checkpoint_every": 10, "scales": 1}
 FLAGS = [*(f"--{name}={value}" for name, value in SMALL.items()), "--scales=1,2"]
 GRID = ["sweep", "--tasks=cummin", "--grid=learning_rate=0.01,0.1", "--seeds=0,1", *FLAGS]
-
-
-def table_of(workdir):
-    rows = csv.DictReader((workdir / "results.csv").read_text().splitlines())
-    return [row for row in rows if row["test"] == "validation"]
 
 
 def losses_of(folder):
@@ -58,13 +61,13 @@ def swept(tmp_path_factory):
 @pytest.fixture
 def traced(monkeypatch):
     """Has an item for each training step that is traced, and so compiled."""
-    calls, take_step = [], step.take_step
-    monkeypatch.setattr(step, "take_step", lambda *args: calls.append(1) or take_step(*args))
+    calls, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args: calls.append(1) or step(*args))
     return calls
 
 
-def test_seeds_tasks_and_rates_share_a_program_and_train_as_they_do_alone(traced, tmp_path):
-    grid = {"task": ["cumsum", "sort"], "learning_rate": np.array([0.01, 0.1])}
+def test_seeds_tasks_and_learning_rates_share_a_program_and_train_as_alone(traced, tmp_path):
+    grid = {"task": ["cummin", "sort"], "learning_rate": np.array([0.01, 0.1])}
     runs = posjax.sweep(grid=grid, seeds=[0, 3], workdir=tmp_path, **SMALL)
     assert (len(traced), len({run["workdir"] for run in runs})) == (1, 8)
     last = runs[-1]
@@ -87,7 +90,7 @@ def test_a_run_that_diverges_leaves_its_group_to_finish(tmp_path, capsys):
     flags = ["sweep", "--tasks=cummin", "--grid=learning_rate=1e20,0.1", "--seeds=0,1", *FLAGS]
     assert main([*flags, f"--workdir={tmp_path}"]) == 1
     log = capsys.readouterr().err
-    assert "--learning_rate=1e+20 --task=cummin --seed=1 failed: RunError: the loss of seed" in log
+    assert "1e+20 --task=cummin --seed=1 --preset=quick failed: RunError: the loss of seed" in log
     assert "error: 2 of 4 runs failed" in log
     finished = [results_of(path.parent)["config"] for path in tmp_path.glob("*/results.json")]
     assert [config["learning_rate"] for config in finished] == [0.1, 0.1]
@@ -111,53 +114,64 @@ def test_each_run_resumes_from_its_own_step_in_the_sweep_or_alone(swept, tmp_pat
         assert_trained_alike(folder, posjax.load(swept / folder.name))
 
 
+def test_a_recorded_command_makes_the_same_run_in_an_empty_folder(swept, tmp_path, monkeypatch):
+    entry = list(SweepFolder(swept).outcomes().finished)[-1]
+    monkeypatch.chdir(tmp_path)
+    assert main([*shlex.split(entry.command)[1:], "--log_every=5"]) == 0
+    alone = tmp_path / "runs" / entry.run
+    assert results_of(alone)["config"] == results_of(swept / entry.run)["config"]
+    assert_trained_alike(alone, posjax.load(swept / entry.run))
+
+
+def test_a_grid_has_the_defaults_of_fit(tmp_path):
+    axes = {"task": ["sort", "khop"], "model": ["positional", "standard"]}
+    plan = make_plan([Grid(axes, {})], [0], SweepFolder(tmp_path), Options())
+    assert [run.config for run in plan.values()] == [config_of(**r.choices) for r in plan.values()]
+    assert [run.config.run.preset for run in plan.values()] == ["quick", "fast", "fast", "fast"]
+
+
 def test_a_report_compares_a_grid_and_runs_made_one_by_one(swept, tmp_path):
     workdir = shutil.copytree(swept, tmp_path / "runs")
     more = SMALL | {"steps": 5, "num_seeds": 4, "scales": (1, 2)}
     extra = posjax.fit("cummin", workdir=workdir / "by <hand>", **more)
     extra.save(workdir / "saved")
-    assert {"min_loss", "max_validation_mse"} < extra.history[0].keys()
     assert posjax.report(workdir) == str(workdir / "report.html")
-    rows = table_of(workdir)
-    assert {row["variant"] for row in rows} == {
-        f"positional learning_rate={rate} steps={steps}"
-        for rate, steps in [(0.01, 20), (0.1, 20), (0.014, 5)]
-    }
+    rows = table_of(workdir, "validation")
     by_hand = {row["seed"]: float(row["mse"]) for row in rows if row["run"] == "by <hand>"}
     expected = {seed: each["validation"]["mse"] for seed, each in extra.results["seeds"].items()}
     assert by_hand == pytest.approx(expected, rel=1e-4)
     assert "5 of 5 planned runs" in (workdir / "report.html").read_text()
-    assert (workdir / "own-cummin.png").exists()
-
-    comparison = compare(SweepFolder(workdir).outcomes().finished)
-    assert [each.seeds for each in comparison.contenders] == [2, 2, 4]
-    assert "rate=0.1 " in comparison.contenders[0].label
-    bands = [len(axes.collections) for axes in comparison_figure("cummin", comparison).axes]
-    assert bands == [3, 3]
+    _, curves = ranked_curves(SweepFolder(workdir).outcomes().finished)
+    assert [(curve.label, curve.seeds) for curve in curves] == [
+        ("positional learning_rate=0.1 steps=20", 2),
+        ("positional learning_rate=0.01 steps=20", 2),
+        ("positional steps=5", 4),
+    ]
 
     shutil.rmtree(workdir / "by <hand>")  # The table keeps it.
     assert main(["report", f"--workdir={workdir}"]) == 0
-    assert sorted(map(str, table_of(workdir))) == sorted(map(str, rows))
+    assert table_of(workdir, "validation") == rows
 
 
 def test_a_run_that_a_study_and_a_grid_share_is_in_both(tmp_path):
-    folder = SweepFolder(tmp_path)
-    grid = plan_grid({}, [0], {"task": "sort"}, Options())
-    study = make_plan(Request(experiment="scale", tasks=("sort",), seeds=(0,)))
-    for plan in (grid, study):
-        folder.write_plan(plan, worker=0)
-    ((entry, (_, config)),) = grid.items()
-    folder.run(entry.run).write_config(config.stored)
-    folder.run(entry.run).write_results({"metrics": {}})
+    folder = store_study(tmp_path, lambda _: {"scale": {}}, "scale", ["sort"], ["standard"])
+    plan = make_plan([Grid({}, {"task": "sort", "model": "standard"})], [0], folder, Options())
+    folder.write_plan(plan, worker=0)
     assert {entry.study for entry in folder.outcomes().finished} == {"own", "scale"}
 
 
-def test_a_sweep_of_arrays_finds_its_runs_again(tmp_path):
+def test_a_sweep_of_arrays_finds_its_run_and_trains_a_deleted_one_again(tmp_path):
     x = np.random.default_rng(0).normal(size=(40, 3))
     settings = {"num_layers": 1, "steps": 0, "optimizer": "sgd", "seeds": [0], "workdir": tmp_path}
     (first,) = posjax.sweep((x, x[:, ::-1]), **settings)
+    before = contents_of(tmp_path / first["workdir"] / "checkpoints")
     assert posjax.sweep((x, x[:, ::-1]), **settings) == [first]
+    assert contents_of(tmp_path / first["workdir"] / "checkpoints") == before
     assert SweepFolder(tmp_path).outcomes().missing == []
+    posjax.report(tmp_path)
+    shutil.rmtree(first["workdir"])
+    assert posjax.sweep((x, x[:, ::-1]), **settings) == [first]
+    assert posjax.load(first["workdir"]).results["metrics"] == first["metrics"]
 
 
 @pytest.mark.parametrize(
@@ -201,13 +215,13 @@ def test_a_bad_grid_is_refused_before_anything_is_written(flags, message, refusa
     [
         ({"task": [lambda x: x, lambda x: -x]}, "two values of task are both called"),
         ({"task": "sort"}, "grid: task must be a list of values"),
-        ({"task": ["sort"], "steps": range(10**9)}, "and the limit is 10,000"),
+        ({"task": ["sort"], "width": range(10**9)}, "and the limit is 10,000"),
         ({"task": ["sort"], "log_every": [1, 2]}, "log_every changes no run's result"),
     ],
 )
 def test_a_bad_grid_is_refused_in_python(grid, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        posjax.sweep(grid=grid, workdir=tmp_path)
+        posjax.sweep(grid=grid, workdir=tmp_path, steps=0)
 
 
 def start_sweep(count, *flags):
