@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from posjax import PositionalTransformer
+from posjax.config.symmetry import EQUIVARIANT, INVARIANT, Symmetries
 from posjax.models.base import Footprint
 from posjax.models.transformer import ListModel, ListTransformer
 from posjax.predictor import Predictor
@@ -63,10 +64,11 @@ def test_no_slope_exceeds_the_bound_and_positive_weights_attain_it(settings):
     assert 0.999 * bound < slope <= bound
 
 
-def one_path(*kernels, biases=None):
+def one_path(*kernels, biases=None, **wrapper):
     """A model whose MLP has these kernels, and reads the node's own value alone."""
     hidden = tuple(len(kernel) for kernel in kernels[1:])
-    predictor = random_predictor(num_layers=1, features=1, num_heads=1, mlp_features=hidden)
+    sizes = {"num_layers": 1, "features": 1, "num_heads": 1, "mlp_features": hidden}
+    predictor = random_predictor(wrapper=wrapper, **sizes)
     predictor.variables = jax.tree.map(np.zeros_like, predictor.variables)
     params = params_of(predictor)
     params["encoder"]["kernel"][:] = params["decoder"]["kernel"][:] = 1
@@ -84,6 +86,19 @@ def test_the_bound_is_tight_through_a_rotation():
     predictor = one_path([[1, 1]], rotation, rotation.sum(axis=0)[:, None])
     assert lipschitz_bound(predictor) == pytest.approx(2)
     assert steepest_slope(predictor, rounds=1) == pytest.approx(2)
+
+
+@pytest.mark.parametrize(("shift", "slope", "bound"), [(INVARIANT, 4.5, 6), (EQUIVARIANT, 5, 7)])
+def test_the_bound_counts_the_mean_that_a_model_subtracts(shift, slope, bound):
+    """An output is -3 relu(x - mean) of four values, plus the mean if that is put back."""
+    predictor = one_path([[1]], [[-3]], symmetries=Symmetries(shift_symmetry=shift))
+    assert steepest_slope(predictor, rounds=1) == pytest.approx(slope)
+    assert lipschitz_bound(predictor) == pytest.approx(bound)
+
+
+def test_a_model_that_scales_its_input_has_no_bound():
+    with pytest.raises(ValueError, match="divides each list"):
+        lipschitz_bound(random_predictor(wrapper={"symmetries": Symmetries(EQUIVARIANT)}))
 
 
 def test_the_search_climbs_to_a_narrow_cliff_outside_the_training_range():
@@ -120,7 +135,7 @@ def test_the_search_runs_on_the_cpu_unless_jax_has_none(has_cpu, monkeypatch):
 
 @pytest.mark.parametrize("attention", ["standard", "rope", "hybrid"])
 def test_attention_that_reads_the_values_has_no_bound(attention):
-    with pytest.raises(ValueError, match="only positional models"):
+    with pytest.raises(ValueError, match="attention reads the values"):
         lipschitz_bound(random_predictor(attention=attention))
 
 

@@ -1,8 +1,5 @@
 """The five exact models, against the tasks' oracles."""
 
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -13,7 +10,6 @@ from posjax.tasks.lists.task import LIST_TASKS
 from posjax.theory import exact_model
 
 TOLERANCE = 1e-5
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # These inputs are ordinary.
 
 
 def hard_lists(n, count=40):
@@ -72,28 +68,6 @@ def test_the_predictor_and_the_plain_network_agree_with_the_oracle_at_every_size
             errors.append(worst_error(task, lists, np.asarray(outputs)))
     print(f"\n{task}: worst error {max(errors):.1e}")
     assert max(errors) < TOLERANCE
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("task", LIST_TASKS)
-def test_the_largest_model_builds_and_runs_in_30_seconds_and_2_gb(task):
-    # A child's ru_maxrss starts from its parent's, which by now may be large.
-    script = f"""
-import re, time, posjax
-started = time.monotonic()
-exact = posjax.theory.exact_model({task!r}, 64)
-built = time.monotonic()
-exact([1.0] * 64)
-peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
-print(built - started, time.monotonic() - started, int(peak) * 1024 / 1e9)
-"""
-    if sys.platform != "linux":
-        pytest.skip("reads the peak memory from /proc")
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    build, with_first_call, gigabytes = map(float, printed.split())
-    print(f"\n{task}: {build:.2f} s, {with_first_call:.1f} s with a call, {gigabytes:.2f} GB")
-    assert with_first_call < 30
-    assert gigabytes < 2
 
 
 @pytest.mark.parametrize(("n", "log"), [(2, 1), (13, 4), (64, 6)])

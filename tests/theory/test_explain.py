@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import time
 
 import flax.linen as nn
 import jax
@@ -125,10 +124,9 @@ def test_a_bad_flag_is_named(flag, cause, tmp_path, refusal):
 def test_a_default_run_ends_in_a_proof(task, seed, tmp_path, explained, capsys):
     flags = [f"--task={task}", "--model=looped", f"--seed={seed}", f"--workdir={tmp_path}"]
     assert main(["run", *flags]) == 0
-    start, text = time.perf_counter(), explained(tmp_path)
-    seconds, reach = time.perf_counter() - start, re.search(r"Proved for (.*?):", text)[1]
+    reach = re.search(r"Proved for (.*?):", explained(tmp_path))[1]
     with capsys.disabled():
-        print(f"\n{task}, seed {seed}: proved for {reach}; explain took {seconds:.0f} s")
+        print(f"\n{task}, seed {seed}: proved for {reach}")
     assert reach == "every length" or (task == "sort" and int(re.sub(r".* |,", "", reach)) >= 16)
 
     algorithm = posjax.theory.extract(posjax.load(tmp_path))

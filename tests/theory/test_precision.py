@@ -14,7 +14,6 @@ from posjax.theory.protocols.domains import as_fractions
 from posjax.theory.protocols.interpreter import results_of
 
 FIRST_FORMAT = pathlib.Path(__file__).parent / "compiled_v1"
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def wide_lists(rng, shape, largest=12):

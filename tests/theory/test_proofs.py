@@ -157,6 +157,9 @@ def test_a_wrapper_is_run_and_not_taken_for_what_it_wraps():
         rarely_other = functools.wraps(inner)(lambda x: fold(np.minimum(x, 1e6)))
         assert prove(algorithm, rarely_other).text.startswith("Undecided")
 
+    capped = posjax.scale_equivariant(lambda x: fold(np.minimum(x, 1e6)))
+    assert prove(algorithm, functools.wraps(fold)(capped)).text.startswith("Undecided")
+
     class Capped(Fold):
         def __call__(self, values):
             return super().__call__(np.minimum(values, 1e6))

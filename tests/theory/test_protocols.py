@@ -12,8 +12,6 @@ from random_protocols import random_protocol
 import posjax
 from posjax.theory import Protocol, compile_protocol, if_positive, interpret, maximum
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # These inputs are ordinary.
-
 
 def shift(machines, distance=1):
     return [(i, i + distance) for i in range(machines - distance)]

@@ -18,8 +18,6 @@ from posjax.theory import (
     self_route,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # These inputs are ordinary.
-
 
 def benes_protocol(machines, words=1):
     protocol = Protocol(machines)

@@ -5,7 +5,7 @@ Both are in the maximum norm on lists: max_i |f(x)_i - f(y)_i| over max_i |x_i -
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -36,16 +36,13 @@ class _Change(NamedTuple):
 _Stream = list[tuple[_Change, np.ndarray]]
 
 
-def has_lipschitz_bound(model: ListModel) -> bool:
-    """Attention that reads the values can be as steep as the values are large."""
-    return model.network.attention == "positional" and not model.symmetries.scale_symmetry
-
-
 def lipschitz_bound(predictor: Predictor) -> float:
     """Bounds the slope between any two lists of one length, whatever P and the attention are."""
     network = predictor.model.network
-    if not has_lipschitz_bound(predictor.model):
-        raise InputError("only positional models have a global Lipschitz bound")
+    if network.attention != "positional":  # It can be as steep as the values are large.
+        raise InputError("this model's attention reads the values")
+    if predictor.model.symmetries.scale_symmetry:
+        raise InputError("this model divides each list by its largest magnitude")
     encoder, blocks, decoder = read_weights(in_float64(predictor.variables["params"]["network"]))
     # Any further input columns hold P, which does not move.
     stream = [(_Change(np.ones(1), 1.0), encoder.kernel[:1])]
@@ -94,9 +91,18 @@ def steepest_slope(predictor: Predictor, starts: int = 128, rounds: int = 12) ->
     round climbs on the slope of a chord instead, and then bisects the chord, which is shorter
     than the last round's.
     """
-    rng = np.random.default_rng(0)
-    probe = _Probe(predictor, starts, rng)
-    lists = sample_lists(rng, starts, predictor.model.n).astype(np.float64)
+    rng, n, varies = np.random.default_rng(0), predictor.model.n, predictor.variable_length
+    variables = jax.device_put(in_float64(predictor.variables), _float64_device())
+    lengths = rng.integers(1 if varies else n, n + 1, starts)
+    outputs, slopes = rng.integers(lengths), []
+
+    def probe(lists: np.ndarray) -> _Reading:
+        given = lists, lengths if varies else None, outputs
+        reading = _Reading(*jax.device_get(_gradient(predictor.model, variables, *given)))
+        slopes.append(np.abs(reading.gradient).sum(axis=1).max())
+        return reading
+
+    lists = sample_lists(rng, starts, n).astype(np.float64)
     for reach in np.geomspace(1, 0.01, rounds).tolist():
         for _ in range(_CLIMBS):
             gradient = probe(lists).gradient
@@ -106,32 +112,12 @@ def steepest_slope(predictor: Predictor, starts: int = 128, rounds: int = 12) ->
             uphill = probe(lists + chord).gradient - probe(lists - chord).gradient
             lists = lists + reach / 4 * (np.sign(uphill) + noise / 2)
         _bisect(probe, lists, chord)
-    return probe.steepest
+    return float(np.nanmax(slopes))
 
 
 class _Reading(NamedTuple):
-    value: np.ndarray  # [starts]
     gradient: np.ndarray  # [starts, n]
-
-
-class _Probe:
-    """Reads one output of each start's list, and remembers the steepest slope so far."""
-
-    def __init__(self, predictor: Predictor, starts: int, rng: np.random.Generator) -> None:
-        n, varies = predictor.model.n, predictor.variable_length
-        lengths = rng.integers(1 if varies else n, n + 1, starts)
-        self._model = predictor.model
-        self._variables = jax.device_put(in_float64(predictor.variables), _float64_device())
-        self._lengths = lengths if varies else None
-        self._outputs = rng.integers(lengths)
-        self.steepest = 0.0
-
-    def __call__(self, lists: np.ndarray) -> _Reading:
-        gradient, value = _gradient(
-            self._model, self._variables, lists, self._lengths, self._outputs
-        )
-        self.steepest = max(self.steepest, float(np.abs(gradient).sum(axis=1).max()))
-        return _Reading(np.asarray(value), np.asarray(gradient))
+    value: np.ndarray  # [starts]
 
 
 def _float64_device() -> jax.Device | None:
@@ -142,7 +128,7 @@ def _float64_device() -> jax.Device | None:
         return None
 
 
-def _bisect(probe: _Probe, middle: np.ndarray, chord: np.ndarray) -> None:
+def _bisect(probe: Callable[[np.ndarray], _Reading], middle: np.ndarray, chord: np.ndarray) -> None:
     """Keeps the steeper half, so it closes in on a point at least as steep as the chord."""
     behind, ahead = probe(middle - chord).value, probe(middle + chord).value
     for _ in range(_BISECTIONS):

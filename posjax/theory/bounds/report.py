@@ -6,15 +6,17 @@ from posjax.errors import InputError, named
 from posjax.models.transformer import ListModel
 from posjax.predictor import Predictor, parts_of
 from posjax.reporting.tables import format_table
+from posjax.tasks.specs import ArraySpec
 from posjax.theory.bounds.capacity import LayerNorms, capacity, layer_norms
-from posjax.theory.bounds.lipschitz import has_lipschitz_bound, lipschitz_bound, steepest_slope
+from posjax.theory.bounds.lipschitz import lipschitz_bound, steepest_slope
 from posjax.types import Json
 
 
 def bound_report(predictor: Predictor) -> str:
     model, (wrapper, origin) = predictor.model, parts_of(predictor)
-    config = origin.settings
-    if not (isinstance(model, ListModel) and wrapper.spec.maps_lists_to_lists):
+    spec, config = wrapper.spec, origin.settings
+    maps_lists_to_lists = isinstance(spec, ArraySpec) and spec.maps_lists_to_lists
+    if not (isinstance(model, ListModel) and maps_lists_to_lists):
         held = " ".join(named(name, config.get(name)) for name in ("task", "model"))
         raise InputError(
             f"{named('workdir', origin.workdir)}: holds {held}; "
@@ -89,10 +91,10 @@ def _gap(results: Json | None, seed: int) -> dict[str, str]:
 
 
 def _lipschitz_section(predictor: Predictor) -> str:
-    if has_lipschitz_bound(predictor.model):
+    try:
         bound = f"{lipschitz_bound(predictor):.4g}"
-    else:
-        bound = "none, as this model's attention reads the values"
+    except InputError as cause:
+        bound = f"none, as {cause}"
     lines = {"certified bound": bound, "steepest slope found": f"{steepest_slope(predictor):.4g}"}
     heading = "Lipschitz constant in the maximum norm, between lists of one length."
     return f"{heading}\n{_aligned(lines)}"

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from posjax.errors import InputError, named
+from posjax.layers.looped.wiring import count_levels
 from posjax.models.base import Footprint
 from posjax.models.transformer import ListModel, ListTransformer
 from posjax.predictor import Predictor
@@ -25,7 +26,7 @@ from posjax.theory.compiler.execution import CheckedModel, hardened, network_of
 from posjax.theory.compiler.predictor import PROTOCOL_KIND, CompiledProtocol
 from posjax.theory.compiler.weights import DEFAULT_ERROR, compile_protocol
 from posjax.theory.limits import check_count
-from posjax.theory.protocols.networks import ceil_log2, sorting_stages
+from posjax.theory.protocols.networks import sorting_stages
 from posjax.theory.protocols.protocol import Pairs, Protocol, precise_lists
 from posjax.theory.protocols.routing import self_route
 from posjax.theory.protocols.words import Word, if_positive, maximum, minimum
@@ -126,7 +127,7 @@ def list_ranking(n: int) -> CompiledProtocol:
     protocol = Protocol(check_count("n", n, LONGEST_RANKED_LIST))
     successor = protocol.input("successor", bound=n, whole=True)
     distance = if_positive(successor + 1, 1, 0)
-    for _ in range(max(1, ceil_log2(protocol.machines))):
+    for _ in range(max(1, count_levels(protocol.machines))):
         # Pointer jumping: ask the successor for its own, and its distance. Machine numbers
         # travel plus one, since 0 is what arrives when nothing does.
         ((asker,),) = self_route(protocol, (successor, protocol.index + 1))
@@ -201,7 +202,7 @@ def _cummedian(protocol: Protocol, values: Word) -> Word:
 def _doubling_shifts(n: int) -> list[tuple[Pairs, Pairs]]:
     """Lists pairs of shifts by 1, 2, 4..., where the first machines get nothing, or their own."""
     shifts: list[tuple[Pairs, Pairs]] = []
-    for distance in (2**level for level in range(ceil_log2(n))):
+    for distance in (2**level for level in range(count_levels(n))):
         shift = [(i - distance, i) for i in range(distance, n)]
         shifts.append((shift, shift + [(i, i) for i in range(distance)]))
     return shifts

@@ -68,7 +68,7 @@ def prove(
     function = getattr(task, "function", task)
     specification = specification_of(function)
     name = getattr(task, "name", None) or "the task"
-    if isinstance(inspect.unwrap(function), Fold):
+    if isinstance(specification, Fold) and specification is inspect.unwrap(function):
         name = "the fold"
     if isinstance(task, AutomatonTask):
         claim = _Claim(algorithm, task, name, function)

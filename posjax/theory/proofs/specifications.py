@@ -111,7 +111,7 @@ def specification_of(function: Any) -> "Specification | None":
     """Returns what a function is known to compute. A wrapper may compute anything, so has none."""
     # Only `scale_equivariant` is seen through. `functools.wraps` copies every mark but the code.
     while getattr(function, "__code__", None) is scale_equivariant(abs).__code__:
-        function = function.__wrapped__
+        function = function.__closure__[0].cell_contents
     if type(function).__call__ is Fold.__call__:
         return function
     return next((known for key, known in BUILT_IN.items() if key is function), None)

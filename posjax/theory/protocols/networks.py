@@ -7,9 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-
-def ceil_log2(count: int) -> int:
-    return (count - 1).bit_length()
+from posjax.layers.looped.wiring import count_levels
 
 
 def sorting_stages(wires: int) -> list[int]:
@@ -22,7 +20,7 @@ def sorting_stages(wires: int) -> list[int]:
     """
     return [
         mask
-        for level in range(ceil_log2(wires))
+        for level in range(count_levels(wires))
         for mask in (2 ** (level + 1) - 1, *(2**bit for bit in reversed(range(level))))
     ]
 
@@ -33,7 +31,7 @@ def benes_stages(wires: int) -> list[int]:
     >>> benes_stages(8)
     [1, 2, 4, 2, 1]
     """
-    inward = [2**bit for bit in range(ceil_log2(wires))]
+    inward = [2**bit for bit in range(count_levels(wires))]
     return inward + inward[-2::-1]
 
 

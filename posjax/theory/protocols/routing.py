@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.errors import InputError
+from posjax.layers.looped.wiring import count_levels
 from posjax.tasks.numbers import finite_lists
 from posjax.theory.limits import check_count, check_size
-from posjax.theory.protocols.networks import benes_stages, benes_switches, ceil_log2, sorting_stages
+from posjax.theory.protocols.networks import benes_stages, benes_switches, sorting_stages
 from posjax.theory.protocols.protocol import Protocol
 from posjax.theory.protocols.words import Word, if_positive, maximum, minimum
 
@@ -183,7 +184,7 @@ def _address(protocol: Protocol, records: list[_Record], capacity: int) -> list[
 def _spread(protocol: Protocol, records: list[_Record]) -> list[_Record]:
     """Moves each record down to its address, by halving hops. They keep their order."""
     wires = _wires(protocol, records)
-    for hop in (2**bit for bit in reversed(range(ceil_log2(wires.size)))):
+    for hop in (2**bit for bit in reversed(range(count_levels(wires.size)))):
         others = _fetch(protocol, records, wires + hop)
         moved: list[_Record] = []
         for slot, (own, other) in enumerate(zip(records, others, strict=True)):
@@ -218,7 +219,7 @@ def _wires(protocol: Protocol, records: Sequence[_Record]) -> np.ndarray:
 
 
 def _slots(machines: int, count: int, most_wires: int) -> int:
-    slots = 2 ** ceil_log2(count)
+    slots = 2 ** count_levels(count)
     check_size(machines * slots, f"wires, {slots:,} on each machine", most_wires)
     return slots
 
