@@ -100,7 +100,7 @@ def test_a_folder_with_another_run_is_refused_and_left_alone(compiled, trained, 
     assert "holds another run (a training run)" in refusal(
         "compile", "--task=cummin", "--n=3", f"--workdir={trained}"
     )
-    assert "a saved model" in refusal("run", *TINY, f"--workdir={compiled}")
+    assert "a saved model" in refusal("run", *TINY, "--nosymmetries", f"--workdir={compiled}")
     assert contents(compiled) | contents(trained) == before
 
 

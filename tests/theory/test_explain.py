@@ -130,7 +130,11 @@ def test_a_default_run_ends_in_a_proof(task, seed, tmp_path, explained, capsys):
     assert reach == "every length" or (task == "sort" and int(re.sub(r".* |,", "", reach)) >= 16)
 
     algorithm = posjax.theory.extract(posjax.load(tmp_path))
-    x = TASKS[task].draw(np.random.default_rng(seed), 1, 10**6)
+    rng, shape = np.random.default_rng(seed), (1, 10**6)
+    if hasattr(algorithm, "classes"):
+        x = rng.integers(len(algorithm.start), size=shape)
+    else:  # A task's own sampler would draw a thousand lists of this length.
+        x = np.float32(rng.uniform(-2, 2, shape))
     expected = TASKS[task].function(x)
     if task == "cumsum":  # Its sums are rounded in another order.
         np.testing.assert_allclose(algorithm(np.float64(x)), np.cumsum(np.float64(x), 1), atol=1e-6)
