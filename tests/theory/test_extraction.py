@@ -72,7 +72,7 @@ def test_a_step_with_two_relus_keeps_both():
     ("task", "source"),
     [
         ("cycle_navigation", RIGHT["cycle_navigation"]),
-        ("even_pairs", RIGHT["even_pairs"]),
+        pytest.param("even_pairs", RIGHT["even_pairs"], marks=pytest.mark.slow),
         ("parity", hypercube_parity(SAME)),
     ],
 )
@@ -120,7 +120,9 @@ def test_what_is_no_clean_algorithm_is_refused_with_the_cause(predictor, cause):
         theory.extract(predictor())
 
 
-@pytest.mark.parametrize(("task", "seeds"), [("cummin", 10), ("parity", 1)])
+@pytest.mark.parametrize(
+    ("task", "seeds"), [("cummin", 10), pytest.param("parity", 1, marks=pytest.mark.slow)]
+)
 def test_an_untrained_model_is_never_proved(task, seeds):
     def outcome(seed):
         try:

@@ -16,6 +16,7 @@ from posjax.loading import load
 from posjax.predictor import Predictor, parts_of
 from posjax.reporting.tables import results_table
 from posjax.storage.folder import CONFIG, RunFolder
+from posjax.storage.saved import current
 from posjax.tasks.examples import Examples, SplitPlan, scale_label
 from posjax.tasks.lists.splits import sample_splits
 from posjax.tasks.lists.task import LIST_TASKS
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str]) -> None:
     default = "runs/{task}-exact-{n}".format(**config)
     folder = RunFolder(default if flags["workdir"] is None else flags["workdir"])
     if folder.has(CONFIG):
-        there = folder.read_config()
+        there = current(folder).read_config()
         if found := differences(settings_of(there.get("of", there)), config):
             raise folder.refusal(f"holds another run ({'; '.join(found)}); pick another")
         with contextlib.suppress(InputError):  # Only what is lost or damaged is made again.
