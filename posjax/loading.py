@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 
-import flax.linen as nn
 import jax
 from flax import traverse_util
 
@@ -20,13 +19,13 @@ from posjax.storage.state import TrainState
 from posjax.storage.step_folders import StepFolders
 from posjax.storage.store import Damaged
 from posjax.trees import checksum, from_paths, stacked_shapes, unstack
-from posjax.types import Json, Params, Values
+from posjax.types import Json, Module, Params, Values
 
 _logger = logging.getLogger(__name__)
 
 
 def load(
-    workdir: str | os.PathLike[str], seed: int | None = None, *, model: nn.Module | None = None
+    workdir: str | os.PathLike[str], seed: int | None = None, *, model: Module | None = None
 ) -> Predictor:
     """The predictor in a folder that `fit`, `Predictor.save` or a command wrote.
 
@@ -56,7 +55,7 @@ def load(
 
 
 def _open_run(
-    folder: RunFolder, stored: Json, seed: int | None, module: nn.Module | None
+    folder: RunFolder, stored: Json, seed: int | None, module: Module | None
 ) -> Predictor:
     from posjax.storage.checkpoints import Checkpoints  # Orbax is slow to import.
 
@@ -85,7 +84,7 @@ def _open_run(
 
 
 def _open_saved(
-    folder: RunFolder, stored: Json, seed: int | None, module: nn.Module | None
+    folder: RunFolder, stored: Json, seed: int | None, module: Module | None
 ) -> Predictor:
     config, arrays = stored["of"], migrations.upgraded_arrays(read_arrays(folder), stored)
     if seed not in (None, only := stored["seed"]):
@@ -110,7 +109,6 @@ def _open_saved(
         params = from_paths(arrays, shapes)
     except ValueError as error:
         raise damaged_weights(folder, str(error)) from error
-    params = jax.tree.map(lambda array, like: array.astype(like.dtype), params, shapes)
     return Predictor(model, checked(params), origin)
 
 

@@ -2,19 +2,19 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
-from etils import epath
 
 from posjax.errors import InputError
 from posjax.models.base import Model
 from posjax.models.exporting import PLATFORMS, export_for_any_batch
+from posjax.storage.paths import as_path
 from posjax.storage.saved import Origin, write_saved
 from posjax.tasks.numbers import is_traced, pad_nodes, real_nodes
 from posjax.tasks.specs import Query
-from posjax.types import Array, Json, Params, Variables
+from posjax.types import Array, Json, Params
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,8 +24,9 @@ class Predictor:
     """A trained or compiled model, as `fit`, `load` and `theory.exact_model` return it.
 
     Attributes:
-        model: the Flax module, for `model.apply(variables, x)`.
-        variables: its weights.
+        model: the Flax module, for `model.apply(variables, x)`. Of an NNX instance it is a trained
+            copy, for `model(x)`.
+        variables: its weights, and any state such as batch statistics.
         history: the lines of `metrics.jsonl`, a dict for every `log_every` steps.
         results: the contents of `results.json`, with the scores under "metrics". It is None for a
             model that has not been scored, such as that of an unfinished run.
@@ -39,8 +40,7 @@ class Predictor:
 
     def __init__(self, model: Model, params: Params, origin: Origin) -> None:
         self._model, self._origin = model, origin
-        self.model: Any = model.module
-        self.variables: Variables = {"params": jax.device_put(params)}
+        self.model, self.variables = model.unpacked(jax.device_put(params))
         self.history: list[Json] = origin.history
         self.results: Json | None = origin.results
 
@@ -64,7 +64,7 @@ class Predictor:
             [3.0, 2.0, 1.0]
         """
         query = self._read(values, lengths)
-        outputs = self._model.predict(self.variables["params"], query.inputs, query.lengths)
+        outputs = self._model.predict(self._params, query.inputs, query.lengths)
         padded = query.lengths is not None and not self._model.spec.per_example
         if padded:
             where = outputs.__array_namespace__().where
@@ -90,7 +90,7 @@ class Predictor:
         query = self._read(values)
         if query.shape:
             raise InputError("expected one list or prompt, not a batch")
-        return self._model.attention(self.variables["params"], query.inputs, query.lengths)
+        return self._model.attention(self._params, query.inputs, query.lengths)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Stores it, with its history and results, so that `posjax.load(folder)` gives it back.
@@ -106,7 +106,7 @@ class Predictor:
             ...     posjax.load(folder)([3, 1, 2]).round(3).tolist()
             [1.0, 2.0, 3.0]
         """
-        params = jax.device_get(self.variables["params"])
+        params = jax.device_get(self._params)
         write_saved(folder, parts_of(self)[1], params, self._model.files, overwrite)
 
     def plot(self, *baselines: "Predictor", of: str = "loss") -> "Figure":
@@ -130,7 +130,7 @@ class Predictor:
         if of == "attention":
             if baselines:
                 raise InputError("of='attention': draws one predictor; drop the baselines")
-            example, params = self._model.spec.example(), self.variables["params"]
+            example, params = self._model.spec.example(), self._params
             weights, on_zeros = (
                 self._model.attention(params, inputs)
                 for inputs in (example, jax.tree.map(np.zeros_like, example))
@@ -177,7 +177,7 @@ class Predictor:
         function, batch = self._program(batch)
         exported = export_for_any_batch(function, (), batch, platforms)
         if path is not None:
-            epath.Path(path).expanduser().write_bytes(bytes(exported.serialize(vjp_order=1)))
+            as_path(path).write_bytes(bytes(exported.serialize(vjp_order=1)))
         return exported
 
     @property
@@ -196,8 +196,12 @@ class Predictor:
         return getattr(self._model.spec, "operations", ())
 
     def __repr__(self) -> str:
-        size = self._model.count_parameters(self.variables["params"])
+        size = self._model.count_parameters(self._params)
         return f"<Predictor: {self._origin.title}, {size:,} parameters>"
+
+    @property
+    def _params(self) -> Params:
+        return self._model.packed(self.variables)
 
     def _program(self, batch: list[np.ndarray]) -> tuple[Callable[..., jax.Array], list[Array]]:
         """What `export` traces, and its arguments for this batch."""

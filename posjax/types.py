@@ -1,10 +1,14 @@
 """Names for the kinds of value that have no class of their own."""
 
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+if TYPE_CHECKING:
+    from flax import linen, nnx
 
 Array: TypeAlias = Any  # A NumPy or JAX array, which may be traced.
 Tree: TypeAlias = Any  # Arrays in nested containers, as `jax.tree` walks them.
 Params: TypeAlias = Tree  # A Flax module's "params" collection, or a part of it.
 Variables: TypeAlias = dict[str, Params]  # What `module.apply` takes.
+Module: TypeAlias = Union["linen.Module", "nnx.Module"]
 Json: TypeAlias = dict[str, Any]  # The contents of a stored file.
 Values: TypeAlias = dict[str, Any]  # Settings, by the names of their flags.

@@ -1,9 +1,10 @@
 """A Flax module with what posjax needs to know to run it on a task's examples."""
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
@@ -15,12 +16,19 @@ from posjax.errors import InputError
 from posjax.models.slices import map_in_slices
 from posjax.tasks.numbers import is_traced, pad_nodes
 from posjax.tasks.specs import InputSpec
-from posjax.types import Array, Params, Tree
+from posjax.types import Array, Params, Tree, Variables
 
 # TPUs and GPUs otherwise round float32 products too coarsely for losses near 1e-6.
 PRECISION = "highest"
 # A micro-batch's widest activation holds about this many floats, so that it stays in cache.
 _CPU_ACTIVATION_FLOATS = 30_000
+
+
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
+    """Runs are opened and trained within this, whatever the caller has set."""
+    with jax.enable_x64(False), jax.default_matmul_precision(PRECISION):
+        yield
 
 
 class Footprint(NamedTuple):
@@ -63,6 +71,13 @@ class Model:
     def count_parameters(self, params: Params) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(params))
 
+    def unpacked(self, params: Params) -> tuple[Any, Variables]:
+        """Returns the module and its variables, as a predictor shows them to its user."""
+        return self.module, {"params": params}
+
+    def packed(self, variables: Variables) -> Params:
+        return variables["params"]
+
     def fold(self, params: Params) -> Tree:
         """Returns the weights that `apply` reads, having done any work that needs no batch."""
         return params
@@ -70,6 +85,10 @@ class Model:
     def apply(self, weights: Tree, inputs: Tree, lengths: Array, key: Array = None) -> jax.Array:
         """Runs the module on the result of `filled`. There is a `key` only in training."""
         return self.module.apply({"params": weights}, inputs, *_given(lengths))
+
+    def next_state(self, params: Params, inputs: Tree, lengths: Array, key: Array) -> Tree:
+        """Returns the part of `params` that a training batch sets, such as batch statistics."""
+        return {}
 
     def filled(self, inputs: Tree, lengths: Array) -> tuple[Tree, Array]:
         """Returns the inputs at a length that the module takes, and any lengths that it needs."""
@@ -128,6 +147,16 @@ class Model:
     def fingerprint(self) -> list[float]:
         """Numbers that change with the user's own code in it, if there is any."""
         return []
+
+    @property
+    def dtype(self) -> str:
+        """The least precise float type that it computes in."""
+        return "float32"
+
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether it would train otherwise on a batch that is shared out."""
+        return False
 
     def __eq__(self, other: object) -> bool:
         """Equal models share their compiled programs."""

@@ -6,61 +6,83 @@ import inspect
 import json
 import logging
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
 from posjax.config import presets
 from posjax.config.fields import Settings
 from posjax.errors import InputError, describe, named, users_code
-from posjax.models.base import PRECISION, Footprint, Model
+from posjax.models.base import Footprint, Model, exact_float32
 from posjax.models.exporting import ExportedModule, export_module
 from posjax.models.kind import Blueprint, ModelKind
-from posjax.storage.fingerprints import agree
+from posjax.storage.fingerprints import agree, coarsest_dtype
 from posjax.tasks.numbers import pad_nodes
 from posjax.tasks.specs import InputSpec
 from posjax.trees import random_like
-from posjax.types import Array, Params, Tree, Values
+from posjax.types import Array, Module, Params, Tree, Values, Variables
+
+if TYPE_CHECKING:
+    from posjax.nnx.as_linen import AsLinen
 
 _EXPORTED, _FINGERPRINT = "module/exported.bin", "module/fingerprint.json"
+_FIELDS = "module/fields.json"  # A report labels runs by these.
+_STATE = "@state"  # Where `params` holds the module's other collections. No layer has this name.
 _GUESSED_WIDTH, _PROBED = 32, 32
 _logger = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class CustomModel(Model):
-    module: nn.Module
+    """Its `params` hold the module's state too, so that whatever keeps the weights keeps both.
+
+    All of them are float32 until the module is called, as half precision would lose small updates.
+    """
+
+    module: "nn.Module | AsLinen"
+    name: str
 
     def init(self, key: jax.Array) -> Params:
+        return self.packed(jax.jit(self._init)(key))
+
+    def param_shapes(self) -> Params:
         with users_code(self._complaint):
-            variables = jax.jit(self._init)(key)
-        if others := variables.keys() - {"params"}:
-            raise self._refusal(f"has the collection {min(others)!r}; only 'params' is trained")
-        if not jax.tree.leaves(variables):
-            raise self._refusal("has no parameters")
-        return nn.unbox(variables["params"])
+            return jax.eval_shape(self.packed, self._shapes)
+
+    def count_parameters(self, params: Params) -> int:
+        return super().count_parameters(self._shapes["params"])
+
+    def packed(self, variables: Variables) -> Params:
+        state = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), variables)
+        params = state.pop("params", {})
+        return params | {_STATE: state} if state else params
+
+    def unpacked(self, params: Params) -> tuple[Module, Variables]:
+        module, variables = self.module, self._variables(params)
+        return module if isinstance(module, nn.Module) else module.trained(variables), variables
 
     def apply(self, weights: Params, inputs: Tree, lengths: Array, key: Array = None) -> jax.Array:
-        # Flax draws any stream that it is not given from "params".
-        rngs = None if key is None else {"params": key}
-        with users_code(self._complaint):
-            outputs: Array = self.module.apply(
-                {"params": weights}, inputs, rngs=rngs, **self._arguments(lengths, key is not None)
-            )
+        outputs, _ = self._call(weights, inputs, lengths, key)
         count, length = jax.tree.leaves(inputs)[0].shape[:2]
-        wanted, given = (
-            (count, *self.spec.output_shape(length)),
-            getattr(outputs, "shape", None),
-        )
+        wanted, given = (count, *self.spec.output_shape(length)), getattr(outputs, "shape", None)
         if given not in (wanted, (*wanted, 1)):
             what = type(outputs).__name__ if given is None else list(given)
             raise self._refusal(f"must give outputs {list(wanted)} for this task, but gave {what}")
         return outputs.reshape(wanted).astype(np.float32)
 
+    def next_state(self, params: Params, inputs: Tree, lengths: Array, key: Array) -> Tree:
+        state = self.packed(self._call(params, inputs, lengths, key)[1])
+        old, new = (jax.tree.map(jnp.shape, tree.get(_STATE)) for tree in (params, state))
+        if old != new:
+            raise self._refusal(f"has state whose shapes change in a call, from {old} to {new}")
+        return state
+
     def intermediates(self, params: Params, inputs: Tree, lengths: Array) -> Tree:
-        variables, arguments = {"params": params}, self._arguments(lengths, training=False)
-        return self.module.apply(variables, inputs, mutable="intermediates", **arguments)[1]
+        return self._call(params, inputs, lengths, None, sow=True)[1].get("intermediates", {})
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         """Beyond the trained lengths, it takes whichever the module runs on."""
@@ -77,55 +99,132 @@ class CustomModel(Model):
 
     @functools.cached_property
     def fingerprint(self) -> list[float]:
-        """Outputs in evaluation and in training, which also show that examples stay apart."""
-        alone, beside = (self._probe(apart, key=None) for apart in (False, True))
-        if not agree(alone, beside):
-            raise self._refusal(
-                "mixes the examples of a batch. Its input has the task's own shape, so a plain "
-                "list [batch, n] needs x[..., None] before it goes into an attention layer"
-            )
-        return alone + self._probe(False, jax.random.key(0, impl="threefry2x32"))
+        """Outputs in evaluation and in training, the state after that, and an instance's start."""
+        numbers = self._checked_outputs() + self._in_training[0][0]
+        if _STATE in self._random_params:
+            with exact_float32():
+                state = jax.jit(self.next_state)(self._random_params, *self._pair(True), _key())
+            numbers += [float(np.asarray(leaf).mean()) for leaf in jax.tree.leaves(state)]
+        if isinstance(self.module, nn.Module) or self.module.bridge:
+            return numbers
+        return numbers + self._probe(self.init(_key()), None)[0][0]
 
-    def _probe(self, apart: bool, key: Array) -> list[float]:
-        """Some outputs for one input at fixed random weights, beside itself or another."""
+    @functools.cached_property
+    def dtype(self) -> str:
+        return coarsest_dtype(self.apply, self.param_shapes(), *self._pair(apart=False))
 
-        def pair(rows: np.ndarray) -> np.ndarray:
-            return np.concatenate([rows, rows[..., ::-1] // 2 if apart else rows])
-
-        batch = self.filled(jax.tree.map(pair, self.spec.example()), None)
-        with jax.default_matmul_precision(PRECISION), jax.enable_x64(False):
-            outputs = jax.jit(self.apply)(random_like(self.param_shapes()), *batch, key)
-        return np.resize(np.ravel(outputs[0])[::-1], _PROBED).tolist()
+    @functools.cached_property
+    def needs_whole_batch(self) -> bool:
+        (first, _), (beside, _) = self._in_training
+        return len(self._shapes) > 1 or not agree(first, beside)
 
     @functools.cached_property
     def files(self) -> Mapping[str, bytes]:
-        files = {_FINGERPRINT: json.dumps(self.fingerprint).encode()}
+        contents = {_FINGERPRINT: self.fingerprint, _FIELDS: _fields_of(self._users_module)}
+        files = {name: json.dumps(content).encode() for name, content in contents.items()}
         try:
             return files | {_EXPORTED: export_module(self)}
         except Exception as error:  # Not every operation can be exported for every platform.
             _logger.warning("load will need model=, as export failed (%s)", describe(error))
-            return files
+            return files | {_EXPORTED: b""}  # No earlier module's copy may stay in its place.
 
-    def _init(self, key: jax.Array) -> Tree:
+    @property
+    def _users_module(self) -> Module:
+        return self.module if isinstance(self.module, nn.Module) else self.module.template
+
+    @functools.cached_property
+    def _shapes(self) -> Variables:
+        with users_code(self._complaint), exact_float32():
+            shapes = jax.eval_shape(self._init, _key())
+        if not jax.tree.leaves(shapes.get("params")):
+            raise self._refusal("has no parameters")
+        return shapes
+
+    @functools.cached_property
+    def _random_params(self) -> Params:
+        params = random_like(self.param_shapes())
+        if _STATE in params:  # It may be a variance or a count.
+            params[_STATE] = jax.tree.map(lambda x: 1 + abs(x), params[_STATE])
+        return params
+
+    @functools.cached_property
+    def _in_training(self) -> list[list[list[float]]]:
+        return self._probe(self._random_params, _key())
+
+    def _checked_outputs(self) -> list[float]:
+        """Returns some outputs in evaluation, unless they show that the module cannot be used."""
+        (first, second), (beside, _) = self._probe(self._random_params, None)
+        if not agree(first, beside):
+            raise self._refusal(
+                "mixes the examples of a batch when it predicts. Batch normalisation must use its "
+                "running averages unless `train`, and a plain list [batch, n] needs x[..., None] "
+                "before it goes into an attention layer"
+            )
+        if not agree(first, second, self.dtype):
+            raise self._refusal("is random when it predicts; use dropout only if `train`")
+        if _integers(self._shapes):
+            with exact_float32():
+                integers = _integers(jax.jit(self._init)(_key()))
+            if any((np.abs(array) > 2**24).any() for array in integers):
+                raise self._refusal("has state with integers above 2**24, which float32 rounds")
+        return first
+
+    def _probe(self, params: Params, key: Array) -> list[list[list[float]]]:
+        """Returns some outputs of each row, for an input beside itself and then beside another."""
+        with exact_float32():
+            apply = jax.jit(self.apply)
+            batches = [np.asarray(apply(params, *self._pair(it), key)) for it in (False, True)]
+        return [[np.resize(row.ravel()[::-1], _PROBED).tolist() for row in b] for b in batches]
+
+    def _pair(self, apart: bool) -> tuple[Tree, Array]:
+        def pair(rows: np.ndarray) -> np.ndarray:
+            return np.concatenate([rows, rows[..., ::-1] // 2 if apart else rows])
+
+        return self.filled(jax.tree.map(pair, self.spec.example()), None)
+
+    def _init(self, key: jax.Array) -> Variables:
         inputs, lengths = self.filled(self.spec.example(), None)
-        return self.module.init(key, inputs, **self._arguments(lengths, training=False))
+        return nn.unbox(self.module.init(key, inputs, **self._arguments(lengths, training=False)))
 
-    def _arguments(self, lengths: Array, training: bool) -> Values:
+    def _variables(self, params: Params) -> Variables:
+        """Undoes `packed`."""
+        trained = dict(params)
+        variables = {"params": trained, **jax.lax.stop_gradient(trained.pop(_STATE, {}))}
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), variables, self._shapes)
+
+    def _call(
+        self, params: Params, inputs: Tree, lengths: Array, key: Array, sow: bool = False
+    ) -> tuple[Array, Variables]:
+        """Returns the outputs, and the module's state after the call with whatever it sows."""
+        variables = self._variables(params)
+        arguments = self._arguments(lengths, key is not None, sow)
+        mutable = ["intermediates"] if sow else []
+        mutable += variables.keys() - {"params"}
+        # Flax draws any stream that it is not given from "params".
+        rngs = None if key is None else {"params": key}
+        with users_code(self._complaint):
+            outputs, state = self.module.apply(
+                variables, inputs, rngs=rngs, mutable=mutable, **arguments
+            )
+        return outputs, nn.unbox(state)
+
+    def _arguments(self, lengths: Array, training: bool, sow: bool = False) -> Values:
         """Those that the module's `__call__` names."""
         offered = dict.fromkeys(("train", "training", "is_training"), training)
-        offered |= {"deterministic": not training, "lengths": lengths}
-        wanted = inspect.signature(self.module.__call__).parameters
+        offered |= dict.fromkeys(("deterministic", "use_running_average"), not training)
+        offered |= {"lengths": lengths, "sow_weights": sow}
+        wanted = inspect.signature(self._users_module.__call__).parameters
         return {name: value for name, value in offered.items() if name in wanted}
 
     @property
     def _complaint(self) -> str:
         return (
-            f"model={type(self.module).__name__}(...): failed as module(x) on a batch of the "
+            f"model={self.name}(...): failed as module(x) on a batch of the "
             "task's inputs. It may also take `lengths`, and for dropout `deterministic` or `train`"
         )
 
     def _refusal(self, reason: str) -> InputError:
-        return InputError(f"model={type(self.module).__name__}(...): {reason}")
+        return InputError(f"model={self.name}(...): {reason}")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -148,10 +247,11 @@ class ExportedModel(Model):
 
 def name_of(module: object) -> str:
     """As the setting `model` is stored."""
-    if not isinstance(module, nn.Module):
+    from flax import nnx  # It is slow to import, and no other model needs it.
+
+    if not (isinstance(module, nn.Module | nnx.Module) and callable(module)):
         raise InputError(
-            f"model={module!r:.80}: must be a model's name or an instance of a Linen module. "
-            "For an NNX class, pass nnx.bridge.to_linen(YourClass, *its_arguments)"
+            f"model={module!r:.80}: must be a model's name, or a Linen or NNX module's instance"
         )
     return f"{type(module).__module__}:{type(module).__qualname__}"
 
@@ -160,8 +260,12 @@ def _build(blueprint: Blueprint[Settings, InputSpec]) -> Model:
     spec, folder = blueprint.spec, blueprint.folder
     footprint = Footprint.of(spec.n, _GUESSED_WIDTH)
     if blueprint.module is not None:
-        model = CustomModel(blueprint.module, spec, footprint)
-        if folder and not agree(model.fingerprint[:_PROBED], _stored_fingerprint(folder)[:_PROBED]):
+        from posjax.nnx.as_linen import as_linen
+
+        name = type(blueprint.module).__name__
+        model = CustomModel(as_linen(blueprint.module), spec, footprint, name)
+        trained = _stored_fingerprint(folder) if folder else None
+        if trained and not agree(model.fingerprint[:_PROBED], trained[:_PROBED], model.dtype):
             raise model._refusal("computes something else than the module that was trained")
         return model
     if folder is None:
@@ -169,11 +273,31 @@ def _build(blueprint: Blueprint[Settings, InputSpec]) -> Model:
     try:
         stored = {name: (folder / name).read_bytes() for name in (_EXPORTED, _FINGERPRINT)}
         return ExportedModel(ExportedModule(stored[_EXPORTED]), spec, footprint, stored)
-    except Exception as error:  # It is missing, torn, or older than this JAX reads.
+    except Exception as error:  # It is missing, corrupt, or older than this JAX reads.
         raise InputError(
             f"{folder / _EXPORTED} cannot be read ({describe(error)}); "
             f"pass the module, a {blueprint.name}, to posjax.load as model="
         ) from error
+
+
+def _fields_of(module: Module) -> dict[str, str]:
+    """Returns as text the attributes that are plain values, or have a name as functions do."""
+    fields = {name: getattr(value, "__name__", value) for name, value in vars(module).items()}
+    return {
+        name: str(value)
+        for name, value in fields.items()
+        if not name.startswith("_")
+        and isinstance(value, int | float | str | tuple | list)
+        and all(isinstance(leaf, int | float | str) for leaf in jax.tree.leaves(value))
+    }
+
+
+def _integers(tree: Tree) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.integer)]
+
+
+def _key() -> jax.Array:
+    return jax.random.key(0, impl="threefry2x32")
 
 
 def _stored_fingerprint(folder: epath.Path) -> list[float]:

@@ -1,11 +1,14 @@
 """Models as `jax.export` programs, which need neither posjax nor the module's class to run."""
 
-from collections.abc import Callable, Sequence
+import collections
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import optax
 from jax.custom_batching import sequential_vmap
 
 from posjax.models.base import Model
+from posjax.trees import by_path, from_paths
 from posjax.types import Array, Params, Tree, Variables
 
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -30,10 +33,22 @@ def export_for_any_batch(
 
 def export_module(model: Model) -> bytes:
     """With its weights left as an argument, and its gradient."""
-    batch = model.filled(model.spec.example(), None)
+    batch, shapes = model.filled(model.spec.example(), None), model.param_shapes()
+
+    def apply(params: Params, *batch: Tree) -> jax.Array:
+        return model.apply(from_paths(by_path(params), shapes), *batch)
+
     with jax.default_matmul_precision("highest"):
-        exported = export_for_any_batch(model.apply, [model.param_shapes()], batch, PLATFORMS)
+        exported = export_for_any_batch(apply, [_with_named_keys(shapes)], batch, PLATFORMS)
         return bytes(exported.serialize(vjp_order=1))
+
+
+def _with_named_keys(tree: Tree) -> Tree:
+    """NNX numbers the layers of a list, but JAX exports only names. The order of arrays is kept."""
+    if not isinstance(tree, Mapping):
+        return tree
+    kind = dict if all(isinstance(key, str) for key in tree) else collections.OrderedDict
+    return kind((str(key), _with_named_keys(tree[key])) for key in sorted(tree))
 
 
 class ExportedModule:
@@ -55,4 +70,5 @@ class ExportedModule:
 
         call = jax.custom_vjp(lambda *arguments: forward(*arguments))
         call.defvjp(lambda *arguments: (forward(*arguments), arguments), backward)
-        return call(variables["params"], inputs, lengths)
+        params = optax.tree.cast_like(variables["params"], self.param_shapes)
+        return call(params, inputs, lengths)

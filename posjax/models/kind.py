@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Generic, NamedTuple, TypeVar
 
-import flax.linen as nn
 from etils import epath
 
 from posjax.config.fields import Settings
@@ -17,7 +16,7 @@ from posjax.models.objective import Objective
 from posjax.models.stages import Stage, trial_stages
 from posjax.tasks.base import Task
 from posjax.tasks.specs import InputSpec
-from posjax.types import Params
+from posjax.types import Module, Params
 
 # The attention of each model that is a stack of the paper's blocks. "normalized" divides its
 # input by the largest magnitude, and scales its output back.
@@ -34,7 +33,7 @@ class Blueprint(NamedTuple, Generic[SettingsT, SpecT]):
     settings: SettingsT
     spec: SpecT
     folder: epath.Path | None = None  # That of a stored model, which holds its `files`.
-    module: nn.Module | None = None  # The user's, if the model is a custom one.
+    module: Module | None = None  # The user's, if the model is a custom one.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,6 +29,11 @@ class Objective:
         """The name under which `validation_loss` is logged."""
         return self.task.criterion
 
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether a batch's examples depend on each other, so that it must not be shared out."""
+        return self.model.needs_whole_batch or self.task.loss_needs_whole_batch
+
     def training_arrays(self, examples: Examples) -> Tree:
         """Returns what `loss` takes rows of."""
         return examples
@@ -43,6 +48,9 @@ class Objective:
 
     def outputs(self, weights: Tree, batch: Examples, key: Array) -> jax.Array:
         return self.model.apply(weights, *self.model.filled(batch.inputs, batch.lengths), key)
+
+    def next_state(self, params: Params, batch: Examples, key: Array) -> Tree:
+        return self.model.next_state(params, *self.model.filled(batch.inputs, batch.lengths), key)
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
         """Returns what is descended, given the loss of the whole batch over all devices."""

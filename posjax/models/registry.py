@@ -1,6 +1,5 @@
 """The kinds of model, and building the one that a config describes."""
 
-import flax.linen as nn
 from etils import epath
 
 from posjax.config.recipe import Recipe
@@ -15,7 +14,7 @@ from posjax.models.prompts import gpt2
 from posjax.models.prompts import transformer as prompt_transformer
 from posjax.tasks.base import Task
 from posjax.tasks.registry import TASKS
-from posjax.types import Json, Values
+from posjax.types import Json, Module, Values
 
 # Of the kinds that share a name, the first is the default.
 KINDS: list[ModelKind] = [
@@ -51,7 +50,7 @@ def kind_for(task: Task, values: Values) -> ModelKind:
 
 
 def build_model(
-    config: Config, task: Task, module: nn.Module | None = None, folder: epath.Path | None = None
+    config: Config, task: Task, module: Module | None = None, folder: epath.Path | None = None
 ) -> Model:
     """Builds a run's model. A stored one may need its `folder`, and a custom one its `module`."""
     kind, name = kind_for(task, config.values), config.run.model

@@ -94,9 +94,7 @@ def _move_in(incoming: RunFolder, folder: RunFolder) -> None:
 
 def write_arrays(folder: RunFolder, arrays: Mapping[str, np.ndarray]) -> None:
     archive = io.BytesIO()
-    # NumPy's files cannot name bfloat16, which float32 holds exactly.
-    plain = {k: v.astype(np.float32) if v.dtype.kind == "V" else v for k, v in arrays.items()}
-    np.savez_compressed(archive, allow_pickle=False, **plain)
+    np.savez_compressed(archive, allow_pickle=False, **arrays)
     folder.write(WEIGHTS, archive.getvalue())
 
 

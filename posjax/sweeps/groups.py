@@ -12,6 +12,7 @@ from posjax.config.process import Options
 from posjax.distributed import hosts
 from posjax.distributed.agreement import check_agreement
 from posjax.errors import RunError, describe
+from posjax.models.base import exact_float32
 from posjax.models.objective import Objective
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Plan
@@ -21,7 +22,7 @@ from posjax.training.loop import Programs
 from posjax.training.memory import replicas_that_fit
 from posjax.training.resolve import Request
 from posjax.training.run import Run
-from posjax.training.setup import exact_float32, prepare
+from posjax.training.setup import prepare
 from posjax.types import Array, Params, Tree
 
 _RUNS_AN_ACCELERATOR = 8  # One of these models leaves most of it idle, but keeps a CPU core busy.

@@ -12,7 +12,7 @@ import optax
 from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.config.tasks import ArraySettings, DataSettings
 from posjax.errors import InputError
-from posjax.tasks.custom_scores import Score, batch_loss, custom_metrics, masked_loss
+from posjax.tasks.custom_scores import BatchLoss, Score, batch_loss, custom_metrics, masked_loss
 from posjax.tasks.examples import Examples, SplitPlan, Splits, StoredData
 from posjax.tasks.metrics import class_metrics, error_metrics, mean_loss
 from posjax.tasks.specs import ArraySpec, InputSpec
@@ -80,10 +80,15 @@ class Task:
 
     def loss(self, outputs: Array, batch: Examples) -> jax.Array:
         if self._batch_loss:
-            return masked_loss(self._batch_loss, outputs, batch.targets, self._padding(batch))
+            loss = self._batch_loss.function
+            return masked_loss(loss, outputs, batch.targets, self._padding(batch))
         classes = optax.softmax_cross_entropy_with_integer_labels
         each = classes if self.spec.num_classes else optax.squared_error
         return mean_loss(each(outputs, batch.targets), self._padding(batch))
+
+    @property
+    def loss_needs_whole_batch(self) -> bool:
+        return bool(self._batch_loss and self._batch_loss.needs_whole_batch)
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
         arrays = outputs, examples.targets, self._padding(examples)
@@ -92,7 +97,7 @@ class Task:
         return scores | ({"loss": float(self.loss(outputs, examples))} if self.custom_loss else {})
 
     @functools.cached_property
-    def _batch_loss(self) -> Score | None:
+    def _batch_loss(self) -> BatchLoss | None:
         return batch_loss(self.custom_loss, self.spec) if self.custom_loss else None
 
     def _padding(self, examples: Examples) -> Array:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +21,19 @@ _TARGET_NAMES = {"y_true", "labels_true", "targets", "target", "labels"}
 _LABEL_NAMES, _PROBABILITY_NAMES = {"y_pred", "labels_pred"}, {"y_score", "y_proba", "y_prob"}
 
 
-def batch_loss(function: Score, spec: InputSpec) -> Score:
+class BatchLoss(NamedTuple):
+    function: Score
+    needs_whole_batch: bool = False  # It is no mean over the examples, as a correlation is none.
+
+
+def batch_loss(function: Score, spec: InputSpec) -> BatchLoss:
     """Returns the user's loss as a function of a batch, having tried it on a random one.
 
     That batch's size is no other axis's, so class numbers cannot broadcast against logits. A loss
-    that fails on them gets one-hot targets. One that was written for a single example, or that
-    sums over the batch, is mapped over the examples.
+    that fails on them gets one-hot targets, and one that fails on a batch gets single examples.
     """
     loss, classes, shape = _outputs_first(function), spec.num_classes, spec.output_shape(spec.n)
-    rng, count = np.random.default_rng(0), min({3, 5, 7} - set(shape))
+    rng, count = np.random.default_rng(0), min({11, 13, 17} - set(shape))
     outputs, targets = rng.uniform(0.1, 1, (2, count, *shape)).astype(np.float32)
 
     def on_one_hot(outputs: Array, targets: Array) -> Array:
@@ -41,10 +46,17 @@ def batch_loss(function: Score, spec: InputSpec) -> Score:
     with jax.ensure_compile_time_eval():
         probe = jnp.asarray(outputs), jnp.asarray(targets.argmax(axis=-1) if classes else targets)
         for candidate in (loss, on_one_hot) if classes else (loss,):
-            with contextlib.suppress(*USERS_ERRORS):
-                jax.eval_shape(candidate, *probe)
-                return _on_each(candidate) if _is_for_one(candidate, *probe) else candidate
-    return _on_each(without_broadcasting if classes else loss)
+            try:
+                losses = jax.jit(candidate)(*probe)
+            except USERS_ERRORS:
+                continue
+            if count in np.shape(losses)[1:]:
+                raise InputError(
+                    f"loss: gave {list(losses.shape)} for a batch of {count}, so it broadcasts "
+                    "each example against every other; if that is meant, return the mean"
+                )
+            return _as_written(candidate, *probe)
+    return BatchLoss(_on_each(without_broadcasting if classes else loss))
 
 
 def masked_loss(loss: Score, outputs: Array, targets: Array, lengths: Array) -> jax.Array:
@@ -81,15 +93,15 @@ def custom_metrics(
 
 def _as_named(metric: Score, spec: InputSpec, outputs: Array, targets: Array) -> tuple[Array, ...]:
     """Gives a metric with scikit-learn's parameters the labels or probabilities that it names."""
-    names = set(_parameters(metric))
-    if not spec.num_classes or not names & (_LABEL_NAMES | _PROBABILITY_NAMES):
+    second = "".join(_parameters(metric)[1:])
+    if not spec.num_classes or second not in _LABEL_NAMES | _PROBABILITY_NAMES:
         return outputs, targets
-    logits, labels = outputs.reshape(-1, spec.num_classes), np.arange(spec.num_classes)
+    logits, labels = outputs.reshape(-1, spec.num_classes), targets.ravel()
     # In older releases of scikit-learn, log_loss calls its probabilities y_pred.
-    if names & _LABEL_NAMES and "function log_loss" not in repr(metric):
-        return labels[logits.argmax(axis=-1)], labels[targets.ravel()]
+    if second in _LABEL_NAMES and "function log_loss" not in repr(metric):
+        return logits.argmax(axis=-1), labels
     chances = np.asarray(jax.nn.softmax(logits))
-    return chances[:, 1] if spec.num_classes == 2 else chances, labels[targets.ravel()]
+    return chances[:, 1] if spec.num_classes == 2 else chances, labels
 
 
 def _outputs_first(score: Score) -> Score:
@@ -113,10 +125,15 @@ def _on_each(loss: Score) -> Score:
     return jax.vmap(on_a_batch_of_one)
 
 
-def _is_for_one(loss: Score, outputs: Array, targets: Array) -> bool:
-    """Tells whether it adds up the examples' losses, or reads only the first example."""
+def _as_written(loss: Score, outputs: Array, targets: Array) -> BatchLoss:
+    """Compares the loss of a batch with those of its examples alone, to see how it joins them."""
+    whole = [np.mean(jax.jit(loss)(outputs[::order], targets[::order])) for order in (1, -1)]
     with contextlib.suppress(*USERS_ERRORS):
-        alone = np.reshape(_on_each(loss)(outputs, targets), (len(outputs), -1)).mean(axis=1)
-        together = [np.mean(loss(outputs[::order], targets[::order])) for order in (1, -1)]
-        return any(np.allclose(together, what, 1e-4, 0) for what in (alone.sum(), alone[[0, -1]]))
-    return False
+        alone = np.asarray(jax.jit(_on_each(loss))(outputs, targets)).reshape(len(outputs), -1)
+        alone = alone.mean(axis=1)
+        if np.allclose(whole, alone.mean(), rtol=1e-5, atol=0):
+            return BatchLoss(loss)
+        # A sum would grow with the batch, and a loss of `outputs[0]` would ignore all the rest.
+        if any(np.allclose(whole, it, rtol=1e-5, atol=0) for it in (alone.sum(), alone[[0, -1]])):
+            return BatchLoss(_on_each(loss))
+    return BatchLoss(loss, needs_whole_batch=True)

@@ -52,7 +52,8 @@ def fingerprint(objective: Objective, data: list[Splits]) -> Json:
         scores = jax.tree.leaves(task.metrics(outputs.astype(np.float32), examples))
     # A built-in task is left out, so that its runs outlive a change in NumPy's generator.
     examples_checksum = None if task.name in TASKS else checksum(data)
-    return {"data": examples_checksum, "loss": scores, "model": model.fingerprint}
+    of_model = {"model": model.fingerprint, "dtype": model.dtype}
+    return {"data": examples_checksum, "loss": scores, **of_model}
 
 
 def _score(objective: Objective, params: Params, splits: Splits) -> Json:

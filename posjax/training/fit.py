@@ -8,7 +8,6 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
 
-import flax.linen as nn
 import jax
 
 from posjax.config.process import options_and_choices
@@ -19,6 +18,7 @@ from posjax.distributed.agreement import check_agreement
 from posjax.distributed.signals import stop_requests
 from posjax.errors import Interrupted, named
 from posjax.libraries import quiet_libraries
+from posjax.models.base import exact_float32
 from posjax.predictor import Predictor
 from posjax.storage.paths import side_by_side
 from posjax.storage.saved import Origin
@@ -26,8 +26,9 @@ from posjax.training.loop import Loop, Programs
 from posjax.training.progress import Progress
 from posjax.training.resolve import InitFrom, Request, TaskLike
 from posjax.training.run import Folder, Run, for_each
-from posjax.training.setup import NamedRunIn, exact_float32, prepare
+from posjax.training.setup import NamedRunIn, prepare
 from posjax.trees import unstack
+from posjax.types import Module
 
 _logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ _POSITIONAL = _Unless("positional")
 def fit(
     task: TaskLike = None,
     *,
-    model: str | nn.Module = _POSITIONAL,
+    model: str | Module = _POSITIONAL,
     preset: str | None = None,
     workdir: Folder | NamedRunIn | None = None,
     init_from: InitFrom = None,
@@ -57,7 +58,7 @@ def fit(
         task: a built-in task's name, a function of one list, a pair of arrays `(x, y)`, or a
             `Task`. It may be left out with `dataset`, or with an `init_from` of a built-in task.
         model: "positional", a baseline such as "standard", "looped" for lists of any length, or
-            your own Linen module. That is called as `module(x)` on a float32 batch of the task's
+            your own Linen or NNX module. That is called as `module(x)` on a float32 batch of the
             inputs. If its `__call__` has `lengths`, `deterministic` or `train`, it is given them.
         preset: the recipe, "quick", "fast" or "paper", that gives every setting its default. It
             is "quick" for the positional model on lists and arrays, and otherwise "fast". A keyword

@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Self
 
-import flax.linen as nn
-
 from posjax.config.presets import Problem, default_preset
 from posjax.config.process import Options
 from posjax.config.recipe import Recipe
@@ -25,7 +23,7 @@ from posjax.tasks.io.opening import dataset_task
 from posjax.tasks.registry import TASKS, find_task
 from posjax.training import warm_start
 from posjax.trees import checksum
-from posjax.types import Array, Json, Params, Values
+from posjax.types import Array, Json, Module, Params, Values
 
 TaskLike = str | Task | Callable[[Array], Array] | tuple[Array, Array] | None
 InitFrom = Predictor | str | os.PathLike[str] | None
@@ -44,7 +42,7 @@ class Request:
 
     task: Task
     choices: Values
-    module: nn.Module | None = None
+    module: Module | None = None
     source: Predictor | None = None
     inherited: Values = dataclasses.field(default_factory=dict)
 

@@ -2,16 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
 from typing import NamedTuple
-
-import jax
 
 from posjax.config.process import Options
 from posjax.config.schema import Config, differences, name_prefix
 from posjax.distributed import hosts
 from posjax.errors import InputError, named
-from posjax.models.base import Model
+from posjax.models.base import Model, exact_float32
 from posjax.models.objective import Objective
 from posjax.models.registry import build_model, kind_for
 from posjax.storage.folder import RunFolder
@@ -34,13 +31,6 @@ class NamedRunIn(NamedTuple):
     """As a `workdir`, this is the folder under `parent` that has the run's own name."""
 
     parent: str
-
-
-@contextlib.contextmanager
-def exact_float32() -> Iterator[None]:
-    """Runs are opened and trained within this, whatever the caller has set."""
-    with jax.enable_x64(False), jax.default_matmul_precision("highest"):
-        yield
 
 
 def prepare(request: Request, options: Options, workdir: Folder | NamedRunIn | None = None) -> Run:

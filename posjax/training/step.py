@@ -17,6 +17,7 @@ from posjax.optim.recipe import make_optimizer
 from posjax.optim.stacks import Stacking, Stacks
 from posjax.storage.state import Best, TrainState
 from posjax.tasks.examples import Splits
+from posjax.trees import by_path, from_paths
 from posjax.types import Array, Params, Tree
 
 _VALIDATIONS_IN_PATIENCE = 10
@@ -78,12 +79,14 @@ class Trainer:
             lambda stacks: objective.model.fold(stacking.unstack_by_role(stacks)), state.params
         )
 
-        def loss_and_gradient(rows: jax.Array) -> tuple[jax.Array, Tree]:
-            batch = jax.tree.map(lambda array: array[rows], replica.train)
+        def batch_and_key(rows: jax.Array) -> tuple[Tree, jax.Array]:
             # No two micro-batches of a step start with the same example, on any device.
             labels = [replica.seed, number, rows[0]]
             key = functools.reduce(jax.random.fold_in, labels, jax.random.key(0))
-            return jax.value_and_grad(objective.loss)(weights, batch, key, number)
+            return jax.tree.map(lambda array: array[rows], replica.train), key
+
+        def loss_and_gradient(rows: jax.Array) -> tuple[jax.Array, Tree]:
+            return jax.value_and_grad(objective.loss)(weights, *batch_and_key(rows), number)
 
         def regularised(loss: jax.Array, stacks: Stacks) -> jax.Array:
             return objective.regularised(loss, stacking.unstack(stacks), number)
@@ -103,6 +106,10 @@ class Trainer:
             value=loss,
         )
         stacks = optax.apply_updates(state.params, stacking.stack(updates))
+        if objective.model.needs_whole_batch:  # As does any model with state, which is set here.
+            changed = objective.next_state(stacking.unstack(state.params), *batch_and_key(rows))
+            params = by_path(stacking.unstack(stacks)) | by_path(changed)
+            stacks = stacking.stack(from_paths(params, self.param_shapes))
 
         def validation_loss(stacks: Stacks) -> jax.Array:
             params = stacking.unstack_by_role(stacks)
@@ -126,11 +133,12 @@ class Trainer:
         return make_optimizer(self.objective.recipe, train_samples, learning_rate)
 
     def placement(self, replicas: int, devices: Sequence[jax.Device] | None = None) -> Placement:
-        return Placement.of(replicas, self.objective.recipe.batch_size, devices)
+        parts = 1 if self.objective.needs_whole_batch else self.objective.recipe.batch_size
+        return Placement.of(replicas, parts, devices)
 
     def micro_batch(self, placement: Placement) -> int:
         share = self.objective.recipe.batch_size // placement.parts
-        if placement.devices[0].platform != "cpu":
+        if placement.devices[0].platform != "cpu" or self.objective.needs_whole_batch:
             return share
         return micro_batch_size(share, self.objective.model.footprint.cpu_micro_batch)
 

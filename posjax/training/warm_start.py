@@ -2,7 +2,6 @@
 
 import os
 
-import flax.linen as nn
 import jax
 import numpy as np
 
@@ -43,8 +42,7 @@ def inherited_from(source: Predictor) -> Values:
         network = {k: v for k, v in origin.config["model"].items() if k not in _OF_TRAINING}
         return inherited | network | {"model": settings["model"]}
     # No settings describe it, so it is trained as any module is.
-    has_module = isinstance(source.model, nn.Module)
-    return inherited | {"model": source.model if has_module else settings["model"]}
+    return inherited | {"model": source.model if callable(source.model) else settings["model"]}
 
 
 def fine_tuning_defaults(preset: Values, inherited: Values, found: Symmetries) -> Values:
@@ -67,7 +65,7 @@ def starting_params(source: Predictor, model: Model, seed: int) -> tuple[Params,
     start afresh if the task has another number of features or classes.
     """
     fresh, afresh = jax.device_get(model.init(jax.random.key(seed))), []
-    given, start = by_path(jax.device_get(source.variables["params"])), {}
+    given, start = by_path(jax.device_get(parts_of(source)[0].packed(source.variables))), {}
     for path, new in by_path(fresh).items():
         *modules, leaf = path.split(".")
         old = given.pop(path, np.zeros_like(new) if leaf == "bias" else None)

@@ -1,5 +1,8 @@
 """A user's Flax module under our trainer."""
 
+import json
+import shutil
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -69,6 +72,8 @@ def test_it_loads_without_its_class_and_still_transforms(trained, tmp_path):
     posjax.load(settings["workdir"]).save(tmp_path)
     loaded = posjax.load(tmp_path)
     assert not isinstance(loaded.model, Mine)
+    fields = json.loads((settings["workdir"] / "module" / "fields.json").read_text())
+    assert fields == {"widths": "[8]", "dropout": "0.05"}
     np.testing.assert_allclose(loaded(LISTS[:, :2]), predictor(LISTS[:, :2]), atol=1e-5)
     slopes = [
         jax.jit(jax.vmap(jax.grad(lambda x, p=p: p(x)[-1])))(LISTS) for p in (loaded, predictor)
@@ -77,7 +82,7 @@ def test_it_loads_without_its_class_and_still_transforms(trained, tmp_path):
     assert posjax.load(tmp_path, model=settings["model"]).model == settings["model"]
     with pytest.raises(ValueError, match="computes something else"):
         posjax.load(tmp_path, model=Mine([4]))
-    (tmp_path / "module" / "exported.bin").write_bytes(b"torn")
+    (tmp_path / "module" / "exported.bin").write_bytes(b"corrupt")
     with pytest.raises(ValueError, match="pass the module"):
         posjax.load(tmp_path)
 
@@ -96,9 +101,168 @@ def test_it_can_be_trained_further(trained):
     assert validation(tiny_fit("cumsum", init_from=predictor, steps=0)) == validation(predictor)
 
 
-def test_an_nnx_module_trains_through_the_bridge():
-    model = nnx.bridge.to_linen(nnx.Linear, 3, 3)
-    assert validation(tiny_fit("cumsum", model=model, learning_rate=0.1, steps=120)) < 0.05
+class Mean(nnx.Module):
+    """It is right only if it gets the lengths, and if its dropout is off in evaluation."""
+
+    def __init__(self, rngs):
+        self.linear = nnx.Linear(1, 1, rngs=rngs)
+        self.dropout = nnx.Dropout(0.02, rngs=rngs)
+
+    def __call__(self, x, lengths=None):
+        mean = x.sum(axis=1) / (x.shape[1] if lengths is None else lengths)
+        return self.linear(self.dropout(mean[:, None]))
+
+
+class Net(nnx.Module):
+    """It has numbered layers, one of ours, two kinds of dropout and three of state."""
+
+    def __init__(self, seed=0, momentum=0.8):
+        rngs = nnx.Rngs(seed)
+        norm = nnx.BatchNorm(4, momentum=momentum, rngs=rngs)
+        self.first = nnx.Sequential(nnx.Linear(1, 4, rngs=rngs), norm, nnx.Dropout(0.01))
+        self.attention = posjax.nnx.PositionalAttention(4, 3, 1, dropout_rate=0.01, rngs=rngs)
+        self.last = nnx.Linear(4, 1, rngs=rngs)
+        self.p = posjax.one_hot_positions(3)
+        self.steps, self.gain = nnx.Variable(jnp.int32(0)), nnx.Variable(jnp.full((3, 4), 0.3))
+
+    def __call__(self, x, train=False, rngs=None, sow_weights=False):
+        self.steps[...] += train
+        x = self.first(x[..., None], rngs=rngs) * self.gain[None]
+        return self.last(x + self.attention(x, self.p, sow_weights=sow_weights))
+
+
+class Normalised(nn.Module):
+    param_dtype: object = jnp.float32
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.BatchNorm(not train, momentum=0.8, param_dtype=self.param_dtype)(x)
+        return nn.Dense(3, param_dtype=self.param_dtype)(x)
+
+
+def shifted(rng, count, n):
+    return rng.normal(5, 2, (count, n))
+
+
+SHIFTED = posjax.Task.from_function(lambda x: (x - 5) / 2, sampler=shifted)
+FAR = 2 * LISTS + 5
+
+
+def weights_of(module):
+    return nnx.to_pure_dict(nnx.state(module, nnx.Not(nnx.RngKey)))
+
+
+@pytest.fixture(scope="module")
+def trained_nnx(tmp_path_factory):
+    settings = {"model": Net(), "workdir": tmp_path_factory.mktemp("nnx"), "checkpoint_every": 40}
+    settings |= {"optimizer": "adam", "steps": 80, "learning_rate": 0.1, "weight_decay": 0.01}
+    return tiny_fit(SHIFTED, **settings), settings
+
+
+def test_an_nnx_instance_is_trained_as_a_copy_with_its_state(trained_nnx):
+    predictor, settings = trained_nnx
+    assert validation(predictor) < 0.1
+    np.testing.assert_allclose(predictor.model(FAR)[..., 0], predictor(FAR), atol=1e-5)
+    assert predictor.model.steps[...] == 80
+    np.testing.assert_array_equal(predictor.model.gain, Net().gain)
+    assert predictor.results["parameters"] == sum(
+        x.size for x in jax.tree.leaves(nnx.state(Net(), nnx.Param))
+    )
+    assert predictor.attention([1, 2, 3]).shape == (1, 1, 3, 3)
+    jax.tree.map(np.testing.assert_array_equal, weights_of(settings["model"]), weights_of(Net()))
+    assert settings["model"].attention.deterministic is None
+
+
+def test_an_nnx_instance_is_saved_loaded_and_exported(trained_nnx, tmp_path):
+    predictor, _ = trained_nnx
+    predictor.save(tmp_path)
+    for answer in (
+        posjax.load(tmp_path),
+        posjax.load(tmp_path, model=Net(1)),
+        predictor.export().call,
+    ):
+        np.testing.assert_allclose(answer(FAR), predictor(FAR), atol=1e-5)
+
+
+def test_an_nnx_run_resumes_to_the_same_weights_and_state(trained_nnx, tmp_path):
+    _, settings = trained_nnx
+    half = shutil.copytree(settings["workdir"], tmp_path / "half")
+    shutil.rmtree(half / "checkpoints" / "80")
+    (half / "results.json").unlink()
+    for other in (Net(seed=1), Net(momentum=0.5)):
+        with pytest.raises(ValueError, match="its module now computes something else"):
+            tiny_fit(SHIFTED, **settings | {"workdir": half, "model": other})
+    tiny_fit(SHIFTED, **settings | {"workdir": half, "model": Net()})
+    ours, theirs = (posjax.load(folder).variables for folder in (half, settings["workdir"]))
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+def test_an_nnx_instance_starts_from_its_own_weights(trained_nnx):
+    predictor, _ = trained_nnx
+    for start in ({"model": predictor.model}, {"init_from": predictor}):
+        assert validation(tiny_fit(SHIFTED, steps=0, **start)) == validation(predictor)
+
+
+@pytest.mark.parametrize("make", [lambda: Mean(nnx.Rngs(0)), lambda: nnx.bridge.to_linen(Mean)])
+def test_nnx_gets_the_lengths_and_dropout_only_in_training(make):
+    predictor = tiny_fit(np.mean, model=make(), variable_length=True, learning_rate=0.1, steps=90)
+    assert predictor([2, 2]) == pytest.approx(2, abs=0.1)
+    assert predictor.history[-1]["loss"] > 10 * predictor.history[-1]["validation_mse"]
+
+
+def test_batch_statistics_are_those_of_the_whole_batch_on_any_number_of_devices():
+    x = FAR.repeat(8, axis=0) + random_normal(1, 40, 3)
+    task = posjax.Task.from_function(abs, sampler=lambda rng, count, n: x[:count])
+    predictor = tiny_fit(task, model=Normalised(), train_samples=32, steps=1)
+    statistics = predictor.variables["batch_stats"]["BatchNorm_0"]
+    np.testing.assert_allclose(statistics["var"], 0.8 + 0.2 * x[:32].var(axis=0), rtol=1e-4)
+    direct = predictor.model.apply(predictor.variables, FAR, train=False)
+    np.testing.assert_allclose(predictor(FAR), direct, atol=1e-5)
+
+
+def test_early_stopping_returns_the_state_of_the_best_step():
+    x = 2 * random_normal(1, 64, 3) + 5
+    # The validation targets are the opposite of those in training, so an early step is the best.
+    task = posjax.Task.from_arrays(x, x - 5, validation=(x, 5 - x))
+    predictor = tiny_fit(task, model=Net(), patience=5, log_every=1, optimizer="adam")
+    best = min(predictor.history, key=lambda line: line["validation_mse"])
+    assert predictor.model.steps[...] == best["step"] < predictor.history[-1]["step"] < 60
+    assert validation(predictor, "mse") == pytest.approx(best["validation_mse"], rel=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+def test_bfloat16_weights_train_and_are_stored(optimizer, tmp_path):
+    model, settings = Normalised(jnp.bfloat16), {"learning_rate": 0.1, "optimizer": optimizer}
+    settings["steps"] = 180
+    predictor = tiny_fit(SHIFTED, model=model, workdir=tmp_path / "run", **settings)
+    assert validation(predictor) < 0.1
+    assert predictor.variables["params"]["Dense_0"]["kernel"].dtype == jnp.bfloat16
+    predictor.save(tmp_path / "saved")
+    for loaded in (posjax.load(tmp_path / "run"), posjax.load(tmp_path / "saved", model=model)):
+        np.testing.assert_allclose(loaded(FAR), predictor(FAR), atol=1e-5)
+
+
+def test_updates_that_bfloat16_would_round_away_add_up():
+    model = nn.Dense(3, use_bias=False, param_dtype=jnp.bfloat16, kernel_init=nn.initializers.ones)
+    settings = {"optimizer": "adam", "learning_rate": 1e-3, "schedule": "constant"}
+    kernel = tiny_fit(lambda x: -x, model=model, **settings).variables["params"]["kernel"]
+    assert (np.float32(kernel).diagonal() < 0.96).all()
+
+
+class Noisy(nnx.Linear):
+    def __call__(self, x, rngs):
+        return super().__call__(x) + rngs.normal(x.shape)
+
+
+class Stateful(nn.Module):
+    first: object
+    next: object
+
+    @nn.compact
+    def __call__(self, x):
+        state = self.variable("memory", "state", self.first, x)
+        state.value = self.next(state.value, x)
+        return nn.Dense(3)(x)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +271,11 @@ def test_an_nnx_module_trains_through_the_bridge():
         (posjax.PositionalTransformer(), "failed as module.x. .* argument: 'p'"),
         (Module(lambda x: nn.Dense(2)(x)), r"must give outputs \[2, 3\] for this task"),
         (Module(lambda x: nn.Dense(3)(x - x.mean(axis=0, keepdims=True))), "mixes the examples"),
-        (Module(lambda x: nn.BatchNorm(False)(x)), "has the collection 'batch_stats'"),
+        (Module(lambda x: nn.BatchNorm(False)(x)), "must use its running averages"),
+        (Noisy(3, 3, rngs=nnx.Rngs(0)), "is random when it predicts"),
+        (Stateful(jnp.sum, lambda state, x: x), "state whose shapes change"),
+        (Stateful(lambda x: jnp.int32(2**24 + 1), lambda state, x: state), "integers above"),
+        (nnx.Linear, "a Linen or NNX module's instance"),
         (Module(lambda x: nn.Dropout(0.1, deterministic=False)(nn.Dense(3)(x))), "deterministic"),
         (Module(lambda x: x), "has no parameters"),
     ],

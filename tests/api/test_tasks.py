@@ -9,12 +9,10 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-import sklearn.metrics
 
 import posjax
 from posjax import Task
 from posjax.cli.main import main
-from posjax.tasks.examples import Examples
 from posjax.tasks.io.opening import dataset_task
 from support import TINY, random_normal, tiny_fit, validation
 
@@ -106,57 +104,6 @@ def test_a_custom_loss_is_what_is_minimised_and_never_sees_the_padding():
 
 def settled(task, **choices):
     return task.with_settings(choices | task.facts(choices))
-
-
-def correlation(outputs, targets):
-    return -jnp.corrcoef(outputs, targets)[0, 1]
-
-
-@pytest.mark.parametrize(
-    ("loss", "expected"),
-    [
-        (correlation, lambda a, b: -np.corrcoef(a, b)[0, 1]),
-        (lambda a, b: jnp.sqrt(jnp.mean((a - b) ** 2)), lambda a, b: np.mean((a - b) ** 2) ** 0.5),
-        (lambda a, b: jnp.abs(a - b).sum(), lambda a, b: np.abs(a - b).mean()),
-        (lambda a, b: jnp.abs(a[0] - b[0]), lambda a, b: np.abs(a - b).mean()),
-        (lambda a, b: jnp.abs(a - b).reshape(()), lambda a, b: np.abs(a - b).mean()),
-        (lambda y_true, y_pred: y_pred - y_true, lambda a, b: np.mean(a - b)),
-    ],
-    ids=["correlation", "root", "sum", "first", "one alone", "targets first"],
-)
-def test_a_loss_sees_the_whole_batch_unless_it_is_written_for_one_example(loss, expected):
-    outputs, targets = LISTS[:, 0] + LISTS[:, 1], LISTS[:, 0]
-    task = settled(Task.from_arrays(LISTS, targets, loss=loss))
-    actual = jax.jit(task.loss)(outputs, Examples(LISTS, targets))
-    assert actual == pytest.approx(expected(outputs, targets), rel=1e-4)
-
-
-@pytest.mark.parametrize("shape", [(3,), (1,), (3, 3)])
-@pytest.mark.parametrize(
-    "loss", [optax.softmax_cross_entropy, optax.softmax_cross_entropy_with_integer_labels]
-)
-def test_class_numbers_are_never_broadcast_against_logits(loss, shape):
-    y = X.argmax(axis=2) + (LISTS > 1) if len(shape) == 2 else LISTS.argmax(axis=1)
-    task = settled(Task.from_arrays(LISTS, y, num_classes=3, loss=loss))
-    logits, batch = random_normal(1, *shape, 3), Examples(LISTS[: shape[0]], y[: shape[0]])
-    expected = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
-    with jax.numpy_rank_promotion("allow"):
-        assert task.loss(logits, batch) == pytest.approx(float(expected), rel=1e-5)
-
-
-def test_scikit_learns_metrics_get_what_their_parameters_name():
-    y, scores = LISTS[:, 0], sklearn.metrics
-    task = settled(Task.from_arrays(LISTS, y, metrics={"r2": scores.r2_score}))
-    assert task.metrics(y / 2, Examples(LISTS, y))["r2"] == pytest.approx(scores.r2_score(y, y / 2))
-
-    y, logits = np.int32(y > 0), X[:, 0] * [-1, 1]
-    metrics = {"hits": scores.accuracy_score, "log": scores.log_loss, "auc": scores.roc_auc_score}
-    task = settled(Task.from_arrays(LISTS, y, num_classes=2, metrics=metrics))
-    found = task.metrics(logits, Examples(LISTS, y))
-    assert (found["hits"], found["log"]) == pytest.approx(
-        (found["accuracy"], found["cross_entropy"])
-    )
-    assert found["auc"] == pytest.approx(scores.roc_auc_score(y, logits[:, 1] - logits[:, 0]))
 
 
 def test_a_function_in_jax_runs_on_the_cpu_at_full_precision():

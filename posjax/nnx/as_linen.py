@@ -1,0 +1,78 @@
+"""A user's NNX module behind Linen's `init` and `apply`, which is how posjax trains it.
+
+Flax's own bridge takes no instance, and switches neither dropout nor batch normalisation.
+"""
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+from flax import linen, nnx, traverse_util
+
+from posjax.errors import users_code
+from posjax.types import Array, Module, Variables
+
+_STATE = nnx.All(nnx.Variable, nnx.Not((nnx.Param, nnx.RngState, nnx.Intermediate)))
+
+
+class AsLinen:
+    """Runs copies of an NNX instance, or of the class in a bridge, and never the user's own."""
+
+    def __init__(self, given: Module) -> None:
+        self.bridge = None if isinstance(given, nnx.Module) else given
+        self.template: Any = self._build(jax.random.key(0)) if self.bridge else nnx.clone(given)
+
+    def init(self, key: jax.Array, *_: object, **__: object) -> Variables:
+        """An instance starts from the weights that it has, whatever the key."""
+        return _variables_of(self._build(key) if self.bridge else self.template)
+
+    def apply(
+        self,
+        variables: Variables,
+        inputs: Array,
+        rngs: Mapping[str, jax.Array] | None,
+        mutable: Collection[str],
+        **arguments: object,
+    ) -> tuple[Array, Variables]:
+        """Returns the outputs and the `mutable` collections. There are `rngs` only in training."""
+        module = self._copy_with(variables)
+        if "rngs" in inspect.signature(module.__call__).parameters:
+            arguments["rngs"] = nnx.Rngs(rngs["params"] if rngs else 0)
+        if rngs:
+            module.train()
+            tags = sorted({key.tag for _, key in nnx.to_flat_state(nnx.state(module, nnx.RngKey))})
+            seeds = {tag: jax.random.fold_in(rngs["params"], at) for at, tag in enumerate(tags)}
+            nnx.reseed(module, policy="match_shape", **seeds)
+        outputs, sown = nnx.capture(module, nnx.Intermediate)(inputs, **arguments)
+        flat = traverse_util.flatten_dict(nnx.to_pure_dict(sown))
+        by_name = {"/".join(map(str, path)): calls for path, calls in flat.items()}
+        collections = _variables_of(module) | {"intermediates": by_name}
+        return outputs, {name: collections[name] for name in mutable}
+
+    def trained(self, variables: Variables) -> Module:
+        """Returns what the user gave, as a new instance with these weights if it was one."""
+        return self.bridge or self._copy_with(variables)
+
+    def _copy_with(self, variables: Variables) -> Any:
+        module = nnx.clone(self.template)
+        nnx.update(module, *variables.values())
+        module.eval()
+        return module
+
+    def _build(self, key: jax.Array) -> nnx.Module:
+        bridge: Any = self.bridge
+        rngs = {} if bridge.skip_rng else {"rngs": nnx.Rngs(key)}
+        return bridge.nnx_class(*bridge.args, **dict(bridge.kwargs) | rngs)
+
+
+def as_linen(module: Module) -> linen.Module | AsLinen:
+    if isinstance(module, nnx.Module) or type(module).__call__ is nnx.bridge.ToLinen.__call__:
+        with users_code("model: the NNX module could not be built or copied"):
+            return AsLinen(module)
+    return module
+
+
+def _variables_of(module: nnx.Module) -> Variables:
+    params, state = map(nnx.to_pure_dict, nnx.state(module, nnx.Param, _STATE))
+    return {"params": params} | ({"state": state} if state else {})
