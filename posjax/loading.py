@@ -13,10 +13,10 @@ from posjax.libraries import quiet_libraries
 from posjax.models.registry import build_model, read_config
 from posjax.predictor import Predictor
 from posjax.storage import migrations, saved
+from posjax.storage.checkpoints import Checkpoints
 from posjax.storage.folder import CONFIG, RunFolder
 from posjax.storage.saved import Origin, damaged_weights, read_arrays
 from posjax.storage.state import TrainState
-from posjax.storage.step_folders import StepFolders
 from posjax.storage.store import Damaged
 from posjax.trees import checksum, from_paths, stacked_shapes, unstack
 from posjax.types import Json, Module, Params, Values
@@ -57,8 +57,6 @@ def load(
 def _open_run(
     folder: RunFolder, stored: Json, seed: int | None, module: Module | None
 ) -> Predictor:
-    from posjax.storage.checkpoints import Checkpoints  # Orbax is slow to import.
-
     config, task = read_config(stored)
     seeds, steps = config.run.seeds, config.recipe.steps
     seed = seeds[0] if seed is None else seed
@@ -71,7 +69,7 @@ def _open_run(
         _check_unedited(folder, stored, copy)
 
     like = TrainState(stacked_shapes(model.param_shapes(), len(seeds)))
-    checkpoint, _ = Checkpoints(StepFolders(folder)).newest(like, stored, vet)
+    checkpoint, _ = Checkpoints(folder).newest(like, stored, vet)
     if checkpoint is None:
         raise folder.refusal(
             "holds no whole checkpoint; the call or command that began it makes one"

@@ -1,62 +1,63 @@
-"""Atomic Orbax checkpoints that are verified when read."""
+"""The `checkpoints/<step>/` folders of one run, on a disk or in a bucket.
+
+Orbax only ever sees a disk. A bucket's checkpoints pass through a temporary folder, so that an
+error of the bucket is never mistaken for an error in what it holds. So Orbax cannot drop old ones.
+"""
 
 import contextlib
-import errno
 import logging
-import threading
+import os
+import tempfile
 from collections.abc import Callable
 
-import jax
-import orbax.checkpoint as ocp
+from posjax.storage.folder import RunFolder
+from posjax.storage.paths import as_path
+from posjax.storage.state import Checkpoint, State
+from posjax.storage.store import Damaged, reading, writing
+from posjax.types import Json
 
-from posjax.errors import InputError, describe
-from posjax.libraries import orbax_waited_for
-from posjax.storage import migrations
-from posjax.storage.paths import Path
-from posjax.storage.state import Checkpoint, State, parts_of
-from posjax.storage.step_folders import StepFolders
-from posjax.storage.store import error_number, reading, writing
-from posjax.trees import by_path, checksum, from_paths
-from posjax.types import Json, Tree
-
-_OF_THE_MACHINE = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-# Orbax numbers its saves in a global, so two at once would mix up their signals. Its own background
-# save is not used either, as that can report a failure while its threads still write.
-_orbax_turn = threading.Lock()
+QUARANTINE = "damaged_checkpoints"
+_KEPT = 3
+_COMMIT = "commit_success.txt"  # A bucket cannot rename a folder, so this is written last.
 _logger = logging.getLogger(__name__)
 
 
-class _Corrupt(Exception):
-    """Orbax could not restore a checkpoint, or it is not what was saved."""
-
-
 class Checkpoints:
-    """The checkpoints of one run. Process 0 alone saves them, even in a pod.
+    """Process 0 alone saves them, with the whole state, so a run resumes on any devices."""
 
-    It has the whole state, so a run can resume on any number of devices.
-    """
+    def __init__(self, folder: RunFolder) -> None:
+        self._path, self._quarantine = folder.checkpoints, folder.path / QUARANTINE
 
-    def __init__(self, steps: StepFolders) -> None:
-        self._steps = steps
+    def steps(self) -> list[int]:
+        """Returns them newest first, without any save that was cut short or is in progress."""
+        with reading(self._path):
+            return [step for step, whole in self._begun().items() if whole]
 
     def save(self, checkpoint: Checkpoint) -> None:
-        step, parts = checkpoint.step, parts_of(checkpoint.state)
-        record = checkpoint.notes | {"checksums": {k: checksum(part) for k, part in parts.items()}}
-        items = {name: ocp.args.StandardSave(by_path(part)) for name, part in parts.items()}
-        arguments = ocp.args.Composite(record=ocp.args.JsonSave(record), **items)
-        with (
-            writing(self._steps.path),
-            self._steps.adding(step) as local,
-            _orbax_turn,
-            orbax_waited_for(),
-            _open(local, to_write=True) as manager,
-        ):
-            manager.save(step, args=arguments, force=True)
+        """Adds one, and then drops the oldest."""
+        from posjax.storage import orbax_files  # Orbax is slow to import.
+
+        with writing(self._path):
+            if self._path.is_local:
+                self._path.mkdir()
+                orbax_files.write(self._path, checkpoint)
+            else:
+                with tempfile.TemporaryDirectory() as staging:
+                    orbax_files.write(as_path(staging), checkpoint)
+                    source = as_path(staging) / str(checkpoint.step)
+                    target = self._path / str(checkpoint.step)
+                    (source / _COMMIT).unlink()
+                    target.rmtree()
+                    source.copy_to(target)
+                    (target / _COMMIT).write_bytes(b"committed\n")
+            begun = self._begun()
+            for old in begun.keys() - [step for step, whole in begun.items() if whole][:_KEPT]:
+                self._remove(old)
 
     def newest(
         self, like: State, config: Json, vet: Callable[[Json], None] = lambda notes: None
     ) -> tuple[Checkpoint | None, list[int]]:
-        """The newest that is whole, if any, and the steps of the damaged ones after it.
+        """Returns the newest that is whole, if any, and the steps of the damaged ones after it.
 
         One that cannot be read just now is not damaged, and raises RunError.
 
@@ -67,62 +68,46 @@ class Checkpoints:
                 model's arrays would otherwise pass for damage.
         """
         damaged: list[int] = []
-        for step in self._steps.committed():
-            if self._steps.is_local:
-                with contextlib.suppress(_Corrupt):
-                    return _read(self._steps.path, step, like, config, vet), damaged
+        for step in self.steps():
+            from posjax.storage.orbax_files import read
+
+            if self._path.is_local:
+                with contextlib.suppress(Damaged):
+                    return read(self._path, step, like, config, vet), damaged
             # Orbax reports a failed read as it does a torn file, so only a copy can condemn it.
-            try:
-                with self._steps.copy_of(step) as copy:
-                    return _read(copy, step, like, config, vet), damaged
-            except _Corrupt as cause:
-                _logger.warning("checkpoint %d is damaged, so it is skipped (%s)", step, cause)
-                damaged.append(step)
+            with contextlib.ExitStack() as cleanup:
+                with reading(source := self._path / str(step)):
+                    copy = as_path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+                    source.copy_to(copy / str(step))
+                try:
+                    return read(copy, step, like, config, vet), damaged
+                except Damaged as cause:
+                    _logger.warning("checkpoint %d is damaged, so it is skipped (%s)", step, cause)
+                    damaged.append(step)
         return None, damaged
 
+    def quarantine(self, step: int) -> None:
+        """Moves a corrupt checkpoint aside, so that its step can be saved again."""
+        with writing(self._quarantine):
+            place = self._quarantine / f"{step}.{len(self._quarantine.names())}"
+            if self._path.is_local:
+                self._quarantine.mkdir()
+                os.rename(self._path / str(step), place)
+            else:
+                (self._path / str(step)).copy_to(place)
+                self._remove(step)
 
-def _read(
-    local: Path, step: int, like: State, config: Json, vet: Callable[[Json], None]
-) -> Checkpoint:
-    def restore(**items: ocp.args.CheckpointArgs) -> Tree:
-        return dict(manager.restore(step, args=ocp.args.Composite(**items)))
+    def _remove(self, step: int) -> None:
+        (self._path / str(step) / _COMMIT).unlink()  # First, or what is left would seem corrupt.
+        (self._path / str(step)).rmtree()
 
-    def read(name: str, shapes: Tree) -> Tree:
-        part = from_paths(stored[name], shapes)
-        if checksum(part) != checksums[name]:
-            raise ValueError(f"the checksum of {name} is wrong")
-        return part
-
-    try:
-        with _orbax_turn, _open(local) as manager:
-            notes = restore(record=ocp.args.JsonRestore())["record"]
-            checksums = notes.pop("checksums")
-            if "config" in notes:
-                notes["config"] = migrations.upgraded_config(notes["config"])
-            vet(notes)
-            parts = parts_of(like)
-            wanted = parts if parts.keys() <= {"params"} else checksums
-            stored = {name: restore(**{name: ocp.args.StandardRestore()})[name] for name in wanted}
-        arrays = [f"{name}/{path}" for name, part in stored.items() for path in part]
-        state = migrations.upgraded_state(read, arrays, like, step, config)
-        state = state or like._replace(**{name: read(name, part) for name, part in parts.items()})
-        return Checkpoint(step, state, notes)
-    except InputError:
-        raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds for a torn file.
-        if isinstance(error, MemoryError) or error_number(error) in _OF_THE_MACHINE:
-            with reading(local / str(step)):
-                raise
-        raise _Corrupt(" ".join(describe(error).split())[:180]) from error
-
-
-def _open(local: Path, to_write: bool = False) -> ocp.CheckpointManager:
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    options = ocp.CheckpointManagerOptions(
-        create=False,
-        enable_async_checkpointing=False,
-        multiprocessing_options=alone,
-        cleanup_tmp_directories=to_write,
-    )
-    return ocp.CheckpointManager(local.text, options=options)
+    def _begun(self) -> dict[int, bool]:
+        """Whether each step is committed, newest first. On a disk, Orbax renames one once it is."""
+        if self._path.is_local:
+            begun = dict.fromkeys(self._path.names(), True)
+        else:
+            files = self._path.files()
+            names = {name.partition("/")[0] for name in files}
+            begun = {name: f"{name}/{_COMMIT}" in files for name in names}
+        steps = sorted(filter(str.isdecimal, begun), key=int, reverse=True)
+        return {int(step): begun[step] for step in steps}

@@ -14,7 +14,7 @@ from posjax.errors import describe
 from posjax.storage import migrations
 from posjax.storage.paths import Path
 from posjax.storage.state import Checkpoint
-from posjax.storage.store import Damaged, Store, as_stored, reading
+from posjax.storage.store import Damaged, Store, as_stored
 from posjax.types import Json
 
 CONFIG, _METRICS, _RESULTS = "config.json", "metrics.jsonl", "results.json"
@@ -118,9 +118,7 @@ class RunFolder(Store):
 
     def _holds(self, config: Json) -> bool:
         """Whether the run with this config has begun here. Raises InputError if another has."""
-        with reading(self.path):
-            names = self.path.names()
-        if CONFIG not in names:
+        if CONFIG not in (names := self.names()):
             if stray := names & {_METRICS, _RESULTS, _CHECKPOINTS, WEIGHTS}:
                 raise self.damage(f"holds {min(stray)} but no {CONFIG}; pick another")
             return False

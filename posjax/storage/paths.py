@@ -45,7 +45,7 @@ def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> 
         return list(pool.map(lambda item: caller.copy().run(action, item), items))
 
 
-@dataclasses.dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True)
 class Path:
     """A file or a folder on a disk. Its methods are named as those of `pathlib`."""
 
@@ -60,14 +60,6 @@ class Path:
 
     def __str__(self) -> str:
         return self.text
-
-    @property
-    def name(self) -> str:
-        return os.path.basename(self.text)
-
-    @property
-    def parent(self) -> Self:
-        return type(self)(os.path.dirname(self.text))
 
     def exists(self) -> bool:
         return pathlib.Path(self).exists()
@@ -95,8 +87,8 @@ class Path:
         finally:
             draft.unlink(missing_ok=True)
 
-    def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
-        pathlib.Path(self).mkdir(parents=parents, exist_ok=exist_ok)
+    def mkdir(self) -> None:
+        pathlib.Path(self).mkdir(parents=True, exist_ok=True)
 
     def unlink(self) -> None:
         pathlib.Path(self).unlink(missing_ok=True)
@@ -105,10 +97,9 @@ class Path:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self)
 
-    def glob(self, pattern: str) -> list[Self]:
-        """The files that match, in order. A `*` stays within one name."""
-        found = pathlib.Path(self).glob(pattern)
-        return sorted(type(self)(str(path)) for path in found if path.is_file())
+    def glob(self, pattern: str) -> list[str]:
+        found = (path for path in pathlib.Path(self).glob(pattern) if path.is_file())
+        return sorted(path.relative_to(self).as_posix() for path in found)
 
     def names(self) -> set[str]:
         """Those of the files and folders in it, or none if there is no such folder."""
@@ -146,7 +137,7 @@ class _BucketPath(Path):
     def write_bytes(self, content: bytes) -> None:
         _gcsfs().pipe_file(self.text, content)
 
-    def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
+    def mkdir(self) -> None:
         """There is nothing to make, and gcsfs would ask for a permission on the bucket itself."""
 
     def unlink(self) -> None:
@@ -157,9 +148,8 @@ class _BucketPath(Path):
         # gcsfs's own `rm` would read a `[` or a `*` in the name as a pattern.
         side_by_side(lambda name: (self / name).unlink(), self._objects())
 
-    def glob(self, pattern: str) -> list[Self]:
-        names = self.files()
-        return [self / n for n in names if pathlib.PurePosixPath("/", n).match(f"/{pattern}")]
+    def glob(self, pattern: str) -> list[str]:
+        return [n for n in self.files() if pathlib.PurePosixPath("/", n).match(f"/{pattern}")]
 
     def names(self) -> set[str]:
         return {name.partition("/")[0] for name in self.files()}

@@ -1,55 +1,219 @@
-"""What a run keeps as it trains. Only process 0 has a recorder at work."""
+"""A run's folder as it trains, and its repair when the run is taken up again."""
 
+import concurrent.futures
 import contextlib
+import contextvars
+import json
+import logging
+import socket
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import jax
+import orbax.checkpoint  # noqa: F401  # Now, and not in the first thread that saves.
+
+from posjax.config.schema import differences, settings_of
+from posjax.distributed.agreement import from_all
+from posjax.errors import InputError, RunError
+from posjax.storage import migrations
+from posjax.storage.checkpoints import QUARANTINE, Checkpoints
+from posjax.storage.fingerprints import what_changed
+from posjax.storage.folder import CONFIG, RunFolder
+from posjax.storage.paths import as_path
 from posjax.storage.state import Checkpoint, State
-from posjax.storage.store import as_stored
-from posjax.types import Json
+from posjax.storage.store import Damaged, writing
+from posjax.types import Json, Params
+
+_HISTORY_FLUSH_SECONDS = 2  # A bucket lets an object change once a second.
+_TENSORBOARD = "tensorboard"
+_logger = logging.getLogger(__name__)
+
+
+class Identity(NamedTuple):
+    """What tells this run from any other."""
+
+    config: Json
+    fingerprint: Json  # Of the user's own code, which the config only names.
+    files: Mapping[str, bytes]
+    shapes: State
+    validate: Callable[[Params], float]  # Gives the median score of these seeds' weights.
 
 
 class Recorder(contextlib.ExitStack):
-    """Keeps the history and the results in memory, and no checkpoint.
+    """Keeps `metrics.jsonl`, the checkpoints and TensorBoard in agreement.
 
-    Process 0 alone calls its methods, but for `compare_hosts`. `close` waits for its writes.
-
-    Attributes:
-        results: None until the run has finished.
+    A checkpoint carries the config and the history, so all else can be made again from it, and
+    no line is lost or doubled however the run ended. Each run writes in a thread of its own, in
+    order, while training goes on. A write that fails is the last, and a later call raises it.
+    Process 0 alone calls the methods, except for `compare_hosts`. `close` waits for all writes.
     """
 
-    workdir: str | None = None
-    saved_step: int | None = None
-
-    def __init__(self) -> None:
+    def __init__(self, folder: RunFolder, run: Identity, history: list[Json]) -> None:
+        """`history` is the run's own list, which is filled on resuming and written as it grows."""
         super().__init__()
-        self.history: list[Json] = []
-        self.results: Json | None = None
-        self._started = time.monotonic()
+        self.saved_step: int | None = None
+        self._folder, self._run, self._history = folder, run, history
+        self._checkpoints = Checkpoints(folder)
+        self._newest_by_host: list[tuple[str, int]] = []
+        self._events: Any = None  # TensorBoard's file.
+        self._on_disk = folder.path  # Libraries write here, and a bucket gets a copy.
+        self._flushed_at, self._flushed_lines = time.monotonic(), 0
+        self._writer = concurrent.futures.ThreadPoolExecutor(1)
+        self._last_write = self._last_save = concurrent.futures.Future[None]()
+        self._last_write.set_result(None)
 
     def compare_hosts(self) -> None:
-        """All hosts call it together, before the run resumes."""
+        """Every host says which step it has, as a local folder may be on one of them alone."""
+        if jax.process_count() > 1 and self._folder.is_local:
+            newest = -1
+            with contextlib.suppress(RunError):  # Only process 0 must read it.
+                newest = max(self._checkpoints.steps(), default=-1)
+            self._newest_by_host = from_all((socket.gethostname(), newest))
 
-    def resume(self) -> Checkpoint | None:
-        """Where to go on from, if not from the start."""
-        return None
+    def resume(self, tensorboard: bool) -> tuple[Checkpoint | None, Json | None]:
+        """Takes the folder. Returns where to go on from, and the results if the run is finished."""
+        self._check_no_host_is_ahead()
+        checkpoint, results = (None, None) if self._claim() else self._recover()
+        for name, content in self._run.files.items():
+            self._folder.write(name, content)
+        if not self._folder.is_local:
+            self._on_disk = as_path(self.enter_context(tempfile.TemporaryDirectory()))
+        if tensorboard and results is None:
+            self._open_tensorboard()
+        self.enter_context(self._writer)
+        self.callback(lambda: self._last_write.result())
+        self.callback(self._flush)
+        self._later(self._folder.write_history, list(self._history))
+        self._flushed_lines = len(self._history)
+        return checkpoint, results
 
-    def record(self, step: int, scalars: Mapping[str, float]) -> None:
-        self.history.append({"step": step, **scalars})
+    def history_grew(self) -> None:
+        if self._last_write.done():
+            self._last_write.result()
+            if time.monotonic() - self._flushed_at > _HISTORY_FLUSH_SECONDS:
+                self._flush()
 
-    def flush(self) -> None:
-        """Stores the history so far."""
-
-    def save(self, step: int, state: State) -> None:
-        """Stores a checkpoint."""
-
-    def trace(self) -> contextlib.AbstractContextManager[None]:
-        """Profiles what runs within it."""
-        return contextlib.nullcontext()
+    def save(self, step: int, state: State, wall_seconds: float) -> None:
+        if step != self.saved_step:
+            self._last_save.result()  # Or states would pile up behind a slow disk.
+            self._flush()
+            notes: Json = {"config": self._run.config, "fingerprint": self._run.fingerprint}
+            notes |= {"wall_seconds": wall_seconds, "history": list(self._history)}
+            self._later(self._checkpoints.save, Checkpoint(step, state, notes))
+            self.saved_step, self._last_save = step, self._last_write
 
     def finish(self, results: Json) -> None:
-        self.results = as_stored(results | {"wall_seconds": round(self.seconds, 1)})
+        self._later(self._folder.write_results, results)
 
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._started
+    @contextlib.contextmanager
+    def trace(self) -> Iterator[None]:
+        with jax.profiler.trace(self._on_disk / "profile"):
+            yield
+        self._later(self._upload, "profile")
+
+    def _flush(self) -> None:
+        if new := self._history[self._flushed_lines :]:
+            self._later(self._folder.write_history, list(self._history))
+            if self._events:
+                self._later(self._write_events, new)
+            self._flushed_at, self._flushed_lines = time.monotonic(), len(self._history)
+
+    def _later(self, write: Callable[..., None], *arguments: object) -> None:
+        def after(earlier: concurrent.futures.Future[None]) -> None:
+            earlier.result()
+            write(*arguments)
+
+        context = contextvars.copy_context()
+        self._last_write = self._writer.submit(context.run, after, self._last_write)
+
+    def _upload(self, name: str) -> None:
+        if not self._folder.is_local:
+            with writing(self._folder.path / name):
+                (self._on_disk / name).copy_to(self._folder.path / name)
+
+    def _open_tensorboard(self) -> None:
+        # Its `SummaryWriter` has a thread that dies in silence, and then blocks the caller.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        step = self.saved_step or 0
+        with writing(self._folder.path / _TENSORBOARD):
+            (self._on_disk / _TENSORBOARD).mkdir()
+            self._events = EventsWriter(f"{self._on_disk}/{_TENSORBOARD}/events", f".{step}")
+            self.callback(self._events.close)
+            # TensorBoard then drops what an earlier attempt logged after the checkpoint.
+            start = SessionLog(status=SessionLog.START)
+            self._events.write_event(Event(step=step + 1, session_log=start))
+
+    def _write_events(self, rows: list[Json]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        with writing(self._folder.path / _TENSORBOARD):
+            for row in rows:
+                values = [{"tag": k, "simple_value": v} for k, v in row.items() if k != "step"]
+                event = Event(wall_time=time.time(), step=row["step"], summary={"value": values})
+                self._events.write_event(event)
+            self._events.flush()
+        self._upload(_TENSORBOARD)
+
+    def _claim(self) -> bool:
+        """Whether the run is new. A lost config is written again if a checkpoint vouches for it."""
+        run = self._run
+        try:
+            return self.enter_context(self._folder.claim(run.config))
+        except Damaged:
+            newest, _ = self._checkpoints.newest(run.shapes, run.config, self._check_fingerprint)
+            if not (newest and "config" in newest.notes):
+                raise
+        _logger.warning("%s was missing or damaged, so it is written again", CONFIG)
+        self._folder.write_config(run.config)
+        return self.enter_context(self._folder.claim(run.config))
+
+    def _recover(self) -> tuple[Checkpoint | None, Json | None]:
+        folder, run = self._folder, self._run
+        checkpoint, damaged = self._checkpoints.newest(
+            run.shapes, run.config, self._check_fingerprint
+        )
+        if checkpoint is not None:
+            self.saved_step, self._history[:] = checkpoint.step, folder.history_until(checkpoint)
+            has_custom_task = run.fingerprint["data"] is not None
+            if has_custom_task and not migrations.scores_as_logged(
+                checkpoint, self._history, run.validate
+            ):
+                raise self._changed("its task now gives other targets than it was trained on")
+        for step in damaged:
+            self._checkpoints.quarantine(step)
+
+        results, last_step = folder.sound_results(run.config), run.config["recipe"]["steps"]
+        if self.saved_step == last_step:
+            return checkpoint, results
+        if results or damaged:
+            loss = "the weights of step %d are lost, so the run is trained again from step %d"
+            _logger.warning(loss, last_step if results else max(damaged), self.saved_step or 0)
+            if results:  # They are all that is left of the lost weights.
+                folder.write(f"{QUARANTINE}/results.json", json.dumps(results, indent=2).encode())
+            folder.write_results(None)
+        return checkpoint, None
+
+    def _check_no_host_is_ahead(self) -> None:
+        """A TPU slice may number its hosts anew when it restarts, and so may a scheduler."""
+        for host, step in self._newest_by_host:
+            first, its_step = self._newest_by_host[0]
+            if step > its_step:
+                raise self._folder.refusal(
+                    f"holds step {step} on {host} but not on {first}, which is process 0 this "
+                    "time; copy the folder there, or to a bucket or a disk that all hosts share"
+                )
+
+    def _check_fingerprint(self, notes: Json) -> None:
+        config = self._run.config
+        if differences(settings_of(notes.get("config", config)), settings_of(config)):
+            raise self._folder.refusal("holds the checkpoints of another run; pick another")
+        here = self._run.fingerprint
+        if change := what_changed(notes.get("fingerprint", here), here):
+            raise self._changed(change)
+
+    def _changed(self, change: str) -> InputError:
+        return self._folder.refusal(f"holds this run, but {change}; undo that, or pick another")

@@ -39,11 +39,14 @@ class Store:
         with reading(self.path / name):
             return (self.path / name).read_bytes()
 
+    def names(self) -> set[str]:
+        with reading(self.path):
+            return self.path.names()
+
     def glob(self, pattern: str) -> list[str]:
         """The names of the files that match, in order. A `*` stays within one name."""
         with reading(self.path):
-            found = self.path.glob(pattern)
-        return [os.path.relpath(path, self.path).replace(os.sep, "/") for path in found]
+            return self.path.glob(pattern)
 
     def write(self, name: str, content: bytes) -> None:
         """Readers see the old file or the new one, never a part of one."""

@@ -83,9 +83,8 @@ def fit(
         if options.progress and hosts.is_process_zero():
             _tell_symmetries(run.config)
         complete([([run], collections.defaultdict(dict))], _raise_error, workdir is not None)
-        recorder = run.recorder
-        history, results = hosts.json_from_process_zero((recorder.history, recorder.results))
-        origin = Origin(run.config.stored, history, run.config.run.seed, results, recorder.workdir)
+        history, results = hosts.json_from_process_zero((run.history, run.results))
+        origin = Origin(run.config.stored, history, run.config.run.seed, results, run.workdir)
         return Predictor(run.objective.model, unstack(run.state.params, 0), origin)
 
 
@@ -161,7 +160,7 @@ def _train(runs: Sequence[Run], programs: Programs, stop_signal: Callable[[], in
 def _score(runs: Sequence[Run]) -> None:
     with exact_float32():
         for run in runs:
-            if not run.failed and run.recorder.results is None:
+            if not run.failed and run.results is None:
                 run.attempt(Run.finish)
 
 
@@ -173,10 +172,11 @@ def _raise_error(run: Run) -> None:
 def _resumed(runs: Sequence[Run]) -> list[Run]:
     """Gives each run its step and its state on every host, and returns the unfinished ones."""
     for run in runs:
-        run.recorder.compare_hosts()
+        if run.recorder:
+            run.recorder.compare_hosts()
     side_by_side(lambda run: run.attempt(Run.resume), runs)
     runs, unfinished = for_each(runs, Run.begin), []
-    places = [(run.step, run.recorder.results is not None) for run in runs]
+    places = [(run.step, run.results is not None) for run in runs]
     for run, (step, finished) in zip(runs, hosts.json_from_process_zero(places), strict=True):
         run.step, run.state = step, hosts.from_process_zero(run.state)
         if finished:

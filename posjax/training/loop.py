@@ -78,7 +78,7 @@ class Loop:
 
             due = for_each(due, Run.record)
             if slowest in due and hosts.is_process_zero():
-                self.progress(slowest.recorder.history[-1])
+                self.progress(slowest.history[-1])
             ended = [run for run in due if run.step == last_step or run.out_of_patience]
             fetch_states([run for run in due if run in ended or run.checkpoint_is_due])
             for run in due:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -15,16 +16,17 @@ from posjax.distributed import hosts
 from posjax.errors import RunError, named
 from posjax.models.objective import Objective
 from posjax.storage.folder import RunFolder
-from posjax.storage.recorder import Recorder
 from posjax.storage.state import State, parts_of
+from posjax.storage.store import as_stored
 from posjax.tasks.examples import Splits
-from posjax.training import evaluate
+from posjax.training.evaluate import final_results, fingerprint, median_validation_score
 from posjax.training.step import Replica, Scores, Trainer
 from posjax.trees import checksum, stack, stacked_shapes
 from posjax.types import Json, Params
 from posjax.version import __version__
 
 if TYPE_CHECKING:
+    from posjax.storage.recorder import Recorder
     from posjax.training.loop import Loop
 
 Folder = str | os.PathLike[str]
@@ -52,6 +54,7 @@ class Run:
         start: the weights to begin with, or None for fresh ones.
         state: as it last came from the devices, with a leading axis of seeds.
         scores: those of each dispatch since the last line of the history.
+        recorder: what writes its folder, if it has one.
     """
 
     def __init__(
@@ -71,7 +74,10 @@ class Run:
         self.state: State = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self._shapes)
         self.scores: list[Scores] = []
         self.error: Exception | None = None
-        self.recorder = self._open(workdir)
+        self.history: list[Json] = []
+        self.results: Json | None = None
+        self.workdir = None if workdir is None else RunFolder(workdir).name
+        self.recorder, self._started = self._open(), time.monotonic()
 
     def replicas(self, stage: int = 0) -> list[Replica]:
         trainer = self.method.trainers[stage]
@@ -116,18 +122,21 @@ class Run:
 
     @property
     def checkpoint_is_due(self) -> bool:
-        return self.recorder.workdir is not None and self.step % self.options.checkpoint_every == 0
+        return self.recorder is not None and self.step % self.options.checkpoint_every == 0
 
     def trace(self) -> contextlib.AbstractContextManager[None]:
         wanted = self.options.profile and hosts.is_process_zero()
-        return self.recorder.trace() if wanted else contextlib.nullcontext()
+        return self.recorder.trace() if wanted and self.recorder else contextlib.nullcontext()
 
     def resume(self) -> None:
-        if checkpoint := self.recorder.resume():
-            self.step, self.state, _ = checkpoint
+        if self.recorder:
+            checkpoint, self.results = self.recorder.resume(self.options.tensorboard)
+            if checkpoint:
+                self.step, self.state, notes = checkpoint
+                self._started -= notes["wall_seconds"]
 
     def begin(self) -> None:
-        if self.recorder.saved_step is None and not self.error:
+        if not self.error and (self.recorder is None or self.recorder.saved_step is None):
             self.state = self.initial_state()
 
     def record(self) -> None:
@@ -142,23 +151,29 @@ class Run:
         line = {name: float(np.median(values)) for name, values in by_seed.items()}
         for end in (min, max) if len(self.seeds) > 1 else ():
             line |= {f"{end.__name__}_{name}": float(end(each)) for name, each in by_seed.items()}
-        self.recorder.record(self.step, line)
+        self.history.append({"step": self.step, **line})
+        if self.recorder:
+            self.recorder.history_grew()
 
     def save(self) -> None:
         for leaf in jax.tree.leaves(parts_of(self.state).get("optimizer")):
             self._check(~np.isnan(leaf).reshape(len(self.seeds), -1).any(axis=1))
-        self.recorder.save(self.step, self.state)
+        if self.recorder:
+            self.recorder.save(self.step, self.state, time.monotonic() - self._started)
 
     def finish(self) -> None:
-        history = self.recorder.history
-        steps = history[-1]["step"] if self.method.may_end_early and history else self.step
-        self.recorder.finish(
-            evaluate.final_results(self.config, self.objective, self.state.params, self.data, steps)
-        )
+        ended_early = self.method.may_end_early and self.history
+        steps = self.history[-1]["step"] if ended_early else self.step
+        results = final_results(self.config, self.objective, self.state.params, self.data, steps)
+        seconds = round(time.monotonic() - self._started, 1)
+        self.results = as_stored(results | {"wall_seconds": seconds})
+        if self.recorder:
+            self.recorder.finish(self.results)
 
     def close(self) -> None:
         """Waits for its writes, and gives up its folder."""
-        self.recorder.close()
+        if self.recorder:
+            self.recorder.close()
 
     def attempt(self, action: Callable[["Run"], None]) -> None:
         """Acts on process 0, and keeps the run's first error for `for_each` to make known."""
@@ -175,27 +190,26 @@ class Run:
     def _check(self, finite_by_seed: np.ndarray) -> None:
         if finite_by_seed.all():
             return
-        self.recorder.flush()
         learning_rate = named("learning_rate", self.config.recipe.learning_rate)
         message = (
             f"the loss of seed {self.seeds[np.argmin(finite_by_seed)]} became non-finite by step "
             f"{self.step}; try less than {learning_rate}"
         )
-        if self.recorder.saved_step is not None:
+        if self.recorder and self.recorder.saved_step is not None:
             message += f". The last good checkpoint, of step {self.recorder.saved_step}, is kept"
         raise RunError(message)
 
-    def _open(self, workdir: Folder | None) -> Recorder:
+    def _open(self) -> "Recorder | None":
         # It is taken even with no folder to keep it in, as it tries out the user's code.
-        fingerprint = evaluate.fingerprint(self.objective, self.data)
-        if workdir is None:
-            return Recorder()
-        from posjax.storage.folder_recorder import FolderRecorder, Identity  # Orbax imports slowly.
+        of_the_code = fingerprint(self.objective, self.data)
+        if self.workdir is None:
+            return None
+        from posjax.storage.recorder import Identity, Recorder  # Orbax is slow to import.
 
-        validate = functools.partial(evaluate.median_validation_score, self.objective, self.data)
+        validate = functools.partial(median_validation_score, self.objective, self.data)
         files = self.objective.model.files
-        identity = Identity(self.config.stored, fingerprint, files, self._shapes, validate)
-        return FolderRecorder(RunFolder(workdir), identity, self.options.tensorboard)
+        identity = Identity(self.config.stored, of_the_code, files, self._shapes, validate)
+        return Recorder(RunFolder(self.workdir), identity, self.history)
 
 
 def for_each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:

@@ -11,9 +11,9 @@ from posjax.errors import InputError, named
 from posjax.models.base import Model, exact_float32
 from posjax.models.objective import Objective
 from posjax.models.registry import build_model, kind_for
+from posjax.storage.checkpoints import Checkpoints
 from posjax.storage.folder import RunFolder
 from posjax.storage.state import TrainState
-from posjax.storage.step_folders import StepFolders
 from posjax.storage.store import Damaged
 from posjax.tasks.examples import Examples, Splits, scale_label
 from posjax.training.loop import PlainTraining
@@ -110,12 +110,7 @@ def _config_in(folder: RunFolder) -> Json | None:
     """If `config.json` is lost, a checkpoint has a copy, from which the run will repair it."""
     with contextlib.suppress(Damaged):
         return folder.read_config()
-    steps = StepFolders(folder)
-    if not steps.committed():
-        return None
-    from posjax.storage.checkpoints import Checkpoints  # Orbax is slow to import.
-
-    checkpoint, _ = Checkpoints(steps).newest(TrainState(None), {})
+    checkpoint, _ = Checkpoints(folder).newest(TrainState(None), {})
     return checkpoint.notes.get("config") if checkpoint else None
 
 

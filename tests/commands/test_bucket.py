@@ -4,19 +4,23 @@ import contextlib
 import importlib.machinery
 import json
 import sys
+import threading
 import types
 
 import jax
 import numpy as np
 import pytest
 from etils import epath
+from shortcuts import shortcuts  # noqa: F401
 
 import posjax
 from posjax.cli.commands import check
 from posjax.cli.main import main
 from posjax.storage.paths import as_path
 from posjax.storage.store import Store
-from support import TINY, results_of
+from posjax.training.dispatch import Dispatcher
+from posjax.training.run import Run
+from support import TINY, TINY_CHOICES, results_of
 
 RUN, URL = "a [run]", "gs://bucket/a [run]"
 COMMAND = ["run", *TINY, f"--workdir={URL}"]
@@ -107,7 +111,6 @@ def test_a_whole_run_with_damage_and_passing_errors(bucket, tensorflow, finished
     kept = under(bucket, f"{RUN}/damaged_checkpoints/60.0/")
     assert sorted(kept.values()) == sorted(corrupt.values())
     assert_whole(bucket, finished_run)
-    assert f"{RUN}/loss.png" in bucket.objects
 
 
 @pytest.mark.parametrize(
@@ -130,9 +133,45 @@ def test_a_read_that_fails_is_not_damage(verb, ending, filled, capsys):
 def test_errors_that_pass_within_a_few_tries_go_unnoticed(bucket, finished_run, capsys):
     rng = np.random.default_rng(0)
     bucket.latency, bucket.fails = 0.002, lambda verb, name: rng.random() < 0.05
-    assert main(COMMAND) == 0
+    assert main([*COMMAND, "--tensorboard", "--profile"]) == 0
     assert "warning" not in capsys.readouterr().err
     assert_whole(bucket, finished_run)
+    (events,) = under(bucket, f"{RUN}/tensorboard/").values()
+    assert events.count(b"validation_mse") == 6
+    assert any(name.endswith(".xplane.pb") for name in under(bucket, f"{RUN}/profile/"))
+
+
+def test_a_group_writes_side_by_side_and_is_scored_while_the_next_trains(bucket, monkeypatch):
+    """Each step below waits for another, so the sweep fails unless they overlap."""
+    answer, advance, finish = bucket.answer, Dispatcher.advance, Run.finish
+    together, first_steps = threading.Barrier(4, timeout=60), []
+    next_trains, scored = threading.Event(), threading.Event()
+
+    def answer_four_at_once(method, url, body):
+        if b'/config.json"' in body or b'/60/commit_success.txt"' in body:
+            together.wait()
+        if b'/60/commit_success.txt"' in body:
+            assert next_trains.wait(60)
+        return answer(method, url, body)
+
+    def advancing(dispatcher, steps, count):
+        first_steps.append(steps[0])
+        if first_steps.count(0) == 2:
+            next_trains.set()
+            assert scored.wait(60)
+        return advance(dispatcher, steps, count)
+
+    def finishing(run):
+        assert next_trains.wait(60)
+        finish(run)
+        scored.set()
+
+    monkeypatch.setattr(bucket, "answer", answer_four_at_once)
+    monkeypatch.setattr(Dispatcher, "advance", advancing)
+    monkeypatch.setattr(Run, "finish", finishing)
+    choices = TINY_CHOICES | {"scales": [1], "optimizer": "sgd"}
+    runs = posjax.sweep(grid={}, seeds=range(8), workdir="gs://bucket/sweep", **choices)
+    assert len({run["metrics"]["validation"]["mse"] for run in runs}) == 8
 
 
 def test_three_checkpoints_are_kept_and_no_unfinished_one(bucket):

@@ -6,12 +6,13 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from shortcuts import shortcuts  # noqa: F401
 
 import posjax
 from posjax.cli.commands import check
 from posjax.cli.main import main
 from posjax.distributed import hosts
-from posjax.storage import checkpoints
+from posjax.storage import orbax_files
 
 NAMES = ["devices", "all-reduce", "training", "checkpoint"]
 on_the_cpu = functools.cache(check._on_the_cpu)
@@ -83,12 +84,12 @@ def test_a_workdir_that_cannot_be_written(run_check, tmp_path):
 
 
 def test_a_checkpoint_that_comes_back_changed(run_check, monkeypatch):
-    flat, calls = checkpoints.by_path, itertools.count()
+    flat, calls = orbax_files.by_path, itertools.count()
 
     def spoil_the_last(tree):
         return flat(jax.tree.map(np.negative, tree) if next(calls) >= 2 * 4 else tree)
 
-    monkeypatch.setattr(checkpoints, "by_path", spoil_the_last)
+    monkeypatch.setattr(orbax_files, "by_path", spoil_the_last)
     failed = run_check(trying=["checkpoint"])
     assert list(failed) == ["checkpoint"]
     assert failed["checkpoint"].endswith("did not come back whole")

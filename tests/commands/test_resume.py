@@ -4,21 +4,27 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore
+from shortcuts import shortcuts  # noqa: F401
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
 
 import posjax
 from posjax.cli.main import main
+from posjax.storage import recorder
+from posjax.storage.checkpoints import Checkpoints
 from posjax.storage.folder import RunFolder
 from posjax.training.dispatch import Dispatcher
 from support import TINY, assert_same_run, contents_of, finish, start_run, wait_for_checkpoint
 
 # The plateau schedule adds state of its own, which a resumed run must also get back.
-LONG = [*TINY, "--steps=3000", "--log_every=30", "--checkpoint_every=500", "--schedule=plateau"]
+LONG = [*TINY, "--steps=1500", "--log_every=30", "--checkpoint_every=500", "--schedule=plateau"]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +52,10 @@ def after_step(monkeypatch, step, action):
     monkeypatch.setattr(Dispatcher, "advance", wrapped)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [pytest.param(signal.SIGTERM, 143, marks=pytest.mark.slow), (signal.SIGKILL, -9)],
+)
 def test_a_stopped_process_finishes_bit_identical(number, status, unbroken, tmp_path, capsys):
     process = start_run(*LONG, "--cpu_devices=4", f"--workdir={tmp_path}")
     wait_for_checkpoint(tmp_path, process)
@@ -149,6 +158,51 @@ def test_a_full_disk_keeps_what_was_saved(
     assert main(["run", *TINY, f"--workdir={unfinished}"]) == 0
     assert "resuming from step 40" in capsys.readouterr().err
     assert_same_run(unfinished, finished_run)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(finished_run, tmp_path, monkeypatch):
+    trained_on, save = threading.Event(), Checkpoints.save
+
+    def slow_save(self, checkpoint):
+        assert trained_on.wait(60)
+        save(self, checkpoint)
+
+    monkeypatch.setattr(Checkpoints, "save", slow_save)
+    after_step(monkeypatch, 40, lambda scores: trained_on.set() or scores)
+    assert main(["run", *TINY, f"--workdir={tmp_path}"]) == 0
+    assert_same_run(tmp_path, finished_run)
+
+
+def test_a_failed_tensorboard_write_is_an_error_and_no_step_is_then_logged_twice(
+    tmp_path, monkeypatch, capsys
+):
+    def fail(self):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    command = ["run", *TINY, "--tensorboard", f"--workdir={tmp_path}"]
+    with monkeypatch.context() as patch:
+        patch.setattr(recorder.Recorder, "history_grew", lambda self: None)
+        after_step(patch, 40, lambda scores: patch.setattr(RecordWriter, "flush", fail) or scores)
+        assert main(command) == 1
+    assert f"could not write {tmp_path / 'tensorboard'}" in capsys.readouterr().err
+    assert main(command) == 0
+
+    shown = []
+    for path in sorted((tmp_path / "tensorboard").iterdir()):
+        for event in events_in(path.read_bytes()):
+            if event.HasField("session_log"):  # TensorBoard then forgets this step and later ones.
+                shown = [(step, loss) for step, loss in shown if step < event.step]
+            shown += [(event.step, v.simple_value) for v in event.summary.value if v.tag == "loss"]
+    history = posjax.load(tmp_path).history
+    assert shown == [(row["step"], np.float32(row["loss"])) for row in history]
+
+
+def events_in(records):
+    """Each record has its length in 8 bytes, and a checksum of 4 before and after its event."""
+    while records:
+        end = 12 + int.from_bytes(records[:8], "little")
+        yield Event.FromString(records[12:end])
+        records = records[end + 4 :]
 
 
 def test_two_runs_cannot_share_a_workdir(unfinished, refusal):

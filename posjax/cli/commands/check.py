@@ -174,6 +174,6 @@ def _checkpoint(workdir: Path) -> str:
 
 def _read_back(folder: Path, saved: Predictor) -> None:
     if checksum(posjax.load(folder).variables) != checksum(saved.variables):
-        raise RunError(f"what was saved in {folder.parent} did not come back whole")
+        raise RunError(f"what was saved in {folder} did not come back whole")
     with writing(folder):
         folder.rmtree()
