@@ -84,8 +84,9 @@ class Path:
             if target.exists():
                 shutil.copymode(target, draft)
             draft.replace(target)
-        finally:
+        except BaseException:
             draft.unlink(missing_ok=True)
+            raise
 
     def mkdir(self) -> None:
         pathlib.Path(self).mkdir(parents=True, exist_ok=True)

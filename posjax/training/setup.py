@@ -108,6 +108,8 @@ def _stored_configs(request: Request, workdir: Folder | NamedRunIn | None) -> di
 
 def _config_in(folder: RunFolder) -> Json | None:
     """If `config.json` is lost, a checkpoint has a copy, from which the run will repair it."""
+    if not folder.names():
+        return None
     with contextlib.suppress(Damaged):
         return folder.read_config()
     checkpoint, _ = Checkpoints(folder).newest(TrainState(None), {})

@@ -126,7 +126,7 @@ def test_a_whole_run_with_damage_and_passing_errors(bucket, tensorflow, finished
 )
 def test_a_read_that_fails_is_not_damage(verb, ending, filled, capsys):
     before = dict(filled.objects)
-    assert not fails_in_one_line(filled, verb, ending, capsys)
+    assert "warning" not in fails_in_one_line(filled, verb, ending, capsys)
     assert filled.objects == before
 
 

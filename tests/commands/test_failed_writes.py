@@ -104,7 +104,7 @@ def test_export_leaves_the_old_file(failures, tmp_path):
 
 def test_report_leaves_each_file_old_or_new(failures, finished_run, tmp_path, monkeypatch):
     def sketch(figure, file, **options):
-        file.write(str([len(axes.lines) for axes in figure.axes]).encode())
+        file.write(str([options, *(len(axes.lines) for axes in figure.axes)]).encode())
 
     monkeypatch.setattr(matplotlib.figure.Figure, "savefig", sketch)
     before = shutil.copytree(finished_run, tmp_path / "old" / "first").parent

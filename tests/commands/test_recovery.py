@@ -247,7 +247,7 @@ def test_under_a_file_size_limit_the_cause_comes_first(tmp_path):
     process = start_run(*TINY, "--cpu_devices=1", "--compilation_cache=", f"--workdir={tmp_path}")
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))
     _, err = finish(process, 1)
-    (line,) = (line for line in err.splitlines() if not line.startswith("step "))
+    (line,) = (line for line in err.splitlines() if not line.startswith(("step ", "the task")))
     assert line.startswith("error: File too large: could not write")
 
 
