@@ -75,7 +75,7 @@ def essence(predictor):
 
 
 def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
 
 
 def test_save_leaves_the_old_predictor_if_it_raises_and_else_the_new(
