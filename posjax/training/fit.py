@@ -80,18 +80,10 @@ def fit(
     with quiet_libraries(), jax.set_mesh(None):  # The step makes its own mesh, of every device.
         run = prepare(Request.of(choices, options, init_from), options, workdir)
         check_agreement(run.shared_facts)
-        if options.progress and hosts.is_process_zero():
-            _tell_symmetries(run.config)
         complete([([run], collections.defaultdict(dict))], _raise_error, workdir is not None)
         history, results = hosts.json_from_process_zero((run.history, run.results))
         origin = Origin(run.config.stored, history, run.config.run.seed, results, run.workdir)
         return Predictor(run.objective.model, unstack(run.state.params, 0), origin)
-
-
-def _tell_symmetries(config: Config) -> None:
-    if laws := str(SymmetrySettings.of(config.values).built_in):
-        off = named("symmetries", False)
-        print(f"the task has {laws}, so the model has too; {off} turns that off", file=sys.stderr)
 
 
 def complete(
@@ -140,6 +132,8 @@ def _train(runs: Sequence[Run], programs: Programs, stop_signal: Callable[[], in
                 return
             first, steps = min(run.step for run in runs), runs[0].config.recipe.steps
             shown = runs[0].options.progress and hosts.is_process_zero() and first < steps
+            if shown:
+                _tell_symmetries(runs[0].config)
             with contextlib.closing(Progress(steps, first, shown)) as progress:
                 runs[0].method.train(runs, Loop(stop_signal, progress, programs))
     except Interrupted:
@@ -155,6 +149,12 @@ def _train(runs: Sequence[Run], programs: Programs, stop_signal: Callable[[], in
         for run in runs:
             run.failed, run.error = True, run.error or error
     for_each([run for run in runs if not run.failed], Run.save)
+
+
+def _tell_symmetries(config: Config) -> None:
+    if laws := str(SymmetrySettings.of(config.values).built_in):
+        off = named("symmetries", False)
+        print(f"the task has {laws}, so the model has too; {off} turns that off", file=sys.stderr)
 
 
 def _score(runs: Sequence[Run]) -> None:

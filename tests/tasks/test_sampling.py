@@ -1,4 +1,5 @@
 import dataclasses
+import tracemalloc
 
 import jax
 import numpy as np
@@ -103,3 +104,11 @@ def test_block_targets_are_those_of_the_shorter_lists():
         [1, 3, 6, 10, 5],
         [1, 3, 6, 10, 15],
     ]
+
+
+def test_a_very_long_list_takes_little_more_memory_than_itself():
+    tracemalloc.start()
+    lists = sample_lists(np.random.default_rng(0), 1, 2**20)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 60 * lists.nbytes

@@ -21,8 +21,8 @@ def sample_lists(
     lists = np.empty((count, length), np.float32)
     filled = 0
     while filled < count:
-        # At least a thousand draws a round, so that rare acceptances need few rounds.
-        draws = max(count - filled, 1000)
+        # A thousand draws a round, unless they are huge, so that rare acceptances need few rounds.
+        draws = max(count - filled, min(1000, 2**23 // length))
         ends = rng.uniform(-TRAINING_BOUND * scale, TRAINING_BOUND * scale, (draws, 2))
         fractions = rng.random((draws, length))
         values = (ends[:, :1] + fractions * (ends[:, 1:] - ends[:, :1])).astype(np.float32)
