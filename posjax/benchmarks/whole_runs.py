@@ -13,7 +13,7 @@ from typing import NamedTuple
 from posjax.errors import InputError, RunError, named
 from posjax.tasks.lists.task import LIST_TASKS
 
-_OURS = pathlib.Path(__file__).parents[2]
+OURS = pathlib.Path(__file__).parents[2]
 _COMMAND = "import sys; from posjax.cli.main import main; sys.exit(main())"
 _ANSWERS = {"--help": 0, "run --no_such_flag": 2}  # With the status that each must end in.
 
@@ -25,11 +25,11 @@ class _Cost(NamedTuple):
 
 def checkouts(rival: str | None) -> list[pathlib.Path]:
     if rival is None:
-        return [_OURS]
+        return [OURS]
     folder = pathlib.Path(rival).expanduser().resolve()
     if not (folder / "posjax" / "cli" / "main.py").is_file():
         raise InputError(f"{named('rival', rival)}: must be a checkout of posjax")
-    return [_OURS, folder]
+    return [OURS, folder]
 
 
 def time_runs(sources: list[pathlib.Path]) -> list[list[str]]:
@@ -39,7 +39,7 @@ def time_runs(sources: list[pathlib.Path]) -> list[list[str]]:
         rows.append([task])
         for source in sources:
             with tempfile.TemporaryDirectory() as workdir:
-                cost = _measure(source, ["run", f"--task={task}", f"--workdir={workdir}"])
+                cost = measure(source, ["run", f"--task={task}", f"--workdir={workdir}"])
                 results = json.loads(pathlib.Path(workdir, "results.json").read_bytes())
             error = results["metrics"]["scale"]["10"]["mse"]
             rows[-1] += [f"{cost.seconds:.1f}", f"{cost.peak_megabytes:,.0f}", f"{error:.1e}"]
@@ -51,7 +51,7 @@ def time_answers(sources: list[pathlib.Path], rounds: int) -> list[list[str]]:
     rows = []
     for command, status in _ANSWERS.items():
         turns = [
-            [_measure(source, command.split(), status).seconds for source in sources]
+            [measure(source, command.split(), status).seconds for source in sources]
             for _ in range(rounds)
         ]
         medians = map(statistics.median, zip(*turns, strict=True))
@@ -59,7 +59,7 @@ def time_answers(sources: list[pathlib.Path], rounds: int) -> list[list[str]]:
     return rows
 
 
-def _measure(source: pathlib.Path, arguments: list[str], status: int = 0) -> _Cost:
+def measure(source: pathlib.Path, arguments: list[str], status: int = 0) -> _Cost:
     cold = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
     start = time.perf_counter()
     with subprocess.Popen(

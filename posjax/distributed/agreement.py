@@ -19,6 +19,11 @@ def from_all(value: _Plain) -> list[_Plain]:
     """Gives every host the plain lists, dicts, text and numbers of all hosts, in their order."""
     if jax.process_count() == 1:
         return [value]
+    if not jax.distributed.is_initialized():  # Orbax needs it.
+        raise InputError(
+            f"this TPU slice has joined {jax.process_count()} hosts; "
+            "call jax.distributed.initialize() on each, before JAX is first used"
+        )
     return [json.loads(text) for text in bytes_from_all(json.dumps(value).encode())]
 
 
@@ -39,11 +44,6 @@ def check_agreement(facts: Callable[[], Json]) -> None:
     """Raises the same InputError on every host, unless all have the same `facts`."""
     if jax.process_count() == 1:
         return
-    if not jax.distributed.is_initialized():  # Orbax needs it.
-        raise InputError(
-            f"this TPU slice has joined {jax.process_count()} hosts; "
-            "call jax.distributed.initialize() on each, before JAX is first used"
-        )
     first, *others = from_all(facts())
     for host, other in enumerate(others, start=1):
         if names := [name for name in first | other if first.get(name) != other.get(name)]:

@@ -114,8 +114,9 @@ def complete(
                 break
             held += runs
             with concurrent.futures.ThreadPoolExecutor(1) as scorer:
-                scorer.submit(contextvars.copy_context().run, _score, trained)
+                scoring = scorer.submit(contextvars.copy_context().run, _score, trained)
                 _train(runs, programs, stop_signal)
+                scoring.result()
             release(trained)
             trained = runs
         _score(trained)
@@ -132,7 +133,7 @@ def _train(runs: Sequence[Run], programs: Programs, stop_signal: Callable[[], in
                 return
             first, steps = min(run.step for run in runs), runs[0].config.recipe.steps
             shown = runs[0].options.progress and hosts.is_process_zero() and first < steps
-            if shown:
+            if shown and len(runs) == 1:  # The tasks of a group may differ.
                 _tell_symmetries(runs[0].config)
             with contextlib.closing(Progress(steps, first, shown)) as progress:
                 runs[0].method.train(runs, Loop(stop_signal, progress, programs))

@@ -14,6 +14,7 @@ from etils import epath
 from shortcuts import shortcuts  # noqa: F401
 
 import posjax
+from posjax.benchmarks import bucket as benchmark
 from posjax.cli.commands import check
 from posjax.cli.main import main
 from posjax.storage.paths import as_path
@@ -172,6 +173,16 @@ def test_a_group_writes_side_by_side_and_is_scored_while_the_next_trains(bucket,
     choices = TINY_CHOICES | {"scales": [1], "optimizer": "sgd"}
     runs = posjax.sweep(grid={}, seeds=range(8), workdir="gs://bucket/sweep", **choices)
     assert len({run["metrics"]["validation"]["mse"] for run in runs}) == 8
+
+
+@pytest.mark.slow
+def test_the_benchmark_sweeps_to_a_folder_and_to_its_own_server(monkeypatch, capsys):
+    for name, value in {"RUNS": 1, "STEPS": 1, "ROUNDS": 1}.items():
+        monkeypatch.setattr(benchmark, name, value)
+    assert main(["benchmark", "--only=bucket"]) == 0
+    local, remote = (line.split() for line in capsys.readouterr().out.splitlines()[-2:])
+    assert float(remote[2]) == pytest.approx(float(remote[1]) / float(local[2]), abs=0.03)
+    assert int(remote[3]) > 20
 
 
 def test_three_checkpoints_are_kept_and_no_unfinished_one(bucket):

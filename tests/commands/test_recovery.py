@@ -69,6 +69,17 @@ def define(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.fixture
+def refusal(capsys):
+    """The last line of a command that is refused. An edited function may get other defaults too."""
+
+    def run(*arguments):
+        assert main(list(arguments)) == 2
+        return capsys.readouterr().err.splitlines()[-1]
+
+    return run
+
+
 def cut(path, share=0.5):
     os.truncate(path, int(share * path.stat().st_size))
 
@@ -152,16 +163,14 @@ def test_load_does_not_pair_earlier_weights_with_the_final_results(copy):
     assert (predictor.results, predictor.history[-1]["step"]) == (None, 40)
 
 
-@pytest.mark.parametrize("finished", [True, False])
-def test_an_edited_function_is_refused_and_a_reworded_one_is_not(
-    finished, define, refusal, tmp_path
-):
-    command = ["run", *TINY, "--task=mine:f", "--workdir=run"]
+def test_an_edited_function_is_refused_and_a_reworded_one_is_not(define, refusal, tmp_path):
+    command = ["run", *TINY, "--task=mine:f", "--optimizer=sgd", "--workdir=run"]
     define("mine", "def f(v): return v")
     assert main(command) == 0
-    if not finished:
-        (tmp_path / "run" / "results.json").unlink()
-        shutil.rmtree(tmp_path / "run" / "checkpoints" / "60")
+    define("mine", "def f(v): return -v")
+    assert "its task now gives other examples or targets" in refusal(*command)
+    (tmp_path / "run" / "results.json").unlink()
+    shutil.rmtree(tmp_path / "run" / "checkpoints" / "60")
     before = contents_of(tmp_path / "run" / "checkpoints")
     define("mine", "def f(v): return -100 * v")
     assert "its task now gives other examples or targets" in refusal(*command)
@@ -180,8 +189,7 @@ def test_a_released_run_has_no_checksum_and_still_notices(define, refusal, tmp_p
 
 
 def test_a_sweep_notices_an_edited_function(define, capsys):
-    sweep = ["sweep", "--experiment=ablations", "--models=standard_depth_1", "--tasks=mine:f"]
-    sweep += ["--seeds=0", "--steps=0", "--workdir=sweep"]
+    sweep = ["sweep", "--tasks=mine:f", *TINY[1:], "--seeds=0", "--steps=0", "--workdir=sweep"]
     define("mine", "def f(v): return v")
     assert main(sweep) == 0
     define("mine", "def f(v): return -v")

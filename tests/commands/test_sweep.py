@@ -119,7 +119,7 @@ def test_it_goes_on_past_a_failed_run_and_workers_share_the_rest(monkeypatch, tm
     tried = []
 
     def train(self, runs, loop):
-        tried.extend(run.recorder.workdir.rpartition("/")[2] for run in runs)
+        tried.extend(run.workdir.rpartition("/")[2] for run in runs)
         raise RunError("the loss became non-finite")
 
     monkeypatch.setattr(PlainTraining, "train", train)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from posjax.benchmarks import layer, long_sequences, looped, models, whole_runs
+from posjax.benchmarks import bucket, layer, long_sequences, looped, models, whole_runs
 from posjax.cli.flags import Flags
 from posjax.config.fields import Settings, setting
 from posjax.config.process import Cluster
@@ -13,7 +13,7 @@ from posjax.errors import InputError
 from posjax.reporting.tables import format_table
 
 _PARTS = ("step", "inference", "samples", "seeds", "looped", "layer", "decode", "network", "long")
-_OF_COMMANDS = ("runs", "answers")  # Slow, and only on request.
+_OF_COMMANDS = ("runs", "answers", "bucket")  # Slow, and only on request.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,10 @@ def main(arguments: Sequence[str]) -> None:
 def _time_commands(plan: _Plan) -> None:
     sources = whole_runs.checkouts(plan.rival)
     owners = ["", "rival's "][: len(sources)]
-    if plan.only == "runs":
+    if plan.only == "bucket":
+        title = f"A sweep of {bucket.RUNS} runs, at {1000 * bucket.LATENCY:.0f} ms a request"
+        _show(title, [["", "s", "over local", "requests"], *bucket.time_sweeps()])
+    elif plan.only == "runs":
         header = [owner + name for owner in owners for name in ("s", "peak MB", "MSE at c = 10")]
         _show("The default run", [["", *header], *whole_runs.time_runs(sources)])
     else:
