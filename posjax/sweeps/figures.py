@@ -10,10 +10,11 @@ from posjax.reporting.figures import Figure, tick_at
 from posjax.reporting.tables import heading
 from posjax.sweeps.curves import Curve, Finished, study_curves
 from posjax.sweeps.studies import STUDIES
+from posjax.types import Values
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_STYLES = [{"marker": "os^DvP"[i % 6], "color": _COLOURS[i % 7]} for i in range(24)]
+_STYLES: list[Values] = [{"marker": "os^DvP"[i % 6], "color": _COLOURS[i % 7]} for i in range(24)]
 _X_LABELS = {
     None: "scale c",
     "train_samples": "training samples",
@@ -104,7 +105,7 @@ def ranking_figure(task: str, metric: str, curves: Sequence[Curve]) -> Figure:
 def _draw(axes: Axes, curves: Sequence[Curve], log_x: bool = True) -> None:
     for curve in curves:
         style = _STYLES[curve.style]
-        dashed = {"fillstyle": "none", "linestyle": "--"} if curve.published else {}
+        dashed: Values = {"fillstyle": "none", "linestyle": "--"} if curve.published else {}
         xs, spreads = zip(*sorted(curve.points.items()), strict=True)
         low, median, high = zip(*spreads, strict=True)
         axes.plot(xs, median, label=curve.label, markersize=5, linewidth=1.2, **style, **dashed)

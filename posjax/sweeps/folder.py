@@ -90,7 +90,7 @@ class SweepFolder(Store):
             return None
 
     def _planned(self) -> list[Entry]:
-        entries = []
+        entries: list[Entry] = []
         for name in self.glob("plans/*.json"):
             plan = self._read_json(name)
             try:

@@ -147,7 +147,8 @@ def grids_of(
     experiment: str, tasks: Sequence[str] = (), models: Sequence[str] = (), **chosen: object
 ) -> list[Grid]:
     """Returns an experiment's grids, for these tasks and models or for all. `chosen` is fixed."""
-    fixed, tasks = _LIKE_FOR_LIKE | chosen, [canonical_name(task) for task in tasks]
+    fixed: Values = _LIKE_FOR_LIKE | chosen
+    tasks = [canonical_name(task) for task in tasks]
     recipe = fixed["preset"] + (f"-{fixed['steps']}-steps" if "steps" in fixed else "")
     studies = {name: s for name, s in STUDIES.items() if experiment in (s.experiment, "all")}
     _check_known("tasks", tasks, [t for s in studies.values() for t in _tasks_of(s, tasks)])
