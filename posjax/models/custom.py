@@ -58,7 +58,7 @@ class CustomModel(Model):
 
     def packed(self, variables: Variables) -> Params:
         state = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), variables)
-        params = state.pop("params", {})
+        params = state.pop("params", {})  # The other collections are left.
         return params | {_STATE: state} if state else params
 
     def unpacked(self, params: Params) -> tuple[Module, Variables]:
@@ -99,14 +99,20 @@ class CustomModel(Model):
 
     @functools.cached_property
     def fingerprint(self) -> list[float]:
-        """Outputs in evaluation and in training, the state after that, and an instance's start."""
-        numbers = self._checked_outputs() + self._in_training[0][0]
-        if _STATE in self._random_params:
-            with exact_float32():
-                state = jax.jit(self.next_state)(self._random_params, *self._pair(True), _key())
-            numbers += [float(np.asarray(leaf).mean()) for leaf in jax.tree.leaves(state)]
+        """Numbers from evaluation and from training, which also show that the module can work."""
+        (first, second), (beside, _) = self._probe(self._random_params, None)
+        if not agree(first, beside):
+            raise self._refusal(
+                "mixes the examples of a batch when it predicts. Batch normalisation must use its "
+                "running averages unless `train`, and a plain list [batch, n] needs x[..., None] "
+                "before it goes into an attention layer"
+            )
+        if not agree(first, second, self.dtype):
+            raise self._refusal("is random when it predicts; use dropout only if `train`")
+        numbers = first + self._in_training[0][0] + self._probe_state()
         if isinstance(self.module, nn.Module) or self.module.bridge:
             return numbers
+        # An NNX instance also decides the weights that a run starts from.
         return numbers + self._probe(self.init(_key()), None)[0][0]
 
     @functools.cached_property
@@ -151,30 +157,23 @@ class CustomModel(Model):
     def _in_training(self) -> list[list[list[float]]]:
         return self._probe(self._random_params, _key())
 
-    def _checked_outputs(self) -> list[float]:
-        """Returns some outputs in evaluation, unless they show that the module cannot be used."""
-        (first, second), (beside, _) = self._probe(self._random_params, None)
-        if not agree(first, beside):
-            raise self._refusal(
-                "mixes the examples of a batch when it predicts. Batch normalisation must use its "
-                "running averages unless `train`, and a plain list [batch, n] needs x[..., None] "
-                "before it goes into an attention layer"
-            )
-        if not agree(first, second, self.dtype):
-            raise self._refusal("is random when it predicts; use dropout only if `train`")
-        if _integers(self._shapes):
-            with exact_float32():
-                integers = _integers(jax.jit(self._init)(_key()))
-            if any((np.abs(array) > 2**24).any() for array in integers):
-                raise self._refusal("has state with integers above 2**24, which float32 rounds")
-        return first
-
     def _probe(self, params: Params, key: Array) -> list[list[list[float]]]:
         """Returns some outputs of each row, for an input beside itself and then beside another."""
         with exact_float32():
             apply = jax.jit(self.apply)
             batches = [np.asarray(apply(params, *self._pair(it), key)) for it in (False, True)]
         return [[np.resize(row.ravel()[::-1], _PROBED).tolist() for row in b] for b in batches]
+
+    def _probe_state(self) -> list[float]:
+        """Returns the mean of each array of the state, after one batch."""
+        if _STATE not in self._random_params:
+            return []
+        with exact_float32():
+            start = jax.tree.leaves(jax.device_get(jax.jit(self._init)(_key())))
+            state = jax.jit(self.next_state)(self._random_params, *self._pair(apart=True), _key())
+        if any(leaf.dtype.kind in "iu" and (abs(leaf) > 2**24).any() for leaf in start):
+            raise self._refusal("has state with integers above 2**24, which float32 rounds")
+        return [float(np.asarray(leaf).mean()) for leaf in jax.tree.leaves(state)]
 
     def _pair(self, apart: bool) -> tuple[Tree, Array]:
         def pair(rows: np.ndarray) -> np.ndarray:
@@ -209,7 +208,7 @@ class CustomModel(Model):
         return outputs, nn.unbox(state)
 
     def _arguments(self, lengths: Array, training: bool, sow: bool = False) -> Values:
-        """Those that the module's `__call__` names."""
+        """Returns the arguments that the module's `__call__` names."""
         offered = dict.fromkeys(("train", "training", "is_training"), training)
         offered |= dict.fromkeys(("deterministic", "use_running_average"), not training)
         offered |= {"lengths": lengths, "sow_weights": sow}
@@ -219,8 +218,8 @@ class CustomModel(Model):
     @property
     def _complaint(self) -> str:
         return (
-            f"model={self.name}(...): failed as module(x) on a batch of the "
-            "task's inputs. It may also take `lengths`, and for dropout `deterministic` or `train`"
+            f"model={self.name}(...): failed as module(x) on a batch of the task's inputs. "
+            "It may also take `lengths`, and for dropout `deterministic` or `train`"
         )
 
     def _refusal(self, reason: str) -> InputError:
@@ -246,7 +245,7 @@ class ExportedModel(Model):
 
 
 def name_of(module: object) -> str:
-    """As the setting `model` is stored."""
+    """Returns the value that the setting `model` has for this module."""
     from flax import nnx  # It is slow to import, and no other model needs it.
 
     if not (isinstance(module, nn.Module | nnx.Module) and callable(module)):
@@ -290,10 +289,6 @@ def _fields_of(module: Module) -> dict[str, str]:
         and isinstance(value, int | float | str | tuple | list)
         and all(isinstance(leaf, int | float | str) for leaf in jax.tree.leaves(value))
     }
-
-
-def _integers(tree: Tree) -> list[Array]:
-    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.integer)]
 
 
 def _key() -> jax.Array:

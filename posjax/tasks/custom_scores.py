@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -17,13 +18,14 @@ from posjax.types import Array
 
 Score = Callable[[Array, Array], Array]  # It takes outputs and targets.
 
+_LARGEST_BATCH = 4096  # A loss over all pairs of a whole split would not fit in memory.
 _TARGET_NAMES = {"y_true", "labels_true", "targets", "target", "labels"}
 _LABEL_NAMES, _PROBABILITY_NAMES = {"y_pred", "labels_pred"}, {"y_score", "y_proba", "y_prob"}
 
 
 class BatchLoss(NamedTuple):
     function: Score
-    needs_whole_batch: bool = False  # It is no mean over the examples, as a correlation is none.
+    needs_whole_batch: bool = False  # True unless it is a mean over the examples.
 
 
 def batch_loss(function: Score, spec: InputSpec) -> BatchLoss:
@@ -67,7 +69,9 @@ def masked_loss(loss: Score, outputs: Array, targets: Array, lengths: Array) -> 
             for array in (outputs, targets)
         )
     with users_code("loss(outputs, targets), which must be written with jax.numpy, failed"):
-        losses = jnp.asarray(loss(jnp.asarray(outputs), jnp.asarray(targets)))
+        count = math.ceil(len(targets) / _LARGEST_BATCH)
+        batches = (jnp.array_split(array, count) for array in (outputs, targets))
+        losses = jnp.concatenate([jnp.atleast_1d(each) for each in map(loss, *batches)])
     if lengths is not None and losses.shape[:2] != targets.shape[:2]:
         raise InputError(
             "loss: the examples differ in length, so it must give a loss for each node and leave "

@@ -1,7 +1,9 @@
 """A user's Flax module under our trainer."""
 
+import functools
 import json
 import shutil
+import tarfile
 
 import flax.linen as nn
 import jax
@@ -11,9 +13,11 @@ import pytest
 from flax import nnx
 
 import posjax
-from support import random_normal, tiny_fit, validation
+import support
+from support import DATA, random_normal, validation
 
 LISTS = random_normal(0, 5, 3)
+tiny_fit = functools.partial(support.tiny_fit, optimizer="adam")  # SOAP is slow to compile.
 
 
 class Mine(nn.Module):
@@ -49,6 +53,7 @@ def trained(tmp_path_factory):
     return tiny_fit("cumsum", **settings), settings
 
 
+@pytest.mark.slow
 def test_it_learns_and_is_called_as_it_was_written(trained):
     predictor, _ = trained
     assert validation(predictor) < 0.2
@@ -59,6 +64,7 @@ def test_it_learns_and_is_called_as_it_was_written(trained):
     assert predictor(np.ones(7)).shape == (7,)
 
 
+@pytest.mark.slow
 def test_dropout_has_a_new_key_at_each_step_and_none_in_evaluation():
     same = np.ones((40, 3), np.float32)
     frozen = {"learning_rate": 0, "optimizer": "sgd", "steps": 4, "log_every": 1}
@@ -67,6 +73,7 @@ def test_dropout_has_a_new_key_at_each_step_and_none_in_evaluation():
     assert len({row["validation_mse"] for row in history}) == 1
 
 
+@pytest.mark.slow
 def test_it_loads_without_its_class_and_still_transforms(trained, tmp_path):
     predictor, settings = trained
     posjax.load(settings["workdir"]).save(tmp_path)
@@ -87,6 +94,7 @@ def test_it_loads_without_its_class_and_still_transforms(trained, tmp_path):
         posjax.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_folder_is_resumed_only_by_the_module_that_began_it(trained):
     predictor, settings = trained
     assert tiny_fit("cumsum", **settings).history == predictor.history
@@ -96,6 +104,7 @@ def test_a_folder_is_resumed_only_by_the_module_that_began_it(trained):
         tiny_fit("cumsum", **settings | {"model": Mine([8], 0.5)})
 
 
+@pytest.mark.slow
 def test_it_can_be_trained_further(trained):
     predictor, _ = trained
     assert validation(tiny_fit("cumsum", init_from=predictor, steps=0)) == validation(predictor)
@@ -140,6 +149,23 @@ class Normalised(nn.Module):
         return nn.Dense(3, param_dtype=self.param_dtype)(x)
 
 
+class Noisy(nnx.Linear):
+    def __call__(self, x, rngs):
+        return super().__call__(x) + rngs.normal(x.shape)
+
+
+class Stateful(nn.Module):
+    first: object
+    next: object
+
+    @nn.compact
+    def __call__(self, x):
+        state = self.variable("memory", "state", self.first, x)
+        if not self.is_initializing():
+            state.value = self.next(state.value, x)
+        return nn.Dense(3)(x)
+
+
 def shifted(rng, count, n):
     return rng.normal(5, 2, (count, n))
 
@@ -155,7 +181,7 @@ def weights_of(module):
 @pytest.fixture(scope="module")
 def trained_nnx(tmp_path_factory):
     settings = {"model": Net(), "workdir": tmp_path_factory.mktemp("nnx"), "checkpoint_every": 40}
-    settings |= {"optimizer": "adam", "steps": 80, "learning_rate": 0.1, "weight_decay": 0.01}
+    settings |= {"steps": 80, "learning_rate": 0.1, "weight_decay": 0.01}
     return tiny_fit(SHIFTED, **settings), settings
 
 
@@ -197,6 +223,7 @@ def test_an_nnx_run_resumes_to_the_same_weights_and_state(trained_nnx, tmp_path)
     jax.tree.map(np.testing.assert_array_equal, ours, theirs)
 
 
+@pytest.mark.slow
 def test_an_nnx_instance_starts_from_its_own_weights(trained_nnx):
     predictor, _ = trained_nnx
     for start in ({"model": predictor.model}, {"init_from": predictor}):
@@ -224,13 +251,16 @@ def test_early_stopping_returns_the_state_of_the_best_step():
     x = 2 * random_normal(1, 64, 3) + 5
     # The validation targets are the opposite of those in training, so an early step is the best.
     task = posjax.Task.from_arrays(x, x - 5, validation=(x, 5 - x))
-    predictor = tiny_fit(task, model=Net(), patience=5, log_every=1, optimizer="adam")
+    model = Stateful(lambda x: jnp.int32(0), lambda state, x: state + 1)
+    predictor = tiny_fit(task, model=model, patience=5, log_every=1, learning_rate=0.1)
     best = min(predictor.history, key=lambda line: line["validation_mse"])
-    assert predictor.model.steps[...] == best["step"] < predictor.history[-1]["step"] < 60
+    assert (
+        predictor.variables["memory"]["state"] == best["step"] < predictor.history[-1]["step"] < 60
+    )
     assert validation(predictor, "mse") == pytest.approx(best["validation_mse"], rel=1e-4)
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+@pytest.mark.parametrize("optimizer", ["adam", pytest.param("soap", marks=pytest.mark.slow)])
 def test_bfloat16_weights_train_and_are_stored(optimizer, tmp_path):
     model, settings = Normalised(jnp.bfloat16), {"learning_rate": 0.1, "optimizer": optimizer}
     settings["steps"] = 180
@@ -244,25 +274,9 @@ def test_bfloat16_weights_train_and_are_stored(optimizer, tmp_path):
 
 def test_updates_that_bfloat16_would_round_away_add_up():
     model = nn.Dense(3, use_bias=False, param_dtype=jnp.bfloat16, kernel_init=nn.initializers.ones)
-    settings = {"optimizer": "adam", "learning_rate": 1e-3, "schedule": "constant"}
+    settings = {"learning_rate": 1e-3, "schedule": "constant"}
     kernel = tiny_fit(lambda x: -x, model=model, **settings).variables["params"]["kernel"]
     assert (np.float32(kernel).diagonal() < 0.96).all()
-
-
-class Noisy(nnx.Linear):
-    def __call__(self, x, rngs):
-        return super().__call__(x) + rngs.normal(x.shape)
-
-
-class Stateful(nn.Module):
-    first: object
-    next: object
-
-    @nn.compact
-    def __call__(self, x):
-        state = self.variable("memory", "state", self.first, x)
-        state.value = self.next(state.value, x)
-        return nn.Dense(3)(x)
 
 
 @pytest.mark.parametrize(
@@ -284,3 +298,33 @@ def test_a_module_that_cannot_work_is_refused_before_training(model, message, tm
     with pytest.raises(ValueError, match=message):
         tiny_fit("cumsum", model=model, workdir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+class Numbered(nnx.Module):
+    """As text, the number of its last layer would sort before that of its second."""
+
+    def __init__(self, rngs):
+        kinds = [
+            nnx.Linear(3, 3, rngs=rngs) if at in (0, 2, 10) else nnx.identity for at in range(11)
+        ]
+        self.layers = nnx.List(kinds)
+
+    def __call__(self, x):
+        return functools.reduce(lambda x, layer: layer(x), self.layers, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("bridge", nnx.bridge.to_linen(Numbered)),
+        pytest.param("half", nn.Dense(3, param_dtype=jnp.float16), marks=pytest.mark.slow),
+    ],
+)
+def test_what_the_release_stored_opens_and_resumes(name, model, tmp_path):
+    with tarfile.open(DATA / "release_modules.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    stored = json.loads((tmp_path / "answers.json").read_text())
+    resumed = posjax.fit("cumsum", model=model, workdir=tmp_path / name, **stored["settings"])
+    saved = posjax.load(tmp_path / f"{name}_saved", model=model)
+    for predictor in (saved, resumed, posjax.load(tmp_path / name)):
+        np.testing.assert_allclose(predictor(stored["inputs"]), stored[name], atol=5e-3)

@@ -14,6 +14,7 @@ from support import random_normal, tiny_fit, validation
 
 X = random_normal(0, 300, 3, 2)
 LISTS = X[..., 0]
+ADAM = {"optimizer": "adam", "learning_rate": 0.1}
 
 
 def settled(task):
@@ -98,26 +99,38 @@ def test_a_loss_that_broadcasts_the_examples_against_each_other_is_refused():
         task.loss(LISTS[:, 0], Examples(LISTS, LISTS[:, 0]))
 
 
+def test_a_loss_over_all_pairs_gets_a_large_split_in_parts():
+    sizes, y = set(), random_normal(0, 9000)
+
+    def loss(outputs, targets):
+        sizes.add(len(targets))
+        return jnp.abs(outputs - targets).mean() / (1 + targets.var())
+
+    task = settled(Task.from_arrays(LISTS, LISTS[:, 0], loss=loss))
+    assert task.loss(y + 1, Examples(None, y)) == pytest.approx(1 / (1 + y.var()), rel=1e-3)
+    assert max(sizes) == 3000
+
+
 def test_a_correlation_is_trained_on_whole_batches_and_r2_is_that_of_the_whole_split():
     y, metrics = LISTS @ [1, -2, 0.5], {"r2": sklearn.metrics.r2_score}
     held_out = LISTS[256:], y[256:]
     task = Task.from_arrays(
         LISTS[:256], y[:256], validation=held_out, loss=correlation, metrics=metrics
     )
-    predictor = tiny_fit(task, model=nn.Dense(1), batch_size=256, learning_rate=0.1, log_every=1)
-    start = tiny_fit(task, model=nn.Dense(1), steps=0)
-    assert predictor.history[0]["loss"] == pytest.approx(
-        start.results["metrics"]["train"]["loss"], rel=1e-4
-    )
+    model = nn.Dense(1, kernel_init=nn.initializers.ones)
+    predictor = tiny_fit(task, model=model, batch_size=256, steps=200, log_every=1, **ADAM)
+    at_the_start = -np.corrcoef(LISTS[:256].sum(axis=1), y[:256])[0, 1]
+    assert predictor.history[0]["loss"] == pytest.approx(at_the_start, rel=1e-4)
     assert validation(predictor, "loss") < -0.99
     r2 = sklearn.metrics.r2_score(held_out[1], predictor(held_out[0]))
     assert validation(predictor, "r2") == pytest.approx(r2, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_softmax_cross_entropy_trains_on_class_numbers():
     y = np.int32(LISTS.sum(axis=1) > 0)
     task = Task.from_arrays(LISTS, y, num_classes=2, loss=optax.softmax_cross_entropy)
-    predictor = tiny_fit(task, model=nn.Dense(2), learning_rate=0.1)
+    predictor = tiny_fit(task, model=nn.Dense(2), **ADAM)
     assert validation(predictor, "accuracy") > 0.9
     assert validation(predictor, "loss") == pytest.approx(
         validation(predictor, "cross_entropy"), rel=1e-4
