@@ -1,7 +1,7 @@
 """The figures of a run. They use no pyplot, so they need no display."""
 
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import matplotlib.figure
 import numpy as np
@@ -57,9 +57,8 @@ def as_png(figure: matplotlib.figure.Figure) -> bytes:
     return image.getvalue()
 
 
-def tick_at(axes: Axes, values: Collection[float]) -> None:
-    """Ticks the x axis at these values, or at a few of them."""
-    xs = sorted(values)
+def tick_at(axes: Axes, xs: Sequence[float]) -> None:
+    """Ticks the x axis at these rising values, or at a few of them."""
     ticks = xs if len(xs) <= _MOST_TICKS else [*xs[:2], xs[(len(xs) - 1) // 2], xs[-1]]
     axes.set_xticks(ticks, [f"{x / 1000:g}k" if 1000 <= x < 1e6 else f"{x:g}" for x in ticks])
     axes.set_xticks([], minor=True)
@@ -98,7 +97,7 @@ def _draw_scale(axes: Axes, run: Origin, label: str, colour: str | None) -> None
         low, median, high = zip(*published.values(), strict=True)
         axes.plot(theirs, median, "s--", color="0.35", label="paper: median and range of 10 runs")
         axes.fill_between(theirs, low, high, color="0.88")
-    tick_at(axes, {float(scale) for scale in (*scales, *published)})
+    tick_at(axes, sorted({float(scale) for scale in (*scales, *published)}))
 
 
 def _draw_length(axes: Axes, run: Origin, label: str, colour: str | None) -> None:

@@ -112,5 +112,5 @@ def _draw(axes: Axes, curves: Sequence[Curve], log_x: bool = True) -> None:
         axes.fill_between(xs, low, high, color=style["color"], alpha=0.12, linewidth=0)
     if axes.dataLim.ymax > 0:
         axes.set(xscale="log" if log_x else "linear", yscale="log")
-        tick_at(axes, {x for curve in curves for x in curve.points})
+        tick_at(axes, sorted({x for curve in curves for x in curve.points}))
     axes.grid(alpha=0.3)
