@@ -43,7 +43,7 @@ class _Block(nn.Module):
 
 
 class GPT2(nn.Module):
-    """The attributes have the names that they have in a GPT-2's `config.json`. No dropout."""
+    """GPT-2 without dropout. The attributes are named as in its `config.json`."""
 
     vocab_size: int
     n_positions: int
@@ -61,7 +61,7 @@ class GPT2(nn.Module):
         cache: Cache | None = None,
         start: Array = 0,
     ) -> tuple[jax.Array, Cache]:
-        """Next-token logits [B, last, vocabulary], and the cache with these tokens in it.
+        """Returns next-token logits [B, last, vocabulary], and the cache with these tokens in it.
 
         Args:
             tokens: [B, T], or with a cache those from slot `start` on.
@@ -88,7 +88,7 @@ class GPT2(nn.Module):
 def greedy_decode(
     model: GPT2, variables: Variables, tokens: jax.Array, real: jax.Array, count: int
 ) -> jax.Array:
-    """The `count` tokens that follow each prompt: [B, count]."""
+    """Returns the `count` tokens that follow each prompt: [B, count]."""
     apply: Any = functools.partial(model.apply, variables)
     logits, cache = apply(tokens, real, last=1)
     first = logits[:, 0].argmax(axis=-1)

@@ -42,7 +42,7 @@ def tokenize_examples(pretrained: Pretrained, examples: Examples) -> Texts:
 
 
 def parse_answer(text: str) -> float:
-    """NaN unless the text is one decimal number.
+    """Reads one decimal number, and gives NaN for any other text.
 
     >>> parse_answer(" 012.50"), parse_answer(" 1.2.3")
     (12.5, nan)
@@ -51,7 +51,7 @@ def parse_answer(text: str) -> float:
 
 
 def decode_answers(pretrained: Pretrained, variables: Variables, prompts: Prompts) -> np.ndarray:
-    """[count], decoded greedily. An answer that does not parse is NaN."""
+    """Decodes each prompt's answer greedily. One that does not parse is NaN."""
     tokens, real = _left_padded(_prompt_tokens(pretrained, prompts), _LENGTH_STEP)
     size = min(len(tokens), _PROMPTS_PER_CALL)
     decoded = []

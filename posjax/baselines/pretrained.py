@@ -62,7 +62,7 @@ class Pretrained:
             self.tokenizer = self.tokenizer.compile() or self.tokenizer
 
     def params(self, shapes: Params) -> Params:
-        """The weights, as a tree like `shapes`."""
+        """Returns the weights, as a tree like `shapes`."""
         stored = {
             name.removeprefix("transformer."): array
             for path in self._weight_files()
@@ -89,7 +89,7 @@ class Pretrained:
         return list(map(self._find, shards))
 
     def _read_weights(self, path: epath.Path) -> dict[str, np.ndarray]:
-        """Those that are floats. `safetensors.numpy` would not do, as it knows no bfloat16."""
+        """Reads the floats. `safetensors.numpy` would not do, as it knows no bfloat16."""
         import safetensors
 
         try:
@@ -103,7 +103,7 @@ class Pretrained:
         }
 
     def _find(self, *names: str) -> epath.Path:
-        """The first of these files that the source has."""
+        """Returns the first of these files that the source has."""
         folder, wanted = epath.Path(self._source).expanduser(), " or ".join(names)
         if folder.is_dir():
             for name in names:

@@ -6,20 +6,23 @@ import jax
 import numpy as np
 
 from posjax.benchmarks.timing import compiled_peak_bytes, median_seconds
-from posjax.models.configs import make_config
+from posjax.config.process import Options
 from posjax.models.looped.partner import CHOSEN
+from posjax.models.registry import build_model
 from posjax.predictor import Predictor
 from posjax.storage.saved import Origin
-from posjax.tasks.registry import TASKS
+from posjax.training.resolve import Request
 
 _LENGTHS = (4096, 65_536)
 
 
 def time_lengths(rounds: int) -> list[list[str]]:
-    """Rows of: n, ms, compiled peak MB. For one list, through the largest default model."""
-    model = make_config(TASKS["maxsubarray"], model="looped").build()
+    """Returns rows of: n, ms, peak MB, for one list through the largest default model."""
+    request = Request.of({"task": "maxsubarray", "model": "looped"}, Options())
+    config = request.resolve()
+    model = build_model(config, request.task, None)
     largest = {CHOSEN: np.float32(len(model.module.sizes) - 1)}
-    predictor = Predictor(model, model.init(jax.random.key(0)) | largest, Origin({}, []))
+    predictor = Predictor(model, model.init(jax.random.key(0)) | largest, Origin(config.stored, []))
     rng = np.random.default_rng(0)
     lists = {n: rng.uniform(-2, 2, (1, n)).astype(np.float32) for n in _LENGTHS}
     seconds = median_seconds({n: functools.partial(predictor, lists[n]) for n in lists}, rounds)

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
 
 import jax
 
-from posjax.benchmarks.timing import matmul_flops, matmul_probe, median_seconds
+from posjax.benchmarks.timing import HAS_TORCH, matmul_flops, matmul_probe, median_seconds
 from posjax.config.process import Options
 from posjax.models.base import Model
 from posjax.models.transformer import ListTransformer
@@ -20,9 +19,7 @@ from posjax.training.run import Run
 from posjax.training.setup import prepare
 from posjax.training.step import Trainer
 
-HAS_TORCH = importlib.util.find_spec("torch") is not None
 _FOLDED, _PLAIN = "posjax", "posjax, unfolded"
-_CALLS = 10  # In a turn, since the last one's idle threads still spin through the first.
 
 
 def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
@@ -38,9 +35,9 @@ def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str
         weights = jax.eval_shape(objective.model.fold, objective.model.param_shapes())
         flops[name] = matmul_flops(jax.grad(objective.loss), weights, batch, None)
     if HAS_TORCH:
-        from posjax.benchmarks.torch_baselines import training_contenders
+        from posjax.benchmarks.torch_baselines import training_steps
 
-        calls |= training_contenders(run.config.values, batch, steps)
+        calls |= training_steps(run.config.values, batch, steps)
     probe, probe_flops = matmul_probe()
     seconds = median_seconds({**calls, "probe": probe}, rounds)
     rate = probe_flops / seconds.pop("probe")
@@ -65,11 +62,10 @@ def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[lis
         _PLAIN: lambda: jax.device_get(plain(predictor.variables, lists)),
     }
     if HAS_TORCH:
-        from posjax.benchmarks.torch_baselines import inference_contenders
+        from posjax.benchmarks.torch_baselines import inferences
 
-        calls |= inference_contenders(run.config.values, lists)
-    turns = {name: functools.partial(_repeat, call) for name, call in calls.items()}
-    return _rows({name: time / _CALLS for name, time in median_seconds(turns, rounds).items()})
+        calls |= inferences(run.config.values, lists)
+    return _rows(median_seconds(calls, rounds, repeats=10))
 
 
 def time_data_sizes(rounds: int) -> list[list[str]]:
@@ -137,11 +133,6 @@ def _advancing(
     dispatcher = Dispatcher(trainer, run.replicas(), run.initial_state(), steps, devices)
     first_steps = itertools.count(0, steps)
     return lambda: dispatcher.advance(next(first_steps), steps)
-
-
-def _repeat(call: Callable[[], object]) -> None:
-    for _ in range(_CALLS):
-        call()
 
 
 def _rows(seconds: dict[str, float]) -> list[list[str]]:

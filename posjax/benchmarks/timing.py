@@ -1,5 +1,6 @@
 """Measuring: interleaved timings, memory, operation counts and the machine's matmul rate."""
 
+import importlib.util
 import math
 import statistics
 import time
@@ -10,32 +11,37 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 
+HAS_TORCH = importlib.util.find_spec("torch") is not None
 _Name = TypeVar("_Name")
-_WARM_UP_CALLS = 2
+_WARM_UP_TURNS = 2
 
 
 def median_seconds(
-    contenders: Mapping[_Name, Callable[[], Any]], rounds: int
+    calls: Mapping[_Name, Callable[[], Any]], rounds: int, repeats: int = 1
 ) -> dict[_Name, float]:
-    """Times each in turn, round after round, so that a machine's drift hits all alike."""
-    samples: dict[_Name, list[float]] = {name: [] for name in contenders}
-    for _ in range(_WARM_UP_CALLS + rounds):
-        for name, call in contenders.items():
+    """Times each call in turn, round after round, so that a machine's drift hits all alike.
+
+    A turn `repeats` its call, since the idle threads of the one before spin through the first.
+    """
+    samples: dict[_Name, list[float]] = {name: [] for name in calls}
+    for _ in range(_WARM_UP_TURNS + rounds):
+        for name, call in calls.items():
             start = time.perf_counter()
-            jax.block_until_ready(call())
-            samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times[_WARM_UP_CALLS:]) for name, times in samples.items()}
+            for _ in range(repeats):
+                jax.block_until_ready(call())
+            samples[name].append((time.perf_counter() - start) / repeats)
+    return {name: statistics.median(times[_WARM_UP_TURNS:]) for name, times in samples.items()}
 
 
 def compiled_peak_bytes(compiled: Any) -> int:
-    """Arguments, outputs and temporaries of a compiled program, on one device."""
+    """Adds up a compiled program's arguments, outputs and temporaries, on one device."""
     memory = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
     return held - memory.alias_size_in_bytes
 
 
 def matmul_flops(function: Callable[..., Any], *args: Any) -> int:
-    """Floating-point operations in the matrix products of a function whose only loops are scans."""
+    """Counts the operations in the matrix products of a function whose only loops are scans."""
 
     def count(jaxpr: Any) -> int:
         total = 0
@@ -52,7 +58,7 @@ def matmul_flops(function: Callable[..., Any], *args: Any) -> int:
 
 
 def matmul_probe() -> tuple[Callable[[], Any], int]:
-    """A large float32 product on every local device, and its operation count."""
+    """Returns a large float32 product on every local device, and its operation count."""
     size = 1536 if jax.default_backend() == "cpu" else 8192
     multiply = jax.pmap(lambda matrix: jnp.matmul(matrix, matrix, precision="highest"))
     matrices = multiply(jnp.full((jax.local_device_count(), size, size), 1 / size))

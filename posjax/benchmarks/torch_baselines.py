@@ -10,12 +10,12 @@ import torch
 
 from posjax.baselines.torch_model import TorchTransformer
 from posjax.tasks.examples import Examples
-from posjax.types import Values
+from posjax.types import Array, Params, Values
 
-_Contenders = dict[str, Callable[[], object]]
+_Calls = dict[str, Callable[[], object]]
 
 
-def training_contenders(config: Values, batch: Examples, steps: int) -> _Contenders:
+def training_steps(config: Values, batch: Examples, steps: int) -> _Calls:
     """Each call takes `steps` Adam steps on one batch that is already on the device."""
     x, p = _inputs(config, batch.inputs)
     targets = torch.as_tensor(batch.targets, device=x.device)
@@ -36,7 +36,7 @@ def training_contenders(config: Values, batch: Examples, steps: int) -> _Contend
     }
 
 
-def inference_contenders(config: Values, lists: np.ndarray) -> _Contenders:
+def inferences(config: Values, lists: np.ndarray) -> _Calls:
     x, p = _inputs(config, lists)
 
     @torch.inference_mode()
@@ -44,6 +44,37 @@ def inference_contenders(config: Values, lists: np.ndarray) -> _Contenders:
         return model(x, p).cpu().numpy()
 
     return {name: functools.partial(predict, model) for name, model in _models(config).items()}
+
+
+def layer_gradients(params: Params, num_heads: int, x: Array, p: Array, is_causal: bool) -> _Calls:
+    """Returns `PositionalAttention`'s gradient by fused attention, and by one shared matrix."""
+    weights, x, p = jax.tree.map(
+        lambda array: torch.tensor(np.asarray(array), device=_device()), (params, x, p)
+    )
+    leaves = [leaf.requires_grad_() for leaf in jax.tree.leaves((weights, x))]
+    future = p.new_full((len(p), len(p)), -torch.inf).triu(1) if is_causal else p.new_zeros(())
+
+    def dense(name: str, nodes: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(nodes, weights[name]["kernel"].T, weights[name]["bias"])
+
+    def fused(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        sides = (side.expand_as(value).transpose(1, 2) for side in (query, key, value))
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*sides, is_causal=is_causal).transpose(1, 2)
+
+    def shared(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        logits = torch.einsum("ihd,jhd->hij", query * query.shape[-1] ** -0.5, key)
+        logits = logits.add_(future) if is_causal else logits
+        return torch.einsum("hij,bjhd->bihd", logits.softmax(-1), value)
+
+    def gradient(attend: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        sources = ("query", p), ("key", p), ("value", x)
+        mixed = attend(*(dense(*source).unflatten(-1, (num_heads, -1)) for source in sources))
+        gradients = torch.autograd.grad(dense("out", mixed.flatten(-2)).square().mean(), leaves)
+        gradients[0].sum().item()  # Waits for a GPU.
+        return gradients
+
+    return {form.__name__: functools.partial(gradient, form) for form in (fused, shared)}
 
 
 def _device() -> str:

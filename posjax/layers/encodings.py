@@ -18,7 +18,7 @@ _WAVELENGTH_BASE = 10_000.0
 
 
 def one_hot_positions(num_nodes: int) -> jax.Array:
-    """The paper's P: the identity.
+    """Returns the paper's P, which is the identity matrix.
 
     Args:
         num_nodes: N.
@@ -34,7 +34,7 @@ def one_hot_positions(num_nodes: int) -> jax.Array:
 
 
 def binary_positions(num_nodes: int) -> jax.Array:
-    """The bits of each index as -1 and 1, highest first.
+    """Returns the bits of each index as -1 and 1, highest first.
 
     Args:
         num_nodes: N.
@@ -51,7 +51,7 @@ def binary_positions(num_nodes: int) -> jax.Array:
 
 
 def sinusoidal_positions(num_nodes: int, features: int | None = None) -> jax.Array:
-    """Sines and cosines of the index, in alternate columns.
+    """Returns sines and cosines of the index, in alternate columns.
 
     Args:
         num_nodes: N.
@@ -93,7 +93,7 @@ class LearnedPositions(nn.Module):
 
     @nn.compact
     def __call__(self) -> jax.Array:
-        """The table, [num_nodes, features]."""
+        """Returns the table, [num_nodes, features]."""
         init = placed(self.embedding_init or unit_rows(self.features))
         return self.param("table", init, (self.num_nodes, self.features), self.param_dtype)
 
@@ -136,7 +136,7 @@ def rotate_by_position(x: jax.Array, turned: jax.Array | None = None) -> jax.Arr
 
 
 def quarter_turn(x: jax.Array) -> jax.Array:
-    """Feature i of d pairs with feature i + d // 2. With d odd, the last stays as it is."""
+    """Turns each pair of features i and i + d // 2 by 90 degrees. An odd last one stays."""
     half = x.shape[-1] // 2
     first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
     return jnp.concatenate([-second, first, rest], axis=-1)

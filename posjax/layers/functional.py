@@ -27,7 +27,7 @@ def positional_attention(
     broadcast_dropout: bool = True,
     precision: PrecisionLike = None,
 ) -> jax.Array:
-    """softmax(Q K^T / sqrt(d_k) + bias) V, where Q and K may lack the batch dimensions of V.
+    """Computes softmax(Q K^T / sqrt(d_k) + bias) V, where Q and K may lack V's batch dimensions.
 
     The weights are then computed once for the whole batch, also under a padding mask. Long
     inputs are taken in tiles, so memory grows linearly with their length.
@@ -79,7 +79,7 @@ def positional_attention_weights(
     is_causal: bool = False,
     precision: PrecisionLike = None,
 ) -> jax.Array:
-    """The weights that `positional_attention` gives the values, as whole matrices.
+    """Returns the weights that `positional_attention` gives the values, as whole matrices.
 
     Args:
         query: [..., M, H, d_k].

@@ -15,12 +15,12 @@ Spec = tuple[str | tuple[str, ...] | None, ...]
 
 
 def spec_of(array: Array) -> Spec:
-    """For each axis, the Explicit mesh axes that it is sharded over, or None."""
+    """Returns for each axis the Explicit mesh axes that it is sharded over, or None."""
     return tuple(jax.typeof(array).sharding.spec)
 
 
 def with_spec(array: Array, spec: Spec, like: Array = None) -> Array:
-    """`array`, sharded by `spec` over its own mesh, or over that of `like`."""
+    """Shards `array` by `spec` over its own mesh, or over that of `like`."""
     if spec_of(array) == spec:
         return array
     sharding = jax.typeof(array if like is None else like).sharding
@@ -28,7 +28,7 @@ def with_spec(array: Array, spec: Spec, like: Array = None) -> Array:
 
 
 def gather(array: Array, last_axes: int) -> Array:
-    """`array`, with this many of its last axes whole on every device."""
+    """Makes this many of the array's last axes whole on every device."""
     return with_spec(array, spec_of(array)[:-last_axes] + (None,) * last_axes)
 
 
@@ -37,7 +37,7 @@ def replicate(tree: Tree) -> Tree:
 
 
 def auto_sharded(function: Callable[..., Array], spec: Spec, *args: Tree) -> Array:
-    """`function(*args)`, sharded by `spec`. The compiler chooses the shardings on the way."""
+    """Returns `function(*args)` sharded by `spec`. The compiler shards the steps on the way."""
     sharded = [leaf for leaf in jax.tree.leaves(args) if any(spec_of(leaf))]
     if not sharded:
         return function(*args)

@@ -40,7 +40,7 @@ def read_weights(params: Params) -> NetworkWeights:
 
 
 def unboxed(params: Params) -> Params:
-    """Plain dicts of arrays, also where the parameters are frozen or partitioned."""
+    """Returns plain dicts of arrays, also where the parameters are frozen or partitioned."""
     return nn.meta.unbox(unfreeze(params))
 
 

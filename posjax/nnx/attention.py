@@ -192,5 +192,5 @@ class LearnedPositions(nnx.Module):
         self.table = nnx.Param(init(rngs.params(), (num_nodes, features), param_dtype))
 
     def __call__(self) -> jax.Array:
-        """The table, [num_nodes, features]."""
+        """Returns the table, [num_nodes, features]."""
         return self.table[...]

@@ -117,5 +117,5 @@ class LoopedTransformer(_TableOwner):
         )
 
     def penalties(self) -> tuple[jax.Array, jax.Array]:
-        """The attention's softness, and the squared weights of the ReLUs, as in Linen."""
+        """Returns the attention's softness and the squared weights of the ReLUs, as in Linen."""
         return looped_penalties(self, linen_variables(self)["params"])

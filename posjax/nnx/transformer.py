@@ -190,7 +190,7 @@ class PositionalTransformer(AttentionOwner):
         return [getattr(self, f"layer_{index}") for index in range(self.num_layers)]
 
     def _needs_the_blocks(self, deterministic: bool | None) -> bool:
-        """Folding reads only the parameters, so it would miss a layer that was swapped."""
+        """Says whether a layer decodes, drops weights or was swapped, which folding would miss."""
         own_types = {type(self), TransformerBlock, ATTENTION_TYPES[self.attention], nnx.Linear}
         modules = [module for _, module in nnx.iter_modules(self)]
         layers = [module for module in modules if isinstance(module, Attention)]

@@ -10,7 +10,7 @@ from posjax.types import Variables
 
 
 def linen_variables(module: nnx.Module) -> Variables:
-    """An NNX module's parameters, as its Linen twin's `apply` takes them.
+    """Returns an NNX module's parameters, as its Linen twin's `apply` takes them.
 
     Args:
         module: one of `posjax.nnx`, or a model of your own that has the same names in both.

@@ -132,7 +132,7 @@ def _is_no_decay(rate: float) -> bool:
 
 
 def _by_shape(rule: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """From a rule for stacks. Each update keeps its gradient's dtype and sharding."""
+    """Applies a rule for stacks to a tree. Each update keeps its gradient's dtype and sharding."""
 
     def stacked(tree: Tree) -> Stacks:
         return Stacking(tree, only_small=False).stack(jax.tree.map(jnp.asarray, replicate(tree)))
@@ -180,7 +180,7 @@ def _observe(old: _Moments, gradient: jax.Array, b1: float, b2: float) -> _Momen
 
 
 def _refresh(moments: dict[str, _Moments]) -> dict[str, _Moments]:
-    """One power iteration on each basis. All sides of one size share it, to compile once."""
+    """Takes one power iteration on each basis. Sides of one size share it, to compile once."""
     by_size = collections.defaultdict(list)
     for shape, stack in moments.items():
         for axis, side in enumerate((stack.rows, stack.columns)):
@@ -202,7 +202,7 @@ def _refresh(moments: dict[str, _Moments]) -> dict[str, _Moments]:
 
 
 def _next_basis(side: _Side) -> tuple[jax.Array, jax.Array]:
-    """And the order of the old one's vectors in it, which their moments must follow."""
+    """Returns the new basis, and the order of the old vectors, which their moments must follow."""
     image = _matmul(side.covariance, side.basis)
     order = jnp.argsort(-jnp.sum(side.basis * image, axis=0))  # QR favours its first columns.
     return _orthonormalize(image[:, order]), order

@@ -20,7 +20,7 @@ _SMALL = 4096  # An array of more numbers costs more to copy than its own kernel
 
 
 class Stacking:
-    """For trees like this one, of NumPy or JAX arrays, which may have further axes in front.
+    """Stacks trees like a given one, of NumPy or JAX arrays that may have further axes in front.
 
     With `only_small`, each large array is a stack by itself, and no stack mixes dtypes.
     """
@@ -48,7 +48,7 @@ class Stacking:
         return self._unstack(stacks, self._groups)
 
     def unstack_by_role(self, stacks: Stacks) -> Tree:
-        """The same, in a way that XLA cancels against stacking each array over numbered layers."""
+        """Unstacks in a way that XLA cancels against stacking each array over numbered layers."""
 
         def role_then_layer(index: int) -> tuple[list[str], list[int]]:
             parts = re.split(r"([0-9]+)", self._paths[index])
@@ -74,7 +74,7 @@ class Stacking:
 
 
 def on_stacks(part: optax.GradientTransformation) -> optax.GradientTransformation:
-    """For a part that reads no shapes or parameters, and keeps no state for each array."""
+    """Runs on stacks a part that reads no shapes or parameters, and keeps no state for each."""
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         stacking = Stacking(updates)

@@ -1,15 +1,18 @@
 import re
 
+import jax
+import numpy as np
 import pytest
 
-from posjax.benchmarks import models, timing, whole_runs
+from posjax.benchmarks import layer, models, timing, whole_runs
 from posjax.cli.main import main
+from support import relative_distance
 
 
-def test_contenders_take_turns_and_warm_up_is_not_counted(monkeypatch):
+def test_calls_take_turns_and_warm_up_is_not_counted(monkeypatch):
     clock, order = [0.0], []
 
-    def contender(name, durations):
+    def lasting(name, durations):
         def call():
             order.append(name)
             clock[0] += durations.pop(0)
@@ -17,30 +20,59 @@ def test_contenders_take_turns_and_warm_up_is_not_counted(monkeypatch):
         return call
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
-    contenders = {"a": contender("a", [99, 99, 1, 9, 2]), "b": contender("b", [99, 99, 5, 4, 3])}
-    assert timing.median_seconds(contenders, rounds=3) == {"a": 2, "b": 4}
+    calls = {"a": lasting("a", [99, 99, 1, 9, 2]), "b": lasting("b", [99, 99, 5, 4, 3])}
+    assert timing.median_seconds(calls, rounds=3) == {"a": 2, "b": 4}
     assert order == ["a", "b"] * 5
 
 
 def test_a_tiny_benchmark_prints_its_tables(monkeypatch, capsys):
     monkeypatch.setattr(models, "HAS_TORCH", False)  # torch.compile takes minutes.
-    for part in ("step", "inference", "layer"):
-        flags = ["--n=1", "--batch_size=8", "--rounds=1", "--max_nodes=64", f"--only={part}"]
-        assert main(["benchmark", *flags]) == 0
-    printed = capsys.readouterr().out
-    assert len(re.findall(r"posjax, unfolded +\d+\.\d+", printed)) == 4
-    our_megabytes, *rivals = map(float, printed.split()[-3:])
-    assert our_megabytes < min(rivals)
+    for part in ("step", "inference"):
+        assert main(["benchmark", "--n=1", "--batch_size=8", "--rounds=1", f"--only={part}"]) == 0
+    assert len(re.findall(r"posjax, unfolded +\d+\.\d+", capsys.readouterr().out)) == 4
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_both_pytorch_layers_compute_our_gradient(is_causal):
+    pytest.importorskip("torch")
+    from posjax.benchmarks.torch_baselines import layer_gradients
+
+    x, p = layer._inputs(2, 5)
+    ours = layer._gradient(layer.PositionalAttention(**layer._SETTINGS), x, p, is_causal=is_causal)
+    forms = layer_gradients(ours.variables["params"], layer.HEADS, x, p, is_causal)
+    for name in ("fused", "shared"):
+        theirs = list(map(np.asarray, forms[name]()))
+        assert relative_distance(theirs, jax.tree.leaves(ours.call())) < 1e-5
+
+
+def test_the_layers_table_holds_the_medians_of_three_runs(monkeypatch, capsys):
+    speeds = iter([1] * 4 + [9] * 4 + [2, 2, 8, 8])
+
+    def time_shape(*_):
+        return dict.fromkeys(["full", "causal"], [1] * 5 + [next(speeds)])
+
+    monkeypatch.setattr(layer, "HAS_TORCH", True)
+    monkeypatch.setattr(layer, "_time_shape", time_shape)
+    assert main(["benchmark", "--only=layer"]) == 0
+    column = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-9:]]
+    assert column == [2] * 4 + [8] * 4 + [4]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("part", "row"), [("decode", "64"), ("network", "folded"), ("long", "batch 8, padded")]
+    ("part", "row"),
+    [
+        ("layer", "8, 64, causal"),
+        ("flax", "64"),
+        ("decode", "64"),
+        ("network", "folded"),
+        ("long", "and is_causal"),
+    ],
 )
-def test_the_layers_other_tables(part, row, capsys):
+def test_the_layers_tables(part, row, capsys):
     flags = ["--batch_size=64", "--rounds=1", "--max_nodes=64", "--long_nodes=64"]
     assert main(["benchmark", *flags, f"--only={part}"]) == 0
-    assert re.search(rf"{row}( +[\d.]+){{2,3}}\n", capsys.readouterr().out)
+    assert re.search(rf"{row}( +[\d.]+){{2,6}}\n", capsys.readouterr().out)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ def main_of(name):
     return runpy.run_path(str(ROOT / "examples" / name))["main"]
 
 
-@pytest.mark.parametrize("attention", ["positional", "flax"])
+@pytest.mark.parametrize("attention", ["positional", pytest.param("flax", marks=pytest.mark.slow)])
 def test_the_decoder_learns_and_generates(attention):
     assert main_of("decoder.py")([f"--attention={attention}", "--steps=60"]) > 0.5
 

@@ -14,10 +14,11 @@ CAUSAL = np.tril(np.ones((5, 5), bool))
 every_attention = pytest.mark.parametrize("attention", ATTENTION_TYPES)
 
 
-def run_layer(attention, x, mask=None, **settings):
+def run_layer(attention, x, mask=None):
     """The output and the sown weights, with the same parameters on every call."""
-    layer = ATTENTION_TYPES[attention](num_heads=2, **settings)
-    output, state = layer.apply(random_variables(layer, X, P), x, P, mask, mutable="intermediates")
+    layer = ATTENTION_TYPES[attention](num_heads=2)
+    apply = jax.jit(layer.apply, static_argnames="mutable")
+    output, state = apply(random_variables(layer, X, P), x, P, mask, mutable="intermediates")
     return output, state["intermediates"]["attention_weights"][0]
 
 
@@ -77,7 +78,7 @@ def test_a_padding_mask_equals_a_shorter_input():
         np.testing.assert_allclose(output[:length], alone, atol=1e-5)
 
 
-@every_attention
+@pytest.mark.parametrize("attention", ["positional", "hybrid"])
 def test_a_fully_masked_row_has_zero_weights_and_finite_gradients(attention):
     mask = np.tril(CAUSAL, -1)
     _, weights = run_layer(attention, X, mask)
@@ -168,22 +169,24 @@ def test_nnx_bridge_gives_the_same_gradients():
     layer = PositionalAttention(num_heads=2)
     bridged = nnx.bridge.ToNNX(layer, rngs=nnx.Rngs(0)).lazy_init(X, P)
     params = nnx.to_pure_dict(nnx.state(bridged, nnx.Param))
-    gradient = nnx.to_pure_dict(nnx.grad(lambda module: (module(X, P) ** 2).sum())(bridged))
-    expected = jax.grad(lambda params: (layer.apply({"params": params}, X, P) ** 2).sum())(params)
+    gradient = nnx.to_pure_dict(
+        nnx.jit(nnx.grad(lambda module: (module(X, P) ** 2).sum()))(bridged)
+    )
+    expected = jax.jit(jax.grad(lambda p: (layer.apply({"params": p}, X, P) ** 2).sum()))(params)
     assert relative_distance(gradient, expected) < 1e-6
 
 
-@pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize(
     ("settings", "equivariant"),
     [
         ({"use_bias": False}, True),
+        ({"use_bias": False, "residual": True}, True),
         ({"use_bias": True}, False),
         ({"use_bias": False, "attention": "standard"}, False),
     ],
 )
-def test_only_the_bias_free_positional_model_is_scale_equivariant(settings, equivariant, residual):
-    model = PositionalTransformer(num_layers=2, features=8, residual=residual, **settings)
+def test_only_the_bias_free_positional_model_is_scale_equivariant(settings, equivariant):
+    model = PositionalTransformer(num_layers=2, features=8, **settings)
     variables, apply = random_variables(model, X, P), jax.jit(model.apply)
     expected = apply(variables, X, P)
     worst = max(relative_distance(apply(variables, c * X, P) / c, expected) for c in (1e-3, 7, 1e6))

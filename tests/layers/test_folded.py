@@ -10,16 +10,22 @@ from support import random_normal, random_variables, relative_distance
 
 X, P = random_normal(0, 6, 5, 1), random_normal(1, 5, 3)
 VISIBLE = np.arange(5) < np.array([1, 2, 3, 4, 5, 5])[:, None]
+KINDS = ["positional", "standard", "rope", "hybrid"]
+SETTINGS = [
+    ({"num_layers": 7, "residual": True}, None),
+    ({"residual": True, "mlp_features": (6, 10), "qkv_features": 6}, VISIBLE),
+    ({}, None),
+    ({"use_bias": False, "residual": True}, None),
+]
 
 
-@pytest.mark.parametrize("attention", ["positional", "standard", "rope", "hybrid"])
 @pytest.mark.parametrize(
-    ("settings", "visible"),
+    ("attention", "settings", "visible"),
     [
-        ({}, None),
-        ({"use_bias": False, "residual": True}, None),
-        ({"num_layers": 7, "residual": True}, None),
-        ({"residual": True, "mlp_features": (6, 10), "qkv_features": 6}, VISIBLE),
+        # The default suite has each kind and each setting, and the slow one every pair.
+        pytest.param(kind, *case, marks=[] if row in (0, column) else [pytest.mark.slow])
+        for row, kind in enumerate(KINDS)
+        for column, case in enumerate(SETTINGS)
     ],
 )
 def test_folded_equals_plain_in_outputs_and_gradients(attention, settings, visible):
@@ -43,8 +49,7 @@ def test_folded_equals_plain_in_outputs_and_gradients(attention, settings, visib
     assert relative_distance(actual[2:], expected[2:]) < 1e-5
 
 
-@pytest.mark.parametrize("nodes", [5, 40])
-@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize(("nodes", "layers"), [(5, 1), (40, 3)])
 def test_few_nodes_and_many_are_mixed_alike(nodes, layers):
     model = PositionalTransformer(num_layers=layers, features=8, num_heads=4, folded=False)
     x, p = random_normal(0, 3, nodes, 2), random_normal(1, nodes, 3)
@@ -94,7 +99,7 @@ def test_the_folded_network_takes_jacfwd():
     assert relative_distance(folded, plain) < 1e-5
 
 
-@pytest.mark.parametrize("attention", ["positional", "standard", "rope", "hybrid"])
+@pytest.mark.parametrize("attention", KINDS)
 def test_the_folded_network_keeps_bfloat16_and_its_precision(attention):
     model = SMALL.clone(attention=attention, dtype="bfloat16", precision="high")
     program = jax.make_jaxpr(model.apply)(random_variables(model, MANY, P), MANY, P)

@@ -60,7 +60,7 @@ def test_the_network_hands_dropout_down():
         (posjax.PositionalTransformer(num_layers=2, features=4), random_normal(2, 8, 5, 3)),
     ],
 )
-def test_decoding_gives_the_causal_outputs_also_after_nan_padding(module, p):
+def test_a_prompt_and_then_single_nodes_give_the_causal_outputs_also_after_nan_padding(module, p):
     real = np.arange(5) >= np.arange(8)[:, None] % 3
     x, mask = np.where(real[..., None], X, np.nan), real[:, None, None]
     decoder = module.clone(decode=True)
@@ -72,11 +72,11 @@ def test_decoding_gives_the_causal_outputs_also_after_nan_padding(module, p):
         return decoder.apply(variables | {"cache": cache}, node, p, mask, mutable="cache")
 
     expected = jax.jit(lambda: module.apply(variables, X, p, mask, is_causal=True))()
-    for index in range(5):
-        output, updated = step(cache, x[:, index, None])
-        cache, rows = updated["cache"], real[:, index]
+    for nodes in slice(0, 3), slice(3, 4), slice(4, 5):
+        output, updated = step(cache, x[:, nodes])
+        cache, rows = updated["cache"], real[:, nodes]
         np.testing.assert_allclose(
-            np.asarray(output)[rows, 0], np.asarray(expected)[rows, index], atol=1e-5
+            np.asarray(output)[rows], np.asarray(expected)[:, nodes][rows], atol=1e-5
         )
     assert np.isnan(step(cache, X[:, :1])[0]).all()  # The cache is full.
 
@@ -88,12 +88,12 @@ def test_the_cache_holds_values_only_and_names_its_misuse():
         "cached_value": (8, 5, 2, 2),
         "cache_index": (),
     }
-    full = variables | {"cache": variables["cache"] | {"cache_index": np.int32(5)}}
+    full = variables | {"cache": variables["cache"] | {"cache_index": np.int32(4)}}
     for given, x, p, message in [
         (variables, X[:2], P, "this cache takes"),
         (variables, X[:, :1], P[:1], "all 5 rows of p"),
         ({"params": variables["params"]}, X[:, :1], P, "no cache yet"),
-        (full, X[:, :1], P, "cache is full"),
+        (full, X[:, :2], P, "no room for 2 more"),
     ]:
         with pytest.raises(ValueError, match=message):
             jax.eval_shape(lambda a=(given, x, p): layer.apply(*a, mutable="cache")[0])

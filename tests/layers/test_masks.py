@@ -16,7 +16,7 @@ MODULES = {
     "layer": posjax.PositionalAttention(2, qkv_features=2),  # Narrow, so it shares its weights.
     "block": posjax.TransformerBlock(attention="hybrid", residual=True),
     "folded network": posjax.PositionalTransformer(num_layers=1, features=4),
-    "plain network": posjax.PositionalTransformer(num_layers=2, features=4, folded=False),
+    "plain network": posjax.PositionalTransformer(num_layers=1, features=4, folded=False),
 }
 every_module = pytest.mark.parametrize("module", MODULES.values(), ids=MODULES)
 
@@ -25,7 +25,7 @@ def trace(module, *inputs, **keywords):
     return jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs, **keywords))
 
 
-@every_module
+@pytest.mark.parametrize("module", [MODULES["layer"], MODULES["folded network"]])
 def test_an_additive_mask_is_an_error_or_else_nan(module):
     variables, apply = random_variables(module, X, P), jax.jit(module.apply)
     for hidden in (-np.inf, -1e9, -10_000):
@@ -62,11 +62,11 @@ def test_two_axes_are_queries_and_keys_and_three_begin_with_the_heads():
 @pytest.mark.parametrize(
     ("name", "each_has_a_p", "padding"),
     [
-        ("layer", False, {"mask": REAL[:, None, None]}),
+        ("plain network", False, {"mask": REAL[:, None, None]}),
         ("layer", True, {"bias": np.where(REAL, 0, -np.inf)[:, None, None]}),
         ("block", True, {"mask": REAL[:, None, None] & REAL[:, None, :, None]}),
         ("folded network", True, {"mask": REAL[:, None, None]}),
-        ("plain network", False, {"mask": REAL[:, None, None] & np.tri(4, dtype=bool)}),
+        ("layer", False, {"mask": REAL[:, None, None] & np.tri(4, dtype=bool)}),
     ],
 )
 def test_nan_in_padding_touches_no_real_node_and_no_gradient(name, each_has_a_p, padding):

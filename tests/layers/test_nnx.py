@@ -86,7 +86,7 @@ def test_train_eval_and_decoding():
     with pytest.raises(ValueError, match="init_cache"):
         run(model, X[:, :1])
     model.init_cache(X.shape)
-    decoded = np.hstack([run(model, X[:, index, None]) for index in range(4)])
+    decoded = np.hstack([run(model, nodes) for nodes in np.split(X, [2, 3], axis=1)])
     np.testing.assert_allclose(decoded, expected, atol=1e-5)
 
 

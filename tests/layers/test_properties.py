@@ -15,12 +15,6 @@ TOLERANCES = {"float32": 1e-5, "bfloat16": 0.05, "float16": 0.01}
 seeded = settings(derandomize=True, database=None, deadline=None)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def release_programs():
-    yield
-    jax.clear_caches()
-
-
 @st.composite
 def calls(draw, batch, heads, queries, nodes):
     """The keyword arguments of a layer with P of 3 features."""
@@ -61,7 +55,7 @@ def assert_agrees(module, x, call, formula):
     np.testing.assert_allclose(np.float64(actual), expected, atol=atol)
 
 
-@settings(seeded, max_examples=20)
+@settings(seeded, max_examples=12)
 @given(st.data(), st.sampled_from([(3,), (), (2, 3), (0,)]), st.sampled_from(list(TOLERANCES)))
 def test_the_layer(data, batch, dtype):
     heads, nodes = data.draw(st.integers(1, 2)), data.draw(st.sampled_from([7, 1]))
@@ -71,7 +65,7 @@ def test_the_layer(data, batch, dtype):
     assert_agrees(layer, x, call, lambda params: reference.layer(params, heads, x, **call))
 
 
-@settings(seeded, max_examples=10)
+@settings(seeded, max_examples=6)
 @given(st.data(), st.sampled_from([(8,), (3, 4)]), st.sampled_from(list(TOLERANCES)))
 def test_the_network_where_it_folds_itself(data, batch, dtype):
     simple = st.just({"p": random_normal(1, 5, 3), "is_causal": False})

@@ -14,7 +14,7 @@ import posjax
 from posjax.layers.fast import tiled
 from posjax.layers.formula import plain_attention
 from posjax.layers.inputs import read_rules
-from support import random_normal, relative_distance
+from support import random_normal, random_variables, relative_distance
 
 N = 40
 QUERY, KEY, VALUE = (
@@ -28,16 +28,19 @@ PAIRS = random_normal(3, 4, 1, N, N) > 0
 FLAX_PADDING, FLAX_CAUSAL = nn.make_attention_mask(REAL, REAL), nn.make_causal_mask(REAL)
 ON_PADDING = np.float32(np.arange(N) < 9)
 CASES = {
-    "causal, with a bias": {"is_causal": True, "bias": random_normal(4, 2, N, N)},
-    "a bias that swamps the logits": {"bias": np.where(PAIRS[0] & REAL[1, :, None], 0, -1e9)},
-    "fewer queries for each example": {"query": random_normal(5, 4, 30, 2, 3), "mask": PADDING},
     "padding": {"mask": PADDING, "is_causal": True, "bias": 0 * ON_PADDING},
     "padding with most weight": {"mask": PADDING, "is_causal": True, "bias": 20 * ON_PADDING},
     "padding with all weight": {"mask": PADDING, "is_causal": True, "bias": 500 * ON_PADDING},
-    "Flax's masks": {"mask": nn.combine_masks(FLAX_PADDING, FLAX_CAUSAL)},
+    "Flax's masks": {"mask": FLAX_PADDING * FLAX_CAUSAL},
     "any pairs": {"mask": PAIRS},
+}
+RARER = {
+    "causal, with a bias": {"is_causal": True, "bias": random_normal(4, 2, N, N)},
+    "a bias that swamps the logits": {"bias": np.where(PAIRS[0] & REAL[1, :, None], 0, -1e9)},
+    "fewer queries for each example": {"query": random_normal(5, 4, 30, 2, 3), "mask": PADDING},
     "dropout": {"mask": PADDING, "dropout": 0.5},
 }
+SLOW = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -59,8 +62,9 @@ def outputs_and_gradients(function, query, key, value, rules):
     return outputs, *pull_back(jnp.cos(outputs))
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_outputs_and_gradients_are_the_plain_formulas(case):
+@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=SLOW) for name in RARER)])
+def test_outputs_and_gradients_are_the_plain_formulas(name):
+    case = (CASES | RARER)[name]
     arguments = case.get("query", QUERY), KEY, VALUE, rules_of(**case)
     actual = outputs_and_gradients(tiled.tiled_attention, *arguments)
     expected = outputs_and_gradients(plain_attention, *arguments)
@@ -79,6 +83,7 @@ def test_sharp_attention_is_numpys(dtype, tolerance):
     np.testing.assert_allclose(np.float64(actual), expected, atol=tolerance)
 
 
+@SLOW
 def test_forward_mode_and_second_derivatives():
     def derivatives(function):
         def loss(scales):
@@ -89,6 +94,20 @@ def test_forward_mode_and_second_derivatives():
 
     actual, expected = derivatives(tiled.tiled_attention), derivatives(plain_attention)
     assert max(map(relative_distance, actual, expected)) < 1e-5
+
+
+def test_a_long_prompt_after_earlier_nodes_is_decoded_in_tiles():
+    layer, x, p = posjax.PositionalAttention(2, decode=True), VALUE[:, :, 0], KEY[:, 0]
+    variables = random_variables(layer.clone(decode=False), x, p)
+
+    @jax.jit
+    def decode():
+        cache = layer.apply(variables, x, p, mutable="cache")[1]
+        cache = layer.apply(variables | cache, x[:, :3], p, mutable="cache")[1]
+        return layer.apply(variables | cache, x[:, 3:], p, mutable="cache")[0]
+
+    expected = reference.layer(variables["params"], 2, x, p, is_causal=True)
+    np.testing.assert_allclose(decode(), expected[:, 3:], atol=1e-5)
 
 
 @pytest.mark.parametrize("mask", [FLAX_PADDING, FLAX_CAUSAL, FLAX_PADDING * FLAX_CAUSAL, PAIRS])
@@ -105,7 +124,10 @@ def test_tiles_above_the_diagonal_are_left_out(causality):
     assert np.isfinite(mixed[:, :32]).all()
 
 
-@pytest.mark.parametrize("way", ["explicit mesh", "shard_map", "vmap", "export"])
+@pytest.mark.parametrize(
+    "way",
+    ["shard_map", *(pytest.param(way, marks=SLOW) for way in ("explicit mesh", "vmap", "export"))],
+)
 def test_the_gradient_under_a_transformation(way):
     def gradient(value):
         return jax.grad(lambda v: (posjax.positional_attention(QUERY, KEY, v) ** 2).sum())(value)
@@ -126,6 +148,7 @@ def test_the_gradient_under_a_transformation(way):
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@SLOW
 def test_a_long_gradient_takes_little_memory(monkeypatch):
     monkeypatch.undo()
     layer, nodes = posjax.PositionalAttention(4, qkv_features=64), 32_768

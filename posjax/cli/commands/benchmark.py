@@ -1,9 +1,9 @@
-"""Times the training step, inference and the attention layer, each against its rivals."""
+"""Times the training step, inference and the attention layer, each against its baselines."""
 
 import dataclasses
 from collections.abc import Sequence
 
-from posjax.benchmarks import bucket, layer, long_sequences, looped, models, whole_runs
+from posjax.benchmarks import bucket, layer, looped, models, timing, whole_runs
 from posjax.cli.flags import Flags
 from posjax.config.fields import Settings, setting
 from posjax.config.process import Cluster
@@ -12,7 +12,8 @@ from posjax.distributed.environment import environment
 from posjax.errors import InputError
 from posjax.reporting.tables import format_table
 
-_PARTS = ("step", "inference", "samples", "seeds", "looped", "layer", "decode", "network", "long")
+_OF_MODELS = ("step", "inference", "samples", "seeds", "looped")
+_OF_LAYERS = ("layer", "flax", "decode", "network", "long")
 _OF_COMMANDS = ("runs", "answers", "bucket")  # Slow, and only on request.
 
 
@@ -20,15 +21,15 @@ _OF_COMMANDS = ("runs", "answers", "bucket")  # Slow, and only on request.
 class _Plan(Settings):
     only: str | None = setting(
         "one part",
-        choices=(*_PARTS, *_OF_COMMANDS),
+        choices=(*_OF_MODELS, *_OF_LAYERS, *_OF_COMMANDS),
         default=None,
     )
     rival: str | None = setting("another checkout of posjax, for runs and answers", default=None)
     rounds: int = setting("timings per median", between=(1, 1000), default=9)
     n: int | None = setting("one list length, in place of 8 and 32", between=(1, 256), default=None)
     batch_size: int = setting("lists a step", between=(1, 2**20), default=1000)
-    max_nodes: int = setting("the layer's largest N", between=(64, 8192), default=2048)
-    long_nodes: int = setting("N of the long batch", between=(64, 65_536), default=4096)
+    max_nodes: int = setting("the layer's largest N", between=(64, 8192), default=8192)
+    long_nodes: int = setting("N of the masked batch", between=(64, 65_536), default=1024)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str]) -> None:
         raise InputError("--rival: must be given with --only=runs or --only=answers")
     hosts.start(Cluster(**flags.given(Cluster)), plan.batch_size)
     print(", ".join(f"{name} {value}" for name, value in environment().items()))
-    if not models.HAS_TORCH:
+    if not timing.HAS_TORCH:
         print("PyTorch is left out: install the `benchmark` extra to compare with it.")
 
     cases = [("positional", plan.n or 8), ("standard", plan.n or 8)]
@@ -86,23 +87,26 @@ def _time_commands(plan: _Plan) -> None:
 
 
 def _time_layers(plan: _Plan) -> None:
-    sizes = [2**power for power in range(6, plan.max_nodes.bit_length())]
-    shape = f"batch {layer.BATCH}, width {layer.WIDTH}, {layer.HEADS} heads"
+    sizes = sorted({min(nodes, plan.max_nodes) for nodes in (128, 512, 2048)})
+    shape = f"width {layer.WIDTH}, {layer.HEADS} heads, a P of {layer.P_FEATURES}"
     if plan.only in (None, "layer"):
-        header = ["N", *(f"{name} {unit}" for unit in ("ms", "peak MB") for name in layer.RIVALS)]
-        rows = [layer.time_layer(size, plan.rounds) for size in sizes]
-        _show(f"One layer with gradients, {shape}", [header, *rows])
+        table = layer.time_against_torch(plan.max_nodes, plan.rounds)
+        _show(f"The layer's gradient beside PyTorch's, {shape}", table)
+    shape = f"batch {layer.BATCH}, {shape}"
+    if plan.only in (None, "flax"):
+        rows = [layer.time_against_flax(size, plan.rounds) for size in sizes]
+        header = ["N", "ms", "Flax ms", "peak MB", "Flax peak MB"]
+        _show(f"The layer's gradient beside Flax's, {shape}", [header, *rows])
     if plan.only in (None, "decode"):
         rows = [layer.time_decoding(size, plan.rounds) for size in sizes]
-        _show(f"Microseconds a step of decoding, {shape}", [["N", *layer.RIVALS], *rows])
+        _show(f"Microseconds a step of decoding, {shape}", [["N", "posjax", "Flax"], *rows])
+    header = ["", "ms", "peak MB"]
     if plan.only in (None, "network"):
         rows = layer.time_network(plan.batch_size, plan.rounds)
-        title = f"The public network's gradient, n = 8, batch {plan.batch_size:,}"
-        _show(title, [["", "ms", "speed"], *rows])
+        _show(f"The public network's gradient, n = 8, batch {plan.batch_size:,}", [header, *rows])
     if plan.only in (None, "long"):
-        rows = long_sequences.time_long(plan.long_nodes, plan.rounds)
-        title = f"One layer with gradients, width {layer.WIDTH}, {long_sequences.HEADS} heads"
-        _show(title, [["", "s", "peak GiB", "plain formula's GiB"], *rows])
+        rows = layer.time_masks(plan.long_nodes, plan.rounds)
+        _show(f"The layer's gradient by mask, N = {plan.long_nodes:,}, {shape}", [header, *rows])
 
 
 def _show(title: str, rows: list[list[str]]) -> None:

@@ -27,7 +27,7 @@ class Affine(NamedTuple):
     def __call__(
         self, x: jax.Array, precision: PrecisionLike = "highest", axis: int = -1
     ) -> jax.Array:
-        """In the dtype of x, whose features are along its last `axis` or its first."""
+        """Maps x in its own dtype. Its features lie along its last `axis` or its first."""
         if self.kernel is None:
             return x
         kernel = self.kernel.astype(x.dtype)
@@ -46,25 +46,25 @@ class Affine(NamedTuple):
         return Affine(matmul(self.kernel, other.kernel), bias)
 
     def beside_identity(self, size: int) -> "Affine":
-        """concat(x, z) -> concat(self(x), z), for z of this size."""
+        """Returns the map concat(x, z) -> concat(self(x), z), for z of this size."""
         if self.kernel is None:
             return self
         bias = None if self.bias is None else jnp.pad(self.bias, ((0, 0), (0, size)))
         return Affine(jax.scipy.linalg.block_diag(self.kernel, jnp.eye(size)), bias)
 
     def split(self, count: int) -> list["Affine"]:
-        """The maps to equal parts of the output."""
+        """Returns the maps to equal parts of the output."""
         biases = [None] * count if self.bias is None else jnp.split(self.bias, count, axis=1)
         return list(map(Affine, jnp.split(self.kernel, count, axis=1), biases))
 
     @staticmethod
     def join(parts: list["Affine"]) -> "Affine":
-        """The inverse of `split`."""
+        """Undoes `split`."""
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *parts)
 
 
 def _tall_matmul(rows: jax.Array, kernel: jax.Array, precision: PrecisionLike) -> jax.Array:
-    """rows @ kernel, with the kernel's gradient computed whichever way round is wider."""
+    """Computes rows @ kernel, with the kernel's gradient taken whichever way round is wider."""
     if kernel.shape[0] <= kernel.shape[1]:
         return jnp.matmul(rows, kernel, precision=precision)
     # XLA's CPU kernel is much slower for a narrow result. The barrier keeps the swap in place.

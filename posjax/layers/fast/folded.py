@@ -1,4 +1,4 @@
-"""The tuned path: `PositionalTransformer`'s function, from the same parameters, in less work.
+"""The folded path: `PositionalTransformer`'s function, from the same parameters, in less work.
 
 Between two ReLUs the network is linear once the attention weights are known. So `fold`
 multiplies each layer's last Dense into every matrix that would have read the stream, and Wo
@@ -23,7 +23,8 @@ from flax.typing import PrecisionLike
 
 from posjax.layers.dense import NetworkSettings, stream_dtype
 from posjax.layers.fast.affine import Affine
-from posjax.layers.fast.folded_attention import Heads, PositionalHeads, fold_attention, ruled_heads
+from posjax.layers.fast.folded_attention import Heads, PositionalHeads, RuledHeads, fold_attention
+from posjax.layers.formula import split_heads
 from posjax.layers.masks import Rules
 from posjax.layers.weights import BlockWeights, read_weights
 from posjax.types import Params
@@ -54,7 +55,7 @@ def fold(
     p_query: jax.Array | None = None,
     rules: Rules | None = None,
 ) -> Folded:
-    """All of the computation that does not depend on x.
+    """Does all of the computation that does not depend on x.
 
     With `rules`, positional attention takes all that the layer takes, at a little more cost.
     """
@@ -66,7 +67,10 @@ def fold(
         own, value, out = _fold_first_hidden(block, to_stream)
         if rules is not None:
             asking = p if p_query is None else p_query.astype(p.dtype)
-            heads = ruled_heads(block, model.num_heads, asking, p, value, out)
+            query, key = (
+                split_heads(a, model.num_heads) for a in (block.query(asking), block.key(p))
+            )
+            heads: Heads = RuledHeads(query, key, value, out)
         else:
             heads = fold_attention(
                 model.attention, block, model.num_heads, p, to_stream, value, out
@@ -93,7 +97,7 @@ def apply_folded(
     visible: jax.Array | None = None,
     precision: PrecisionLike = "highest",
 ) -> jax.Array:
-    """The model's output for x [B, N, d], in the dtype of x.
+    """Returns the model's output for x [B, N, d], in the dtype of x.
 
     `visible` [B, N] marks the nodes that may be attended to: at least one in each list. A fold
     with rules has its own mask, and takes none here.
@@ -122,7 +126,7 @@ def apply_folded(
 
 
 def _fold_first_hidden(block: BlockWeights, to_stream: Affine) -> tuple[Affine, Affine, Affine]:
-    """Ways to the first hidden layer: the node's own, to the values, and on from their mixture."""
+    """Returns the maps to the first hidden layer, to the values, and from them to that layer."""
     hidden = block.hidden[0]
     reads_stream, reads_attention = jnp.split(hidden.kernel, 2)
     own = to_stream.then(Affine(reads_stream, hidden.bias))
@@ -130,7 +134,7 @@ def _fold_first_hidden(block: BlockWeights, to_stream: Affine) -> tuple[Affine, 
 
 
 def _stream_is_cheaper(block: BlockWeights) -> bool:
-    """Whether the next block's matrices cost less on the stream than on the last hidden layer."""
+    """Says whether the next block costs less on the stream than on the last hidden layer."""
     hidden, stream = block.out.kernel.shape
     read = block.hidden[0].kernel.shape[1] + block.value.kernel.shape[1]
     return stream * (hidden + read) < hidden * read

@@ -1,4 +1,4 @@
-"""A layer's attention in the tuned path: from what is carried to the first hidden layer.
+"""A layer's attention in the folded path: from what is carried to the first hidden layer.
 
 Shapes: B lists, N nodes, H heads, d features carried, and m in the first hidden layer.
 """
@@ -124,7 +124,7 @@ class _Rotated(NamedTuple):
 
 
 class _Rotary(NamedTuple):
-    """The rotation lies between Wq and Wk, so they stay apart."""
+    """RoPE's logits. The rotation lies between Wq and Wk, so they stay apart."""
 
     query: _Rotated
     key: _Rotated
@@ -143,7 +143,7 @@ def fold_attention(
     value: Affine,
     out: Affine,
 ) -> Heads:
-    """What attention adds to the first hidden layer, without the two biases.
+    """Returns what attention adds to the first hidden layer, without the two biases.
 
     `value` leads from what is carried to the values, and `out` from their mixture to that layer.
     """
@@ -168,18 +168,6 @@ def fold_attention(
     return ContentHeads(_Bilinear(g, p if kind == "hybrid" else None), whole_way)
 
 
-def ruled_heads(
-    block: BlockWeights,
-    num_heads: int,
-    p_query: jax.Array,
-    p: jax.Array,
-    value: Affine,
-    out: Affine,
-) -> Heads:
-    query, key = split_heads(block.query(p_query), num_heads), split_heads(block.key(p), num_heads)
-    return RuledHeads(query, key, value, out)
-
-
 def _key_on_the_query_side(query: Affine, key: Affine) -> Affine:
-    """The key's bias goes: softmax ignores a constant in each row."""
+    """Multiplies Wq by Wk. The key's bias goes, as softmax ignores a constant in each row."""
     return query.then(Affine(key.kernel.T / math.sqrt(key.kernel.shape[1])))

@@ -27,7 +27,7 @@ _MOST_WEIGHTS = 2**22  # More attention weights than these are not held at once.
 
 
 def gains_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -> bool:
-    """Whether folding is allowed, gives the blocks' function, and saves work."""
+    """Says whether folding is allowed, gives the blocks' function, and saves work."""
     x, p = inputs.x, inputs.p
     if not network.folded or has_symbolic_size(x, p):
         return False
@@ -63,7 +63,7 @@ def apply_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -
 
 
 def _is_simple(network: NetworkSettings, inputs: Inputs) -> bool:
-    """Whether all nodes attend to all by one P, with weights few enough to hold at once."""
+    """Says whether all nodes attend to all by one P, with weights few enough to hold at once."""
     x, p, p_query, rules = inputs
     copies = 1 if network.attention == "positional" else math.prod(x.shape[:-2])
     few = copies * network.num_heads * p.shape[-2] ** 2 <= _MOST_WEIGHTS

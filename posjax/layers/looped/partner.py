@@ -1,7 +1,6 @@
 """The own-and-partner network: one small block, applied once for each bit of the index.
 
-At level l, the nodes whose bit l is 0 are the lower half of their group of 2^(l + 1), and the rest
-the upper half. Each node reads one partner in the other half, and its half's MLP adds to its state.
+Each node reads one partner in the other half of its group, and its half's MLP adds to its state.
 A learned 2 x 2 table maps each of the node's lower bits to the partner's, so the partner is the
 other half's first node, its last, the one in the same place, or the mirror image. A node whose
 partner lies past the end of the list keeps its state.
@@ -31,7 +30,7 @@ _Reader: TypeAlias = Callable[[jax.Array, Tree], jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class PartnerNetwork:
-    """Its sizes. No parameter depends on the number of nodes.
+    """The network, as its sizes and pure functions. No parameter depends on the number of nodes.
 
     Attributes:
         mlp_features: the hidden layers of each half's MLP. Every layer reads all before it, so a
@@ -73,11 +72,11 @@ class PartnerNetwork:
         return params
 
     def encode(self, params: Params, x: Array) -> jax.Array:
-        """Inputs [in_features, ...] to states."""
+        """Maps inputs [in_features, ...] to states."""
         return self._normalized(_dense(params["encoder"], x))
 
     def update(self, params: Params, half: str, own: Array, partner: Array) -> jax.Array:
-        """The next state of a node in this half."""
+        """Returns the next state of a node in this half."""
         known = jnp.concatenate([own, partner])
         for index in range(len(self.mlp_features)):
             sums = _dense(params[f"{half}_{index}"], known)
@@ -86,19 +85,19 @@ class PartnerNetwork:
         return self._normalized(own + _dense(params[f"{half}_out"], known))
 
     def decode(self, params: Params, states: Array) -> jax.Array:
-        """States to outputs [out_features, ...]."""
+        """Maps states to outputs [out_features, ...]."""
         return _dense(params["decoder"], states)
 
     def wiring(self, params: Params) -> jax.Array:
-        """[loops, 2]: a partner's lower bit, where the node's own is 0 and where it is 1."""
+        """Returns [loops, 2]: a partner's lower bit where the node's is 0, and where it is 1."""
         return params["tables"].reshape(-1, 2, 2).argmax(axis=-1)
 
     def steps(self, num_nodes: int) -> np.ndarray:
-        """[steps, 2]: each step's level, and 0 for the outer loop or 1 for the inner."""
+        """Returns [steps, 2]: each step's level, and 0 for the outer loop or 1 for the inner."""
         return loop_steps(count_levels(num_nodes), self.inner_loop)
 
     def apply(self, params: Params, x: Array, lengths: Array = None) -> jax.Array:
-        """With hard attention, x [batch, N, in_features] to [batch, N, out_features].
+        """Maps x [batch, N, in_features] to [batch, N, out_features], with hard attention.
 
         Each example gets what its first `lengths` nodes would get alone.
         """
@@ -108,7 +107,7 @@ class PartnerNetwork:
             level, loop, _ = step
             return states[:, same_group(jnp.arange(states.shape[1]), level, wiring[loop])]
 
-        states, advance, steps = self._start(params, x, lengths, read)
+        states, advance, steps = self._prepare(params, x, lengths, read)
         states, _ = jax.lax.scan(lambda s, step: (advance(s, step), None), states, steps)
         return self.decode(params, states[:, : x.shape[1]]).T
 
@@ -122,7 +121,7 @@ class PartnerNetwork:
         sharpness: Array,
         jitter: Array,
     ) -> jax.Array:
-        """For training, with soft attention: [batch, all levels + 1, N, out_features].
+        """Returns [batch, all levels + 1, N, out_features] with soft attention, for training.
 
         Row l is the output for each group of 2^l nodes, taken as a list by itself.
 
@@ -141,7 +140,7 @@ class PartnerNetwork:
         def read(states: jax.Array, step: Tree) -> jax.Array:
             return jnp.einsum("ij,fjb->fib", step[-1], states, precision="highest")
 
-        first, advance, steps = self._start(params, x, lengths, read)
+        first, advance, steps = self._prepare(params, x, lengths, read)
 
         def advance_if_on(states: jax.Array, step: Tree) -> tuple[jax.Array, jax.Array]:
             states = jax.lax.cond(
@@ -155,16 +154,16 @@ class PartnerNetwork:
         return self.decode(params, by_level.swapaxes(0, 1)).transpose(3, 1, 2, 0)
 
     def relu_size(self, params: Params) -> jax.Array:
-        """The sum of the squared weights into and out of the ReLUs."""
+        """Returns the sum of the squared weights into and out of the ReLUs."""
         kernels = [params[f"{half}_out"]["kernel"][2 * self.features :] for half in HALVES]
         for index in range(len(self.mlp_features)):
             kernels += [params[f"{half}_{index}"]["kernel"] for half in HALVES]
         return jnp.asarray(sum((kernel**2).sum() for kernel in kernels))
 
-    def _start(
+    def _prepare(
         self, params: Params, x: Array, lengths: Array, read: _Reader
     ) -> tuple[jax.Array, Callable[[jax.Array, Tree], jax.Array], Tree]:
-        """The first states [features, 2^levels, batch], one step as a function, and the steps."""
+        """Returns the first states [features, 2^levels, batch], a step function and the steps."""
         count, n, _ = x.shape
         nodes = np.arange(2 ** max(count_levels(n), 1))
         if lengths is None and n < len(nodes):
@@ -204,12 +203,12 @@ def _dense(layer: Params, x: Array) -> jax.Array:
 
 
 def _product(sums: jax.Array) -> jax.Array:
-    """Of two factors that saturate. Plain ones would pass every error on to the next level."""
+    """Multiplies two factors that saturate, as plain ones would pass every error on."""
     return 2 * jnp.multiply(*jnp.split(jnp.tanh(sums), 2))
 
 
 def _by_half(nodes: jax.Array, level: Array) -> tuple[jax.Array, jax.Array]:
-    """The order that puts all lower halves before all upper halves, and its inverse."""
+    """Returns the order that puts all lower halves before all upper halves, and its inverse."""
     below, pairs = (1 << level) - 1, len(nodes) // 2
     pair = nodes % pairs
     order = (pair & ~below) << 1 | (nodes // pairs) << level | pair & below
@@ -221,7 +220,7 @@ def _permuted(states: jax.Array, order: jax.Array) -> jax.Array:
 
 
 def _soft_attention(log_tables: jax.Array, steps: np.ndarray) -> jax.Array:
-    """[steps, N / 2, N / 2]: within a group, the product of the table over the lower bits."""
+    """Returns [steps, N / 2, N / 2]: in a group, the table's product over the lower bits."""
     bits = np.arange(steps[:, 0].max())
     nodes = np.arange(2 ** len(bits))
     sides = np.eye(2, dtype=np.float32)[nodes[:, None] >> bits & 1]

@@ -117,7 +117,7 @@ class LoopedTransformer(nn.Module):
         )
 
     def penalties(self) -> tuple[jax.Array, jax.Array]:
-        """Two things to keep small in training, if the model is to work on longer inputs.
+        """Returns two things to keep small in training, if the model is to work on longer inputs.
 
         Returns:
             The attention's softness: 0 when every row of every table is one-hot.
