@@ -25,6 +25,7 @@ def test_calls_take_turns_and_warm_up_is_not_counted(monkeypatch):
     assert order == ["a", "b"] * 5
 
 
+@pytest.mark.slow
 def test_a_tiny_benchmark_prints_its_tables(monkeypatch, capsys):
     monkeypatch.setattr(models, "HAS_TORCH", False)  # torch.compile takes minutes.
     for part in ("step", "inference"):
@@ -83,6 +84,7 @@ def test_seeds_are_timed_against_one_seed_on_one_device(capsys):
     assert float(rows[2][3]) == pytest.approx(float(rows[2][2]) / float(rows[0][2]), abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_looped_models_memory_is_far_from_quadratic(capsys):
     assert main(["benchmark", "--only=looped", "--rounds=1"]) == 0
     short, long = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
