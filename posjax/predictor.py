@@ -1,10 +1,12 @@
 """A model and its weights, called on raw inputs."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from posjax.errors import InputError
@@ -14,7 +16,7 @@ from posjax.storage.paths import as_path
 from posjax.storage.saved import Origin, write_saved
 from posjax.tasks.numbers import is_traced, pad_nodes, real_nodes
 from posjax.tasks.specs import Query
-from posjax.types import Array, Json, Params
+from posjax.types import Array, Json, Params, Variables
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,6 +43,8 @@ class Predictor:
     def __init__(self, model: Model, params: Params, origin: Origin) -> None:
         self._model, self._origin = model, origin
         self.model, self.variables = model.unpacked(jax.device_put(params))
+        if not model.spec.scaling.changes_nothing:
+            self.model = ScaledModule(self.model, self)
         self.history: list[Json] = origin.history
         self.results: Json | None = origin.results
 
@@ -65,16 +69,59 @@ class Predictor:
         """
         query = self._read(values, lengths)
         outputs = self._model.predict(self._params, query.inputs, query.lengths)
+        scaling = self._model.spec.scaling
+        outputs = scaling.absolute(scaling.outputs(outputs, query.inputs))
         padded = query.lengths is not None and not self._model.spec.per_example
         if padded:
             where = outputs.__array_namespace__().where
             outputs = where(real_nodes(query.lengths, outputs), outputs, 0)
-        if not is_traced(outputs) and np.isinf(outputs).any():
+        if not is_traced(outputs) and not np.isfinite(outputs).all():
             largest = max(np.abs(leaf).max() for leaf in jax.tree.leaves(query.inputs))
-            raise InputError(f"values as large as {largest:g} overflow this model")
+            unit = "" if scaling.mean is None else " standard deviations"
+            raise InputError(f"values as large as {largest:g}{unit} overflow this model")
         if padded and query.ragged:
             return [row[:length] for row, length in zip(outputs, query.lengths, strict=True)]
         return outputs.reshape(query.shape + outputs.shape[1:])[()]
+
+    def predict(self, values: Array, lengths: Array = None) -> Array:
+        """The likeliest class, as its label was given. For numbers it is the same as a call.
+
+        Args:
+            values: as in a call.
+            lengths: as in a call.
+
+        Example:
+            >>> import posjax
+            >>> x = np.random.default_rng(0).normal(size=(100, 2))
+            >>> y = np.where(x[:, 0] > x[:, 1], "falls", "rises")
+            >>> predictor = posjax.fit((x, y), steps=5, progress=False)
+            >>> predictor.predict([[0, 1], [1, 0]]).tolist()
+            ['rises', 'falls']
+        """
+        outputs, classes = self(values, lengths), self.classes
+        if classes is None:
+            return outputs
+        table = jnp.asarray(classes) if is_traced(outputs) else classes
+        return jax.tree.map(lambda logits: table[logits.argmax(axis=-1)], outputs)
+
+    def predict_proba(self, values: Array, lengths: Array = None) -> Array:
+        """The probability of each class, in the order of `classes`.
+
+        Args:
+            values: as in a call.
+            lengths: as in a call.
+
+        Example:
+            >>> import posjax
+            >>> x = np.random.default_rng(0).normal(size=(100, 2))
+            >>> predictor = posjax.fit((x, x[:, 0] > x[:, 1]), steps=5, progress=False)
+            >>> predictor.classes.tolist(), predictor.predict_proba([0, 1]).round().tolist()
+            ([False, True], [1.0, 0.0])
+        """
+        if self.classes is None:
+            raise InputError("this model answers with numbers, and has no classes")
+        chances = jax.tree.map(jax.nn.softmax, self(values, lengths))
+        return chances if is_traced(chances) else jax.tree.map(np.array, chances)
 
     def attention(self, values: Array) -> np.ndarray:
         """The attention weights [layers, heads, N, N]. Row i is what node i attends to.
@@ -107,7 +154,7 @@ class Predictor:
             [1.0, 2.0, 3.0]
         """
         params = jax.device_get(self._params)
-        write_saved(folder, parts_of(self)[1], params, self._model.files, overwrite)
+        write_saved(folder, parts_of(self)[1], params, self._model.all_files, overwrite)
 
     def plot(self, *baselines: "Predictor", of: str = "loss") -> "Figure":
         """A Matplotlib figure of its curves. A notebook shows it, and `savefig` stores it.
@@ -153,7 +200,8 @@ class Predictor:
 
         The program takes a float32 batch of any size. That of a model that was trained on
         different lengths takes their int32 `lengths` too. That of a protocol takes a batch of
-        each input, and stacks several outputs on a last axis.
+        each input, and stacks several outputs on a last axis. Where float32 would lose what tells
+        the values apart, as for timestamps, it takes float64, and needs `jax.enable_x64`.
 
         Args:
             path: a file to write it to, for `jax.export.deserialize`.
@@ -171,14 +219,23 @@ class Predictor:
             raise InputError("a model of prompts reads text, which an exported program cannot take")
         length = inputs.shape[1] if length is None else length
         self._model.check_length(length)
-        batch = [pad_nodes(inputs[:, :1], length).astype(np.float32)]
+        scaling = self._model.spec.scaling
+        precise = scaling.needs_float64 or scaling.origin is not None
+        batch = [pad_nodes(inputs[:, :1], length).astype(np.float64 if precise else np.float32)]
         if self._model.spec.variable_length:
             batch.append(np.full(1, length, np.int32))
         function, batch = self._program(batch)
-        exported = export_for_any_batch(function, (), batch, platforms)
+        with jax.enable_x64(precise):
+            exported = export_for_any_batch(function, (), batch, platforms)
         if path is not None:
             as_path(path).write_bytes(bytes(exported.serialize(vjp_order=1)))
         return exported
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """The label of each logit, or None if it answers with numbers."""
+        spec = self._model.spec
+        return np.array(spec.labels or range(spec.num_classes)) if spec.num_classes else None
 
     @property
     def variable_length(self) -> bool:
@@ -213,6 +270,25 @@ class Predictor:
         query = self._model.spec.read(values, lengths)
         self._model.check_length(self._model.nodes(query.inputs))
         return query
+
+
+class ScaledModule:
+    """Stands for a module that has a scaling around it, so that it takes the user's units.
+
+    Attributes:
+        module: the network itself, which reads and writes scaled values.
+    """
+
+    def __init__(self, module: Any, predictor: Predictor) -> None:
+        self.module, self._predictor = module, predictor
+
+    def __call__(self, values: Array, lengths: Array = None) -> Array:
+        return self._predictor(values, lengths)
+
+    def apply(self, variables: Variables, values: Array, lengths: Array = None) -> Array:
+        with_these = copy.copy(self._predictor)
+        with_these.variables = variables
+        return with_these(values, lengths)
 
 
 def parts_of(predictor: Predictor) -> tuple[Model, Origin]:

@@ -42,6 +42,11 @@ class TransformerSettings(StackSettings):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ListSettings(TransformerSettings, SymmetrySettings):
     encoding: str = setting("the kind of P", choices=ENCODINGS, default="one_hot")
+    patch_size: int = setting("neighbouring values that share a node", 1, between=(1, 4096))
+    pooling: str = setting(
+        "the nodes that answer for a whole example", "scratch", choices=("scratch", "mean", "all")
+    )
+    detrend: bool = setting("give the network each input less its mean", False)
     key_width: int | None = setting("width of each head's Q and K", None, between=(1, 4096))
     paired_init: bool = setting("start blocks as the identity, with opposite pairs of units", False)
     root_loss: bool = setting("descend the root of each example's loss", False)

@@ -14,6 +14,9 @@ from collections.abc import Callable, Mapping
 from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.types import Values
 
+_HOLDOUT, _FEWEST_STEPS = 0.1, 600
+_PLENTY = 5000  # So many examples support the deep network that the paper's tasks get.
+_LONG_SERIES, _LONG_LIST = 64, 256  # Past these, neighbouring values share a node.
 _PAPER_EPOCHS = 2001
 _PAPER_ADAM: Values = {
     "optimizer": "adam",
@@ -41,6 +44,12 @@ class Problem:
     has_papers_lists: bool
     one_number_suffices: bool
     looks_ahead: bool
+    has_own_data: bool
+    has_other_lengths: bool
+    follows_a_trend: bool
+    inputs_need_scaling: bool
+    inputs_may_be_ids: bool
+    targets_need_scaling: bool
 
     @property
     def levels(self) -> int:
@@ -93,6 +102,70 @@ def default_preset(presets: Presets, model: str) -> str:
     return "quick" if "quick" in presets and model == "positional" else "fast"
 
 
+def _on_own_data(problem: Problem, most_steps: int) -> Values:
+    """Sizes the run to a user's examples, and ends it with the weights that validate best."""
+    if not problem.has_own_data:
+        return {}
+    samples = problem.given["train_samples"]
+    steps = min(max(2 * samples, _FEWEST_STEPS), most_steps)
+    return {
+        "holdout": _HOLDOUT,
+        "standardize_inputs": problem.inputs_need_scaling,
+        "standardize_targets": problem.targets_need_scaling,
+        "steps": steps,
+        "patience": steps // 2,
+        **({"batch_size": 32, "warmup_steps": 30} if samples < _PLENTY else {}),
+    }
+
+
+def _sized(problem: Problem, most_steps: int) -> Values:
+    """Returns what a Transformer changes for a user's examples, and for long lists."""
+    n, per_example = problem.given.get("n", 8), problem.given.get("per_example")
+    row = _on_own_data(problem, most_steps)
+    if row and (per_example or problem.given["train_samples"] < _PLENTY):
+        row |= _for_real_data(problem)
+    if n <= (_LONG_SERIES if row and per_example else _LONG_LIST):
+        return row
+    # About as many nodes as each has values. The stream must hold them all to answer for each.
+    patch_size = math.isqrt(n - 1) + 1
+    width = 32 if per_example else 2 ** (2 * patch_size - 1).bit_length()
+    sizes = {"patch_size": patch_size, "width": width, "mlp_width": 2 * width, "batch_size": 32}
+    sampled = {"train_samples": 2**23 // n, "eval_samples": 2**18 // n, "num_layers": 4}
+    if row and per_example and problem.has_classes and not problem.custom_loss:
+        # It would grow sure of itself, and so be stopped, long before its accuracy peaks.
+        row["label_smoothing"] = 0.1
+    return sizes | sampled | row | ({"pooling": "mean"} if per_example else {})
+
+
+def _for_real_data(problem: Problem) -> Values:
+    """A shallow network, which for whole examples learns what a linear model leaves over."""
+    given = problem.given
+    row = {
+        "num_layers": min(max(given["train_samples"] // 1000, 2), 3 * problem.levels),
+        "num_heads": math.gcd(4, given.get("width", 16)),
+        "key_width": 4,
+        "paired_init": True,
+        "schedule": "linear",
+        "weight_decay": 0.1,
+        "attention_lr_factor": 5.0 if problem.model == "positional" else 1.0,
+        "bias_lr_factor": 1.0,
+        "bias_decay": 0.0,
+    }
+    if problem.has_other_lengths:  # The rest ties the model to the length that it trains on.
+        return row
+    if problem.follows_a_trend:  # Only the linear path can follow it past the training range.
+        row |= {"detrend": True, "linear_path": True}
+    if not given["per_example"]:
+        return row
+    return row | {
+        "standardize_inputs": True,
+        "standardize_targets": not problem.has_classes,
+        "linear_path": True,
+        "positions_in_input": True,
+        "pooling": "mean" if given["variable_length"] else "all",
+    }
+
+
 LISTS: Presets = {
     "quick": lambda problem: {
         "num_layers": 3 * problem.levels,
@@ -109,13 +182,16 @@ LISTS: Presets = {
         # Large values outweigh every bias, so the weights must learn all that they can alone.
         "bias_lr_factor": 0.1,
         "bias_decay": 0.2,
+        **_sized(problem, most_steps=5500),
     },
     "fast": lambda problem: {
         "num_layers": 3 * problem.levels,
         **problem.list_symmetries,
         "positions_in_input": problem.needs_positions,
+        **_sized(problem, most_steps=10_000),
     },
     "paper": lambda problem: {
+        "holdout": _HOLDOUT if problem.has_own_data else None,
         "num_layers": problem.levels,
         "width": 64,
         "mlp_width": 64,
@@ -270,4 +346,9 @@ HEADS: Presets = {
     }
 }
 
-CUSTOM: Presets = {"fast": lambda problem: {}}
+CUSTOM: Presets = {
+    "fast": lambda problem: {
+        **_on_own_data(problem, most_steps=10_000),
+        **({"standardize_inputs": False} if problem.inputs_may_be_ids else {}),
+    }
+}

@@ -5,7 +5,8 @@ import dataclasses
 from posjax.config.fields import Settings, setting
 from posjax.errors import InputError, named
 
-MOST_NODES = 256
+MOST_NODES, _MOST_TOKENS = 16_384, 256
+SCALINGS = ("standardize_inputs", "standardize_targets", "linear_path")
 _MOST_TESTS = 100
 # Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
 MIN_OOD_SCALE = 1.05
@@ -64,6 +65,20 @@ class ArraySettings(ScaleSettings):
     target_feature: str = setting("the dataset's feature that holds the targets", default="targets")
     num_classes: int | None = setting("the targets are this many classes", None, between=(2, 2**16))
     per_example: bool = setting("the targets are for whole examples, not for each node", False)
+    holdout: float | None = setting(
+        "share of your examples to validate on, with identical inputs on one side",
+        None,  # A random tenth of the rows, whatever they hold.
+        between=(0, 0.9),
+    )
+    standardize_inputs: bool = setting("bring your inputs to mean 0 and deviation 1", False)
+    standardize_targets: bool = setting("let the network answer in the targets' deviations", False)
+    linear_path: bool = setting("add a ridge regression's answer to the network's", False)
+    label_smoothing: float = setting(
+        "in training, the share spread over all classes", 0.0, between=(0, 1)
+    )
+    labels: tuple[object, ...] | None = setting(None, None)
+    columns: tuple[str, ...] | None = setting(None, None)
+    transitions: str | None = setting(None, None)
     num_symbols: int | None = setting(None, None)
     in_features: int | None = setting(None, None)
     out_features: int | None = setting(None, None)
@@ -71,6 +86,11 @@ class ArraySettings(ScaleSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "lengths", tuple(sorted(set(self.lengths))))
+
+    @property
+    def scalings(self) -> dict[str, bool]:
+        """The settings that put something around the network."""
+        return {name: getattr(self, name) for name in SCALINGS}
 
     def check_sampling(self, sampled: bool) -> None:
         super().check_sampling(sampled)
@@ -90,7 +110,7 @@ class Renamable(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KHopSettings(DataSettings, Renamable):
-    n: int = setting("tokens in an input", between=(2, MOST_NODES))
+    n: int = setting("tokens in an input", between=(2, _MOST_TOKENS))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from posjax.errors import InputError
+from posjax.errors import InputError, named
 from posjax.models.slices import map_in_slices
 from posjax.tasks.numbers import is_traced, pad_nodes
 from posjax.tasks.specs import InputSpec
@@ -136,12 +136,21 @@ class Model:
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         """Raises InputError unless it takes inputs this long."""
-        check_between(length, 1 if self.spec.variable_length else self.spec.n, self.spec.n)
+        n = self.spec.n
+        check_between(length, 1 if self.spec.variable_length else n, n, self._room_for(length))
+
+    def _room_for(self, length: int) -> str:
+        too_long = self.spec.variable_length and length > self.spec.n
+        return f"; train it with {named('n', length)} or more, to leave room" if too_long else ""
 
     @property
     def files(self) -> Mapping[str, bytes]:
         """What a run must store to be opened again, besides its config and weights."""
         return {}
+
+    @property
+    def all_files(self) -> Mapping[str, bytes]:
+        return {**self.files, **self.spec.scaling.files}
 
     @property
     def fingerprint(self) -> list[float]:

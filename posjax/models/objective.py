@@ -44,7 +44,7 @@ class Objective:
 
     def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
         """Returns the loss of the model's folded weights on one batch."""
-        return self.task.loss(self.outputs(weights, batch, key), batch)
+        return self.task.training_loss(self.outputs(weights, batch, key), batch)
 
     def outputs(self, weights: Tree, batch: Examples, key: Array) -> jax.Array:
         return self.model.apply(weights, *self.model.filled(batch.inputs, batch.lengths), key)
@@ -54,7 +54,7 @@ class Objective:
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
         """Returns what is descended, given the loss of the whole batch over all devices."""
-        return loss
+        return loss / self.task.loss_unit
 
     def validation_loss(self, params: Params, examples: Tree, batch_size: int) -> jax.Array:
         """Returns the loss on a whole split. It is traced, so that the weights stay on a device."""

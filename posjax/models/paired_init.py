@@ -15,6 +15,7 @@ _GAINS = {
     "attention/value": math.sqrt(3),
     "attention/out": math.sqrt(3),
     "hidden_0": 0.3,
+    "readout": 0.0,
     "out": 0.0,  # So every block starts as the identity.
 }
 

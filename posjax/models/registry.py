@@ -5,6 +5,7 @@ from etils import epath
 from posjax.config.recipe import Recipe
 from posjax.config.run import RunSettings
 from posjax.config.schema import GROUPS, Config
+from posjax.config.tasks import SCALINGS
 from posjax.errors import InputError, named
 from posjax.models import custom, khop, transformer
 from posjax.models.base import Model
@@ -12,8 +13,10 @@ from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.looped import heads, partner_search
 from posjax.models.prompts import gpt2
 from posjax.models.prompts import transformer as prompt_transformer
+from posjax.tasks.arrays.scaling import Scaling
 from posjax.tasks.base import Task
 from posjax.tasks.registry import TASKS
+from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Module, Values
 
 # Of the kinds that share a name, the first is the default.
@@ -58,6 +61,8 @@ def build_model(
     if module is not None and custom.name_of(module) and kind is not custom.KIND:
         raise InputError(f"model: this run trained {name!r}, not a module; drop it")
     spec = task.with_settings(config.values).spec
+    if folder and any(config.values.get(setting) for setting in SCALINGS):
+        spec = ArraySpec.of(config.task, scaling=Scaling.read(folder))
     return kind.build(Blueprint(name, config.model, spec, folder, module))
 
 

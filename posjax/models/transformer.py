@@ -30,7 +30,7 @@ from posjax.models.kind import (
 )
 from posjax.models.objective import Objective
 from posjax.models.paired_init import paired_init
-from posjax.tasks.numbers import is_traced, real_nodes
+from posjax.tasks.numbers import is_traced, pad_nodes, real_nodes
 from posjax.tasks.specs import ArraySpec, node_features
 from posjax.types import Array, Params, Tree
 
@@ -43,7 +43,7 @@ class ListModel(nn.Module):
 
     Attributes:
         network: reads and writes the features of each node.
-        n: the longest list. Node n is the scratch node, which starts at 0.
+        n: the longest list. The scratch node comes after it, and starts at 0.
         encoding: the kind of P, one of `ENCODINGS`.
         positions_in_input: whether P is also appended to the network's input.
         symmetries: for that of shift, the network gets each list less its mean. For that of
@@ -51,8 +51,11 @@ class ListModel(nn.Module):
         sinusoids: the width of a sinusoidal P, where the weights were trained with another n.
         vectors_in: whether the input has a last axis of features.
         vectors_out: whether the output has.
-        per_example: whether the output is the scratch node's, and not all the others'.
+        per_example: whether the output is for the whole list, and not for each value.
         num_symbols: if given, the input holds symbols, which the network gets one-hot.
+        patch_size: how many neighbouring values each node holds.
+        pooling: a whole list's output is that of the "scratch" node, or else a Dense of
+            `answer_size` outputs reads the "mean" of the nodes or "all" of them.
     """
 
     network: PositionalTransformer
@@ -65,10 +68,20 @@ class ListModel(nn.Module):
     vectors_out: bool = False
     per_example: bool = False
     num_symbols: int | None = None
+    patch_size: int = 1
+    pooling: str = "scratch"
+    answer_size: int = 1
+
+    @property
+    def nodes(self) -> int:
+        return math.ceil(self.n / self.patch_size) + 1
 
     def setup(self) -> None:
         if self.encoding == "learned":
-            self.positions = LearnedPositions(self.n + 1, self.n + 1)
+            self.positions = LearnedPositions(self.nodes, self.nodes)
+        if self.pooling != "scratch":
+            zeros = nn.initializers.zeros
+            self.readout = nn.Dense(self.answer_size, self.network.use_bias, kernel_init=zeros)
 
     def __call__(
         self, values: jax.Array, lengths: jax.Array | None = None, folded: Folded | None = None
@@ -88,9 +101,10 @@ class ListModel(nn.Module):
         x, visible = x.reshape(-1, *x.shape[-2:]), None
         real = None if lengths is None else real_nodes(jnp.reshape(jnp.asarray(lengths), -1), x)
         if real is not None:
-            visible = jnp.pad(real[..., 0], ((0, 0), (0, 1)), constant_values=True)
+            visible = jnp.pad(real[:, :: self.patch_size, 0], ((0, 0), (0, 1)), constant_values=1)
         x, gain, offset = _normal_form(x, real, self.symmetries)
-        x = jnp.pad(x, ((0, 0), (0, 1), (0, 0)))
+        x = pad_nodes(x, self.nodes * self.patch_size)
+        x = x.reshape(len(x), self.nodes, self.patch_size * x.shape[-1])
         if self.positions_in_input:
             x = append_positions(x, p)
 
@@ -98,8 +112,8 @@ class ListModel(nn.Module):
             y = apply_folded(folded, x, visible)
         else:
             y = self.network(x, p, None if visible is None else visible[:, None, None, :])
-        y = gain * y + offset
-        y = y[:, self.n] if self.per_example else y[:, : self.n]
+        y = gain * self._answers(y, visible) + offset
+        y = y[:, 0] if self.per_example else y
         y = y if self.vectors_out else y[..., 0]
         return y.reshape(batch + y.shape[1:])
 
@@ -107,12 +121,25 @@ class ListModel(nn.Module):
         """Does the work that does not depend on the batch."""
         return fold(self.network, self.variables["params"]["network"], self._positions())
 
+    def _answers(self, y: jax.Array, visible: jax.Array | None) -> jax.Array:
+        """Maps the network's outputs to [B, n, answer_size], or to [B, 1, answer_size]."""
+        if not self.per_example:
+            values = self.nodes * self.patch_size
+            return y.reshape(len(y), values, y.shape[-1] // self.patch_size)[:, : self.n]
+        if self.pooling == "scratch":
+            return y[:, -1:]
+        real = None if visible is None else visible[..., None]
+        if self.pooling == "mean":
+            return self.readout(y.mean(axis=1, keepdims=True, where=real))
+        y = y if real is None else y * real
+        return self.readout(jax.lax.collapse(y, 1)[:, None] / math.sqrt(self.nodes))
+
     def _positions(self) -> jax.Array:
         if self.encoding == "learned":
             return self.positions()
         if self.encoding == "sinusoidal":
-            return sinusoidal_positions(self.n + 1, self.sinusoids)
-        return FIXED_ENCODINGS[self.encoding](self.n + 1)
+            return sinusoidal_positions(self.nodes, self.sinusoids)
+        return FIXED_ENCODINGS[self.encoding](self.nodes)
 
 
 def _normal_form(x: jax.Array, real: Array, symmetries: Symmetries) -> tuple[Array, Array, Array]:
@@ -137,7 +164,7 @@ class ListTransformer(Model):
 
     def fold(self, params: Params) -> Tree:
         folded = self.module.apply({"params": params}, method="fold")
-        # Of the parameters, the tuned path still reads only a learned P.
+        # Of the parameters, the tuned path still reads only a learned P and the readout.
         return {name: tree for name, tree in params.items() if name != "network"}, folded
 
     def apply(self, weights: Tree, inputs: Array, lengths: Array, key: Array = None) -> Array:
@@ -155,8 +182,8 @@ class ListTransformer(Model):
             return super().predict(params, inputs, lengths)
         padded = lengths is not None and not is_traced(lengths) and bool((lengths < length).any())
         spec = dataclasses.replace(self.spec, n=length, variable_length=padded)
-        longer = ListTransformer(self.module.clone(n=length, sinusoids=n + 1), spec, self.footprint)
-        return longer.predict(params, inputs, lengths)
+        module = self.module.clone(n=length, sinusoids=self.module.nodes)
+        return ListTransformer(module, spec, self.footprint).predict(params, inputs, lengths)
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         spec, module = self.spec, self.module
@@ -168,8 +195,8 @@ class ListTransformer(Model):
             f"{named('model', 'looped')}, {named('encoding', 'sinusoidal')}, or "
             f"{named('model', 'rope')} with no P in the input"
         )
-        longest = _LONGEST_TEST if stretches and in_a_test else spec.n
-        check_between(length, shortest, longest, hint if in_a_test else "")
+        longest = _LONGEST_TEST if stretches and in_a_test and module.pooling != "all" else spec.n
+        check_between(length, shortest, longest, hint if in_a_test else self._room_for(length))
 
 
 class _PairedTransformer(ListTransformer):
@@ -195,15 +222,19 @@ class _ListObjective(Objective):
         if not self.settings.root_loss:
             return super().loss(weights, batch, key, step)
         alone = jax.tree.map(lambda x: x[:, None], (self.outputs(weights, batch, key), batch))
-        losses = jax.vmap(self.task.loss)(*alone)
+        losses = jax.vmap(self.task.training_loss)(*alone)
         roots = jnp.sqrt(losses + _TINY_LOSS).mean()
         return jax.lax.stop_gradient(losses.mean()) + (roots - jax.lax.stop_gradient(roots))
 
 
 def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
     name, settings, spec, *_ = blueprint
+    answer_size = math.prod(spec.answer_shape)
+    pooling = settings.pooling if spec.per_example else "scratch"
+    at_a_node = answer_size if spec.per_example else answer_size * settings.patch_size
     network = network_of(settings, name).clone(
-        out_features=math.prod(spec.answer_shape), key_features=settings.key_width
+        out_features=at_a_node if pooling == "scratch" else settings.width,
+        key_features=settings.key_width,
     )
     module = ListModel(
         network,
@@ -215,10 +246,13 @@ def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
         vectors_out=bool(spec.answer_shape),
         per_example=spec.per_example,
         num_symbols=spec.num_symbols,
+        patch_size=settings.patch_size,
+        pooling=pooling,
+        answer_size=answer_size,
     )
     shared = network.attention == "positional" and not spec.variable_length
     model = _PairedTransformer if settings.paired_init else ListTransformer
-    footprint = footprint_of(settings, spec.n + 1, shared)
+    footprint = footprint_of(settings, module.nodes, shared)
     if shared:  # The lists then fill the vector lanes, so twice as many at once pay.
         footprint = footprint._replace(cpu_micro_batch=2 * footprint.cpu_micro_batch)
     return model(module, spec, footprint)
@@ -234,7 +268,7 @@ def _symmetries_around(
         scale = scale or (INVARIANT if spec.num_classes else EQUIVARIANT)
     constants = settings.use_bias or settings.positions_in_input
     has_it = scale == EQUIVARIANT and network.attention == "positional" and not constants
-    return Symmetries(None if has_it else scale, shift)
+    return Symmetries(None if has_it else scale, shift or (INVARIANT if settings.detrend else None))
 
 
 KIND = ModelKind(ATTENTION_OF, ArraySpec, ListSettings, _build, presets.LISTS, _ListObjective)

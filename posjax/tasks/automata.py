@@ -1,6 +1,7 @@
 """Finite automata as tasks: the target at each symbol is the class of the state after it."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Hashable
 from typing import Any, Self, TypeVar
@@ -11,6 +12,7 @@ from posjax.errors import InputError, named
 from posjax.tasks.examples import Examples, SplitPlan, Splits
 from posjax.tasks.lists.task import UNDEFINED, ListTask
 from posjax.tasks.numbers import real_numbers
+from posjax.tasks.specs import ArraySpec, table_as_text, visited_states
 from posjax.types import Array, Json, Values
 
 MOST_STATES, MOST_SYMBOLS = 4096, 256
@@ -34,22 +36,18 @@ class AutomatonTask(ListTask):
     @classmethod
     def of(cls, transitions: Array, outputs: Array = None, **fields: Any) -> Self:
         table = _checked_table(transitions)
-        states, symbols = table.shape
+        states = len(table)
         classes = np.arange(states) if outputs is None else _whole_numbers(outputs, "outputs")
         if classes.shape != (states,) or classes.min() < 0 or not 1 <= classes.max() < MOST_STATES:
             raise InputError(
                 f"outputs must give each of the {states} states a class from 0 to "
                 f"{MOST_STATES - 1:,}, and not 0 to all of them"
             )
-        # A last row and a last class, which UNDEFINED indexes, keep a forbidden string undefined.
-        moves = np.vstack([table, np.full(symbols, UNDEFINED)])
+        # A last class, which UNDEFINED indexes, keeps a forbidden string undefined.
         class_of = np.append(classes, UNDEFINED).astype(np.int32)
 
         def run(strings: np.ndarray) -> np.ndarray:
-            visited, state = np.empty(strings.shape, int), 0
-            for at, column in enumerate(strings.T.astype(int)):
-                state = visited[:, at] = moves[state, column]
-            return class_of[visited]
+            return class_of[visited_states(table, strings)]
 
         fields.setdefault("name", f"automaton:{zlib.crc32(np.c_[table, classes].tobytes()):08x}")
         return cls(function=run, transitions=table, outputs=classes, **fields)
@@ -60,11 +58,21 @@ class AutomatonTask(ListTask):
         return {
             "n": choices.get("n", _TRAINED_LENGTH),
             "num_symbols": self.transitions.shape[1],
+            "transitions": self._forbidding,
             "num_classes": int(self.outputs.max()) + 1,
             "scales": (1,),
             "families": False,
             "strict_ood": False,
         }
+
+    @property
+    def spec(self) -> ArraySpec:
+        return dataclasses.replace(super().spec, transitions=self._forbidding)
+
+    @functools.cached_property
+    def _forbidding(self) -> str | None:
+        """The table, if a predictor needs it to refuse strings."""
+        return table_as_text(self.transitions) if (self.transitions == UNDEFINED).any() else None
 
     @property
     def has_papers_lists(self) -> bool:

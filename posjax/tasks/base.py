@@ -15,7 +15,7 @@ from posjax.errors import InputError
 from posjax.tasks.custom_scores import BatchLoss, Score, batch_loss, custom_metrics, masked_loss
 from posjax.tasks.examples import Examples, SplitPlan, Splits, StoredData
 from posjax.tasks.metrics import class_metrics, error_metrics, mean_loss
-from posjax.tasks.specs import ArraySpec, InputSpec
+from posjax.tasks.specs import ArraySpec, InputSpec, fields_of
 from posjax.types import Array, Json, Values
 
 
@@ -25,6 +25,7 @@ class Task:
 
     Attributes:
         scores_all_training: whether the training score is of all examples, or of `eval_samples`.
+        has_own_data: whether the examples are a user's arrays, and not those of a known task.
         stored: the examples, if they are read and not sampled.
         settings: the defaults, until `with_settings` gives those of a run.
     """
@@ -32,6 +33,7 @@ class Task:
     Settings: ClassVar[type[DataSettings]] = ArraySettings
     SpecType: ClassVar[type[InputSpec]] = ArraySpec
     scores_all_training: ClassVar[bool] = True
+    has_own_data: ClassVar[bool] = False
 
     name: str | None = None
     scale_equivariant: bool = False
@@ -51,6 +53,10 @@ class Task:
         """Returns the settings that the examples decide, given those that the caller chose."""
         return self.stored.settings if self.stored else {}
 
+    def sizes(self, values: Values) -> Values:
+        """Returns the sizes of the splits, if a run's other settings decide them."""
+        return {}
+
     def find_symmetries(self) -> Symmetries:
         """Examples alone cannot be tested, so they have only what was declared."""
         return Symmetries(EQUIVARIANT if self.scale_equivariant else None)
@@ -60,13 +66,13 @@ class Task:
 
     @property
     def spec(self) -> InputSpec:
-        return ArraySpec(**_fields_of(ArraySpec, self.settings))
+        return ArraySpec.of(self.settings)
 
     def splits(self, seed: int) -> Splits:
         return self.stored.read() if self.stored else self.sample(self.split_plan(seed))
 
     def split_plan(self, seed: int) -> SplitPlan:
-        return SplitPlan(seed=seed, **_fields_of(SplitPlan, self.settings))
+        return SplitPlan(seed=seed, **fields_of(SplitPlan, self.settings))
 
     def sample(self, plan: SplitPlan) -> Splits:
         raise InputError("a Task must be made by from_function, from_arrays or from_automaton")
@@ -78,7 +84,13 @@ class Task:
             return "loss"
         return "cross_entropy" if self.spec.num_classes else "mse"
 
+    @property
+    def loss_unit(self) -> float:
+        """The loss is divided by this for its gradient, so that the targets' unit has no say."""
+        return 1.0
+
     def loss(self, outputs: Array, batch: Examples) -> jax.Array:
+        outputs = self.spec.scaling.outputs(outputs, batch.inputs)
         if self._batch_loss:
             loss = self._batch_loss.function
             return masked_loss(loss, outputs, batch.targets, self._padding(batch))
@@ -86,15 +98,24 @@ class Task:
         each = classes if self.spec.num_classes else optax.squared_error
         return mean_loss(each(outputs, batch.targets), self._padding(batch))
 
+    def training_loss(self, outputs: Array, batch: Examples) -> jax.Array:
+        return self.loss(outputs, batch)
+
     @property
     def loss_needs_whole_batch(self) -> bool:
         return bool(self._batch_loss and self._batch_loss.needs_whole_batch)
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
-        arrays = outputs, examples.targets, self._padding(examples)
+        scaling = self.spec.scaling
+        answers = scaling.absolute(scaling.outputs(outputs, examples.inputs))
+        arrays = answers, scaling.absolute(examples.targets), self._padding(examples)
         scores = (class_metrics if self.spec.num_classes else error_metrics)(*arrays)
         scores |= custom_metrics(self.custom_metrics or {}, self.spec, *arrays)
         return scores | ({"loss": float(self.loss(outputs, examples))} if self.custom_loss else {})
+
+    def baselines(self) -> dict[str, Json]:
+        """Returns the metrics of simple rules to beat, by the rule and by the split's path."""
+        return {}
 
     @functools.cached_property
     def _batch_loss(self) -> BatchLoss | None:
@@ -104,8 +125,3 @@ class Task:
         """Returns the lengths if the targets are padded, and otherwise None."""
         padded = self.spec.variable_length and not self.spec.per_example
         return examples.lengths if padded else None
-
-
-def _fields_of(owner: type, settings: DataSettings) -> Values:
-    names = {field.name for field in dataclasses.fields(owner)}
-    return {name: value for name, value in vars(settings).items() if name in names}

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from posjax.tasks import base
+from posjax.tasks.arrays.reader import TRAIN, VALIDATION, Reader, named_tests
+from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.automata import AutomatonTask
 from posjax.tasks.custom_scores import Score
 from posjax.tasks.functions import FunctionTask
-from posjax.tasks.io.arrays import TRAIN, VALIDATION, Reader, named_tests
 from posjax.types import Array
 
 
@@ -80,13 +81,15 @@ class Task(base.Task):
         """The task of predicting y from x. They hold S examples of N nodes each.
 
         Args:
-            x: [S, N] or [S, N, d], or a list of examples of different lengths.
-            y: [S, N] or [S, N, k] for each node, or [S] or [S, k] for each example.
-            num_classes: if given, y holds classes from 0 to `num_classes - 1`.
+            x: [S, N] or [S, N, d], or a list of examples of different lengths. A DataFrame's
+                columns are remembered, and later matched by name.
+            y: [S, N] or [S, N, k] for each node, or [S] or [S, k] for each example. Strings,
+                booleans and a Categorical are classes.
+            num_classes: if given, the numbers in y are classes: from 0, from 1, or one-hot.
             per_example: whether y is for whole examples. By default it is unless its second
                 axis is N long, so pass True where k happens to equal N.
             lengths: [S], if x and y are padded. What lies past a length is never read.
-            validation: `(x, y)` or `(x, y, lengths)`. By default a random tenth is held out.
+            validation: `(x, y)` or `(x, y, lengths)`. By default a tenth is held out.
             tests: more of the same, by name, to score the trained model on.
             loss: `loss(outputs, targets)`, in `jax.numpy`, such as `optax.huber_loss`. It sees
                 a batch, and what it returns is averaged. Classes come as their numbers from 0, or
@@ -102,8 +105,8 @@ class Task(base.Task):
         parts = {TRAIN: (x, y, lengths), **named_tests(tests)}
         if validation is not None:
             parts[VALIDATION] = validation
-        stored = Reader(num_classes, per_example).stored(parts)
-        return Task(stored=stored, custom_loss=loss, custom_metrics=metrics)
+        stored = Reader(num_classes, per_example, custom_loss=loss is not None).stored(parts)
+        return CustomArrays(stored=stored, custom_loss=loss, custom_metrics=metrics)
 
     @staticmethod
     def from_automaton(transitions: Array, *, outputs: Array = None) -> "Task":
@@ -126,6 +129,10 @@ class Task(base.Task):
 
 class CustomFunction(FunctionTask, Task):
     """What `Task.from_function` returns."""
+
+
+class CustomArrays(ArrayTask, Task):
+    """What `Task.from_arrays` returns."""
 
 
 class CustomAutomaton(AutomatonTask, Task):

@@ -24,6 +24,9 @@ class Examples(NamedTuple):
     def rows(self, chosen: Array) -> "Examples":
         return jax.tree.map(lambda array: array[chosen], self)
 
+    def in_float32(self) -> "Examples":
+        return jax.tree.map(lambda a: np.float32(a) if a.dtype == np.float64 else a, self)
+
     def padded(self, n: int, per_example: bool | None) -> "Examples":
         targets = self.targets if per_example else pad_nodes(self.targets, n)
         return Examples(pad_nodes(self.inputs, n), targets, self.lengths)
@@ -38,12 +41,19 @@ class Splits(NamedTuple):
     def map(self, change: Callable[[Examples], Examples]) -> "Splits":
         return jax.tree.map(change, self, is_leaf=lambda node: isinstance(node, Examples))
 
+    @property
+    def held_out(self) -> dict[str, Examples]:
+        """All but the training examples, by their paths in the metrics."""
+        by_scale = {f"scale/{scale_label(scale)}": tests for scale, tests in self.tests.items()}
+        return {"validation": self.validation, **by_scale, **self.others}
+
 
 class StoredData(NamedTuple):
     """Examples that are read, not sampled."""
 
     settings: Values  # Those that the examples decide.
     read: Callable[[], Splits]
+    holds_out: bool = False  # Whether posjax chose the validation examples, and may choose again.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

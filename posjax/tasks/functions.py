@@ -13,9 +13,10 @@ import numpy as np
 from posjax.config.symmetry import Symmetries
 from posjax.config.tasks import ArraySettings
 from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
+from posjax.tasks.arrays.classes import class_numbers
+from posjax.tasks.arrays.reader import Reader
 from posjax.tasks.base import Task
 from posjax.tasks.examples import Examples, SplitPlan, Splits
-from posjax.tasks.io.arrays import Reader, as_classes
 from posjax.tasks.lists.task import ListTask
 from posjax.tasks.numbers import fits_float32, padded_batch, real_numbers
 from posjax.tasks.specs import axis_of
@@ -126,7 +127,7 @@ class FunctionTask(ListTask):
     def targets(self, lists: np.ndarray) -> np.ndarray:
         targets = super().targets(lists)
         if classes := self.settings.num_classes:
-            return as_classes(targets, classes, f"the targets of {named('task', self.name)}")
+            return class_numbers(targets, classes, f"the targets of {named('task', self.name)}")
         return targets
 
     def evaluate(self, lists: np.ndarray) -> np.ndarray:
@@ -151,7 +152,7 @@ class FunctionTask(ListTask):
 
     def _custom_tests(self) -> dict[str, Examples]:
         settings, tests = self.settings, {}
-        reader = Reader(settings.num_classes, settings.per_example)
+        reader = Reader(per_example=settings.per_example)
         for path, given in self.tests.items():
             inputs, lengths = padded_batch(given, path)
             if inputs.ndim < 2 or inputs.shape[2:] != axis_of(settings.in_features):
@@ -161,7 +162,8 @@ class FunctionTask(ListTask):
             cuts = [None] * len(inputs) if lengths is None else lengths
             rows = [row[:cut] for row, cut in zip(_as_inputs(inputs, path), cuts, strict=True)]
             targets = [self.targets(row[None])[0] for row in rows]
-            tests[path], _ = reader.examples(path, (rows, targets))
+            x, y, lengths = reader.examples(path, (rows, targets))[0]
+            tests[path] = Examples(np.float32(x), y.astype(targets[0].dtype), lengths)
         return tests
 
     def _wrong_shape(self, shape: tuple[int, ...], n: int) -> InputError:

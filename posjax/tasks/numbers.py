@@ -19,20 +19,20 @@ def real_numbers(values: Array, name: str = "values") -> Array:
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be real numbers in lists of one length ({error})") from None
     if not np.can_cast(given.dtype, np.float64, "same_kind"):
-        raise InputError(f"{name} must be real numbers, got {given.dtype}")
+        raise InputError(f"{name} must be real numbers, {_what_is_not(values, given)}")
     if np.ma.is_masked(given):
         raise InputError(f"{name} has masked entries; fill them in or leave them out")
     return given if is_traced(given) else np.asarray(given)
 
 
-def finite_lists(values: Array) -> Array:
-    """Returns the values as float32 [..., length]."""
+def finite_lists(values: Array, rounded: bool = True) -> Array:
+    """Returns the values as [..., length], in float32 if they are to be `rounded`."""
     given = real_numbers(values)
     if given.ndim == 0:
         raise InputError(f"expected a list of values, got the single number {given}")
     if not is_traced(given) and not (usable := fits_float32(given)).all():
         raise InputError(f"values must be finite in float32, got {given[~usable][0]}")
-    return given.astype(np.float32)
+    return given.astype(np.float32) if rounded else given
 
 
 def fits_float32(values: np.ndarray) -> np.ndarray:
@@ -42,9 +42,9 @@ def fits_float32(values: np.ndarray) -> np.ndarray:
 def padded_batch(values: Array, name: str) -> tuple[Array, np.ndarray | None]:
     """Pads lists of different lengths to one array. The lengths are None if none differ."""
     rows = _unboxed(values)
-    sized = isinstance(rows, list | tuple) and all(map(_is_sized, rows))
+    sized = isinstance(rows, list | tuple) and all(map(is_sequence, rows))
     if not sized or len(set(map(len, rows))) <= 1:
-        return real_numbers(rows, name), None
+        return real_numbers(values, name), None
     rows = [real_numbers(row, name) for row in rows]
     lengths = np.array([len(row) for row in rows], np.int32)
     if not lengths.all():
@@ -80,12 +80,20 @@ def pad_nodes(rows: Array, n: int) -> Array:
     return rows.__array_namespace__().pad(rows, widths)
 
 
+def is_sequence(row: object) -> bool:
+    return isinstance(row, list | tuple) or bool(getattr(row, "ndim", 0))
+
+
 def _broadcastable(array: Array, like: Array) -> Array:
     return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
 
 
-def _is_sized(row: object) -> bool:
-    return isinstance(row, list | tuple) or bool(getattr(row, "ndim", 0))
+def _what_is_not(values: Array, array: np.ndarray) -> str:
+    if hasattr(values, "columns"):
+        for name, column in values.items():
+            if np.asarray(column.tolist()).dtype.kind not in "biuf":
+                return f"but column {name!r} has text, dates or gaps; encode it, as by get_dummies"
+    return f"got {array.dtype}"
 
 
 def _unboxed(values: Array) -> Array:

@@ -3,15 +3,18 @@
 import abc
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from posjax.config.tasks import DataSettings
 from posjax.errors import InputError
-from posjax.tasks.numbers import finite_lists, is_traced, padded_batch, zero_past
-from posjax.types import Array, Tree
+from posjax.tasks.arrays.names import Label, by_name
+from posjax.tasks.arrays.scaling import Scaling
+from posjax.tasks.numbers import finite_lists, is_traced, padded_batch, real_nodes, zero_past
+from posjax.types import Array, Tree, Values
 
 
 class Query(NamedTuple):
@@ -30,6 +33,8 @@ class InputSpec(abc.ABC):
     variable_length: bool = False
     per_example: bool = False
     num_classes: int | None = None
+    labels: tuple[Label, ...] | None = None
+    scaling: Scaling = Scaling()
 
     @abc.abstractmethod
     def example(self) -> Tree:
@@ -57,6 +62,10 @@ class ArraySpec(InputSpec):
         in_features: the size of the input's last axis; None if a node has one plain number.
         out_features: the size of the targets' last axis, likewise.
         num_symbols: if given, a node's number is a symbol, from 0 to one less than this.
+        transitions: an automaton's table, if it forbids some strings.
+        labels: what the user calls the classes, if not by their numbers from 0.
+        columns: the names by which a table's columns are picked.
+        scaling: `read` applies it to the inputs, and its caller to the network's outputs.
     """
 
     n: int
@@ -67,6 +76,14 @@ class ArraySpec(InputSpec):
     num_classes: int | None = None
     per_example: bool = False
     num_symbols: int | None = None
+    transitions: str | None = None
+    labels: tuple[Label, ...] | None = None
+    columns: tuple[str, ...] | None = None
+    scaling: Scaling = dataclasses.field(default=Scaling(), compare=False)
+
+    @classmethod
+    def of(cls, settings: DataSettings, **more: Any) -> "ArraySpec":
+        return cls(**fields_of(cls, settings), **more)
 
     @property
     def maps_lists_to_lists(self) -> bool:
@@ -83,13 +100,13 @@ class ArraySpec(InputSpec):
         return rng.uniform(-2, 2, shape).astype(np.float32)
 
     def read(self, given: Array, lengths: Array = None) -> Query:
-        features, ragged = axis_of(self.in_features), False
+        given, features, ragged = by_name(given, self.columns), axis_of(self.in_features), False
         if self.variable_length and lengths is None:
             given, lengths = padded_batch(given, "values")
             ragged = lengths is not None
         elif lengths is not None:
             given, lengths = zero_past(given, lengths, "values")
-        values = finite_lists(given)
+        values = finite_lists(given, rounded=False)
         nodes = values.ndim - len(features) - 1
         if nodes < 0 or values.shape[nodes + 1 :] != features:
             raise InputError(
@@ -97,8 +114,13 @@ class ArraySpec(InputSpec):
             )
         if lengths is not None and lengths.shape != values.shape[:nodes]:
             raise InputError(f"got lengths {lengths.shape} for a batch {values.shape[:nodes]}")
-        query = as_rows(_as_ids(values, self.num_symbols) if self.num_symbols else values, nodes)
-        return query._replace(lengths=None if lengths is None else lengths.ravel(), ragged=ragged)
+        query, lengths = as_rows(values, nodes), None if lengths is None else lengths.ravel()
+        if self.num_symbols:
+            inputs = _as_ids(query.inputs, self.num_symbols)
+            inputs = _allowed(inputs, lengths, self.transitions) if self.transitions else inputs
+        else:
+            inputs = self.scaling.inputs(query.inputs, lengths)
+        return Query(inputs, query.shape, lengths, ragged)
 
 
 def node_features(inputs: Array, are_vectors: bool, num_symbols: int | None) -> jax.Array:
@@ -121,6 +143,39 @@ def _as_ids(values: Array, num_symbols: int) -> Array:
     return values.astype(np.int32)
 
 
+def table_as_text(table: np.ndarray) -> str:
+    """Writes an automaton's table for a config, as in "0 1; 1 -1"."""
+    return "; ".join(" ".join(map(str, row)) for row in table)
+
+
+def visited_states(table: np.ndarray, strings: Array) -> Array:
+    """Returns an automaton's state after each symbol, which is -1 from a forbidden one on."""
+    moves = np.vstack([table, np.full(table.shape[1], -1)]).astype(np.int32)
+    states = np.zeros(len(strings), np.int32)
+    if is_traced(strings):
+        return jax.lax.scan(lambda *at: (jnp.asarray(moves)[at],) * 2, states, strings.T)[1].T
+    visited = np.empty(strings.shape, np.int32)
+    for at, column in enumerate(strings.T.astype(int)):
+        states = visited[:, at] = moves[states, column]
+    return visited
+
+
+def _allowed(strings: Array, lengths: Array, transitions: str) -> Array:
+    """Refuses a string that takes a forbidden transition. Traced, that symbol is read as NaN."""
+    table = np.array([row.split() for row in transitions.split(";")], np.int32)
+    forbidden = visited_states(table, strings) < 0
+    forbidden = forbidden if lengths is None else forbidden & real_nodes(lengths, forbidden)
+    if is_traced(forbidden):
+        return jnp.where(forbidden, table.shape[1], strings)
+    if forbidden.any():
+        row, at = np.argwhere(forbidden)[0]
+        raise InputError(
+            f"the automaton forbids the symbol {strings[row, at]} at "
+            f"{position_name(row, at, len(strings))}, so the string has no answer"
+        )
+    return strings
+
+
 def as_rows(values: Array, batch_axes: int) -> Query:
     shape = values.shape[:batch_axes]
     return Query(values.reshape(math.prod(shape), *values.shape[batch_axes:]), shape)
@@ -128,6 +183,12 @@ def as_rows(values: Array, batch_axes: int) -> Query:
 
 def position_name(row: int, at: int, count: int) -> str:
     return f"position {at} of input {row}" if count > 1 else f"position {at}"
+
+
+def fields_of(owner: type, settings: DataSettings) -> Values:
+    """Returns the settings that are also fields of this dataclass."""
+    names = {field.name for field in dataclasses.fields(owner)}
+    return {name: value for name, value in vars(settings).items() if name in names}
 
 
 def axis_of(size: int | None) -> tuple[int, ...]:

@@ -1,5 +1,8 @@
 """Scores that are worked out on the host: those of `results.json`, and a run's fingerprint."""
 
+import functools
+import logging
+import operator
 from collections.abc import Callable
 
 import jax
@@ -13,6 +16,8 @@ from posjax.tasks.examples import Splits, scale_label
 from posjax.tasks.registry import TASKS
 from posjax.trees import checksum, unstack
 from posjax.types import Array, Json, Params
+
+_logger = logging.getLogger(__name__)
 
 
 def final_results(
@@ -34,6 +39,10 @@ def final_results(
     if len(scores) > 1:
         results["range"] = {"min": over_seeds(np.min), "max": over_seeds(np.max)}
         results["seeds"] = dict(zip(map(str, config.run.seeds), scores, strict=True))
+    if baselines := objective.task.baselines():
+        nested = (traverse_util.unflatten_dict(by_path, "/") for by_path in baselines.values())
+        results["baselines"] = dict(zip(baselines, nested, strict=True))
+        _compare(results["metrics"], baselines, objective.criterion)
     return results
 
 
@@ -45,7 +54,7 @@ def median_validation_score(objective: Objective, data: list[Splits], params: Pa
 def fingerprint(objective: Objective, data: list[Splits]) -> Json:
     """Returns what the user's function, sampler, loss, metrics and module give, if it has any."""
     task, model, scores = objective.task, objective.model, []
-    if task.custom_loss or task.custom_metrics:
+    if task.custom_loss or task.custom_metrics or not task.spec.scaling.changes_nothing:
         examples = data[0].validation
         shape = task.spec.output_shape(model.nodes(examples.inputs))
         outputs = np.random.RandomState(0).uniform(0.1, 1, (len(examples.targets), *shape))
@@ -54,6 +63,18 @@ def fingerprint(objective: Objective, data: list[Splits]) -> Json:
     examples_checksum = None if task.name in TASKS else checksum(data)
     of_model = {"model": model.fingerprint, "dtype": model.dtype}
     return {"data": examples_checksum, "loss": scores, **of_model}
+
+
+def _compare(metrics: Json, baselines: dict[str, Json], criterion: str) -> None:
+    """Logs each held-out score beside the baselines', as a warning if the constant's is better."""
+    for path, constant in baselines["constant"].items():
+        own = functools.reduce(operator.getitem, path.split("/"), metrics)[criterion]
+        others = (f"{name} {scores[path][criterion]:.4g}" for name, scores in baselines.items())
+        line = f"{path} {criterion}: {own:.4g} ({', '.join(others)})"
+        if own > constant[criterion]:
+            _logger.warning("the model does worse than a constant answer; %s", line)
+        else:
+            _logger.info("%s", line)
 
 
 def _score(objective: Objective, params: Params, splits: Splits) -> Json:

@@ -11,14 +11,16 @@ from posjax.config.process import Options
 from posjax.config.recipe import Recipe
 from posjax.config.run import RunSettings, run_flags
 from posjax.config.schema import Config, differences
+from posjax.config.tasks import SCALINGS
 from posjax.errors import InputError, named
 from posjax.models import custom
 from posjax.models.kind import ModelKind
 from posjax.models.registry import build_model, kind_for, read_config
 from posjax.predictor import Predictor
+from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.base import Task
 from posjax.tasks.custom import Task as CustomTask
-from posjax.tasks.examples import StoredData
+from posjax.tasks.examples import Examples
 from posjax.tasks.io.opening import dataset_task
 from posjax.tasks.registry import TASKS, find_task
 from posjax.training import warm_start
@@ -27,6 +29,9 @@ from posjax.types import Array, Json, Module, Params, Values
 
 TaskLike = str | Task | Callable[[Array], Array] | tuple[Array, Array] | None
 InitFrom = Predictor | str | os.PathLike[str] | None
+
+_OF_OWN_DATA = ("holdout", "label_smoothing", *SCALINGS)
+_NAMES = ("labels", "columns", "transitions")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +60,9 @@ class Request:
         if "task" not in choices and choices.get("dataset") is None:
             choices["task"] = inherited.get("task")
         task = _task_of(choices, options)
+        if source is not None and isinstance(task, ArrayTask):
+            task, scalings = warm_start.scaled_like(source, task, choices)
+            inherited |= scalings
         model = (inherited | choices).get("model", RunSettings.model)
         module = None if isinstance(model, str) else model
         names = {"task": task.name, "model": model if module is None else custom.name_of(module)}
@@ -81,6 +89,9 @@ class Request:
         facts = task.facts(asked)
         if defaults is None:
             defaults = self._defaults(kind, asked | facts)
+        facts = facts | task.sizes(defaults | asked)
+        # A stored run that has no record of its names goes on without them.
+        facts |= {k: None for k in _NAMES if defaults.get(k, ()) is None and k in facts}
         # No default says where the examples or the first weights come from.
         origins = dict.fromkeys(("dataset", "dataset_checksum", "init_checksum"))
         chosen = {name: asked[name] for name in ("task", "model", *self.choices)}
@@ -154,6 +165,8 @@ class Request:
                 raise InputError(f"{named(name)}: unknown setting (nearest: {named(nearest)})")
             if name not in config.values:
                 raise InputError(f"{named(name, value)}: {_why_unused(config)}")
+            if name in _OF_OWN_DATA and value and not self.task.has_own_data:
+                raise InputError(f"{named(name, value)}: applies only to arrays of your own")
             if name in facts and name in wished and wished[name] != config.values[name]:
                 fixer = "data" if self.task.stored else "task"
                 raise InputError(
@@ -172,8 +185,9 @@ def _task_of(choices: Values, options: Options) -> Task:
     if task.stored is None:
         return task
     splits = task.stored.read()
-    facts = task.stored.settings | {"dataset_checksum": checksum(splits)}
-    return dataclasses.replace(task, stored=StoredData(facts, lambda: splits))
+    facts = task.stored.settings | {"dataset_checksum": checksum(splits.map(Examples.in_float32))}
+    stored = task.stored._replace(settings=facts, read=lambda: splits)
+    return dataclasses.replace(task, stored=stored)
 
 
 def _find_task(choices: Values, options: Options) -> Task:

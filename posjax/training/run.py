@@ -207,7 +207,7 @@ class Run:
         from posjax.storage.recorder import Identity, Recorder  # Orbax is slow to import.
 
         validate = functools.partial(median_validation_score, self.objective, self.data)
-        files = self.objective.model.files
+        files = self.objective.model.all_files
         identity = Identity(self.config.stored, of_the_code, files, self._shapes, validate)
         return Recorder(RunFolder(self.workdir), identity, self.history)
 

@@ -15,7 +15,6 @@ from posjax.storage.checkpoints import Checkpoints
 from posjax.storage.folder import RunFolder
 from posjax.storage.state import TrainState
 from posjax.storage.store import Damaged
-from posjax.tasks.examples import Examples, Splits, scale_label
 from posjax.training.loop import PlainTraining
 from posjax.training.memory import check_memory
 from posjax.training.resolve import Request
@@ -46,7 +45,7 @@ def prepare(request: Request, options: Options, workdir: Folder | NamedRunIn | N
     _check_lengths(model, [(named("lengths", lengths), length) for length in lengths])
     check_memory(config, objective, method, options)
     data = [objective.task.splits(seed) for seed in config.run.seeds]
-    tests = _held_out(data[0]).items()
+    tests = data[0].held_out.items()
     _check_lengths(model, [(name, model.nodes(examples.inputs)) for name, examples in tests])
     with exact_float32():
         return Run(config, objective, method, data, start, options, folder)
@@ -114,11 +113,6 @@ def _config_in(folder: RunFolder) -> Json | None:
         return folder.read_config()
     checkpoint, _ = Checkpoints(folder).newest(TrainState(None), {})
     return checkpoint.notes.get("config") if checkpoint else None
-
-
-def _held_out(splits: Splits) -> dict[str, Examples]:
-    by_scale = {f"scale/{scale_label(scale)}": tests for scale, tests in splits.tests.items()}
-    return {"validation": splits.validation, **by_scale, **splits.others}
 
 
 def _check_lengths(model: Model, tests: list[tuple[str, int]]) -> None:

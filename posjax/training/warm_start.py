@@ -1,5 +1,6 @@
 """Starting from another model's weights."""
 
+import dataclasses
 import os
 
 import jax
@@ -7,11 +8,13 @@ import numpy as np
 
 from posjax.config.recipe import Recipe
 from posjax.config.symmetry import EQUIVARIANT, Symmetries, SymmetrySettings
+from posjax.config.tasks import SCALINGS
 from posjax.errors import InputError, named
 from posjax.loading import load
 from posjax.models.base import Model
 from posjax.models.registry import model_names
-from posjax.predictor import Predictor, parts_of
+from posjax.predictor import Predictor, ScaledModule, parts_of
+from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.registry import TASKS
 from posjax.trees import by_path, from_paths
 from posjax.types import Params, Values
@@ -42,7 +45,19 @@ def inherited_from(source: Predictor) -> Values:
         network = {k: v for k, v in origin.config["model"].items() if k not in _OF_TRAINING}
         return inherited | network | {"model": settings["model"]}
     # No settings describe it, so it is trained as any module is.
-    return inherited | {"model": source.model if callable(source.model) else settings["model"]}
+    module = source.model.module if isinstance(source.model, ScaledModule) else source.model
+    return inherited | {"model": module if callable(module) else settings["model"]}
+
+
+def scaled_like(source: Predictor, task: ArrayTask, choices: Values) -> tuple[ArrayTask, Values]:
+    """Returns the task and the defaults with which the source's weights keep their meaning."""
+    model, origin = parts_of(source)
+    old, new = getattr(model.spec, "columns", None), task.stored.settings["columns"]
+    if old and old != new and set(old) == set(new):
+        raise InputError(f"{named('init_from')}: put the columns in its order, {', '.join(old)}")
+    scalings = {name: origin.settings.get(name, False) for name in SCALINGS}
+    kept = all(choices.get(name, value) == value for name, value in scalings.items())
+    return dataclasses.replace(task, source=model.spec if kept else None, memo={}), scalings
 
 
 def fine_tuning_defaults(preset: Values, inherited: Values, found: Symmetries) -> Values:
@@ -71,7 +86,7 @@ def starting_params(source: Predictor, model: Model, seed: int) -> tuple[Params,
         old = given.pop(path, np.zeros_like(new) if leaf == "bias" else None)
         if old is not None and old.shape == new.shape:
             start[path] = old.astype(new.dtype)
-        elif old is not None and modules[-1:] in (["encoder"], ["decoder"]):
+        elif old is not None and modules[-1:] in (["encoder"], ["decoder"], ["readout"]):
             afresh.append(path)
             start[path] = new
         else:

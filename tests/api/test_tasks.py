@@ -94,7 +94,7 @@ def test_a_custom_loss_is_what_is_minimised_and_never_sees_the_padding():
     noise = [np.random.default_rng(i).uniform(1, 2, len(row)) for i, row in enumerate(RAGGED)]
     metrics = {"covered": lambda outputs, targets: outputs > targets, "least": lambda _, y: y.min()}
     task = Task.from_arrays(RAGGED, noise, loss=upper_quantile, metrics=metrics)
-    predictor = tiny_fit(task, **LEARN)
+    predictor = tiny_fit(task, **LEARN, patience=0)
     scores = predictor.results["metrics"]["train"]
     assert scores["covered"] == pytest.approx(0.9, abs=0.05)
     assert scores["least"] >= 1
@@ -156,10 +156,9 @@ def with_one(value, array=LISTS):
             {},
             "y must be within float32's 3.4e38, but has 1e+39",
         ),
-        (LISTS, ["a"] * 300, {}, "y must be real numbers"),
+        (LISTS.astype(str), LISTS, {}, "x must be real numbers"),
         (np.ma.masked_less(LISTS, 0), LISTS, {}, "x has masked entries"),
         (LISTS, LISTS[:, 0], {"num_classes": 3}, "must be whole numbers from 0 to 2"),
-        (LISTS, np.eye(2)[LENGTHS % 2], {"num_classes": 2}, "not a one-hot row"),
         (LISTS, LENGTHS, {"num_classes": 1}, "num_classes=1: must be from 2"),
         (RAGGED, RAGGED[::-1], {}, "not as long as x in train example 0"),
         ([[1], []], [1, 2], {}, "example 1 of x is empty"),
@@ -176,7 +175,7 @@ def with_one(value, array=LISTS):
         (LISTS, LISTS, {"tests": (LISTS, LISTS)}, "tests must be a dict"),
         (LISTS, LISTS, {"loss": "mae"}, "loss='mae': must be a function"),
         (LISTS[:1], LISTS[:1], {}, "at least 2 examples"),
-        (np.ones((2, 257)), [1, 2], {}, "257 nodes in an example; the limit is 256"),
+        (np.ones((2, 16_385)), [1, 2], {}, "16,385 nodes in an example; the limit is 16,384"),
     ],
 )
 def test_arrays_that_cannot_be_meant_are_refused(x, y, more, message):

@@ -136,7 +136,7 @@ def test_a_users_dataset_trains_with_biases_and_a_held_out_tenth(tmp_path, refus
         ),
         ([1, 2], [*FEATURES, "--target_feature=note"], "'note' must be real numbers"),
         ([1, 2], [*FEATURES, "--n=5"], "--n=5: the data fixes it at 2"),
-        ([1, 2], [*FEATURES, "--num_classes=2"], "must be whole numbers from 0 to 1, got 2"),
+        ([1, 2.5], [*FEATURES, "--num_classes=2"], "must be whole numbers from 0 to 1, got 2.5"),
         ([1, 2], [*FEATURES, "--max_memory_gb=1e-9"], "GB to be read"),
         ([1, np.nan], FEATURES, "'x' must be finite, but has nan in train example 9"),
     ],

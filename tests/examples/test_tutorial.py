@@ -29,7 +29,7 @@ def test_the_notebook_runs_and_shows_what_its_text_says(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_both_models_read_the_digits():
-    main = runpy.run_path(str(ROOT / "examples" / "digits.py"))["main"]
-    accuracy = main(["--steps=200", "--num_seeds=1", "--rates=0.03"])
-    assert min(accuracy["positional"], accuracy["standard"]) > 0.8
+def test_the_default_call_holds_its_own_on_the_diabetes_data():
+    main = runpy.run_path(str(ROOT / "examples" / "real_data.py"))["main"]
+    rmse = main(["--sets", "diabetes", "--num_seeds=1"])["diabetes"]
+    assert rmse["positional"] < 1.05 * min(rmse["linear"], rmse["MLP"]) < rmse["constant"]

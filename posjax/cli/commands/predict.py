@@ -34,10 +34,9 @@ def main(arguments: Sequence[str]) -> None:
         ) from error
     if np.isnan(outputs).any():
         raise RunError("the model's answer is not a number")
-    if spec.num_classes:
-        outputs = outputs.argmax(axis=-1)
-    for row in np.atleast_2d(outputs):
-        print(",".join(map(_digits, row)))
+    classes = predictor.classes
+    for row in np.atleast_2d(outputs if classes is None else classes[outputs.argmax(axis=-1)]):
+        print(",".join(map(_digits if classes is None else str, row)))
 
 
 def _by_node(values: Array, features: int | None) -> Array:

@@ -1,1 +1,1 @@
-"""Examples that are read and not sampled: arrays, `.npz` files and TFDS datasets."""
+"""Examples in files: `.npz` archives and TFDS datasets."""

@@ -8,8 +8,8 @@ import numpy as np
 from etils import epath
 
 from posjax.errors import InputError, describe, named
+from posjax.tasks.arrays.reader import TRAIN, VALIDATION, Reader, check_reading_memory, named_tests
 from posjax.tasks.examples import StoredData
-from posjax.tasks.io.arrays import TRAIN, VALIDATION, Reader, check_reading_memory, named_tests
 from posjax.types import Values
 
 _SPLITS = {"": TRAIN, "train": TRAIN, **dict.fromkeys(("validation", "valid", "val"), VALIDATION)}

@@ -6,8 +6,9 @@ from etils import epath
 
 from posjax.config.tasks import DataSettings
 from posjax.errors import InputError, named
+from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.base import Task
-from posjax.tasks.examples import Splits, StoredData
+from posjax.tasks.examples import Examples, Splits, StoredData
 from posjax.tasks.io.npz import read_npz
 from posjax.tasks.registry import canonical_name, find_task
 from posjax.types import Values
@@ -40,7 +41,10 @@ def dataset_task(choices: Values, max_memory_gb: float) -> Task:
 
     facts = dict(stored.settings)
     name = facts.pop("task", choices.get("task"))
-    task = Task() if name is None else find_task(name, equivariant)
+    if name is None:
+        return ArrayTask(stored=stored._replace(read=read))
+    task = find_task(name, equivariant)
     if (given := choices.get("task")) and canonical_name(given) != task.name:
         raise InputError(f"{named('task', given)}: the data fixes it at {name}; drop it")
-    return dataclasses.replace(task, stored=StoredData(facts, read))
+    rounded = StoredData(facts, lambda: read().map(Examples.in_float32))
+    return dataclasses.replace(task, stored=rounded)

@@ -10,15 +10,15 @@ import tensorflow_datasets as tfds
 from etils import epath
 
 from posjax.errors import InputError, named
-from posjax.tasks.examples import Examples, Splits, StoredData
-from posjax.tasks.io.arrays import (
+from posjax.tasks.arrays.holdout import last_tenth
+from posjax.tasks.arrays.reader import (
     TRAIN,
     VALIDATION,
     Reader,
     check_reading_memory,
-    hold_out,
     stored_data,
 )
+from posjax.tasks.examples import Examples, Splits, StoredData
 from posjax.tasks.io.schema import METADATA_KEY, other_split, split_scale
 from posjax.types import Array, Json, Values
 
@@ -29,8 +29,8 @@ _RECORDS_PER_READ = 4096
 class PreparedDataset:
     """A TFDS dataset in ArrayRecord format, whether posjax built it or not.
 
-    A custom one needs a `train` split. Without a `validation` split, the last tenth of `train`
-    is held out. A `test` split counts as scale 1, and `scale_10` and the like as those scales.
+    A custom one needs a `train` split. Without a `validation` split, some of `train` is held
+    out. A `test` split counts as scale 1, and `scale_10` and the like as those scales.
 
     Attributes:
         scale_equivariant: the symmetry of the task it was built from; None for a custom one.
@@ -90,8 +90,10 @@ class PreparedDataset:
         classes = self._choices.get("num_classes", classes)
         reader = Reader(classes, self._choices.get("per_example"), repr(self._x), repr(self._y))
         facts, read = reader.read({name: columns(name) for name in names})
-        held = (read[TRAIN], read[VALIDATION]) if VALIDATION in read else hold_out(read[TRAIN])
-        return stored_data(facts, Splits(*held, {c: read[tests[c]] for c in sorted(tests)}, {}))
+        holds_out = VALIDATION not in read
+        held = last_tenth(read[TRAIN]) if holds_out else (read[TRAIN], read[VALIDATION])
+        splits = Splits(*held, {c: read[tests[c]] for c in sorted(tests)}, {})
+        return stored_data(facts, splits, holds_out)
 
     def _check_layout(self) -> None:
         info = self._info

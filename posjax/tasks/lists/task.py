@@ -43,11 +43,9 @@ class ListTask(Task):
 
     @property
     def spec(self) -> ArraySpec:
-        spec = super().spec
-        assert isinstance(spec, ArraySpec)
-        return dataclasses.replace(
-            spec, pad_with_max=self.pad_with_max and spec.maps_lists_to_lists
-        )
+        spec = ArraySpec.of(self.settings)
+        fills = self.pad_with_max and spec.maps_lists_to_lists
+        return dataclasses.replace(spec, pad_with_max=fills)
 
     @property
     def has_papers_lists(self) -> bool:

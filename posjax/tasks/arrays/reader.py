@@ -1,12 +1,15 @@
 """A user's arrays as checked examples: for `Task.from_arrays`, `.npz` files and TFDS alike."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from posjax.config.tasks import MOST_NODES, ArraySettings
 from posjax.errors import InputError, named
+from posjax.tasks.arrays.classes import is_one_hot, read_classes
+from posjax.tasks.arrays.holdout import last_tenth
+from posjax.tasks.arrays.names import by_name, columns_of, labels_in, numbered
 from posjax.tasks.examples import Examples, Splits, StoredData
 from posjax.tasks.numbers import fits_float32, padded_batch, zero_past
 from posjax.types import Array, Values
@@ -16,54 +19,58 @@ _BYTES_TO_READ_A_NUMBER = 16
 
 
 class Reader(NamedTuple):
-    """How to take the targets, and what the user calls the two arrays."""
+    """How to take the targets, and what the user calls the two arrays.
+
+    Attributes:
+        custom_loss: whether there is one, which may want booleans and one-hot rows as numbers.
+    """
 
     num_classes: int | None = None
     per_example: bool | None = None
     x_name: str = "x"
     y_name: str = "y"
+    custom_loss: bool = False
 
     def stored(self, parts: Mapping[str, tuple[Array, ...]]) -> StoredData:
         """Every part but `TRAIN` and `VALIDATION` is a test, named by its path in the metrics."""
         facts, examples = self.read(parts)
-        train = examples.pop(TRAIN)
-        if VALIDATION not in examples:
-            # At random, since arrays are often sorted by class.
+        train, holds_out = examples.pop(TRAIN), VALIDATION not in examples
+        if holds_out:  # At random, since arrays are often sorted by class.
             order = np.random.default_rng(0).permutation(len(train.targets))
-            train, examples[VALIDATION] = hold_out(train.rows(order))
-        return stored_data(facts, Splits(train, examples.pop(VALIDATION), {}, examples))
+            train, examples[VALIDATION] = last_tenth(train.rows(order))
+        return stored_data(facts, Splits(train, examples.pop(VALIDATION), {}, examples), holds_out)
 
     def read(self, parts: Mapping[str, tuple[Array, ...]]) -> tuple[Values, dict[str, Examples]]:
-        """The settings that the arrays decide, and the examples of each (x, y[, lengths])."""
+        """Returns the settings that the arrays decide, and the examples of each split."""
         ArraySettings.checked(
             {"num_classes": self.num_classes, "per_example": self.per_example or False}
         )
-        train, shapes = self.examples(TRAIN, parts[TRAIN])
-        alike, examples = self._replace(per_example=shapes["per_example"]), {TRAIN: train}
-        for name in sorted(parts.keys() - {TRAIN}):
-            examples[name], found = alike.examples(name, parts[name])
-            if differing := [key for key in shapes if found[key] != shapes[key]]:
-                key = differing[0]
-                raise InputError(f"{name} has {key} {found[key]}, but {TRAIN} has {shapes[key]}")
+        for name, arrays in parts.items():
+            if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
+                raise InputError(f"{name} must be a pair (x, y), or (x, y, lengths)")
+        columns, y_columns = map(columns_of, parts[TRAIN][:2])
+        labels = labels_in([arrays[1] for arrays in parts.values()])
+        are_flags = labels == [False, True] and isinstance(labels[0], bool)
 
-        n = train.inputs.shape[1]
-        variable = bool((train.lengths < n).any())
-        if variable:
-            n = max(part.inputs.shape[1] for part in examples.values())
-            examples = {k: part.padded(n, alike.per_example) for k, part in examples.items()}
-        if n > MOST_NODES:
-            raise InputError(
-                f"{self.x_name} has {n:,} nodes in an example; the limit is {MOST_NODES}"
-            )
-        for name, part in examples.items():
-            if not variable and (part.lengths < part.inputs.shape[1]).any():
-                raise InputError(f"the examples of {name} differ in length, but {TRAIN}'s do not")
-        return shapes | {"n": n, "variable_length": variable}, examples
+        def as_numbers(x: Array, y: Array, lengths: Array = None) -> tuple[Array, ...]:
+            x, y = by_name(x, columns), by_name(y, y_columns)
+            return x, numbered(y, labels) if labels and not are_flags else y, lengths
+
+        parts = {name: as_numbers(*arrays) for name, arrays in parts.items()}
+        reader = self if labels and not are_flags else self._minding_one_hot_rows(*parts[TRAIN][:2])
+        facts, examples = reader._of_one_shape(parts)
+        facts |= {"num_classes": self.num_classes, "labels": (), "columns": columns}
+        if (facts["out_features"] or 1) > 1 and (are_flags or not labels):
+            labels = list(y_columns) if self.num_classes else []
+        elif are_flags and self.num_classes != 2 and (self.num_classes or self.custom_loss):
+            labels = []
+        if self.num_classes is None and not labels:
+            return facts, examples
+        classes, examples = read_classes(examples, facts, labels, self.y_name)
+        return facts | classes, examples
 
     def examples(self, split: str, arrays: tuple[Array, ...]) -> tuple[Examples, Values]:
-        """One split, and the settings that its shapes give."""
-        if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
-            raise InputError(f"{split} must be a pair (x, y), or (x, y, lengths)")
+        """Returns one split, with numbers for targets, and the settings that its shapes give."""
         x, x_lengths = padded_batch(arrays[0], self.x_name)
         y, y_lengths = padded_batch(arrays[1], self.y_name)
         if x.ndim not in (2, 3) or not x.size:
@@ -86,15 +93,53 @@ class Reader(NamedTuple):
                 raise InputError(f"lengths must be [examples], but has shape {lengths.shape}")
             y = y if per_example else zero_past(y, lengths, self.y_name)[0]
         x, y = self._finite(self.x_name, split, x), self._finite(self.y_name, split, y)
-        if self.num_classes is not None:
-            y = self._classes(split, y, rank=1 if per_example else 2)
         shapes = {
             "in_features": x.shape[2] if x.ndim == 3 else None,
             "out_features": y.shape[-1] if y.ndim == (2 if per_example else 3) else None,
-            "num_classes": self.num_classes,
             "per_example": per_example,
         }
         return Examples(x, y, lengths), shapes
+
+    def _minding_one_hot_rows(self, x: Array, y: Array) -> Self:
+        """Such rows are classes if `num_classes` says so, and are refused where that is open."""
+        y = padded_batch(y, self.y_name)[0]
+        if self.per_example is not None or not is_one_hot(y):
+            return self
+        size = y.shape[-1]
+        if self.num_classes == size and not (y.shape[1:] == np.shape(x[:1])[1:2] == (2,)):
+            return self._replace(per_example=y.ndim == 2)
+        if self.num_classes == size or not (self.num_classes or self.custom_loss):
+            raise InputError(
+                f"{self.y_name} has one-hot rows. If they are classes, pass "
+                f"{named('num_classes', size)} and {named('per_example', y.ndim == 2)}; if not, "
+                f"say with {named('per_example')} alone whether they are for whole examples"
+            )
+        return self
+
+    def _of_one_shape(
+        self, parts: Mapping[str, tuple[Array, ...]]
+    ) -> tuple[Values, dict[str, Examples]]:
+        train, shapes = self.examples(TRAIN, parts[TRAIN])
+        alike, examples = self._replace(per_example=shapes["per_example"]), {TRAIN: train}
+        for name in sorted(parts.keys() - {TRAIN}):
+            examples[name], found = alike.examples(name, parts[name])
+            if differing := [key for key in shapes if found[key] != shapes[key]]:
+                key = differing[0]
+                raise InputError(f"{name} has {key} {found[key]}, but {TRAIN} has {shapes[key]}")
+
+        n = train.inputs.shape[1]
+        variable = bool((train.lengths < n).any())
+        if variable:
+            n = max(part.inputs.shape[1] for part in examples.values())
+            examples = {k: part.padded(n, alike.per_example) for k, part in examples.items()}
+        if n > MOST_NODES:
+            raise InputError(
+                f"{self.x_name} has {n:,} nodes in an example; the limit is {MOST_NODES:,}"
+            )
+        for name, part in examples.items():
+            if not variable and (part.lengths < part.inputs.shape[1]).any():
+                raise InputError(f"the examples of {name} differ in length, but {TRAIN}'s do not")
+        return shapes | {"n": n, "variable_length": variable}, examples
 
     def _is_per_example(
         self, split: str, x: np.ndarray, x_lengths: Array, y: np.ndarray, y_lengths: Array
@@ -111,11 +156,11 @@ class Reader(NamedTuple):
         fits = y.ndim <= 2 and y_lengths is None if per_example else same_nodes and y.ndim <= 3
         if not fits:
             n = x.shape[1]
+            asked = "" if self.per_example is None else f" with {named('per_example', per_example)}"
             raise InputError(
                 f"{self.y_name} must be [examples, {n}] or [examples, {n}, k] for each node, or "
                 f"[examples] or [examples, k] for each example, but has shape {y.shape} in {split}"
-                + f" with {named('per_example', per_example)}"
-                * (self.per_example is not None)
+                f"{asked}"
             )
         return per_example
 
@@ -126,43 +171,17 @@ class Reader(NamedTuple):
             raise InputError(
                 f"{name} must be {limit}, but has {array[where]:g} in {split} example {where[0]}"
             )
-        return array.astype(np.float32)
-
-    def _classes(self, split: str, y: np.ndarray, rank: int) -> np.ndarray:
-        if y.shape[rank:] not in ((), (1,)):
-            raise InputError(
-                f"with {named('num_classes')}, {self.y_name} must hold the number of a class, not "
-                f"a one-hot row, but has shape {y.shape} in {split}"
-            )
-        return as_classes(y.reshape(y.shape[:rank]), self.num_classes, f"{self.y_name} in {split}")
+        return array.astype(np.promote_types(array.dtype, np.float32))
 
 
-def as_classes(targets: np.ndarray, num_classes: int | None, name: str) -> np.ndarray:
-    known = np.isin(targets, range(num_classes or 0))
-    if not known.all():
-        raise InputError(
-            f"with {named('num_classes', num_classes)}, {name} must be whole numbers "
-            f"from 0 to {(num_classes or 0) - 1}, got {targets[~known][0]:g}"
-        )
-    return targets.astype(np.int32)
-
-
-def hold_out(examples: Examples) -> tuple[Examples, Examples]:
-    """All but the last tenth, and that tenth."""
-    if len(examples.targets) < 2:
-        raise InputError("there must be at least 2 examples, so that one can be held out")
-    count = max(1, len(examples.targets) // 10)
-    return examples.rows(slice(-count)), examples.rows(slice(-count, None))
-
-
-def stored_data(facts: Values, splits: Splits) -> StoredData:
+def stored_data(facts: Values, splits: Splits, holds_out: bool) -> StoredData:
     sizes = {
         "train_samples": len(splits.train.targets),
         "eval_samples": len(splits.validation.targets),
         "scales": tuple(splits.tests),
         "strict_ood": False,
     }
-    return StoredData(facts | sizes, lambda: splits)
+    return StoredData(facts | sizes, lambda: splits, holds_out)
 
 
 def check_reading_memory(numbers: float, max_memory_gb: float) -> None:

@@ -1,0 +1,135 @@
+"""Nine public datasets as they come: posjax's default call beside four baselines.
+
+The data ships with scikit-learn, statsmodels and aeon, whose pages credit each set's authors.
+
+    pip install scikit-learn statsmodels aeon
+    python examples/real_data.py [--sets diabetes wine]
+"""
+
+import argparse
+import functools
+import importlib
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn import datasets, dummy, linear_model, neural_network
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import posjax
+
+COLUMNS = ("constant", "linear", "MLP", "standard", "positional")
+
+
+class Data(NamedTuple):
+    """The targets are strings if they are classes."""
+
+    x: Any
+    x_test: Any
+    y: np.ndarray
+    y_test: np.ndarray
+
+    @property
+    def has_classes(self) -> bool:
+        return self.y.dtype.kind == "U"
+
+
+def diabetes() -> Data:
+    x, y = datasets.load_diabetes(return_X_y=True, scaled=False)
+    return Data(*train_test_split(x, y, random_state=0))
+
+
+def labelled(load: Callable[[], Any]) -> Data:
+    table = load()
+    return Data(*train_test_split(table.data, table.target.astype(str), random_state=0))
+
+
+def forecast(name: str) -> Data:
+    """The next value from the last 12. The last quarter of the series is the test."""
+    series = importlib.import_module(f"statsmodels.datasets.{name}").load_pandas().data.iloc[:, -1]
+    if name == "co2":  # It is weekly, and has gaps.
+        series = series.resample("MS").mean().interpolate()
+    windows = np.lib.stride_tricks.sliding_window_view(series.to_numpy(), 13)
+    return Data(*train_test_split(windows[:, :-1], windows[:, -1], shuffle=False))
+
+
+def archived(name: str) -> Data:
+    """A set of the UCR or UEA archive that comes with aeon, in the archive's own split."""
+    load = getattr(importlib.import_module("aeon.datasets"), f"load_{name}")
+    (x, y), (x_test, y_test) = load(split="train"), load(split="test")
+    return Data([each.T for each in x], [each.T for each in x_test], y, y_test)
+
+
+SETS: dict[str, Callable[[], Data]] = {
+    "diabetes": diabetes,
+    "CO2": functools.partial(forecast, "co2"),
+    "sunspots": functools.partial(forecast, "sunspots"),
+    "wine": functools.partial(labelled, datasets.load_wine),
+    "digits": functools.partial(labelled, datasets.load_digits),
+    "ItalyPowerDemand": functools.partial(archived, "italy_power_demand"),
+    "GunPoint": functools.partial(archived, "gunpoint"),
+    "JapaneseVowels": functools.partial(archived, "japanese_vowels"),
+    "OSULeaf": functools.partial(archived, "osuleaf"),
+}
+
+
+def scikit_learn_scores(data: Data, column: str, seeds: range) -> list[float]:
+    """Its models get flat rows, padded with zeros and standardised, and the MLP scaled targets."""
+    longest = max(np.size(each) for each in (*data.x, *data.x_test))
+    x, x_test = (
+        np.array([np.pad(np.ravel(each), (0, longest - np.size(each))) for each in part])
+        for part in (data.x, data.x_test)
+    )
+
+    def score(seed: int) -> float:
+        mlp = {"random_state": seed, "max_iter": 1000}
+        classifier, regressor = {
+            "constant": (dummy.DummyClassifier(), dummy.DummyRegressor()),
+            "linear": (linear_model.LogisticRegression(max_iter=1000), linear_model.RidgeCV()),
+            "MLP": (neural_network.MLPClassifier(**mlp), neural_network.MLPRegressor(**mlp)),
+        }[column]
+        if data.has_classes:
+            model = make_pipeline(StandardScaler(), classifier).fit(x, data.y)
+            return model.score(x_test, data.y_test)
+        mean, deviation = data.y.mean(), data.y.std()
+        model = make_pipeline(StandardScaler(), regressor).fit(x, (data.y - mean) / deviation)
+        return np.sqrt(np.mean((mean + deviation * model.predict(x_test) - data.y_test) ** 2))
+
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return [score(seed) for seed in (seeds if column == "MLP" else seeds[:1])]
+
+
+def posjax_scores(data: Data, model: str, seeds: range) -> list[float]:
+    task = posjax.Task.from_arrays(data.x, data.y, tests={"test": (data.x_test, data.y_test)})
+    results = posjax.fit(task, model=model, num_seeds=len(seeds), progress=False).results
+    assert results
+    by_seed = results["seeds"].values() if len(seeds) > 1 else [results["metrics"]]
+    tests = [scores["tests"]["test"] for scores in by_seed]
+    return [test["accuracy"] if data.has_classes else test["mse"] ** 0.5 for test in tests]
+
+
+def main(arguments: list[str] | None = None) -> dict[str, dict[str, float]]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--num_seeds", type=int, default=3)
+    flags, table = parser.parse_args(arguments), {}
+    print(f"| RMSE or accuracy | {' | '.join(COLUMNS)} | CPU seconds |\n{'|---' * 7}|")
+    for name in flags.sets:
+        data, medians = SETS[name](), {}
+        for column in COLUMNS:
+            scores = posjax_scores if column in COLUMNS[-2:] else scikit_learn_scores
+            started = time.process_time()
+            medians[column] = float(np.median(scores(data, column, range(flags.num_seeds))))
+        cells = (format(value, ".1%" if data.has_classes else "#.3g") for value in medians.values())
+        print(f"| {name} | {' | '.join(cells)} | {time.process_time() - started:.0f} |", flush=True)
+        table[name] = medians
+    return table
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Reading targets as classes, whether they come as labels, as numbers or as one-hot rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from posjax.errors import InputError, named
+from posjax.tasks.arrays.names import Label
+from posjax.tasks.examples import Examples
+from posjax.types import Values
+
+_FEW_LABELS = 100
+
+
+def is_one_hot(y: np.ndarray) -> bool:
+    rows_of_bits = y.ndim > 1 and y.shape[-1] > 1 and np.isin(y, (0, 1)).all()
+    return bool(rows_of_bits and (y.sum(axis=-1) == 1).all())
+
+
+def read_classes(
+    parts: dict[str, Examples], facts: Values, labels: Sequence[Label], name: str
+) -> tuple[Values, dict[str, Examples]]:
+    """Returns the settings of the classes, and each split with their numbers from 0.
+
+    Args:
+        parts: the splits, whose targets are numbers.
+        facts: their shapes, and `num_classes` if the user gave it.
+        labels: what each number stands for, or each place in a one-hot row, if that is known.
+        name: what the user calls the targets.
+    """
+    count, width = facts["num_classes"], facts["out_features"]
+
+    def real(part: Examples) -> np.ndarray:
+        nodes = np.arange(part.inputs.shape[1]) < part.lengths[:, None]
+        return part.targets if facts["per_example"] else part.targets[nodes]
+
+    rows = np.concatenate([real(part) for part in parts.values()])
+    if width not in (None, 1) and not (width == count and is_one_hot(rows)):
+        raise InputError(
+            f"{name} must hold one class for each node or example, or one-hot rows as long as "
+            f"{named('num_classes')}, but has rows of {width} values"
+        )
+    if width:
+        pick = np.squeeze if width == 1 else np.argmax
+        parts = {k: part._replace(targets=pick(part.targets, axis=-1)) for k, part in parts.items()}
+        rows = pick(rows, axis=-1)
+    values, labels = _values_and_labels(np.unique(rows), labels, count, name)
+    if count is None and len(values) > max(_FEW_LABELS, len(rows) // 2):
+        raise InputError(
+            f"{name} has {len(values):,} different labels in {len(rows):,}, such as {labels[0]!r}. "
+            f"Convert text to numbers, or confirm with {named('num_classes', len(values))}"
+        )
+    classes = {"num_classes": len(values), "labels": tuple(labels), "out_features": None}
+    return classes, {
+        split: part._replace(targets=np.int32(np.searchsorted(values, part.targets)))
+        for split, part in parts.items()
+    }
+
+
+def class_numbers(targets: np.ndarray, num_classes: int, name: str) -> np.ndarray:
+    known = np.isin(targets, range(num_classes))
+    if not known.all():
+        raise InputError(
+            f"with {named('num_classes', num_classes)}, {name} must be whole numbers "
+            f"from 0 to {num_classes - 1}, got {targets[~known][0]:g}"
+        )
+    return targets.astype(np.int32)
+
+
+def _values_and_labels(
+    present: np.ndarray, labels: Sequence[Label], count: int | None, name: str
+) -> tuple[np.ndarray, Sequence[Label]]:
+    """Returns the number that stands for each class, in order, and any labels of the classes."""
+    if labels:
+        # A category with no example, or a label that only pads, is no class unless it is counted.
+        values = np.arange(len(labels)) if count == len(labels) else present.astype(int)
+        if len(values) != (count or len(values)) or len(values) < 2:
+            wanted = named("num_classes", count) if count else "at least 2"
+            raise InputError(f"{name} has {len(values)} different labels, but needs {wanted}")
+        return values, [labels[value] for value in values]
+    assert count
+    if not np.isin(present, range(count)).all() and (present % 1 == 0).all():
+        for values in (np.arange(1, count + 1), present):
+            if len(values) == count and np.isin(present, values).all():
+                return values, list(map(int, values))
+    class_numbers(present, count, name)
+    return np.arange(count), ()

@@ -1,0 +1,85 @@
+"""The names in a user's data: the labels of classes, and the columns of a table."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from posjax.errors import InputError
+from posjax.tasks.numbers import is_sequence
+from posjax.types import Array
+
+Label = str | bool | int | float
+
+
+def columns_of(table: Any) -> tuple[str, ...]:
+    """Returns the column names of a DataFrame or of a list of them, and otherwise none."""
+    if isinstance(table, list | tuple) and table:
+        return columns_of(table[0])
+    names = tuple(map(str, getattr(table, "columns", ())))
+    if len(set(names)) < len(names):
+        raise InputError(f"the table has two columns named {max(names, key=names.count)!r}")
+    return names
+
+
+def by_name(table: Any, columns: Sequence[str] | None) -> Any:
+    """Picks these columns from a DataFrame, a row of one, or a list of either.
+
+    Whatever has no names is taken to be in order.
+    """
+    if not columns:
+        return table
+    if isinstance(table, list | tuple):
+        return [by_name(each, columns) for each in table]
+    keys = getattr(table, "columns", table.keys() if hasattr(table, "keys") else ())
+    found = {str(key): key for key in keys}
+    is_table = hasattr(table, "columns")
+    if not found.keys() & set(columns) and not any(isinstance(key, str) for key in keys):
+        return table
+    if missing := [name for name in columns if name not in found]:
+        raise InputError(
+            f"the table has no column {missing[0]!r}; this model was trained on "
+            f"{', '.join(columns[:20])}{', ...' if len(columns) > 20 else ''}"
+        )
+    wanted = [found[name] for name in columns]
+    return table[wanted] if is_table else [table[key] for key in wanted]
+
+
+def labels_in(targets: Sequence[Any]) -> list[Label]:
+    """Returns the categories, strings or booleans of these arrays, or none if they hold numbers."""
+    of_each = (getattr(getattr(y, "dtype", None), "categories", ()) for y in targets)
+    labels = list(dict.fromkeys(label for categories in of_each for label in categories))
+    found = {value for y in targets for value in _values(y, as_labels=bool(labels))}
+    if not labels and {type(value) for value in found} == {bool}:
+        return [False, True]
+    labels += sorted(found - set(labels), key=str)
+    if strays := [label for label in labels if not isinstance(label, Label)]:
+        raise InputError(f"a label must be text, a boolean or a number, but one is {strays[0]!r}")
+    return labels
+
+
+def numbered(y: Any, labels: Sequence[Label]) -> Array:
+    """Replaces each label with its place in the list, and anything else with NaN."""
+    places = {label: place for place, label in enumerate(labels)}
+
+    def number(item: Any) -> Any:
+        return list(map(number, _items(item))) if is_sequence(item) else places.get(item, np.nan)
+
+    return number(y)
+
+
+def _values(y: Any, as_labels: bool) -> Iterable[Any]:
+    if is_sequence(y) and not isinstance(y, list | tuple) and np.asarray(y).dtype.kind in "biuf":
+        y = np.unique(y) if as_labels or np.asarray(y).dtype == bool else []
+    if is_sequence(y):
+        for item in _items(y):
+            yield from _values(item, as_labels)
+        return
+    value = y.item() if isinstance(y, np.generic) else y
+    if isinstance(value, str | bool) or (as_labels and isinstance(value, numbers.Integral)):
+        yield value
+
+
+def _items(y: Any) -> Sequence[Any]:
+    return y if isinstance(y, list | tuple) else np.asanyarray(y).tolist()

@@ -1,0 +1,76 @@
+"""Ridge regression, for the linear path and the linear baseline.
+
+The penalty is the one that best predicts each example from the others. For classes it regresses
+on one-hot rows and scales the result into logits, as in Dempster et al. (2024, arXiv:2401.15610).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from posjax.tasks.arrays.holdout import group_numbers
+from posjax.tasks.examples import Examples
+from posjax.tasks.metrics import class_metrics
+from posjax.tasks.numbers import real_nodes
+from posjax.types import Array
+
+_MOST_NUMBERS = 2**22  # In the weights, and in the examples that are fitted.
+_MOST_EXAMPLES = 20_000
+_PENALTIES = np.logspace(-10, 2, 25)  # As shares of the largest squared singular value.
+_LOGIT_GAINS = np.geomspace(1, 32, 11)
+
+
+class Ridge(NamedTuple):
+    """A fit. It has only its constant where the weights would be too many."""
+
+    constant: np.ndarray  # The best answer that ignores the input, as a batch of one.
+    weights: Array = None  # [numbers in an input, numbers in an answer]
+    bias: Array = None
+    errors: Array = None  # Of each example's prediction from the others.
+
+
+def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool) -> Ridge:
+    """Fits an even sample of the examples, if there are too many for a few seconds' work."""
+    size = examples.inputs[0].size + examples.targets[0].size * (num_classes or 1)
+    count = min(len(examples.inputs), _MOST_EXAMPLES, max(_MOST_NUMBERS // size, 2))
+    inputs, targets, lengths = examples.rows(np.arange(count) * len(examples.inputs) // count)
+    lengths = lengths if padded_targets else None
+    y = np.float64(np.equal.outer(targets, range(num_classes)) if num_classes else targets)
+    real: Array = np.ones(y.shape, bool) if lengths is None else real_nodes(lengths, y)
+    bias = (y * real).sum(axis=0, keepdims=True) / np.maximum(real.sum(axis=0, keepdims=True), 1)
+    centred = ((y - bias) * real).reshape(count, -1)
+    constant = np.log(np.maximum(bias, 0.1 / count)) if num_classes else bias
+    if inputs[0].size * bias.size > _MOST_NUMBERS:
+        return Ridge(constant)
+
+    x = np.float64(inputs).reshape(count, -1)
+    varies = np.ptp(x, axis=0) > 0
+    mean, deviation = x.mean(axis=0), np.where(varies, x.std(axis=0), np.inf)
+    u, s, vt = np.linalg.svd((x - mean) / deviation, full_matrices=False)
+    projected = u.T @ centred
+
+    # An example's copies are left out with it.
+    groups = group_numbers(inputs)
+    copies, totals = np.bincount(groups)[groups, None], np.zeros_like(centred)
+    np.add.at(totals, groups, centred)
+
+    def from_the_others(penalty: float) -> np.ndarray:
+        kept = s**2 / (s**2 + penalty)
+        leverage = (u**2 @ kept + 1 / count)[:, None]
+        fitted = u @ (kept[:, None] * projected) - leverage * totals[groups]
+        return bias + (fitted / np.maximum(1 - copies * leverage, 1e-12)).reshape(y.shape)
+
+    def loss(predicted: np.ndarray) -> float:
+        if num_classes:
+            return class_metrics(predicted, targets, lengths)["cross_entropy"]
+        return np.sum((predicted - y) ** 2 * real)
+
+    penalties, gains = _PENALTIES * max(s[0], 1) ** 2, _LOGIT_GAINS if num_classes else [1]
+    _, penalty, gain = min(
+        (loss(gain * predicted), penalty, gain)
+        for penalty, predicted in zip(penalties, map(from_the_others, penalties), strict=True)
+        for gain in gains
+    )
+    weights = (vt.T * (s / (s**2 + penalty))) @ projected / deviation[:, None]
+    intercept = bias - (mean @ weights).reshape(bias.shape)
+    return Ridge(constant, gain * weights, gain * intercept, (from_the_others(penalty) - y) * real)

@@ -1,0 +1,139 @@
+"""What stands between a user's units and a network, which works best on numbers of size 1."""
+
+import io
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from etils import epath
+
+from posjax.errors import InputError, describe, named
+from posjax.tasks.numbers import is_traced, real_nodes
+from posjax.types import Array
+
+_FILE = "scaling.npz"
+# With a mean this many deviations from zero, float32 rounds by a thousandth of a deviation.
+_FAR = 2**14
+# Columns share their statistics unless one varies this many times more than another.
+_UNLIKE = 4
+
+
+class Spread(NamedTuple):
+    """A mean and a standard deviation, with the axes of a batch."""
+
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, lengths: Array, by_column: bool | None = None) -> "Spread":
+        """Measures [S, n, ...]. By default the nodes of a series share, and a table's do not."""
+        real = True if lengths is None else real_nodes(lengths, values)
+
+        def over(*axes: int) -> list[np.ndarray]:
+            options = {"axis": axes, "dtype": np.float64, "keepdims": True, "where": real}
+            return [statistic(values, **options) for statistic in (np.mean, np.std)]  # type: ignore[operator]
+
+        if by_column is None:
+            means, deviations = over(0)
+            unlike = deviations.max(axis=1) > _UNLIKE * deviations.min(axis=1)
+            by_column = (unlike | (means.std(axis=1) > deviations.mean(axis=1))).any()
+        mean, deviation = over(0) if by_column else over(0, 1)
+        constant = deviation <= 1e-15 * np.abs(mean)
+        # Both are rounded, so that another machine's sums give the same examples.
+        deviation = np.where(constant, np.maximum(np.abs(mean), 1), deviation).astype(np.float32)
+        deviation = np.maximum(deviation, np.finfo(np.float32).tiny).astype(np.float64)
+        return cls(np.round(1024 * mean / deviation) / 1024 * deviation, deviation)
+
+    @property
+    def is_of_unit_size(self) -> bool:
+        centred = np.abs(self.mean) <= 10 * self.deviation
+        return bool((centred & (self.deviation >= 0.1) & (self.deviation <= 10)).all())
+
+    @property
+    def is_lost_in_float32(self) -> bool:
+        return bool((np.abs(self.mean) > _FAR * self.deviation).any())
+
+
+class Scaling(NamedTuple):
+    """The network reads z = (x - mean) / deviation, and the answer is the sum of these terms.
+
+    Each array has the axes of a batch, and one that is None is left out.
+
+    Attributes:
+        gain: multiplies the network's outputs.
+        weights: [numbers in z, numbers in an answer], the linear path.
+        bias: the constant term.
+        origin: a constant too large to add in float32. Training has the targets less this.
+    """
+
+    mean: Array = None
+    deviation: Array = None
+    gain: Array = None
+    weights: Array = None
+    bias: Array = None
+    origin: Array = None
+
+    @classmethod
+    def read(cls, folder: epath.Path) -> "Scaling":
+        try:
+            with np.load(io.BytesIO((folder / _FILE).read_bytes())) as archive:
+                return cls(**archive)
+        except Exception as error:  # It is missing, or corrupt in one of many ways.
+            raise InputError(
+                f"{folder / _FILE} cannot be read ({describe(error)}); "
+                "the call that wrote the folder writes it again"
+            ) from error
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What `read` needs in a folder."""
+        arrays = {name: array for name, array in self._asdict().items() if array is not None}
+        np.savez(archive := io.BytesIO(), **arrays)
+        return {_FILE: archive.getvalue()} if arrays else {}
+
+    @property
+    def changes_nothing(self) -> bool:
+        return all(array is None for array in self)
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 would lose what tells the inputs apart, as it does for timestamps."""
+        return self.mean is not None and Spread(self.mean, self.deviation).is_lost_in_float32
+
+    def inputs(self, x: Array, lengths: Array) -> Array:
+        """Returns z in float32, which it rounds to only after subtracting the mean."""
+        self._check_length(x.shape[1])
+        if self.mean is None:
+            return x.astype(np.float32)
+        if is_traced(x) and self.needs_float64 and x.dtype != np.float64:
+            raise InputError(
+                f"this model's inputs are too far from zero for {x.dtype}, so under a "
+                "transformation they must be float64; use jax.enable_x64(True)"
+            )
+        with np.errstate(over="ignore"):  # The predictor refuses the answer that this gives.
+            z = ((x - self.mean) / self.deviation).astype(np.float32)
+        return z if lengths is None else z * real_nodes(lengths, z)
+
+    def outputs(self, network_outputs: Array, z: Array) -> Array:
+        """Returns the answers in the user's units, less the origin."""
+        outputs = network_outputs if self.gain is None else self.gain * network_outputs
+        if self.weights is not None:
+            rows = z.reshape(len(z), np.prod(z.shape[1:], dtype=int))
+            with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+                linear = rows @ self.weights[: rows.shape[1]]  # Shorter lists need no padding.
+            linear = linear.reshape(len(z), *self.bias.shape[1:])
+            outputs = outputs + linear[tuple(map(slice, outputs.shape))]
+        if self.bias is None:
+            return outputs
+        return outputs + self.bias[tuple(map(slice, outputs.shape))]
+
+    def absolute(self, answers: Array) -> Array:
+        """Adds the origin to answers or to targets, in float64."""
+        return answers if self.origin is None else answers + self.origin
+
+    def _check_length(self, length: int) -> None:
+        if self.mean is not None and self.mean.shape[1] not in (1, length):
+            raise InputError(
+                f"got a list of {length:,} values, but this model takes exactly "
+                f"{self.mean.shape[1]:,}, as {named('standardize_inputs')} scales each on its own"
+            )

@@ -1,0 +1,224 @@
+"""The task of a user's own examples, which it splits and scales as its settings say."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from posjax.config.tasks import ArraySettings
+from posjax.errors import InputError, named
+from posjax.tasks.arrays.holdout import hold_out
+from posjax.tasks.arrays.ridge import Ridge, fit_ridge
+from posjax.tasks.arrays.scaling import Scaling, Spread
+from posjax.tasks.base import Task
+from posjax.tasks.examples import Examples, Splits, StoredData
+from posjax.tasks.metrics import mean_loss
+from posjax.tasks.specs import ArraySpec, InputSpec
+from posjax.types import Array, Json, Values
+
+_MOST_IDS = 2**20
+_PROBED_EXAMPLES = 1000
+
+
+class _Prepared(NamedTuple):
+    scaling: Scaling
+    splits: Splits  # As the network gets them.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class ArrayTask(Task):
+    """Its splits hold scaled inputs, but its loss and metrics are in the user's units.
+
+    Attributes:
+        source: the spec of the model that training starts from, whose scaling it keeps if it can.
+        memo: what is worked out from the examples, which all copies of the task share.
+    """
+
+    has_own_data = True
+
+    stored: StoredData = dataclasses.field(repr=False)
+    settings: ArraySettings = dataclasses.field(default_factory=ArraySettings, repr=False)
+    source: InputSpec | None = dataclasses.field(default=None, repr=False)
+    memo: dict[object, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    def facts(self, choices: Values) -> Values:
+        """Where the lengths differ, a choice of n may leave room for longer lists."""
+        facts = self.stored.settings
+        room = choices.get("n", 1) if facts["variable_length"] else 1
+        return facts | {"n": max(facts["n"], room)}
+
+    def sizes(self, values: Values) -> Values:
+        train, validation, *_ = self._split(values.get("holdout"))
+        return {"train_samples": len(train.inputs), "eval_samples": len(validation.inputs)}
+
+    @property
+    def spec(self) -> ArraySpec:
+        return ArraySpec.of(self.settings, scaling=self._prepared.scaling)
+
+    def splits(self, seed: int) -> Splits:
+        return self._prepared.splits
+
+    @property
+    def inputs_need_scaling(self) -> bool:
+        return not self._spreads[0].is_of_unit_size
+
+    @property
+    def targets_need_scaling(self) -> bool:
+        return not (self.stored.settings["num_classes"] or self._spreads[1].is_of_unit_size)
+
+    @property
+    def inputs_may_be_ids(self) -> bool:
+        """Whether a column has only such numbers as a module may look up in a table."""
+        x = self.stored.read().train.inputs
+        ids = ((x % 1 == 0) & (x >= 0) & (x < _MOST_IDS)).all(axis=0) & x.any(axis=0)
+        return bool(ids.any()) and not self._spreads[0].is_lost_in_float32
+
+    @property
+    def follows_a_trend(self) -> bool:
+        """Whether the inputs and the targets mostly just move with each example's mean."""
+        facts, (x, y, _) = self.stored.settings, self.stored.read().train
+        if facts["num_classes"] or facts["variable_length"] or (facts["in_features"] or 1) > 1:
+            return False
+        x, y = (np.float64(each).reshape(len(each), -1) for each in (x, y))
+        level = x.mean(axis=1, keepdims=True)
+        return x.shape[1] > 1 and all(
+            np.var(each - level, axis=0).sum() < np.var(each, axis=0).sum() / 4 for each in (x, y)
+        )
+
+    @property
+    def has_other_lengths(self) -> bool:
+        """Whether some held-out examples have another number of nodes than those of training."""
+        splits = self.stored.read()
+        return len({part.inputs.shape[1] for part in (splits.train, *splits.held_out.values())}) > 1
+
+    @property
+    def loss_unit(self) -> float:
+        gain = self.spec.scaling.gain
+        unit = 1.0 if gain is None else float(np.mean(np.float64(gain) ** 2))
+        # A custom loss may grow more slowly than a square, and clipping tames a large gradient.
+        return min(unit, 1.0) if self.custom_loss else unit
+
+    def training_loss(self, outputs: Array, batch: Examples) -> jax.Array:
+        loss, share = self.loss(outputs, batch), self.settings.label_smoothing
+        if not (share and self.settings.num_classes):
+            return loss
+        logits = self.spec.scaling.outputs(outputs, batch.inputs)
+        of_all_classes = mean_loss(-jax.nn.log_softmax(logits), self._padding(batch))
+        return (1 - share) * loss + share * of_all_classes
+
+    def baselines(self) -> dict[str, Json]:
+        """Scores the best constant and a ridge regression on the held-out splits of length n."""
+        splits, spec = self.splits(0), self.spec
+        ridge, scaling = self._ridge(splits.train), spec.scaling
+        rules = {"constant": Scaling(bias=ridge.constant)}
+        if ridge.weights is not None:
+            rules["linear"] = Scaling(weights=ridge.weights, bias=ridge.bias)
+
+        def score(rule: Scaling, examples: Examples) -> Json:
+            # The metrics take a network's outputs, so find those that would give this answer.
+            z, zeros = examples.inputs, np.zeros((len(examples.inputs), *spec.output_shape(spec.n)))
+            gap = rule.outputs(zeros, z) - scaling.outputs(zeros, z)
+            return self.metrics(gap if scaling.gain is None else gap / scaling.gain, examples)
+
+        held_out = {k: v for k, v in splits.held_out.items() if v.inputs.shape[1] == spec.n}
+        return {
+            name: {path: score(rule, examples) for path, examples in held_out.items()}
+            for name, rule in rules.items()
+        }
+
+    @functools.cached_property
+    def _spreads(self) -> tuple[Spread, Spread]:
+        return self._measure(self.stored.read().train)
+
+    @property
+    def _prepared(self) -> _Prepared:
+        settings = self.settings
+        key = settings.holdout, settings.n, *settings.scalings.values()
+        if key not in self.memo:
+            splits = self._split(settings.holdout)
+            if settings.variable_length:
+                splits = splits.map(lambda part: part.padded(settings.n, settings.per_example))
+            scaling = self._inherited(splits.train) or self._fit(splits.train)
+            self.memo[key] = _Prepared(scaling, splits.map(functools.partial(_scaled, scaling)))
+        return self.memo[key]
+
+    def _split(self, share: float | None) -> Splits:
+        splits, facts = self.stored.read(), self.stored.settings
+        if share is None or not self.stored.holds_out:
+            return splits
+        if share not in self.memo:
+            both = jax.tree.map(lambda *parts: np.concatenate(parts), *splits[:2])
+            by_class = bool(facts["num_classes"] and facts["per_example"])
+            self.memo[share] = Splits(*hold_out(both, share, by_class), *splits[2:])
+        return self.memo[share]
+
+    def _measure(self, train: Examples) -> tuple[Spread, Spread]:
+        facts = self.stored.settings
+        lengths = train.lengths if facts["variable_length"] else None
+        by_column = False if facts["variable_length"] or self.has_other_lengths else None
+        of_inputs = Spread.of(train.inputs, lengths, by_column)
+        if facts["per_example"]:
+            return of_inputs, Spread.of(train.targets, None, by_column=True)
+        return of_inputs, Spread.of(train.targets, lengths, by_column)
+
+    def _fit(self, train: Examples) -> Scaling:
+        settings = self.settings
+        if not any(settings.scalings.values()):
+            return Scaling()
+        of_inputs, of_targets = self._measure(train)
+        # It always has a part, so that a run with any of these settings has a file.
+        scaling = (
+            Scaling(*of_inputs) if settings.standardize_inputs else Scaling(gain=np.float32(1))
+        )
+        of_inputs_only = scaling
+        if scales_targets := settings.standardize_targets and not settings.num_classes:
+            mean, gain = of_targets.mean, np.float32(of_targets.deviation)
+            constant = {"origin": mean} if of_targets.is_lost_in_float32 else {"bias": mean}
+            scaling = scaling._replace(gain=gain, **constant)
+        train = _scaled(scaling, train)
+        if not self._rewards_the_targets(train, of_targets.deviation):
+            return of_inputs_only
+        if settings.linear_path and self.has_other_lengths:
+            raise InputError(f"{named('linear_path', True)}: needs all splits of one length")
+        if settings.linear_path and (ridge := self._ridge(train)).weights is not None:
+            scaling = scaling._replace(weights=np.float32(ridge.weights), bias=ridge.bias)
+            if scales_targets:  # The network has only the errors left to learn.
+                shared = tuple(axis for axis, size in enumerate(gain.shape) if size == 1)
+                errors = np.sqrt(np.mean(ridge.errors**2, axis=shared, keepdims=True))
+                scaling = scaling._replace(gain=np.float32(np.clip(errors, 1e-6 * gain, gain)))
+        return scaling._replace(bias=None if scaling.bias is None else np.float32(scaling.bias))
+
+    def _rewards_the_targets(self, train: Examples, step: np.ndarray) -> bool:
+        """Whether the loss is least at the targets. One on logits or on a log scale is not."""
+        if not self.custom_loss or self.settings.num_classes:
+            return True
+        few = train.rows(slice(_PROBED_EXAMPLES))
+        plain = Task(custom_loss=self.custom_loss, settings=self.settings)
+        below, at, above = (
+            plain.loss(np.float32(few.targets + size * step), few) for size in (-0.1, 0, 0.1)
+        )
+        return bool(at <= min(below, above))
+
+    def _inherited(self, train: Examples) -> Scaling | None:
+        """Returns the source's scaling, if it brings these examples to about unit size too."""
+        if (source := self.source) is None or source != ArraySpec.of(self.settings):
+            return None
+        scaling, few = source.scaling, _scaled(source.scaling, train.rows(slice(_PROBED_EXAMPLES)))
+        sizes = [] if scaling.mean is None else [few.inputs]
+        if self.settings.standardize_targets and not self.settings.num_classes:
+            gain = 1 if scaling.gain is None else scaling.gain
+            sizes.append((few.targets - scaling.outputs(0 * few.targets, few.inputs)) / gain)
+        return scaling if all(np.median(np.abs(each)) < 10 for each in sizes) else None
+
+    def _ridge(self, train: Examples) -> Ridge:
+        padded_targets = self.settings.variable_length and not self.settings.per_example
+        return fit_ridge(train, self.settings.num_classes, padded_targets)
+
+
+def _scaled(scaling: Scaling, examples: Examples) -> Examples:
+    inputs, targets, lengths = examples
+    if targets.dtype.kind == "f":
+        targets = np.float32(targets if scaling.origin is None else targets - scaling.origin)
+    return Examples(scaling.inputs(inputs, lengths), targets, lengths)
