@@ -24,7 +24,7 @@ class AsLinen:
         self.template: Any = self._build(jax.random.key(0)) if self.bridge else nnx.clone(given)
 
     def init(self, key: jax.Array, *_: object, **__: object) -> Variables:
-        """An instance starts from the weights that it has, whatever the key."""
+        """Returns a bridge's fresh weights, or an instance's own whatever the key."""
         return _variables_of(self._build(key) if self.bridge else self.template)
 
     def apply(
@@ -43,7 +43,7 @@ class AsLinen:
             module.train()
             tags = sorted({key.tag for _, key in nnx.to_flat_state(nnx.state(module, nnx.RngKey))})
             seeds = {tag: jax.random.fold_in(rngs["params"], at) for at, tag in enumerate(tags)}
-            nnx.reseed(module, policy="match_shape", **seeds)
+            nnx.reseed(module, graph=True, policy="match_shape", **seeds)
         outputs, sown = nnx.capture(module, nnx.Intermediate)(inputs, **arguments)
         flat = traverse_util.flatten_dict(nnx.to_pure_dict(sown))
         by_name = {"/".join(map(str, path)): calls for path, calls in flat.items()}
