@@ -2,7 +2,7 @@
 
 The data ships with scikit-learn, statsmodels and aeon, whose pages credit each set's authors.
 
-    pip install scikit-learn statsmodels aeon
+    pip install scikit-learn statsmodels aeon==1.6.0  # Later releases drop OSULeaf.
     python examples/real_data.py [--sets diabetes wine]
 """
 

@@ -72,7 +72,7 @@ def read_config(stored: Json) -> tuple[Config, Task]:
         run = RunSettings(**stored["run"])
         task = TASKS.get(run.task or "") or Task(name=run.task)
         kind = kind_for(task, stored["run"] | stored["model"])
-        owners = RunSettings, task.Settings, kind.settings, Recipe
+        owners: tuple[type, ...] = RunSettings, task.Settings, kind.settings, Recipe
         groups = {
             group: owner(**stored[group]) for group, owner in zip(GROUPS, owners, strict=True)
         }

@@ -145,7 +145,8 @@ class ListModel(nn.Module):
 def _normal_form(x: jax.Array, real: Array, symmetries: Symmetries) -> tuple[Array, Array, Array]:
     """Returns lists [B, N, d] as the network gets them, and the gain and offset of its answer."""
     scale, shift = symmetries
-    gain, offset = 1, 0
+    gain: Array = 1
+    offset: Array = 0
     x = x if real is None else jnp.where(real, x, 0)
     if shift:
         mean = x.mean(axis=(1, 2), keepdims=True, where=real)

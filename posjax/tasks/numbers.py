@@ -88,7 +88,7 @@ def _broadcastable(array: Array, like: Array) -> Array:
     return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
 
 
-def _what_is_not(values: Array, array: np.ndarray) -> str:
+def _what_is_not(values: Array, array: Array) -> str:
     if hasattr(values, "columns"):
         for name, column in values.items():
             if np.asarray(column.tolist()).dtype.kind not in "biuf":

@@ -151,7 +151,7 @@ def table_as_text(table: np.ndarray) -> str:
 def visited_states(table: np.ndarray, strings: Array) -> Array:
     """Returns an automaton's state after each symbol, which is -1 from a forbidden one on."""
     moves = np.vstack([table, np.full(table.shape[1], -1)]).astype(np.int32)
-    states = np.zeros(len(strings), np.int32)
+    states: Array = np.zeros(len(strings), np.int32)
     if is_traced(strings):
         return jax.lax.scan(lambda *at: (jnp.asarray(moves)[at],) * 2, states, strings.T)[1].T
     visited = np.empty(strings.shape, np.int32)

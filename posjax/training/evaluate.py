@@ -29,7 +29,7 @@ def final_results(
     def over_seeds(statistic: Callable[[Array], Array]) -> Json:
         return jax.tree.map(lambda *values: float(statistic(values)), *scores)
 
-    results = {
+    results: Json = {
         "config": config.values,
         "environment": environment(),
         "steps": steps,

@@ -12,7 +12,7 @@ from posjax.config.tasks import SCALINGS
 from posjax.errors import InputError, named
 from posjax.loading import load
 from posjax.models.base import Model
-from posjax.models.registry import model_names
+from posjax.models.registry import model_names, read_config
 from posjax.predictor import Predictor, ScaledModule, parts_of
 from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.registry import TASKS
@@ -42,7 +42,8 @@ def inherited_from(source: Predictor) -> Values:
     if settings.get("task") in TASKS and not settings.get("dataset"):
         inherited["task"] = settings["task"]
     if "kind" not in settings and settings["model"] in model_names():
-        network = {k: v for k, v in origin.config["model"].items() if k not in _OF_TRAINING}
+        stored = vars(read_config(origin.config)[0].model)
+        network = {k: v for k, v in stored.items() if k not in _OF_TRAINING}
         return inherited | network | {"model": settings["model"]}
     # No settings describe it, so it is trained as any module is.
     module = source.model.module if isinstance(source.model, ScaledModule) else source.model

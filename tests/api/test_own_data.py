@@ -11,7 +11,7 @@ from sklearn.linear_model import LinearRegression
 
 import posjax
 from posjax import Task
-from support import config_of, random_normal, tiny_fit
+from support import config_of, objective_of, random_normal, tiny_fit
 
 Z = np.float64(random_normal(0, 400, 3))
 TABLE = pd.DataFrame(Z * [1e-4, 1, 3e3] + [0, -5, 2e4], columns=["dose", "age", "income"])
@@ -174,3 +174,10 @@ def test_a_string_that_the_automaton_forbids_has_no_answer(tmp_path):
         predictor([[0, 1, 0, 1], [0, 1, 1, 0]])
     answers = jax.jit(predictor)(np.int32([[0, 1, 0, 1], [0, 1, 1, 0]]))
     assert np.isfinite(answers[0]).all() and np.isnan(answers[1, 2:]).all()
+
+
+def test_a_long_list_of_a_function_goes_through_in_patches_too():
+    model = objective_of("cumsum", n=4096).model
+    x = jax.ShapeDtypeStruct((2, 4096), np.float32)
+    assert jax.eval_shape(model.predict, model.param_shapes(), x).shape == (2, 4096)
+    assert model.footprint.nodes == 65

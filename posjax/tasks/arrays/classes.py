@@ -77,7 +77,7 @@ def _values_and_labels(
         if len(values) != (count or len(values)) or len(values) < 2:
             wanted = named("num_classes", count) if count else "at least 2"
             raise InputError(f"{name} has {len(values)} different labels, but needs {wanted}")
-        return values, [labels[value] for value in values]
+        return values, [labels[int(value)] for value in values]
     assert count
     if not np.isin(present, range(count)).all() and (present % 1 == 0).all():
         for values in (np.arange(1, count + 1), present):

@@ -28,8 +28,8 @@ def hold_out(examples: Examples, share: float, by_class: bool) -> tuple[Examples
     spare = order[1:][np.diff(strata[order]) == 0]
     if not spare.size:
         raise InputError(
-            "no example can be held out, as no class has two different inputs; pass validation "
-            "examples of your own"
+            "no example can be held out, as that needs two different inputs, of one class if "
+            "there are classes; pass validation examples of your own"
         )
     count = np.clip(round(share * len(firsts)), 1, len(spare))
     held = np.isin(groups, spare[(2 * np.arange(count) + 1) * len(spare) // (2 * count)])

@@ -55,7 +55,10 @@ def labels_in(targets: Sequence[Any]) -> list[Label]:
         return [False, True]
     labels += sorted(found - set(labels), key=str)
     if strays := [label for label in labels if not isinstance(label, Label)]:
-        raise InputError(f"a label must be text, a boolean or a number, but one is {strays[0]!r}")
+        raise InputError(
+            f"a label must be text, a boolean or a number, but one is {strays[0]!r}; "
+            "convert them, as by astype(str)"
+        )
     return labels
 
 

@@ -9,7 +9,7 @@ from etils import epath
 
 from posjax.errors import InputError, describe, named
 from posjax.tasks.numbers import is_traced, real_nodes
-from posjax.types import Array
+from posjax.types import Array, Values
 
 _FILE = "scaling.npz"
 # With a mean this many deviations from zero, float32 rounds by a thousandth of a deviation.
@@ -29,9 +29,9 @@ class Spread(NamedTuple):
         """Measures [S, n, ...]. By default the nodes of a series share, and a table's do not."""
         real = True if lengths is None else real_nodes(lengths, values)
 
-        def over(*axes: int) -> list[np.ndarray]:
-            options = {"axis": axes, "dtype": np.float64, "keepdims": True, "where": real}
-            return [statistic(values, **options) for statistic in (np.mean, np.std)]  # type: ignore[operator]
+        def over(*axes: int) -> tuple[np.ndarray, np.ndarray]:
+            options: Values = {"axis": axes, "dtype": np.float64, "keepdims": True, "where": real}
+            return values.mean(**options), values.std(**options)
 
         if by_column is None:
             means, deviations = over(0)

@@ -196,9 +196,8 @@ class ArrayTask(Task):
             return True
         few = train.rows(slice(_PROBED_EXAMPLES))
         plain = Task(custom_loss=self.custom_loss, settings=self.settings)
-        below, at, above = (
-            plain.loss(np.float32(few.targets + size * step), few) for size in (-0.1, 0, 0.1)
-        )
+        guesses = few.targets - step / 10, few.targets, few.targets + step / 10
+        below, at, above = (plain.loss(guess.astype(np.float32), few) for guess in guesses)
         return bool(at <= min(below, above))
 
     def _inherited(self, train: Examples) -> Scaling | None:
