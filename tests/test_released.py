@@ -47,7 +47,14 @@ def run(request, unpack):
 
 def scores(workdir):
     flat = traverse_util.flatten_dict(results_of(workdir)["metrics"])
-    return {path: score for path, score in flat.items() if score is not None}
+    # A looped run's training score may be of fewer lists than in format 1.
+    return {path: score for path, score in flat.items() if score is not None and path[0] != "train"}
+
+
+def weights(workdir):
+    """A key's bias changes no output, so only rounding moves it."""
+    flat = traverse_util.flatten_dict(posjax.load(workdir).variables)
+    return [array for path, array in sorted(flat.items()) if path[-2:] != ("key", "bias")]
 
 
 @pytest.mark.parametrize("run", RUNS, indirect=True)
@@ -68,10 +75,10 @@ def test_a_run_opens_with_the_same_answers_and_its_command_finds_it(run, tmp_pat
 @pytest.mark.parametrize("run", HALF_FINISHED, indirect=True)
 def test_a_half_finished_run_ends_where_the_release_ended_it(run, capsys):
     half, whole = f"half_finished/{run.name}", f"runs/{run.name}"
-    start = posjax.load(half).variables
+    start = weights(half)
     assert main(["run", *run.flags.split(), f"--workdir={half}"]) == 0
     assert f"resuming from step {getattr(run, 'half', 10)}" in capsys.readouterr().err
-    ours, theirs = posjax.load(half).variables, posjax.load(whole).variables
+    ours, theirs = weights(half), weights(whole)
     assert relative_distance(ours, theirs) <= 0.05 * relative_distance(start, theirs)
 
 

@@ -10,6 +10,8 @@ import tempfile
 import time
 from typing import NamedTuple
 
+import numpy as np
+
 from posjax.errors import InputError, RunError, named
 from posjax.tasks.lists.task import LIST_TASKS
 
@@ -32,18 +34,22 @@ def checkouts(rival: str | None) -> list[pathlib.Path]:
     return [OURS, folder]
 
 
-def time_runs(sources: list[pathlib.Path]) -> list[list[str]]:
-    """Rows of: task, and for each checkout the seconds, peak MB and MSE at c = 10."""
+def time_runs(sources: list[pathlib.Path], seeds: int) -> list[list[str]]:
+    """Rows of: task, and for each checkout the median seconds, peak MB and MSE at c = 10."""
     rows = []
     for task in LIST_TASKS:
+        turns = [[_default_run(each, task, seed) for each in sources] for seed in range(seeds)]
         rows.append([task])
-        for source in sources:
-            with tempfile.TemporaryDirectory() as workdir:
-                cost = measure(source, ["run", f"--task={task}", f"--workdir={workdir}"])
-                results = json.loads(pathlib.Path(workdir, "results.json").read_bytes())
-            error = results["metrics"]["scale"]["10"]["mse"]
-            rows[-1] += [f"{cost.seconds:.1f}", f"{cost.peak_megabytes:,.0f}", f"{error:.1e}"]
+        for seconds, peak, error in np.median(turns, axis=0):
+            rows[-1] += [f"{seconds:.1f}", f"{peak:,.0f}", f"{error:.1e}"]
     return rows
+
+
+def _default_run(source: pathlib.Path, task: str, seed: int) -> tuple[float, ...]:
+    with tempfile.TemporaryDirectory() as workdir:
+        cost = measure(source, ["run", f"--task={task}", f"--seed={seed}", f"--workdir={workdir}"])
+        results = json.loads(pathlib.Path(workdir, "results.json").read_bytes())
+    return *cost, results["metrics"]["scale"]["10"]["mse"]
 
 
 def time_answers(sources: list[pathlib.Path], rounds: int) -> list[list[str]]:

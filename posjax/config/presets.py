@@ -175,7 +175,7 @@ LISTS: Presets = {
         "positions_in_input": problem.needs_positions,
         "paired_init": True,
         # A custom loss may have no root, and on noisy data the root aims at a median.
-        "root_loss": not (problem.custom_loss or problem.stored or problem.has_classes),
+        "root_loss": not (problem.custom_loss or problem.has_own_data or problem.has_classes),
         "steps": 5500,
         "schedule": "eased",
         "attention_lr_factor": 3.0,

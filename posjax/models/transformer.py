@@ -222,6 +222,10 @@ class _ListObjective(Objective):
         """
         if not self.settings.root_loss:
             return super().loss(weights, batch, key, step)
+        if self.task.loss_needs_whole_batch:
+            raise InputError(
+                f"{named('root_loss', True)}: your loss is no mean over examples; drop it"
+            )
         alone = jax.tree.map(lambda x: x[:, None], (self.outputs(weights, batch, key), batch))
         losses = jax.vmap(self.task.training_loss)(*alone)
         roots = jnp.sqrt(losses + _TINY_LOSS).mean()

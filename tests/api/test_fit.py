@@ -118,7 +118,7 @@ def test_the_callers_mesh_or_float64_changes_nothing(kind, finished_run):
         ({"task": np.ones((2, 3))}, "task: got ndarray; must be a name"),
         ({"task": posjax.Task()}, "must be made by from_function"),
         ({"model": "lstm"}, "model='lstm': must be one of positional"),
-        ({"model": posjax.LoopedTransformer}, "an instance of a"),
+        ({"model": posjax.LoopedTransformer}, "or a Linen or NNX module's instance"),
         ({"step": 5}, "step: unknown setting (nearest: steps)"),
         ({"in_features": 5}, "in_features: unknown setting"),
         ({"steps": "5"}, "steps='5': must be a whole number"),

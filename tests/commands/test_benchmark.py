@@ -111,7 +111,7 @@ def other_checkout(tmp_path):
 
 
 def test_a_whole_run_is_of_the_checkouts_own_code(other_checkout):
-    rows = whole_runs.time_runs([other_checkout])
+    rows = whole_runs.time_runs([other_checkout], seeds=1)
     assert [row[3] for row in rows] == ["2.5e-01"] * 5
     assert all(int(row[2].replace(",", "")) >= 200 for row in rows)
 

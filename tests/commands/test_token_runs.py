@@ -18,7 +18,7 @@ def test_khop_trains_and_predicts(tmp_path, capsys, refusal):
     metrics = results_of(tmp_path)["metrics"]
     assert metrics["test"]["accuracy_by_hops"]["0"] > 0.95
     assert metrics["ood"]["three_letters"]["accuracy_by_hops"]["0"] > 0.95
-    assert metrics["ood"]["unseen_letters"]["accuracy_by_hops"]["0"] < 0.05
+    assert metrics["ood"]["unseen_letters"]["accuracy_by_hops"]["0"] > 0.95
     assert {path.name for path in tmp_path.glob("*.png")} == {"loss.png", "attention.png"}
 
     assert posjax.load(tmp_path)([[0, 4, 5, 4, 5, 4]] * 2).shape == (2, 6, 16)
@@ -42,7 +42,13 @@ def test_mixed_learns_to_read_the_query_and_answers_a_prompt(
 
     monkeypatch.setattr(mixed, "_subsets", fixed_but_for_the_query)
     monkeypatch.setattr(mixed, "_sample_values", lambda rng, k, c: c * rng.random((k, 8)) ** 3)
-    network = ["--num_layers=1", "--gate_layers=1", "--width=8", "--mlp_width=16"]
+    network = [
+        "--num_layers=1",
+        "--gate_layers=1",
+        "--width=8",
+        "--mlp_width=16",
+        "--norandom_codes",
+    ]
     flags = [*network, *RECIPE, "--steps=1200", "--learning_rate=0.01", "--scales=1,10"]
     assert main(["run", "--task=mixed_sum", *flags, f"--workdir={tmp_path}"]) == 0
     table = capsys.readouterr().out

@@ -8,7 +8,7 @@ import pytest
 from posjax.config.tasks import MIN_OOD_SCALE
 from posjax.tasks.examples import SplitPlan
 from posjax.tasks.lists.sampling import sample_family, sample_lists
-from posjax.tasks.lists.splits import block_targets, length_tests, sample_splits
+from posjax.tasks.lists.splits import length_tests, sample_splits
 from posjax.tasks.lists.task import LIST_TASKS
 
 SPEC = SplitPlan(
@@ -94,16 +94,6 @@ def test_length_tests_come_as_drawn_and_times_1000():
     small, large = tests["length/1000/walk"], tests["length_times_1000/1000/walk"]
     assert (tests["length/5/paper"].inputs.shape, small.inputs.shape) == ((40, 5), (5, 1000))
     np.testing.assert_array_equal(large.targets, 1000 * np.minimum.accumulate(small.inputs, 1))
-
-
-def test_block_targets_are_those_of_the_shorter_lists():
-    targets = block_targets(LIST_TASKS["cumsum"].targets, np.float32([[1, 2, 3, 4, 5]]))
-    assert targets[0].tolist() == [
-        [1, 2, 3, 4, 5],
-        [1, 3, 3, 7, 5],
-        [1, 3, 6, 10, 5],
-        [1, 3, 6, 10, 15],
-    ]
 
 
 def test_a_very_long_list_takes_little_more_memory_than_itself():

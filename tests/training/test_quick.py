@@ -38,6 +38,12 @@ def test_the_root_loss_reports_the_mse_and_descends_each_lists_root():
     assert relative_distance(gradient, expected) < 1e-5
 
 
+def test_a_loss_of_the_whole_batch_has_no_root_for_each_list():
+    task = posjax.Task.from_function(np.sort, loss=lambda y, t: ((y - t) ** 2).mean() ** 0.5)
+    with pytest.raises(ValueError, match="root_loss=True: your loss is no mean"):
+        tiny_fit(task, root_loss=True)
+
+
 def test_queries_and_keys_move_further_and_biases_move_less_and_decay():
     plain = {"optimizer": "sgd", "clip_norm": 0, "schedule": "constant", "warmup_steps": 0}
     optimizer = make_optimizer(config_of("sort", **plain).recipe, 1, learning_rate=1)

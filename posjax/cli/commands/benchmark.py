@@ -80,7 +80,7 @@ def _time_commands(plan: _Plan) -> None:
         _show(title, [["", "s", "over local", "requests"], *bucket.time_sweeps()])
     elif plan.only == "runs":
         header = [owner + name for owner in owners for name in ("s", "peak MB", "MSE at c = 10")]
-        _show("The default run", [["", *header], *whole_runs.time_runs(sources)])
+        _show("The default run", [["", *header], *whole_runs.time_runs(sources, seeds=3)])
     else:
         rows = whole_runs.time_answers(sources, plan.rounds)
         _show("Commands that only answer", [["", *(f"{owner}s" for owner in owners)], *rows])

@@ -66,13 +66,3 @@ def lists_at_length(eval_samples: int, length: int) -> int:
     """Counts a test's lists. Longer ones are fewer, so that each test has about as many values."""
     fair_share = eval_samples * _FULLY_SAMPLED_LENGTH // length
     return min(eval_samples, max(_FEWEST_LISTS, fair_share))
-
-
-def block_targets(targets_of: Targets, lists: np.ndarray) -> np.ndarray:
-    """Returns [count, levels + 1, n], whose row l has the targets of pieces of 2^l values."""
-    n = lists.shape[1]
-
-    def cut(size: int) -> np.ndarray:
-        return np.hstack([targets_of(lists[:, at : at + size]) for at in range(0, n, size)])
-
-    return np.stack([cut(2**level) for level in range((n - 1).bit_length() + 1)], axis=1)
