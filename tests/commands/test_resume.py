@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -97,6 +98,21 @@ def test_ctrl_c_saves_between_checkpoints(finished_run, tmp_path, monkeypatch, c
     assert main(["run", *TINY, f"--workdir={tmp_path}"]) == 0
     assert "resuming from step 30" in capsys.readouterr().err
     assert_same_run(tmp_path, finished_run)
+
+
+def test_a_signal_in_a_sweep_finishes_the_earlier_group_and_saves_this_one(tmp_path, monkeypatch):
+    def terminate_the_second_group(scores):
+        if next(groups) == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return scores
+
+    groups, seeds = itertools.count(), ",".join(map(str, range(6)))
+    sweep = ["sweep", "--tasks=cummin", f"--seeds={seeds}", *TINY[1:], "--optimizer=sgd"]
+    after_step(monkeypatch, 10, terminate_the_second_group)
+    assert main([*sweep, f"--workdir={tmp_path}"]) == 143
+    steps = [max(os.listdir(folder)) for folder in tmp_path.glob("*/checkpoints")]
+    assert sorted(steps) == ["10"] * 2 + ["60"] * 4
+    assert len(list(tmp_path.glob("*/results.json"))) == 4
 
 
 def truncate(folder):
