@@ -117,7 +117,7 @@ def _inputs(batch: int, num_nodes: int) -> tuple[jax.Array, jax.Array]:
     return x, sinusoidal_positions(num_nodes, P_FEATURES)
 
 
-def _gradient(module: nn.Module, *inputs: Array, **options: bool) -> _Program:
+def _gradient(module: nn.Module, *inputs: Array, **options: Tree) -> _Program:
     """Compiles the gradient of the mean squared output, by the parameters and the first input."""
 
     def loss(variables: Variables, *inputs: Array) -> jax.Array:

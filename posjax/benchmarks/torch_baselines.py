@@ -58,9 +58,9 @@ def layer_gradients(params: Params, num_heads: int, x: Array, p: Array, is_causa
         return torch.nn.functional.linear(nodes, weights[name]["kernel"].T, weights[name]["bias"])
 
     def fused(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        sides = (side.expand_as(value).transpose(1, 2) for side in (query, key, value))
+        query, key, value = (side.expand_as(value).transpose(1, 2) for side in (query, key, value))
         attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(*sides, is_causal=is_causal).transpose(1, 2)
+        return attend(query, key, value, is_causal=is_causal).transpose(1, 2)
 
     def shared(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         logits = torch.einsum("ihd,jhd->hij", query * query.shape[-1] ** -0.5, key)

@@ -41,6 +41,7 @@ def read_inputs(
     p_query: Array | None,
     bias: Array | None,
     is_causal: bool,
+    in_block: bool = False,
 ) -> Inputs:
     """Raises ValueError unless the arguments agree with each other and suit the layer."""
     num_heads, decode = layer.num_heads, layer.decode
@@ -69,6 +70,11 @@ def read_inputs(
         )
 
     num_queries = (x if p_query is None else p_query).shape[-2]
+    if in_block and num_queries != x.shape[-2]:
+        raise ValueError(
+            f"a block joins each node to what it reads, so p_query needs a row for each of the "
+            f"{x.shape[-2]} nodes, got {num_queries}; pool with PositionalAttention itself"
+        )
     rules = read_rules((*batch, num_heads, num_queries, p.shape[-2]), mask, bias, is_causal)
     real = rules.real_keys()
     if x.shape[-2] == p.shape[-2]:
@@ -76,27 +82,6 @@ def read_inputs(
     if p_query is not None:
         p_query = clear_padding(p_query, rules.real_queries())
     return Inputs(gather(x, 1), gather(clear_padding(p, real), 2), p_query, rules)
-
-
-def read_block_inputs(
-    block: AttentionSettings,
-    kind: str,
-    x: Array,
-    p: Array,
-    mask: Array | None,
-    p_query: Array | None,
-    bias: Array | None,
-    is_causal: bool,
-) -> Inputs:
-    """Reads the arguments of a block or a network, which answer for every node."""
-    inputs = read_inputs(block, kind, x, p, mask, p_query, bias, is_causal)
-    x, _, p_query, _ = inputs
-    if p_query is not None and p_query.shape[-2] != x.shape[-2]:
-        raise ValueError(
-            f"a block joins each node to what it reads, so p_query needs a row for each of the "
-            f"{x.shape[-2]} nodes, got {p_query.shape}; pool with PositionalAttention itself"
-        )
-    return inputs
 
 
 def check_kind(kind: str) -> None:

@@ -19,7 +19,7 @@ from posjax.layers.dense import (
 )
 from posjax.layers.fast.self_folding import apply_by_folding, gains_by_folding
 from posjax.layers.formula import block_mlp
-from posjax.layers.inputs import read_block_inputs
+from posjax.layers.inputs import read_inputs
 from posjax.types import Array
 
 SMALL_NORMAL = nn.initializers.normal(0.02)
@@ -95,7 +95,9 @@ class TransformerBlock(nn.Module):
 
         The arguments are those of `PositionalAttention`, except that `p_query` needs N rows.
         """
-        inputs = read_block_inputs(self, self.attention, x, p, mask, p_query, bias, is_causal)
+        inputs = read_inputs(
+            self, self.attention, x, p, mask, p_query, bias, is_causal, in_block=True
+        )
         attention = ATTENTION_TYPES[self.attention](**attention_settings(self), name="attention")
         attended = attention(**inputs.as_arguments(), deterministic=deterministic)
         dense = linen_dense(self, block_specs(self, inputs.x.shape[-1]))
@@ -177,7 +179,9 @@ class PositionalTransformer(nn.Module):
         deterministic: bool | None = None,
     ) -> jax.Array:
         """Maps x [..., N, d] to [..., N, out_features], with the arguments of a block."""
-        inputs = read_block_inputs(self, self.attention, x, p, mask, p_query, bias, is_causal)
+        inputs = read_inputs(
+            self, self.attention, x, p, mask, p_query, bias, is_causal, in_block=True
+        )
         needs_the_blocks = (
             self.is_initializing()
             or self.is_mutable_collection("intermediates")

@@ -11,7 +11,7 @@ from flax.typing import Dtype
 from posjax.layers.dense import attention_settings, block_settings, block_specs, network_specs
 from posjax.layers.fast.self_folding import apply_by_folding, gains_by_folding
 from posjax.layers.formula import block_mlp
-from posjax.layers.inputs import check_kind, read_block_inputs
+from posjax.layers.inputs import check_kind, read_inputs
 from posjax.nnx.attention import ATTENTION_TYPES, Attention
 from posjax.nnx.base import AttentionOwner, check_features
 from posjax.nnx.weights import linen_variables
@@ -84,7 +84,7 @@ class TransformerBlock(AttentionOwner):
         The arguments are those of `PositionalAttention`, except that `p_query` needs N rows.
         """
         layer = self._layer()
-        inputs = read_block_inputs(layer, layer.kind, x, p, mask, p_query, bias, is_causal)
+        inputs = read_inputs(layer, layer.kind, x, p, mask, p_query, bias, is_causal, in_block=True)
         attended = layer(
             **inputs.as_arguments(), deterministic=deterministic, rngs=rngs, sow_weights=sow_weights
         )
@@ -168,7 +168,9 @@ class PositionalTransformer(AttentionOwner):
         sow_weights: bool = False,
     ) -> jax.Array:
         """Maps x [..., N, d] to [..., N, out_features], with the arguments of a block."""
-        inputs = read_block_inputs(self, self.attention, x, p, mask, p_query, bias, is_causal)
+        inputs = read_inputs(
+            self, self.attention, x, p, mask, p_query, bias, is_causal, in_block=True
+        )
         check_features("x", inputs.x, self.in_features)
         if not (sow_weights or self._needs_the_blocks(deterministic)):
             params = linen_variables(self)["params"]

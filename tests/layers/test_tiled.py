@@ -39,6 +39,7 @@ RARER = {
     "a bias that swamps the logits": {"bias": np.where(PAIRS[0] & REAL[1, :, None], 0, -1e9)},
     "fewer queries for each example": {"query": random_normal(5, 4, 30, 2, 3), "mask": PADDING},
     "dropout": {"mask": PADDING, "dropout": 0.5},
+    "dropout for each example": {"dropout": 0.5, "broadcast": False},
 }
 SLOW = pytest.mark.slow
 
@@ -48,9 +49,9 @@ def small_tiles(monkeypatch):
     monkeypatch.setitem(tiled._TILE_SIZES, "cpu", tiled.TileSize(1, 16))
 
 
-def rules_of(query=QUERY, mask=None, bias=None, is_causal=False, dropout=0.0):
+def rules_of(query=QUERY, mask=None, bias=None, is_causal=False, dropout=0.0, broadcast=True):
     rules = read_rules((4, 2, query.shape[-3], N), mask, bias, is_causal)
-    return rules.with_dropout(dropout, jax.random.key(0), (4, 2), broadcast=True)
+    return rules.with_dropout(dropout, jax.random.key(0), (4, 2), broadcast)
 
 
 @functools.partial(jax.jit, static_argnums=0)

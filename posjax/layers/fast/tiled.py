@@ -101,12 +101,14 @@ def _attend(
     if math.prod(lengths) <= side**2 or min(lengths) <= size.shortest_side:
         return plain_attention(query, key, value, rules, precision)
 
-    tiling = _Tiling(*(_even_side(length, side) for length in lengths), value.dtype, precision)
+    height, width = (_even_side(length, side) for length in lengths)
+    tiling = _Tiling(height, width, value.dtype, precision)
     # Gradients add up over the tiles, which half precision would spoil.
     dtype = jnp.promote_types(jnp.result_type(query, value), jnp.float32)
     query = query.astype(dtype).swapaxes(-2, -3) / math.sqrt(query.shape[-1])
     key, values = (jnp.moveaxis(array.astype(dtype), -3, -1) for array in (key, value))
     if math.prod(examples) > 1:
+        query = jnp.expand_dims(query, range(value.ndim - query.ndim))
         mixed = _softmax_times_values(tiling, query, key, values, rules)[0].swapaxes(-2, -3)
     else:
         # Examples that share their weights stand side by side as features, so a product is wide.
@@ -120,11 +122,11 @@ def _attend(
 class _Tiling(NamedTuple):
     height: int
     width: int
-    dtype: Dtype  # Of the products' operands.
+    dtype: Dtype  # In which the weights and the values are multiplied.
     precision: PrecisionLike
 
     def logits(self, query: jax.Array, key: jax.Array, rules: Rules) -> jax.Array:
-        logits = self._product("...id,...dj->...ij", query, key)
+        logits = jnp.einsum("...id,...dj->...ij", query, key, precision=self.precision)
         if rules.bias is not None:
             logits = jnp.add(*jnp.broadcast_arrays(logits, rules.bias.astype(logits.dtype)))
         visible = rules.visible()
@@ -132,14 +134,12 @@ class _Tiling(NamedTuple):
 
     def sums(self, weights: jax.Array, value: jax.Array, rules: Rules) -> tuple[jax.Array, ...]:
         """Returns each row's sum of weighted values, and its total weight."""
-        mixed = self._product("...ij,...dj->...id", rules.drop(weights), value)
-        return mixed, weights.sum(axis=-1, keepdims=True)
-
-    def _product(self, formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        pair = left.astype(self.dtype), right.astype(self.dtype)
-        return jnp.einsum(
-            formula, *pair, precision=self.precision, preferred_element_type=left.dtype
+        formula = "...ij,...dj->...id"
+        pair = rules.drop(weights).astype(self.dtype), value.astype(self.dtype)
+        mixed = jnp.einsum(
+            formula, *pair, precision=self.precision, preferred_element_type=value.dtype
         )
+        return mixed, weights.sum(axis=-1, keepdims=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -187,7 +187,11 @@ def _over_tiles(
     columns: Tree,
     rules: Rules,
 ) -> Tree:
-    """Runs `add_tile` along each row of tiles, leaving out those that are wholly hidden."""
+    """Runs `add_tile` along each row of tiles, leaving out those that are wholly hidden.
+
+    It adds a tile's part of `rows` [..., M, d] and of `columns` [..., d, N] to the results so far,
+    which are filled with the numbers in `start` at first.
+    """
     recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
     num_rows, num_keys = rules.rows.size, rules.columns.size
     if padding := -num_keys % tiling.width:
