@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn import datasets, dummy, linear_model, neural_network
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -88,10 +88,15 @@ def scikit_learn_scores(data: Data, column: str, seeds: range) -> list[float]:
 
     def score(seed: int) -> float:
         mlp = {"random_state": seed, "max_iter": 1000}
+        ridge = linear_model.RidgeCV(np.logspace(-6, 4, 21))
+        decays = {"alpha": [1e-4, 0.1, 1, 10]}
         classifier, regressor = {
             "constant": (dummy.DummyClassifier(), dummy.DummyRegressor()),
-            "linear": (linear_model.LogisticRegression(max_iter=1000), linear_model.RidgeCV()),
-            "MLP": (neural_network.MLPClassifier(**mlp), neural_network.MLPRegressor(**mlp)),
+            "linear": (linear_model.LogisticRegression(max_iter=1000), ridge),
+            "MLP": (
+                neural_network.MLPClassifier(**mlp),
+                GridSearchCV(neural_network.MLPRegressor(**mlp), decays, cv=3),
+            ),
         }[column]
         if data.has_classes:
             model = make_pipeline(StandardScaler(), classifier).fit(x, data.y)

@@ -46,7 +46,6 @@ class ListSettings(TransformerSettings, SymmetrySettings):
     pooling: str = setting(
         "the nodes that answer for a whole example", "scratch", choices=("scratch", "mean", "all")
     )
-    detrend: bool = setting("give the network each input less its mean", False)
     key_width: int | None = setting("width of each head's Q and K", None, between=(1, 4096))
     paired_init: bool = setting("start blocks as the identity, with opposite pairs of units", False)
     root_loss: bool = setting("descend the root of each example's loss", False)

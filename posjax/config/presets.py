@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from posjax.config.symmetry import EQUIVARIANT, Symmetries
+from posjax.config.tasks import SCALINGS
 from posjax.types import Values
 
 _HOLDOUT, _FEWEST_STEPS = 0.1, 600
@@ -154,7 +155,7 @@ def _for_real_data(problem: Problem) -> Values:
     if problem.has_other_lengths:  # The rest ties the model to the length that it trains on.
         return row
     if problem.follows_a_trend:  # Only the linear path can follow it past the training range.
-        row |= {"detrend": True, "linear_path": True}
+        row |= dict.fromkeys(SCALINGS, True)
     if not given["per_example"]:
         return row
     return row | {

@@ -273,7 +273,7 @@ def _symmetries_around(
         scale = scale or (INVARIANT if spec.num_classes else EQUIVARIANT)
     constants = settings.use_bias or settings.positions_in_input
     has_it = scale == EQUIVARIANT and network.attention == "positional" and not constants
-    return Symmetries(None if has_it else scale, shift or (INVARIANT if settings.detrend else None))
+    return Symmetries(None if has_it else scale, shift or (INVARIANT if spec.detrend else None))
 
 
 KIND = ModelKind(ATTENTION_OF, ArraySpec, ListSettings, _build, presets.LISTS, _ListObjective)

@@ -63,6 +63,7 @@ class ArraySpec(InputSpec):
         out_features: the size of the targets' last axis, likewise.
         num_symbols: if given, a node's number is a symbol, from 0 to one less than this.
         transitions: an automaton's table, if it forbids some strings.
+        detrend: whether the network is to read each input less its own mean.
         labels: what the user calls the classes, if not by their numbers from 0.
         columns: the names by which a table's columns are picked.
         scaling: `read` applies it to the inputs, and its caller to the network's outputs.
@@ -77,6 +78,7 @@ class ArraySpec(InputSpec):
     per_example: bool = False
     num_symbols: int | None = None
     transitions: str | None = None
+    detrend: bool = False
     labels: tuple[Label, ...] | None = None
     columns: tuple[str, ...] | None = None
     scaling: Scaling = dataclasses.field(default=Scaling(), compare=False)

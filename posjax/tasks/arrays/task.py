@@ -168,6 +168,10 @@ class ArrayTask(Task):
         if not any(settings.scalings.values()):
             return Scaling()
         of_inputs, of_targets = self._measure(train)
+        if settings.detrend:  # What is left for the network must be of unit size.
+            left = train.inputs - train.inputs.mean(axis=1, keepdims=True)
+            mean = Spread.of(train.inputs, None, by_column=False).mean
+            of_inputs = Spread(mean, Spread.of(left, None, by_column=False).deviation)
         # It always has a part, so that a run with any of these settings has a file.
         scaling = (
             Scaling(*of_inputs) if settings.standardize_inputs else Scaling(gain=np.float32(1))
@@ -205,7 +209,7 @@ class ArrayTask(Task):
         if (source := self.source) is None or source != ArraySpec.of(self.settings):
             return None
         scaling, few = source.scaling, _scaled(source.scaling, train.rows(slice(_PROBED_EXAMPLES)))
-        sizes = [] if scaling.mean is None else [few.inputs]
+        sizes = [] if scaling.mean is None or self.settings.detrend else [few.inputs]
         if self.settings.standardize_targets and not self.settings.num_classes:
             gain = 1 if scaling.gain is None else scaling.gain
             sizes.append((few.targets - scaling.outputs(0 * few.targets, few.inputs)) / gain)
