@@ -9,11 +9,10 @@ import jax
 import pytest
 
 from posjax.benchmarks.bucket_server import Bucket, serving
-from posjax.cli.main import main
-from posjax.distributed.hosts import QUICK_CPU_COMPILER
+from posjax.cli.main import QUICK_COMPILER, main
 from support import TINY
 
-os.environ.setdefault("XLA_FLAGS", QUICK_CPU_COMPILER)
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # Tiny programs: compiling is the cost.

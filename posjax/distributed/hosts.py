@@ -21,9 +21,6 @@ from posjax.types import Tree
 _Result = TypeVar("_Result")
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 _GRACE_SECONDS = 10  # For the other hosts to come to the same error, and leave in good order.
-# A step has hundreds of tiny kernels. XLA's plain emitters compile them in half the time, and they
-# run as fast. A version that lacks this option ignores it.
-QUICK_CPU_COMPILER = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 _summed = jax.pmap(lambda row: jax.lax.psum(row, "devices"), "devices")
 
 
@@ -35,7 +32,6 @@ def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = F
     """
     # Or each process would take 75% of every GPU, and a second worker on the node would not fit.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("XLA_FLAGS", QUICK_CPU_COMPILER)
     if cluster.cpu_devices is not None:
         jax.config.update("jax_num_cpu_devices", cluster.cpu_devices)
     elif not (cluster.distributed or large_model):
