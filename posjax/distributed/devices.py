@@ -106,7 +106,7 @@ class Placement(NamedTuple):
             for message in bytes_from_all(serialization.msgpack_serialize(held)):
                 held |= serialization.msgpack_restore(message)
         whole = joined([held[str(team)] for team in range(len(holders))])
-        return structure.unflatten(whole[str(at)][:replicas] for at in range(len(leaves)))
+        return jax.tree.unflatten(structure, (whole[str(i)][:replicas] for i in range(len(leaves))))
 
 
 def joined(trees: Sequence[Tree]) -> Tree:

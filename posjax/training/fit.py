@@ -106,8 +106,12 @@ def complete(
             held.remove(run)
             ended(run)
 
+    def abandon() -> None:
+        for run in held:
+            run.attempt(Run.close)
+
     with stop_requests(has_folders) as stop_signal, contextlib.ExitStack() as cleanup:
-        cleanup.callback(lambda: [run.attempt(Run.close) for run in held])
+        cleanup.callback(abandon)
         trained: Sequence[Run] = ()
         for runs, programs in groups:
             if trained and stop_signal():

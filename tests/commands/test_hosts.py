@@ -187,15 +187,9 @@ def ending_of(process):
     return process.returncode, said
 
 
-@pytest.mark.parametrize(
-    ("victim", "fate"),
-    [
-        (1, signal.SIGKILL),
-        pytest.param(0, signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param(1, signal.SIGSTOP, marks=pytest.mark.slow),
-        pytest.param(0, signal.SIGSTOP, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_host_ends_the_other(start_hosts, tmp_path, victim, fate):
     flags = [*TINY, "--steps=1000", "--checkpoint_every=100", "--peer_timeout=15"]
     processes = start_hosts(*flags, f"--workdir={tmp_path}")
