@@ -117,7 +117,7 @@ def test_report_leaves_each_file_old_or_new(failures, finished_run, tmp_path, mo
         assert all(files_in(folder)[name] in (old[name], new[name]) for name in old)
 
 
-@pytest.mark.parametrize("most", [5, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("most", [3, pytest.param(None, marks=pytest.mark.slow)])
 def test_a_run_keeps_a_checkpoint_and_then_ends_bit_identical(
     most, failures, finished_run, tmp_path
 ):

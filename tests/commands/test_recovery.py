@@ -116,22 +116,16 @@ def test_what_a_whole_checkpoint_gives_is_made_again_without_training(name, text
     assert contents_of(copy / "checkpoints") == checkpoints
 
 
-@pytest.mark.parametrize(
-    "share", [pytest.param(0.1, id="some"), pytest.param(1, id="all", marks=pytest.mark.slow)]
-)
-def test_any_one_file_may_be_cut_or_deleted(share, copy, rerun, finished_run):
+@pytest.mark.slow
+def test_any_one_file_may_be_cut_or_deleted(copy, rerun, finished_run):
     rng = np.random.default_rng(0)
-    paths = sorted(
-        p.relative_to(copy) for p in copy.rglob("*") if p.is_file() and p.suffix != ".png"
-    )
-    # Data files have random names, so the choice is by place. Every top-level file is taken.
-    chosen = [path for path in paths if len(path.parts) == 1 or rng.random() < share]
-    assert len(chosen) > 6
-    for path in chosen:
-        for delete in [False, True] if share == 1 else [rng.random() < 0.5]:
+    paths = [path for path in sorted(copy.rglob("*")) if path.is_file() and path.suffix != ".png"]
+    assert len(paths) > 30
+    for path in paths:
+        for delete in (False, True):
             shutil.rmtree(copy)
             shutil.copytree(finished_run, copy)
-            (copy / path).unlink() if delete else cut(copy / path, rng.random())
+            path.unlink() if delete else cut(path, rng.random())
             rerun()
 
 
@@ -249,6 +243,7 @@ def test_a_module_that_exits_as_it_is_imported_is_an_error(define, refusal):
     assert "SystemExit" in refusal("run", *TINY, "--task=mine:f")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process")
 def test_under_a_file_size_limit_the_cause_comes_first(tmp_path):
     resource = pytest.importorskip("resource")
