@@ -173,7 +173,8 @@ def test_a_string_that_the_automaton_forbids_has_no_answer(tmp_path):
     with pytest.raises(ValueError, match="forbids the symbol 1 at position 2 of input 1"):
         predictor([[0, 1, 0, 1], [0, 1, 1, 0]])
     answers = jax.jit(predictor)(np.int32([[0, 1, 0, 1], [0, 1, 1, 0]]))
-    assert np.isfinite(answers[0]).all() and np.isnan(answers[1, 2:]).all()
+    assert np.isfinite(answers[0]).all()
+    assert np.isnan(answers[1, 2:]).all()
 
 
 def test_a_long_list_of_a_function_goes_through_in_patches_too():

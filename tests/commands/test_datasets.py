@@ -136,7 +136,7 @@ def test_a_users_dataset_trains_with_biases_and_a_held_out_tenth(tmp_path, refus
         ),
         ([1, 2], [*FEATURES, "--target_feature=note"], "'note' must be real numbers"),
         ([1, 2], [*FEATURES, "--n=5"], "--n=5: the data fixes it at 2"),
-        ([1, 2.5], [*FEATURES, "--num_classes=2"], "must be whole numbers from 0 to 1, got 2.5"),
+        ([1, 2.5], [*FEATURES, "--num_classes=2"], "must be whole numbers from 0 to 1, got 2"),
         ([1, 2], [*FEATURES, "--max_memory_gb=1e-9"], "GB to be read"),
         ([1, np.nan], FEATURES, "'x' must be finite, but has nan in train example 9"),
     ],
@@ -203,11 +203,12 @@ def test_a_users_dataset_may_be_ragged_with_features_and_a_label(tmp_path):
     )
     run = run_of(None, dataset=tmp_path, input_feature="x", target_feature="y")
     (splits,), spec = run.data, run.objective.model.spec
-    assert spec == ArraySpec(4, True, in_features=2, num_classes=3, per_example=True)
-    assert (splits.validation.lengths.tolist(), splits.validation.targets.tolist()) == (
-        [3, 4],
-        [0, 1],
+    assert spec == ArraySpec(
+        4, True, in_features=2, num_classes=3, per_example=True, labels=(), columns=()
     )
+    read = [pair for part in splits[:2] for pair in zip(part.lengths, part.targets, strict=True)]
+    assert sorted(read) == sorted((1 + i % 4, i % 3) for i in range(20))
+    assert len(splits.validation.targets) == 2
     np.testing.assert_array_equal(splits.train.inputs[1], [*random_normal(1, 2, 2), [0, 0], [0, 0]])
 
 

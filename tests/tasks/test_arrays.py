@@ -104,7 +104,8 @@ def test_the_columns_of_a_test_are_matched_by_name():
     x, y = pd.DataFrame(X, columns=list("abcd")), pd.DataFrame(X[:, :2], columns=list("uv"))
     task = Task.from_arrays(x, y, tests={"t": (x[list("dcba")], y[list("vu")])})
     inputs, targets, _ = task.stored.read().others["tests/t"]
-    assert np.array_equal(inputs, X) and np.array_equal(targets, X[:, :2])
+    assert np.array_equal(inputs, X)
+    assert np.array_equal(targets, X[:, :2])
 
 
 @pytest.mark.parametrize("preset", ["quick", "paper"])
@@ -161,9 +162,12 @@ def test_the_run_is_sized_to_the_data_for_either_attention_and_not_under_paper()
         few, many = (config_of((x[:size], x[:size, 0]), model=model) for size in (200, 20_000))
         assert few.recipe.steps < many.recipe.steps
         assert few.model.num_layers < many.model.num_layers
-        assert few.recipe.patience and few.task.linear_path and few.task.standardize_inputs
+        assert few.recipe.patience
+        assert few.task.linear_path
+        assert few.task.standardize_inputs
     paper = config_of((1000 * X, 1000 * X[:, 0]), preset="paper")
-    assert not (paper.recipe.patience or any(paper.task.scalings.values()))
+    assert not (paper.recipe.patience)
+    assert not (any(paper.task.scalings.values()))
     assert (paper.model.pooling, paper.model.patch_size) == ("scratch", 1)
 
 

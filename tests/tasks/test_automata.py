@@ -7,7 +7,7 @@ import posjax
 from posjax import Task
 from posjax.tasks.lists.pieces import cut_into_pieces
 from posjax.tasks.regular import PERMUTATIONS, REGULAR_TASKS
-from support import config_of
+from support import objective_of
 
 
 def arithmetic(symbols):
@@ -42,7 +42,7 @@ def test_each_target_is_the_definitions_answer_for_its_prefix(name):
 
 def test_a_piece_has_the_targets_that_it_has_alone_unless_it_is_forbidden():
     choices = {"n": 6, "train_samples": 12, "eval_samples": 1, "variable_length": True}
-    task = config_of("modular_arithmetic", **choices).task
+    task = objective_of("modular_arithmetic", **choices).task
     examples = task.splits(0).train
     pieces = cut_into_pieces(task, examples)
     for row, level, node in np.ndindex(pieces.scored.shape):
@@ -53,7 +53,7 @@ def test_a_piece_has_the_targets_that_it_has_alone_unless_it_is_forbidden():
 
 
 def test_with_the_final_answer_alone_only_the_ends_of_pieces_are_scored():
-    task = config_of("parity", n=6, train_samples=4, eval_samples=1, per_example=True).task
+    task = objective_of("parity", n=6, train_samples=4, eval_samples=1, per_example=True).task
     examples = task.splits(0).train
     pieces = cut_into_pieces(task, examples)
     assert [np.flatnonzero(row).tolist() for row in pieces.scored[0, 1:]] == [
@@ -111,5 +111,5 @@ REMAINDER_BY_3 = Task.from_automaton([[0, 1], [2, 0], [1, 2]])
 
 
 def test_a_users_automaton_can_be_named_in_a_flag():
-    by_name = config_of(f"{__name__}:REMAINDER_BY_3")
+    by_name = objective_of(f"{__name__}:REMAINDER_BY_3")
     assert by_name.task.targets(np.int32([[1, 0, 1]])).tolist() == [[1, 2, 2]]

@@ -11,7 +11,7 @@ from posjax.tasks.examples import SplitPlan
 from posjax.tasks.tokens import mixed
 from posjax.tasks.tokens.mixed_task import MIXED_TASKS
 from posjax.tasks.tokens.prompt_text import EXAMPLE, parse_prompts, prompt_texts
-from support import config_of
+from support import objective_of
 
 FUNCTIONS = {"min": min, "max": max, "sum": sum}
 
@@ -133,7 +133,7 @@ def test_a_bad_prompt_is_refused_with_its_cause(old, new, message):
 )
 @pytest.mark.filterwarnings("error")
 def test_names_that_a_model_cannot_know_get_a_warning(text, names):
-    spec = config_of("mixed_min").task.spec
+    spec = objective_of("mixed_min", random_codes=False).task.spec
     spec.read(prompt_texts(draw("mixed_min", 100).inputs))
     with pytest.warns(UserWarning, match=re.escape(f"not trained on {names}, so")):
         spec.read([EXAMPLE, text])
