@@ -209,7 +209,9 @@ def test_a_users_dataset_may_be_ragged_with_features_and_a_label(tmp_path):
     read = [pair for part in splits[:2] for pair in zip(part.lengths, part.targets, strict=True)]
     assert sorted(read) == sorted((1 + i % 4, i % 3) for i in range(20))
     assert len(splits.validation.targets) == 2
-    np.testing.assert_array_equal(splits.train.inputs[1], [*random_normal(1, 2, 2), [0, 0], [0, 0]])
+    np.testing.assert_array_equal(
+        run.objective.task.stored.read().train.inputs[1], [*random_normal(1, 2, 2), [0, 0], [0, 0]]
+    )
 
 
 def test_a_function_that_gives_one_number_survives_being_built(build):
