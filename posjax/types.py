@@ -1,6 +1,6 @@
 """Names for the kinds of value that have no class of their own."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, Union
 
 if TYPE_CHECKING:
     from flax import linen, nnx
@@ -12,3 +12,11 @@ Variables: TypeAlias = dict[str, Params]  # What `module.apply` takes.
 Module: TypeAlias = Union["linen.Module", "nnx.Module"]
 Json: TypeAlias = dict[str, Any]  # The contents of a stored file.
 Values: TypeAlias = dict[str, Any]  # Settings, by the names of their flags.
+
+
+class StoredPath(Protocol):
+    """A file or a folder, on a disk or in a bucket, for those that only read it."""
+
+    def __truediv__(self, name: str) -> Self: ...
+
+    def read_bytes(self) -> bytes: ...

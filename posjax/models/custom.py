@@ -12,7 +12,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 
 from posjax.config import presets
 from posjax.config.fields import Settings
@@ -24,7 +23,7 @@ from posjax.storage.fingerprints import agree, coarsest_dtype
 from posjax.tasks.numbers import pad_nodes
 from posjax.tasks.specs import InputSpec
 from posjax.trees import random_like
-from posjax.types import Array, Module, Params, Tree, Values, Variables
+from posjax.types import Array, Module, Params, StoredPath, Tree, Values, Variables
 
 if TYPE_CHECKING:
     from posjax.nnx.as_linen import AsLinen
@@ -295,10 +294,10 @@ def _key() -> jax.Array:
     return jax.random.key(0, impl="threefry2x32")
 
 
-def _stored_fingerprint(folder: epath.Path) -> list[float]:
+def _stored_fingerprint(folder: StoredPath) -> list[float]:
     try:
         return json.loads((folder / _FINGERPRINT).read_bytes())
-    except (OSError, ValueError) as error:
+    except Exception as error:  # A bucket's errors are seldom an OSError.
         raise InputError(
             f"{folder / _FINGERPRINT} cannot be read ({describe(error)}); "
             "the call that wrote the folder writes it again"

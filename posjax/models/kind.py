@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Generic, NamedTuple, TypeVar
 
-from etils import epath
-
 from posjax.config.fields import Settings
 from posjax.config.models import Sizes, TransformerSettings
 from posjax.config.presets import Presets
@@ -16,7 +14,7 @@ from posjax.models.objective import Objective
 from posjax.models.stages import Stage, trial_stages
 from posjax.tasks.base import Task
 from posjax.tasks.specs import InputSpec
-from posjax.types import Module, Params
+from posjax.types import Module, Params, StoredPath
 
 # The attention of each model that is a stack of the paper's blocks. "normalized" divides its
 # input by the largest magnitude, and scales its output back.
@@ -32,7 +30,7 @@ class Blueprint(NamedTuple, Generic[SettingsT, SpecT]):
     name: str
     settings: SettingsT
     spec: SpecT
-    folder: epath.Path | None = None  # That of a stored model, which holds its `files`.
+    folder: StoredPath | None = None  # That of a stored model, which holds its `files`.
     module: Module | None = None  # The user's, if the model is a custom one.
 
 

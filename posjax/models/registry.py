@@ -1,7 +1,5 @@
 """The kinds of model, and building the one that a config describes."""
 
-from etils import epath
-
 from posjax.config.recipe import Recipe
 from posjax.config.run import RunSettings
 from posjax.config.schema import GROUPS, Config
@@ -17,7 +15,7 @@ from posjax.tasks.arrays.scaling import Scaling
 from posjax.tasks.base import Task
 from posjax.tasks.registry import TASKS
 from posjax.tasks.specs import ArraySpec
-from posjax.types import Json, Module, Values
+from posjax.types import Json, Module, StoredPath, Values
 
 # Of the kinds that share a name, the first is the default.
 KINDS: list[ModelKind] = [
@@ -53,7 +51,7 @@ def kind_for(task: Task, values: Values) -> ModelKind:
 
 
 def build_model(
-    config: Config, task: Task, module: Module | None = None, folder: epath.Path | None = None
+    config: Config, task: Task, module: Module | None = None, folder: StoredPath | None = None
 ) -> Model:
     """Builds a run's model. A stored one may need its `folder`, and a custom one its `module`."""
     kind, name = kind_for(task, config.values), config.run.model

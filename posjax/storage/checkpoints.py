@@ -74,7 +74,7 @@ class Checkpoints:
             if self._path.is_local:
                 with contextlib.suppress(Damaged):
                     return read(self._path, step, like, config, vet), damaged
-            # Orbax reports a failed read as it does a torn file, so only a copy can condemn it.
+            # Orbax reports a failed read as it does a corrupt file, so only a copy can condemn it.
             with contextlib.ExitStack() as cleanup:
                 with reading(source := self._path / str(step)):
                     copy = as_path(cleanup.enter_context(tempfile.TemporaryDirectory()))

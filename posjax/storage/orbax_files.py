@@ -61,7 +61,7 @@ def read(
         return Checkpoint(step, state, notes)
     except InputError:
         raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds for a torn file.
+    except Exception as error:  # Orbax and TensorStore raise many kinds for a corrupt file.
         if isinstance(error, MemoryError) or error_number(error) in _OF_THE_MACHINE:
             with reading(local / str(step)):
                 raise

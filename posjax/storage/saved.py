@@ -106,7 +106,7 @@ def read_arrays(folder: RunFolder) -> dict[str, np.ndarray]:
         # A zip file has a checksum for each member.
         with np.load(io.BytesIO(content)) as archive:
             return dict(archive)
-    except Exception as error:  # A torn archive raises many kinds.
+    except Exception as error:  # A corrupt archive raises many kinds.
         raise damaged_weights(folder, describe(error)) from error
 
 

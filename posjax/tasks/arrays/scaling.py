@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from etils import epath
 
 from posjax.errors import InputError, describe, named
 from posjax.tasks.numbers import is_traced, real_nodes
-from posjax.types import Array, Values
+from posjax.types import Array, StoredPath, Values
 
 _FILE = "scaling.npz"
 # With a mean this many deviations from zero, float32 rounds by a thousandth of a deviation.
@@ -74,7 +73,7 @@ class Scaling(NamedTuple):
     origin: Array = None
 
     @classmethod
-    def read(cls, folder: epath.Path) -> "Scaling":
+    def read(cls, folder: StoredPath) -> "Scaling":
         try:
             with np.load(io.BytesIO((folder / _FILE).read_bytes())) as archive:
                 return cls(**archive)

@@ -64,6 +64,8 @@ class CompiledProtocol(Predictor):
         """
         return checked_outputs(self._model.spec.trace.flags, super().__call__(inputs))
 
+    predict = __call__  # type: ignore[assignment]
+
     def encode(self, *inputs: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Returns x and p for `model.apply`, with the constant columns and the scratch node."""
         query = self._read(inputs)
