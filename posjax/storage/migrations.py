@@ -69,7 +69,8 @@ def _upgraded_settings(config: Json) -> Json:
     values = {"block": "heads"} | {_RENAMED.get(k, k): v for k, v in config.items()}
     task, (model, preset) = _task_settings(values), _model_settings(values)
     groups: Json = {"chosen": {}}
-    for group, owner in zip(GROUPS, (RunSettings, task, model, Recipe), strict=True):
+    owners: list[type[Settings]] = [RunSettings, task, model, Recipe]
+    for group, owner in zip(GROUPS, owners, strict=True):
         fields = [field for field in dataclasses.fields(owner) if field.name in values]
         groups[group] = {field.name: values[field.name] for field in fields}
         for field in fields:

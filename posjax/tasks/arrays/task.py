@@ -189,7 +189,7 @@ class ArrayTask(Task):
         if settings.linear_path and (ridge := self._ridge(train)).weights is not None:
             scaling = scaling._replace(weights=np.float32(ridge.weights), bias=ridge.bias)
             if scales_targets:  # The network has only the errors left to learn.
-                shared = tuple(axis for axis, size in enumerate(gain.shape) if size == 1)
+                shared = tuple(np.flatnonzero(np.equal(gain.shape, 1)))
                 errors = np.sqrt(np.mean(ridge.errors**2, axis=shared, keepdims=True))
                 scaling = scaling._replace(gain=np.float32(np.clip(errors, 1e-6 * gain, gain)))
         return scaling._replace(bias=None if scaling.bias is None else np.float32(scaling.bias))
