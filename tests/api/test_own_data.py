@@ -147,6 +147,7 @@ def test_n_leaves_room_for_longer_lists_and_the_refusal_says_so():
         predictor(np.ones(6))
 
 
+@pytest.mark.slow
 def test_a_series_of_4096_values_is_learned_in_patches():
     loud = np.arange(90) % 2 == 0
     waves = np.sin(0.3 * np.arange(4096) + 9 * Z[:90, :1])  # No linear rule sees past the phase.

@@ -15,6 +15,7 @@ from support import results_of, training_of
 SIZES = ["--train_samples=2000", "--eval_samples=20", "--scales=1", "--batch_size=32"]
 
 
+@pytest.mark.slow
 def test_trained_on_8_values_it_sums_100(tmp_path, capsys, refusal):
     network = [
         "--model=looped",

@@ -30,6 +30,7 @@ def test_khop_trains_and_predicts(tmp_path, capsys, refusal):
     assert "takes 1 to 6" in refusal(*predict, "--values=0,4,5,4,5,4,5")
 
 
+@pytest.mark.slow
 def test_mixed_learns_to_read_the_query_and_answers_a_prompt(
     tmp_path, capsys, refusal, monkeypatch
 ):

@@ -13,6 +13,7 @@ assert classifier.results["metrics"]["validation"]["accuracy"] > 0.95
 """
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_shows_what_its_text_says(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
