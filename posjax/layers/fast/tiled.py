@@ -30,7 +30,7 @@ class TileSize(NamedTuple):
 
 # A CPU's tile stays in cache, but is still worth sharing among threads. An accelerator's must keep
 # the whole chip busy for longer than a step of the loop takes to start.
-_TILE_SIZES = {"cpu": TileSize(2**18, 64), "accelerator": TileSize(2**25, 128)}
+_TILE_SIZES = {"cpu": TileSize(2**19, 64), "accelerator": TileSize(2**25, 128)}
 
 
 def tiled_attention(

@@ -61,8 +61,15 @@ class _Solver:
         It runs in a thread, as Z3's calls and destructors would swallow a KeyboardInterrupt.
         """
         found = [Finding("")]
+
+        def search() -> None:
+            # No term may outlive this. Z3 can take minutes to clear those that are left at exit.
+            with contextlib.suppress(_Stopped):
+                found.extend(method(self, *arguments))
+            self._z3.reset()
+
         with futures.ThreadPoolExecutor(1) as pool:
-            work = pool.submit(found.extend, method(self, *arguments))
+            work = pool.submit(search)
             try:
                 futures.wait([work], min(self.budget.seconds_left, threading.TIMEOUT_MAX))
             finally:
@@ -70,8 +77,7 @@ class _Solver:
                 while not work.done():
                     self._z3.interrupt()
                     futures.wait([work], 0.01)
-        with contextlib.suppress(_Stopped):
-            work.result()
+        work.result()
         return found[-1]
 
     def exception_to(self, claims: Sequence[object]) -> "z3.ModelRef | None":
