@@ -114,7 +114,14 @@ def test_imports_point_one_way():
         assert not imported.intersection(later), path
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "algorithms.md"))  # A whole search.
+        for name, blocks in EXAMPLES.items()
+        if blocks
+    ],
+)
 def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}

@@ -27,7 +27,8 @@ for release in (1, 3):
 
 @pytest.fixture
 def unpack(tmp_path, monkeypatch):
-    """Makes a release's files the working directory."""
+    """Makes a release's files the working directory. Figures take long, and are left out."""
+    monkeypatch.setattr("posjax.cli.training.draw_figures", lambda predictor: None)
 
     def extract(release):
         with tarfile.open(DATA / f"release_{release}.tar.xz") as archive:

@@ -198,6 +198,7 @@ def test_the_heads_block_refuses_a_length_that_its_filling_may_answer_wrongly():
     assert tiny_fit("cummin", **heads)([1, 2, 3]).shape == (3,)
 
 
+@pytest.mark.slow
 def test_an_exact_model_can_be_a_starting_point():
     start = tiny_fit("sort", init_from=posjax.theory.exact_model("sort", 3), steps=0)
     assert validation(start) < 1e-5

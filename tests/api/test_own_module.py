@@ -210,6 +210,7 @@ def test_an_nnx_instance_is_saved_loaded_and_exported(trained_nnx, tmp_path):
         np.testing.assert_allclose(answer(FAR), predictor(FAR), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_nnx_run_resumes_to_the_same_weights_and_state(trained_nnx, tmp_path):
     _, settings = trained_nnx
     half = shutil.copytree(settings["workdir"], tmp_path / "half")

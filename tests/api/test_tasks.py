@@ -33,6 +33,7 @@ SIZES = [f for f in TINY if not f.startswith(("--task", "--n=", "--train_", "--e
     ],
     ids=["features for each node", "a vector for each example", "a number for each example"],
 )
+@pytest.mark.slow
 def test_arrays_are_learned_and_answered_in_their_own_shape(x, y):
     predictor = tiny_fit((x, y), **LEARN)
     assert validation(predictor) < 0.2

@@ -96,6 +96,7 @@ def test_a_run_that_diverges_leaves_its_group_to_finish(tmp_path, capsys):
     assert [config["learning_rate"] for config in finished] == [0.1, 0.1]
 
 
+@pytest.mark.slow
 def test_each_run_resumes_from_its_own_step_in_the_sweep_or_alone(swept, tmp_path, capsys):
     workdir = shutil.copytree(swept, tmp_path / "runs")
     entries = list(SweepFolder(workdir).outcomes().finished)

@@ -42,6 +42,7 @@ def test_trained_on_8_values_it_sums_100(tmp_path, capsys, refusal):
 
 
 @pytest.mark.parametrize("baseline", ["--model=rope", "--encoding=sinusoidal"])
+@pytest.mark.slow
 def test_the_baselines_are_tested_at_other_lengths(baseline, tmp_path):
     flags = ["--n=4", "--num_layers=1", "--variable_length", "--families", "--lengths=2,4,9"]
     flags += ["--steps=0", f"--workdir={tmp_path}"]
@@ -65,6 +66,7 @@ def test_the_baselines_are_tested_at_other_lengths(baseline, tmp_path):
         assert by_length[str(length)]["walk"]["mse"] == pytest.approx(float(expected), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, monkeypatch):
     errors, judged = [3.0, 1.0, 2.0, 2.0, 2.0], []
 

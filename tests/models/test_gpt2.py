@@ -89,6 +89,7 @@ def test_a_training_text_is_the_prompt_and_a_padded_answer(tiny_gpt2):
         assert float(answer[1]) == pytest.approx(target, abs=0.0051)
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_run_learns_the_format_and_needs_no_download(tiny_gpt2, tmp_path, capsys):
     source, workdir = shutil.copytree(tiny_gpt2, tmp_path / "source"), tmp_path / "run"
     recipe = ["--steps=150", "--learning_rate=0.02", "--batch_size=4", "--scales=1"]

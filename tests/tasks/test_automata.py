@@ -78,6 +78,7 @@ class Recurrent(nn.Module):
         {"model": "standard", "num_layers": 1, "encoding": "sinusoidal", "lengths": (5,)},
     ],
 )
+@pytest.mark.slow
 def test_other_models_learn_a_users_automaton_and_refuse_unknown_symbols(model):
     has_a_one = Task.from_automaton([[0, 1], [2, 2], [2, 2]], outputs=[0, 1, 1])
     sizes = {"n": 3, "steps": 150, "warmup_steps": 0, "batch_size": 16, "train_samples": 64}

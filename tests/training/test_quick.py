@@ -67,6 +67,7 @@ def test_the_eased_schedule_is_a_line_until_it_lands():
     assert [rate(step) for step in (0, 500, 999)] == pytest.approx([1, 0.485, 3.2e-5], rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_quick_model_learns_loads_and_starts_another_run(tmp_path):
     trained = tiny_fit("cummin", preset="quick", num_layers=2, steps=400, workdir=tmp_path)
     assert validation(trained) < 0.1

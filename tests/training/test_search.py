@@ -21,6 +21,7 @@ def largest_from_here_on(values):
     return np.maximum.accumulate(values[::-1])[::-1]
 
 
+@pytest.mark.slow
 def test_a_users_function_that_looks_ahead_is_learned_for_any_length(tmp_path, capsys, caplog):
     task = f"--task={__name__}:largest_from_here_on"
     flags = [task, "--model=looped", "--n=8", "--train_samples=300", "--eval_samples=64"]

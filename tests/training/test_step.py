@@ -88,7 +88,11 @@ def test_every_epoch_is_a_new_permutation_whatever_the_batch():
     assert DataOrder(0, 10, 4).batches(2, 2).ravel().tolist() == epochs.ravel()[8:16].tolist()
 
 
-@pytest.mark.parametrize("model", ATTENTION_OF)
+@pytest.mark.parametrize(
+    "model",
+    ["positional", "standard"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("rope", "hybrid", "normalized")],
+)
 def test_every_model_learns_every_task(model):
     # A task only supplies data, so all five go through one program, in the places of five seeds.
     sizes = {"model": model, "num_layers": 2, "train_samples": 1000, "learning_rate": 0.03}
