@@ -9,10 +9,13 @@ import jax
 import pytest
 
 from posjax.benchmarks.bucket_server import Bucket, serving
-from posjax.cli.main import QUICK_COMPILER, main
+from posjax.cli.main import main
 from support import TINY
 
-os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
+# XLA's plain emitters compile tiny kernels much sooner. A version that lacks them ignores this.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # Tiny programs: compiling is the cost.

@@ -1,5 +1,6 @@
 """The docs' headline claims, on default runs of the real commands. `.ci/run` checks them."""
 
+import os
 import re
 import subprocess
 import sys
@@ -13,8 +14,13 @@ pytestmark = pytest.mark.slow
 
 def command(name, *flags):
     script = ROOT / "experiments" / f"{name}.py"
+    as_a_user = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     return subprocess.run(
-        [sys.executable, script, *flags], check=True, stdout=subprocess.PIPE, text=True
+        [sys.executable, script, *flags],
+        env=as_a_user,
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
     ).stdout
 
 

@@ -28,10 +28,6 @@ _COMMANDS = {
 }
 # They have no use for an accelerator, which a run may hold, or which may wait for other hosts.
 _ON_THE_CPU = ("predict", "report", "compile", "explain", "bound", "build_dataset")
-# A training step has hundreds of tiny kernels. On a CPU, XLA's plain emitters compile them in half
-# the time, and they run about as fast. A version that lacks this option ignores it.
-QUICK_COMPILER = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
-_TRAINING = ("run", "sweep")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,8 +44,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise InputError(f"unknown command {command}; must be one of {', '.join(_COMMANDS)}")
-        if command in _TRAINING:
-            os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
         if command in _ON_THE_CPU and not os.environ.get("JAX_PLATFORMS"):
             import jax  # Not at the top, so that the list of commands comes at once.
 
