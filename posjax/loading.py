@@ -9,8 +9,10 @@ from flax import traverse_util
 
 from posjax.config.schema import differences, settings_of
 from posjax.errors import InputError, describe, named
+from posjax.layers.dense import AttentionLike
 from posjax.libraries import quiet_libraries
 from posjax.models.registry import build_model, read_config
+from posjax.models.variant import Variant, read_variant
 from posjax.predictor import Predictor
 from posjax.storage import migrations, saved
 from posjax.storage.checkpoints import Checkpoints
@@ -25,7 +27,11 @@ _logger = logging.getLogger(__name__)
 
 
 def load(
-    workdir: str | os.PathLike[str], seed: int | None = None, *, model: Module | None = None
+    workdir: str | os.PathLike[str],
+    seed: int | None = None,
+    *,
+    model: Module | None = None,
+    attention: AttentionLike | None = None,
 ) -> Predictor:
     """The predictor in a folder that `fit`, `Predictor.save` or a command wrote.
 
@@ -37,6 +43,8 @@ def load(
         seed: picks one of a run with `num_seeds`; the first by default.
         model: your own module, if the run trained one. Without it you get the same function from
             an exported copy, but no `attention`, no other length and no further training.
+        attention: your own attention layer, if the run trained with one. Without it you get an
+            exported copy, as for `model`.
 
     Example:
         >>> import posjax, tempfile
@@ -51,18 +59,23 @@ def load(
     if stored.get("kind") not in openers:
         raise folder.refusal(f"holds a {stored['kind']} model, which needs a newer posjax")
     with quiet_libraries(), jax.set_mesh(None):
-        return openers[stored.get("kind")](folder, stored, seed, model)
+        variant = None if attention is None else read_variant(attention)
+        return openers[stored.get("kind")](folder, stored, seed, model, variant)
 
 
 def _open_run(
-    folder: RunFolder, stored: Json, seed: int | None, module: Module | None
+    folder: RunFolder,
+    stored: Json,
+    seed: int | None,
+    module: Module | None,
+    variant: Variant | None,
 ) -> Predictor:
     config, task = read_config(stored)
     seeds, steps = config.run.seeds, config.recipe.steps
     seed = seeds[0] if seed is None else seed
     if seed not in seeds:
         raise InputError(f"{named('seed', seed)}: this run has seeds {seeds[0]} to {seeds[-1]}")
-    model = build_model(config, task, module, folder.path)
+    model = build_model(config, task, module, folder.path, variant)
 
     def vet(notes: Json) -> None:
         copy = settings_of(notes["config"]) if "config" in notes else _scored_settings(folder)
@@ -82,7 +95,11 @@ def _open_run(
 
 
 def _open_saved(
-    folder: RunFolder, stored: Json, seed: int | None, module: Module | None
+    folder: RunFolder,
+    stored: Json,
+    seed: int | None,
+    module: Module | None,
+    variant: Variant | None,
 ) -> Predictor:
     config, arrays = stored["of"], migrations.upgraded_arrays(read_arrays(folder), stored)
     if seed not in (None, only := stored["seed"]):
@@ -98,10 +115,11 @@ def _open_saved(
         return params
 
     if "kind" in config:
-        if module is not None:
-            raise InputError("model: this folder holds a compiled model; drop it")
+        if module is not None or variant is not None:
+            given = "attention" if module is None else "model"
+            raise InputError(f"{given}: this folder holds a compiled model; drop it")
         return _compiled(folder, checked(traverse_util.unflatten_dict(arrays, sep=".")), origin)
-    model = build_model(*read_config(config), module, folder.path)
+    model = build_model(*read_config(config), module, folder.path, variant)
     shapes = model.param_shapes()
     try:
         params = from_paths(arrays, shapes)

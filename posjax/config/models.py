@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from posjax.config.attention import AttentionChoice
 from posjax.config.fields import Settings, setting
 from posjax.config.symmetry import SymmetrySettings
 from posjax.errors import InputError, named
@@ -35,12 +36,17 @@ class StackSettings(Sizes):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class CausalSettings(StackSettings, AttentionChoice):
+    """The settings of the GPT-style Transformer of the k-hop task."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TransformerSettings(StackSettings):
     residual: bool = setting("add each block's input to its output", True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ListSettings(TransformerSettings, SymmetrySettings):
+class ListSettings(TransformerSettings, SymmetrySettings, AttentionChoice):
     encoding: str = setting("the kind of P", choices=ENCODINGS, default="one_hot")
     patch_size: int = setting("neighbouring values that share a node", 1, between=(1, 4096))
     pooling: str = setting(

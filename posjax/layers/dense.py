@@ -3,11 +3,13 @@
 Linen and NNX build theirs from the same specs, so their parameters have the same names and shapes.
 """
 
+import functools
+import inspect
 import math
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import flax.linen as nn
 import jax
@@ -15,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.typing import Dtype, Initializer, PrecisionLike, Shape
 
+from posjax.config.attention import BUILT_IN_ATTENTION
 from posjax.layers.sharding import gather, replicate
 from posjax.types import Array, Tree, Values
 
@@ -32,6 +35,8 @@ class DenseSpec(NamedTuple):
 DenseSpecs: TypeAlias = Mapping[str, DenseSpec]
 Dense: TypeAlias = Callable[[jax.Array], jax.Array]
 DenseByName: TypeAlias = Mapping[str, Dense]
+# The name of a built-in attention layer, or a class or function that builds the user's own.
+AttentionLike: TypeAlias = str | Callable[..., Any]
 
 
 class DenseSettings(Protocol):
@@ -66,14 +71,31 @@ class NetworkSettings(BlockSettings, Protocol):
     num_layers: int
     features: int
     out_features: int
-    attention: str
+    attention: AttentionLike
     folded: bool
 
 
-def attention_settings(owner: AttentionSettings) -> Values:
-    """Returns the keyword arguments of the attention inside a block."""
+def check_attention(attention: object) -> None:
+    """Raises ValueError unless this names a built-in attention layer, or can build a layer."""
+    if isinstance(attention, type | functools.partial) or inspect.isroutine(attention):
+        return
+    if not (isinstance(attention, str) and attention in BUILT_IN_ATTENTION):
+        given = f"{type(attention).__name__}(...)" if callable(attention) else repr(attention)
+        raise ValueError(
+            f"attention={given} must be one of {', '.join(BUILT_IN_ATTENTION)}, or the class of "
+            "your own layer and not an instance. To set a field of it, use functools.partial"
+        )
+
+
+def attention_settings(owner: AttentionSettings, attention: AttentionLike | None = None) -> Values:
+    """Returns the keyword arguments with which a block builds its attention layer.
+
+    Any that `attention` has already fixed, as a `functools.partial`, are left out. Otherwise the
+    block's own values would silently replace them.
+    """
+    fixed = attention.keywords if isinstance(attention, functools.partial) else {}
     names = (*DenseSettings.__annotations__, *AttentionSettings.__annotations__)
-    return {name: getattr(owner, name) for name in names}
+    return {name: getattr(owner, name) for name in names if name not in fixed}
 
 
 def block_settings(network: NetworkSettings) -> Values:

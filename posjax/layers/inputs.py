@@ -1,5 +1,6 @@
 """A caller's arguments, converted, checked, and with their padding made harmless."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax.typing import Dtype
 
-from posjax.layers.dense import AttentionSettings, DenseSettings
+from posjax.layers.dense import AttentionLike, AttentionSettings, DenseSettings, check_attention
 from posjax.layers.masks import Rules, clear_padding
 from posjax.layers.sharding import gather, replicate, spec_of, with_spec
-from posjax.types import Array, Values
+from posjax.types import Array
 
-KINDS = ("positional", "standard", "rope", "hybrid")
 _NOT_A_MASK = (
     "mask holds a negative or non-finite number, but must be True or 1 where a node may attend "
     "and False or 0 elsewhere; give an additive mask as `bias`"
@@ -25,16 +25,16 @@ class Inputs(NamedTuple):
     p_query: jax.Array | None  # [..., M, d_p]
     rules: Rules
 
-    def as_arguments(self) -> Values:
-        """Returns the keyword arguments for the call of a module inside."""
+    def pass_to(self, layer: Callable[..., jax.Array], **options: object) -> jax.Array:
+        """Calls a block or an attention layer with these inputs, and any further keywords."""
         x, p, p_query, rules = self
-        ruled = {"mask": rules.mask, "bias": rules.bias, "is_causal": rules.is_causal}
-        return {"x": x, "p": p, "p_query": p_query, **ruled}
+        keywords = {"p_query": p_query, "bias": rules.bias, "is_causal": rules.is_causal}
+        return layer(x, p, rules.mask, **keywords, **options)
 
 
 def read_inputs(
     layer: AttentionSettings,
-    kind: str,
+    attention: AttentionLike,
     x: Array,
     p: Array,
     mask: Array | None,
@@ -45,9 +45,10 @@ def read_inputs(
 ) -> Inputs:
     """Raises ValueError unless the arguments agree with each other and suit the layer."""
     num_heads, decode = layer.num_heads, layer.decode
-    check_kind(kind)
-    if kind != "positional" and (decode or p_query is not None):
-        raise ValueError(f"decoding and p_query need positional attention, not {kind!r}")
+    check_attention(attention)
+    reads_values = isinstance(attention, str) and attention != "positional"
+    if reads_values and (decode or p_query is not None):
+        raise ValueError(f"decoding and p_query need positional attention, not {attention!r}")
     if decode and p_query is not None:
         raise ValueError("p_query cannot be used in decoding: give such a layer decode=False")
     x, p = as_floats("x", x, layer.dtype or layer.param_dtype), as_floats("p", p)
@@ -84,9 +85,12 @@ def read_inputs(
     return Inputs(gather(x, 1), gather(clear_padding(p, real), 2), p_query, rules)
 
 
-def check_kind(kind: str) -> None:
-    if kind not in KINDS:
-        raise ValueError(f"attention={kind!r} must be one of {', '.join(KINDS)}")
+def check_attended(attended: Array, x: jax.Array) -> jax.Array:
+    """Returns an attention layer's output, or raises ValueError unless it has the shape of x."""
+    if getattr(attended, "shape", None) != x.shape:
+        given = getattr(attended, "shape", type(attended).__name__)
+        raise ValueError(f"a block's attention must return the shape of x, {x.shape}, got {given}")
+    return jnp.asarray(attended)
 
 
 def read_rules(shape: tuple[int, ...], mask: Array, bias: Array, is_causal: bool) -> Rules:

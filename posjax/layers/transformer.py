@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers.attention import ATTENTION_TYPES, drops_weights
+from posjax.layers.attention import ATTENTION_TYPES, PositionalAttention, drops_weights
 from posjax.layers.dense import (
+    AttentionLike,
     attention_settings,
     block_settings,
     block_specs,
@@ -19,7 +21,7 @@ from posjax.layers.dense import (
 )
 from posjax.layers.fast.self_folding import apply_by_folding, gains_by_folding
 from posjax.layers.formula import block_mlp
-from posjax.layers.inputs import read_inputs
+from posjax.layers.inputs import check_attended, read_inputs
 from posjax.types import Array
 
 SMALL_NORMAL = nn.initializers.normal(0.02)
@@ -34,8 +36,10 @@ class TransformerBlock(nn.Module):
         num_heads: attention heads.
         mlp_features: hidden width of the ReLU MLP, or one width per hidden layer; that of x by
             default.
-        attention: what Q and K read: "positional" (P), "standard" (the stream), "rope" (the
-            stream, rotated by position) or "hybrid" (both).
+        attention: the attention layer. A name says what the queries and keys are computed from:
+            "positional" (P), "standard" (x), "rope" (x, rotated by position) or "hybrid" (both).
+            For a layer of your own, give its class or a `functools.partial` of it. The block
+            builds and calls it as it does `PositionalAttention`.
         residual: whether to add X to the result, which the paper does not.
         qkv_features: width of Q, K and V over all heads; the paper's by default.
         key_features: width of one head's Q and K, where it should differ from V's.
@@ -62,7 +66,7 @@ class TransformerBlock(nn.Module):
 
     num_heads: int = 2
     mlp_features: int | Sequence[int] | None = None
-    attention: str = "positional"
+    attention: AttentionLike = "positional"
     residual: bool = False
     qkv_features: int | None = None
     key_features: int | None = None
@@ -98,8 +102,8 @@ class TransformerBlock(nn.Module):
         inputs = read_inputs(
             self, self.attention, x, p, mask, p_query, bias, is_causal, in_block=True
         )
-        attention = ATTENTION_TYPES[self.attention](**attention_settings(self), name="attention")
-        attended = attention(**inputs.as_arguments(), deterministic=deterministic)
+        attention = _build_attention(self.attention, **attention_settings(self, self.attention))
+        attended = check_attended(inputs.pass_to(attention, deterministic=deterministic), inputs.x)
         dense = linen_dense(self, block_specs(self, inputs.x.shape[-1]))
         return block_mlp(dense, inputs.x, attended, self.residual)
 
@@ -117,7 +121,8 @@ class PositionalTransformer(nn.Module):
         out_features: outputs per node.
         num_heads: attention heads.
         mlp_features: hidden width of each block's MLP, or one width per hidden layer.
-        attention: "positional", "standard", "rope" or "hybrid", as in `TransformerBlock`.
+        attention: "positional", "standard", "rope", "hybrid", or the class of your own layer, as
+            in `TransformerBlock`.
         residual: whether each block adds its input to its result.
         qkv_features: width of Q, K and V over all heads; the paper's by default.
         key_features: width of one head's Q and K, where it should differ from V's.
@@ -148,7 +153,7 @@ class PositionalTransformer(nn.Module):
     out_features: int = 1
     num_heads: int = 2
     mlp_features: int | Sequence[int] | None = None
-    attention: str = "positional"
+    attention: AttentionLike = "positional"
     residual: bool = False
     qkv_features: int | None = None
     key_features: int | None = None
@@ -198,7 +203,7 @@ class PositionalTransformer(nn.Module):
             block = TransformerBlock(
                 attention=self.attention, **block_settings(self), name=f"layer_{index}"
             )
-            x = block(**inputs._replace(x=x).as_arguments(), deterministic=deterministic)
+            x = inputs._replace(x=x).pass_to(block, deterministic=deterministic)
         return dense["decoder"](x)
 
 
@@ -211,21 +216,22 @@ class CausalBlock(nn.Module):
 
     num_heads: int
     mlp_features: int
-    attention: str = "positional"
+    attention: AttentionLike = "positional"
     use_bias: bool = True
     precision: PrecisionLike = None
 
     @nn.compact
     def __call__(self, x: jax.Array, p: jax.Array) -> jax.Array:
         """Maps x [..., N, d] and p [N, d_p] to [..., N, d]. No node reads a later one."""
-        attention = ATTENTION_TYPES[self.attention](
+        settings = PositionalAttention(
             num_heads=self.num_heads,
             qkv_features=x.shape[-1],
             use_bias=self.use_bias,
             precision=self.precision,
             kernel_init=SMALL_NORMAL,
-            name="attention",
+            parent=None,  # It only lends its fields, with their defaults, to the layer below.
         )
+        attention = _build_attention(self.attention, **attention_settings(settings, self.attention))
         dense = functools.partial(
             nn.Dense,
             use_bias=self.use_bias,
@@ -233,6 +239,13 @@ class CausalBlock(nn.Module):
             kernel_init=SMALL_NORMAL,
             promote_dtype=operands,
         )
-        x += attention(x, p, is_causal=True)
+        deterministic = not self.has_rng("dropout")
+        x += check_attended(attention(x, p, None, is_causal=True, deterministic=deterministic), x)
         hidden = nn.gelu(dense(self.mlp_features, name="hidden")(x))
         return x + dense(x.shape[-1], name="out")(hidden)
+
+
+def _build_attention(attention: AttentionLike, **settings: Any) -> nn.Module:
+    """Builds a block's attention layer. Call it inside the block's compact method."""
+    build = ATTENTION_TYPES[attention] if isinstance(attention, str) else attention
+    return build(**settings, name="attention")

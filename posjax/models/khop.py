@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from posjax.config import presets
-from posjax.config.models import StackSettings
+from posjax.config.models import CausalSettings
 from posjax.layers.attention import ATTENTION_TYPES
 from posjax.layers.transformer import SMALL_NORMAL, CausalBlock
 from posjax.models.base import PRECISION, Model, check_between
@@ -55,15 +55,17 @@ class KHopModel(nn.Module):
 
 class CausalTransformer(Model):
     def apply(self, weights: Params, inputs: Array, lengths: Array, key: Array = None) -> jax.Array:
-        return self.module.apply({"params": weights}, inputs, key)
+        rngs = None if key is None else {"dropout": key}  # Only a user's attention layer draws any.
+        return self.module.apply({"params": weights}, inputs, key, rngs=rngs)
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         check_between(length, 1, self.spec.n)
 
 
-def _build(blueprint: Blueprint[StackSettings, TokenSpec]) -> CausalTransformer:
+def _build(blueprint: Blueprint[CausalSettings, TokenSpec]) -> CausalTransformer:
     name, sizes, spec, *_ = blueprint
-    block = CausalBlock(sizes.num_heads, sizes.mlp_width, name, sizes.use_bias, PRECISION)
+    attention = blueprint.attention or name
+    block = CausalBlock(sizes.num_heads, sizes.mlp_width, attention, sizes.use_bias, PRECISION)
     module = KHopModel(
         block,
         sizes.num_layers,
@@ -72,7 +74,7 @@ def _build(blueprint: Blueprint[StackSettings, TokenSpec]) -> CausalTransformer:
         sizes.positions_in_input,
         spec.random_codes,
     )
-    return CausalTransformer(module, spec, footprint_of(sizes, spec.n, name == "positional"))
+    return CausalTransformer(module, spec, footprint_of(sizes, spec.n, attention == "positional"))
 
 
-KIND = ModelKind(ATTENTION_TYPES, TokenSpec, StackSettings, _build, presets.KHOP)
+KIND = ModelKind(ATTENTION_TYPES, TokenSpec, CausalSettings, _build, presets.KHOP)

@@ -8,6 +8,7 @@ from posjax.config.fields import Settings
 from posjax.config.models import Sizes, TransformerSettings
 from posjax.config.presets import Presets
 from posjax.layers.attention import ATTENTION_TYPES
+from posjax.layers.dense import AttentionLike
 from posjax.layers.transformer import PositionalTransformer
 from posjax.models.base import PRECISION, Footprint, Model
 from posjax.models.objective import Objective
@@ -32,6 +33,7 @@ class Blueprint(NamedTuple, Generic[SettingsT, SpecT]):
     spec: SpecT
     folder: StoredPath | None = None  # That of a stored model, which holds its `files`.
     module: Module | None = None  # The user's, if the model is a custom one.
+    attention: AttentionLike | None = None  # A layer to use in place of the model's own.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """Initial weights from which a deep residual network learns exact ReLU arithmetic sooner."""
 
+import functools
 import math
+import operator
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -18,17 +21,28 @@ _GAINS = {
     "readout": 0.0,
     "out": 0.0,  # So every block starts as the identity.
 }
+_PROJECTIONS = ("query", "key", "value", "out")
+_DENSE_PARAMS = (("kernel", 2), ("bias", 1))  # The name of each, and its number of axes.
 
 
-def paired_init(shapes: Params, key: jax.Array) -> Params:
-    """Hidden units come in opposite pairs, which give both a sum and its magnitude.
+def paired_init(shapes: Params, key: jax.Array, own_init: Callable[[jax.Array], Params]) -> Params:
+    """Draws weights in which each MLP's hidden units come in pairs, w and -w.
 
-    A minimum or a maximum is made of just those two. NumPy draws them, as it compiles nothing.
+    After the ReLU such a pair gives both w x and |w x|, which is all that a minimum or a maximum
+    needs. The weights are drawn with NumPy, which avoids a compilation.
+
+    A user's attention layer may have parameters besides the four projections. Those keep the values
+    from `own_init`, the module's own initialiser, and the rest start as with the built-in layer.
     """
+    own_params = functools.cache(lambda: own_init(key))
     rng = np.random.RandomState(np.asarray(jax.random.key_data(key)))
 
     def draw(path: tuple[object, ...], like: jax.ShapeDtypeStruct) -> np.ndarray:
         dense = "/".join(map(str, path[:-1]))
+        if "attention" in path:
+            if path[-2] not in _PROJECTIONS or (path[-1], like.ndim) not in _DENSE_PARAMS:
+                return np.asarray(functools.reduce(operator.getitem, path, own_params()))
+            dense = f"attention/{path[-2]}"  # The user's layer may hold it in a submodule.
         gain = next((gain for name, gain in _GAINS.items() if dense.endswith(name)), 1)
         bound = 0 if path[-1] == "bias" else gain / math.sqrt(like.shape[0])
         weights = rng.uniform(-bound, bound, like.shape).astype(like.dtype)

@@ -13,6 +13,13 @@ from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.looped import heads, search
 from posjax.models.prompts import gpt2
 from posjax.models.prompts import transformer as prompt_transformer
+from posjax.models.variant import (
+    Variant,
+    computes_as_trained,
+    is_custom,
+    open_exported,
+    with_variant,
+)
 from posjax.tasks.arrays.scaling import Scaling
 from posjax.tasks.base import Task
 from posjax.tasks.registry import stored_task
@@ -55,9 +62,17 @@ def kind_for(task: Task, values: Values) -> ModelKind:
 
 
 def build_model(
-    config: Config, task: Task, module: Module | None = None, folder: StoredPath | None = None
+    config: Config,
+    task: Task,
+    module: Module | None = None,
+    folder: StoredPath | None = None,
+    variant: Variant | None = None,
 ) -> Model:
-    """Builds a run's model. A stored one may need its `folder`, and a custom one its `module`."""
+    """Builds a run's model.
+
+    A stored model may need files from its `folder`. A config only names a user's code, so their
+    `module` or attention `variant` is passed too. Without it, the folder's exported copy is used.
+    """
     kind, name = kind_for(task, config.values), config.run.model
     # A module's class may have moved, so its name need not match; what it computes must.
     if module is not None and custom.name_of(module) and kind is not custom.KIND:
@@ -65,7 +80,31 @@ def build_model(
     spec = task.with_settings(config.values).spec
     if folder and any(config.values.get(setting) for setting in SCALINGS):
         spec = ArraySpec.of(config.task, scaling=Scaling.read(folder))
-    return kind.build(Blueprint(name, config.model, spec, folder, module))
+    attention = config.values.get("attention")
+    blueprint = Blueprint(name, config.model, spec, folder, module)
+    if is_custom(attention):
+        return _with_custom_attention(kind, blueprint, attention, variant)
+    if variant is not None and variant.name != (attention or name):
+        raise InputError(f"attention: this run did not train {variant.name}; drop it")
+    return kind.build(blueprint._replace(attention=attention))
+
+
+def _with_custom_attention(
+    kind: ModelKind, blueprint: Blueprint, name: str | None, variant: Variant | None
+) -> Model:
+    folder = blueprint.folder
+    if variant is None:
+        if folder is None:
+            raise InputError(f"{named('attention', name)}: pass the layer itself")
+        advice = f"pass the layer, {name}, to posjax.load as attention="
+        return open_exported(folder, blueprint.spec, kind.build(blueprint).footprint, advice)
+    model = with_variant(kind.build(blueprint._replace(attention=variant.layer)), variant)
+    if folder and not computes_as_trained(model, folder):
+        raise InputError(
+            f"{named('attention', variant.name)}: computes something else than {name} did when "
+            "it was trained"
+        )
+    return model
 
 
 def read_config(stored: Json) -> tuple[Config, Task]:

@@ -111,7 +111,8 @@ class ListModel(nn.Module):
         if folded is not None:
             y = apply_folded(folded, x, visible)
         else:
-            y = self.network(x, p, None if visible is None else visible[:, None, None, :])
+            mask = None if visible is None else visible[:, None, None, :]
+            y = self.network(x, p, mask, deterministic=not self.has_rng("dropout"))
         y = gain * self._answers(y, visible) + offset
         y = y[:, 0] if self.per_example else y
         y = y if self.vectors_out else y[..., 0]
@@ -164,13 +165,16 @@ class ListTransformer(Model):
     spec: ArraySpec
 
     def fold(self, params: Params) -> Tree:
+        if not isinstance(self.module.network.attention, str):  # A user's layer cannot be folded.
+            return params, None
         folded = self.module.apply({"params": params}, method="fold")
         # Of the parameters, the tuned path still reads only a learned P and the readout.
         return {name: tree for name, tree in params.items() if name != "network"}, folded
 
     def apply(self, weights: Tree, inputs: Array, lengths: Array, key: Array = None) -> Array:
         params, folded = weights
-        return self.module.apply({"params": params}, inputs, lengths, folded)
+        rngs = None if key is None else {"dropout": key}  # Only a user's attention layer draws any.
+        return self.module.apply({"params": params}, inputs, lengths, folded, rngs=rngs)
 
     def filled(self, inputs: Array, lengths: Array) -> tuple[Array, Array]:
         if self.spec.variable_length or inputs.shape[1] == self.spec.n:
@@ -202,7 +206,7 @@ class ListTransformer(Model):
 
 class _PairedTransformer(ListTransformer):
     def init(self, key: jax.Array) -> Params:
-        return paired_init(self.param_shapes(), key)
+        return paired_init(self.param_shapes(), key, functools.partial(Model.init, self))
 
     def param_shapes(self) -> Params:
         return self._shapes
@@ -240,6 +244,7 @@ def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
     network = network_of(settings, name).clone(
         out_features=at_a_node if pooling == "scratch" else settings.width,
         key_features=settings.key_width,
+        attention=blueprint.attention or ATTENTION_OF[name],
     )
     module = ListModel(
         network,

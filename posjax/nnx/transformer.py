@@ -8,10 +8,17 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype
 
-from posjax.layers.dense import attention_settings, block_settings, block_specs, network_specs
+from posjax.layers.dense import (
+    AttentionLike,
+    attention_settings,
+    block_settings,
+    block_specs,
+    check_attention,
+    network_specs,
+)
 from posjax.layers.fast.self_folding import apply_by_folding, gains_by_folding
 from posjax.layers.formula import block_mlp
-from posjax.layers.inputs import check_kind, read_inputs
+from posjax.layers.inputs import check_attended, read_inputs
 from posjax.nnx.attention import ATTENTION_TYPES, Attention
 from posjax.nnx.base import AttentionOwner, check_features
 from posjax.nnx.weights import linen_variables
@@ -28,7 +35,9 @@ class TransformerBlock(AttentionOwner):
         num_heads: attention heads.
         rngs: for the parameters, and for dropout.
         mlp_features: hidden width of the MLP, or one width per hidden layer; that of x by default.
-        attention: what Q and K read: "positional", "standard", "rope" or "hybrid".
+        attention: "positional", "standard", "rope" or "hybrid", as in Linen. For a layer of your
+            own, give its class or a `functools.partial` of it. It is built and called as
+            `posjax.nnx.PositionalAttention` is.
         residual: whether to add X to the result.
         qkv_features: width of Q, K and V over all heads; the paper's by default.
         key_features: width of one head's Q and K, where it should differ from V's.
@@ -56,13 +65,14 @@ class TransformerBlock(AttentionOwner):
     num_heads: int = 2
     _: dataclasses.KW_ONLY
     mlp_features: int | Sequence[int] | None = None
-    attention: dataclasses.InitVar[str] = "positional"
+    attention: dataclasses.InitVar[AttentionLike] = "positional"
     residual: bool = False
 
-    def __post_init__(self, rngs: nnx.Rngs, attention: str) -> None:
-        check_kind(attention)
+    def __post_init__(self, rngs: nnx.Rngs, attention: AttentionLike) -> None:
+        check_attention(attention)
+        build = ATTENTION_TYPES[attention] if isinstance(attention, str) else attention
         sizes = self.in_features, self.position_features
-        layer = ATTENTION_TYPES[attention](*sizes, **attention_settings(self), rngs=rngs)
+        layer = build(*sizes, **attention_settings(self, attention), rngs=rngs)
         self.attention = layer  # type: ignore[attr-defined]  # Linen's name for it.
         self._build(block_specs(self, self.in_features), rngs)
 
@@ -84,11 +94,15 @@ class TransformerBlock(AttentionOwner):
         The arguments are those of `PositionalAttention`, except that `p_query` needs N rows.
         """
         layer = self._layer()
-        inputs = read_inputs(layer, layer.kind, x, p, mask, p_query, bias, is_causal, in_block=True)
-        attended = layer(
-            **inputs.as_arguments(), deterministic=deterministic, rngs=rngs, sow_weights=sow_weights
+        # A user's layer need not keep its settings as attributes, so the block's stand in for them.
+        settings, kind = (
+            (layer, layer.kind) if isinstance(layer, Attention) else (self, type(layer))
         )
-        return block_mlp(self._dense(), inputs.x, attended, self.residual)
+        inputs = read_inputs(settings, kind, x, p, mask, p_query, bias, is_causal, in_block=True)
+        attended = inputs.pass_to(
+            layer, deterministic=deterministic, rngs=rngs, sow_weights=sow_weights
+        )
+        return block_mlp(self._dense(), inputs.x, check_attended(attended, inputs.x), self.residual)
 
     def init_cache(self, input_shape: tuple[int, ...], dtype: Dtype = jnp.float32) -> None:
         """Makes an empty cache, for an x that will grow to `input_shape`, [..., N, d]."""
@@ -111,7 +125,9 @@ class PositionalTransformer(AttentionOwner):
         features: width of the stream.
         out_features: outputs per node.
         mlp_features: hidden width of each block's MLP, or one width per hidden layer.
-        attention: what Q and K read: "positional", "standard", "rope" or "hybrid".
+        attention: "positional", "standard", "rope" or "hybrid", as in Linen. For a layer of your
+            own, give its class or a `functools.partial` of it. It is built and called as
+            `posjax.nnx.PositionalAttention` is.
         residual: whether each block adds its input to its result.
         folded: whether to multiply adjacent matrices together first, where that saves work.
         qkv_features: width of Q, K and V over all heads; the paper's by default.
@@ -143,7 +159,7 @@ class PositionalTransformer(AttentionOwner):
     features: int = 64
     out_features: int = 1
     mlp_features: int | Sequence[int] | None = None
-    attention: str = "positional"
+    attention: AttentionLike = "positional"
     residual: bool = False
     folded: bool = True
 
@@ -178,9 +194,9 @@ class PositionalTransformer(AttentionOwner):
                 return apply_by_folding(self, params, inputs)
 
         x = self._dense()["encoder"](inputs.x)
+        options = {"deterministic": deterministic, "rngs": rngs, "sow_weights": sow_weights}
         for block in self._blocks():
-            arguments = inputs._replace(x=x).as_arguments()
-            x = block(**arguments, deterministic=deterministic, rngs=rngs, sow_weights=sow_weights)
+            x = inputs._replace(x=x).pass_to(block, **options)
         return self._dense()["decoder"](x)
 
     def init_cache(self, input_shape: tuple[int, ...], dtype: Dtype = jnp.float32) -> None:
@@ -193,6 +209,8 @@ class PositionalTransformer(AttentionOwner):
 
     def _needs_the_blocks(self, deterministic: bool | None) -> bool:
         """Says whether a layer decodes, drops weights or was swapped, which folding would miss."""
+        if not isinstance(self.attention, str):
+            return True
         own_types = {type(self), TransformerBlock, ATTENTION_TYPES[self.attention], nnx.Linear}
         modules = [module for _, module in nnx.iter_modules(self)]
         layers = [module for module in modules if isinstance(module, Attention)]

@@ -39,7 +39,7 @@ def published_rows(**wanted: str) -> list[dict[str, str]]:
 
 def published_mse(config: Json) -> dict[str, Spread]:
     """Returns the paper's figures by scale, or none if it has no run with these settings."""
-    unlike = ("kind", "strict_ood", "families", "init_checksum", "dataset", "block")
+    unlike = ("kind", "strict_ood", "families", "init_checksum", "dataset", "block", "attention")
     if any(map(config.get, unlike)) or config.get("encoding", "one_hot") != "one_hot":
         return {}
     if config.get("positions_in_input", False) != (config["model"] == "standard"):

@@ -39,7 +39,10 @@ class Origin(NamedTuple):
 
     @property
     def model_name(self) -> str:
-        return self.settings.get("model", "exact").rpartition(":")[2]
+        model = self.settings.get("model", "exact").rpartition(":")[2]
+        if not (attention := self.settings.get("attention")):
+            return model
+        return f"{model} with {attention.split(':', 1)[-1]} attention"
 
     @property
     def title(self) -> str:

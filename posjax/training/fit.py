@@ -17,6 +17,7 @@ from posjax.distributed import hosts
 from posjax.distributed.agreement import check_agreement
 from posjax.distributed.signals import stop_requests
 from posjax.errors import Interrupted, named
+from posjax.layers.dense import AttentionLike
 from posjax.libraries import quiet_libraries
 from posjax.models.base import exact_float32
 from posjax.predictor import Predictor
@@ -44,6 +45,7 @@ def fit(
     task: TaskLike = None,
     *,
     model: str | Module = _POSITIONAL,
+    attention: AttentionLike | None = None,
     preset: str | None = None,
     workdir: Folder | NamedRunIn | None = None,
     init_from: InitFrom = None,
@@ -60,6 +62,9 @@ def fit(
         model: "positional", a baseline such as "standard", "looped" for lists of any length, or
             your own Linen or NNX module. That is called as `module(x)` on a float32 batch of the
             inputs. If its `__call__` has `lengths`, `deterministic` or `train`, it is given them.
+        attention: your own attention layer, to use in each block of the model, which otherwise
+            stays the same, as does the recipe. Give a Linen class that is built and called as
+            `PositionalAttention` is, or a `functools.partial` of one that sets its fields.
         preset: the recipe, "quick", "fast" or "paper", that gives every setting its default. It
             is "quick" for the positional model on lists and arrays, and otherwise "fast". A keyword
             changes only its own setting.
@@ -77,6 +82,7 @@ def fit(
     """
     options, choices = options_and_choices(settings, workdir)
     choices |= {"task": task, "preset": preset} | ({} if model is _POSITIONAL else {"model": model})
+    choices |= {} if attention is None else {"attention": attention}
     with quiet_libraries(), jax.set_mesh(None):  # The step makes its own mesh, of every device.
         run = prepare(Request.of(choices, options, init_from), options, workdir)
         check_agreement(run.shared_facts)

@@ -17,6 +17,7 @@ from posjax.errors import InputError, named
 from posjax.models import custom
 from posjax.models.kind import ModelKind
 from posjax.models.registry import build_model, kind_for, read_config
+from posjax.models.variant import Variant, is_custom, read_variant
 from posjax.predictor import Predictor
 from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.base import Task
@@ -44,6 +45,7 @@ class Request:
         module: their Flax module, if that is the model.
         source: the predictor whose weights to start from.
         inherited: the source's settings, which come between the preset and the choices.
+        variant: the attention layer that they chose or inherited, if any.
     """
 
     task: Task
@@ -51,6 +53,7 @@ class Request:
     module: Module | None = None
     source: Predictor | None = None
     inherited: Values = dataclasses.field(default_factory=dict)
+    variant: Variant | None = None
     _found: list[Symmetries] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     @classmethod
@@ -68,11 +71,13 @@ class Request:
         model = (inherited | choices).get("model", RunSettings.model)
         module = None if isinstance(model, str) else model
         names = {"task": task.name, "model": model if module is None else custom.name_of(module)}
+        if variant := _variant_of(choices, inherited):
+            names["attention"] = variant.name
         inherited, choices = (
             values | {name: names[name] for name in names.keys() & values.keys()}
             for values in (inherited, choices)
         )
-        return cls(task, choices, module, source, inherited)
+        return cls(task, choices, module, source, inherited, variant)
 
     @property
     def model(self) -> str:
@@ -134,7 +139,7 @@ class Request:
         """Returns the weights to begin with, if any, and the paths of those that start afresh."""
         if self.source is None:
             return None, []
-        model = build_model(config, self.task, self.module)
+        model = build_model(config, self.task, self.module, variant=self.variant)
         return warm_start.starting_params(self.source, model, config.run.seed)
 
     def _defaults(self, kind: ModelKind, given: Values) -> Values:
@@ -178,6 +183,17 @@ class Request:
                 raise InputError(
                     f"{named(name, value)}: the {fixer} fixes it at {config.values[name]}; drop it"
                 )
+
+
+def _variant_of(choices: Values, inherited: Values) -> Variant | None:
+    attention = choices.get("attention", inherited.get("attention"))
+    # A name that comes from a stored run is never imported, as the user did not ask for that code.
+    if "attention" not in choices and isinstance(attention, str) and is_custom(attention):
+        raise InputError(
+            f"{named('init_from')}: it was trained with your own layer, {attention}; "
+            f"pass that as {named('attention')} too"
+        )
+    return None if attention is None else read_variant(attention)
 
 
 def _why_unused(config: Config) -> str:

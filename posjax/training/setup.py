@@ -56,7 +56,7 @@ def build_training(
 ) -> tuple[Objective, Method]:
     task = request.task.with_settings(config.values)
     kind = kind_for(task, config.values)
-    model = build_model(config, task, request.module)
+    model = build_model(config, task, request.module, variant=request.variant)
     objective = kind.objective(model, task, config.model, config.recipe)
     if stages := kind.stages(objective, start):
         return objective, Search(objective, stages)

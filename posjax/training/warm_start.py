@@ -13,6 +13,7 @@ from posjax.errors import InputError, named
 from posjax.loading import load
 from posjax.models.base import Model
 from posjax.models.registry import model_names, read_config
+from posjax.models.variant import VariantModel
 from posjax.predictor import Predictor, ScaledModule, parts_of
 from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.registry import TASKS
@@ -44,6 +45,8 @@ def inherited_from(source: Predictor) -> Values:
     if "kind" not in settings and settings["model"] in model_names():
         stored = vars(read_config(origin.config)[0].model)
         network = {k: v for k, v in stored.items() if k not in _OF_TRAINING}
+        if isinstance(model, VariantModel):
+            network["attention"] = model.variant
         return inherited | network | {"model": settings["model"]}
     # No settings describe it, so it is trained as any module is.
     module = source.model.module if isinstance(source.model, ScaledModule) else source.model

@@ -99,10 +99,8 @@ def _estimated_seconds(run: Planned, options: Options) -> float:
     """Is rough, for one CPU core, and zero for a pretrained model, which would need fetching."""
     if is_pretrained(run.config.run.model):
         return 0.0
-    model, recipe = (
-        build_model(run.config, Request.of(run.choices, options).task),
-        run.config.recipe,
-    )
+    request, recipe = Request.of(run.choices, options), run.config.recipe
+    model = build_model(run.config, request.task, variant=request.variant)
     activations = recipe.steps * recipe.batch_size * model.footprint.activation_floats
     return _SECONDS_TO_COMPILE + _SECONDS_PER_ACTIVATION * activations
 

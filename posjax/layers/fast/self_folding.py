@@ -29,7 +29,8 @@ _MOST_WEIGHTS = 2**22  # More attention weights than these are not held at once.
 def gains_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -> bool:
     """Says whether folding is allowed, gives the blocks' function, and saves work."""
     x, p = inputs.x, inputs.p
-    if not network.folded or has_symbolic_size(x, p):
+    is_built_in = isinstance(network.attention, str)
+    if not (network.folded and is_built_in) or has_symbolic_size(x, p):
         return False
     specs = block_specs(network, network.features)
     has_relus = network.num_layers > 0 and "hidden_0" in specs
@@ -78,7 +79,7 @@ def _parameter_shapes(network: NetworkSettings, d: int, d_p: int) -> Tree:
             for name, dense in specs.items()
         }
 
-    attention = shapes(attention_specs(network, network.attention, network.features, d_p))
+    attention = shapes(attention_specs(network, str(network.attention), network.features, d_p))
     block = {"attention": attention, **shapes(block_specs(network, network.features))}
     blocks = {f"layer_{index}": block for index in range(network.num_layers)}
     return shapes(network_specs(network, d)) | blocks

@@ -4,6 +4,7 @@ import textwrap
 
 from posjax.errors import InputError, named
 from posjax.models.transformer import ListModel
+from posjax.models.variant import is_custom
 from posjax.predictor import Predictor, parts_of
 from posjax.reporting.tables import format_table
 from posjax.tasks.specs import ArraySpec
@@ -16,6 +17,11 @@ def bound_report(predictor: Predictor) -> str:
     model, (wrapper, origin) = predictor.model, parts_of(predictor)
     spec, config = wrapper.spec, origin.settings
     maps_lists_to_lists = isinstance(spec, ArraySpec) and spec.maps_lists_to_lists
+    if is_custom(config.get("attention")):
+        raise InputError(
+            f"{named('workdir', origin.workdir)}: holds a model with your own attention layer, "
+            "and the bounds hold only for the built-in layers"
+        )
     if not (isinstance(model, ListModel) and maps_lists_to_lists):
         held = " ".join(named(name, config.get(name)) for name in ("task", "model"))
         raise InputError(

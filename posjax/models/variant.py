@@ -1,0 +1,199 @@
+"""Attention variants: a user's own attention layer inside one of posjax's Transformers.
+
+A run's config holds only the variant's name. As with a user's whole module (see `custom.py`), the
+run also stores a fingerprint of the model's outputs, to detect edited code, and an exported copy of
+the model, so that it loads without that code.
+"""
+
+import ast
+import dataclasses
+import functools
+import importlib
+import json
+import logging
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from posjax.config.attention import BUILT_IN_ATTENTION, join_name, split_name
+from posjax.errors import InputError, describe, named, users_code
+from posjax.layers.attention import ATTENTION_TYPES
+from posjax.layers.dense import AttentionLike, check_attention
+from posjax.models.base import Footprint, Model, exact_float32
+from posjax.models.custom import _EXPORTED, _FINGERPRINT, ExportedModel, _stored_fingerprint
+from posjax.models.exporting import ExportedModule, export_module
+from posjax.storage.fingerprints import agree, coarsest_dtype
+from posjax.tasks.specs import InputSpec
+from posjax.trees import random_like
+from posjax.types import Array, Params, StoredPath, Tree
+
+_logger = logging.getLogger(__name__)
+_PROBED_OUTPUTS = 32
+_HOW_IT_IS_USED = (
+    "failed in the model. It must be a Linen module that is built and called as "
+    "posjax.PositionalAttention is, which a subclass of that layer does, and whose only variables "
+    "are parameters"
+)
+
+
+class Variant(NamedTuple):
+    """The value of `attention=`, once it has been read.
+
+    Attributes:
+        name: what the run's config stores.
+        layer: what the blocks are given: a built-in layer's name, or the user's class or function.
+    """
+
+    name: str
+    layer: AttentionLike
+
+    @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.layer, str)
+
+
+def read_variant(attention: "AttentionLike | Variant") -> Variant:
+    """Reads a layer's class, a `functools.partial` of one, or a name, which may cause an import."""
+    if isinstance(attention, Variant):
+        return attention
+    if isinstance(attention, str) and ":" in attention:
+        return _imported(attention)
+    try:
+        check_attention(attention)
+    except ValueError as error:
+        raise InputError(f"{error}. From a file, name it as module:name") from None
+    for name, layer in ATTENTION_TYPES.items():
+        if attention in (name, layer):  # By its name, a built-in layer takes the fast path.
+            return Variant(name, name)
+    function, fields = attention, {}
+    if isinstance(attention, functools.partial):
+        if attention.args:
+            raise InputError("attention: give functools.partial its fields by keyword")
+        function = attention.func
+        fields = {name: _as_source(value) for name, value in attention.keywords.items()}
+    qualified_name = getattr(function, "__qualname__", type(function).__qualname__)
+    return Variant(join_name(f"{function.__module__}:{qualified_name}", fields), attention)
+
+
+def is_custom(attention: str | None) -> bool:
+    """Says whether this value of the setting names a user's own layer."""
+    return attention not in (None, *BUILT_IN_ATTENTION)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class VariantModel(Model):
+    """Adds to a kind of model what it needs when its attention layer is the user's code."""
+
+    variant: Variant
+
+    def fold(self, params: Params) -> Tree:
+        """Returns the parameters as they are, since only the built-in layers can be folded."""
+        return params
+
+    def apply(self, weights: Tree, inputs: Tree, lengths: Array, key: Array = None) -> jax.Array:
+        with users_code(self._complaint):
+            return super().apply(super().fold(weights), inputs, lengths, key)
+
+    @functools.cached_property
+    def fingerprint(self) -> list[float]:
+        """Some outputs for fixed random weights. Computing them also checks the user's layer."""
+        with users_code(self._complaint):
+            params = random_like(self.param_shapes())
+        with exact_float32():
+            apply = jax.jit(self.apply)
+            alone, beside_another = (
+                np.resize(apply(params, *self._batch(differ))[0], _PROBED_OUTPUTS).tolist()
+                for differ in (False, True)
+            )
+        # The exported copy runs on one example at a time, so it would give other answers.
+        if not agree(alone, beside_another, self.dtype):
+            raise InputError(
+                f"{named('attention', self.variant.name)}: mixes the examples of a batch; "
+                "x is [batch, nodes, features], and each example's output must depend on it alone"
+            )
+        return alone
+
+    @functools.cached_property
+    def dtype(self) -> str:
+        return coarsest_dtype(self.apply, self.param_shapes(), *self._batch(differ=False))
+
+    @functools.cached_property
+    def files(self) -> Mapping[str, bytes]:
+        return files_of_custom_code(self, "attention")
+
+    @property
+    def _complaint(self) -> str:
+        return f"{named('attention', self.variant.name)}: {_HOW_IT_IS_USED}"
+
+    def _batch(self, differ: bool) -> tuple[Tree, Array]:
+        """Returns a batch of two: the spec's example, and either a copy or a different one."""
+        example = self.spec.example()
+        other = example[:, ::-1] // 2 if differ else example
+        return self.filled(np.concatenate([example, other]), None)
+
+
+def with_variant(model: Model, variant: Variant) -> VariantModel:
+    """Returns the same model, whose module has the user's layer, with `VariantModel` mixed in."""
+    mixed = _variant_class(type(model))(model.module, model.spec, model.footprint, variant)
+    with users_code(mixed._complaint), exact_float32():
+        mixed.param_shapes()  # A layer that cannot be built or called is refused here, by name.
+    return mixed
+
+
+def files_of_custom_code(model: Model, keyword: str) -> dict[str, bytes]:
+    """Returns the fingerprint and the exported copy of a model that has a user's code in it."""
+    files = {_FINGERPRINT: json.dumps(model.fingerprint).encode()}
+    try:
+        return files | {_EXPORTED: export_module(model)}
+    except Exception as error:  # Not every operation can be exported for every platform.
+        _logger.warning("load will need %s=, as export failed (%s)", keyword, describe(error))
+        return files | {_EXPORTED: b""}  # This overwrites any copy of earlier code.
+
+
+def computes_as_trained(model: Model, folder: StoredPath) -> bool:
+    """Says whether the user's code still gives the outputs that it gave in this stored run."""
+    trained = _stored_fingerprint(folder)
+    return agree(model.fingerprint[:_PROBED_OUTPUTS], trained[:_PROBED_OUTPUTS], model.dtype)
+
+
+def open_exported(folder: StoredPath, spec: InputSpec, footprint: Footprint, advice: str) -> Model:
+    """Opens a stored run's exported copy. If that fails, the error ends with this `advice`."""
+    try:
+        stored = {name: (folder / name).read_bytes() for name in (_EXPORTED, _FINGERPRINT)}
+        return ExportedModel(ExportedModule(stored[_EXPORTED]), spec, footprint, stored)
+    except Exception as error:  # It is missing, corrupt, or older than this JAX reads.
+        raise InputError(
+            f"{folder / _EXPORTED} cannot be read ({describe(error)}); {advice}"
+        ) from error
+
+
+@functools.cache
+def _variant_class(base: type[Model]) -> type[VariantModel]:
+    """It is cached because models share compiled programs only if they have the same class."""
+    return type(f"{base.__name__}Variant", (VariantModel, base), {})
+
+
+def _imported(text: str) -> Variant:
+    target, sources = split_name(text)
+    module_name, _, attribute = target.partition(":")
+    with users_code(f"{named('attention', text)}: each field must be a Python literal, like 0.5"):
+        fields = {name: ast.literal_eval(source) for name, source in sources.items()}
+    with users_code(f"{named('attention', text)}: must be an importable module:name"):
+        layer = getattr(importlib.import_module(module_name), attribute)
+        check_attention(layer)
+        variant = read_variant(functools.partial(layer, **fields) if fields else layer)
+    return variant if variant.is_built_in else variant._replace(name=join_name(target, sources))
+
+
+def _as_source(value: object) -> str:
+    """Returns a plain value as a Python literal, and anything else as its name or its type's."""
+    if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim:
+        value = value.item()
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_as_source, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, bool | int | float | str | None):
+        return repr(value)
+    return re.sub(r"\W", "_", getattr(value, "__name__", type(value).__name__))
