@@ -137,7 +137,8 @@ class VariantModel(Model):
 
 def with_variant(model: Model, variant: Variant) -> VariantModel:
     """Returns the same model, whose module has the user's layer, with `VariantModel` mixed in."""
-    mixed = _variant_class(type(model))(model.module, model.spec, model.footprint, variant)
+    kind_of_model: type = type(model)
+    mixed = _variant_class(kind_of_model)(model.module, model.spec, model.footprint, variant)
     with users_code(mixed._complaint), exact_float32():
         mixed.param_shapes()  # A layer that cannot be built or called is refused here, by name.
     return mixed
@@ -171,7 +172,7 @@ def open_exported(folder: StoredPath, spec: InputSpec, footprint: Footprint, adv
 
 
 @functools.cache
-def _variant_class(base: type[Model]) -> type[VariantModel]:
+def _variant_class(base: type) -> type[VariantModel]:
     """It is cached because models share compiled programs only if they have the same class."""
     return type(f"{base.__name__}Variant", (VariantModel, base), {})
 

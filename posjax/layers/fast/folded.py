@@ -73,7 +73,7 @@ def fold(
             heads: Heads = RuledHeads(query, key, value, out)
         else:
             heads = fold_attention(
-                model.attention, block, model.num_heads, p, to_stream, value, out
+                str(model.attention), block, model.num_heads, p, to_stream, value, out
             )
             if own.bias is not None:
                 # Each row of weights sums to one, so the values' bias passes through unchanged.

@@ -107,7 +107,7 @@ class NextToken(Objective):
 
 
 def _build(blueprint: Blueprint[GPT2Settings, PromptSpec]) -> FineTuned:
-    _, settings, spec, folder, _ = blueprint
+    _, settings, spec, folder, *_ = blueprint
     source = Pretrained(str(folder / _FOLDER) if folder else settings.pretrained)
     module, scored = source.model, _TOKENS if settings.loss_on_prompt else ANSWER_TOKENS
     kept = 24 * _TOKENS * module.n_layer * module.n_embd + 3 * scored * module.vocab_size
