@@ -64,6 +64,10 @@ class BatchFunction(abc.ABC):
     @abc.abstractmethod
     def __call__(self, values: Array) -> np.ndarray: ...
 
+    @abc.abstractmethod
+    def as_floats(self, values: Array) -> np.ndarray:
+        """Returns the floats that are nearest to the results, which may be huge whole numbers."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class FunctionTask(ListTask):
@@ -149,7 +153,7 @@ class FunctionTask(ListTask):
 
     def evaluate(self, lists: np.ndarray) -> np.ndarray:
         if isinstance(self.function, BatchFunction):
-            targets = self.function(lists)
+            targets = self.function.as_floats(lists)
             return targets[:, -1] if self.settings.per_example else targets
         n, answer = lists.shape[1], axis_of(self.settings.out_features)
         expected = answer if self.settings.per_example else (n, *answer)
@@ -163,9 +167,11 @@ class FunctionTask(ListTask):
         return targets
 
     def _call(self, values: np.ndarray) -> np.ndarray:
+        function = self.function
+        function = function.as_floats if isinstance(function, BatchFunction) else function
         try:
             # A copy, in case the function sorts or edits its argument in place.
-            target = self.function(values.astype(int if values.dtype.kind in "iu" else float))
+            target = function(values.astype(int if values.dtype.kind in "iu" else float))
             return real_numbers(target, "its targets")
         except USERS_ERRORS as error:
             raise self._refusal(f"failed on {values.tolist()} ({describe(error)})") from error

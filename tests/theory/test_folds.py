@@ -1,8 +1,11 @@
 """A fold does what its Python does, on floats and on fractions."""
 
 import collections
+import functools
 import itertools
 import math
+import operator
+import random
 from fractions import Fraction
 
 import numpy as np
@@ -64,6 +67,122 @@ def test_a_function_of_symbols_gets_whole_numbers_and_long_runs():
     assert (strings == strings[:, :1]).all(axis=1).any()
 
 
+def matches_true(s, x):
+    match s >= 5000:
+        case True:
+            return 0
+        case _:
+            return s + x
+
+
+def matches_a_class(s, x):
+    match s:
+        case float() if s > 5000:
+            return 0
+    return s + x
+
+
+def catches(s, x):
+    try:
+        return s + x + 0 / (x - 5000)
+    except ZeroDivisionError:
+        return 0
+
+
+def is_a_float(value, test=isinstance):
+    return test(value, float)
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (matches_true, "`case True`"),
+        (matches_a_class, "a class as a `case`"),
+        (catches, "`try`"),
+        (lambda s, x: 0 if (s > 5000) is True else s + x, "`is`"),
+        (lambda s, x: 0 if operator.is_(s > 5000, True) else s + x, "`is_`"),
+        (lambda s, x: 0 if s > 5000 and isinstance(s, float) else s + x, "`isinstance`"),
+        (lambda s, x: 0 if s > 5000 and is_a_float(s) else s + x, "is_a_float uses `isinstance`"),
+        (lambda s, x: 0 if float in map(type, (s, x)) else s + x, "`type`"),
+        (lambda s, x: 0 if hasattr(s, "real") else s + x, "`hasattr`"),
+        (lambda s, x: 0 if np.isscalar(s) else s + x, "`isscalar`"),
+        (lambda s, x: 0 if str(s) == "5000" else s + x, "cannot be text"),
+        (lambda s, x: 0 if f"{(s, x)}" == "(5000, 1)" else s + x, "cannot be text"),
+        (lambda s, x: 0 if random.random() < 1e-9 else s + x, "`random`"),
+    ],
+)
+def test_python_that_could_tell_a_term_from_a_number_is_refused(step, cause):
+    with pytest.raises(ValueError, match=cause):
+        Fold(step)
+
+
+def test_hidden_state_is_refused_even_if_it_shows_only_after_many_calls():
+    calls, seen, counter, rng = 0, [], itertools.count(), np.random.default_rng(0)
+
+    def counts(s, x):
+        nonlocal calls
+        calls += 1
+        return s + x * (calls < 5000)
+
+    class Counts:
+        calls = 0
+
+        def __call__(self, s, x):
+            self.calls += 1
+            return s + x * (self.calls < 5000)
+
+    for step in (
+        counts,
+        Counts(),
+        lambda s, x: seen.append(x) or s + x * (len(seen) < 5000),
+        lambda s, x: s + x * (next(counter) < 5000),
+        lambda s, x: s + x * (rng.uniform() > 1e-9),
+    ):
+        with pytest.raises(ValueError, match="arguments alone"):
+            Fold(step)
+
+
+def test_ordinary_helpers_caches_and_lists_are_not_refused():
+    @functools.cache
+    def weight(symbol):
+        return int(str(symbol) * 2) if isinstance(symbol, int) else 0
+
+    def step(state, x):
+        state[1] += Fraction(1, 2) * (state == [0, 0])
+        state[0] = np.max([state[0], weight(x)])
+        return state
+
+    fold = Fold(step, start=[0, 0], num_symbols=3)
+    assert fold([0, 2, 1]).tolist() == [[0, 0.5], [22, 0.5], [22, 0.5]]
+
+
+@pytest.mark.parametrize("num_symbols", [None, 2])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s, x: (s * 1103515245 + 12345 + x) % 2**31,
+        lambda s, x: (s * 6364136223846793005 + x + 1) % 2**64,
+        lambda s, x: (s + 2**60 + x) - 2**60,
+        lambda s, x: (s * s + 10**9 + x) // 3 % 10**12,
+        lambda s, x: s + (2**63 + 1 if x else -1),
+        lambda s, x: 10**100 * s + x,
+    ],
+)
+def test_whole_numbers_are_as_exact_as_in_python(step, num_symbols):
+    lists = [[1, 0, 1, 1, 0, 1], [0] * 6]
+    expected = [list(itertools.accumulate(row, step, initial=0))[1:] for row in lists]
+    assert Fold(step, start=0, num_symbols=num_symbols)(lists).tolist() == expected
+
+
+def test_the_targets_for_training_come_from_exact_states():
+    fold = Fold(
+        lambda s, x: (s * 1103515245 + 12345 + (x > 0)) % 2**31, start=0, output=lambda s: s % 1000
+    )
+    request = request_of(fold, n=4)
+    task = request.task.with_settings(request.resolve().values)
+    assert task.targets(np.array([[0.5, -1, 2, 3]]))[0, 2:].tolist() == [393, 831]
+
+
 def endless(state, x):
     while state > x:
         state -= 1
@@ -82,6 +201,8 @@ def endless(state, x):
         (lambda: Fold(lambda a, x: a in {1, 2}), "unhashable"),
         (lambda: Fold(max, start=-math.inf), "expected a finite number"),
         (lambda: Fold(lambda a, x: a / 0), "division by zero"),
+        (lambda: Fold(lambda a, x: min(a, 1 / x))([1, 0]), r"divides by zero on \[1, 0\]"),
+        (lambda: Fold(lambda a, x: a * a)([3] * 40), "whole number of over"),
         (lambda: Fold(endless), "a loop that depends on a number"),
         (lambda: Fold(max, num_symbols=257), "at most 256"),
         (lambda: Fold(max, num_symbols=2, in_features=2), "one or the other"),

@@ -6,6 +6,7 @@ import itertools
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -20,6 +21,7 @@ from posjax.theory import Fold, maximum, minimum, prove
 from posjax.theory.extraction.algorithms import PARTNER, STATE, X
 from posjax.theory.extraction.expressions import Extreme, linear
 from posjax.theory.extraction.wiring import LAST, MIRROR, PLACES, SAME
+from posjax.theory.folds import purity
 from posjax.theory.proofs.lists import methods
 from posjax.theory.proofs.specifications import BUILT_IN
 from posjax.theory.proofs.verdicts import Finding
@@ -184,7 +186,7 @@ def endless_question(monkeypatch):
     began, check = threading.Event(), z3.Solver.check
 
     def endless(solver):
-        rows = [z3.BoolVector(f"pigeon {index}", 29) for index in range(30)]
+        rows = [[z3.Bool(f"{i} in {j}", solver.ctx) for j in range(29)] for i in range(30)]
         solver.reset()
         solver.add(*map(z3.Or, rows), *(z3.AtMost(*hole, 1) for hole in zip(*rows, strict=True)))
         began.set()
@@ -211,6 +213,57 @@ def test_ctrl_c_stops_the_solver_and_is_not_taken_for_a_time_out(endless_questio
             prove(RIGHT["sort"], "sort", seconds=600)
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_proofs_in_several_threads_share_no_context_of_z3(monkeypatch):
+    monkeypatch.setattr(z3.z3, "main_ctx", lambda: pytest.fail("the default context was used"))
+    tasks = ["cumsum", "cummin", "sort", "cumsum"]
+    with ThreadPoolExecutor(len(tasks)) as pool:
+        verdicts = pool.map(lambda task: prove(RIGHT[task], task, **UNHURRIED), tasks)
+    assert all(verdict.every_length for verdict in verdicts)
+
+
+@pytest.mark.parametrize(
+    "fold",
+    [
+        Fold(lambda s, x: s + x * x / x),
+        Fold(lambda s, x: s + x + 0 / (x - 5000.5)),
+        Fold(lambda s, x: (1 % (s - 5000.5), s + x)[1]),
+        Fold(lambda s, x: s + x, output=lambda s: s + 0 // (s - 5000.5)),
+        Fold(lambda s, x: s + x, start=lambda x: x + 0 / (x - 5000.5)),
+    ],
+)
+def test_a_fold_that_can_divide_by_zero_is_refuted_where_it_does(fold):
+    verdict = prove(RIGHT["cumsum"], fold, **UNHURRIED)
+    assert not verdict.proved
+    with pytest.raises(ValueError, match="divides by zero"):
+        fold(verdict.counterexample)
+
+
+def test_a_division_that_cannot_meet_zero_is_proved():
+    guarded = Fold(lambda s, x: s + x * x / x if x else s)
+    assert prove(RIGHT["cumsum"], guarded, **UNHURRIED).every_length
+    in_range = Fold(lambda s, x: s + x + 0 / x)
+    assert prove(RIGHT["cumsum"], in_range, between=(1, 2), **UNHURRIED).every_length
+    by_count = Fold(
+        lambda s, x: (s[0] + x, s[1] + 1), start=(0, 0), output=lambda s: s[0] + 0 / s[1]
+    )
+    assert prove(RIGHT["cumsum"], by_count, **UNHURRIED).every_length
+
+
+def test_the_users_python_is_run_before_a_proof_is_claimed(monkeypatch):
+    monkeypatch.setattr(purity, "inspected", lambda function: function)
+    fold = Fold(lambda s, x: 0 if (s >= 5000) is True else s + x)
+    with pytest.raises(ValueError, match="does not do what was recorded"):
+        prove(RIGHT["cumsum"], fold, **UNHURRIED)
+
+
+def test_a_fold_is_not_proved_once_a_variable_that_it_reads_has_changed():
+    limit = None
+    fold = Fold(lambda s, x: s + x if limit is None else min(s + x, limit))
+    limit = 1e30
+    with pytest.raises(ValueError, match="has changed since it was recorded"):
+        prove(RIGHT["cumsum"], fold, **UNHURRIED)
 
 
 def test_a_fold_is_a_task_too():

@@ -7,7 +7,7 @@ import numpy as np
 
 from posjax.theory.extraction.algorithms import PARTNER, STATE, X
 from posjax.theory.extraction.scans import Entries, Scan, looked_up
-from posjax.theory.folds.fold import Fold
+from posjax.theory.folds.fold import BuiltFold, Fold
 from posjax.theory.limits import check_size
 from posjax.theory.protocols.words import Sum, Word, maximum
 
@@ -28,7 +28,7 @@ class Automaton(Scan):
 
     @functools.cached_property
     def fold(self) -> Fold:
-        return Fold.of_automaton(self.transitions, self.answers, self.over)
+        return BuiltFold.of_automaton(self.transitions, self.answers, self.over)
 
     def _loop(self) -> tuple[list[str], list[str], str]:
         answers = self.answers[:, 0] if self.answers.shape[1] == 1 else self.answers

@@ -12,7 +12,7 @@ from posjax.layers.looped.scans import FRESH_TERMS, SEMIRINGS, Semiring
 from posjax.theory.extraction.algorithms import PARTNER, STATE, X
 from posjax.theory.extraction.printing import Printer
 from posjax.theory.extraction.scans import Entries, Scan, looked_up
-from posjax.theory.folds.fold import Fold
+from posjax.theory.folds.fold import BuiltFold, Fold
 from posjax.theory.folds.terms import choose, if_less, largest
 from posjax.theory.protocols.words import Word, maximum
 
@@ -60,7 +60,7 @@ class Recurrence(Scan):
             scores = self._scores(state[:k])
             return _first_largest(scores) if self.gives_classes else scores
 
-        return Fold(
+        return BuiltFold(
             lambda state, x: advance(self.step, state, x),
             start=lambda x: advance(self.first, (), x),
             output=output,

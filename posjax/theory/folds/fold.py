@@ -1,5 +1,6 @@
 """A state that is carried along a list. Both a task's meaning and a learned recurrence are one."""
 
+import copy
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, Self
@@ -10,22 +11,35 @@ from numpy.typing import ArrayLike
 from posjax.errors import InputError, named, users_code
 from posjax.tasks.functions import BatchFunction
 from posjax.tasks.lists.prefixes import RANGES
+from posjax.tasks.lists.task import Overflow
 from posjax.tasks.numbers import real_numbers
 from posjax.tasks.specs import MOST_SYMBOLS
+from posjax.theory.folds import exact, purity
 from posjax.theory.folds.programs import Program, by_symbol, recorded, variables
-from posjax.theory.folds.terms import Term, look_up
+from posjax.theory.folds.terms import NEVER, Term, largest, look_up
 from posjax.theory.limits import check_count
-from posjax.theory.protocols.domains import Domain, domain_of
+from posjax.theory.protocols.domains import FLOATS, FRACTIONS, Domain
 
 Columns = Sequence[np.ndarray]  # An array for each number of a state, or of an item.
+# Python rounds where a float constant meets a truth value, and the recording does not.
+_ROUNDING = Fraction(1, 10**9)
+
+
+class DivisionByZero(InputError):
+    """A fold has no value on the list `values`."""
+
+    values: np.ndarray
 
 
 class Fold(BatchFunction):
     """A task's meaning, for `fit` and `prove`: a state that is carried along the list.
 
     Its functions are ordinary Python, with arithmetic, comparisons, `if`, `min`, `max` and `abs`.
-    They are recorded once, so they must depend on their arguments alone. In a proof their
-    constants are exact, so 2.54 is 127/50.
+    They are recorded once, so they must depend on the values of their arguments alone. One that
+    uses `is`, `isinstance`, `type` or `try`, or that changes a variable outside itself, is refused.
+    In a proof their constants are exact, so 2.54 is 127/50.
+
+    A call gives floats, or Python's ints if a float would round a whole number in the result.
 
     Args:
         step: `step(state, x)` gives the next state, which is a number or a tuple of numbers.
@@ -68,34 +82,71 @@ class Fold(BatchFunction):
             self.num_symbols = check_count("num_symbols", num_symbols, MOST_SYMBOLS)
         if in_features is not None:
             self.in_features = check_count("in_features", in_features, MOST_SYMBOLS)
+        self._record(step, start, output)
+
+    def _record(self, step: Any, start: Any, output: Any) -> None:
+        self._python = step, start, output
+        self._outside = purity.outside_state(self._python)
+        self._build(*(purity.inspected(f) if callable(f) else f for f in self._python))
+        self._check_outside("while it was recorded")
+
+    def _build(self, step: Any, start: Any, output: Any) -> None:
         item, like = variables(self.in_features or 1), None
 
         def first(x: Any) -> Any:
             nonlocal like
-            like = x if start is None else start(x) if callable(start) else step(start, x)
+            like = _first_state(step, start, x)
             return like
 
-        self._start = Program(item, self._for_each_item("start", first, item))
-        state = variables(len(self._start))
-        given = _shaped_like(like, state)
-        after = self._for_each_item("step", lambda x: step(given, x), item)
+        *begun, start_flag = self._for_each_item("start", first, item)
+        state = variables(len(begun))
+        *after, step_flag = self._for_each_item(
+            "step", lambda x: step(_shaped_like(like, state), x), item
+        )
         if len(after) != len(state):
             raise InputError(f"the fold's step must give {len(state)} numbers, not {len(after)}")
-        self._step = Program(item + state, after)
-        self._output = Program(state, _recorded("output", output or (lambda state: state), given))
-
-    @classmethod
-    def of_automaton(cls, transitions: np.ndarray, outputs: np.ndarray, over: str) -> Self:
-        """It starts in state 0. `outputs` is [states, numbers]."""
-        table, symbols = transitions.ravel().tolist(), transitions.shape[1]
-        fold = cls(
-            lambda state, x: look_up(table, state * symbols + x),
-            start=0,
-            output=lambda state: [look_up(column, state) for column in outputs.T.tolist()],
-            over=over,
+        *targets, output_flag = _recorded(
+            "output", lambda terms: (output or _itself)(_shaped_like(like, terms)), state
         )
-        fold.num_symbols = symbols  # Only now, so that one look-up serves all the symbols.
-        return fold
+        self._start, self._step = Program(item, begun), Program(item + state, after)
+        self._output = Program(state, targets)
+
+        # A fold whose output is 1 where this one has divided by zero, or None if it never can.
+        self.zero_divisions: Fold | None = None
+        if any(flag is not NEVER for flag in (start_flag, step_flag, output_flag)):
+            flags, (so_far,) = copy.copy(self), variables(1)
+            flags._start = Program(item, [*begun, start_flag])
+            flags._step = Program([*item, *state, so_far], [*after, largest(so_far, step_flag)])
+            flags._output = Program([*state, so_far], [largest(so_far, output_flag)])
+            self.zero_divisions = flags
+
+    def check_recording(self, lists: np.ndarray) -> None:
+        """Runs the user's own functions on lists of fractions, and compares the recording's."""
+        self._check_outside("since it was recorded; make the Fold again")
+        step, start, output = self._python
+        for values, wanted in zip(lists, self(lists), strict=True):
+            order = slice(None, None, -1 if self.over == "suffix" else 1)
+            state, targets = None, []
+            with users_code(f"the fold fails on {values.astype(float).tolist()}"):
+                for at, value in enumerate(values[order]):
+                    x = int(value) if self.num_symbols else _as_reals(value)
+                    state = _as_reals(step(state, x) if at else _first_state(step, start, x))
+                    if self.over != "all" or at == len(values) - 1:
+                        targets.append(_as_reals((output or _itself)(copy.copy(state))))
+            given = np.array(targets[order], object).reshape(len(targets), -1)
+            wanted = wanted.reshape(len(values), -1)[-len(targets) :]
+            if (np.abs(given - wanted) > _ROUNDING * max(1, *np.abs(wanted).flat)).any():
+                raise InputError(
+                    f"on {values.astype(float).tolist()} the fold's Python does not do what was "
+                    "recorded; it must depend on the values of its arguments alone"
+                )
+
+    def _check_outside(self, when: str) -> None:
+        if purity.outside_state(self._python) != self._outside:
+            raise InputError(
+                "a fold must depend on its arguments alone, but a variable outside its functions "
+                f"has changed {when}"
+            )
 
     @property
     def size(self) -> int:
@@ -113,8 +164,47 @@ class Fold(BatchFunction):
 
     def __call__(self, values: ArrayLike) -> np.ndarray:
         x = checked_lists(values, self.num_symbols, self.in_features)
+        if self.zero_divisions is not None:
+            flags = self.zero_divisions._without_rounding(x)
+            if (places := np.argwhere(flags != 0)).size:
+                culprit = x[tuple(places[0, :-1])]
+                error = DivisionByZero(f"the fold divides by zero on {culprit.tolist()}")
+                error.values = culprit
+                raise error
+        return self._without_rounding(x)
+
+    def as_floats(self, values: ArrayLike) -> np.ndarray:
+        return exact.nearest_floats(self(values))
+
+    def _without_rounding(self, x: np.ndarray) -> np.ndarray:
+        """Uses float64, and then Python's ints for the lists on which it may not be enough."""
+        items = self._items(x)
+        if x.dtype == object:
+            return self._shaped(self._results(self.states(items, FRACTIONS), FRACTIONS), x)
         with np.errstate(all="ignore"):  # Both sides of an `if` are worked out.
-            return self.outputs(x if x.dtype == object else x.astype(float), domain_of(x))
+            states = self.states(floats := items.astype(float), FLOATS)
+            results = self._results(states, FLOATS)
+            item, state = list(np.abs(floats).max(axis=0)), list(np.abs(states).max(axis=1))
+            programs = (self._start, item), (self._step, item + state), (self._output, state)
+            sizes = np.max([program.largest_number(bounds) for program, bounds in programs], axis=0)
+            if (rows := ~(sizes < exact.EXACT_IN_FLOAT64)).any():
+                results = results.astype(object)
+                results[rows] = self._on_python_numbers(items[..., rows])
+                rounded = exact.nearest_floats(results)
+                results = rounded if np.all((rounded == results) | np.isnan(rounded)) else results
+        return self._shaped(results, x)
+
+    def _on_python_numbers(self, items: np.ndarray) -> np.ndarray:
+        are_whole = self.num_symbols or items.dtype.kind in "biu"
+        numbers = items.astype(int if are_whole else float).astype(object)
+        domain, settled = exact.PYTHON_NUMBERS, exact.as_ints_or_floats
+        try:
+            states = [settled(np.array(self.first(list(numbers[0]), domain)))]
+            for item in numbers[1:]:
+                states.append(settled(np.array(self.next(states[-1], list(item), domain))))
+            return settled(self._results(np.array(states).swapaxes(0, 1), domain))
+        except OverflowError as error:
+            raise Overflow(f"the fold reaches a number too large for a float ({error})") from None
 
     def first(self, item: Columns, domain: Domain) -> list[np.ndarray]:
         return self._start(item, domain)
@@ -133,13 +223,24 @@ class Fold(BatchFunction):
         return np.array(states).swapaxes(0, 1)
 
     def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
+        return self._shaped(self._results(self.states(self._items(x), domain), domain), x)
+
+    def _items(self, x: np.ndarray) -> np.ndarray:
+        """Returns the lists as [n, features, lists], in the order of reading."""
         x = x if self.in_features else x[..., None]
-        order = slice(None, None, -1 if self.over == "suffix" else 1)
-        items = x.reshape(-1, *x.shape[-2:]).transpose(1, 2, 0)[order]
-        results = np.array(self.last(list(self.states(items, domain)), domain)).T[:, order]
+        items = x.reshape(-1, *x.shape[-2:]).transpose(1, 2, 0)
+        return items[::-1] if self.over == "suffix" else items
+
+    def _results(self, states: np.ndarray, domain: Domain) -> np.ndarray:
+        """Maps states [size, n, lists], in the order of reading, to targets [lists, n, outputs]."""
+        results = np.array(self.last(list(states), domain)).T
         if self.over == "all":
             results[:] = results[:, -1:]
-        return results.reshape(x.shape[:-1] + results.shape[2:] * (self.num_outputs > 1))
+        return results[:, ::-1] if self.over == "suffix" else results
+
+    def _shaped(self, results: np.ndarray, x: np.ndarray) -> np.ndarray:
+        positions = x.shape[:-1] if self.in_features else x.shape
+        return results.reshape(positions + results.shape[2:] * (self.num_outputs > 1))
 
     def _for_each_item(
         self, name: str, function: Callable[[Any], Any], item: list[Term]
@@ -149,6 +250,29 @@ class Fold(BatchFunction):
         results = [_recorded(name, function, symbol) for symbol in range(self.num_symbols)]
         with users_code(f"the fold's {name} cannot be recorded"):
             return by_symbol(item[0], results)
+
+
+class BuiltFold(Fold):
+    """A fold that posjax builds out of terms itself, so that there is no user's Python to check."""
+
+    def _record(self, step: Any, start: Any, output: Any) -> None:
+        self._build(step, start, output)
+
+    def check_recording(self, lists: np.ndarray) -> None:
+        pass
+
+    @classmethod
+    def of_automaton(cls, transitions: np.ndarray, outputs: np.ndarray, over: str) -> Self:
+        """It starts in state 0. `outputs` is [states, numbers]."""
+        table, symbols = transitions.ravel().tolist(), transitions.shape[1]
+        fold = cls(
+            lambda state, x: look_up(table, state * symbols + x),
+            start=0,
+            output=lambda state: [look_up(column, state) for column in outputs.T.tolist()],
+            over=over,
+        )
+        fold.num_symbols = symbols  # Only now, so that one look-up serves all the symbols.
+        return fold
 
 
 def checked_lists(
@@ -182,7 +306,25 @@ def _recorded(name: str, function: Callable[[Any], Any], argument: Any) -> list[
         return recorded(as_list)
 
 
-def _shaped_like(like: Any, terms: list[Term]) -> Any:
+def _shaped_like(like: Any, terms: list[Any]) -> Any:
     if not isinstance(like, tuple | list):
         return terms[0]
-    return getattr(like, "_make", tuple)(terms)  # A named tuple keeps its names.
+    # A named tuple keeps its names. A list is a new one each time, as a step may change it.
+    return list(terms) if isinstance(like, list) else getattr(like, "_make", tuple)(terms)
+
+
+def _first_state(step: Any, start: Any, x: Any) -> Any:
+    if start is None:
+        return x
+    return start(x) if callable(start) else step(copy.copy(start), x)
+
+
+def _itself(state: Any) -> Any:
+    return state
+
+
+def _as_reals(numbers: Any) -> Any:
+    if isinstance(numbers, np.ndarray):
+        numbers = tuple(numbers)
+    entries = numbers if isinstance(numbers, tuple | list) else [numbers]
+    return _shaped_like(numbers, [exact.Real.of(entry) for entry in entries])

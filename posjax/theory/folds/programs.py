@@ -3,6 +3,7 @@
 import collections
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from posjax.theory.folds.terms import (
     VARIABLE,
     Branch,
     Term,
-    as_term,
     choose,
     look_up,
     on_path,
@@ -70,13 +70,32 @@ class Program:
                 is_whole.append(passes_on or term.operation == "floor")
         return all(is_whole[place] for place in self._results)
 
+    def largest_number(self, bounds: Sequence[np.ndarray]) -> np.ndarray:
+        """Bounds the size of every whole number that is met on the way, from the variables'."""
+        sizes: list[Any] = list(bounds)
+        constants: dict[int, float] = {}
+        for term, places in self._steps:
+            operands = [sizes[place] for place in places]
+            if term.value is not None:
+                size = float(min(np.max(np.abs(term.value)), sys.float_info.max))
+                if term.operation == CONSTANT:
+                    constants[len(sizes)] = size
+            elif term.operation == "divide":  # Any other whole divisor is at least 1.
+                size = operands[0] / constants.get(places[1], 1)
+            elif term.operation == "floor":
+                size = operands[0] + 1
+            else:
+                size = _ARITHMETIC.get(term.operation, np.maximum)(*operands[-2:])
+            sizes.append(size)
+        return functools.reduce(np.maximum, sizes)
+
     def __call__(self, variables: Sequence[Array], domain: Domain) -> list[Array]:
         """The variables and the results are arrays of one shape."""
         values = list(variables)
         for term, places in self._steps:
             operands = [values[place] for place in places]
             if term.operation == CONSTANT:
-                values.append(np.array([domain.number(term.value)]))
+                values.append(np.array([domain.number(term.value)], variables[0].dtype))
             elif term.value is not None:
                 values.append(domain.look_up(term.value, *operands))
             else:
@@ -90,7 +109,10 @@ def variables(count: int) -> list[Term]:
 
 
 def recorded(function: Callable[[], Sequence[Any]]) -> list[Term]:
-    """Calls the function once for each path through its `if`s, and joins the results."""
+    """Calls the function once for each path through its `if`s, and joins the results.
+
+    The last term is a flag that is 1 where the function divides by zero.
+    """
     paths = 0
 
     def from_here(*outcomes: bool) -> list[Term]:
@@ -105,7 +127,7 @@ def recorded(function: Callable[[], Sequence[Any]]) -> list[Term]:
             sides = from_here(*outcomes, True), from_here(*outcomes, False)
             return [choose(branch.test, *pair) for pair in zip(*_of_one_size(sides), strict=True)]
         paths += 1
-        return list(map(as_term, results))
+        return results
 
     return from_here()
 
@@ -148,6 +170,6 @@ def _form(term: Term) -> object:
 
 
 def _of_one_size(results: Sequence[list[Term]]) -> Sequence[list[Term]]:
-    if len(sizes := sorted({len(each) for each in results})) > 1:
+    if len(sizes := sorted({len(each) - 1 for each in results})) > 1:
         raise InputError(f"it gives {sizes[0]} numbers in some cases, and {sizes[1]} in others")
     return results

@@ -19,6 +19,8 @@ Operand: TypeAlias = "Term | float | Fraction"
 VARIABLE, CONSTANT = "variable", "constant"
 # The outcome of each `if` that the function is still to meet on the path that is being recorded.
 _outcomes: contextvars.ContextVar[Iterator[bool]] = contextvars.ContextVar("outcomes")
+# The divisors that it has met on that path, other than constants.
+_divisors: contextvars.ContextVar[list[Term]] = contextvars.ContextVar("divisors")
 
 
 class Branch(BaseException):
@@ -78,6 +80,12 @@ class Term:
             "given to int or float; for a table, use Task.from_automaton"
         )
 
+    def __repr__(self) -> str:
+        raise InputError("a state has no value while the fold is recorded, so it cannot be text")
+
+
+NEVER = Term(CONSTANT, value=Fraction(0))  # The flag of a function that cannot divide by zero.
+
 
 def as_term(value: Operand) -> Term:
     if isinstance(value, Term):
@@ -115,20 +123,31 @@ def choose(test: Operand, then: Operand, otherwise: Operand) -> Term:
 
 
 def look_up(table: Sequence[Any], index: Term) -> Term:
-    entries = [int(entry) if entry % 1 == 0 else as_written(entry) for entry in table]
-    return Term("look_up", index, value=np.array(entries))
+    entries: list[Any] = [int(entry) if entry % 1 == 0 else as_written(entry) for entry in table]
+    fit_int64 = all(abs(entry) < 2**63 for entry in entries)
+    return Term("look_up", index, value=np.array(entries, None if fit_int64 else object))
 
 
-def on_path(outcomes: Sequence[bool], function: Callable[[], Any]) -> Any:
-    """Calls a function whose first tests have these outcomes. A further one raises `Branch`."""
-    token = _outcomes.set(iter(outcomes))
+def on_path(outcomes: Sequence[bool], function: Callable[[], Sequence[Any]]) -> list[Term]:
+    """Calls a function whose first tests have these outcomes. A further one raises `Branch`.
+
+    Returns its results, and then a flag that is 1 where it divides by zero, even in a quotient
+    that it never uses.
+    """
+    divisors: list[Term] = []
+    outcomes_token, divisors_token = _outcomes.set(iter(outcomes)), _divisors.set(divisors)
     try:
-        return function()
+        results = function()
     finally:
-        _outcomes.reset(token)
+        _outcomes.reset(outcomes_token)
+        _divisors.reset(divisors_token)
+    flag = largest(*(divisor == 0 for divisor in divisors)) if divisors else NEVER
+    return [*map(as_term, results), flag]
 
 
 def _quotient(dividend: Term, divisor: Term) -> Term:
     if divisor.operation == CONSTANT and not divisor.value:
         raise ZeroDivisionError("division by zero")
+    if divisor.operation != CONSTANT:
+        _divisors.get().append(divisor)
     return Term("divide", dividend, divisor)

@@ -1,6 +1,7 @@
 """Asking Z3 whether a path problem is a semiring, and whether an algorithm takes its step."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -13,7 +14,7 @@ from posjax.tasks.graphs.task import Paths
 from posjax.theory.extraction.paths import PairAlgorithm
 from posjax.theory.proofs.smt import Solver, z3
 from posjax.theory.proofs.verdicts import Budget, Finding
-from posjax.theory.protocols.domains import Domain, as_written
+from posjax.theory.protocols.domains import Domain
 
 
 def check(algorithm: PairAlgorithm, paths: Paths, budget: Budget) -> Finding:
@@ -22,21 +23,23 @@ def check(algorithm: PairAlgorithm, paths: Paths, budget: Budget) -> Finding:
 
 
 def _by_the_laws(solver: Solver, algorithm: PairAlgorithm, paths: Paths) -> Iterator[Finding]:
-    operations = {"sum": operator.add, "min": _EXTENDED.min, "max": _EXTENDED.max}
+    number = functools.partial(_Extended.of, solver)
+    extended = Domain(number, lambda a, b: -(-a).maximum(-b), _Extended.maximum)
+    operations = {"sum": operator.add, "min": extended.min, "max": extended.max}
     plus, times = operations[paths.best], operations[paths.along]
     weighted, _, *ends = paths.start
-    zero, one = map(_Extended.of, ends)
+    zero, one = map(number, ends)
 
     def allowed(x: _Extended) -> object:
         return plus(zero, times(one, x)).equals(x)
 
     def values(name: str) -> list[_Extended]:
         is_free = weighted or paths.along == "sum"
-        return [_Extended(0, z3.Real(name)) if is_free else _Extended.of(1), zero, one]
+        return [_Extended(0, z3.Real(name, solver.context)) if is_free else number(1), zero, one]
 
     for a, b, c in itertools.product(*map(values, "abc")):
         equations = [
-            (algorithm.relax(a, b, c, _EXTENDED), plus(a, times(b, c))),
+            (algorithm.relax(a, b, c, extended), plus(a, times(b, c))),
             (plus(a, b), plus(b, a)),
             (plus(a, a), a),
             (plus(a, zero), a),
@@ -48,7 +51,11 @@ def _by_the_laws(solver: Solver, algorithm: PairAlgorithm, paths: Paths) -> Iter
         ]
         laws = [allowed(plus(a, b)), allowed(times(a, b)), *(x.equals(y) for x, y in equations)]
         given = [allowed(x) for x in (a, b, c) if x is not zero and x is not one]
-        if (model := solver.exception_to([z3.Implies(z3.And(*given), z3.And(*laws))])) is not None:
+        if (
+            model := solver.exception_to(
+                [z3.Implies(z3.And(*given, solver.context), z3.And(*laws))]
+            )
+        ) is not None:
             reals = (model.eval(x.real, model_completion=True).as_fraction() for x in (a, b, c))
             found = [
                 math.inf if x is zero else x.infinite + real
@@ -69,10 +76,10 @@ class _Extended:
     real: Any
 
     @classmethod
-    def of(cls, number: Any) -> "_Extended":
+    def of(cls, solver: Solver, number: Any) -> "_Extended":
         if math.isfinite(number):
-            return cls(0, z3.RealVal(as_written(number)))
-        return cls(number, z3.RealVal(0))
+            return cls(0, solver.number(number))
+        return cls(number, solver.number(0))
 
     def __add__(self, other: "_Extended") -> "_Extended":
         return _Extended(self.infinite + other.infinite, self.real + other.real)
@@ -90,8 +97,5 @@ class _Extended:
 
     def equals(self, other: "_Extended") -> object:
         if self.infinite or other.infinite:
-            return z3.BoolVal(self.infinite == other.infinite)
+            return z3.BoolVal(self.infinite == other.infinite, self.real.ctx)
         return self.real == other.real
-
-
-_EXTENDED = Domain(_Extended.of, lambda a, b: -(-a).maximum(-b), _Extended.maximum)

@@ -28,10 +28,11 @@ class Solver:
     """Builds Z3's terms and asks its questions, until the time is up or the user interrupts."""
 
     def __init__(self, budget: Budget) -> None:
-        self.budget, self._is_stopped, self._z3 = budget, False, z3.Solver()
+        self.context = z3.Context()  # Z3's default one must not be used by two threads at once.
+        self.budget, self._is_stopped, self._z3 = budget, False, z3.Solver(ctx=self.context)
         self._z3.set(ctrl_c=False)
         self.reals = Domain(
-            self._operation(lambda constant: z3.RealVal(as_written(constant)), 1),
+            self._operation(self.number, 1),
             self._operation(lambda a, b: z3.If(a <= b, a, b)),
             self._operation(lambda a, b: z3.If(a <= b, b, a)),
             self._operation(lambda a, b: z3.If(b == 0, 0, a / b)),
@@ -42,6 +43,9 @@ class Solver:
             ),
         )
         self.bits = Domain(bool, self._operation(z3.And), self._operation(z3.Or))
+
+    def number(self, constant: float | Fraction) -> "z3.ArithRef":
+        return z3.RealVal(as_written(constant), self.context)
 
     def attempt(self, method: Callable[..., Iterator[Finding]], *arguments: object) -> Finding:
         """Returns the last finding that a method reaches.
@@ -76,7 +80,7 @@ class Solver:
         """Finds values at which some claim fails, unless they all always hold."""
         self._check_time()
         self._z3.reset()
-        self._z3.add(z3.Not(z3.And(*claims)))
+        self._z3.add(z3.Not(z3.And(*claims, self.context)))
         if (outcome := self._z3.check()) == z3.unknown:
             raise _Stopped
         return self._z3.model() if outcome == z3.sat else None
@@ -86,8 +90,8 @@ class Solver:
         if items.num_symbols:
             return z3.And(*(z3.Or(*(v == s for s in range(items.num_symbols))) for v in x.flat))
         if not items.between:
-            return z3.BoolVal(True)
-        low, high = (z3.RealVal(as_written(end)) for end in items.between)
+            return z3.BoolVal(True, self.context)
+        low, high = map(self.number, items.between)
         return z3.And(*(z3.And(low <= variable, variable <= high) for variable in x.flat))
 
     def _operation(self, build: Callable[..., Any], operands: int = 2) -> np.ufunc:
@@ -114,7 +118,7 @@ def fractions_in(model: "z3.ModelRef", terms: np.ndarray) -> np.ndarray:
 
 def _looked_up(table: Sequence[Fraction], index: z3.ArithRef, first: int = 0) -> z3.ArithRef:
     if len(set(table)) == 1:
-        return z3.RealVal(as_written(table[0]))
+        return z3.RealVal(as_written(table[0]), index.ctx)
     half = len(table) // 2
     sides = _looked_up(table[:half], index, first), _looked_up(table[half:], index, first + half)
     return z3.If(index < first + half, *sides)

@@ -13,9 +13,11 @@ from posjax.tasks.lists.task import UNDEFINED, ListTask
 from posjax.tasks.specs import axis_of
 from posjax.theory.extraction.algorithms import ListAlgorithm
 from posjax.theory.proofs.verdicts import Budget, Finding, Items, Verdict
+from posjax.theory.protocols.domains import as_fractions
 
 ENOUGH = 16  # A check of fewer lengths than this is not called a proof, unless no more was asked.
 _SAMPLED_LENGTHS, _SAMPLED_SYMBOLS, _SAMPLED_NUMBERS = (5, 9, 16, 27, 64, 250), 512, 128
+_CHECKED_LENGTH, _CHECKED_SCALES = 12, (1.0,) * 8 + (1e-6, 1e-3, 1e1, 1e2, 1e3, 1e4, 1e6, 1e12)
 _MOST_SHOWN = 32
 
 
@@ -83,6 +85,17 @@ class Claim:
             if (failing := self.first_failing(self._draw(rng, -(-size // n), n))) is not None:
                 return failing
         return None
+
+    def near_and_far_lists(self) -> np.ndarray:
+        """Returns short lists of fractions. Unless their range is limited, some are far out."""
+        lists = self._draw(np.random.default_rng(0), len(_CHECKED_SCALES), _CHECKED_LENGTH)
+        if not (self.items.num_symbols or self.items.between):
+            lists = np.array([x * scale for x, scale in zip(lists, _CHECKED_SCALES, strict=True)])
+        return as_fractions(lists.astype(float))
+
+    def without_a_value(self, x: np.ndarray) -> Verdict:
+        text = f"Refuted: on {_shown(x)} {self.name} divides by zero, so it has no value there."
+        return Verdict(text, counterexample=x)
 
     def first_failing(self, lists: np.ndarray) -> np.ndarray | None:
         """Passes over strings that the task forbids."""

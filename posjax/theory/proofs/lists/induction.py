@@ -9,7 +9,7 @@ import z3
 from posjax.layers.looped.wiring import FIRST, LAST
 from posjax.tasks.lists.prefixes import ALL, PREFIX, SUFFIX
 from posjax.tasks.specs import axis_of
-from posjax.theory.extraction.algorithms import Arithmetic, ListAlgorithm
+from posjax.theory.extraction.algorithms import Arithmetic
 from posjax.theory.extraction.wiring import LOWER, UPPER
 from posjax.theory.folds.fold import Fold
 from posjax.theory.proofs.smt import Solver, fractions_in
@@ -23,7 +23,7 @@ def by_associativity(solver: Solver, algorithm: Arithmetic, fold: Fold) -> Itera
     The wiring must bring it the merge of all the other half, from a node that surely exists.
     """
     reader, other = (LOWER, UPPER) if fold.over == SUFFIX else (UPPER, LOWER)
-    (a, b, c, x, *state), reals = _variables(4 + fold.size, 1), solver.reals
+    (a, b, c, x, *state), reals = _variables(solver, 4 + fold.size, 1), solver.reals
 
     def merge(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
         return algorithm.next(reader, later, earlier, reals)
@@ -53,12 +53,12 @@ def by_associativity(solver: Solver, algorithm: Arithmetic, fold: Fold) -> Itera
 
 
 def length_by_length(
-    solver: Solver, algorithm: ListAlgorithm, task: Outputs, items: Items
+    solver: Solver, algorithm: Outputs, task: Outputs, items: Items, only_last: bool = False
 ) -> Iterator[Finding]:
     method = "by asking for a failing list of each length"
     for n in range(1, solver.budget.longest + 1):
-        x, asked = _variables(n, *axis_of(items.in_features)), slice(-algorithm.per_example, None)
-        given, wanted = algorithm.outputs(x, solver.reals), task(x, solver.reals)
+        x, asked = _variables(solver, n, *axis_of(items.in_features)), slice(-only_last, None)
+        given, wanted = algorithm(x, solver.reals), task(x, solver.reals)
         claim = z3.Implies(solver.allowed(x, items), _equal(given[asked], wanted[asked]))
         if (model := solver.exception_to([claim])) is not None:
             yield Finding(method, failing=fractions_in(model, x))
@@ -66,8 +66,8 @@ def length_by_length(
         yield Finding(method, n)
 
 
-def _variables(*shape: int) -> np.ndarray:
-    return np.array(z3.RealVector("x", math.prod(shape)), object).reshape(shape)
+def _variables(solver: Solver, *shape: int) -> np.ndarray:
+    return np.array(z3.RealVector("x", math.prod(shape), solver.context), object).reshape(shape)
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> z3.BoolRef:

@@ -83,7 +83,8 @@ def by_invariant(solver: Solver, pair: Pair, items: Items) -> Iterator[Finding]:
     state, item = list(seen[: len(states[0])]), list(seen[len(states[0]) :])
     for attempt in _ATTEMPTS:
         points = np.transpose(attempt.variables(pair, items, state, item, FRACTIONS))
-        relation = Relation(points, attempt.most_values, len(seen) if attempt.with_bounds else 0)
+        bounded = len(seen) if attempt.with_bounds else 0
+        relation = Relation(points, attempt.most_values, bounded, solver.context)
         if _becomes_inductive(solver, pair, items, attempt, relation):
             method = "by induction, on a relation between its state and the task's that Z3 checks"
             yield Finding(method, math.inf)
@@ -94,7 +95,7 @@ def _becomes_inductive(
     solver: Solver, pair: Pair, items: Items, attempt: _Attempt, relation: Relation
 ) -> bool:
     reals, size = solver.reals, pair.task.size + pair.algorithm.size
-    x = np.array(z3.RealVector("x", 2 * (items.in_features or 1)), object)
+    x = np.array(z3.RealVector("x", 2 * (items.in_features or 1), solver.context), object)
     allowed, (item, next_item) = solver.allowed(x, items), map(list, x.reshape(2, -1, 1))
 
     def described(state: Columns, item: Columns) -> tuple[np.ndarray, z3.BoolRef]:
@@ -104,10 +105,10 @@ def _becomes_inductive(
         agree = z3.Or(agree, wanted[0] == UNDEFINED) if pair.is_partial else agree
         return np.ravel(attempt.variables(pair, items, state, item, reals)), agree
 
-    state = [np.array([z3.Real(f"s{at}")], object) for at in range(size)]
+    state = [np.array([z3.Real(f"s{at}", solver.context)], object) for at in range(size)]
     if items.num_symbols and pair.task.stays_whole:
         state[: pair.task.size] = np.array(
-            [[z3.ToReal(s)] for s in z3.IntVector("w", pair.task.size)]
+            [[z3.ToReal(s)] for s in z3.IntVector("w", pair.task.size, solver.context)]
         )
     before, agreed = described(state, item)
     base = described(pair.first(item, reals), item)

@@ -16,15 +16,15 @@ from posjax.tasks.lists.task import UNDEFINED
 from posjax.theory.extraction.algorithms import Arithmetic, ListAlgorithm
 from posjax.theory.extraction.automata import Automaton
 from posjax.theory.extraction.scans import Scan
-from posjax.theory.folds.fold import Fold
+from posjax.theory.folds.fold import BuiltFold, DivisionByZero, Fold
 from posjax.theory.proofs.lists.claims import Claim
-from posjax.theory.proofs.lists.pairs import Pair, by_search
+from posjax.theory.proofs.lists.divisions import where_defined
+from posjax.theory.proofs.lists.pairs import LONG_SEARCH, SHORT_SEARCH, Pair, by_search
 from posjax.theory.proofs.specifications import Specification, in_order, specification_of
 from posjax.theory.proofs.verdicts import Budget, Finding, Items, Verdict
 from posjax.theory.protocols.domains import as_fractions
 
 _TOLERANCE = 1e-4  # For the rounding in a function that cannot be read, which may be float32's.
-_SHORT_SEARCH, _LONG_SEARCH = 2**11, 2**22  # In steps from a pair of states.
 _MOST_ENUMERATED = 2**16  # The symbols in all the strings of one length.
 
 
@@ -50,7 +50,12 @@ def about_lists(algorithm: ListAlgorithm, task: object, budget: Budget) -> Verdi
         return function(lists.astype(int) if is_a_table else as_fractions(lists))
 
     claim = Claim(algorithm, task, name, exactly, items)
-    verdict = claim.verdict(_findings(claim, specification, budget), budget)
+    try:
+        verdict = claim.verdict(_where_it_has_a_value(claim, specification, budget), budget)
+        if verdict.proved and isinstance(specification, Fold):
+            specification.check_recording(claim.near_and_far_lists())
+    except DivisionByZero as error:
+        verdict = claim.without_a_value(error.values)
     if verdict.counterexample is not None and verdict.counterexample.dtype == object:
         with contextlib.suppress(OverflowError, InputError), np.errstate(all="ignore"):
             x = verdict.counterexample.astype(int if items.num_symbols else float)
@@ -59,6 +64,19 @@ def about_lists(algorithm: ListAlgorithm, task: object, budget: Budget) -> Verdi
             if differs and claim.first_failing(x[None]) is not None:
                 return dataclasses.replace(verdict, counterexample=x)
     return verdict
+
+
+def _where_it_has_a_value(
+    claim: Claim, specification: Specification, budget: Budget
+) -> Iterator[Finding]:
+    """Limits the findings to the lengths on which a fold is known never to divide by zero."""
+    defined = Finding("", math.inf)
+    if isinstance(specification, Fold):
+        defined = where_defined(specification, claim.items, budget)
+    if defined.failing is not None:
+        yield defined
+    for finding in _findings(claim, specification, budget):
+        yield finding._replace(longest=min(finding.longest, defined.longest))
 
 
 def _findings(claim: Claim, specification: Specification, budget: Budget) -> Iterator[Finding]:
@@ -70,7 +88,7 @@ def _findings(claim: Claim, specification: Specification, budget: Budget) -> Ite
     if pair and items.num_symbols:
         table = algorithm.transitions.size if isinstance(algorithm, Automaton) else 0
         table += claim.task.transitions.size if isinstance(claim.task, AutomatonTask) else 0
-        found = by_search(pair, budget, _SHORT_SEARCH + 8 * table)
+        found = by_search(pair, budget, SHORT_SEARCH + 8 * table)
         yield found if found.longest in (0, math.inf) else Finding("")
 
     # Only now is Z3 needed, and the first import says so if it is missing.
@@ -89,12 +107,14 @@ def _findings(claim: Claim, specification: Specification, budget: Budget) -> Ite
             if sorting.only_compares(algorithm) and not algorithm.per_example:
                 yield attempt(method, algorithm)
     if pair and items.num_symbols:
-        yield by_search(pair, budget, _LONG_SEARCH)
+        yield by_search(pair, budget, LONG_SEARCH)
     elif items.num_symbols:
         yield from _on_every_string(claim, items.num_symbols, budget)
     else:
         outputs = specification.outputs if isinstance(specification, Fold) else specification
-        yield attempt(induction.length_by_length, algorithm, outputs, items)
+        yield attempt(
+            induction.length_by_length, algorithm.outputs, outputs, items, algorithm.per_example
+        )
 
 
 def _pair_of(claim: Claim, specification: Specification) -> Pair | None:
@@ -112,7 +132,7 @@ def _fold_of(task: AutomatonTask) -> Fold:
     """A forbidden symbol leads to one more state, whose output is `UNDEFINED`."""
     table = np.vstack([task.transitions, np.full(task.transitions.shape[1], UNDEFINED)])
     outputs = np.append(task.outputs, UNDEFINED)[:, None]
-    return Fold.of_automaton(table % len(table), outputs, PREFIX)
+    return BuiltFold.of_automaton(table % len(table), outputs, PREFIX)
 
 
 def _on_every_string(claim: Claim, num_symbols: int, budget: Budget) -> Iterator[Finding]:

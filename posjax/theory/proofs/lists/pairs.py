@@ -11,6 +11,8 @@ from posjax.theory.folds.fold import Columns, Fold
 from posjax.theory.proofs.verdicts import Budget, Finding
 from posjax.theory.protocols.domains import FRACTIONS, Domain, as_fractions
 
+SHORT_SEARCH, LONG_SEARCH = 2**11, 2**22  # In steps from a pair of states.
+
 _Key: TypeAlias = tuple[object, ...] | None  # A pair of states, or None before the first item.
 
 

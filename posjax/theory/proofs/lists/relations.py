@@ -19,7 +19,9 @@ _MOST_MOVES = 2  # A bound that has to move more often than this is probably non
 
 
 class Relation:
-    def __init__(self, points: np.ndarray, most_values: int, bounded: int) -> None:
+    def __init__(
+        self, points: np.ndarray, most_values: int, bounded: int, context: z3.Context
+    ) -> None:
         """`points` are fractions [count, variables], those that longer lists lead to last.
 
         The first `bounded` variables get bounds.
@@ -27,7 +29,8 @@ class Relation:
         size = points.shape[1]
         self._discrete = [at for at in range(size) if len(set(points[:, at])) <= most_values]
         self.is_too_large = False
-        self._variables = z3.RealVector("v", size)
+        self._context = context
+        self._variables = z3.RealVector("v", size, context)
         self._fact = functools.cache(functools.partial(_fact, self._variables))  # Cells share many.
         units = np.eye(bounded, size, dtype=int)
         forms = [*units, *(a + s * b for a, b in itertools.combinations(units, 2) for s in (1, -1))]
@@ -44,18 +47,22 @@ class Relation:
             if key in self._cells:
                 self._cells[key].add(points[its_rows])
             else:
-                self._cells[key] = _Cell(points[its_rows], self._forms, self._fact)
+                self._cells[key] = _Cell(points[its_rows], self._forms, self._fact, self._context)
 
     def holds(self, terms: np.ndarray) -> z3.BoolRef:
-        union = z3.Or(*(cell.formula for cell in self._cells.values()))
+        union = z3.Or(*(cell.formula for cell in self._cells.values()), self._context)
         return z3.substitute(union, *zip(self._variables, terms, strict=True))
 
 
 class _Cell:
     def __init__(
-        self, points: np.ndarray, forms: np.ndarray, fact: Callable[..., z3.BoolRef]
+        self,
+        points: np.ndarray,
+        forms: np.ndarray,
+        fact: Callable[..., z3.BoolRef],
+        context: z3.Context,
     ) -> None:
-        self._forms, self._fact = forms, fact
+        self._forms, self._fact, self._context = forms, fact, context
         # An equation is the factors of the variables and of 1, whose sum is 0.
         self._equations = _cleared(np.c_[np.eye(points.shape[1], dtype=int), -points[0]])
         self._moves = np.zeros(len(forms), int)
@@ -83,7 +90,7 @@ class _Cell:
         is_fixed = has[has.sum(axis=1) == 1].any(axis=0)
         is_useful = (self._moves <= _MOST_MOVES) & ~self._forms[:, is_fixed].any(axis=1)
         bounds = np.c_[self._forms, -self._bounds][is_useful]
-        return z3.And(*facts, *(self._fact(*row) for row in bounds.tolist()))
+        return z3.And(*facts, *(self._fact(*row) for row in bounds.tolist()), self._context)
 
     def _largest(self, points: np.ndarray) -> np.ndarray:
         """Floats find each form's best point quickly. If they err, Z3 will show a better one."""
@@ -93,8 +100,11 @@ class _Cell:
 
 def _fact(variables: list[z3.ArithRef], *row: Fraction, is_equation: bool = False) -> z3.BoolRef:
     """Says that the sum with these factors, the last being that of 1, is at most 0, or is 0."""
-    terms = [z3.RealVal(f) * variable for f, variable in zip(row, variables, strict=False) if f]
-    total, bound = z3.Sum(terms), z3.RealVal(-row[-1])
+    context = variables[0].ctx
+    terms = [
+        z3.RealVal(f, context) * variable for f, variable in zip(row, variables, strict=False) if f
+    ]
+    total, bound = z3.Sum(terms), z3.RealVal(-row[-1], context)
     return total == bound if is_equation else total <= bound
 
 

@@ -38,8 +38,8 @@ def by_bitonic_induction(solver: Solver, algorithm: Arithmetic) -> Iterator[Find
     halves with no 1 in the lower unless the upper has no 0. By induction on the size, the inner
     loop sorts a bitonic block. So each level merges two sorted halves.
     """
-    size, a, b = z3.Ints("size a b")
-    flipped = z3.Bool("flipped")
+    size, a, b = z3.Ints("size a b", solver.context)
+    flipped = z3.Bool("flipped", solver.context)
 
     def bitonic(place: z3.ArithRef) -> z3.BoolRef:
         return z3.Xor(z3.And(a <= place, place < b), flipped)
@@ -64,7 +64,7 @@ def _splits(lower: _Bits, upper: _Bits, wiring: tuple[int, int], size: z3.ArithR
     def partner(place: z3.ArithRef) -> z3.ArithRef:
         return size - 1 - place if wiring == MIRROR else place
 
-    places = z3.Ints("i j k l")
+    places = z3.Ints("i j k l", size.ctx)
     smaller = [z3.And(lower(place), upper(partner(place))) for place in places]
     larger = [z3.Or(upper(place), lower(partner(place))) for place in places]
     ascend = z3.And(*(i < j for i, j in itertools.pairwise(places)))
@@ -78,7 +78,8 @@ def level_by_level(solver: Solver, algorithm: Arithmetic) -> Iterator[Finding]:
     compare, n = functools.partial(algorithm.next, domain=solver.bits), 1
     while n < solver.budget.longest:
         earlier, n = len(steps_of(algorithm.wiring, n)), 2 * n
-        bits = np.array(z3.BoolVector("x", n), object)
+        # `z3.BoolVector` ignores the context that it is given.
+        bits = np.array([z3.Bool(f"x{at}", solver.context) for at in range(n)], object)
         level = steps_of(algorithm.wiring, n)[earlier:]
         merged = communicate(algorithm.wiring, bits, compare, level)
         given = z3.And(*map(_ascends, np.split(bits, 2)))
@@ -90,4 +91,4 @@ def level_by_level(solver: Solver, algorithm: Arithmetic) -> Iterator[Finding]:
 
 
 def _ascends(bits: np.ndarray) -> z3.BoolRef:
-    return z3.And(*map(z3.Implies, bits[:-1], bits[1:]))
+    return z3.And(*map(z3.Implies, bits[:-1], bits[1:]), bits[0].ctx)
