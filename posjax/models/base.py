@@ -15,7 +15,7 @@ from flax import traverse_util
 from posjax.errors import InputError, named
 from posjax.models.slices import map_in_slices
 from posjax.tasks.numbers import is_traced, pad_nodes
-from posjax.tasks.specs import InputSpec
+from posjax.tasks.specs import InputSpec, Query
 from posjax.types import Array, Params, Tree, Variables
 
 # TPUs and GPUs otherwise round float32 products too coarsely for losses near 1e-6.
@@ -97,6 +97,10 @@ class Model:
         if lengths is None:
             lengths = np.full(len(inputs), inputs.shape[1], np.int32)
         return pad_nodes(inputs, max(self.spec.n, inputs.shape[1])), lengths
+
+    def read(self, params: Params, given: Array, lengths: Array = None) -> Query:
+        """Reads what a user gave to the predictor."""
+        return self.spec.read(given, lengths)
 
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
         """Answers any number of examples. Unless traced, an output that overflows is infinite."""

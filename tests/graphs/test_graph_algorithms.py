@@ -98,6 +98,25 @@ def test_predecessors_lead_back_along_best_paths_despite_ties_and_free_cycles(ta
         assert along(edges) == pytest.approx(answers[source, target])
 
 
+def test_predecessors_are_found_though_sums_of_tenths_round():
+    algorithm = algorithm_of("shortest_paths")
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        heights = rng.integers(0, 20, 7)
+        tenths = rng.integers(0, 3, (7, 7)) + heights[:, None] - heights
+        weights = np.ma.array(tenths / 10, mask=rng.random((7, 7)) > 0.4)
+        answers, before = algorithm(weights), algorithm.predecessors(weights)
+        np.testing.assert_array_equal(before >= 0, np.isfinite(answers) & ~np.eye(7, dtype=bool))
+        i, j = np.nonzero(before >= 0)
+        through = answers[i, before[i, j]] + weights[before[i, j], j].filled(INF)
+        np.testing.assert_allclose(through, answers[i, j], atol=1e-6)
+
+
+def test_its_proof_uses_a_context_of_z3_of_its_own(monkeypatch):
+    monkeypatch.setattr("z3.z3.main_ctx", lambda: pytest.fail("the default context was used"))
+    assert theory.prove(algorithm_of("reachability"), "reachability").every_length
+
+
 @pytest.mark.parametrize("graph", [nx.karate_club_graph(), nx.les_miserables_graph()])
 def test_real_graphs_get_networkxs_answers(graph):
     weights, tree = nx.to_scipy_sparse_array(graph), nx.maximum_spanning_tree(graph)

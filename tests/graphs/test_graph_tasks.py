@@ -1,6 +1,7 @@
 import itertools
 
 import jax
+import networkx as nx
 import numpy as np
 import pytest
 from graphs_by_hand import WEIGHTS, params_of, predictor_of, random_graph
@@ -45,6 +46,12 @@ def test_a_target_is_the_best_of_all_paths(task, meaning):
 
 DENSE = np.array([[0, 2, 0], [0, 5, 1.5], [3, 0, 0]])
 FREE = np.array([[INF, 0, INF], [INF, INF, 2], [1, INF, INF]])
+PARALLEL = [2.0, 1, 3, 4], [1, 1, 1, 2], [0, 3, 4, 4]  # Three entries for the edge from 0 to 1.
+
+
+def solvers_of(task):
+    predictor = predictor_of(task)
+    return TASKS[task].function, predictor, posjax.theory.extract(predictor)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +65,7 @@ FREE = np.array([[INF, 0, INF], [INF, INF, 2], [1, INF, INF]])
         np.ma.masked_invalid(FREE),
         csgraph.csgraph_from_dense(FREE, null_value=INF),
         sparse.coo_array(([1.0, 2, 4], ([0, 0, 1], [1, 1, 2])), (3, 3)),  # Duplicates add up.
+        *(kind(PARALLEL, (3, 3)) for kind in (sparse.csr_array, sparse.csc_array)),
     ],
 )
 def test_a_graph_is_read_as_scipy_reads_it(given):
@@ -72,7 +80,7 @@ def test_a_graph_is_read_as_scipy_reads_it(given):
         ("shortest_paths", FREE, r"0 at \[0, 1\] could be a missing edge or a free one"),
         ("shortest_paths", [DENSE, FREE], r"\[0, 1\] of graph 1"),
         ("shortest_paths", [[0, 1, 0], [0, 0, 1], [0, -2, 0]], "vertex 1 .* negative cycle"),
-        ("shortest_paths", [[0, 1, 0], [0, 0, 1], [0, 0, -1]], "vertex 2 .* negative cycle"),
+        ("shortest_paths", [sparse.eye_array(2), sparse.eye_array(3)], "graphs of one size"),
         ("shortest_paths", -np.ones((200, 200)), "negative cycle"),  # It overflows on the way.
         ("widest_paths", [[0, 1, 0], [0, 0, -1], [0, 0, 0]], r"weight -1 at \[1, 2\] is outside"),
         ("shortest_paths", [[0, 1e308], [0, 0]], "overflow"),
@@ -82,10 +90,46 @@ def test_a_graph_is_read_as_scipy_reads_it(given):
     ],
 )
 def test_a_graph_with_no_answer_is_refused(task, given, cause):
-    predictor = predictor_of(task)
-    for solve in (TASKS[task].function, predictor, posjax.theory.extract(predictor)):
+    for solve in solvers_of(task):
         with pytest.raises(ValueError, match=cause):
             solve(given)
+
+
+@pytest.mark.parametrize("task", WEIGHTS)
+def test_self_loops_change_no_answer(task):
+    for solve, loop in itertools.product(solvers_of(task), (-1, 1e308)):
+        np.testing.assert_array_equal(solve(np.where(np.eye(3), loop, DENSE)), solve(DENSE))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_cycle_of_weight_zero_is_not_negative_however_it_rounds(dtype):
+    solvers = solvers_of("shortest_paths")
+    for a, b, c in itertools.permutations([0.1, 0.2, -0.3]):
+        for solve in (*solvers, jax.jit(solvers[1])) if a == 0.1 else solvers:
+            answers = solve(np.array([[0, a, 0], [0, 0, b], [c, 0, 0]], dtype))
+            np.testing.assert_allclose(answers[0], [0, a, a + b], atol=1e-6)
+    # Every cycle has weight 0 here, and each round could double the rounding error.
+    heights = np.random.default_rng(0).permutation(80)
+    weights = ((heights[:, None] - heights) / 10).astype(dtype)
+    for solve in solvers:
+        np.testing.assert_allclose(solve(weights), weights, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [nx.Graph, nx.DiGraph, nx.MultiGraph, nx.MultiDiGraph])
+def test_a_graph_of_networkx_gets_its_answers(kind):
+    graph = kind([((0, 1), (2, 3))])  # NumPy would take these names for a matrix.
+    graph.add_weighted_edges_from([((2, 3), "a", 2), ((2, 3), "a", 5), ("a", "b", 0)])
+    graph.add_node("alone")
+    for solve in solvers_of("shortest_paths"):
+        np.testing.assert_array_equal(solve(graph), nx.floyd_warshall_numpy(graph))
+
+
+def test_each_graph_of_a_list_is_read_in_its_own_way():
+    masked = np.ma.masked_invalid(FREE)
+    graphs = [sparse.csr_array(DENSE), masked, DENSE, nx.path_graph(3), list(masked)]
+    for solve in solvers_of("shortest_paths"):
+        np.testing.assert_array_equal(solve(graphs), [solve(graph) for graph in graphs])
+        np.testing.assert_array_equal(solve(graphs)[-1], solve(masked))
 
 
 def test_an_exported_predictor_takes_any_size_and_marks_bad_graphs():

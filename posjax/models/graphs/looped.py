@@ -18,9 +18,11 @@ from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.objective import Objective
 from posjax.models.stages import Stage
 from posjax.tasks.examples import VALIDATION, Examples, Splits
-from posjax.tasks.graphs.matrices import Faults, GraphSpec, check_vertices
+from posjax.tasks.graphs.matrices import GraphSpec, check_vertices, read_graphs
+from posjax.tasks.graphs.problems import PathProblem
 from posjax.tasks.graphs.task import GraphTask, without_infinities
 from posjax.tasks.numbers import is_traced
+from posjax.tasks.specs import Query, as_rows
 from posjax.types import Array, Params
 
 _LARGEST_PICTURE, _KEPT_PER_NODE_AND_ROUND = 16, 16
@@ -40,13 +42,19 @@ class PairModel(Model):
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         check_vertices(length)
 
+    def read(self, params: Params, given: Array, lengths: Array = None) -> Query:
+        """Keeps float64 for `vetted`, as rounding can make or hide a negative cycle."""
+        problem = _problem(params)
+        # Traced weights cannot say which of two parallel edges is better.
+        prefers_heavy = not is_traced(problem) and problem.prefers_heavy_edges
+        graphs = read_graphs(given, np.float32, prefers_heavy, rounded=False)
+        return as_rows(graphs, graphs.ndim - 2)
+
+    def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
+        return super().predict(params, inputs.astype(np.float32), lengths)
+
     def vetted(self, params: Params, inputs: Array, outputs: Array) -> Array:
-        faults = _faults(params, inputs, outputs)
-        if is_traced(faults):
-            is_bad = jnp.stack([*faults, jnp.isnan(inputs)]).any(axis=(0, -2, -1))
-            return jnp.where(is_bad[:, None, None], np.nan, outputs)
-        jax.device_get(faults).refuse(inputs)
-        return outputs
+        return _problem(params).vetted(inputs, outputs)
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
         """Returns [rounds, heads, n^2, n^2], with the pairs row by row."""
@@ -59,12 +67,18 @@ class PairModel(Model):
         return [f"k = {k}" for k in range(self.spec.n)]
 
 
+def _problem(params: Params) -> PathProblem:
+    with jax.ensure_compile_time_eval():  # Fixed weights stay known under a user's `jit`.
+        problem = _traced_problem(params)
+    return problem if is_traced(problem) else jax.device_get(problem)
+
+
 @jax.jit
-def _faults(params: Params, graphs: Array, answers: Array) -> Faults:
+def _traced_problem(params: Params) -> PathProblem:
     wanted = np.array([PAIRS.index(INTO_PIVOT), PAIRS.index(FROM_PIVOT)])
     relaxes = (pairs.wiring(params["tables"]).sort() == wanted).all()
     step = functools.partial(pairs.step, params["forms"])
-    return Faults.of(Start.of(params), step, relaxes, graphs, answers)
+    return PathProblem.of(Start.of(params), step, relaxes)
 
 
 class _TwoSizes(Objective):

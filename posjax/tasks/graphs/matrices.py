@@ -1,18 +1,17 @@
-"""Reading a user's graphs, and refusing those on which a path problem has no answer.
+"""Reading a user's graphs: dense, masked and sparse matrices, and those of networkx.
 
 Within posjax a graph is a matrix with infinity wherever there is no edge, on its diagonal too.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+import sys
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 import scipy
 
 from posjax.errors import InputError
-from posjax.layers.looped.pairs import Start
 from posjax.tasks.numbers import is_traced, real_numbers
 from posjax.tasks.specs import InputSpec, Query, as_rows
 from posjax.types import Array
@@ -20,44 +19,91 @@ from posjax.types import Array
 MOST_VERTICES = 4096
 
 
-def read_graphs(given: Array, dtype: type[np.floating] = np.float64) -> Array:
-    """Reads one matrix or a batch as `scipy.sparse.csgraph` does. Traced, a bad one becomes NaN."""
-    values, stated = _entries(given)
+def read_graphs(
+    given: Array,
+    dtype: type[np.floating] = np.float64,
+    prefers_heavy_edges: bool = False,
+    rounded: bool = True,
+) -> Array:
+    """Reads one graph or a batch as `scipy.sparse.csgraph` does. Traced, a bad one becomes NaN.
+
+    Of parallel edges it keeps the lightest, or the heaviest if the problem prefers that. The
+    weights must fit `dtype`, and stay in float64 unless they are to be `rounded` to it.
+    """
+    values, stated = _entries(given, np.fmax if prefers_heavy_edges else np.fmin)
     xp, n = values.__array_namespace__(), values.shape[-1]
     absent = ~xp.isfinite(values)
     apart = np.broadcast_to(~np.eye(n, dtype=bool), values.shape)
-    zeros = (values == 0) & (not stated)
+    zeros = (values == 0) & np.broadcast_to(np.logical_not(stated), values.shape)
     ambiguous = zeros & apart & (absent & apart).any(axis=(-2, -1), keepdims=True)
     # Otherwise a path's length could overflow, and so pass for no path.
-    too_large = ~absent & (abs(values) > float(np.finfo(dtype).max) / (2 * n))
-    graphs = xp.where(absent | zeros, np.inf, values)
+    too_large = apart & ~absent & (abs(values) > float(np.finfo(dtype).max) / (2 * n))
+    graphs = xp.where(absent | zeros | ~apart, np.inf, values)
     if is_traced(values):
         return jnp.where(ambiguous | too_large, np.nan, graphs).astype(dtype)
     if ambiguous.any():
         raise InputError(
-            f"the 0 at {_place(ambiguous)} could be a missing edge or a free one, as this matrix "
-            "marks other missing edges with inf or NaN. If it is missing, write inf. If it is "
-            "free, pass np.ma.masked_invalid(weights), or a sparse matrix that stores the 0"
+            f"the 0 at {first_place(ambiguous)} could be a missing edge or a free one, as this "
+            "matrix marks other missing edges with inf or NaN. If it is missing, write inf. If it "
+            "is free, pass np.ma.masked_invalid(weights), or a sparse matrix that stores the 0"
         )
     if too_large.any():
         raise InputError(f"weights as large as {values[too_large][0]:g} overflow {dtype.__name__}")
-    return graphs.astype(dtype)
+    return graphs.astype(dtype) if rounded else graphs
 
 
-def _entries(given: Array) -> tuple[Array, bool]:
+def _entries(given: Array, better: np.ufunc) -> tuple[Array, Array]:
     """Returns floats [..., n, n], and whether missing edges were stated, so that 0 is free."""
     if scipy.sparse.issparse(given):
         _check_shape(given.shape)
-        stored = given.tocsr().tocoo(copy=True)
-        stored.sum_duplicates()
-        values = np.full(given.shape, np.inf)
-        values[stored.coords] = real_numbers(stored.data, "weights")
-        return values, True
+        # As in csgraph, COO's duplicates are parts of one edge, and CSR's are parallel edges.
+        stored = given.tocoo(copy=True)
+        if given.format == "coo":
+            stored.sum_duplicates()
+        return _of_edges(given.shape, stored.coords, stored.data, better), True
+    if _is_of_networkx(given):
+        check_vertices(n := len(given))
+        places = {vertex: place for place, vertex in enumerate(given)}
+        edges = list(given.to_directed(as_view=True).edges(data="weight", default=1))
+        ends = tuple(np.array([places[edge[end]] for edge in edges], int) for end in (0, 1))
+        return _of_edges((n, n), ends, [weight for *_, weight in edges], better), True
+    if isinstance(given, list | tuple) and _states_missing_edges(given):
+        return _stacked(given, better)
     masked = np.ma.isMaskedArray(given)
     values = real_numbers(given.data if masked else given, "weights")
     _check_shape(values.shape)
     values = values.astype(np.float32 if is_traced(values) else np.float64)
     return np.where(given.mask, np.inf, values) if masked else values, masked
+
+
+def _of_edges(shape: tuple[int, ...], ends: Array, weights: Array, better: np.ufunc) -> np.ndarray:
+    weights = real_numbers(weights, "weights").astype(np.float64)
+    values = np.full(shape, np.nan)
+    better.at(values, ends, np.where(np.isfinite(weights), weights, np.nan))
+    return values
+
+
+def _stacked(parts: Sequence[Array], better: np.ufunc) -> tuple[Array, Array]:
+    """Reads each graph of a list in its own way."""
+    if all(np.ma.isMaskedArray(part) and part.ndim == 1 for part in parts):  # The rows of one.
+        return _entries(np.ma.stack(parts), better)
+    read = [_entries(part, better) for part in parts]
+    if len(shapes := sorted({values.shape for values, _ in read})) > 1:
+        raise InputError(f"a batch must be of graphs of one size, got {shapes[0]} and {shapes[1]}")
+    stated = [np.broadcast_to(is_stated, shapes[0]) for _, is_stated in read]
+    return np.stack([values for values, _ in read]), np.stack(stated)
+
+
+def _states_missing_edges(given: object) -> bool:
+    if isinstance(given, list | tuple):
+        is_a_row = bool(given) and np.isscalar(given[0])
+        return not is_a_row and any(map(_states_missing_edges, given))
+    return scipy.sparse.issparse(given) or np.ma.isMaskedArray(given) or _is_of_networkx(given)
+
+
+def _is_of_networkx(given: object) -> bool:
+    networkx = sys.modules.get("networkx")  # Whoever has such a graph has imported it.
+    return networkx is not None and isinstance(given, networkx.Graph)
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:
@@ -87,55 +133,7 @@ class GraphSpec(InputSpec):
         return as_rows(graphs, graphs.ndim - 2)
 
 
-class Faults(NamedTuple):
-    """Where graphs [..., n, n] leave the domain on which Floyd and Warshall's rounds are right."""
-
-    unknown: Array  # Missing edges, if they have no first state.
-    weights: Array  # Edges that are worse than none, as a negative capacity is, or too good.
-    cycles: Array  # Vertices with a round trip that is better than staying.
-
-    @classmethod
-    def of(
-        cls, start: Start, step: Callable[..., Array], relaxes: Array, graphs: Array, answers: Array
-    ) -> "Faults":
-        """Tells the problem from its step. `relaxes` says whether that reads (i, k) and (k, j)."""
-        xp, (*_, missing, empty) = graphs.__array_namespace__(), start
-        # Edges of 1 and 2 make a path of 1, 2 or 3, which replaces a 9 or else a 0.
-        low, high = (xp.asarray(step(known, 1.0, 2.0)) for known in (0.0, 9.0))
-        minimises = (low == 0) & ((high == 2) | (high == 3))
-        maximises = (high == 9) & ((low == 1) | (low == 3))
-        sums, sign = (low == 3) | (high == 3), xp.where(minimises, 1, -1)
-        costs, worst, best = sign * start.of_edges(graphs), sign * missing, sign * empty
-        # Any other step is of no path problem, so it has no domain to leave.
-        applies = relaxes & (minimises | maximises) & ~(worst <= best)
-        edges = xp.isfinite(graphs)
-        loops = np.broadcast_to(np.eye(graphs.shape[-1], dtype=bool), graphs.shape)
-        return cls(
-            xp.isnan(missing) & ~edges & ~loops,
-            applies & ~sums & edges & ((costs < best) | (costs > worst)),
-            applies & loops & ((answers != empty) | (edges & (costs < best))),
-        )
-
-    def refuse(self, graphs: np.ndarray) -> None:
-        if self.unknown.any():
-            raise InputError(
-                f"there is no edge at {_place(self.unknown)}, where 0, inf and NaN all mean none, "
-                "but the graphs that this was learned from had every edge"
-            )
-        if self.weights.any():
-            raise InputError(
-                f"the weight {graphs[np.asarray(self.weights)][0]:g} at {_place(self.weights)} is "
-                "outside this problem's domain: it must lie between the value of no path and that "
-                "of the empty path"
-            )
-        if self.cycles.any():
-            raise InputError(
-                f"vertex {np.argwhere(self.cycles)[0, -1]} has a round trip that is better than "
-                "staying, such as a negative cycle, so there is no best path"
-            )
-
-
-def _place(marked: np.ndarray) -> str:
+def first_place(marked: np.ndarray) -> str:
     *batch, row, column = np.argwhere(marked)[0].tolist()
     several = marked.size > marked.shape[-1] ** 2
     return f"[{row}, {column}]" + (f" of graph {', '.join(map(str, batch))}" if several else "")

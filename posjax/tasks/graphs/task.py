@@ -14,7 +14,8 @@ from posjax.layers.looped.pairs import Start
 from posjax.tasks.base import Task
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.functions import on_the_cpu
-from posjax.tasks.graphs.matrices import Faults, GraphSpec, read_graphs
+from posjax.tasks.graphs.matrices import GraphSpec, read_graphs
+from posjax.tasks.graphs.problems import PathProblem
 from posjax.tasks.lists.splits import LENGTH_GROUPS, lists_at_length
 from posjax.tasks.metrics import error_metrics
 from posjax.tasks.numbers import real_numbers
@@ -62,13 +63,13 @@ class Paths:
         )
 
     def __call__(self, weights: Array) -> np.ndarray:
-        graphs = read_graphs(weights)
+        problem = PathProblem.of(self.start, self.step, True)
+        graphs = read_graphs(weights, prefers_heavy_edges=problem.prefers_heavy_edges)
         values = self.start(graphs)
         with np.errstate(all="ignore"):
             for k in range(graphs.shape[-1]):
                 values = self.step(values, values[..., k, None], values[..., None, k, :])
-            Faults.of(self.start, self.step, True, graphs, values).refuse(graphs)
-        return values
+            return problem.vetted(graphs, values)
 
     def step(self, known: Array, first: Array, second: Array) -> Array:
         return _OPERATIONS[self.best](known, _OPERATIONS[self.along](first, second))

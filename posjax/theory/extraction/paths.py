@@ -1,6 +1,7 @@
 """The algorithm that is read from a looped model of graphs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from fractions import Fraction
 from typing import TYPE_CHECKING
@@ -14,7 +15,8 @@ from posjax.errors import InputError
 from posjax.layers.looped import pairs
 from posjax.layers.looped.pairs import FROM_PIVOT, INTO_PIVOT, OWN, PAIRS, Start
 from posjax.models.graphs.looped import PairModel
-from posjax.tasks.graphs.matrices import Faults, read_graphs
+from posjax.tasks.graphs.matrices import read_graphs
+from posjax.tasks.graphs.problems import PathProblem
 from posjax.theory.extraction.algorithms import Algorithm
 from posjax.theory.extraction.expressions import Expression, Extreme, linear, value_of
 from posjax.theory.limits import check_count
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 NAMES = {pair: f"d[{', '.join(pair)}]" for pair in PAIRS}
 _LARGEST_DENOMINATOR, _DRAWN_VERTICES, _LARGEST_PROTOCOL = 100, 4, 128
+_NEAR_TIE = 1e-6  # As a share of the largest answer. It allows for weights that were float32.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -43,16 +46,19 @@ class PairAlgorithm(Algorithm):
 
     def __call__(self, weights: ArrayLike) -> np.ndarray:
         """Computes the answers for one graph of any size, or for a batch [..., n, n]."""
-        return self._run(read_graphs(weights))
+        return self._run(self._read(weights))
 
     def predecessors(self, weights: ArrayLike) -> np.ndarray:
         """Returns at [i, j] the vertex before j on a best path from i, or else SciPy's -9999."""
-        graph = read_graphs(weights)
+        graph = self._read(weights)
         if graph.ndim > 2 or not self.relaxes:
             raise InputError("predecessors need one graph, and Floyd and Warshall's wiring")
         answers, edges, missing = self._run(graph), self.start(graph), self.start.missing
-        # An edge that is not itself a best path is never needed.
-        tails, heads = np.nonzero(np.isfinite(graph) & (edges == answers) & (answers != missing))
+        # An edge that is not itself a best path is never needed. Sums round, so a near tie is kept.
+        with np.errstate(invalid="ignore"):
+            tie = _NEAR_TIE * np.abs(answers[np.isfinite(answers)]).max(initial=0)
+            is_needed = np.isfinite(graph) & (np.abs(edges - answers) <= tie) & (edges != missing)
+        tails, heads = np.nonzero(is_needed)
         edges, trees = edges[tails, heads], np.empty(graph.shape, np.int32)
         for source, best in enumerate(answers):
             with np.errstate(invalid="ignore"):
@@ -122,9 +128,15 @@ class PairAlgorithm(Algorithm):
             for k in range(graphs.shape[-1]):
                 following = self._next(lambda pair, d=states, k=k: pairs.read(pair, d, k), FLOATS)
                 states = np.broadcast_to(following, graphs.shape)
-            step = self.relax if self.relaxes else lambda known, *_: known
-            Faults.of(self.start, step, self.relaxes, graphs, states).refuse(graphs)
-        return states.copy()
+            return self._problem.vetted(graphs, states)
+
+    def _read(self, weights: ArrayLike) -> np.ndarray:
+        return read_graphs(weights, prefers_heavy_edges=self._problem.prefers_heavy_edges)
+
+    @functools.cached_property
+    def _problem(self) -> PathProblem:
+        step = self.relax if self.relaxes else lambda known, *_: known
+        return PathProblem.of(self.start, step, self.relaxes)
 
     def _next(self, read: Callable[..., Array], domain: Domain) -> Array:
         return value_of(self.step, {NAMES[pair]: read(pair) for pair in (OWN, *self.reads)}, domain)
