@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib.figure import Figure
+
+from posjax.reporting.figures import Figure
 
 MOST_WIRES, MOST_STEPS = 17, 16  # Enough for 16 values and a scratch node.
 

@@ -1,23 +1,38 @@
 """The figures of a run. They use no pyplot, so they need no display."""
 
+import contextlib
 import io
+import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib.figure
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.colors import PowerNorm
 
 from posjax.errors import InputError
+from posjax.reporting.legends import legend_entries
 from posjax.reporting.published import published_mse
 from posjax.reporting.tables import heading, relative_mse_by_length
 from posjax.storage.saved import Origin
 from posjax.types import Json
 
 _MOST_MAPS_A_SIDE, _MOST_TICKS = 16, 6
+_LEGEND_WIDTH = 50  # In characters.
 
 
 class Figure(matplotlib.figure.Figure):
+    """A figure that embeds TrueType fonts, as publishers refuse Matplotlib's default, Type 3."""
+
+    def savefig(self, fname: Any, **options: Any) -> None:
+        # `PdfPages` embeds its fonts only when it closes, by the settings that hold then. Text
+        # drawn under other settings would be garbled, so there the caller's settings must apply.
+        truetype = matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42})
+        with contextlib.nullcontext() if isinstance(fname, PdfPages) else truetype:
+            super().savefig(fname, **options)
+
     def _repr_png_(self) -> bytes:
         """A notebook shows it by this, with no need of pyplot."""
         return as_png(self)
@@ -28,7 +43,7 @@ def curves_figure(of: str, runs: Sequence[Origin]) -> Figure:
     if of not in CURVES:
         raise InputError(f"of={of!r}: must be one of {', '.join(CURVES)}, or attention")
     figure = Figure(figsize=(6, 4), layout="constrained")
-    axes, names = figure.subplots(), [run.model_name for run in runs]
+    axes, names = figure.subplots(), legend_entries([run.config for run in runs])
     for index, (run, name) in enumerate(zip(runs, names, strict=True)):
         if not has_curves(of, run):
             raise InputError(f"of={of!r}: {run.title} has no such curve")
@@ -41,7 +56,8 @@ def curves_figure(of: str, runs: Sequence[Origin]) -> Figure:
     if (values > 0).any() and not (values < 0).any() and axes.get_ylabel() != "accuracy":
         axes.set_yscale("log")
     axes.grid(alpha=0.3)
-    for text in axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines]).get_texts():
+    labels = [textwrap.fill(str(line.get_label()), _LEGEND_WIDTH) for line in axes.lines]
+    for text in axes.legend(axes.lines, labels).get_texts():
         text.set_parse_math(False)
     return figure
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from posjax.reporting.legends import in_words
 from posjax.reporting.published import Spread, published_name, published_rows
 from posjax.sweeps.studies import STUDIES
 from posjax.sweeps.table import Entry, Scores
@@ -53,7 +54,8 @@ def ranked_curves(finished: Finished) -> tuple[str, list[Curve]]:
         by_seed = {entry.seed: finished[entry] for entry in entries}  # A copy counts once.
         tests = (pair for scores in by_seed.values() for pair in scores.items())
         points = _spreads((test, metrics[metric]) for test, metrics in tests if metric in metrics)
-        curves.append(Curve(max((e.variant for e in entries), key=len), len(by_seed), points))
+        label = in_words(max((entry.variant for entry in entries), key=len))
+        curves.append(Curve(label, len(by_seed), points))
     unscored = Spread(math.inf, math.inf, math.inf)
     return metric, sorted(curves, key=lambda curve: curve.points.get("validation", unscored).median)
 

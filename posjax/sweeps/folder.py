@@ -48,6 +48,15 @@ class SweepFolder(Store):
         runs = zip(names, side_by_side(self._read_run, names), strict=True)
         return {name: run for name, run in runs if run}
 
+    def runs_that_compare_models(self) -> list[str]:
+        """Returns the runs that a plan of a custom grid names beside runs of another model."""
+        names = []
+        for plan in self._plans():
+            entries = [entry for entry in plan if entry.study == CUSTOM]
+            if len({entry.variant.partition(" ")[0] for entry in entries}) > 1:
+                names += [entry.run for entry in entries]
+        return names
+
     def imported(self) -> list[Entry]:
         """Returns the entries that the table has from elsewhere, as no plan here names them."""
         planned = {entry.place for entry in self._planned()}
@@ -81,8 +90,7 @@ class SweepFolder(Store):
             config = read_config(stored)[0]
             if ":" not in stored["run"]["model"] or not folder.has(_FINGERPRINT):
                 return StoredRun(config, folder.sound_results(stored))
-            fields = json.loads(folder.read(_FIELDS)) if folder.has(_FIELDS) else {}
-            fields = {f"module_{k}" if k in config.values else k: v for k, v in fields.items()}
+            fields = json.loads(folder.read(_FIELDS)) if folder.has(_FIELDS) else None
             checksum = zlib.crc32(folder.read(_FINGERPRINT))
             return StoredRun(config, folder.sound_results(stored), fields, checksum)
         except ValueError as error:
@@ -90,14 +98,17 @@ class SweepFolder(Store):
             return None
 
     def _planned(self) -> list[Entry]:
-        entries: list[Entry] = []
+        return [entry for plan in self._plans() for entry in plan]
+
+    def _plans(self) -> list[list[Entry]]:
+        plans = []
         for name in self.glob("plans/*.json"):
             plan = self._read_json(name)
             try:
-                entries += map(Entry.of, plan["entries"])
+                plans.append(list(map(Entry.of, plan["entries"])))
             except (KeyError, TypeError, ValueError) as error:
                 raise self.refusal(f"its {name} is not a sweep's plan ({error})") from error
-        return entries
+        return plans
 
     def _read_table(self) -> Table:
         try:

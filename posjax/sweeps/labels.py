@@ -1,14 +1,18 @@
-"""Which custom runs are seeds of one configuration, and the label that tells it from the rest."""
+"""Labels for the runs of a user's own grid.
+
+Runs that differ only in their seed are pooled into one curve. Each curve gets a label that names
+the settings in which it differs from the other curves of its task.
+"""
 
 import collections
 import dataclasses
+import itertools
 import json
-import re
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from posjax.config.schema import Config
-from posjax.errors import show
+from posjax.reporting.legends import attention_facts, differing_settings, label_of, settings_in
 from posjax.storage.saved import Origin
 from posjax.sweeps.studies import CUSTOM
 from posjax.sweeps.table import Entry
@@ -17,11 +21,19 @@ from posjax.types import Json, Values
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
-    """A run as its folder has it. The config only names a custom `module`, so that has more."""
+    """A run, as read from its folder.
+
+    A config holds only the class name of a user's module, so two more attributes identify one.
+
+    Attributes:
+        results: None until the run has finished.
+        module_fields: the module's fields as text, or None if the folder does not record any.
+        module_checksum: a checksum of the module's outputs on a fixed input.
+    """
 
     config: Config
     results: Json | None = None
-    module: Values = dataclasses.field(default_factory=dict)  # Its fields.
+    module_fields: Values | None = None
     module_checksum: int | None = None
 
     @property
@@ -29,9 +41,18 @@ class StoredRun:
         return Origin(self.config.stored, [])
 
     @property
+    def code_facts(self) -> Values:
+        """The fields of the user's module or attention layer, under names that no setting has."""
+        settings, fields = self.config.values, self.module_fields or {}
+        of_module = {f"module_{k}" if k in settings else k: v for k, v in fields.items()}
+        return of_module | attention_facts(settings)
+
+    @property
     def facts(self) -> Values:
-        """All that it shares with its other seeds."""
-        facts = self.config.values | self.module | dict.fromkeys(("seed", "num_seeds", "dataset"))
+        """Everything that describes the run except its seed. Runs with equal facts are pooled."""
+        facts = self.config.values | self.code_facts
+        facts |= dict.fromkeys(("seed", "num_seeds", "dataset"))
+        facts["attention_name"] = self.config.values.get("attention")  # With its Python module.
         if self.results and self.module_checksum is not None:
             facts |= {"parameters": self.results["parameters"], "checksum": self.module_checksum}
         return {name: value for name, value in facts.items() if value is not None}
@@ -42,43 +63,85 @@ class StoredRun:
 
 
 def custom_entries(runs: Mapping[str, StoredRun], others: Iterable[Entry] = ()) -> list[Entry]:
-    """Returns an entry for each seed of these runs, which are by the names of their folders.
+    """Returns a labelled entry for each seed of each run.
 
-    A label has the model, and those of the user's choices in which the runs of the task differ.
-    Only labels that would be equal get more. Those of `others` tell what differs in absent runs.
+    A label names the model, each choice of the user in which the task's runs differ, and each
+    default in which its models differ. If two labels would still be equal, they name more.
+
+    Args:
+        runs: by the names of their folders.
+        others: the entries of runs that have no results here. A setting that their labels name is
+            named in the new labels too, so that all labels can be compared.
     """
     facts = {name: run.facts for name, run in runs.items()}
     tasks = {name: run.origin.task_name for name, run in runs.items()}
-    chosen = {name: {*run.config.chosen, *run.module} - {"model"} for name, run in runs.items()}
+    chosen = {name: {*run.config.chosen, *run.code_facts} - {"model"} for name, run in runs.items()}
     for pool in _grouped(runs, lambda name: _digest(runs[name].facts)):
         members = [runs[name] for name in pool]
         outcomes = {(s, str(run.metrics(s))) for run in members for s in run.config.run.seeds}
-        if len(outcomes) > len(dict(outcomes)):  # One seed has two, so the code must differ.
+        # If one seed has two outcomes, the user's code differs, and only the folder can say so.
+        if len(outcomes) > len(dict(outcomes)):
             facts |= {name: facts[name] | {"folder": name} for name in pool}
-    told = {(e.task, setting) for e in others for setting in re.findall(r" (\w+)=", e.variant)}
-    shown = {name: {k for k in chosen[name] if (tasks[name], k) in told} for name in runs}
+    in_others = {(e.task, setting) for e in others for setting in settings_in(e.variant)}
+    shown = {
+        name: {"attention", *(k for k in chosen[name] if (tasks[name], k) in in_others)}
+        for name in runs
+    }
 
     def label(name: str) -> str:
-        settings = (f"{k}={show(facts[name][k])}" for k in sorted(shown[name]) if k in facts[name])
-        return " ".join([runs[name].origin.model_name, *settings])
+        settings = {k: v for k, v in facts[name].items() if k in shown[name]}
+        return label_of(facts[name]["model"], settings)
 
-    def tell_apart(alike: Callable[[str], Hashable], by: Callable[[str], Iterable[str]]) -> None:
-        for names in _grouped(runs, lambda name: (tasks[name], alike(name))):
+    def show_differences(
+        group_by: Callable[[str], Hashable], candidates: Callable[[str], Iterable[str]]
+    ) -> None:
+        """Adds to each run's label those of its `candidates` that differ within its group."""
+        for names in _grouped(runs, lambda name: (tasks[name], group_by(name))):
             differing = _differing([facts[name] for name in names])
             for name in names:
-                shown[name] |= differing.intersection(by(name))
+                shown[name] |= differing.intersection(candidates(name))
 
-    tell_apart(lambda _: None, chosen.__getitem__)
-    # One model has two presets that nobody chose if the default changed between the runs.
-    tell_apart(lambda name: (facts[name]["model"], "preset" in chosen[name]), lambda _: ["preset"])
-    tell_apart(label, lambda _: ["parameters"])
-    tell_apart(label, facts.__getitem__)
+    show_differences(lambda _: None, chosen.__getitem__)
+    # Runs of one model may have had different default presets, if posjax changed between them.
+    show_differences(
+        lambda name: (facts[name]["model"], "preset" in chosen[name]), lambda _: ["preset"]
+    )
+    for names in _grouped(runs, tasks.__getitem__):
+        for name, settings in _unequal_defaults({name: runs[name] for name in names}).items():
+            shown[name] |= settings
+    show_differences(label, lambda _: ["parameters"])
+    show_differences(label, facts.__getitem__)
     recipes = {name: f"{each['preset']}-{_digest(each)}" for name, each in facts.items()}
     return [
         Entry(CUSTOM, recipes[name], tasks[name], label(name), None, seed, name, "")
         for name, run in runs.items()
         for seed in run.config.run.seeds
     ]
+
+
+def _unequal_defaults(runs: Mapping[str, StoredRun]) -> dict[str, set[str]]:
+    """Returns, for each run, the settings that differ from another model's though nobody chose so.
+
+    Runs are compared only if their models differ and they agree on all of the user's choices.
+    So a setting that merely follows from a choice, as the depth does from `n`, is left out.
+    """
+    values = {name: run.config.values for name, run in runs.items()}
+    chosen = {
+        name: run.config.chosen - {"model", "seed", "num_seeds"} for name, run in runs.items()
+    }
+    unequal: dict[str, set[str]] = collections.defaultdict(set)
+    # One run may have chosen a setting that its rival left at the default, hence the unions.
+    pairs = itertools.combinations_with_replacement(set(chosen.values()), 2)
+    for choices in {first | second for first, second in pairs}:
+        agreed = {
+            name: tuple(map(values[name].get, choices)) for name in runs if chosen[name] <= choices
+        }
+        for names in _grouped(agreed, agreed.__getitem__):
+            if len({values[name]["model"] for name in names}) > 1:
+                differing = differing_settings([runs[name].config.stored for name in names])
+                for name in names:
+                    unequal[name] |= differing
+    return unequal
 
 
 def _grouped(names: Iterable[str], key: Callable[[str], Hashable]) -> Iterable[list[str]]:

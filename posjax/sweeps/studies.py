@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 from posjax.config.models import ENCODINGS
 from posjax.errors import InputError
+from posjax.sweeps.recipes import COMMON_PRESET
 from posjax.tasks.lists.task import LIST_TASKS
 from posjax.tasks.registry import TASKS, canonical_name
 from posjax.tasks.tokens.mixed_task import MIXED_TASKS
 from posjax.types import Values
 
 CUSTOM = "own"  # Stands in the place of a study, for the runs that are in none.
-# A study compares models, so all must have one preset, and only this one was tuned for them all.
-_LIKE_FOR_LIKE: Values = {"preset": "fast"}
 
 
 class Grid(NamedTuple):
@@ -147,7 +146,7 @@ def grids_of(
     experiment: str, tasks: Sequence[str] = (), models: Sequence[str] = (), **chosen: object
 ) -> list[Grid]:
     """Returns an experiment's grids, for these tasks and models or for all. `chosen` is fixed."""
-    fixed: Values = _LIKE_FOR_LIKE | chosen
+    fixed: Values = {"preset": COMMON_PRESET} | chosen
     tasks = [canonical_name(task) for task in tasks]
     recipe = fixed["preset"] + (f"-{fixed['steps']}-steps" if "steps" in fixed else "")
     studies = {name: s for name, s in STUDIES.items() if experiment in (s.experiment, "all")}

@@ -153,7 +153,10 @@ def test_a_plot_has_the_curves_of_each_predictor(runs):
     assert list(training.get_ydata()) == [row["loss"] for row in ours.history]
     figure = ours.plot(rival, of="scale")
     (axes,) = figure.axes
-    assert [line.get_label() for line in axes.lines] == ["positional", "standard"]
+    names, presets = zip(*(line.get_label().split(", ", 1) for line in axes.lines), strict=True)
+    assert names == ("positional", "standard")
+    assert "fast preset" in presets[0]
+    assert "paper preset" in presets[1]
     assert axes.lines[1].get_ydata()[-1] == rival.results["metrics"]["scale"]["10"]["mse"]
     assert len(axes.collections) == 1  # The band of the two seeds.
     assert figure._repr_png_().startswith(b"\x89PNG")

@@ -124,11 +124,11 @@ def test_a_recorded_command_makes_the_same_run_in_an_empty_folder(swept, tmp_pat
     assert_trained_alike(alone, posjax.load(swept / entry.run))
 
 
-def test_a_grid_has_the_defaults_of_fit(tmp_path):
+def test_a_grid_has_the_defaults_of_fit_except_where_models_disagree(tmp_path):
     axes = {"task": ["sort", "khop"], "model": ["positional", "standard"]}
     plan = make_plan([Grid(axes, {})], [0], SweepFolder(tmp_path), Options())
     assert [run.config for run in plan.values()] == [config_of(**r.choices) for r in plan.values()]
-    assert [run.config.run.preset for run in plan.values()] == ["quick", "fast", "fast", "fast"]
+    assert [run.config.run.preset for run in plan.values()] == ["fast"] * 4
 
 
 def test_a_report_compares_a_grid_and_runs_made_one_by_one(swept, tmp_path):
@@ -144,9 +144,9 @@ def test_a_report_compares_a_grid_and_runs_made_one_by_one(swept, tmp_path):
     assert "5 of 5 planned runs" in (workdir / "report.html").read_text()
     _, curves = ranked_curves(SweepFolder(workdir).outcomes().finished)
     assert [(curve.label, curve.seeds) for curve in curves] == [
-        ("positional learning_rate=0.1 steps=20", 2),
-        ("positional learning_rate=0.01 steps=20", 2),
-        ("positional steps=5", 4),
+        ("positional, learning rate 0.1, 20 steps", 2),
+        ("positional, learning rate 0.01, 20 steps", 2),
+        ("positional, 5 steps", 4),
     ]
 
     shutil.rmtree(workdir / "by <hand>")  # The table keeps it.

@@ -50,7 +50,7 @@ def workdir(reported, tmp_path):
     return shutil.copytree(reported, tmp_path / "runs")
 
 
-def test_a_label_shows_only_what_its_user_chose(tmp_path):
+def test_a_label_shows_the_users_choices_and_the_defaults_in_which_models_differ(tmp_path):
     store_runs(
         tmp_path,
         plain={"steps": 7},
@@ -59,9 +59,9 @@ def test_a_label_shows_only_what_its_user_chose(tmp_path):
         paper={"steps": 7, "preset": "paper", "seed": 3},
     )
     assert labels_of(tmp_path) == {
-        "plain": "positional",
+        "plain": "positional preset=quick symmetries=True",
         "longer": "positional n=16",
-        "baseline": "standard",
+        "baseline": "standard preset=fast symmetries=False",
         "paper": "positional preset=paper",
     }
 
@@ -84,10 +84,10 @@ def test_two_sizes_of_a_module_are_two_rows(tmp_path):
         _, curves = ranked_curves(SweepFolder(tmp_path).outcomes().finished)
         return {curve.label: curve.seeds for curve in curves}
 
-    assert rows() == {"Net features=64": 1, "Net features=2": 2}
+    assert rows() == {"Net, features 64": 1, "Net, features 2": 2}
     for fields in tmp_path.glob("*/module/fields.json"):  # Format 1 did not store them.
         fields.unlink()
-    assert rows() == {"Net parameters=451": 1, "Net parameters=17": 2}
+    assert rows() == {"Net, 451 parameters": 1, "Net, 17 parameters": 2}
 
 
 def test_one_seed_with_two_outcomes_is_two_rows_and_a_copy_is_none(tmp_path):
@@ -98,7 +98,7 @@ def test_one_seed_with_two_outcomes_is_two_rows_and_a_copy_is_none(tmp_path):
     assert (curve.label, curve.seeds) == ("positional", 1)
     store_run(tmp_path, "copy", config, {"validation": {"mse": 1.0}})
     _, curves = ranked_curves(SweepFolder(tmp_path).outcomes().finished)
-    assert [c.label for c in curves] == ["positional folder=copy", "positional folder=first"]
+    assert [c.label for c in curves] == ["positional, folder copy", "positional, folder first"]
 
 
 def test_a_seed_whose_error_overflowed_counts_in_the_median(tmp_path):
@@ -123,7 +123,7 @@ def test_python_gets_the_figures_and_the_scale_panel_has_a_legend(reported):
     assert (reported / f"{name}.png").exists()
     by_scale = figure.axes[1]
     legend = [text.get_text() for text in by_scale.get_legend().get_texts()]
-    assert legend == ["positional", "positional learning_rate=0.001"]
+    assert legend == ["positional", "positional, learning rate 0.001"]
     assert by_scale.lines[0].get_xydata().tolist() == [[1, 1], [2, 2], [10, 10]]
     assert contents_of(reported) == before
 
