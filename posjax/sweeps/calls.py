@@ -39,9 +39,7 @@ def sweep(
     Args:
         task: as for `fit`. Leave it out if the grid has "task".
         workdir: a folder, local or `gs://`, that gets a folder for each run.
-        grid: the values to try for each setting, which may also be "task", "model" or "attention".
-            Several models all train with one recipe: "fast" without built-in symmetries where
-            their own defaults differ, unless you choose those settings.
+        grid: the values to try for each setting, which may be "task" or "model".
         seeds: each combination is trained with each of these.
         **settings: as for `fit`, and the same for all runs.
 
