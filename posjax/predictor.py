@@ -2,9 +2,10 @@
 
 import copy
 import os
+import pickle
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from posjax.errors import InputError
 from posjax.models.base import Model
 from posjax.models.exporting import PLATFORMS, export_for_any_batch
 from posjax.storage.paths import as_path
+from posjax.storage.pickling import pickled
 from posjax.storage.saved import Origin, write_saved
 from posjax.tasks.numbers import is_traced, real_nodes
 from posjax.tasks.specs import Query
@@ -43,9 +45,7 @@ class Predictor:
 
     def __init__(self, model: Model, params: Params, origin: Origin) -> None:
         self._model, self._origin = model, origin
-        self.model, self.variables = model.unpacked(jax.device_put(params))
-        if not model.spec.scaling.changes_nothing:
-            self.model = ScaledModule(self.model, self)
+        self._expose(params)
         self.history: list[Json] = origin.history
         self.results: Json | None = origin.results
 
@@ -99,7 +99,7 @@ class Predictor:
         outputs, classes = self(values, lengths), self.classes
         if classes is None:
             return outputs
-        table = jnp.asarray(classes) if is_traced(outputs) else classes
+        table = _as_jax_array(classes) if is_traced(outputs) else classes
         return jax.tree.map(lambda logits: table[logits.argmax(axis=-1)], outputs)
 
     def predict_proba(self, values: Array, lengths: Array = None) -> Array:
@@ -142,7 +142,8 @@ class Predictor:
 
         Args:
             folder: local or `gs://`. One that holds a training run is always refused.
-            overwrite: whether to replace another predictor that was saved there.
+            overwrite: whether to replace another predictor that was saved there, or a file of your
+                own that has the name of one of this predictor's.
 
         Example:
             >>> import posjax, tempfile
@@ -234,8 +235,7 @@ class Predictor:
     @property
     def classes(self) -> np.ndarray | None:
         """The label of each logit, or None if it answers with numbers."""
-        spec = self._model.spec
-        return np.array(spec.labels or range(spec.num_classes)) if spec.num_classes else None
+        return self._model.spec.classes
 
     @property
     def variable_length(self) -> bool:
@@ -255,6 +255,26 @@ class Predictor:
     def __repr__(self) -> str:
         size = self._model.count_parameters(self._params)
         return f"<Predictor: {self._origin.title}, {size:,} parameters>"
+
+    def __getstate__(self) -> bytes:
+        """Leaves out `model`, which may refer back to the predictor and is made again."""
+        return pickled({k: v for k, v in vars(self).items() if k != "model"})
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
+        self._expose(self._params)
+
+    def __copy__(self) -> Self:
+        """A shallow copy shares the weights, which may be traced, so it must not pickle them."""
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
+    def _expose(self, params: Params) -> None:
+        """Sets the attributes `model` and `variables`."""
+        self.model, self.variables = self._model.unpacked(jax.device_put(params))
+        if self._model.spec.wraps_the_network:
+            self.model = ScaledModule(self.model, self)
 
     @property
     def _params(self) -> Params:
@@ -297,6 +317,18 @@ class ScaledModule:
         with_these = copy.copy(self._predictor)
         with_these.variables = variables
         return with_these(values, lengths)
+
+
+def _as_jax_array(labels: np.ndarray) -> jax.Array:
+    """Refuses labels that JAX cannot hold, or would silently cut down to 32 bits."""
+    if labels.dtype.kind in "biuf":
+        narrowed = labels.astype(jax.dtypes.canonicalize_dtype(labels.dtype))
+        if ((narrowed == labels) | (labels % 1 != 0)).all():
+            return jnp.asarray(narrowed)
+    raise InputError(
+        f"no JAX array holds the labels {labels.tolist()[:5]}, so under a transformation take the "
+        "argmax of a call, and look it up in `classes` afterwards"
+    )
 
 
 def parts_of(predictor: Predictor) -> tuple[Model, Origin]:

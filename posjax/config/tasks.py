@@ -79,6 +79,10 @@ class ArraySettings(ScaleSettings):
     )
     labels: tuple[object, ...] | None = setting(None, None)
     columns: tuple[str, ...] | None = setting(None, None)
+    target_columns: tuple[str, ...] | None = setting(None, None)
+    # Whether fine-tuning matched classes and columns to its source's by name, and not by position.
+    matched_by_name: bool = setting(None, False)
+    column_order: tuple[int, ...] | None = setting(None, None)
     transitions: str | None = setting(None, None)
     num_symbols: int | None = setting(None, None)
     in_features: int | None = setting(None, None)

@@ -38,10 +38,19 @@ def what_changed(there: Json, here: Json) -> str | None:
     """
     if there["data"] != here["data"]:
         return "its task now gives other examples or targets (it was edited, or is random)"
-    # Each score has its own scale: a relative error of 1e10 must not hide a change in the loss.
-    scores = zip(there["loss"], here["loss"], strict=False)
-    if len(there["loss"]) != len(here["loss"]) or not all(agree([a], [b]) for a, b in scores):
+    if not _same_scores(there, here):
         return "its loss or a metric now gives other values"
     if not agree(there["model"], here["model"], here.get("dtype", "float32")):
         return "its module now computes something else"
     return None
+
+
+def _same_scores(there: Json, here: Json) -> bool:
+    # Each score has its own scale: a relative error of 1e10 must not hide a change in the loss.
+    old, new = there["loss"], here["loss"]
+    if here.get("has_metrics") and "has_metrics" not in there:
+        # Before 0.3.0 a metric got class numbers for labels, and could replace a built-in score.
+        # No metric affects training, so such a run needs only its loss to be among its scores.
+        has_loss = all(any(agree([a], [b]) for a in old) for b in here["custom_loss"])
+        return has_loss and len(old) <= len(new)
+    return len(old) == len(new) and all(agree([a], [b]) for a, b in zip(old, new, strict=True))

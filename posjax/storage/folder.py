@@ -5,7 +5,7 @@ import errno
 import json
 import logging
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import filelock
 
@@ -31,9 +31,18 @@ class RunFolder(Store):
         return self.path / _CHECKPOINTS
 
     @contextlib.contextmanager
-    def claim(self, config: Json) -> Iterator[bool]:
-        """Holds the folder, unless it has another run or writer. Yields whether the run is new."""
+    def claim(self, config: Json, files: Iterable[str] = ()) -> Iterator[bool]:
+        """Holds the folder, unless it has another run or writer. Yields whether the run is new.
+
+        Args:
+            config: the run's.
+            files: what it will write besides the usual files. None may be there before it begins.
+        """
         begun = self._holds(config)  # Before the lock, which leaves a file.
+        if not begun and (taken := [name for name in files if self.has(name)]):
+            raise self.refusal(
+                f"holds a {taken[0]} that posjax would replace; move it, or pick another folder"
+            )
         with contextlib.ExitStack() as held:
             if self.is_local:
                 self._lock(held)
@@ -84,6 +93,14 @@ class RunFolder(Store):
             _logger.warning("%s, so it is not used", damage)
             return None
         return results
+
+    def has_foreign_results(self) -> bool:
+        """Whether it has a `results.json` that posjax did not write, or cannot read."""
+        try:
+            self.read_results()
+        except Damaged:
+            return True
+        return False
 
     def write_results(self, results: Json | None) -> None:
         if results is None:

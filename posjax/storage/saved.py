@@ -61,7 +61,10 @@ def write_saved(
         raise folder.refusal("holds a run, which a saved predictor never replaces; pick another")
     if as_stored(there) != as_stored(config) and not overwrite:
         raise folder.refusal("holds another predictor; pick another, or pass overwrite=True")
-    with folder.claim(folder.read_config() if folder.has(CONFIG) else config):
+    if not overwrite and origin.results is None and folder.has_foreign_results():
+        raise folder.refusal("holds a results.json of your own; move it, or pass overwrite=True")
+    names = [] if overwrite else [*files, _INCOMING]
+    with folder.claim(folder.read_config() if folder.has(CONFIG) else config, names):
         incoming = _incoming(folder)
         _move_in(incoming, folder)  # An earlier save may have been cut short.
         try:

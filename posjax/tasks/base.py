@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
@@ -12,11 +13,16 @@ import optax
 from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.config.tasks import ArraySettings, DataSettings
 from posjax.errors import InputError
-from posjax.tasks.custom_scores import BatchLoss, Score, batch_loss, custom_metrics, masked_loss
+from posjax.tasks.custom_metrics import Answers, score_of
+from posjax.tasks.custom_scores import BatchLoss, Score, batch_loss, masked_loss
 from posjax.tasks.examples import Examples, SplitPlan, Splits, StoredData
 from posjax.tasks.metrics import class_metrics, error_metrics, mean_loss
 from posjax.tasks.specs import ArraySpec, InputSpec, fields_of
 from posjax.types import Array, Json, Values
+
+# Reports and the verdict on exactness read these scores by name, whatever the task.
+_RESERVED_METRICS = ("relative_error", "wrong_infinities", "floor_mse", "unparsed", "worst_error")
+_logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -106,12 +112,40 @@ class Task:
         return bool(self._batch_loss and self._batch_loss.needs_whole_batch)
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
+        """Returns a split's scores, given the network's outputs."""
         scaling = self.spec.scaling
         answers = scaling.absolute(scaling.outputs(outputs, examples.inputs))
         arrays = answers, scaling.absolute(examples.targets), self._padding(examples)
         scores = (class_metrics if self.spec.num_classes else error_metrics)(*arrays)
-        scores |= custom_metrics(self.custom_metrics or {}, self.spec, *arrays)
+        for name, metric in (self.custom_metrics or {}).items():
+            if name in scores:  # `check_metrics` found that it is the built-in score.
+                continue
+            try:
+                scores[name] = score_of(name, metric, Answers.of(*arrays, self.spec.classes))
+            except InputError as error:
+                # A Poisson deviance has no value at a negative answer, for one. That must not
+                # cost the user a trained model.
+                _logger.warning("%s, so it has no value for these answers", error)
+                scores[name] = np.nan
         return scores | ({"loss": float(self.loss(outputs, examples))} if self.custom_loss else {})
+
+    def check_metrics(self, splits: Splits) -> None:
+        """Raises InputError if a user's metric cannot be called, or takes another score's name."""
+        for name, metric in (self.custom_metrics or {}).items():
+            is_taken = name in _RESERVED_METRICS or bool(name == "loss" and self.custom_loss)
+            for examples in (*splits.held_out.values(), splits.train):
+                arrays = self._trial_answers(examples)
+                score = score_of(name, metric, Answers.of(*arrays, self.spec.classes))
+                built_in = (class_metrics if self.spec.num_classes else error_metrics)(*arrays)
+                if name not in built_in:
+                    break
+                # {"accuracy": accuracy_score} replaces nothing, if it is the same on every split.
+                is_taken |= not np.isclose(score, built_in[name], rtol=1e-4, atol=0)
+            if is_taken:
+                raise InputError(
+                    f"metrics[{name!r}]: a built-in score has that name and other values; "
+                    f"give yours another name, such as 'my_{name}'"
+                )
 
     def baselines(self) -> dict[str, Json]:
         """Returns the metrics of simple rules to beat, by the rule and by the split's path."""
@@ -120,6 +154,17 @@ class Task:
     @functools.cached_property
     def _batch_loss(self) -> BatchLoss | None:
         return batch_loss(self.custom_loss, self.spec) if self.custom_loss else None
+
+    def _trial_answers(self, examples: Examples) -> tuple[Array, Array, Array]:
+        """Returns made-up answers that any metric should accept, the targets and any lengths."""
+        rng, targets = np.random.default_rng(0), self.spec.scaling.absolute(examples.targets)
+        if self.spec.num_classes:
+            answers = rng.standard_normal((*targets.shape, self.spec.num_classes), np.float32)
+        else:  # They lie within the targets' range, so they are positive if those are counts.
+            low, high = np.float64(targets.min()), np.float64(targets.max())
+            high = high if high > low else low + max(abs(low), 1)
+            answers = low + (high - low) * rng.uniform(0.1, 0.9, targets.shape)
+        return answers, targets, self._padding(examples)
 
     def _padding(self, examples: Examples) -> Array:
         """Returns the lengths if the targets are padded, and otherwise None."""

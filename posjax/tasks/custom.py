@@ -100,8 +100,8 @@ class Task(base.Task):
                 a batch, and what it returns is averaged. Classes come as their numbers from 0, or
                 one-hot if it takes only that.
             metrics: further scores by name, each `metric(outputs, targets)` on a whole split
-                in NumPy. One with scikit-learn's parameters, `y_true` and `y_pred`, gets what
-                those names ask for.
+                in NumPy. One with scikit-learn's parameters, such as `y_true` and `y_pred`, gets
+                what those names ask for, with classes as your own labels.
 
         Example:
             >>> x = np.random.default_rng(0).normal(size=(500, 6, 3))

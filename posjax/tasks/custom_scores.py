@@ -1,9 +1,9 @@
-"""Calls a user's loss and metrics in the way that each expects, and keeps padding from them."""
+"""Calls a user's loss in the way that it expects, and keeps padding from it."""
 
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -19,8 +19,7 @@ from posjax.types import Array
 Score = Callable[[Array, Array], Array]  # It takes outputs and targets.
 
 _LARGEST_BATCH = 4096  # A loss over all pairs of a whole split would not fit in memory.
-_TARGET_NAMES = {"y_true", "labels_true", "targets", "target", "labels"}
-_LABEL_NAMES, _PROBABILITY_NAMES = {"y_pred", "labels_pred"}, {"y_score", "y_proba", "y_prob"}
+TARGET_NAMES = {"y_true", "labels_true", "targets", "target", "labels"}
 
 
 class BatchLoss(NamedTuple):
@@ -80,36 +79,8 @@ def masked_loss(loss: Score, outputs: Array, targets: Array, lengths: Array) -> 
     return mean_loss(losses, lengths)
 
 
-def custom_metrics(
-    metrics: Mapping[str, Score], spec: InputSpec, outputs: Array, targets: Array, lengths: Array
-) -> dict[str, float]:
-    """Scores a whole split. Padded examples are given as all their real nodes, end to end."""
-    if lengths is not None:
-        real = np.arange(targets.shape[1]) < lengths[:, None]
-        outputs, targets = outputs[real], targets[real]
-    scores = {}
-    for name, metric in metrics.items():
-        arrays = _as_named(metric, spec, outputs.copy(), targets.copy())
-        with users_code(f"metrics[{name!r}](outputs, targets) failed"):
-            scores[name] = float(np.mean(_outputs_first(metric)(*arrays)))
-    return scores
-
-
-def _as_named(metric: Score, spec: InputSpec, outputs: Array, targets: Array) -> tuple[Array, ...]:
-    """Gives a metric with scikit-learn's parameters the labels or probabilities that it names."""
-    second = "".join(_parameters(metric)[1:])
-    if not spec.num_classes or second not in _LABEL_NAMES | _PROBABILITY_NAMES:
-        return outputs, targets
-    logits, labels = outputs.reshape(-1, spec.num_classes), targets.ravel()
-    # In older releases of scikit-learn, log_loss calls its probabilities y_pred.
-    if second in _LABEL_NAMES and "function log_loss" not in repr(metric):
-        return logits.argmax(axis=-1), labels
-    chances = np.asarray(jax.nn.softmax(logits))
-    return chances[:, 1] if spec.num_classes == 2 else chances, labels
-
-
 def _outputs_first(score: Score) -> Score:
-    if _TARGET_NAMES.intersection(_parameters(score)[:1]):
+    if TARGET_NAMES.intersection(_parameters(score)[:1]):
         return lambda outputs, targets: score(targets, outputs)
     return score
 

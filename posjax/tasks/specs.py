@@ -11,7 +11,7 @@ import numpy as np
 
 from posjax.config.tasks import DataSettings
 from posjax.errors import InputError
-from posjax.tasks.arrays.names import Label, by_name
+from posjax.tasks.arrays.names import Label, by_name, label_array, places_in
 from posjax.tasks.arrays.scaling import Scaling
 from posjax.tasks.numbers import finite_lists, is_traced, padded_batch, real_nodes, zero_past
 from posjax.types import Array, Tree, Values
@@ -48,6 +48,21 @@ class InputSpec(abc.ABC):
         """Raises InputError, with the cause, for what no model of this task can take."""
 
     @property
+    def wraps_the_network(self) -> bool:
+        """Whether the network's inputs or outputs differ from those that a user sees."""
+        return not self.scaling.changes_nothing
+
+    @property
+    def answer_names(self) -> tuple[Label, ...]:
+        """The name of each place on the outputs' last axis, or none if they have no names."""
+        return self.labels or tuple(range(self.num_classes or 0))
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """The label of each logit, or None if the targets are numbers."""
+        return label_array(self.answer_names) if self.num_classes else None
+
+    @property
     def answer_shape(self) -> tuple[int, ...]:
         """The shape of a model's output for one node, or for one example."""
         return axis_of(self.num_classes)
@@ -70,6 +85,9 @@ class ArraySpec(InputSpec):
         detrend: whether the network is to read each input less its own mean.
         labels: what the user calls the classes, if not by their numbers from 0.
         columns: the names by which a table's columns are picked.
+        target_columns: the names of the targets' columns, if they were a table of numbers.
+        column_order: for each of the network's inputs, the column that it reads. Fine-tuning
+            sets this if its table has the columns in another order than the weights do.
         scaling: `read` applies it to the inputs, and its caller to the network's outputs.
     """
 
@@ -85,6 +103,8 @@ class ArraySpec(InputSpec):
     detrend: bool = False
     labels: tuple[Label, ...] | None = None
     columns: tuple[str, ...] | None = None
+    target_columns: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
+    column_order: tuple[int, ...] | None = None
     scaling: Scaling = dataclasses.field(default=Scaling(), compare=False)
 
     @classmethod
@@ -98,6 +118,23 @@ class ArraySpec(InputSpec):
     @property
     def answer_shape(self) -> tuple[int, ...]:
         return axis_of(self.num_classes or self.out_features)
+
+    @property
+    def wraps_the_network(self) -> bool:
+        return super().wraps_the_network or bool(self.column_order)
+
+    @property
+    def answer_names(self) -> tuple[Label, ...]:
+        return super().answer_names or self.target_columns or ()
+
+    def in_network_order(self, inputs: Array) -> Array:
+        if not self.column_order:
+            return inputs
+        if inputs.shape[-1] != len(self.column_order):
+            raise InputError(
+                f"got {inputs.shape[-1]} columns, but this model takes {len(self.column_order)}"
+            )
+        return inputs[..., np.array(self.column_order)]
 
     def example(self) -> np.ndarray:
         rng, shape = np.random.default_rng(0), (1, self.n, *axis_of(self.in_features))
@@ -125,8 +162,22 @@ class ArraySpec(InputSpec):
             inputs = as_ids(query.inputs, self.num_symbols)
             inputs = _allowed(inputs, lengths, self.transitions) if self.transitions else inputs
         else:
-            inputs = self.scaling.inputs(query.inputs, lengths)
+            inputs = self.scaling.inputs(self.in_network_order(query.inputs), lengths)
         return Query(inputs, query.shape, lengths, ragged)
+
+
+def answer_places(old: InputSpec, new: InputSpec) -> np.ndarray | None:
+    """Returns where each of the new classes or target columns is among the old ones, or -1.
+
+    It returns None if there is nothing to match, as they are the same or have no names.
+    """
+    named_alike = bool(old.num_classes) == bool(new.num_classes) and old.answer_names
+    if not (named_alike and new.answer_names) or old.answer_names == new.answer_names:
+        return None
+    places = places_in(old.answer_names, new.answer_names)
+    # Unlike other labels, other column names are no sign that the targets mean something else.
+    is_renamed = not new.num_classes and all(at in (-1, i) for i, at in enumerate(places))
+    return None if is_renamed and len(places) == len(old.answer_names) else places
 
 
 def node_features(inputs: Array, are_vectors: bool, num_symbols: int | None) -> jax.Array:

@@ -53,8 +53,10 @@ def worst_error(scores: Json) -> float:
         "accuracy": lambda score: 1 - score,
         "wrong_infinities": lambda score: score,
     }
-    flat = traverse_util.flatten_dict(scores).items()
-    errors = [as_error[path[-1]](score) for path, score in flat if path[-1] in as_error]
+    flat = traverse_util.flatten_dict(scores)
+    if any(path[-1] == "relative_error" for path in flat):
+        del as_error["accuracy"]  # The targets are numbers, so that would be a user's own metric.
+    errors = [as_error[path[-1]](score) for path, score in flat.items() if path[-1] in as_error]
     return float(np.nanmax([0, *errors]))  # Targets that are all zero have no relative error.
 
 
@@ -65,16 +67,23 @@ def median_validation_score(objective: Objective, data: list[Splits], params: Pa
 
 def fingerprint(objective: Objective, data: list[Splits]) -> Json:
     """Returns what the user's function, sampler, loss, metrics and module give, if it has any."""
-    task, model, scores = objective.task, objective.model, []
+    task, model = objective.task, objective.model
+    task.check_metrics(data[0])
+    scores: Json = {}
     if task.custom_loss or task.custom_metrics or not task.spec.scaling.changes_nothing:
         examples = data[0].validation
         shape = task.spec.output_shape(model.nodes(examples.inputs))
         outputs = np.random.RandomState(0).uniform(0.1, 1, (len(examples.targets), *shape))
-        scores = jax.tree.leaves(task.metrics(outputs.astype(np.float32), examples))
+        scores = task.metrics(outputs.astype(np.float32), examples)
+    of_scores = {
+        "loss": jax.tree.leaves(scores),
+        "custom_loss": [scores["loss"]] if task.custom_loss else [],
+        "has_metrics": bool(task.custom_metrics),
+    }
     # A built-in task is left out, so that its runs outlive a change in NumPy's generator.
     examples_checksum = None if task.name in TASKS else checksum(data)
     of_model = {"model": model.fingerprint, "dtype": model.dtype}
-    return {"data": examples_checksum, "loss": scores, **of_model}
+    return {"data": examples_checksum, **of_scores, **of_model}
 
 
 def _compare(metrics: Json, baselines: dict[str, Json], criterion: str) -> None:

@@ -33,7 +33,7 @@ TaskLike = str | Task | Callable[[Array], Array] | tuple[Array, Array] | None
 InitFrom = Predictor | str | os.PathLike[str] | None
 
 _OF_OWN_DATA = ("holdout", "label_smoothing", *SCALINGS)
-_NAMES = ("labels", "columns", "transitions")
+_NAMES = ("labels", "columns", "target_columns", "transitions")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Request:
         if self.source is None:
             return None, []
         model = build_model(config, self.task, self.module, variant=self.variant)
-        return warm_start.starting_params(self.source, model, config.run.seed)
+        return warm_start.starting_params(self.source, model, config)
 
     def _defaults(self, kind: ModelKind, given: Values) -> Values:
         name = given.get("preset", default_preset(kind.presets, self.model))

@@ -66,8 +66,6 @@ def test_columns_are_matched_by_name(prices):
     assert prices(shuffled.iloc[2]) == pytest.approx(prices(shuffled)[2])
     with pytest.raises(ValueError, match="has no column 'age'"):
         prices(shuffled.rename(columns={"age": "years"}))
-    with pytest.raises(ValueError, match="put the columns in its order"):
-        posjax.fit((TABLE[["age", "dose", "income"]], PRICES), init_from=prices)
 
 
 def test_fine_tuning_starts_from_the_same_function(prices):

@@ -1,5 +1,6 @@
 """Reading targets as classes, whether they come as labels, as numbers or as one-hot rows."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,9 @@ from posjax.tasks.arrays.names import Label
 from posjax.tasks.examples import Examples
 from posjax.types import Values
 
-_FEW_LABELS = 100
+_FEW_LABELS = 20
+# A number as people write it: "-1.5e3", "1,234.5", "3,5", "$12", "12 %" or "70 kg".
+_WRITTEN_NUMBER = re.compile(r"\W{0,3}\d[\d.,'\s]*([eE][-+]?\d+)?(\W{1,2}|(?<=\s)[^\W\d]{1,3})?")
 
 
 def is_one_hot(y: np.ndarray) -> bool:
@@ -45,11 +48,8 @@ def read_classes(
         parts = {k: part._replace(targets=pick(part.targets, axis=-1)) for k, part in parts.items()}
         rows = pick(rows, axis=-1)
     values, labels = _values_and_labels(np.unique(rows), labels, count, name)
-    if count is None and len(values) > max(_FEW_LABELS, len(rows) // 2):
-        raise InputError(
-            f"{name} has {len(values):,} different labels in {len(rows):,}, such as {labels[0]!r}. "
-            f"Convert text to numbers, or confirm with {named('num_classes', len(values))}"
-        )
+    if count is None:
+        _check_are_classes(labels, len(rows), name)
     classes = {"num_classes": len(values), "labels": tuple(labels), "out_features": None}
     return classes, {
         split: part._replace(targets=np.int32(np.searchsorted(values, part.targets)))
@@ -65,6 +65,23 @@ def class_numbers(targets: np.ndarray, num_classes: int, name: str) -> np.ndarra
             f"from 0 to {num_classes - 1}, got {targets[~known][0]:g}"
         )
     return targets.astype(np.int32)
+
+
+def _check_are_classes(labels: Sequence[Label], count: int, name: str) -> None:
+    """Refuses `count` targets that look more like quantities or ids than like these classes."""
+    many, mostly_unique = len(labels) > _FEW_LABELS, len(labels) > max(2, count / 2)
+    texts = [str(label).strip() for label in labels]
+    numbers = [text for text in texts if _WRITTEN_NUMBER.fullmatch(text)]
+    are_numbers = len(numbers) > 0.75 * len(labels) and any(isinstance(x, str) for x in labels)
+    # Text from "0" or "1" up, with no gaps, is how many data sets number their classes.
+    are_numbered = any(
+        set(texts) == set(map(str, range(first, first + len(labels)))) for first in (0, 1)
+    )
+    if (many and mostly_unique) or (are_numbers and not are_numbered and (many or mostly_unique)):
+        raise InputError(
+            f"{name} has {len(labels):,} different labels in {count:,}, such as {labels[0]!r}. "
+            f"Convert text to numbers, or confirm with {named('num_classes', len(labels))}"
+        )
 
 
 def _values_and_labels(

@@ -1,5 +1,6 @@
 """The names in a user's data: the labels of classes, and the columns of a table."""
 
+import collections
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from posjax.tasks.numbers import is_sequence
 from posjax.types import Array
 
 Label = str | bool | int | float
+
+_EXACT_IN_FLOAT64 = 2**53
 
 
 def columns_of(table: Any) -> tuple[str, ...]:
@@ -42,24 +45,50 @@ def by_name(table: Any, columns: Sequence[str] | None) -> Any:
             f"the table has no column {missing[0]!r}; this model was trained on "
             f"{', '.join(columns[:20])}{', ...' if len(columns) > 20 else ''}"
         )
+    counts = collections.Counter(map(str, keys))
+    if repeated := [name for name in columns if counts[name] > 1]:
+        raise InputError(f"the table has two columns named {repeated[0]!r}")
     wanted = [found[name] for name in columns]
     return table[wanted] if is_table else [table[key] for key in wanted]
 
 
-def labels_in(targets: Sequence[Any]) -> list[Label]:
-    """Returns the categories, strings or booleans of these arrays, or none if they hold numbers."""
+def places_in(old: Sequence[Label], new: Sequence[Label]) -> np.ndarray:
+    """Returns the place of each new name among the old ones, or -1 if it is not there."""
+    places = {name: place for place, name in enumerate(old)}
+    return np.array([places.get(name, -1) for name in new], int)
+
+
+def labels_in(targets: Sequence[Any], are_classes: bool) -> list[Label]:
+    """Returns the labels in these arrays, or none if the targets can be read as numbers.
+
+    Categories, text and booleans are labels, and so is any number that stands among them. If the
+    targets `are_classes`, so are whole numbers that a float would round.
+    """
     of_each = (getattr(getattr(y, "dtype", None), "categories", ()) for y in targets)
     labels = list(dict.fromkeys(label for categories in of_each for label in categories))
-    found = {value for y in targets for value in _values(y, as_labels=bool(labels))}
-    if not labels and {type(value) for value in found} == {bool}:
+    with_numbers = bool(labels) or are_classes
+    found = {value for y in targets for value in _values(y, with_numbers)}
+    has_text = any(isinstance(value, str) for value in found)
+    if has_text and not with_numbers:
+        found = {value for y in targets for value in _values(y, with_numbers=True)}
+    if labels or has_text:
+        labels += sorted(found - set(labels), key=lambda label: (str(label), type(label).__name__))
+    elif {type(value) for value in found} == {bool}:
         return [False, True]
-    labels += sorted(found - set(labels), key=str)
+    elif any(isinstance(value, int) and abs(value) > _EXACT_IN_FLOAT64 for value in found):
+        labels = sorted(found)
     if strays := [label for label in labels if not isinstance(label, Label)]:
         raise InputError(
             f"a label must be text, a boolean or a number, but one is {strays[0]!r}; "
             "convert them, as by astype(str)"
         )
     return labels
+
+
+def label_array(labels: Sequence[Label]) -> np.ndarray:
+    """The array holds Python objects if a NumPy type would change a label, as for "a" and 1."""
+    array = np.array(labels)
+    return array if array.tolist() == list(labels) else np.array(labels, object)
 
 
 def numbered(y: Any, labels: Sequence[Label]) -> Array:
@@ -72,15 +101,17 @@ def numbered(y: Any, labels: Sequence[Label]) -> Array:
     return number(y)
 
 
-def _values(y: Any, as_labels: bool) -> Iterable[Any]:
+def _values(y: Any, with_numbers: bool) -> Iterable[Any]:
+    """Yields the text and the booleans in nested sequences, and if asked every number but NaN."""
     if is_sequence(y) and not isinstance(y, list | tuple) and np.asarray(y).dtype.kind in "biuf":
-        y = np.unique(y) if as_labels or np.asarray(y).dtype == bool else []
+        y = np.unique(y) if with_numbers or np.asarray(y).dtype == bool else []
     if is_sequence(y):
         for item in _items(y):
-            yield from _values(item, as_labels)
+            yield from _values(item, with_numbers)
         return
     value = y.item() if isinstance(y, np.generic) else y
-    if isinstance(value, str | bool) or (as_labels and isinstance(value, numbers.Integral)):
+    is_number = isinstance(value, numbers.Real) and value == value
+    if isinstance(value, str | bool) or (with_numbers and is_number):
         yield value
 
 

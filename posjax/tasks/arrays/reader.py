@@ -49,7 +49,7 @@ class Reader(NamedTuple):
             if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
                 raise InputError(f"{name} must be a pair (x, y), or (x, y, lengths)")
         columns, y_columns = map(columns_of, parts[TRAIN][:2])
-        labels = labels_in([arrays[1] for arrays in parts.values()])
+        labels = labels_in([arrays[1] for arrays in parts.values()], bool(self.num_classes))
         are_flags = labels == [False, True] and isinstance(labels[0], bool)
 
         def as_numbers(x: Array, y: Array, lengths: Array = None) -> tuple[Array, ...]:
@@ -60,6 +60,7 @@ class Reader(NamedTuple):
         reader = self if labels and not are_flags else self._minding_one_hot_rows(*parts[TRAIN][:2])
         facts, examples = reader._of_one_shape(parts)
         facts |= {"num_classes": self.num_classes, "labels": (), "columns": columns}
+        facts["target_columns"] = () if self.num_classes else y_columns
         if (facts["out_features"] or 1) > 1 and (are_flags or not labels):
             labels = list(y_columns) if self.num_classes else []
         elif are_flags and self.num_classes != 2 and (self.num_classes or self.custom_loss):

@@ -130,6 +130,30 @@ class Scaling(NamedTuple):
         """Adds the origin to answers or to targets, in float64."""
         return answers if self.origin is None else answers + self.origin
 
+    def with_answers(self, places: np.ndarray, fresh: "Scaling") -> "Scaling":
+        """Returns the scaling of other classes or target columns, for the same inputs.
+
+        Args:
+            places: for each new answer, its place among the present ones, or -1 if it has none.
+            fresh: a scaling that was fitted to the new answers, from which those with -1 come.
+        """
+
+        def chosen(old: Array, new: Array, count: int) -> Array:
+            if np.ndim(old) == 0:  # It is left out, or is the same for all answers.
+                return old
+            kept = old.reshape(len(old), -1, count)[..., places]
+            if (places < 0).any():
+                kept = np.where(places < 0, new.reshape(len(new), -1, len(places)), kept)
+            return kept.reshape(*old.shape[:-1], -1)
+
+        count = max(np.shape(array)[-1:] for array in (self.gain, self.bias, self.origin))
+        if not count:
+            return self
+        names = "gain", "weights", "bias", "origin"
+        return self._replace(
+            **{name: chosen(getattr(self, name), getattr(fresh, name), *count) for name in names}
+        )
+
     def _check_length(self, length: int) -> None:
         if self.mean is not None and self.mean.shape[1] not in (1, length):
             raise InputError(

@@ -15,7 +15,7 @@ from posjax.tasks.arrays.scaling import Scaling, Spread
 from posjax.tasks.base import Task
 from posjax.tasks.examples import Examples, Splits, StoredData
 from posjax.tasks.metrics import mean_loss
-from posjax.tasks.specs import ArraySpec, InputSpec
+from posjax.tasks.specs import ArraySpec, InputSpec, answer_places
 from posjax.types import Array, Json, Values
 
 _MOST_IDS = 2**20
@@ -135,11 +135,14 @@ class ArrayTask(Task):
     @property
     def _prepared(self) -> _Prepared:
         settings = self.settings
-        key = settings.holdout, settings.n, *settings.scalings.values()
+        matching = settings.matched_by_name, settings.column_order
+        key = settings.holdout, settings.n, *matching, *settings.scalings.values()
         if key not in self.memo:
             splits = self._split(settings.holdout)
             if settings.variable_length:
                 splits = splits.map(lambda part: part.padded(settings.n, settings.per_example))
+            in_order = ArraySpec.of(settings).in_network_order
+            splits = splits.map(lambda part: part._replace(inputs=in_order(part.inputs)))
             scaling = self._inherited(splits.train) or self._fit(splits.train)
             self.memo[key] = _Prepared(scaling, splits.map(functools.partial(_scaled, scaling)))
         return self.memo[key]
@@ -163,7 +166,8 @@ class ArrayTask(Task):
             return of_inputs, Spread.of(train.targets, None, by_column=True)
         return of_inputs, Spread.of(train.targets, lengths, by_column)
 
-    def _fit(self, train: Examples) -> Scaling:
+    def _fit(self, train: Examples, inputs_like: Scaling | None = None) -> Scaling:
+        """Fits what the settings ask for, but keeps the scaling of the inputs if one is given."""
         settings = self.settings
         if not any(settings.scalings.values()):
             return Scaling()
@@ -172,6 +176,8 @@ class ArrayTask(Task):
             left = train.inputs - train.inputs.mean(axis=1, keepdims=True)
             mean = Spread.of(train.inputs, None, by_column=False).mean
             of_inputs = Spread(mean, Spread.of(left, None, by_column=False).deviation)
+        if inputs_like is not None:
+            of_inputs = Spread(inputs_like.mean, inputs_like.deviation)
         # It always has a part, so that a run with any of these settings has a file.
         scaling = (
             Scaling(*of_inputs) if settings.standardize_inputs else Scaling(gain=np.float32(1))
@@ -206,14 +212,42 @@ class ArrayTask(Task):
 
     def _inherited(self, train: Examples) -> Scaling | None:
         """Returns the source's scaling, if it brings these examples to about unit size too."""
-        if (source := self.source) is None or source != ArraySpec.of(self.settings):
+        if (scaling := self._sources_scaling(train)) is None:
             return None
-        scaling, few = source.scaling, _scaled(source.scaling, train.rows(slice(_PROBED_EXAMPLES)))
+        few = _scaled(scaling, train.rows(slice(_PROBED_EXAMPLES)))
         sizes = [] if scaling.mean is None or self.settings.detrend else [few.inputs]
         if self.settings.standardize_targets and not self.settings.num_classes:
             gain = 1 if scaling.gain is None else scaling.gain
             sizes.append((few.targets - scaling.outputs(0 * few.targets, few.inputs)) / gain)
         return scaling if all(np.median(np.abs(each)) < 10 for each in sizes) else None
+
+    def _sources_scaling(self, train: Examples) -> Scaling | None:
+        """Returns the source's scaling with this task's answers, or None if it does not fit."""
+        source, spec = self.source, ArraySpec.of(self.settings)
+        if not isinstance(source, ArraySpec):
+            return None
+        if not self.settings.matched_by_name:
+            return source.scaling if source == spec else None
+        if source.columns and spec.columns and set(source.columns) != set(spec.columns):
+            return None
+        places = answer_places(source, spec)
+        if places is not None and not (source.answer_shape and spec.answer_shape):
+            return None  # The targets' columns are the nodes, which share their scaling.
+        names = ["columns", "column_order", "labels"]
+        names += [] if places is None else ["num_classes", "out_features"]
+        if dataclasses.replace(source, **{name: getattr(spec, name) for name in names}) != spec:
+            return None
+        if places is None or source.scaling.changes_nothing:
+            return source.scaling
+        old, fresh = source.scaling, self._fit(train, inputs_like=source.scaling)
+        if (places < 0).all() or [it is None for it in old] != [it is None for it in fresh]:
+            return fresh
+        if spec.num_classes and old.weights is not None:
+            # A ridge's logits add up to the gain that it chose. New classes take the source's
+            # gain, or they could outvote the old classes on those classes' own examples.
+            ratio = np.float32(abs(old.bias.sum() / fresh.bias.sum()))
+            fresh = fresh._replace(weights=ratio * fresh.weights, bias=ratio * fresh.bias)
+        return old.with_answers(places, fresh)
 
     def _ridge(self, train: Examples) -> Ridge:
         padded_targets = self.settings.variable_length and not self.settings.per_example

@@ -1,0 +1,29 @@
+"""Pickling objects that hold Flax modules."""
+
+import io
+from typing import Any
+
+import cloudpickle
+import flax.linen as nn
+
+
+def pickled(value: object) -> bytes:
+    """Returns bytes for `pickle.loads`.
+
+    Plain pickle cannot store a module's initialisers, which are local functions.
+    """
+    _ModulePickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
+
+
+class _ModulePickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # Pickle would look for `__setstate__` on a module that has no fields yet, and that sends
+        # the `__getattr__` of Flax's NNX bridge into endless recursion.
+        if isinstance(value, nn.Module):
+            return object.__new__, (type(value),), vars(value), None, None, _set_fields
+        return super().reducer_override(value)
+
+
+def _set_fields(module: nn.Module, fields: dict[str, Any]) -> None:
+    vars(module).update(fields)

@@ -1,0 +1,162 @@
+"""Calls a user's metrics, with the arrays that their parameters ask for.
+
+A metric is either `metric(outputs, targets)`, which gets logits and class numbers, or is written
+as scikit-learn's are, with the true values first. That kind gets the user's own labels.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from posjax.errors import USERS_ERRORS, InputError, describe
+from posjax.tasks.custom_scores import TARGET_NAMES, Score
+from posjax.types import Array, Values
+
+# What scikit-learn calls a metric's second parameter, for each thing that a classifier can give.
+_PREDICTED_LABELS = {"y_pred", "labels_pred"}
+_PROBABILITIES = {"y_score", "y_proba", "y_prob"}
+_DECISION_VALUES = "pred_decision"
+_TWO_RATERS = ["y1", "y2"]  # The parameters of cohen_kappa_score.
+
+
+class Answers(NamedTuple):
+    """A whole split's outputs and targets, without padding.
+
+    Attributes:
+        classes: the label of each logit, or None if the targets are numbers.
+    """
+
+    outputs: np.ndarray
+    targets: np.ndarray
+    classes: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, outputs: Array, targets: Array, lengths: Array, classes: Array) -> "Answers":
+        """If the examples are padded, their real nodes are joined end to end."""
+        if lengths is not None:
+            real = np.arange(targets.shape[1]) < lengths[:, None]
+            outputs, targets = outputs[real], targets[real]
+        return cls(outputs, targets, classes)
+
+
+class _Call(NamedTuple):
+    first: np.ndarray
+    second: np.ndarray
+    keywords: Values
+
+
+def score_of(name: str, metric: Score, answers: Answers) -> float:
+    """Returns the metric's mean on the first form of the answers that it accepts.
+
+    Raises:
+        InputError: with the metric's own complaint about the first form, if it accepts none.
+    """
+    errors: list[BaseException] = []
+    for call in _calls(metric, answers):
+        try:
+            # The arrays are copied, in case the metric edits them.
+            values = metric(call.first.copy(), call.second.copy(), **call.keywords)
+            score = float(np.mean(values))
+        except USERS_ERRORS as error:
+            errors.append(error)
+            continue
+        is_a_table = np.ndim(values) > 1 and _origin(metric).startswith("sklearn.")
+        if isinstance(values, tuple) or is_a_table:
+            raise InputError(f"metrics[{name!r}] gives several results, and must give one score")
+        return score
+    raise InputError(
+        f"metrics[{name!r}](outputs, targets) failed ({describe(errors[0])})"
+    ) from errors[0]
+
+
+def _calls(metric: Score, answers: Answers) -> Iterator[_Call]:
+    """Yields the ways to call the metric, of which the first is what scikit-learn would do."""
+    outputs, targets, classes = answers
+    parameters = _parameters(metric)
+    first, second = [*parameters, "", ""][:2]
+    options = dict(list(parameters.items())[2:])
+    is_like_sklearn = second in {*_PREDICTED_LABELS, *_PROBABILITIES, _DECISION_VALUES}
+    if classes is not None and (is_like_sklearn or [first, second] == _TWO_RATERS):
+        yield from _calls_on_classes(metric, second, options, answers)
+    elif not (is_like_sklearn or first in TARGET_NAMES):
+        yield _Call(outputs, targets, {})
+    else:
+        yield _Call(targets, outputs, {})
+        # scikit-learn's regression metrics take at most two axes, and some only one.
+        if classes is None and targets.ndim > 1:
+            for shape in (-1, targets.shape[-1]), (-1,):
+                yield _Call(targets.reshape(shape), outputs.reshape(shape), {})
+
+
+def _calls_on_classes(
+    metric: Score, second: str, options: Values, answers: Answers
+) -> Iterator[_Call]:
+    """Yields calls with the labels, then with the class numbers, and then with one-hot rows.
+
+    The numbers serve where scikit-learn refuses the labels, as it does a mixture of text and
+    numbers. Its ranking metrics take only one-hot rows.
+    """
+    assert answers.classes is not None
+    labels = answers.classes
+    logits, targets = np.float64(answers.outputs).reshape(-1, len(labels)), answers.targets.ravel()
+    # In older releases of scikit-learn, log_loss calls its probabilities y_pred.
+    is_log_loss = _origin(metric).startswith("sklearn.") and "log_loss" in _origin(metric)
+    wants_labels = second not in {*_PROBABILITIES, _DECISION_VALUES} and not is_log_loss
+    scores = logits if second == _DECISION_VALUES else softmax(logits, axis=-1)
+    numbers = {label: number for number, label in enumerate(labels.tolist())}
+    positive = _positive_class(options, labels)
+
+    for names in labels, np.arange(len(labels)):
+        keywords = {} if positive is None else {"pos_label": names.tolist()[positive]}
+        if options.get("labels") is not None and names is not labels:
+            keywords["labels"] = [numbers.get(label, label) for label in options["labels"]]
+        if wants_labels:
+            yield _Call(names[targets], names[logits.argmax(axis=-1)], keywords)
+            continue
+        # scikit-learn takes a column for each label in sorted order, and must be told the labels
+        # if a split lacks one.
+        order = np.arange(len(names)) if names.dtype == object else np.argsort(names)
+        if "labels" in options and options["labels"] is None:
+            keywords["labels"] = names[order]
+        if len(names) > 2:
+            yield _Call(names[targets], scores[:, order], keywords)
+        elif second == _DECISION_VALUES:
+            # hinge_loss takes the class of a split that has only one for the negative class.
+            negative = min(np.unique(targets), key=order.tolist().index)
+            yield _Call(names[targets], scores[:, 1 - negative] - scores[:, negative], keywords)
+        else:
+            yield _Call(
+                names[targets], scores[:, order[1] if positive is None else positive], keywords
+            )
+    if not wants_labels:
+        yield _Call(np.equal.outer(targets, range(len(labels))).astype(int), scores, {})
+
+
+def _positive_class(options: Values, labels: np.ndarray) -> int | None:
+    """Returns the number of the class that `pos_label` means, if the metric has that parameter.
+
+    scikit-learn's default, 1 or None, may name no class. It then means the second of two classes.
+    """
+    if "pos_label" not in options:
+        return None
+    if options["pos_label"] in labels.tolist():
+        return labels.tolist().index(options["pos_label"])
+    return 1 if len(labels) == 2 and options["pos_label"] in (1, None) else None
+
+
+def _parameters(metric: Score) -> Mapping[str, Any]:
+    """Returns the default of each parameter by its name, with any that `partial` has set."""
+    try:
+        return {name: each.default for name, each in inspect.signature(metric).parameters.items()}
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return {}
+
+
+def _origin(metric: Score) -> str:
+    """Returns the function's module and name, as in "sklearn.metrics._ranking.dcg_score"."""
+    function = metric.func if isinstance(metric, functools.partial) else metric
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"
