@@ -9,7 +9,7 @@ from posjax.config.fields import allowed_values
 from posjax.config.process import Cluster, Options
 from posjax.config.run import run_flags
 from posjax.errors import show
-from posjax.training.resolve import Request
+from posjax.training.preparation.resolve import Request
 from posjax.types import Values
 
 PAGE = pathlib.Path(__file__).with_name("flags.md")

@@ -9,9 +9,9 @@ from flax import traverse_util
 
 from posjax.config.schema import differences, settings_of
 from posjax.errors import InputError, describe, named
+from posjax.kinds import build_model, read_config
 from posjax.layers.dense import AttentionLike
 from posjax.libraries import quiet_libraries
-from posjax.models.registry import build_model, read_config
 from posjax.models.variant import Variant, read_variant
 from posjax.predictor import Predictor
 from posjax.storage import migrations, saved
@@ -20,7 +20,7 @@ from posjax.storage.folder import CONFIG, RunFolder
 from posjax.storage.saved import Origin, damaged_weights, read_arrays
 from posjax.storage.state import TrainState
 from posjax.storage.store import Damaged
-from posjax.trees import checksum, from_paths, stacked_shapes, unstack
+from posjax.trees import checksum, from_paths, stacked_shapes
 from posjax.types import Json, Module, Params, Values
 
 _logger = logging.getLogger(__name__)
@@ -81,17 +81,22 @@ def _open_run(
         copy = settings_of(notes["config"]) if "config" in notes else _scored_settings(folder)
         _check_unedited(folder, stored, copy)
 
-    like = TrainState(stacked_shapes(model.param_shapes(), len(seeds)))
+    shapes = model.param_shapes()
+    like = TrainState(stacked_shapes(shapes, len(seeds)))
     checkpoint, _ = Checkpoints(folder).newest(like, stored, vet)
     if checkpoint is None:
         raise folder.refusal(
             "holds no whole checkpoint; the call or command that began it makes one"
         )
-    if checkpoint.step < steps:
+    if not (finished := checkpoint.notes["finished"]):
         _logger.warning("these weights are from step %d of %d", checkpoint.step, steps)
-    results = folder.sound_results(stored) if checkpoint.step == steps else None
+    results = folder.sound_results(stored) if finished else None
     origin = Origin(stored, folder.history_until(checkpoint), seed, results, folder.name)
-    return Predictor(model, unstack(checkpoint.state.params, seeds.index(seed)), origin)
+    weights = checkpoint.state.weights(seeds.index(seed))
+    if weights.architecture is not None:
+        model = build_model(config, task, module, folder.path, variant, weights.architecture)
+        shapes = model.param_shapes()
+    return Predictor(model, from_paths(weights.arrays, shapes), origin)
 
 
 def _open_saved(
@@ -101,7 +106,11 @@ def _open_saved(
     module: Module | None,
     variant: Variant | None,
 ) -> Predictor:
-    config, arrays = stored["of"], migrations.upgraded_arrays(read_arrays(folder), stored)
+    config, stored_arrays = stored["of"], read_arrays(folder)
+    try:
+        (arrays, architecture), expected = migrations.upgraded_weights(stored_arrays, stored)
+    except ValueError as error:
+        raise damaged_weights(folder, str(error)) from error
     if seed not in (None, only := stored["seed"]):
         held = "this model has no seeds" if only is None else f"only seed {only} was saved here"
         raise InputError(f"{named('seed', seed)}: {held}")
@@ -110,7 +119,7 @@ def _open_saved(
     origin = Origin(config, folder.read_history(), stored["seed"], results, folder.name)
 
     def checked(params: Params) -> Params:
-        if stored["checksum"] not in (None, checksum(params)):
+        if expected not in (None, checksum(params)):
             raise damaged_weights(folder, "its checksum is wrong")
         return params
 
@@ -119,7 +128,7 @@ def _open_saved(
             given = "attention" if module is None else "model"
             raise InputError(f"{given}: this folder holds a compiled model; drop it")
         return _compiled(folder, checked(traverse_util.unflatten_dict(arrays, sep=".")), origin)
-    model = build_model(*read_config(config), module, folder.path, variant)
+    model = build_model(*read_config(config), module, folder.path, variant, architecture)
     shapes = model.param_shapes()
     try:
         params = from_paths(arrays, shapes)

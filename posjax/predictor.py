@@ -153,7 +153,14 @@ class Predictor:
             [1.0, 2.0, 3.0]
         """
         params = jax.device_get(self._params)
-        write_saved(folder, parts_of(self)[1], params, self._model.all_files, overwrite)
+        write_saved(
+            folder,
+            parts_of(self)[1],
+            params,
+            self._model.architecture,
+            self._model.all_files,
+            overwrite,
+        )
 
     def plot(self, *baselines: "Predictor", of: str = "loss") -> "Figure":
         """A Matplotlib figure of its curves. A notebook shows it, and `savefig` stores it.
@@ -287,7 +294,7 @@ class Predictor:
     def _read(self, values: Array, lengths: Array = None) -> Query:
         if lengths is not None and not self._model.spec.variable_length:
             raise InputError("lengths: this model was not trained on lists of different lengths")
-        query = self._model.spec.read(values, lengths)
+        query = self._model.read(self._params, values, lengths)
         self._model.check_length(length := self._model.nodes(query.inputs))
         if self._origin.seed in (self.results or {}).get("inexact_seeds", ()):
             settings = self._origin.settings

@@ -14,8 +14,8 @@ from jax.flatten_util import ravel_pytree
 import posjax
 from posjax.config.process import Options
 from posjax.training.dispatch import Dispatcher
-from posjax.training.resolve import Request
-from posjax.training.setup import build_training, prepare
+from posjax.training.preparation.resolve import Request
+from posjax.training.preparation.setup import build_training, prepare
 
 ROOT = pathlib.Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -49,7 +49,7 @@ def config_of(task, **choices):
 
 
 def training_of(task, **choices):
-    """The objective and the method, with no data."""
+    """The objective and any search, with no data."""
     request = request_of(task, **choices)
     return build_training(request, request.resolve())
 
@@ -64,7 +64,7 @@ def run_of(task, **choices):
 
 def dispatcher_of(run, max_steps, devices=None):
     state, devices = run.initial_state(), jax.devices()[:devices]
-    return Dispatcher(run.method.trainers[0], run.replicas(), state, max_steps, devices)
+    return Dispatcher(run.trainer, run.replicas(), state, max_steps, devices)
 
 
 def random_normal(seed, *shape):

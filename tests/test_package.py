@@ -1,6 +1,7 @@
 import ast
 import collections
 import dataclasses
+import graphlib
 import importlib.util
 import re
 import runpy
@@ -10,20 +11,24 @@ import sys
 import pytest
 
 from posjax.config.run import OF_A_RUN
+from posjax.kinds import KINDS, model_names
 from posjax.layers.encodings import FIXED_ENCODINGS
 from posjax.models.prompts.layouts import LAYOUTS
-from posjax.models.registry import KINDS, model_names
 from posjax.optim.recipe import _DECAYS
 from posjax.tasks.registry import TASKS
 from support import ROOT, run_python
 
 # Each part of the package may import only from those before it.
 PARTS = [
-    *("version", "types", "errors", "libraries", "trees", "config"),
+    *("version", "types", "errors", "limits", "libraries", "trees", "config"),
     *("layers", "nnx", "optim", "tasks", "baselines", "distributed", "storage", "reporting"),
-    *("models", "predictor", "theory", "loading", "training", "sweeps", "benchmarks"),
-    *("__init__", "cli"),
+    *("models", "predictor", "protocols", "algorithms", "kinds", "theory", "loading"),
+    *("training", "sklearn", "sweeps", "benchmarks", "__init__", "cli"),
 ]
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text("utf-8")
+    for path in (ROOT / "posjax").rglob("*.py")
+}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES
@@ -72,8 +77,8 @@ def test_the_flags_are_those_of_the_tables_that_they_cannot_import():
     assert set(fields["schedule"]["choices"]) == _DECAYS.keys()
 
 
-def imported_parts(source, package):
-    """The parts of posjax that this source imports, in whichever way."""
+def imported_names(source, package):
+    """The dotted names that this source imports, in whichever way."""
     names = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -85,7 +90,11 @@ def imported_parts(source, package):
             "import_module|__import__", ast.unparse(node.func)
         ):
             names += re.findall(r"'(posjax[\w.]*)", ast.unparse(node))
-    ours = ([*name.split("."), ""] for name in names)
+    return names
+
+
+def imported_parts(source, package):
+    ours = ([*name.split("."), ""] for name in imported_names(source, package))
     return {part if part in PARTS else "__init__" for root, part, *_ in ours if root == "posjax"}
 
 
@@ -113,6 +122,36 @@ def test_imports_point_one_way():
         later = PARTS[PARTS.index(path.parts[1].removesuffix(".py")) + 1 :]
         imported = imported_parts((ROOT / path).read_text(), ".".join(path.parts[:-1]))
         assert not imported.intersection(later), path
+
+
+def test_no_import_goes_in_a_circle():
+    """Imports within functions, and those for type checking, count too."""
+    modules = {name.removesuffix(".__init__"): source for name, source in SOURCES.items()}
+    graph = {}
+    for name, source in SOURCES.items():
+        imported = imported_names(source, name.rpartition(".")[0])
+        owners = {each if each in modules else each.rpartition(".")[0] for each in imported}
+        graph[name.removesuffix(".__init__")] = owners & modules.keys()
+    assert "posjax.training.run" in graph["posjax.training.loop"]
+    graphlib.TopologicalSorter(graph).prepare()  # It raises CycleError, with the circle.
+
+
+def test_the_trainer_knows_nothing_of_algorithms():
+    sources = {name: text for name, text in SOURCES.items() if name.startswith("posjax.training.")}
+    assert sources
+    for name, source in sources.items():
+        assert not re.findall(r"(?i)scan|(?<!jax\.)stage|famil|posjax\.algorithms", source), name
+
+
+def test_no_two_classes_have_one_name():
+    """An NNX module has the name of its Linen twin on purpose, as it does in Flax."""
+    names = collections.Counter(
+        node.name
+        for module, source in SOURCES.items()
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.ClassDef) and not module.startswith("posjax.nnx.")
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize(

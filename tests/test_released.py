@@ -6,9 +6,11 @@ import shutil
 import sys
 import tarfile
 import types
+from pathlib import Path
 
 import flax.linen as nn
 import numpy as np
+import pandas as pd
 import pytest
 from flax import traverse_util
 
@@ -16,15 +18,21 @@ import posjax
 from posjax.cli.main import main
 from support import DATA, contents_of, relative_distance, results_of
 
-EXAMPLES = json.loads((DATA / "release_3_examples.json").read_text("utf-8"))
-RUNS, HALF_FINISHED = {}, []
+EXAMPLES = {
+    f"{release}-{page}": blocks
+    for release in (3, 4)
+    for page, blocks in json.loads((DATA / f"release_{release}_examples.json").read_text()).items()
+}
+RUNS, HALF_FINISHED, STOPPED_SEARCHES = {}, [], []
 OF_THE_HEADS_BLOCK = ("looped", "looped_trials")  # They open, and are not trained further.
-for release in (1, 3):
+for release in (1, 3, 4):
     with tarfile.open(DATA / f"release_{release}.tar.xz") as archive:
         for name, run in json.load(archive.extractfile("answers.json")).items():
             RUNS[f"{release}-{name}"] = run | {"release": release, "name": name}
             if f"half_finished/{name}" in archive.getnames() and name not in OF_THE_HEADS_BLOCK:
-                HALF_FINISHED.append(f"{release}-{name}")
+                is_a_search = "--model=looped" in run["flags"]
+                (STOPPED_SEARCHES if is_a_search else HALF_FINISHED).append(f"{release}-{name}")
+SAVED = [key for key, run in RUNS.items() if run["release"] == 4 and "looped" in run["flags"]]
 
 
 @pytest.fixture
@@ -39,7 +47,8 @@ def unpack(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(tmp_path)
 
     yield extract
-    sys.modules.pop("released_tasks", None)
+    for module in ("released_tasks", "released_folds"):
+        sys.modules.pop(module, None)
 
 
 @pytest.fixture
@@ -78,7 +87,9 @@ def test_a_run_opens_with_the_same_answers_and_its_command_finds_it(run, tmp_pat
     workdir = shutil.copytree(stored, tmp_path / "runs" / run.run_name)
     (workdir / "results.json").unlink()
     assert main(["run", *run.flags.split()]) == 0
-    assert "resuming from step" in capsys.readouterr().err
+    assert f"step {results_of(stored)['steps']}/" not in capsys.readouterr().err  # No training.
+    assert results_of(workdir)["steps"] == results_of(stored)["steps"]
+    assert results_of(workdir).get("exact") == results_of(stored).get("exact") or run.release < 4
     assert (workdir / "config.json").read_bytes() == (stored / "config.json").read_bytes()
     ours, theirs = scores(workdir), scores(stored)
     assert {path: ours[path] for path in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-6)
@@ -92,6 +103,47 @@ def test_a_half_finished_run_ends_where_the_release_ended_it(run, capsys):
     assert f"resuming from step {getattr(run, 'half', 10)}" in capsys.readouterr().err
     ours, theirs = weights(half), weights(whole)
     assert relative_distance(ours, theirs) <= 0.05 * relative_distance(start, theirs)
+
+
+@pytest.mark.parametrize("run", STOPPED_SEARCHES, indirect=True)
+def test_a_stopped_search_goes_on_as_the_release_did_and_finishes(run, capsys, monkeypatch):
+    half, whole = f"half_finished/{run.name}", posjax.load(f"runs/{run.name}")
+    if not whole.results.get("exact"):  # Snapping weights that are still random only takes time.
+        monkeypatch.setattr("posjax.algorithms.recurrences.family.exact_weights", lambda *_: None)
+    if run.release == 4:
+        np.testing.assert_allclose(posjax.load(half)(run.inputs), run.half_outputs, 1e-4, 1e-5)
+    assert main(["run", *run.flags.split(), f"--workdir={half}"]) == 0
+    assert f"resuming from step {run.half}" in capsys.readouterr().err
+    finished = posjax.load(half)
+    ours, theirs = (
+        next(line for line in each.history if line["step"] > run.half) for each in (finished, whole)
+    )
+    assert (ours["step"], ours["loss"]) == (theirs["step"], pytest.approx(theirs["loss"], rel=0.02))
+    assert finished.results["steps"] == whole.results["steps"]
+    assert finished.results["exact"] == whole.results.get("exact", False)
+
+
+@pytest.mark.parametrize("run", SAVED, indirect=True)
+def test_a_saved_looped_model_has_the_same_answers_and_algorithm(run, tmp_path):
+    predictor = posjax.load(f"saved/{run.name}")
+    predictor.save(tmp_path / "again")
+    for each in (predictor, posjax.load(tmp_path / "again")):
+        np.testing.assert_allclose(each(run.inputs), run.outputs, rtol=1e-4, atol=1e-5)
+    if loop := getattr(run, "algorithm", "").partition("\n\n")[0]:
+        assert str(posjax.theory.extract(predictor)).startswith(loop)
+
+
+def test_a_model_of_a_labelled_table_opens_and_resumes(unpack, tmp_path):
+    unpack(4)
+    table, expected = pd.read_csv("patients.csv"), json.loads(Path("labelled.json").read_text())
+    labels, choices = table.pop("outcome").to_numpy(str), {"steps": 40, "warmup_steps": 2}
+    resumed = posjax.fit((table, labels), **choices, workdir="half_finished/labelled")
+    shuffled = table[:8][["weight", "age", "dose"]]
+    for predictor in (posjax.load("runs/labelled"), posjax.load("saved/labelled"), resumed):
+        assert predictor.predict(shuffled).tolist() == expected["labels"]
+        tolerance = 1e-2 if predictor is resumed else 1e-5
+        chances = predictor.predict_proba(shuffled)
+        np.testing.assert_allclose(chances, expected["probabilities"], atol=tolerance)
 
 
 def test_a_saved_search_opens_with_the_answers_of_its_run(unpack):

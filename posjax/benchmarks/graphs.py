@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from scipy.sparse.csgraph import floyd_warshall
 
+from posjax.algorithms.paths.algorithm import PairAlgorithm
 from posjax.benchmarks.timing import compiled_peak_bytes, median_seconds
 from posjax.predictor import Predictor
-from posjax.theory.extraction.paths import PairAlgorithm
 
 _VERTICES = (100, 1000)
 _CLRS_GRAPHS, _CLRS_VERTICES = 32, 64

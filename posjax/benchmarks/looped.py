@@ -7,11 +7,10 @@ import numpy as np
 
 from posjax.benchmarks.timing import compiled_peak_bytes, median_seconds
 from posjax.config.process import Options
-from posjax.models.looped.choice import ChoiceModel
-from posjax.models.registry import build_model
+from posjax.kinds import build_model
 from posjax.predictor import Predictor
 from posjax.storage.saved import Origin
-from posjax.training.resolve import Request
+from posjax.training.preparation.resolve import Request
 
 _LENGTHS = (4096, 65_536)
 
@@ -21,11 +20,7 @@ def time_lengths(rounds: int) -> list[list[str]]:
     request = Request.of({"task": "maxsubarray", "model": "looped"}, Options())
     config = request.resolve()
     model = build_model(config, request.task, None)
-    assert isinstance(model, ChoiceModel)
-    params = model.init(jax.random.key(0))
-    predictor = Predictor(
-        model, model.choose(params, "large", params["large"]), Origin(config.stored, [])
-    )
+    predictor = Predictor(model, model.init(jax.random.key(0)), Origin(config.stored, []))
     rng = np.random.default_rng(0)
     lists = {n: rng.uniform(-2, 2, (1, n)).astype(np.float32) for n in _LENGTHS}
     seconds = median_seconds({n: functools.partial(predictor, lists[n]) for n in lists}, rounds)

@@ -4,19 +4,19 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
 from posjax.benchmarks.timing import HAS_TORCH, matmul_flops, matmul_probe, median_seconds
 from posjax.config.process import Options
 from posjax.models.base import Model
-from posjax.models.transformer import ListTransformer
 from posjax.predictor import Predictor
 from posjax.storage.saved import Origin
 from posjax.training.dispatch import Dispatcher
-from posjax.training.resolve import Request
+from posjax.training.preparation.resolve import Request
+from posjax.training.preparation.setup import prepare
 from posjax.training.run import Run
-from posjax.training.setup import prepare
 from posjax.training.step import Trainer
 
 _FOLDED, _PLAIN = "posjax", "posjax, unfolded"
@@ -117,9 +117,10 @@ def _paper_run(model: str, n: int, batch_size: int) -> Run:
 
 def _unfolded(model: Model) -> Model:
     """Returns the same model through the module's plain formula."""
-    assert isinstance(model, ListTransformer)
-    module = model.module.clone(network=model.module.network.clone(folded=False))
-    return Model(module, model.spec, model.footprint)
+    module: Any = model.module
+    return Model(
+        module.clone(network=module.network.clone(folded=False)), model.spec, model.footprint
+    )
 
 
 def _advancing(
@@ -129,7 +130,7 @@ def _advancing(
     trainer: Trainer | None = None,
 ) -> Callable[[], object]:
     """Returns a function that takes the next dispatch, as a run does."""
-    trainer = trainer or run.method.trainers[0]
+    trainer = trainer or run.trainer
     dispatcher = Dispatcher(trainer, run.replicas(), run.initial_state(), steps, devices)
     first_steps = itertools.count(0, steps)
     return lambda: dispatcher.advance(next(first_steps), steps)

@@ -3,11 +3,11 @@
 from posjax.cli.figures import draw_figures
 from posjax.config.process import Cluster
 from posjax.distributed import hosts
-from posjax.models.registry import is_pretrained
+from posjax.kinds import is_pretrained
 from posjax.predictor import parts_of
 from posjax.reporting.tables import results_table
 from posjax.training.fit import fit
-from posjax.training.setup import NamedRunIn
+from posjax.training.preparation.setup import NamedRunIn
 from posjax.types import Values
 
 

@@ -10,10 +10,11 @@ from typing import TypeVar, cast
 
 import jax
 import numpy as np
+from flax import serialization
 from jax.experimental import multihost_utils
 
 from posjax.config.process import Cluster
-from posjax.distributed.agreement import from_all
+from posjax.distributed.agreement import bytes_from_all, from_all
 from posjax.distributed.launchers import own_gpus
 from posjax.errors import InputError, RunError, in_words
 from posjax.types import Tree
@@ -195,6 +196,14 @@ def from_process_zero(tree: Tree) -> Tree:
     received = multihost_utils.broadcast_one_to_all(tree)
     # The broadcast is a sum, which widens small integers.
     return jax.tree.map(lambda new, old: new.astype(np.asarray(old).dtype), received, tree)
+
+
+def dicts_from_process_zero(arrays: Tree) -> Tree:
+    """Gives every host process 0's nested dicts of arrays, whose shapes the others do not know."""
+    if jax.process_count() == 1:
+        return arrays
+    message = serialization.msgpack_serialize(arrays) if is_process_zero() else b""
+    return serialization.msgpack_restore(bytes_from_all(message)[0])
 
 
 def sum_over_devices(values: np.ndarray) -> np.ndarray:

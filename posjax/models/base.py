@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import flax.linen as nn
 import jax
@@ -16,7 +16,7 @@ from posjax.errors import InputError, named
 from posjax.models.slices import map_in_slices
 from posjax.tasks.numbers import is_traced, pad_nodes
 from posjax.tasks.specs import InputSpec, Query
-from posjax.types import Array, Params, Tree, Variables
+from posjax.types import Array, Json, Params, Tree, Variables
 
 # TPUs and GPUs otherwise round float32 products too coarsely for losses near 1e-6.
 PRECISION = "highest"
@@ -42,6 +42,11 @@ class Footprint(NamedTuple):
     def of(cls, nodes: int, widest: int, kept_per_node: int = 0) -> "Footprint":
         return cls(nodes, nodes * kept_per_node, _CPU_ACTIVATION_FLOATS / (nodes * widest))
 
+    @classmethod
+    def unsplit(cls, nodes: int, activation_floats: int) -> "Footprint":
+        """For a network so small that a CPU core should take its whole batch at once."""
+        return cls(nodes, activation_floats, cpu_micro_batch=2**20)
+
 
 class Network(Protocol):
     """A Linen module, or anything that is applied to its weights as one is."""
@@ -54,16 +59,23 @@ class Model:
     """Runs a module that maps a batch of inputs, and their lengths if these differ, to outputs.
 
     Each kind of model overrides what differs for it. `params` are always those of one seed.
+
+    Attributes:
+        architecture: describes the network, if a search chose it. It is stored with the weights.
     """
 
     module: Network
     spec: InputSpec
     footprint: Footprint
+    architecture: Json | None = dataclasses.field(default=None, kw_only=True)
+
+    def with_architecture(self, architecture: Json) -> Self:
+        return dataclasses.replace(self, architecture=architecture)
 
     def init(self, key: jax.Array) -> Params:
-        assert isinstance(self.module, nn.Module)
+        module = cast(nn.Module, self.module)  # A model of any other network overrides this.
         inputs, lengths = jax.eval_shape(lambda: self.filled(self.spec.example(), None))
-        return self.module.lazy_init(key, inputs, *_given(lengths))["params"]
+        return module.lazy_init(key, inputs, *_given(lengths))["params"]
 
     def param_shapes(self) -> Params:
         return jax.eval_shape(lambda: self.init(jax.random.key(0)))

@@ -12,10 +12,10 @@ from posjax.layers.dense import AttentionLike
 from posjax.layers.transformer import PositionalTransformer
 from posjax.models.base import PRECISION, Footprint, Model
 from posjax.models.objective import Objective
-from posjax.models.stages import Stage, trial_stages
+from posjax.models.search import Search
 from posjax.tasks.base import Task
 from posjax.tasks.specs import InputSpec
-from posjax.types import Module, Params, StoredPath
+from posjax.types import Json, Module, Params, StoredPath
 
 # The attention of each model that is a stack of the paper's blocks. "normalized" divides its
 # input by the largest magnitude, and scales its output back.
@@ -34,6 +34,7 @@ class Blueprint(NamedTuple, Generic[SettingsT, SpecT]):
     folder: StoredPath | None = None  # That of a stored model, which holds its `files`.
     module: Module | None = None  # The user's, if the model is a custom one.
     attention: AttentionLike | None = None  # A layer to use in place of the model's own.
+    architecture: Json | None = None  # The network that a search found, if the kind has a search.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,8 @@ class ModelKind(Generic[SettingsT, SpecT]):
     """A row of the registry. `names` pick it, for a task whose input spec is `reads`.
 
     Attributes:
-        stages: gives those of a search from these initial weights, or none for plain training.
+        search: given the objective and any initial parameters, returns the search that finds the
+            model. It is None for a model that is simply trained.
         check_task: raises InputError for a task that it cannot be trained on.
         block: the value of that setting which picks it, among kinds that share a name.
         pretrained: whether it is large, and of a size that is known only once it is fetched.
@@ -53,7 +55,7 @@ class ModelKind(Generic[SettingsT, SpecT]):
     build: Callable[[Blueprint[SettingsT, SpecT]], Model]
     presets: Presets
     objective: type[Objective] = Objective
-    stages: Callable[[Objective, Params], list[Stage]] = trial_stages
+    search: Callable[[Objective, Params], Search] | None = None
     check_task: Callable[[Task], None] = lambda task: None
     block: str | None = None
     pretrained: bool = False

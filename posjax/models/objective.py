@@ -1,8 +1,7 @@
 """What training minimises, and how it judges the weights."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from posjax.config.fields import Settings
 from posjax.config.recipe import Recipe
 from posjax.models.base import Model
 from posjax.tasks.base import Task
-from posjax.tasks.examples import Examples, Splits
+from posjax.tasks.examples import Examples
 from posjax.types import Array, Json, Params, Tree
 
 
@@ -75,14 +74,6 @@ class Objective:
     def training_score(self, params: Params, examples: Examples) -> Json:
         count = None if self.task.scores_all_training else self.task.settings.eval_samples
         return self.score(params, examples.rows(slice(count)))
-
-    def restart_errors(self, restarts: Sequence[Params], seed: int, splits: Splits) -> list[float]:
-        """Returns the errors by which a search ranks these weights."""
-        return [self.score(params, splits.validation)[self.criterion] for params in restarts]
-
-    def first_guess(self, params: Params, seed: int, splits: Splits) -> tuple[float, Params]:
-        """Returns the error and the weights that a search's stages have to beat."""
-        return math.inf, params
 
 
 def in_batches(function: Callable[[Tree], Array], rows: Tree, batch_size: int) -> jax.Array:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from posjax.storage.folder import RunFolder
 from posjax.storage.paths import as_path
-from posjax.storage.state import Checkpoint, State
+from posjax.storage.state import Checkpoint, TrainState
 from posjax.storage.store import Damaged, reading, writing
 from posjax.types import Json
 
@@ -55,17 +55,18 @@ class Checkpoints:
                 self._remove(old)
 
     def newest(
-        self, like: State, config: Json, vet: Callable[[Json], None] = lambda notes: None
+        self, like: TrainState, config: Json, vet: Callable[[Json], None] = lambda notes: None
     ) -> tuple[Checkpoint | None, list[int]]:
-        """Returns the newest that is whole, if any, and the steps of the damaged ones after it.
+        """Returns the newest intact checkpoint, if any, and the steps of damaged ones after it.
 
-        One that cannot be read just now is not damaged, and raises RunError.
+        A checkpoint that cannot be read just now does not count as damaged, and raises RunError.
 
         Args:
-            like: the shapes of the parts to read.
-            config: that of the run.
-            vet: sees the notes before the arrays are read, and may raise InputError. Another
-                model's arrays would otherwise pass for damage.
+            like: the shapes of the parts to read. A part that is None is not read. A search
+                records its own shapes, and its restarts are read if `like` has an optimiser.
+            config: the run's config.
+            vet: is given the notes before the arrays are read, and may raise InputError. Without
+                it, the arrays of another model would be mistaken for damage.
         """
         damaged: list[int] = []
         for step in self.steps():

@@ -1,71 +1,100 @@
-"""One checkpoint on a disk, as Orbax writes it. It is verified when it is read."""
+"""Writing one checkpoint to a disk with Orbax, and verifying it as it is read back."""
 
+import dataclasses
 import errno
 import threading
 from collections.abc import Callable
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from posjax.errors import InputError, describe
 from posjax.libraries import orbax_waited_for
 from posjax.storage import migrations
 from posjax.storage.paths import Path
-from posjax.storage.state import Checkpoint, State, parts_of
+from posjax.storage.state import Arrays, Checkpoint, SearchState, State, TrainState
 from posjax.storage.store import Damaged, error_number, reading
 from posjax.trees import by_path, checksum, from_paths
 from posjax.types import Json, Tree
 
-_OF_THE_MACHINE = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-# Orbax numbers its saves in a global, so two at once would mix up their signals. Its own background
-# save is not used either, as that can report a failure while its threads still write.
-_turn = threading.Lock()
+# These errors say that the machine is in trouble, and nothing about the checkpoint.
+_SYSTEM_ERRORS = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# Orbax numbers its saves with a global counter, so two at once would mix up their signals. Its
+# background save is not used either, as that can report a failure while its threads still write.
+_orbax_lock = threading.Lock()
 
 
 def write(local: Path, checkpoint: Checkpoint) -> None:
-    parts = parts_of(checkpoint.state)
+    parts = checkpoint.state.parts()
     record = checkpoint.notes | {"checksums": {k: checksum(part) for k, part in parts.items()}}
+    if isinstance(checkpoint.state, SearchState):
+        record["search"] = checkpoint.state.record()
     items = {name: ocp.args.StandardSave(by_path(part)) for name, part in parts.items()}
     arguments = ocp.args.Composite(record=ocp.args.JsonSave(record), **items)
-    with _turn, orbax_waited_for(), _open(local, to_write=True) as manager:
+    with _orbax_lock, orbax_waited_for(), _open(local, to_write=True) as manager:
         manager.save(checkpoint.step, args=arguments, force=True)
 
 
 def read(
-    local: Path, step: int, like: State, config: Json, vet: Callable[[Json], None]
+    local: Path, step: int, like: TrainState, config: Json, vet: Callable[[Json], None]
 ) -> Checkpoint:
-    """Raises Damaged if Orbax cannot restore it, or it is not what was saved."""
+    """Raises Damaged if Orbax cannot restore the checkpoint, or it is not what was saved.
 
-    def restore(**items: ocp.args.CheckpointArgs) -> Tree:
-        return dict(manager.restore(step, args=ocp.args.Composite(**items)))
-
-    def checked(name: str, shapes: Tree) -> Tree:
-        part = from_paths(stored[name], shapes)
-        if checksum(part) != checksums[name]:
-            raise ValueError(f"the checksum of {name} is wrong")
-        return part
-
+    The arguments are those of `Checkpoints.newest`.
+    """
     try:
-        with _turn, _open(local) as manager:
-            notes = restore(record=ocp.args.JsonRestore())["record"]
-            checksums = notes.pop("checksums")
-            if "config" in notes:
-                notes["config"] = migrations.upgraded_config(notes["config"])
+        with _orbax_lock, _open(local) as manager:
+            arguments = ocp.args.Composite(record=ocp.args.JsonRestore())
+            record = manager.restore(step, args=arguments)["record"]
+            reader = _Reader(manager, step, record.pop("checksums"))
+            search_record = record.pop("search", None)
+            notes = migrations.upgraded_notes(record, step, config)
             vet(notes)
-            parts = parts_of(like)
-            wanted = parts if parts.keys() <= {"params"} else checksums
-            stored = {name: restore(**{name: ocp.args.StandardRestore()})[name] for name in wanted}
-        arrays = [f"{name}/{path}" for name, part in stored.items() for path in part]
-        state = migrations.upgraded_state(checked, arrays, like, step, config)
-        state = state or like._replace(**{name: checked(name, of) for name, of in parts.items()})
-        return Checkpoint(step, state, notes)
+            return Checkpoint(step, _read_state(reader, search_record, like, config), notes)
     except InputError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds for a corrupt file.
-        if isinstance(error, MemoryError) or error_number(error) in _OF_THE_MACHINE:
+        if isinstance(error, MemoryError) or error_number(error) in _SYSTEM_ERRORS:
             with reading(local / str(step)):
                 raise
         raise Damaged(" ".join(describe(error).split())[:180]) from error
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Reader:
+    """Reads the parts of one checkpoint, each at most once."""
+
+    manager: ocp.CheckpointManager
+    step: int
+    checksums: dict[str, int]
+    _read: dict[str, Arrays] = dataclasses.field(default_factory=dict)
+
+    def unverified(self, name: str) -> Arrays:
+        if name not in self._read:
+            arguments = ocp.args.Composite(**{name: ocp.args.StandardRestore()})
+            arrays = self.manager.restore(self.step, args=arguments)[name]
+            self._read[name] = {path: np.asarray(array) for path, array in arrays.items()}
+        return self._read[name]
+
+    def verified(self, name: str, shapes: Tree = None) -> Tree:
+        """Returns a part as a tree of these shapes, or as the flat dict that was saved."""
+        arrays = self.unverified(name)
+        part = arrays if shapes is None else from_paths(arrays, shapes)
+        if checksum(part) != self.checksums[name]:
+            raise ValueError(f"the checksum of {name} is wrong")
+        return part
+
+
+def _read_state(reader: _Reader, search: Json | None, like: TrainState, config: Json) -> State:
+    if like.params is None:
+        return like
+    if search is not None:
+        names = reader.checksums if like.optimizer is not None else ["params"]
+        return SearchState.from_stored({name: reader.verified(name) for name in names}, search)
+    return migrations.upgraded_search(reader, like, config) or like._replace(
+        **{name: reader.verified(name, shapes) for name, shapes in like.parts().items()}
+    )
 
 
 def _open(local: Path, to_write: bool = False) -> ocp.CheckpointManager:

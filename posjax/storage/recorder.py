@@ -22,9 +22,9 @@ from posjax.storage.checkpoints import QUARANTINE, Checkpoints
 from posjax.storage.fingerprints import what_changed
 from posjax.storage.folder import CONFIG, RunFolder
 from posjax.storage.paths import as_path
-from posjax.storage.state import Checkpoint, State
+from posjax.storage.state import Checkpoint, State, TrainState
 from posjax.storage.store import Damaged, writing
-from posjax.types import Json, Params
+from posjax.types import Json
 
 _HISTORY_FLUSH_SECONDS = 2  # A bucket lets an object change once a second.
 _TENSORBOARD = "tensorboard"
@@ -37,8 +37,8 @@ class Identity(NamedTuple):
     config: Json
     fingerprint: Json  # Of the user's own code, which the config only names.
     files: Mapping[str, bytes]
-    shapes: State
-    validate: Callable[[Params], float]  # Gives the median score of these seeds' weights.
+    shapes: TrainState
+    validate: Callable[[State], float]  # Gives the median validation score over the seeds.
 
 
 class Recorder(contextlib.ExitStack):
@@ -95,12 +95,13 @@ class Recorder(contextlib.ExitStack):
             if time.monotonic() - self._flushed_at > _HISTORY_FLUSH_SECONDS:
                 self._flush()
 
-    def save(self, step: int, state: State, wall_seconds: float) -> None:
+    def save(self, step: int, state: State, wall_seconds: float, finished: bool) -> None:
         if step != self.saved_step:
             self._last_save.result()  # Or states would pile up behind a slow disk.
             self._flush()
             notes: Json = {"config": self._run.config, "fingerprint": self._run.fingerprint}
             notes |= {"wall_seconds": wall_seconds, "history": list(self._history)}
+            notes["finished"] = finished
             self._later(self._checkpoints.save, Checkpoint(step, state, notes))
             self.saved_step, self._last_save = step, self._last_write
 
@@ -186,12 +187,15 @@ class Recorder(contextlib.ExitStack):
         for step in damaged:
             self._checkpoints.quarantine(step)
 
-        results, last_step = folder.sound_results(run.config), run.config["recipe"]["steps"]
-        if self.saved_step == last_step:
+        results = folder.sound_results(run.config)
+        if checkpoint is not None and checkpoint.notes["finished"]:
             return checkpoint, results
         if results or damaged:
-            loss = "the weights of step %d are lost, so the run is trained again from step %d"
-            _logger.warning(loss, last_step if results else max(damaged), self.saved_step or 0)
+            _logger.warning(
+                "the weights of step %d are lost, so the run is trained again from step %d",
+                results["steps"] if results else max(damaged),
+                self.saved_step or 0,
+            )
             if results:  # They are all that is left of the lost weights.
                 folder.write(f"{QUARANTINE}/results.json", json.dumps(results, indent=2).encode())
             folder.write_results(None)

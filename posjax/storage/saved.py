@@ -51,11 +51,18 @@ class Origin(NamedTuple):
 
 
 def write_saved(
-    workdir: PathLike, origin: Origin, params: Params, files: Mapping[str, bytes], overwrite: bool
+    workdir: PathLike,
+    origin: Origin,
+    params: Params,
+    architecture: Json | None,
+    files: Mapping[str, bytes],
+    overwrite: bool,
 ) -> None:
     """Writes a whole copy into a subfolder before it replaces any file, so one is always whole."""
     folder = RunFolder(workdir)
     config = {"kind": KIND, "of": origin.config, "seed": origin.seed, "checksum": checksum(params)}
+    if architecture is not None:
+        config["architecture"] = architecture
     there = current(folder).read_config() if folder.has(CONFIG) else config
     if there.get("kind") != KIND:
         raise folder.refusal("holds a run, which a saved predictor never replaces; pick another")

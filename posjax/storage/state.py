@@ -1,24 +1,35 @@
 """What a checkpoint holds."""
 
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Mapping
+from typing import NamedTuple, Self, TypeAlias
 
+import numpy as np
+
+from posjax.trees import by_path, unstack
 from posjax.types import Array, Json, Params, Tree
 
+Arrays: TypeAlias = dict[str, np.ndarray]  # A tree that `by_path` has flattened.
 
-class State(Protocol):
-    """A named tuple of trees of arrays. A part that is None is neither stored nor read."""
 
-    @property
-    def params(self) -> Params:
-        """The weights that the model answers with."""
+class Weights(NamedTuple):
+    """One seed's parameters.
 
-    def _asdict(self) -> dict[str, Tree]: ...
+    Attributes:
+        arrays: the parameters, by their paths.
+        architecture: describes the network, if a search chose it. Otherwise the config does.
+    """
 
-    def _replace(self, *args: Any, **parts: Any) -> Self: ...
+    arrays: Arrays
+    architecture: Json | None = None
+
+    @classmethod
+    def of(cls, params: Params, architecture: Json | None = None) -> Self:
+        arrays = {path: np.asarray(array) for path, array in by_path(params).items()}
+        return cls(arrays, architecture)
 
 
 class Best(NamedTuple):
-    """The weights with the lowest validation loss so far, and the step that gave them."""
+    """The parameters with the lowest validation loss so far, and the step that gave them."""
 
     loss: Array
     step: Array
@@ -26,16 +37,76 @@ class Best(NamedTuple):
 
 
 class TrainState(NamedTuple):
+    """The state of gradient descent. In a checkpoint, each array has a leading axis of seeds."""
+
     params: Params
     optimizer: Tree = None
-    best: Best | None = None  # Only a run that may stop early keeps it.
+    best: Best | None = None  # Kept only for early stopping.
+
+    def weights(self, index: int) -> Weights:
+        return Weights.of(unstack(self.params, index))
+
+    def parts(self) -> dict[str, Tree]:
+        """Returns the trees to store, by name."""
+        return {name: part for name, part in self._asdict().items() if part is not None}
+
+
+class SearchState(NamedTuple):
+    """The state of a run that trains several networks in turn, and keeps the best.
+
+    Attributes:
+        best: each seed's best weights so far. Their shapes may differ from seed to seed.
+        position: whatever else the search needs in order to resume.
+        steps_spent: the gradient steps that were taken before the current descent began.
+        restarts: the `TrainState` of the current descent, if one is under way.
+    """
+
+    best: list[Weights]
+    position: Json
+    steps_spent: int = 0
+    restarts: Arrays | None = None
+
+    def weights(self, index: int) -> Weights:
+        return self.best[index]
+
+    def parts(self) -> dict[str, Tree]:
+        """Returns the arrays to store, by name. `record` has the rest."""
+        params = {
+            f"{index}.{path}": array
+            for index, weights in enumerate(self.best)
+            for path, array in weights.arrays.items()
+        }
+        return {"params": params} | ({"restarts": self.restarts} if self.restarts else {})
+
+    def record(self) -> Json:
+        return {
+            "architectures": [weights.architecture for weights in self.best],
+            "position": self.position,
+            "steps_spent": self.steps_spent,
+        }
+
+    @classmethod
+    def from_stored(cls, parts: Mapping[str, Arrays], record: Json) -> Self:
+        """Undoes `parts` and `record`."""
+        best = [Weights({}, architecture) for architecture in record["architectures"]]
+        for key, array in parts["params"].items():
+            index, _, path = key.partition(".")
+            best[int(index)].arrays[path] = array
+        return cls(best, record["position"], record["steps_spent"], parts.get("restarts"))
+
+
+State: TypeAlias = TrainState | SearchState
 
 
 class Checkpoint(NamedTuple):
+    """A run's state after so many steps.
+
+    Attributes:
+        state: NumPy arrays.
+        notes: the config, the history, the fingerprint, the time spent, and whether training has
+            `finished`.
+    """
+
     step: int
-    state: State  # NumPy arrays, with a leading axis of seeds.
-    notes: Json  # The time spent, the config, the history and the fingerprint.
-
-
-def parts_of(state: State) -> dict[str, Tree]:
-    return {name: part for name, part in state._asdict().items() if part is not None}
+    state: State
+    notes: Json

@@ -12,7 +12,7 @@ from posjax.errors import InputError, RunError, describe, named, same_again
 from posjax.storage.paths import Path, PathLike, as_path
 from posjax.types import Json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Damaged(InputError):

@@ -14,7 +14,7 @@ from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.groups import make_runs
 from posjax.sweeps.plans import make_plan
 from posjax.sweeps.studies import Grid
-from posjax.training.resolve import TaskLike
+from posjax.training.preparation.resolve import TaskLike
 from posjax.training.run import Folder
 from posjax.types import Json
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flax import traverse_util
 
-from posjax.models.registry import read_config
+from posjax.kinds import read_config
 from posjax.storage.folder import CONFIG, RunFolder
 from posjax.storage.paths import side_by_side
 from posjax.storage.store import Store

@@ -16,13 +16,14 @@ from posjax.models.base import exact_float32
 from posjax.models.objective import Objective
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.plans import Plan
+from posjax.sweeps.running import Failures, train_groups
 from posjax.sweeps.table import Entry
-from posjax.training.fit import complete
 from posjax.training.loop import Programs
-from posjax.training.memory import replicas_that_fit
-from posjax.training.resolve import Request
+from posjax.training.preparation.memory import replicas_that_fit
+from posjax.training.preparation.resolve import Request
+from posjax.training.preparation.setup import prepare
+from posjax.training.restarts import trainers_of
 from posjax.training.run import Run
-from posjax.training.setup import prepare
 from posjax.types import Array, Params, Tree
 
 _RUNS_AN_ACCELERATOR = 8  # One of these models leaves most of it idle, but keeps a CPU core busy.
@@ -83,12 +84,12 @@ def make_runs(
                 in_progress.update({run: entry for entry, run in group.items()})
                 yield list(group.values()), programs.setdefault(loss, collections.defaultdict(dict))
 
-    def ended(run: Run) -> None:
+    def ended(run: Run, failures: Failures) -> None:
         entry = in_progress.pop(run)
-        if run.failed:
-            fail(entry, run.error)
+        if run in failures.errors:
+            fail(entry, failures.errors[run])
 
-    complete(groups(), ended)
+    train_groups(groups(), ended)
     if failed:
         raise RunError(f"{len(failed)} of {len(to_do)} runs failed: {', '.join(failed)}")
 
@@ -112,7 +113,8 @@ def _groups(runs: Iterator[tuple[Entry, Run]]) -> Iterator[tuple[str, Group]]:
     for entry, run in runs:
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(run.data[0]))
         if (task := (run.config.run.task, run.config.task.dataset_checksum, shapes)) not in losses:
-            programs = (_loss_program(each.objective, run) for each in run.method.trainers)
+            trainers = trainers_of(run.objective, run.search)
+            programs = (_loss_program(each.objective, run) for each in trainers)
             losses[task] = f"{shapes}{''.join(programs)}", replicas_that_fit(run, most)
         loss, size = losses[task]
         filling[loss][entry] = run

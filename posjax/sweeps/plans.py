@@ -16,8 +16,8 @@ from posjax.config.run import run_flags
 from posjax.config.schema import Config, name_prefix
 from posjax.distributed import hosts
 from posjax.errors import InputError, named, show
+from posjax.kinds import read_config
 from posjax.models.custom import _fields_of as fields_of
-from posjax.models.registry import read_config
 from posjax.models.variant import is_custom
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.labels import StoredRun, custom_entries
@@ -25,7 +25,7 @@ from posjax.sweeps.recipes import shared_recipe, with_choices
 from posjax.sweeps.studies import CUSTOM, STUDIES, Grid
 from posjax.sweeps.table import Entry
 from posjax.tasks.registry import TASKS
-from posjax.training.resolve import Request
+from posjax.training.preparation.resolve import Request
 from posjax.types import Json, Values
 
 _MAX_RUNS = 10_000

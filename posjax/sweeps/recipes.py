@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from posjax.config.models import StackSettings
 from posjax.config.recipe import Recipe
 from posjax.config.schema import Config
-from posjax.training.resolve import Request
+from posjax.training.preparation.resolve import Request
 from posjax.types import Values
 
 COMMON_PRESET = "fast"  # Every model has this preset, and it was tuned for the baselines too.

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar, Self
 
 import jax
@@ -82,6 +82,10 @@ class Task:
 
     def sample(self, plan: SplitPlan) -> Splits:
         raise InputError("a Task must be made by from_function, from_arrays or from_automaton")
+
+    def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
+        """Yields the sets that judge a search: `count` examples each, some of a larger size."""
+        yield self.splits(seed).validation
 
     @property
     def criterion(self) -> str:

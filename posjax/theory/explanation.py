@@ -8,6 +8,8 @@ import numpy as np
 from flax import traverse_util
 from matplotlib.figure import Figure
 
+from posjax.algorithms.extract import extract
+from posjax.algorithms.prove import prove
 from posjax.errors import InputError, named
 from posjax.predictor import Predictor, parts_of
 from posjax.reporting.diagram import MOST_WIRES, network_figure
@@ -21,8 +23,6 @@ from posjax.tasks.lists.task import UNDEFINED
 from posjax.tasks.registry import TASKS
 from posjax.tasks.specs import InputSpec
 from posjax.theory.compiler.execution import CheckedModel, hardened
-from posjax.theory.extraction.extract import extract
-from posjax.theory.proofs.prove import prove
 from posjax.trees import checksum
 from posjax.types import Params
 
@@ -43,7 +43,8 @@ def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator
         yield from _about_heads(predictor, task)
         return
     yield str(algorithm)
-    yield algorithm.diagram(origin.task_name)
+    if figure := algorithm.diagram(origin.task_name):
+        yield figure
     if task is None:
         yield f"Not checked: give the task's meaning with {named('task', 'module:name')}."
     else:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from posjax.distributed.devices import DEVICE_AXIS, Placement
-from posjax.storage.state import State, TrainState
+from posjax.storage.state import TrainState
 from posjax.training.step import Replica, Scores, Trainer
 from posjax.trees import stacked_shapes, unstack
 from posjax.types import Array, Tree
@@ -59,7 +59,7 @@ def make_program(trainer: Trainer, placement: Placement) -> Program:
         at_once = placement.at_once if placement.at_once > 1 else None
         return jax.lax.map(train_replica, of_each_replica, batch_size=at_once)
 
-    # pmap stays outermost: under jit or scan, the mean would silently skip the other hosts.
+    # pmap must stay outermost. Inside jit or a JAX loop, its mean silently skips the other hosts.
     return jax.pmap(on_one_device, DEVICE_AXIS, devices=placement.devices, donate_argnums=0)
 
 
@@ -99,14 +99,27 @@ class Dispatcher:
         self,
         trainer: Trainer,
         replicas: Sequence[Replica],
-        state: State,
+        state: TrainState,
         max_steps: int,
         devices: Sequence[jax.Device] | None = None,
+        *,
+        first_batch: int = 0,
         programs: dict[Placement, Program] | None = None,
     ) -> None:
-        """`state` has a leading axis of replicas. `programs` keeps what is compiled, for reuse."""
+        """Copies the replicas and their states to the devices.
+
+        Args:
+            trainer: the functions to compile.
+            replicas: each one's data, seed and learning rate.
+            state: their states, along a leading axis.
+            max_steps: the most steps that one dispatch will take.
+            devices: by default those of all hosts.
+            first_batch: the batch, in each replica's order of the data, that step 0 takes.
+            programs: keeps what is compiled, for later dispatchers of the same shape.
+        """
         objective, count = trainer.objective, len(replicas)
         self._trainer, self._count, self._max_steps = trainer, count, max_steps
+        self._first_batch = first_batch
         sizes = objective.task.settings.train_samples, objective.recipe.batch_size
         self._orders = [DataOrder(int(replica.seed), *sizes) for replica in replicas]
         self._placement = placement = trainer.placement(count, devices)
@@ -117,19 +130,21 @@ class Dispatcher:
         self._replicas = placement.spread(count, lambda index, _: replicas[index])
         self._states = placement.spread(count, lambda index, _: unstack(stacked, index))
 
-    def advance(self, first_steps: Array, num_steps: int, first_batch: int = 0) -> Scores:
+    def advance(self, first_steps: Array, num_steps: int) -> Scores:
         """Takes up to `max_steps` steps, and returns their scores [replicas, num_steps].
 
-        `first_steps` is one number, or one for each replica. Step 0 takes batch `first_batch`.
+        `first_steps` is one number, or one for each replica.
         """
         placement, unused = self._placement, (0, self._max_steps - num_steps)
         firsts = np.broadcast_to(first_steps, self._count).astype(np.int32)
-        validates = self._trainer.judges(firsts[:, None] + np.arange(num_steps)).any(axis=0)
+        validates = self._trainer.checks_patience(firsts[:, None] + np.arange(num_steps)).any(
+            axis=0
+        )
         validates[-1] = True
 
         @functools.cache
         def batches(index: int) -> list[np.ndarray]:
-            whole = self._orders[index].batches(first_batch + int(firsts[index]), num_steps)
+            whole = self._orders[index].batches(self._first_batch + int(firsts[index]), num_steps)
             return np.split(np.pad(whole, (unused, (0, 0))), placement.parts, axis=1)
 
         def inputs(index: int, part: int) -> Tree:
@@ -139,7 +154,7 @@ class Dispatcher:
         self._states, scores = self._program(self._states, self._replicas, *arguments)
         return unstack(placement.collect(self._count, scores), np.s_[:, :num_steps])
 
-    def collect(self) -> State:
+    def collect(self) -> TrainState:
         """Copies the state from the devices to every host."""
         state = self._placement.collect(self._count, self._states)
         return state._replace(params=self._trainer.stacking.unstack(state.params))

@@ -1,5 +1,6 @@
 """Scores that are worked out on the host: those of `results.json`, and a run's fingerprint."""
 
+import dataclasses
 import functools
 import logging
 import operator
@@ -11,20 +12,27 @@ from flax import traverse_util
 
 from posjax.config.schema import Config
 from posjax.distributed.environment import environment
+from posjax.models.base import Model
 from posjax.models.objective import Objective
 from posjax.tasks.examples import Splits, scale_label
 from posjax.tasks.registry import TASKS
-from posjax.trees import checksum, unstack
+from posjax.trees import checksum
 from posjax.types import Array, Json, Params
+
+Trained = list[tuple[Model, Params]]  # Each seed's model and parameters.
 
 _logger = logging.getLogger(__name__)
 
 
 def final_results(
-    config: Config, objective: Objective, params: Params, data: list[Splits], steps: int
+    config: Config, objective: Objective, trained: Trained, data: list[Splits], steps: int
 ) -> Json:
     """Scores every seed on every split. `metrics` is the median over the seeds."""
-    scores = [_score(objective, unstack(params, i), splits) for i, splits in enumerate(data)]
+    scores = [
+        _score(dataclasses.replace(objective, model=model), params, splits)
+        for (model, params), splits in zip(trained, data, strict=True)
+    ]
+    first_model, first_params = trained[0]
 
     def over_seeds(statistic: Callable[[Array], Array]) -> Json:
         return jax.tree.map(lambda *values: float(statistic(values)), *scores)
@@ -33,7 +41,7 @@ def final_results(
         "config": config.values,
         "environment": environment(),
         "steps": steps,
-        "parameters": objective.model.count_parameters(unstack(params, 0)),
+        "parameters": first_model.count_parameters(first_params),
         "metrics": over_seeds(np.median),
     }
     if len(scores) > 1:
@@ -46,22 +54,11 @@ def final_results(
     return results
 
 
-def worst_error(scores: Json) -> float:
-    """Returns the largest relative MSE, or share of wrong answers, of any split."""
-    as_error = {
-        "relative_error": lambda score: score**2,
-        "accuracy": lambda score: 1 - score,
-        "wrong_infinities": lambda score: score,
-    }
-    flat = traverse_util.flatten_dict(scores)
-    if any(path[-1] == "relative_error" for path in flat):
-        del as_error["accuracy"]  # The targets are numbers, so that would be a user's own metric.
-    errors = [as_error[path[-1]](score) for path, score in flat.items() if path[-1] in as_error]
-    return float(np.nanmax([0, *errors]))  # Targets that are all zero have no relative error.
-
-
-def median_validation_score(objective: Objective, data: list[Splits], params: Params) -> float:
-    scores = (objective.score(unstack(params, i), each.validation) for i, each in enumerate(data))
+def median_validation_score(objective: Objective, trained: Trained, data: list[Splits]) -> float:
+    scores = (
+        dataclasses.replace(objective, model=model).score(params, splits.validation)
+        for (model, params), splits in zip(trained, data, strict=True)
+    )
     return float(np.median([score[objective.criterion] for score in scores]))
 
 

@@ -1,44 +1,29 @@
 """Training in one call."""
 
-import collections
-import concurrent.futures
-import contextlib
-import contextvars
-import logging
-import sys
-from collections.abc import Callable, Iterable, Sequence
-
 import jax
 
 from posjax.config.process import options_and_choices
-from posjax.config.schema import Config
-from posjax.config.symmetry import SymmetrySettings
 from posjax.distributed import hosts
 from posjax.distributed.agreement import check_agreement
 from posjax.distributed.signals import stop_requests
-from posjax.errors import Interrupted, named
+from posjax.errors import Interrupted
 from posjax.layers.dense import AttentionLike
 from posjax.libraries import quiet_libraries
 from posjax.models.base import exact_float32
 from posjax.predictor import Predictor
-from posjax.storage.paths import side_by_side
 from posjax.storage.saved import Origin
-from posjax.training.loop import Loop, Programs
-from posjax.training.progress import Progress
-from posjax.training.resolve import InitFrom, Request, TaskLike
-from posjax.training.run import Folder, Run, for_each
-from posjax.training.setup import NamedRunIn, prepare
-from posjax.trees import unstack
+from posjax.training.preparation.resolve import InitFrom, Request, TaskLike
+from posjax.training.preparation.setup import NamedRunIn, prepare
+from posjax.training.run import Folder, Run
+from posjax.training.train import closing, train
 from posjax.types import Module
 
-_logger = logging.getLogger(__name__)
+
+class _Default(str):
+    """A default argument that can be told from the same value passed by the user."""
 
 
-class _Unless(str):
-    """A default that `init_from` may replace."""
-
-
-_POSITIONAL = _Unless("positional")
+_POSITIONAL = _Default("positional")  # Unless `init_from` has another model.
 
 
 def fit(
@@ -86,114 +71,23 @@ def fit(
     with quiet_libraries(), jax.set_mesh(None):  # The step makes its own mesh, of every device.
         run = prepare(Request.of(choices, options, init_from), options, workdir)
         check_agreement(run.shared_facts)
-        complete([([run], collections.defaultdict(dict))], _raise_error, workdir is not None)
-        history, results = hosts.json_from_process_zero((run.history, run.results))
-        origin = Origin(run.config.stored, history, run.config.run.seed, results, run.workdir)
-        return Predictor(run.objective.model, unstack(run.state.params, 0), origin)
+        with stop_requests(catch=workdir is not None) as stop_signal:
+            with exact_float32(), closing([run]):
+                run.compare_folders()
+                hosts.on_process_zero(run.restore)
+                run.broadcast()
+                if not run.finished:
+                    train(run, stop_signal)
+                hosts.on_process_zero(run.score)
+            if signal := stop_signal():
+                raise Interrupted(signal, run.step)
+        return _predictor_of(run)
 
 
-def complete(
-    groups: Iterable[tuple[Sequence[Run], Programs]],
-    ended: Callable[[Run], None],
-    has_folders: bool = True,
-) -> None:
-    """Starts or resumes each group's runs together, and scores them while the next group trains.
-
-    A run may fail alone. Each goes to `ended`, on every host, once all of it is written.
-
-    Raises:
-        Interrupted: on SIGTERM or Ctrl-C, once the states are saved, if there are folders for them.
-    """
-    held: list[Run] = []
-
-    def release(runs: Sequence[Run]) -> None:
-        for_each(runs, Run.close)
-        for run in runs:
-            held.remove(run)
-            ended(run)
-
-    def abandon() -> None:
-        for run in held:
-            run.attempt(Run.close)
-
-    with stop_requests(has_folders) as stop_signal, contextlib.ExitStack() as cleanup:
-        cleanup.callback(abandon)
-        trained: Sequence[Run] = ()
-        for runs, programs in groups:
-            if trained and stop_signal():
-                break
-            held += runs
-            with concurrent.futures.ThreadPoolExecutor(1) as scorer:
-                scoring = scorer.submit(contextvars.copy_context().run, _score, trained)
-                _train(runs, programs, stop_signal)
-                scoring.result()
-            release(trained)
-            trained = runs
-        _score(trained)
-        release(trained)
-        if signal := stop_signal():
-            raise Interrupted(signal, max((run.step for run in trained), default=0))
-
-
-def _train(runs: Sequence[Run], programs: Programs, stop_signal: Callable[[], int]) -> None:
-    """Returns with each run's last checkpoint on its way."""
-    try:
-        with exact_float32():
-            if not (runs := _resumed(runs)):
-                return
-            first, steps = min(run.step for run in runs), runs[0].config.recipe.steps
-            shown = runs[0].options.progress and hosts.is_process_zero() and first < steps
-            if shown and len(runs) == 1:  # The tasks of a group may differ.
-                _tell_symmetries(runs[0].config)
-            with contextlib.closing(Progress(steps, first, shown)) as progress:
-                runs[0].method.train(runs, Loop(stop_signal, progress, programs))
-    except Interrupted:
-        going = [run for run in runs if not run.failed]
-        for_each(going, Run.save)
-        for_each(going, Run.close)
-        for run in going:
-            _raise_error(run)
-        raise
-    except Exception as error:
-        if jax.process_count() > 1:  # The hosts may no longer be in step.
-            raise
-        for run in runs:
-            run.failed, run.error = True, run.error or error
-    for_each([run for run in runs if not run.failed], Run.save)
-
-
-def _tell_symmetries(config: Config) -> None:
-    if laws := str(SymmetrySettings.of(config.values).built_in):
-        off = named("symmetries", False)
-        print(f"the task has {laws}, so the model has too; {off} turns that off", file=sys.stderr)
-
-
-def _score(runs: Sequence[Run]) -> None:
-    with exact_float32():
-        for run in runs:
-            if not run.failed and run.results is None:
-                run.attempt(Run.finish)
-
-
-def _raise_error(run: Run) -> None:
-    if run.failed:
-        hosts.on_process_zero(run.raise_error)
-
-
-def _resumed(runs: Sequence[Run]) -> list[Run]:
-    """Gives each run its step and its state on every host, and returns the unfinished ones."""
-    for run in runs:
-        if run.recorder:
-            run.recorder.compare_hosts()
-    side_by_side(lambda run: run.attempt(Run.resume), runs)
-    runs, unfinished = for_each(runs, Run.begin), []
-    places = [(run.step, run.results is not None) for run in runs]
-    for run, (step, finished) in zip(runs, hosts.json_from_process_zero(places), strict=True):
-        run.step, run.state = step, hosts.from_process_zero(run.state)
-        if finished:
-            _logger.info("this run has already finished")
-        else:
-            unfinished.append(run)
-    for step in sorted({run.step for run in unfinished} - {0}):
-        _logger.info("resuming from step %d", step)
-    return unfinished
+def _predictor_of(run: Run) -> Predictor:
+    """Returns the first seed's model, on every host."""
+    assert run.state is not None
+    history, results = hosts.json_from_process_zero((run.history, run.results))
+    origin = Origin(run.config.stored, history, run.config.run.seed, results, run.workdir)
+    model, params = run.trained_models(run.state)[0]
+    return Predictor(model, params, origin)

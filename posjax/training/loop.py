@@ -4,68 +4,83 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-
-import jax
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from posjax.distributed import hosts
-from posjax.distributed.devices import Placement, joined
+from posjax.distributed.devices import Placement
 from posjax.errors import Interrupted
-from posjax.storage.state import State, TrainState
-from posjax.tasks.examples import Splits
+from posjax.storage.state import TrainState
 from posjax.training.dispatch import Dispatcher, Program
 from posjax.training.progress import Progress
-from posjax.training.run import Run, for_each
-from posjax.training.step import Trainer
+from posjax.training.run import Run
 from posjax.trees import unstack
-from posjax.types import Json, Params
 
-# What is compiled, for later runs of the same shape: by a stage's first step, and by placement.
-Programs = collections.defaultdict[int, dict[Placement, Program]]
+# Compiled programs, which later runs of the same shape can use again.
+Programs = collections.defaultdict[Hashable, dict[Placement, Program]]
+# Applies an action to each run on process 0, and returns the runs that may go on.
+ForEach = Callable[[Sequence[Run], Callable[[Run], None]], list[Run]]
+
+
+def raise_on_failure(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
+    """The plain `ForEach`: an error on process 0 is raised on every host."""
+    for run in runs:
+        hosts.on_process_zero(action, run)
+    return list(runs)
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """Trains runs of one shape together. One that fails is marked, and the rest go on.
+    """Takes steps, logs them and writes checkpoints, for one run or for several of one shape.
 
     Attributes:
         stop_signal: gives the number of a signal that any host has received, or 0.
+        for_each: decides what happens when one run's logging or saving fails.
     """
 
     stop_signal: Callable[[], int]
     progress: Progress
     programs: Programs
+    for_each: ForEach
 
-    def train(
+    def advance(
         self,
         runs: Sequence[Run],
         dispatcher: Dispatcher,
         last_step: int,
-        conclude: Callable[[list[Run]], None],
-    ) -> None:
-        """Takes each run to `last_step`, and then gives it to `conclude`.
+        keep: Callable[[Run, TrainState], None],
+    ) -> Iterator[tuple[Run, TrainState]]:
+        """Yields each run and its state once it reaches `last_step`, or stops early.
 
-        A run that has ended keeps its place on the devices, but is no longer read.
+        A run that has ended keeps its place on the devices, but is no longer read. Its last
+        checkpoint is left to the caller.
+
+        Args:
+            runs: those whose replicas the dispatcher holds, in the same order.
+            dispatcher: takes the steps.
+            last_step: the step at which to stop.
+            keep: puts a state from the devices into a run, ready for `Run.save`.
 
         Raises:
-            Interrupted: on a signal, once each run has its newest state.
+            Interrupted: on a signal, once each run has begun to save its newest state.
         """
-        ends = itertools.accumulate(len(run.seeds) for run in runs)
-        places = {
-            run: slice(end - len(run.seeds), end) for run, end in zip(runs, ends, strict=True)
-        }
+        counts = [len(run.training_seeds) for run in runs]
+        ends = itertools.accumulate(counts)
+        places = {run: slice(end - n, end) for run, n, end in zip(runs, counts, ends, strict=True)}
 
-        def fetch_states(of: Sequence[Run]) -> None:
-            state = dispatcher.collect() if of else None
-            for run in of:
-                run.state = unstack(state, places[run])
+        def states_of(chosen: Sequence[Run]) -> dict[Run, TrainState]:
+            state = dispatcher.collect() if chosen else None
+            return {run: unstack(state, places[run]) for run in chosen}
 
-        for index in itertools.count():
-            if not (going := [run for run in runs if run.step < last_step and not run.failed]):
-                return
+        def save(states: dict[Run, TrainState]) -> list[Run]:
+            for run, state in states.items():
+                keep(run, state)
+            return self.for_each(list(states), Run.save)
+
+        going, index = list(runs), 0
+        while going:
             slowest = min(going, key=lambda run: run.step)
             if signal := self.stop_signal():
-                fetch_states(going)
+                save(states_of(going))
                 raise Interrupted(signal, slowest.step)
 
             count = min(run.steps_to_next_line(last_step) for run in going)
@@ -73,53 +88,20 @@ class Loop:
             # The first dispatch is mostly compilation, so it is traced only if it is the last.
             traced = index == 1 or (index == 0 and slowest.step + count == last_step)
             with slowest.trace() if traced else contextlib.nullcontext():
-                scores = dispatcher.advance([run.step for run in runs for _ in run.seeds], count)
+                first_steps = [run.step for run in runs for _ in run.training_seeds]
+                scores = dispatcher.advance(first_steps, count)
             for run in going:
-                run.took(unstack(scores, places[run]))
+                run.add_scores(unstack(scores, places[run]))
 
-            due = for_each(due, Run.record)
-            if slowest in due and hosts.is_process_zero():
+            logged = self.for_each(due, Run.record)
+            if slowest in logged and hosts.is_process_zero():
                 self.progress(slowest.history[-1])
-            ended = [run for run in due if run.step == last_step or run.out_of_patience]
-            fetch_states([run for run in due if run in ended or run.checkpoint_is_due])
-            for run in due:
+            ended = [run for run in logged if run.step == last_step or run.stops_early]
+            for run in logged:
                 run.scores.clear()
+            states = states_of([run for run in logged if run in ended or run.checkpoint_is_due])
             for run in ended:
-                run.step = last_step
-            conclude(ended)
-            for_each([run for run in due if run.checkpoint_is_due and not run.failed], Run.save)
-
-
-class PlainTraining:
-    """The method of a run that trains one set of weights for each seed, from start to end."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self.trainers = trainer, [trainer]
-        self.may_end_early = bool(trainer.objective.recipe.patience)
-
-    @property
-    def state_shapes(self) -> State:
-        return self._trainer.state_shapes
-
-    def initial_state(self, params: Params, seed: int, splits: Splits) -> State:
-        return jax.jit(self._trainer.init)(params)
-
-    def verdict(self, state: State, scores: Mapping[int, Json]) -> Json:
-        return {}
-
-    def train(self, runs: Sequence[Run], loop: Loop) -> None:
-        steps = self._trainer.objective.recipe.steps
-        if runs := [run for run in runs if run.step < steps]:
-            dispatcher = Dispatcher(
-                self._trainer,
-                [replica for run in runs for replica in run.replicas()],
-                joined([run.state for run in runs]),
-                runs[0].longest_dispatch(steps),
-                programs=loop.programs[0],
-            )
-            loop.train(runs, dispatcher, steps, self._keep_final_params)
-
-    def _keep_final_params(self, runs: list[Run]) -> None:
-        for run in runs:
-            assert isinstance(run.state, TrainState)
-            run.state = run.state._replace(params=self._trainer.final_params(run.state))
+                yield run, states.pop(run)
+            saved = save(states)
+            healthy = {*saved, *(run for run in logged if run not in states)} - {*ended}
+            going, index = [run for run in going if run in healthy or run not in due], index + 1

@@ -1,11 +1,12 @@
-"""A run in progress, and what process 0 does for it between dispatches."""
+"""A run in progress: its state, its history, and what is written to its folder."""
 
 import contextlib
 import functools
+import logging
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -14,91 +15,75 @@ from posjax.config.process import Options
 from posjax.config.schema import Config
 from posjax.distributed import hosts
 from posjax.errors import RunError, named
+from posjax.models.base import Model
 from posjax.models.objective import Objective
+from posjax.models.search import Search, decided_on_process_zero
 from posjax.storage.folder import RunFolder
-from posjax.storage.state import State, parts_of
+from posjax.storage.state import SearchState, State, TrainState
 from posjax.storage.store import as_stored
 from posjax.tasks.examples import Splits
 from posjax.training.evaluate import final_results, fingerprint, median_validation_score
 from posjax.training.step import Replica, Scores, Trainer
-from posjax.trees import checksum, stack, stacked_shapes
+from posjax.trees import checksum, from_paths, stack, stacked_shapes
 from posjax.types import Json, Params
 from posjax.version import __version__
 
 if TYPE_CHECKING:
     from posjax.storage.recorder import Recorder
-    from posjax.training.loop import Loop
 
 Folder = str | os.PathLike[str]
 
-
-class Method(Protocol):
-    """How a run gets its weights: by plain training, or by a search. States are of one seed."""
-
-    trainers: list[Trainer]
-    may_end_early: bool
-
-    @property
-    def state_shapes(self) -> State: ...
-
-    def initial_state(self, params: Params, seed: int, splits: Splits) -> State: ...
-
-    def verdict(self, state: State, scores: Mapping[int, Json]) -> Json: ...
-
-    def train(self, runs: Sequence["Run"], loop: "Loop") -> None: ...
+_logger = logging.getLogger(__name__)
 
 
 class Run:
-    """Every host has one, but only that of process 0 has a history, results or an error.
+    """Every host has this object, but only process 0 keeps the history and touches the folder.
+
+    `restore`, `record`, `save`, `score` and `close` are therefore called on process 0 alone.
 
     Attributes:
+        search: finds the weights. It is None if the objective's model is simply trained.
         data: each seed's splits.
-        start: the weights to begin with, or None for fresh ones.
-        state: as it last came from the devices, with a leading axis of seeds.
+        start: the parameters to begin with, or None for fresh ones.
+        state: the latest that was copied from the devices. It is None until training begins.
+        finished: whether training is over, at the last step or sooner.
+        training_seeds: the seeds that are on the devices. A search leaves out those that are done.
         scores: those of each dispatch since the last line of the history.
-        recorder: what writes its folder, if it has one.
+        recorder: writes the run's folder, if it has one.
     """
 
     def __init__(
         self,
         config: Config,
         objective: Objective,
-        method: Method,
+        search: Search | None,
         data: list[Splits],
         start: Params,
         options: Options,
         workdir: Folder | None,
     ) -> None:
-        self.config, self.objective, self.method = config, objective, method
+        self.config, self.objective, self.search = config, objective, search
         self.data, self.start, self.options = data, start, options
-        self.seeds, self.step, self.failed = config.run.seeds, 0, False
-        self._shapes = stacked_shapes(method.state_shapes, len(self.seeds))
-        self.state: State = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self._shapes)
+        self.trainer = Trainer(objective)
+        self.seeds = config.run.seeds
+        self.training_seeds: Sequence[int] = self.seeds
+        self.state: State | None = None
+        self.step, self.finished = 0, False
         self.scores: list[Scores] = []
-        self.error: Exception | None = None
         self.history: list[Json] = []
         self.results: Json | None = None
         self.workdir = None if workdir is None else RunFolder(workdir).name
+        self._shapes = stacked_shapes(self.trainer.state_shapes, len(self.seeds))
         self.recorder, self._started = self._open(), time.monotonic()
 
-    def replicas(self, stage: int = 0) -> list[Replica]:
-        trainer = self.method.trainers[stage]
-        return list(map(trainer.replica, self.data, self.seeds))
-
-    def initial_state(self) -> State:
-        """Each seed starts as it would alone."""
-        init = self.objective.model.init
-        return stack(
-            [
-                self.method.initial_state(self.start or init(jax.random.key(seed)), seed, splits)
-                for seed, splits in zip(self.seeds, self.data, strict=True)
-            ]
-        )
+    @property
+    def data_by_seed(self) -> dict[int, Splits]:
+        return dict(zip(self.seeds, self.data, strict=True))
 
     def shared_facts(self) -> Json:
-        """Returns what all hosts must agree on. The two intervals decide when they meet."""
+        """Returns what all hosts must agree on. The two intervals decide when hosts communicate."""
         return self.config.values | {
-            "dataset": None,  # Its path may differ.
+            "dataset": None,  # Its path may differ from host to host.
             "log_every": self.options.log_every,
             "checkpoint_every": self.options.checkpoint_every,
             "the examples' checksum": checksum(self.data),
@@ -106,20 +91,66 @@ class Run:
             "JAX's version": jax.__version__,
         }
 
+    def compare_folders(self) -> None:
+        """Has every host say which step its own disk holds, for `restore` to check."""
+        if self.recorder:
+            self.recorder.compare_hosts()
+
+    def restore(self) -> None:
+        """Takes the run's folder, and goes back to its newest checkpoint if it has one."""
+        if self.recorder:
+            checkpoint, self.results = self.recorder.resume(self.options.tensorboard)
+            if checkpoint:
+                self.step = checkpoint.notes.get("steps_taken", checkpoint.step)
+                self.state, self.finished = checkpoint.state, checkpoint.notes["finished"]
+                self._started -= checkpoint.notes["wall_seconds"]
+        if self.state is None and self.search is None:
+            self.state = self.initial_state()
+
+    def broadcast(self) -> None:
+        """Gives every host the step and the state that process 0 has restored."""
+        self.step, self.finished, has_state, is_scored = hosts.json_from_process_zero(
+            (self.step, self.finished, self.state is not None, self.results is not None)
+        )
+        if self.search is None:
+            zeros = functools.partial(jax.tree.map, lambda like: np.zeros(like.shape, like.dtype))
+            self.state = hosts.from_process_zero(self.state or zeros(self._shapes))
+        elif has_state:
+            self.state = decided_on_process_zero(lambda: self.search_state)
+        if is_scored:
+            _logger.info("this run has already finished")
+        elif self.step:
+            _logger.info("resuming from step %d", self.step)
+
+    @property
+    def search_state(self) -> SearchState:
+        if not isinstance(self.state, SearchState):
+            raise RunError("the checkpoint holds no search, though the run's settings ask for one")
+        return self.state
+
+    def initial_state(self) -> TrainState:
+        """Each seed starts as it would in a run of its own."""
+        init, model = jax.jit(self.trainer.init), self.objective.model
+        return stack([init(self.start or model.init(jax.random.key(seed))) for seed in self.seeds])
+
+    def replicas(self) -> list[Replica]:
+        return list(map(self.trainer.replica, self.data, self.seeds))
+
     def longest_dispatch(self, steps: int) -> int:
         return min(self.options.log_every, self.options.checkpoint_every, steps)
 
     def steps_to_next_line(self, last_step: int) -> int:
-        """Lines come at fixed steps, so a resumed run logs the same ones as an unbroken one."""
+        """Lines come at fixed steps, so a resumed run logs the same ones as an unbroken run."""
         intervals = self.options.log_every, self.options.checkpoint_every
         return min(last_step - self.step, *(each - self.step % each for each in intervals))
 
-    def took(self, scores: Scores) -> None:
+    def add_scores(self, scores: Scores) -> None:
+        """Counts the steps of one dispatch."""
         self.step += scores.loss.shape[1]
         self.scores.append(scores)
 
     @property
-    def out_of_patience(self) -> bool:
+    def stops_early(self) -> bool:
         return bool(self.scores[-1].out_of_patience[:, -1].all())
 
     @property
@@ -130,22 +161,11 @@ class Run:
         wanted = self.options.profile and hosts.is_process_zero()
         return self.recorder.trace() if wanted and self.recorder else contextlib.nullcontext()
 
-    def resume(self) -> None:
-        if self.recorder:
-            checkpoint, self.results = self.recorder.resume(self.options.tensorboard)
-            if checkpoint:
-                self.step, self.state, notes = checkpoint
-                self._started -= notes["wall_seconds"]
-
-    def begin(self) -> None:
-        if not self.error and (self.recorder is None or self.recorder.saved_step is None):
-            self.state = self.initial_state()
-
     def record(self) -> None:
         """Adds a line to the history: the median over the seeds, and their range."""
         losses = np.hstack([scores.loss for scores in self.scores])
         validation = self.scores[-1].validation_loss[:, -1]
-        self._check(np.isfinite(losses).all(axis=1) & np.isfinite(validation))
+        self._check_finite(np.isfinite(losses).all(axis=1) & np.isfinite(validation))
         by_seed = {
             "loss": losses.mean(axis=1, dtype=np.float64),
             f"validation_{self.objective.criterion}": validation,
@@ -158,71 +178,70 @@ class Run:
             self.recorder.history_grew()
 
     def save(self) -> None:
-        for leaf in jax.tree.leaves(parts_of(self.state).get("optimizer")):
-            self._check(~np.isnan(leaf).reshape(len(self.seeds), -1).any(axis=1))
+        """Starts to write a checkpoint, unless a NaN in the optimiser's state would spoil it."""
+        assert self.state is not None
+        for leaf in jax.tree.leaves(self.state.parts().get("optimizer")):
+            self._check_finite(~np.isnan(leaf).reshape(len(self.seeds), -1).any(axis=1))
         if self.recorder:
-            self.recorder.save(self.step, self.state, time.monotonic() - self._started)
+            seconds = time.monotonic() - self._started
+            self.recorder.save(self.step, self.state, seconds, self.finished)
 
-    def finish(self) -> None:
-        logged = self.history[-1]["step"] if self.history else 0
-        steps = logged if self.method.may_end_early else self.step
-        results = final_results(self.config, self.objective, self.state.params, self.data, steps)
-        scores = results["seeds"].values() if "seeds" in results else [results["metrics"]]
-        results |= self.method.verdict(self.state, dict(zip(self.seeds, scores, strict=True)))
+    def score(self) -> None:
+        """Tests the trained weights and starts to write the results, unless that was done."""
+        if self.results is not None:
+            return
+        assert self.state is not None
+        trained = self.trained_models(self.state)
+        results = final_results(self.config, self.objective, trained, self.data, self.step)
+        if self.search:
+            results |= self.search.verdict(self.search_state, self.data_by_seed)
         seconds = round(time.monotonic() - self._started, 1)
         self.results = as_stored(results | {"wall_seconds": seconds})
         if self.recorder:
             self.recorder.finish(self.results)
 
+    def trained_models(self, state: State) -> list[tuple[Model, Params]]:
+        """Returns each seed's model and parameters."""
+        trained = []
+        for index in range(len(self.seeds)):
+            weights = state.weights(index)
+            if self.search is None:
+                model, shapes = self.objective.model, self.trainer.param_shapes
+            else:
+                model = self.search.model_of(weights)
+                shapes = model.param_shapes()
+            trained.append((model, from_paths(weights.arrays, shapes)))
+        return trained
+
     def close(self) -> None:
-        """Waits for its writes, and gives up its folder."""
+        """Waits until all is written, and releases the folder."""
         if self.recorder:
             self.recorder.close()
 
-    def attempt(self, action: Callable[["Run"], None]) -> None:
-        """Acts on process 0, and keeps the run's first error for `for_each` to make known."""
-        try:
-            if hosts.is_process_zero():
-                action(self)
-        except Exception as error:  # Whatever one run meets, the others may still finish.
-            self.error = self.error or error
-
-    def raise_error(self) -> None:
-        if self.error is not None:
-            raise self.error
-
-    def _check(self, finite_by_seed: np.ndarray) -> None:
+    def _check_finite(self, finite_by_seed: np.ndarray) -> None:
         if finite_by_seed.all():
             return
+        seed = self.training_seeds[int(np.argmin(finite_by_seed))]
         learning_rate = named("learning_rate", self.config.recipe.learning_rate)
         message = (
-            f"the loss of seed {self.seeds[np.argmin(finite_by_seed)]} became non-finite by step "
-            f"{self.step}; try less than {learning_rate}"
+            f"the loss of seed {seed} became non-finite by step {self.step}; "
+            f"try less than {learning_rate}"
         )
         if self.recorder and self.recorder.saved_step is not None:
             message += f". The last good checkpoint, of step {self.recorder.saved_step}, is kept"
         raise RunError(message)
 
     def _open(self) -> "Recorder | None":
-        # It is taken even with no folder to keep it in, as it tries out the user's code.
+        # Taking the fingerprint calls the user's loss and metrics, so a fault in them shows now.
+        # That is worth doing even when there is no folder to keep the fingerprint in.
         of_the_code = fingerprint(self.objective, self.data)
         if self.workdir is None:
             return None
         from posjax.storage.recorder import Identity, Recorder  # Orbax is slow to import.
 
-        validate = functools.partial(median_validation_score, self.objective, self.data)
+        def validate(state: State) -> float:
+            return median_validation_score(self.objective, self.trained_models(state), self.data)
+
         files = self.objective.model.all_files
         identity = Identity(self.config.stored, of_the_code, files, self._shapes, validate)
         return Recorder(RunFolder(self.workdir), identity, self.history)
-
-
-def for_each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
-    """Acts on process 0. A run for which that raises has failed, and the rest are returned."""
-    if not runs:
-        return []
-    for run in runs:
-        run.attempt(action)
-    failures = hosts.json_from_process_zero([run.error is not None for run in runs])
-    for run, failed in zip(runs, failures, strict=True):
-        run.failed = failed
-    return [run for run in runs if not run.failed]

@@ -24,7 +24,7 @@ _VALIDATIONS_IN_PATIENCE = 10
 
 
 class Replica(NamedTuple):
-    """All that tells apart the seeds and the runs that one compiled program trains."""
+    """One seed of one run: its data, seed and learning rate. Replicas share a compiled program."""
 
     train: Tree
     validation: Tree
@@ -33,7 +33,7 @@ class Replica(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """All that leaves a device between checkpoints."""
+    """What each step logs. Nothing else is copied from the devices between checkpoints."""
 
     loss: Array
     validation_loss: Array  # Zero after a step that was not validated.
@@ -74,13 +74,13 @@ class Trainer:
         """
         objective, stacking = self.objective, self.stacking
         micro_batch = self.micro_batch(placement)
-        # The weights are folded once, for all micro-batches.
+        # Adjacent matrices are multiplied together once, and all micro-batches share the result.
         weights, unfold = jax.vjp(
             lambda stacks: objective.model.fold(stacking.unstack_by_role(stacks)), state.params
         )
 
         def batch_and_key(rows: jax.Array) -> tuple[Tree, jax.Array]:
-            # No two micro-batches of a step start with the same example, on any device.
+            # The first row gives each micro-batch its own dropout key, as no other starts with it.
             labels = [replica.seed, number, rows[0]]
             key = functools.reduce(jax.random.fold_in, labels, jax.random.key(0))
             return jax.tree.map(lambda array: array[rows], replica.train), key
@@ -106,7 +106,7 @@ class Trainer:
             value=loss,
         )
         stacks = optax.apply_updates(state.params, stacking.stack(updates))
-        if objective.model.needs_whole_batch:  # As does any model with state, which is set here.
+        if objective.model.needs_whole_batch:  # A model with batch statistics updates them here.
             changed = objective.next_state(stacking.unstack(state.params), *batch_and_key(rows))
             params = by_path(stacking.unstack(stacks)) | by_path(changed)
             stacks = stacking.stack(from_paths(params, self.param_shapes))
@@ -119,8 +119,8 @@ class Trainer:
         best, out_of_patience = self._keep_best(state.best, stacks, validation, number)
         return TrainState(stacks, moments, best), Scores(loss, validation, out_of_patience)
 
-    def judges(self, number: Array) -> Array:
-        """Whether early stopping looks at this step. Logging has no say, so it changes no run."""
+    def checks_patience(self, number: Array) -> Array:
+        """Whether early stopping validates at this step. It does not depend on `log_every`."""
         recipe = self.objective.recipe
         interval = math.ceil(recipe.patience / _VALIDATIONS_IN_PATIENCE) or 1
         return (recipe.patience > 0) & ((number % interval == 0) | (number == recipe.steps - 1))
@@ -157,10 +157,12 @@ class Trainer:
     def _keep_best(
         self, best: Best | None, stacks: Stacks, loss: Array, number: Array
     ) -> tuple[Best | None, jax.Array]:
-        """Once its patience has run out, a replica's best stays, however long others train."""
+        """Early stopping. Once a replica runs out of patience, its best weights are final."""
         if best is None:
             return None, jnp.float32(0)
         patience = self.objective.recipe.patience
-        improved = self.judges(number) & (loss < best.loss) & (number - best.step <= patience)
+        improved = (
+            self.checks_patience(number) & (loss < best.loss) & (number - best.step <= patience)
+        )
         best = optax.tree.where(improved, Best(loss, number, self.stacking.unstack(stacks)), best)
         return best, jnp.float32(number - best.step >= patience)

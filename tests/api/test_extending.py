@@ -12,9 +12,9 @@ from posjax.cli.main import main
 from posjax.config.fields import Settings, setting
 from posjax.config.run import OF_A_RUN
 from posjax.config.tasks import ArraySettings
+from posjax.kinds import KINDS
 from posjax.models.base import Footprint, Model
 from posjax.models.kind import ModelKind
-from posjax.models.registry import KINDS
 from posjax.tasks.examples import TRAIN, VALIDATION, Examples, Splits
 from posjax.tasks.registry import TASKS
 from posjax.tasks.specs import ArraySpec

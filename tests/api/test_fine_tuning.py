@@ -8,7 +8,7 @@ import pytest
 
 import posjax
 from posjax.config.process import Options
-from posjax.training.resolve import Request
+from posjax.training.preparation.resolve import Request
 from support import random_normal, tiny_fit
 
 X = random_normal(0, 200, 4)

@@ -17,7 +17,7 @@ import posjax
 from posjax import Task
 from posjax.storage.fingerprints import what_changed
 from posjax.tasks.examples import Examples
-from posjax.training.evaluate import fingerprint, worst_error
+from posjax.training.evaluate import fingerprint
 from support import contents_of, objective_of, random_normal, tiny_fit
 
 X = random_normal(0, 90, 5)
@@ -174,7 +174,6 @@ def test_a_metric_may_have_a_built_in_name_if_it_replaces_nothing():
     task.check_metrics(task.stored.read())
     scores = task.metrics(-y, Examples(X, y))
     assert (scores["mse"], scores["accuracy"]) == pytest.approx((np.mean(4 * y**2), 0))
-    assert worst_error({"train": scores | {"relative_error": 0.5}}) == 0.25
 
 
 def test_a_run_whose_metrics_got_class_numbers_resumes_unless_its_loss_has_changed():

@@ -122,7 +122,7 @@ def test_files_that_are_not_ours_are_left_untouched(name, text, message, refusal
 
 def test_a_newer_format_is_refused(finished_run, refusal, tmp_path):
     workdir = shutil.copytree(finished_run, tmp_path / "run")
-    (workdir / "config.json").write_text(json.dumps({"format_version": 3}))
-    assert "format version 3" in refusal("run", *TINY, f"--workdir={workdir}")
+    (workdir / "config.json").write_text(json.dumps({"format_version": 4}))
+    assert "format version 4" in refusal("run", *TINY, f"--workdir={workdir}")
     with pytest.raises(ValueError, match="upgrade posjax"):
         posjax.load(workdir)

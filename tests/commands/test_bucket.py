@@ -144,7 +144,7 @@ def test_errors_that_pass_within_a_few_tries_go_unnoticed(bucket, finished_run, 
 
 def test_a_group_writes_side_by_side_and_is_scored_while_the_next_trains(bucket, monkeypatch):
     """Each step below waits for another, so the sweep fails unless they overlap."""
-    answer, advance, finish = bucket.answer, Dispatcher.advance, Run.finish
+    answer, advance, finish = bucket.answer, Dispatcher.advance, Run.score
     together, first_steps = threading.Barrier(4, timeout=60), []
     next_trains, scored = threading.Event(), threading.Event()
 
@@ -169,7 +169,7 @@ def test_a_group_writes_side_by_side_and_is_scored_while_the_next_trains(bucket,
 
     monkeypatch.setattr(bucket, "answer", answer_four_at_once)
     monkeypatch.setattr(Dispatcher, "advance", advancing)
-    monkeypatch.setattr(Run, "finish", finishing)
+    monkeypatch.setattr(Run, "score", finishing)
     choices = TINY_CHOICES | {"scales": [1], "optimizer": "sgd"}
     runs = posjax.sweep(grid={}, seeds=range(8), workdir="gs://bucket/sweep", **choices)
     assert len({run["metrics"]["validation"]["mse"] for run in runs}) == 8

@@ -62,13 +62,15 @@ def test_the_baselines_are_tested_at_other_lengths(baseline, tmp_path):
 
 @pytest.mark.slow
 def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, monkeypatch):
-    errors, judged = [3.0, 1.0, 2.0, 2.0, 2.0], []
+    errors, judged, score = [3.0, 1.0, 2.0], [], Objective.score
 
-    def judge(_self, restarts, _seed, _splits):
-        judged.extend(restarts)
-        return [errors[len(judged) - 1]]
+    def judge(objective, params, examples):
+        if len(judged) == len(errors):  # The trials are over, and the run is being scored.
+            return score(objective, params, examples)
+        judged.append(params)
+        return {"mse": errors[len(judged) - 1]}
 
-    monkeypatch.setattr(Objective, "restart_errors", judge)
+    monkeypatch.setattr(Objective, "score", judge)
     # At a rate of zero, each trial ends on the weights that it began with.
     flags = [
         "run",
@@ -88,13 +90,12 @@ def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, mon
     for step in ("9", "10"):  # Back to the end of the last trial.
         shutil.rmtree(tmp_path / "checkpoints" / step)
     assert main([*flags, f"--workdir={tmp_path}"]) == 0
-    assert len(judged) == 5
     jax.tree.map(
         np.testing.assert_array_equal, posjax.load(tmp_path).variables["params"], judged[1]
     )
 
 
 def test_each_trial_has_a_whole_schedule_and_the_best_goes_on_more_slowly():
-    stages = training_of("cummin", trials=2, steps=10, learning_rate=1)[1].stages
-    recipes = [stage.objective.recipe for stage in stages]
+    descents = training_of("cummin", trials=2, steps=10, learning_rate=1)[1].descents
+    recipes = [descent.objective.recipe for descent in descents]
     assert [(each.steps, each.learning_rate) for each in recipes] == [(3, 1), (3, 1), (4, 0.3)]

@@ -28,7 +28,7 @@ def test_a_run_leaves_its_documented_files(finished_run):
     assert [row["step"] for row in rows] == [10, 20, 30, 40, 50, 60]
 
     results = results_of(finished_run)
-    assert (results["format_version"], results["steps"], results["config"]["n"]) == (2, 60, 3)
+    assert (results["format_version"], results["steps"], results["config"]["n"]) == (3, 60, 3)
     assert list(results["metrics"]["scale"]) == ["1", "10"]
     assert results["metrics"]["validation"]["mse"] == pytest.approx(
         rows[-1]["validation_mse"], 1e-5

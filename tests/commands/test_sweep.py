@@ -11,7 +11,6 @@ from posjax.cli.flags import Flags
 from posjax.cli.main import main
 from posjax.errors import RunError
 from posjax.sweeps.folder import SweepFolder
-from posjax.training.loop import PlainTraining
 from stored_runs import plan_of, store_run, store_study, table_of
 from support import DATA, ROOT, config_of, contents_of
 
@@ -118,11 +117,11 @@ def test_a_study_has_only_what_its_names_say(preset, tmp_path):
 def test_it_goes_on_past_a_failed_run_and_workers_share_the_rest(monkeypatch, tmp_path, capsys):
     tried = []
 
-    def train(self, runs, loop):
+    def train(runs, *_):
         tried.extend(run.workdir.rpartition("/")[2] for run in runs)
         raise RunError("the loss became non-finite")
 
-    monkeypatch.setattr(PlainTraining, "train", train)
+    monkeypatch.setattr("posjax.sweeps.running.train_together", train)
     flags = [*TINY_GRID.split(), "--seeds=0,1,2", "--num_workers=3", f"--workdir={tmp_path}"]
     for worker in range(3):
         assert main([*flags, f"--worker={worker}"]) == 1

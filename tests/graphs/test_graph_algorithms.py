@@ -10,10 +10,10 @@ from scipy.sparse import csgraph
 
 import posjax
 from posjax import theory
+from posjax.algorithms.symbolic.expressions import Extreme, linear
 from posjax.layers.looped.pairs import Start
 from posjax.tasks.graphs.task import GraphTask, Paths
 from posjax.tasks.registry import TASKS
-from posjax.theory.extraction.expressions import Extreme, linear
 
 INF = np.inf
 

@@ -9,8 +9,8 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 import posjax
+from posjax.algorithms.paths.snapping import snapped
 from posjax.layers.looped import pairs
-from posjax.models.graphs.snapping import snapped
 from posjax.tasks.graphs.matrices import read_graphs
 from posjax.tasks.registry import TASKS
 from support import run_of
@@ -80,6 +80,9 @@ def test_a_graph_is_read_as_scipy_reads_it(given):
         ("shortest_paths", FREE, r"0 at \[0, 1\] could be a missing edge or a free one"),
         ("shortest_paths", [DENSE, FREE], r"\[0, 1\] of graph 1"),
         ("shortest_paths", [[0, 1, 0], [0, 0, 1], [0, -2, 0]], "vertex 1 .* negative cycle"),
+        ("shortest_paths", [[0, 1], [-1.00000001, 0]], "negative cycle"),
+        ("shortest_paths", [[0, 2**24 - 1], [-(2**24), 0]], "negative cycle"),
+        ("shortest_paths", [[0, 1, 1e12], [-1.00000001, 0, 0], [0, 0, 0]], "negative cycle"),
         ("shortest_paths", [sparse.eye_array(2), sparse.eye_array(3)], "graphs of one size"),
         ("shortest_paths", -np.ones((200, 200)), "negative cycle"),  # It overflows on the way.
         ("widest_paths", [[0, 1, 0], [0, 0, -1], [0, 0, 0]], r"weight -1 at \[1, 2\] is outside"),
@@ -93,6 +96,11 @@ def test_a_graph_with_no_answer_is_refused(task, given, cause):
     for solve in solvers_of(task):
         with pytest.raises(ValueError, match=cause):
             solve(given)
+
+
+def test_the_widest_of_parallel_edges_counts():
+    for solve in solvers_of("widest_paths"):
+        assert solve(sparse.csr_array(PARALLEL, (3, 3)))[0].tolist() == [INF, 3, 3]
 
 
 @pytest.mark.parametrize("task", WEIGHTS)

@@ -8,10 +8,10 @@ import pytest
 from random_protocols import random_protocol
 
 import posjax
+from posjax.protocols.domains import as_fractions
+from posjax.protocols.interpreter import results_of
 from posjax.tasks.lists.task import LIST_TASKS
 from posjax.theory import Protocol, compile_protocol, exact_model, minimum
-from posjax.theory.protocols.domains import as_fractions
-from posjax.theory.protocols.interpreter import results_of
 
 FIRST_FORMAT = pathlib.Path(__file__).parent / "compiled_v1"
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import pytest
 
 from posjax.config.process import Options
-from posjax.training import memory
-from posjax.training.setup import prepare
+from posjax.training.preparation import memory
+from posjax.training.preparation.setup import prepare
 from support import TINY_CHOICES, request_of, run_python
 
 PEAK = """

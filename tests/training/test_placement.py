@@ -9,8 +9,8 @@ import pytest
 
 from posjax.distributed.devices import DEVICE_AXIS, Placement
 from posjax.training.dispatch import compile_program
-from posjax.training.search import StageDispatcher
-from posjax.trees import unstack
+from posjax.training.restarts import RestartDispatcher, trainers_of
+from posjax.trees import stack, unstack
 from support import TINY_CHOICES, dispatcher_of, relative_distance, run_of, run_python, training_of
 
 SGD = TINY_CHOICES | {"optimizer": "sgd", "learning_rate": 0.1}
@@ -80,13 +80,14 @@ def test_a_searchs_restarts_move_alike_when_spare_devices_share_them():
     run = run_of(
         "sort", model="looped", n=2, optimizer="sgd", num_seeds=2, train_samples=64, lengths=()
     )
-    run.state = run.initial_state()
+    trainer, stage = trainers_of(run.objective, run.search)[0], run.search.stages[0]
+    start = stack([trainer.init(stage.initial_params(jax.random.key(s), None)) for s in run.seeds])
+    replicas = list(map(trainer.replica, run.data, run.seeds))
 
     def train_on(devices):
-        dispatcher = StageDispatcher([run], 0, 0, jax.devices()[:devices])
+        dispatcher = RestartDispatcher(trainer, replicas, start, 3, jax.devices()[:devices])
         losses = dispatcher.advance(0, 3).loss
-        ends = (state.search.stages["small"].params for state in (dispatcher.collect(), run.state))
-        return jax.tree.map(np.subtract, *ends), losses
+        return jax.tree.map(np.subtract, dispatcher.collect().params, start.params), losses
 
     (shared, least), (together, losses) = map(train_on, (4, 2))
     assert relative_distance(shared, together) < 1e-3
@@ -95,7 +96,7 @@ def test_a_searchs_restarts_move_alike_when_spare_devices_share_them():
 
 @pytest.mark.parametrize(("seeds", "collectives"), [(2, True), (4, False), (6, False)])
 def test_no_gradient_crosses_a_link_once_each_device_has_a_seed(seeds, collectives):
-    (trainer,) = training_of(**SGD, num_seeds=seeds)[1].trainers
+    (trainer,) = trainers_of(*training_of(**SGD, num_seeds=seeds))
     text = compile_program(trainer, trainer.placement(seeds), num_steps=2).as_text()
     assert bool(re.search(COLLECTIVE, text)) == collectives
 
@@ -112,10 +113,11 @@ import json, sys, jax
 jax.config.update("jax_num_cpu_devices", 16)
 from posjax.config.process import Options
 from posjax.training.dispatch import argument_shapes, compile_program, make_program
-from posjax.training.resolve import Request
-from posjax.training.setup import build_training
+from posjax.training.preparation.resolve import Request
+from posjax.training.restarts import trainers_of
+from posjax.training.preparation.setup import build_training
 request = Request.of({"task": "sort", "preset": "paper"}, Options())
-(trainer,) = build_training(request, request.resolve())[1].trainers
+(trainer,) = trainers_of(*build_training(request, request.resolve()))
 placement = trainer.placement(int(sys.argv[1]))
 placement = placement._replace(at_once=placement.slots)
 export = jax.export.export(jax.jit(make_program(trainer, placement)), platforms=["tpu"])

@@ -97,10 +97,7 @@ def test_every_model_learns_every_task(model):
     # A task only supplies data, so all five go through one program, in the places of five seeds.
     sizes = {"model": model, "num_layers": 2, "train_samples": 1000, "learning_rate": 0.03}
     run = tiny(task="cumsum", num_seeds=len(LIST_TASKS), steps=300, **sizes)
-    data, (trainer,) = (
-        [tiny(task=task, **sizes).data[0] for task in LIST_TASKS],
-        run.method.trainers,
-    )
+    data, trainer = [tiny(task=task, **sizes).data[0] for task in LIST_TASKS], run.trainer
     replicas = list(map(trainer.replica, data, run.seeds))
     losses, errors, _ = Dispatcher(trainer, replicas, run.initial_state(), 300).advance(0, 300)
     assert (losses[:, -10:].mean(axis=1) < 0.15 * losses[:, :3].mean(axis=1)).all()

@@ -8,7 +8,7 @@ The largest item, 5, stands in for infinity.
 from collections.abc import Callable
 from typing import Any
 
-from posjax.benchmarks.suites.problems import Problem, Step, last, on_numbers, on_symbols
+from posjax.benchmarks.suites.problems import Step, SuiteTask, last, on_numbers, on_symbols
 
 PUBLISHED = "AutoLifter solves 29, given a grammar, and checks them at length 6"
 _TOP = 5
@@ -16,15 +16,15 @@ _TOP = 5
 State = tuple[Any, ...]
 
 
-def _signed(step: Step, **fold: Any) -> Problem:
+def _signed(step: Step, **fold: Any) -> SuiteTask:
     return on_numbers(-_TOP, _TOP, step, **fold)
 
 
-def _signed_symbols(step: Step, classes: int | None = None, **fold: Any) -> Problem:
+def _signed_symbols(step: Step, classes: int | None = None, **fold: Any) -> SuiteTask:
     return on_symbols(2 * _TOP + 1, lambda state, x: step(state, x - _TOP), classes, **fold)
 
 
-def _kth_smallest(k: int) -> Problem:
+def _kth_smallest(k: int) -> SuiteTask:
     def insert(smallest: State, x: Any) -> list[Any]:
         later = (min(smallest[at], max(smallest[at - 1], x)) for at in range(1, k))
         return [min(smallest[0], x), *later]
@@ -104,7 +104,7 @@ def _odd_repeats(state: State, bit: int) -> State:
     return False, not is_odd, count + 1, best if is_odd else max(best, count + 1)
 
 
-def _products(step: Step, output: Callable[[State], Any] = last) -> Problem:
+def _products(step: Step, output: Callable[[State], Any] = last) -> SuiteTask:
     """The symbols stand for -3 to 3."""
     return on_symbols(7, lambda s, x: step(s, x - 3), start=lambda x: (x - 3,) * 3, output=output)
 
@@ -115,7 +115,7 @@ def _suffix_products(state: State, x: Any) -> State:
     return min(products), max(products), max(state[2], max(products))
 
 
-def problems() -> dict[str, Problem]:
+def problems() -> dict[str, SuiteTask]:
     longest_ones = on_symbols(2, **_greatest(lambda run, bit: run + 1 if bit else 0))
     return {
         "sum": _signed(lambda total, x: total + x),

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from posjax.benchmarks.suites.problems import Problem, last, on_numbers, on_symbols
+from posjax.benchmarks.suites.problems import SuiteTask, last, on_numbers, on_symbols
 
 PUBLISHED = "MIPS solves 32, by testing on sequences of 10 or 20"
 
@@ -22,29 +22,29 @@ def _window(size: int, output: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def _each_symbol(count: int, test: Callable[[int], Any]) -> Problem:
+def _each_symbol(count: int, test: Callable[[int], Any]) -> SuiteTask:
     return on_symbols(count, lambda _, x: test(x), 2, start=0)
 
 
-def _addition(base: int) -> Problem:
+def _addition(base: int) -> SuiteTask:
     def step(state: tuple[Any, Any], pair: int) -> tuple[Any, Any]:
         return divmod(state[0] + sum(divmod(pair, base)), base)
 
     return on_symbols(base**2, step, base, start=(0, 0), output=last)
 
 
-def _sum_modulo(modulus: int, symbols: int, term: Callable[[int], int] = int) -> Problem:
+def _sum_modulo(modulus: int, symbols: int, term: Callable[[int], int] = int) -> SuiteTask:
     return on_symbols(symbols, lambda total, x: (total + term(x)) % modulus, modulus, start=0)
 
 
-def _long_division(divisor: int) -> Problem:
+def _long_division(divisor: int) -> SuiteTask:
     def step(state: tuple[Any, Any], bit: int) -> tuple[Any, Any]:
         return divmod(2 * state[1] + bit, divisor)
 
     return on_symbols(2, step, 2, start=(0, 0), output=lambda state: state[0])
 
 
-def _majority(symbols: int) -> Problem:
+def _majority(symbols: int) -> SuiteTask:
     def step(counts: tuple[Any, ...], x: int) -> list[Any]:
         return [count + (symbol == x) for symbol, count in enumerate(counts)]
 
@@ -69,7 +69,7 @@ def _palindrome(state: tuple[Any, Any, Any], bit: int) -> tuple[Any, Any, Any]:
     return 2 * forwards + bit, backwards + bit * power, 2 * power
 
 
-def _newton(force: Callable[[Any, Any], Any]) -> Problem:
+def _newton(force: Callable[[Any, Any], Any]) -> SuiteTask:
     def step(state: tuple[Any, Any], x: Any) -> tuple[Any, Any]:
         velocity = state[0] + force(x, state[1])
         return velocity, state[1] + velocity
@@ -82,7 +82,7 @@ def _magnetic(state: tuple[Any, ...], x: tuple[Any, Any]) -> tuple[Any, ...]:
     return u, v, state[2] + u, state[3] + v
 
 
-def problems() -> dict[str, Problem]:
+def problems() -> dict[str, SuiteTask]:
     return {
         "Binary_Addition": _addition(2),
         **{f"Base_{base}_Addition": _addition(base) for base in range(3, 8)},

@@ -11,7 +11,7 @@ from posjax.theory import Fold
 Step = Callable[[Any, Any], Any]
 
 
-class Problem(NamedTuple):
+class SuiteTask(NamedTuple):
     """The learner sees only examples of `task`. The prover also reads the fold behind it.
 
     Attributes:
@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     between: tuple[int, int] | None = None
 
 
-def on_numbers(low: int, high: int, step: Step, **fold: Any) -> Problem:
+def on_numbers(low: int, high: int, step: Step, **fold: Any) -> SuiteTask:
     """The examples are whole numbers from `low` to `high`, and the proof is of all in between."""
     meaning = Fold(step, **fold)
     features = (meaning.in_features,) if meaning.in_features else ()
@@ -30,11 +30,11 @@ def on_numbers(low: int, high: int, step: Step, **fold: Any) -> Problem:
     def whole_numbers(rng: np.random.Generator, count: int, n: int) -> np.ndarray:
         return rng.integers(low, high + 1, (count, n, *features))
 
-    return Problem(Task.from_function(meaning, sampler=whole_numbers), (low, high))
+    return SuiteTask(Task.from_function(meaning, sampler=whole_numbers), (low, high))
 
 
-def on_symbols(count: int, step: Step, classes: int | None = None, **fold: Any) -> Problem:
-    return Problem(Task.from_function(Fold(step, num_symbols=count, **fold), num_classes=classes))
+def on_symbols(count: int, step: Step, classes: int | None = None, **fold: Any) -> SuiteTask:
+    return SuiteTask(Task.from_function(Fold(step, num_symbols=count, **fold), num_classes=classes))
 
 
 def last(state: tuple[Any, ...]) -> Any:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from posjax import theory
 from posjax.benchmarks.suites import autolifter, mips
-from posjax.benchmarks.suites.problems import Problem
+from posjax.benchmarks.suites.problems import SuiteTask
 from posjax.errors import InputError, named
 from posjax.storage.store import Store
 from posjax.training.fit import fit
@@ -69,7 +69,7 @@ def write_table(folder: Store, seed: int) -> list[str]:
 
 
 def _attempt(
-    problem: Problem, workdir: str, seed: int
+    problem: SuiteTask, workdir: str, seed: int
 ) -> tuple[tuple[bool, bool, bool, float], str]:
     started = time.monotonic()
     predictor = fit(problem.task, model="looped", seed=seed, workdir=workdir, progress=False)
@@ -102,7 +102,7 @@ def _stem(seed: int, suite: str, task: str) -> str:
 
 
 @functools.cache
-def _all_problems() -> dict[tuple[str, str], Problem]:
+def _all_problems() -> dict[tuple[str, str], SuiteTask]:
     return {
         (name, task): each
         for name, suite in SUITES.items()

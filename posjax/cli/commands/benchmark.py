@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
+from posjax.algorithms.extract import extract
+from posjax.algorithms.paths.algorithm import PairAlgorithm
 from posjax.benchmarks import bucket, graphs, layer, looped, models, timing, whole_runs
 from posjax.cli.flags import Flags
 from posjax.config.fields import Settings, setting
@@ -11,8 +13,6 @@ from posjax.distributed import hosts
 from posjax.distributed.environment import environment
 from posjax.errors import InputError
 from posjax.reporting.tables import format_table
-from posjax.theory.extraction.extract import extract
-from posjax.theory.extraction.paths import PairAlgorithm
 from posjax.training.fit import fit
 
 _OF_MODELS = ("step", "inference", "samples", "seeds", "looped")

@@ -14,8 +14,8 @@ from posjax.errors import InputError, named
 from posjax.tasks.examples import SplitPlan
 from posjax.tasks.graphs.task import GraphTask
 from posjax.tasks.io.building import build_dataset
-from posjax.training.memory import check_data_memory
-from posjax.training.resolve import Request
+from posjax.training.preparation.memory import check_data_memory
+from posjax.training.preparation.resolve import Request
 
 
 def main(arguments: Sequence[str]) -> None:

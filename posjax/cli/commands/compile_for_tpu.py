@@ -9,8 +9,9 @@ from posjax.benchmarks.timing import compiled_peak_bytes
 from posjax.cli.flags import Flags
 from posjax.config.process import Options
 from posjax.training.dispatch import compile_program
-from posjax.training.resolve import Request
-from posjax.training.setup import build_training
+from posjax.training.preparation.resolve import Request
+from posjax.training.preparation.setup import build_training
+from posjax.training.restarts import trainers_of
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     flags.parse(arguments)
     request = Request.of(flags.choices(), Options())
     config = request.resolve()
-    trainer = build_training(request, config)[1].trainers[-1]
+    trainer = trainers_of(*build_training(request, config))[-1]
     devices = tpu_devices(flags["topology"])
     placement = trainer.placement(config.run.num_seeds, devices)
     compiled = compile_program(trainer, placement, Options().log_every)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from posjax.algorithms.prove import DEFAULT_SECONDS
 from posjax.cli.flags import Flags
 from posjax.errors import InputError, named
 from posjax.loading import load
@@ -10,7 +11,6 @@ from posjax.reporting.figures import as_png
 from posjax.storage.folder import RunFolder
 from posjax.tasks.registry import find_task
 from posjax.theory.explanation import explain
-from posjax.theory.proofs.prove import DEFAULT_SECONDS
 
 _DIAGRAM = "network.png"
 
@@ -36,5 +36,6 @@ def main(arguments: Sequence[str]) -> None:
             print(part, end="\n\n", flush=True)
         else:
             figures.append(part)
-    folder.write(_DIAGRAM, as_png(*figures))
-    print(f"The diagram is {folder.path / _DIAGRAM}")
+    for figure in figures:
+        folder.write(_DIAGRAM, as_png(figure))
+        print(f"The diagram is {folder.path / _DIAGRAM}")

@@ -15,14 +15,14 @@ from posjax.config.fields import Settings, setting
 from posjax.config.process import Cluster, Options
 from posjax.distributed import hosts
 from posjax.errors import InputError, named
-from posjax.models.registry import build_model, is_pretrained
+from posjax.kinds import build_model, is_pretrained
 from posjax.reporting.tables import format_table
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.groups import make_runs, share_of
 from posjax.sweeps.plans import Plan, Planned, make_plan
 from posjax.sweeps.studies import EXPERIMENTS, Grid, grids_of
 from posjax.sweeps.table import Entry
-from posjax.training.resolve import Request
+from posjax.training.preparation.resolve import Request
 
 # On one CPU core, this puts the presets within about twice their measured time.
 _SECONDS_PER_ACTIVATION, _SECONDS_TO_COMPILE = 4e-9, 25

@@ -1,19 +1,13 @@
 """What the looped models share."""
 
-import abc
-import math
 from collections.abc import Sequence
-from typing import Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from posjax.layers.looped.wiring import count_levels, partners
+from posjax.layers.looped.wiring import partners
 from posjax.models.base import Model, check_between
-from posjax.tasks.numbers import pad_nodes
 from posjax.tasks.specs import ArraySpec
-from posjax.types import Array, Params
+from posjax.types import Array
 
 LONGEST_PICTURE = 256
 _LONGEST = 2**20
@@ -26,35 +20,6 @@ class LoopedModel(Model):
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         check_between(length, 1, _LONGEST)
-
-
-class OneNetwork(LoopedModel, abc.ABC):
-    """One of the networks that a search tries, as a model by itself."""
-
-    @abc.abstractmethod
-    def outputs(self, weights: Params, inputs: Array, lengths: Array) -> jax.Array:
-        """Maps inputs [count, n, ...] and their lengths to [count, n, outputs]."""
-
-    def trimmed(self, weights: Params) -> Self:
-        """Returns the network without any room that these weights leave unused."""
-        return self
-
-    def apply(self, weights: Params, inputs: Array, lengths: Array, key: Array = None) -> jax.Array:
-        """An answer for the whole list is that of its last node."""
-        inputs, spec = jnp.asarray(inputs), self.spec
-        *batch, n = inputs.shape[:-1] if spec.in_features else inputs.shape
-        ends = jnp.broadcast_to(n if lengths is None else lengths, batch).ravel()
-        y = self.outputs(
-            weights, inputs.reshape(math.prod(batch), *inputs.shape[len(batch) :]), ends
-        )
-        y = y[np.arange(len(y)), ends - 1] if spec.per_example else y
-        return y.reshape(*batch, *spec.output_shape(n))
-
-    def filled(self, inputs: Array, lengths: Array) -> tuple[Array, Array]:
-        """Pads to a power of two, so that all lengths with as many levels share a compile."""
-        count, n = inputs.shape[:2]
-        lengths = np.full(count, n, np.int32) if lengths is None else lengths
-        return pad_nodes(inputs, 2 ** count_levels(n)), lengths
 
 
 def attention_of(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ _DENSITIES = {
     "sparse": lambda n: (1 / n, 3 / n),
     "dense": lambda n: (0.5, 1),
 }
+_MORE_VERTICES = 3  # In the graphs that judge a search.
 _OPERATIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _NEUTRAL = {"sum": 0.0, "min": np.inf, "max": -np.inf}
 
@@ -140,6 +141,10 @@ class GraphTask(Task):
         tests = {scale: draw(TEST, plan.eval_samples, scale) for scale in plan.scales}
         train, validation = draw(TRAIN, plan.train_samples), draw(VALIDATION, plan.eval_samples)
         return Splits(train, validation, tests, larger)
+
+    def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
+        rng = self.split_plan(seed).rng(VALIDATION, 1, "larger")
+        yield self.examples(self.draw(rng, count, self.settings.n + _MORE_VERTICES))
 
     def loss(self, outputs: Array, batch: Examples) -> jax.Array:
         """Only finite targets count."""

@@ -62,6 +62,12 @@ def length_tests(
     return tests
 
 
+def values_in_length_tests(eval_samples: int, lengths: Sequence[int]) -> int:
+    """Counts the input values of all the tests that `length_tests` draws."""
+    per_family = sum(lists_at_length(eval_samples, length) * length for length in lengths)
+    return per_family * len(FAMILIES) * len(LENGTH_GROUPS)
+
+
 def lists_at_length(eval_samples: int, length: int) -> int:
     """Counts a test's lists. Longer ones are fewer, so that each test has about as many values."""
     fair_share = eval_samples * _FULLY_SAMPLED_LENGTH // length

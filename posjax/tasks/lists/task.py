@@ -1,6 +1,8 @@
 """A function of a list as a task, and the paper's five."""
 
+import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 
@@ -12,7 +14,7 @@ from posjax.errors import InputError, named
 from posjax.tasks.base import Task
 from posjax.tasks.examples import TEST, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.lists import targets
-from posjax.tasks.lists.sampling import sample_lists
+from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
 from posjax.tasks.lists.splits import length_tests, lists_at_length, sample_splits
 from posjax.tasks.lists.symmetries import find_symmetries, follows_scale
 from posjax.tasks.specs import ArraySpec
@@ -21,6 +23,7 @@ from posjax.types import Values
 UNDEFINED = -1  # In place of a class, for an input that the task does not allow.
 _LISTS_IN_A_PROBE = 30
 _TOLERANCE_IF_DECLARED = 1e-4  # A declaration is for a function that is only nearly equivariant.
+_VALIDATION_STRETCH, _SHORT_LENGTHS = 4, (3, 6, 13)
 
 _logger = logging.getLogger(__name__)
 
@@ -80,6 +83,23 @@ class ListTask(Task):
             self._check_declaration(self.draw(plan.rng(VALIDATION), 100, plan.n))
         splits = splits._replace(others=self.other_tests(plan))
         return splits.map(_with_ids) if self.settings.num_symbols else splits
+
+    def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
+        """All are padded to one length, so that a model is compiled only once for them."""
+        plan, longest = self.split_plan(seed), _VALIDATION_STRETCH * self.settings.n
+        # A power of two gives every node a partner, so the other lengths are none.
+        lengths = [longest, 5 * longest // 8 | 1, *(n for n in _SHORT_LENGTHS if n < longest)]
+        for length, (number, family) in itertools.product(lengths, enumerate(FAMILIES)):
+            rng = plan.rng(VALIDATION, 1, f"{length} {number}")
+            if plan.families:
+                lists = sample_family(rng, family, count, length)
+            elif number == 0:
+                lists = self.draw(rng, count, length)
+            else:
+                continue
+            with contextlib.suppress(Overflow):  # A product has no answer on a long list.
+                examples = Examples(lists, self.targets(lists), np.full(count, length, np.int32))
+                yield examples.padded(longest, self.settings.per_example)
 
     def other_tests(self, plan: SplitPlan) -> dict[str, Examples]:
         """Tests each length, except one at which the targets outgrow float32, as products do."""

@@ -14,9 +14,14 @@ import numpy as np
 
 from posjax.errors import InputError, named
 from posjax.layers.looped.wiring import count_levels
+from posjax.limits import check_count
 from posjax.models.base import Footprint
 from posjax.models.transformer import ListModel, ListTransformer
 from posjax.predictor import Predictor
+from posjax.protocols.networks import sorting_stages
+from posjax.protocols.protocol import Pairs, Protocol, precise_lists
+from posjax.protocols.routing import self_route
+from posjax.protocols.words import Word, if_positive, maximum, minimum
 from posjax.storage.saved import Origin
 from posjax.tasks.lists.task import LIST_TASKS, ListTask
 from posjax.tasks.numbers import is_traced
@@ -25,11 +30,6 @@ from posjax.tasks.specs import ArraySpec, Query, as_rows
 from posjax.theory.compiler.execution import CheckedModel, hardened, network_of
 from posjax.theory.compiler.predictor import PROTOCOL_KIND, CompiledProtocol
 from posjax.theory.compiler.weights import DEFAULT_ERROR, compile_protocol
-from posjax.theory.limits import check_count
-from posjax.theory.protocols.networks import sorting_stages
-from posjax.theory.protocols.protocol import Pairs, Protocol, precise_lists
-from posjax.theory.protocols.routing import self_route
-from posjax.theory.protocols.words import Word, if_positive, maximum, minimum
 from posjax.types import Array, Params
 
 EXACT_KIND = "compiled"

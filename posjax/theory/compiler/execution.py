@@ -21,8 +21,8 @@ from posjax.errors import InputError
 from posjax.layers.transformer import PositionalTransformer
 from posjax.layers.weights import BlockWeights, read_weights
 from posjax.models.base import Model
+from posjax.protocols.domains import as_fractions
 from posjax.tasks.numbers import is_traced
-from posjax.theory.protocols.domains import as_fractions
 from posjax.types import Array, Params
 
 # An output is right if it is off by this share of itself, or that of the smallest number fed in.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from posjax.errors import InputError
-from posjax.theory.protocols.protocol import Protocol
-from posjax.theory.protocols.words import Constant, IfPositive, Input, Maximum, Received, Sum, Word
+from posjax.protocols.protocol import Protocol
+from posjax.protocols.words import Constant, IfPositive, Input, Maximum, Received, Sum, Word
 
 _Linear = dict[int, float]  # A linear combination, as the factor of each unit.
 

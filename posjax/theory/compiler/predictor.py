@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 
 from posjax.models.base import Footprint
 from posjax.predictor import Predictor
+from posjax.protocols.interpreter import checked_inputs, checked_outputs, results_of
+from posjax.protocols.serialization import trace_of
+from posjax.protocols.words import Trace
 from posjax.storage.saved import Origin
 from posjax.tasks.specs import InputSpec, Query, as_rows
 from posjax.theory.compiler.execution import CheckedModel, network_of
-from posjax.theory.protocols.interpreter import checked_inputs, checked_outputs, results_of
-from posjax.theory.protocols.serialization import trace_of
-from posjax.theory.protocols.words import Trace
 from posjax.types import Array, Params, Tree
 
 if TYPE_CHECKING:

@@ -13,14 +13,14 @@ import numpy as np
 from flax import traverse_util
 
 from posjax.errors import InputError, named
+from posjax.limits import check_size
+from posjax.protocols.protocol import Protocol
+from posjax.protocols.serialization import listing_of
+from posjax.protocols.words import Constant, Received, Trace, Word
 from posjax.storage.saved import Origin
 from posjax.tasks.numbers import fits_float32
 from posjax.theory.compiler.local_steps import Circuit, Step, schedule
 from posjax.theory.compiler.predictor import PROTOCOL_KIND, CompiledProtocol
-from posjax.theory.limits import check_size
-from posjax.theory.protocols.protocol import Protocol
-from posjax.theory.protocols.serialization import listing_of
-from posjax.theory.protocols.words import Constant, Received, Trace, Word
 
 MOST_WEIGHTS = 2**31
 MOST_HIDDEN_LAYERS = 2**14  # Over all rounds. XLA takes minutes to compile that many.

@@ -1,0 +1,1 @@
+"""Finite automata, which are learned by state merging."""

@@ -1,0 +1,75 @@
+"""The family of finite automata."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from posjax.algorithms.automata.algorithm import Automaton
+from posjax.algorithms.automata.state_merging import fit_automaton
+from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
+from posjax.algorithms.model import count_outputs
+from posjax.algorithms.proving.lists import prove_on_lists
+from posjax.algorithms.scans.model import ScanModel, ScanNetwork, scan_direction
+from posjax.algorithms.snapping import as_simple_floats
+from posjax.errors import InputError
+from posjax.layers.looped.scans import AutomatonScan
+from posjax.tasks.lists.prefixes import prefixes_of
+from posjax.tasks.lists.task import ListTask
+from posjax.tasks.specs import ArraySpec
+from posjax.types import Json, Params
+
+
+class Automata(Family[ArraySpec, ScanModel, Automaton]):
+    """Its sizes are the number of `states`, and the direction `over`."""
+
+    name = "automata"
+    reads = ArraySpec
+    algorithm_type = Automaton
+    prove = staticmethod(prove_on_lists)
+
+    def stages(self, problem: SearchProblem) -> list[Stage]:
+        over = scan_direction(problem)
+        return [_StateMerging(problem.task, over)] if over and problem.task.spec.num_symbols else []
+
+    def model(self, sizes: Json, spec: ArraySpec) -> ScanModel:
+        if not spec.num_symbols:
+            raise InputError("a finite automaton reads symbols, and this task has numbers")
+        layer = AutomatonScan(sizes["states"], spec.num_symbols, count_outputs(spec))
+        return ScanModel.of(ScanNetwork(spec, layer, sizes["over"]))
+
+    def read(self, model: ScanModel, params: Params, inputs: ArrayLike | None) -> Automaton:
+        spec, outputs = model.spec, params["outputs"]
+        return Automaton(
+            per_example=spec.per_example,
+            over=model.module.over,
+            gives_classes=bool(spec.num_classes),
+            transitions=params["transitions"].astype(int),
+            answers=outputs.argmax(axis=1)[:, None]
+            if spec.num_classes
+            else as_simple_floats(outputs),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _StateMerging(Stage):
+    task: ListTask
+    over: str
+
+    name = "automaton"
+    description = "a finite automaton"
+
+    def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
+        spec = self.task.spec
+        assert spec.num_symbols is not None
+        prefixes = prefixes_of(self.task, evidence.train, self.over)
+        if table := fit_automaton(prefixes, spec.num_symbols):
+            transitions, outputs = table
+            if spec.num_classes:
+                outputs = outputs[:, None] == np.arange(spec.num_classes)
+            params = {
+                "transitions": np.float32(transitions),
+                "outputs": np.float32(outputs.reshape(len(outputs), -1)),
+            }
+            yield Candidate(Automata.name, {"states": len(outputs), "over": self.over}, params)

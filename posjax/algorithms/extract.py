@@ -1,0 +1,42 @@
+"""Reading a looped model's weights back as an algorithm."""
+
+import jax
+from numpy.typing import ArrayLike
+
+from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.registry import family_named
+from posjax.errors import InputError, named
+from posjax.predictor import Predictor, parts_of
+
+
+def extract(predictor: Predictor, inputs: ArrayLike | None = None) -> Algorithm:
+    """The algorithm that a looped model has learned, read from its weights alone.
+
+    Call the result on a list or a graph of any size, or print it as code. Its `protocol(n)` is a
+    `Protocol` for `compile_protocol`. A model that has learned no clean algorithm raises
+    ValueError, with the cause.
+
+    Args:
+        predictor: from `fit(task, model="looped")`.
+        inputs: [count, n], on which a partner network must agree with the algorithm. By default
+            they are random. Give them if it was trained on only some strings or values.
+
+    Example:
+        >>> import posjax
+        >>> predictor = posjax.fit("cummin", model="looped")  # doctest: +SKIP
+        >>> extract(predictor)([3, 4, 1]).tolist()  # doctest: +SKIP
+        [3.0, 3.0, 1.0]
+    """
+    if not isinstance(predictor, Predictor):
+        raise InputError(f"predictor must be from fit or load, got {type(predictor).__name__}")
+    (model, origin), params = parts_of(predictor), predictor.variables["params"]
+    if model.architecture is None:
+        raise InputError(
+            f"no algorithm can be read from this model ({origin.title}): "
+            f"only from one of {named('model', 'looped')} with its default block"
+        )
+    family = family_named(model.architecture["family"])
+    try:
+        return family.read(model, jax.device_get(params), inputs)
+    except InputError as error:
+        raise InputError(f"no algorithm can be read from this model: {error}") from None

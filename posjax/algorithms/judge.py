@@ -1,0 +1,116 @@
+"""The one definition of *exact*: a network is exact if it gives no wrong answer on any test.
+
+A class is wrong if it is not the target. A number is wrong if it is further from the target than
+`TOLERANCE` times the largest target of its example, which leaves room for the rounding of float32.
+Where whole numbers map to whole numbers, being off by one is wrong however large the targets are.
+"""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from posjax.models.base import Model
+from posjax.tasks.base import Task
+from posjax.tasks.examples import Examples
+from posjax.tasks.metrics import class_metrics
+from posjax.tasks.numbers import real_nodes
+from posjax.tasks.specs import InputSpec
+from posjax.types import Array, Params
+
+TOLERANCE = 1e-3
+_LARGEST_COUNT = 2**20  # Up to here, float32 rounds a whole number by much less than a half.
+_TINY = 1e-20
+
+
+class Judgement(NamedTuple):
+    """How a network does on some tests.
+
+    Attributes:
+        error: ranks networks that are not exact. It is the relative MSE, or the share of wrong
+            classes, on the test where that is largest.
+        exact: whether no answer is wrong.
+    """
+
+    error: float
+    exact: bool
+
+    def beats(self, other: "Judgement") -> bool:
+        return self.exact or self.error < other.error or other.error == math.inf
+
+
+UNJUDGED = Judgement(math.inf, False)
+
+
+class Judge:
+    """Tests networks on validation inputs that are larger than those they were trained on."""
+
+    def __init__(self, task: Task, seed: int, count: int | None = None) -> None:
+        """`count` is the number of examples in each test; by default the run's `eval_samples`."""
+        self._task, self._seed, self._count = task, seed, count or task.settings.eval_samples
+
+    def __call__(self, model: Model, params: Params) -> Judgement:
+        return judgement_on(self._tests, model, params)
+
+    @functools.cached_property
+    def _tests(self) -> list[Examples]:
+        return list(self._task.larger_validation_sets(self._seed, self._count))
+
+
+def judgement_on(tests: Iterable[Examples], model: Model, params: Params) -> Judgement:
+    errors, exact = [], True
+    for examples in tests:
+        outputs = np.asarray(model.predict(params, examples.inputs, examples.lengths), float)
+        with np.errstate(all="ignore"):
+            errors.append(_error(outputs, examples, model.spec))
+            exact = exact and not wrong_examples(outputs, examples, model.spec).any()
+    if not errors:
+        return UNJUDGED
+    return Judgement(float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max()), exact)
+
+
+def wrong_examples(outputs: np.ndarray, examples: Examples, spec: InputSpec) -> Array:
+    """Returns, for each example, whether any of its answers is wrong."""
+    if spec.num_classes:
+        wrong = (outputs.argmax(axis=-1) != examples.targets) | ~np.isfinite(outputs).all(axis=-1)
+        return _by_example(wrong & _is_scored(examples, spec)).any(axis=1)
+    errors, targets = _errors_and_targets(outputs, examples, spec)
+    # Each example has its own scale, or one huge product would hide the errors on all the others.
+    # The median is a floor under it, since a target near zero may be a difference of large numbers.
+    scales = np.abs(targets).max(axis=1)
+    scales = np.maximum(scales, np.median(scales[scales > 0]) if scales.any() else _TINY)
+    allowed = TOLERANCE * scales
+    if all((array % 1 == 0).all() for array in (targets, *jax.tree.leaves(examples.inputs))):
+        allowed = np.where(scales < _LARGEST_COUNT, np.minimum(allowed, 0.5), allowed)
+    return ~(errors <= allowed[:, None]).all(axis=1)
+
+
+def _error(outputs: np.ndarray, examples: Examples, spec: InputSpec) -> float:
+    if spec.num_classes:
+        lengths = None if spec.per_example else examples.lengths
+        scores = class_metrics(outputs, examples.targets, lengths)
+        return 1 - scores["accuracy"] + 1e-9 * scores["cross_entropy"]  # The loss breaks ties.
+    errors, targets = _errors_and_targets(outputs, examples, spec)
+    return (errors**2).sum() / ((targets**2).sum() + _TINY)
+
+
+def _errors_and_targets(
+    outputs: np.ndarray, examples: Examples, spec: InputSpec
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns absolute errors and targets [count, answers]. Padding and infinite targets give 0."""
+    targets, is_scored = np.float64(examples.targets), _is_scored(examples, spec)
+    errors = np.where(is_scored & (outputs != targets), np.abs(outputs - targets), 0)
+    return _by_example(errors), _by_example(np.where(is_scored & np.isfinite(targets), targets, 0))
+
+
+def _is_scored(examples: Examples, spec: InputSpec) -> np.ndarray | bool:
+    if spec.per_example or examples.lengths is None:
+        return True
+    return real_nodes(examples.lengths, examples.targets)
+
+
+def _by_example(array: np.ndarray) -> np.ndarray:
+    return array.reshape(len(array), -1)

@@ -1,0 +1,75 @@
+"""The looped model, as a kind of model for each kind of input."""
+
+from posjax.algorithms.family import Candidate, SearchProblem
+from posjax.algorithms.registry import families_for, model_for
+from posjax.algorithms.search import AlgorithmSearch
+from posjax.config import presets
+from posjax.config.models import PairSettings, PartnerSettings
+from posjax.errors import InputError, named
+from posjax.models.base import Model
+from posjax.models.kind import Blueprint, ModelKind
+from posjax.models.objective import Objective
+from posjax.tasks.base import Task
+from posjax.tasks.examples import Examples
+from posjax.tasks.graphs.matrices import GraphSpec
+from posjax.tasks.lists.task import ListTask
+from posjax.tasks.specs import ArraySpec
+from posjax.types import Json, Params
+
+
+class LoopedObjective(Objective):
+    """Scores the network that a search has found. Each stage has its own objective for training."""
+
+    def training_score(self, params: Params, examples: Examples) -> Json:
+        return self.score(params, examples.rows(slice(self.task.settings.eval_samples)))
+
+
+def _build(blueprint: Blueprint) -> Model:
+    """Builds the network that a search found, or else the one that a search begins with."""
+    if blueprint.architecture is not None:
+        return model_for(blueprint.architecture, blueprint.spec)
+    for family in families_for(blueprint.spec):
+        if (sizes := family.untrained_sizes(blueprint.settings, blueprint.spec)) is not None:
+            return model_for({"family": family.name, "sizes": sizes}, blueprint.spec)
+    raise InputError(f"{named('model', 'looped')}: no family of algorithms reads these inputs")
+
+
+def _search(objective: Objective, start: Params) -> AlgorithmSearch:
+    if objective.recipe.trials:
+        raise InputError(f"{named('trials')}: the looped model has restarts of its own; drop it")
+    architecture = objective.model.architecture
+    assert architecture is not None
+    held = Candidate(architecture["family"], architecture["sizes"], start) if start else None
+    problem = SearchProblem(objective.task, objective.settings, objective.recipe, held)
+    return AlgorithmSearch(problem, objective.model)
+
+
+def _check_list_task(task: Task) -> None:
+    if not isinstance(task, ListTask) or task.custom_loss or task.spec.n == 1:
+        raise InputError(
+            f"{named('model', 'looped')}: cuts lists into shorter ones and needs their targets, so "
+            f"it takes a function or an automaton, with no loss of its own, and {named('n')} of 2 "
+            "or more"
+        )
+
+
+ON_LISTS = ModelKind(
+    names=["looped"],
+    reads=ArraySpec,
+    settings=PartnerSettings,
+    build=_build,
+    presets=presets.PARTNER,
+    objective=LoopedObjective,
+    search=_search,
+    check_task=_check_list_task,
+    block="partner",
+)
+ON_GRAPHS = ModelKind(
+    names=["looped"],
+    reads=GraphSpec,
+    settings=PairSettings,
+    build=_build,
+    presets=presets.PAIRS,
+    objective=LoopedObjective,
+    search=_search,
+)

@@ -1,0 +1,102 @@
+"""The algorithm that is read from a partner network on numbers."""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from posjax.algorithms.algorithm import BLOCKS, PARTNER, STATE, ListAlgorithm, X
+from posjax.algorithms.symbolic.expressions import Expression, value_of
+from posjax.algorithms.symbolic.fold import checked_lists
+from posjax.algorithms.wiring import (
+    PLACES,
+    SIDES,
+    Wiring,
+    communicate,
+    links_of,
+    wiring_figure,
+)
+from posjax.layers.looped.partner import HALVES
+from posjax.protocols.domains import FLOATS, Domain, domain_of
+from posjax.protocols.protocol import Protocol
+from posjax.protocols.words import maximum, minimum
+from posjax.types import Array
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_WORDS = Domain(float, minimum, maximum)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PartnerAlgorithm(ListAlgorithm):
+    """Each node holds one number, and at each step reads one partner, if that exists.
+
+    Attributes:
+        start: the first state, in terms of `X`.
+        steps: the next state in the lower and the upper half, in terms of `STATE` and `PARTNER`.
+    """
+
+    wiring: Wiring
+    start: Expression
+    steps: tuple[Expression, ...]
+
+    def __call__(self, values: ArrayLike) -> np.ndarray:
+        x = checked_lists(values)
+        x = x if x.dtype.kind in "fO" else x.astype(float)
+        return self.answer(self.outputs(x, domain_of(x)))
+
+    def first(self, x: Array, domain: Domain) -> Array:
+        return value_of(self.start, {X: x}, domain)
+
+    def next(self, side: int, own: Array, partner: Array, domain: Domain) -> Array:
+        return value_of(self.steps[side], {STATE: own, PARTNER: partner}, domain)
+
+    def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
+        states = self.first(x, domain).copy()
+        return communicate(self.wiring, states, functools.partial(self.next, domain=domain))
+
+    @property
+    def active_sides(self) -> list[int]:
+        """The halves whose step does something."""
+        return [side for side in SIDES if self.steps[side] != STATE]
+
+    def protocol(self, n: int) -> Protocol:
+        """Writes it for lists of n. An answer for the whole list is the last machine's."""
+        protocol = Protocol(n)
+        state, nodes = self.first(protocol.input("values"), _WORDS), np.arange(protocol.machines)
+        for links in links_of(self.wiring, protocol.machines):
+            moving = {side: links[side] for side in self.active_sides if links[side][0].size}
+            still = np.setdiff1d(nodes, [node for _, to in moving.values() for node in to])
+            # Its role decides in which words a machine gets anything. The others hold 0.
+            routes = [(still, still)]
+            for senders, receivers in moving.values():
+                routes += [(receivers, receivers), (senders, receivers)]
+            state, *sent = protocol.round(*((state, zip(*route, strict=True)) for route in routes))
+            for side, own, partner in zip(moving, sent[::2], sent[1::2], strict=True):
+                idle = protocol.constant(1 - np.isin(nodes, moving[side][1]))
+                of_zeros = float(self.next(side, 0.0, 0.0, FLOATS))
+                state += self.next(side, own, partner, _WORDS) - idle * of_zeros
+        protocol.output(state)
+        return protocol
+
+    def diagram(self, task_name: str) -> "Figure":
+        labels = {side: f"{HALVES[side]} half: {self.steps[side]}" for side in SIDES}
+        return wiring_figure(self.wiring, labels, self.active_sides, task_name)
+
+    def __str__(self) -> str:
+        outer, *inner = (f"the other half's {PLACES[place]}" for place in self.wiring)
+        loops = [f"for size in 2, 4, 8, ...:  # {BLOCKS}"]
+        body = [f"{PARTNER} = the state of {outer}"]
+        if inner:
+            loops = [
+                "for top in 2, 4, 8, ...:",
+                f"    for size in top, top / 2, ..., 2:  # {BLOCKS}",
+            ]
+            body = [f"if size == top: {body[0]}", f"else: {PARTNER} = the state of {inner[0]}"]
+        body += [f"{HALVES[side]} half: {STATE} = {self.steps[side]}" for side in SIDES]
+        result = f"{STATE} of the last node" if self.per_example else STATE
+        indented = ["    " * len(loops) + line for line in body]
+        return "\n".join([f"{STATE} = {self.start}", *loops, *indented, f"return {result}"])

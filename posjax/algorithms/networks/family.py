@@ -1,0 +1,139 @@
+"""The family of partner networks, and the stages that train them.
+
+If a scan could do the task, only the large network is tried, after the scans have failed.
+Otherwise two small networks come first, as only those can be read back as an algorithm.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
+from posjax.algorithms.judge import Judge
+from posjax.algorithms.model import count_outputs
+from posjax.algorithms.networks.algorithm import PartnerAlgorithm
+from posjax.algorithms.networks.learn import PartnerObjective, snapped_network
+from posjax.algorithms.networks.model import PartnerModel
+from posjax.algorithms.networks.proof import prove_partner_algorithm
+from posjax.algorithms.networks.reading import read_network
+from posjax.algorithms.scans.model import scan_direction
+from posjax.config.models import PartnerSettings
+from posjax.errors import InputError, named
+from posjax.layers.looped.wiring import FIRST, LAST
+from posjax.models.search import Descent
+from posjax.tasks.lists.prefixes import PREFIX, SUFFIX
+from posjax.tasks.specs import ArraySpec
+from posjax.trees import stack
+from posjax.types import Json, Params
+
+_SMALL, _NESTED, _LARGE = "small", "small_with_inner_loop", "large"
+_DESCRIPTIONS = {
+    _SMALL: "a small partner network",
+    _NESTED: "a small partner network with an inner loop",
+    _LARGE: "a large partner network",
+}
+_SNAPPED_LISTS = 64
+_WORTH_SNAPPING = 1e-6  # A network with a larger relative MSE has not found an algorithm.
+_OUTER_TABLE = slice(4)  # The logits that wire the outer loop come first in "tables".
+
+
+class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
+    """Its sizes are `features`, `mlp_features`, `inner_loop` and `use_bias`."""
+
+    name = "networks"
+    reads = ArraySpec
+    algorithm_type = PartnerAlgorithm
+    model = staticmethod(PartnerModel.of)
+    read = staticmethod(read_network)
+    prove = staticmethod(prove_partner_algorithm)
+
+    def stages(self, problem: SearchProblem) -> list[Stage]:
+        settings, steps, start = problem.settings, problem.recipe.steps, problem.start
+        if start and start.family == self.name:
+            return [_FineTuning(problem, _name_of(start, problem), 1, steps)]
+        large = _Training(problem, _LARGE, settings.candidates, steps)
+        if scan_direction(problem):
+            return [large]
+        if problem.task.spec.num_classes:
+            return [_Training(problem, _SMALL, 6, 600), _Training(problem, _NESTED, 2, 300), large]
+        # About one restart in five finds a sorting network.
+        plain, nested = (4, 24) if settings.semirings else (8, 32)
+        small = _Training(problem, _SMALL, plain, 4000)
+        return [small, _Training(problem, _NESTED, nested, 2500), large]
+
+    def untrained_sizes(self, settings: PartnerSettings, spec: ArraySpec) -> Json:
+        return _network_sizes(settings, spec)[_LARGE]
+
+
+class _Training(Stage):
+    def __init__(self, problem: SearchProblem, name: str, restarts: int, steps: int) -> None:
+        self.name, self.description, self._problem = name, _DESCRIPTIONS[name], problem
+        task, settings = problem.task, problem.settings
+        self._sizes = _network_sizes(settings, task.spec)[name]
+        self._model = PartnerModel.of(self._sizes, task.spec, restarts)
+        recipe = dataclasses.replace(problem.recipe, steps=steps)
+        objective = PartnerObjective(self._model, task, settings, recipe)
+        self.descent = Descent(name, objective, restarts)
+
+    def initial_params(self, key: jax.Array, best: Candidate) -> Params:
+        """The large network starts from a good wiring if one is known.
+
+        It has the capacity to make do with a poor wiring, so it would rarely find a good one.
+        """
+        params = jax.tree.map(np.array, super().initial_params(key, best))
+        if wiring := {PREFIX: LAST, SUFFIX: FIRST}.get(scan_direction(self._problem) or ""):
+            params["tables"][:, _OUTER_TABLE] = np.eye(2)[list(wiring)].ravel()
+        elif self.name == _LARGE and best.family == PartnerNetworks.name:
+            params["tables"][0, _OUTER_TABLE] = best.params["tables"][_OUTER_TABLE]
+        return params
+
+    def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
+        """Offers the best restart. Snapping keeps its small errors from adding up on long lists."""
+        share = math.ceil(evidence.task.settings.eval_samples / len(restarts))
+        judge = Judge(evidence.task, evidence.seed, share)
+        errors = [judge(self._model, params).error for params in restarts]
+        params, examples = (
+            restarts[int(np.argmin(errors))],
+            evidence.train.rows(slice(_SNAPPED_LISTS)),
+        )
+        if min(errors) < _WORTH_SNAPPING and (
+            simple := snapped_network(self._model, params, examples)
+        ):
+            yield Candidate(PartnerNetworks.name, self._sizes, simple)
+        yield Candidate(PartnerNetworks.name, self._sizes, params)
+
+
+class _FineTuning(_Training):
+    """Goes on training the network of `init_from`."""
+
+    def initial_params(self, key: jax.Array, best: Candidate) -> Params:
+        assert self._problem.start is not None
+        return stack([self._problem.start.params])
+
+
+def _network_sizes(settings: PartnerSettings, spec: ArraySpec) -> dict[str, Json]:
+    """The settings give the large network. A small one has a state as narrow as the task allows."""
+    large = {
+        "features": settings.width,
+        "mlp_features": [settings.mlp_width] * settings.num_layers,
+        "inner_loop": settings.inner_loop,
+        "use_bias": settings.use_bias,
+    }
+    inputs = spec.num_symbols or spec.in_features or 1
+    features = min(settings.width, 12 if spec.num_classes else max(inputs, count_outputs(spec)))
+    hidden_units = min(settings.mlp_width, 24 if spec.num_classes else 4 * features)
+    small = large | {"features": features, "mlp_features": [hidden_units], "inner_loop": False}
+    return {_SMALL: small, _NESTED: small | {"inner_loop": True}, _LARGE: large}
+
+
+def _name_of(start: Candidate, problem: SearchProblem) -> str:
+    """Returns which of the three networks `init_from` holds."""
+    for name, sizes in _network_sizes(problem.settings, problem.task.spec).items():
+        if sizes == start.sizes:
+            return name
+    raise InputError(
+        f"{named('init_from')}: its network has other sizes than the settings give; keep its own"
+    )

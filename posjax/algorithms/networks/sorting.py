@@ -1,0 +1,95 @@
+"""Proofs that a network of comparisons sorts. It does if it sorts every list of 0s and 1s.
+
+Each comparison puts the smaller value first. So a level leaves a sorted half as it is, and it is
+enough that each level merges two sorted halves. A missing node acts as one that holds a 1, so a
+power of two covers the lengths below it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import z3
+
+from posjax.algorithms.algorithm import PARTNER, STATE, X
+from posjax.algorithms.networks.algorithm import PartnerAlgorithm
+from posjax.algorithms.proving.smt import Solver
+from posjax.algorithms.proving.verdicts import Finding
+from posjax.algorithms.symbolic.expressions import Extreme
+from posjax.algorithms.wiring import communicate, steps_of
+from posjax.layers.looped.wiring import MIRROR, SAME
+
+_COMPARATOR = Extreme("min", STATE, PARTNER), Extreme("max", STATE, PARTNER)
+
+_Bits = Callable[[z3.ArithRef], z3.BoolRef]  # The bit at each place of a half.
+
+
+def only_compares(algorithm: PartnerAlgorithm) -> bool:
+    """Whether pairs of nodes read each other, and put their values in order."""
+    is_paired = set(algorithm.wiring) <= {SAME, MIRROR}
+    return is_paired and (algorithm.start, algorithm.steps) == (X, _COMPARATOR)
+
+
+def by_bitonic_induction(solver: Solver, algorithm: PartnerAlgorithm) -> Iterator[Finding]:
+    """Bits are bitonic if they change at most twice. Z3 shows two lemmas for halves of any size.
+
+    The outer step takes two sorted halves, and the inner step a bitonic block, to two bitonic
+    halves with no 1 in the lower unless the upper has no 0. By induction on the size, the inner
+    loop sorts a bitonic block. So each level merges two sorted halves.
+    """
+    size, a, b = z3.Ints("size a b", solver.context)
+    flipped = z3.Bool("flipped", solver.context)
+
+    def bitonic(place: z3.ArithRef) -> z3.BoolRef:
+        return z3.Xor(z3.And(a <= place, place < b), flipped)
+
+    halves: list[tuple[_Bits, _Bits]] = [
+        (lambda place: place >= a, lambda place: place >= b),
+        (bitonic, lambda place: bitonic(size + place)),
+    ]
+    if len(algorithm.wiring) == len(halves):
+        lemmas = [
+            _splits(*pair, wiring, size)
+            for pair, wiring in zip(halves, algorithm.wiring, strict=True)
+        ]
+        if solver.find_counterexample(lemmas) is None:
+            method = (
+                "by induction on lists of 0s and 1s, as each step splits a bitonic block in two"
+            )
+            yield Finding(method, math.inf)
+
+
+def _splits(lower: _Bits, upper: _Bits, wiring: tuple[int, int], size: z3.ArithRef) -> z3.BoolRef:
+    def partner(place: z3.ArithRef) -> z3.ArithRef:
+        return size - 1 - place if wiring == MIRROR else place
+
+    places = z3.Ints("i j k l", size.ctx)
+    smaller = [z3.And(lower(place), upper(partner(place))) for place in places]
+    larger = [z3.Or(upper(place), lower(partner(place))) for place in places]
+    ascend = z3.And(*(i < j for i, j in itertools.pairwise(places)))
+    change_thrice = (z3.And(*map(z3.Xor, bits, bits[1:])) for bits in (smaller, larger))
+    claim = z3.And(z3.Implies(smaller[0], larger[1]), z3.Not(z3.And(ascend, z3.Or(*change_thrice))))
+    return z3.Implies(z3.And(*(z3.And(place >= 0, place < size) for place in places)), claim)
+
+
+def level_by_level(solver: Solver, algorithm: PartnerAlgorithm) -> Iterator[Finding]:
+    method = "by the 0-1 principle, as each level's comparisons merge two sorted halves"
+    compare, n = functools.partial(algorithm.next, domain=solver.bits), 1
+    while n < solver.budget.longest:
+        earlier, n = len(steps_of(algorithm.wiring, n)), 2 * n
+        # `z3.BoolVector` ignores the context that it is given.
+        bits = np.array([z3.Bool(f"x{at}", solver.context) for at in range(n)], object)
+        level = steps_of(algorithm.wiring, n)[earlier:]
+        merged = communicate(algorithm.wiring, bits, compare, level)
+        given = z3.And(*map(_ascends, np.split(bits, 2)))
+        if (model := solver.find_counterexample([z3.Implies(given, _ascends(merged))])) is not None:
+            failing = [z3.is_true(model.eval(bit, model_completion=True)) for bit in bits]
+            yield Finding(method, failing=np.array(failing, float))
+            return
+        yield Finding(method, n)
+
+
+def _ascends(bits: np.ndarray) -> z3.BoolRef:
+    return z3.And(*map(z3.Implies, bits[:-1], bits[1:]), bits[0].ctx)

@@ -1,0 +1,1 @@
+"""Path algorithms on graphs, such as that of Floyd and Warshall."""

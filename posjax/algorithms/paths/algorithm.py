@@ -1,0 +1,177 @@
+"""The algorithm that is read from a looped model of graphs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import dijkstra
+
+from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.paths.model import PairModel
+from posjax.algorithms.symbolic.expressions import Expression, Extreme, linear, value_of
+from posjax.errors import InputError
+from posjax.layers.looped import pairs
+from posjax.layers.looped.pairs import FROM_PIVOT, INTO_PIVOT, OWN, PAIRS, Start
+from posjax.limits import check_count
+from posjax.protocols.domains import FLOATS, Domain
+from posjax.protocols.protocol import Protocol
+from posjax.protocols.words import maximum, minimum
+from posjax.tasks.graphs.matrices import read_graphs
+from posjax.tasks.graphs.problems import PathProblem
+from posjax.types import Array, Params
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+NAMES = {pair: f"d[{', '.join(pair)}]" for pair in PAIRS}
+_LARGEST_DENOMINATOR, _DRAWN_VERTICES, _LARGEST_PROTOCOL = 100, 4, 128
+_NEAR_TIE = 1e-6  # As a share of the largest answer. It allows for weights that were float32.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PairAlgorithm(Algorithm):
+    """Each pair of vertices holds one number, and in round k takes one step.
+
+    Attributes:
+        step: the next d[i, j], in terms of `NAMES`.
+    """
+
+    start: Start
+    step: Expression
+
+    def __call__(self, weights: ArrayLike) -> np.ndarray:
+        """Computes the answers for one graph of any size, or for a batch [..., n, n]."""
+        return self._run(self._read(weights))
+
+    def predecessors(self, weights: ArrayLike) -> np.ndarray:
+        """Returns at [i, j] the vertex before j on a best path from i, or else SciPy's -9999."""
+        graph = self._read(weights)
+        if graph.ndim > 2 or not self.relaxes:
+            raise InputError("predecessors need one graph, and Floyd and Warshall's wiring")
+        answers, edges, missing = self._run(graph), self.start(graph), self.start.missing
+        # An edge that is not itself a best path is never needed. Sums round, so a near tie is kept.
+        with np.errstate(invalid="ignore"):
+            tie = _NEAR_TIE * np.abs(answers[np.isfinite(answers)]).max(initial=0)
+            is_needed = np.isfinite(graph) & (np.abs(edges - answers) <= tie) & (edges != missing)
+        tails, heads = np.nonzero(is_needed)
+        edges, trees = edges[tails, heads], np.empty(graph.shape, np.int32)
+        for source, best in enumerate(answers):
+            with np.errstate(invalid="ignore"):
+                through = np.where(tails == source, edges, self.relax(missing, best[tails], edges))
+                slack = np.where(through == missing, np.inf, np.abs(through - best[heads]))
+            # Where paths tie, each vertex's best last edge could close a loop. A search cannot.
+            costs = csr_array((slack, (tails, heads)), graph.shape)
+            _, trees[source] = dijkstra(costs, indices=source, return_predecessors=True)
+        return trees
+
+    def protocol(self, n: int) -> Protocol:
+        """Writes the rounds for n vertices. Its input and its output are d, row by row.
+
+        Words are finite, so the input needs a large number in place of infinity.
+        """
+        protocol = Protocol(check_count("n", n, _LARGEST_PROTOCOL) ** 2)
+        states, nodes = protocol.input("d"), range(n * n)
+        for k in range(n):
+            routes = (pairs.senders(pair, n, k) for pair in self.reads)
+            arrived = protocol.round(*((states, zip(r, nodes, strict=True)) for r in routes))
+            known = dict(zip([OWN, *self.reads], [states, *arrived], strict=True))
+            states = self._next(known.__getitem__, Domain(float, minimum, maximum))
+        protocol.output(states)
+        return protocol
+
+    def diagram(self, task_name: str) -> "Figure":
+        from posjax.reporting.diagram import network_figure  # Matplotlib is slow to import.
+
+        n, senders = _DRAWN_VERTICES, {}
+        for pair in self.reads:
+            by_round = [pairs.senders(pair, n, k) for k in range(n)]
+            senders[f"{NAMES[OWN]} reads {NAMES[pair]}"] = np.array(by_round)
+        rounds, nodes = [f"k = {k}" for k in range(n)], [f"({i}, {j})" for i, j in np.ndindex(n, n)]
+        title = f"{task_name}: the extracted algorithm on {n} vertices"
+        return network_figure(senders, rounds, title, nodes)
+
+    @property
+    def reads(self) -> list[tuple[str, str]]:
+        """The other pairs that the step reads."""
+        return [pair for pair in PAIRS if pair != OWN and NAMES[pair] in str(self.step)]
+
+    @property
+    def relaxes(self) -> bool:
+        """Whether it has Floyd and Warshall's wiring."""
+        return self.reads == [INTO_PIVOT, FROM_PIVOT]
+
+    def relax(self, known: Array, first: Array, second: Array, domain: Domain = FLOATS) -> Array:
+        """Takes the step of such an algorithm, from d[i, j], d[i, k] and d[k, j]."""
+        operands = {OWN: known, INTO_PIVOT: first, FROM_PIVOT: second}
+        return self._next(operands.__getitem__, domain)
+
+    def __str__(self) -> str:
+        slope, intercept, missing, diagonal = self.start
+        edge = linear((_simple(slope), "weight"), constant=_simple(intercept))
+        otherwise = "" if np.isnan(missing) else f", or {missing:g} if there is none"
+        return (
+            f"d[i, j] = {edge} for the edge from i to j{otherwise}\n"
+            f"d[i, i] = {diagonal:g}\n"
+            "for each vertex k:\n"
+            f"    for all pairs (i, j) at once: d[i, j] = {self.step}\n"
+            "return d"
+        )
+
+    def _run(self, graphs: np.ndarray) -> np.ndarray:
+        states = self.start(graphs)
+        with np.errstate(all="ignore"):
+            for k in range(graphs.shape[-1]):
+                following = self._next(lambda pair, d=states, k=k: pairs.read(pair, d, k), FLOATS)
+                states = np.broadcast_to(following, graphs.shape)
+            return self._problem.vetted(graphs, states)
+
+    def _read(self, weights: ArrayLike) -> np.ndarray:
+        return read_graphs(weights, prefers_heavy_edges=self._problem.prefers_heavy_edges)
+
+    @functools.cached_property
+    def _problem(self) -> PathProblem:
+        step = self.relax if self.relaxes else lambda known, *_: known
+        return PathProblem.of(self.start, step, self.relaxes)
+
+    def _next(self, read: Callable[..., Array], domain: Domain) -> Array:
+        return value_of(self.step, {NAMES[pair]: read(pair) for pair in (OWN, *self.reads)}, domain)
+
+
+def read_pairs(model: PairModel, params: Params, inputs: ArrayLike | None) -> PairAlgorithm:
+    """Needs no inputs, as training has already moved an exact network to simple numbers."""
+    heads = [OWN, *(PAIRS[at] for at in pairs.wiring(params["tables"]))]
+
+    def form(factors: np.ndarray) -> Expression:
+        totals = dict.fromkeys([OWN, *PAIRS], Fraction(0))
+        for pair, factor in zip(heads, factors.tolist(), strict=True):
+            totals[pair] += _simple(factor)
+        return linear(*((factor, NAMES[pair]) for pair, factor in totals.items()))
+
+    first, second = ({form(factors) for factors in group} for group in params["forms"])
+    shared = first & second
+    if first <= second or second <= first:  # The minimum of fewer forms is the larger.
+        step = _extreme("min", *shared)
+    else:
+        step = _extreme("max", *(_extreme("min", *group - shared) for group in (first, second)))
+        step = _extreme("min", step, *shared)
+    start = (float(_simple(x)) if np.isfinite(x) else float(x) for x in Start.of(params))
+    return PairAlgorithm(Start(*start), step)
+
+
+def _extreme(pick: str, *operands: Expression) -> Expression:
+    """Builds a minimum or a maximum of one operand or two, as a person would order them."""
+    first, *rest = sorted(operands, key=lambda each: (len(str(each)), str(each)))
+    return Extreme("min" if pick == "min" else "max", first, *rest) if rest else first
+
+
+def _simple(number: float) -> Fraction:
+    if np.isfinite(number):
+        fraction = Fraction(float(number)).limit_denominator(_LARGEST_DENOMINATOR)
+        if np.float32(fraction) == np.float32(number):
+            return fraction
+    raise InputError(f"it is not exact, and its weight {number:.4g} is no simple fraction")

@@ -1,0 +1,78 @@
+"""The family of path algorithms, and the one stage that learns them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
+from posjax.algorithms.paths.algorithm import PairAlgorithm, read_pairs
+from posjax.algorithms.paths.learn import PathObjective
+from posjax.algorithms.paths.model import PairModel
+from posjax.algorithms.paths.proof import prove_on_graphs
+from posjax.algorithms.paths.snapping import error_of, snapped
+from posjax.config.fields import Settings
+from posjax.errors import InputError, named
+from posjax.layers.looped.pairs import PairNetwork
+from posjax.models.base import Footprint
+from posjax.models.search import Descent
+from posjax.tasks.graphs.matrices import GraphSpec
+from posjax.types import Json, Params
+
+_FLOATS_KEPT_PER_NODE_AND_ROUND = 16  # By the backward pass.
+_MOST_SNAPPED = 8  # Restarts.
+
+
+class PathAlgorithms(Family[GraphSpec, PairModel, PairAlgorithm]):
+    """Its network has one size, so its sizes are empty."""
+
+    name = "paths"
+    reads = GraphSpec
+    algorithm_type = PairAlgorithm
+    read = staticmethod(read_pairs)
+    prove = staticmethod(prove_on_graphs)
+
+    def stages(self, problem: SearchProblem) -> list[Stage]:
+        if problem.start is not None:
+            raise InputError(
+                f"{named('init_from')}: this model has random restarts of its own; drop it"
+            )
+        return [_Training(problem)]
+
+    def model(self, sizes: Json, spec: GraphSpec) -> PairModel:
+        return _model(spec)
+
+    def untrained_sizes(self, settings: Settings, spec: GraphSpec) -> Json:
+        return {}
+
+
+class _Training(Stage):
+    name = "pairs"
+    description = "a network on pairs of vertices"
+
+    def __init__(self, problem: SearchProblem) -> None:
+        task, restarts = problem.task, problem.settings.restarts
+        model = _model(task.spec, restarts)
+        self._objective = PathObjective(model, task, problem.settings, problem.recipe)
+        self.descent = Descent(self.name, self._objective, restarts)
+
+    def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
+        """Offers each of the best restarts that snaps, or the best one as it is if none does."""
+        examples = evidence.validation
+        trained = [self._objective.in_the_tasks_units(params) for params in restarts]
+        off_diagonal = ~np.eye(examples.inputs.shape[1], dtype=bool)
+        if np.isfinite(examples.inputs[:, off_diagonal]).all():
+            for params in trained:  # Training saw no missing edge, so the model must refuse one.
+                params["start"]["bias"][1] = np.nan
+        trained.sort(key=lambda params: error_of(params, examples))
+        any_snapped = False
+        for params in trained[:_MOST_SNAPPED]:
+            if simple := snapped(params, examples):
+                any_snapped = True
+                yield Candidate(PathAlgorithms.name, {}, simple)
+        if not any_snapped:
+            yield Candidate(PathAlgorithms.name, {}, trained[0])
+
+
+def _model(spec: GraphSpec, restarts: int = 1) -> PairModel:
+    kept = restarts * spec.n**3 * _FLOATS_KEPT_PER_NODE_AND_ROUND
+    return PairModel(PairNetwork(), spec, Footprint.unsplit(spec.n**2, kept))

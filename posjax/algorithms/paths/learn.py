@@ -1,0 +1,65 @@
+"""Training a `PairNetwork` by gradient descent, with soft attention and soft maxima."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.algorithms.paths.model import PairModel
+from posjax.models.objective import Objective
+from posjax.tasks.examples import Examples
+from posjax.tasks.graphs.task import GraphTask, without_infinities
+from posjax.types import Array, Params
+
+_SMALL_GRAPH = 3  # Vertices.
+# The wiring hardens between these shares of the steps, and the corners all along.
+_HARDENING, _HARDEST = (0.3, 0.7), 20.0
+_FIRST_TEMPERATURE, _COOLING = 0.5, 6.0
+_FAR = 5.0  # What stands for infinity in the loss, in mean targets.
+
+
+class PathObjective(Objective):
+    """Trains on smaller graphs too. At one size, a step that scales every state would also fit."""
+
+    model: PairModel
+    task: GraphTask
+
+    @functools.cached_property
+    def units(self) -> tuple[float, ...]:
+        """Training sees weights and targets over their mean sizes, so one recipe suits any unit."""
+        drawn = self.task.draw(np.random.default_rng(0), 100, self.model.spec.n)
+        sizes = (np.abs(x[np.isfinite(x) & (x != 0)]) for x in self.task.examples(drawn)[:2])
+        return tuple(float(each.mean()) if each.size else 1.0 for each in sizes)
+
+    def training_arrays(self, examples: Examples) -> list[Examples]:
+        n, rng = min(_SMALL_GRAPH, self.model.spec.n - 1), np.random.default_rng(0)
+        smaller = self.task.examples(self.task.draw(rng, len(examples.inputs), n))
+        return [self.validation_arrays(each) for each in (examples, smaller)]
+
+    def validation_arrays(self, examples: Examples) -> Examples:
+        return Examples(examples.inputs / self.units[0], examples.targets / self.units[1])
+
+    def in_the_tasks_units(self, params: Params) -> Params:
+        (weight, target), start = self.units, params["start"]
+        scaled = {"kernel": start["kernel"] * target / weight, "bias": start["bias"] * target}
+        return params | {"start": scaled}
+
+    def loss(self, weights: Params, batch: list[Examples], key: Array, step: Array = 0) -> Array:
+        """Sums each size's mean RMSE. Unlike the MSE, its gradient stays large near a fit."""
+        progress = step / max(self.recipe.steps, 1)
+        sharpness = _HARDEST ** jnp.interp(progress, np.array(_HARDENING), np.array([0.0, 1.0]))
+        softness = sharpness, _FIRST_TEMPERATURE * jnp.exp(-_COOLING * progress)
+
+        def of_one_size(graphs: Examples) -> jax.Array:
+            outputs: Array = self.model.module.apply(
+                {"params": weights}, graphs.inputs, *softness, method="soft"
+            )
+            # Infinite targets use a hinge loss. On the diagonal it would distort the paths.
+            apart = ~np.eye(outputs.shape[-1], dtype=bool)[None]
+            short = apart * jax.nn.relu(_FAR - jnp.sign(graphs.targets) * outputs)
+            near = outputs - without_infinities(graphs.targets)
+            errors = jnp.where(jnp.isinf(graphs.targets), short, near)
+            return jnp.sqrt((errors**2).mean(axis=(1, 2)) + 1e-12).mean()
+
+        return sum(map(of_one_size, batch))

@@ -1,0 +1,96 @@
+"""Proofs about algorithms on graphs, for every number of vertices.
+
+Let the paths' values form a semiring, in which no cycle is better than the empty path. Then after
+round k, Floyd and Warshall's step leaves in d[i, j] the best path through vertices up to k, by
+induction on k. So it is enough that the algorithm takes that step, and that the laws hold.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from posjax.algorithms.paths import semirings
+from posjax.algorithms.paths.algorithm import PairAlgorithm
+from posjax.algorithms.proving.verdicts import Budget, Finding, Verdict
+from posjax.errors import InputError
+from posjax.tasks.graphs.task import GraphTask, Paths
+
+_SAMPLED = {1: 1, 2: 16, 3: 64, 5: 32, 8: 8, 24: 2}  # The number of graphs, by their vertices.
+_ROUNDING, _FLOAT32_ROUNDING = 1e-12, 1e-4
+
+
+def prove_on_graphs(algorithm: PairAlgorithm, task: object, budget: Budget) -> Verdict:
+    if budget.between:
+        raise InputError("between: is for lists, as a graph task states its own weights; drop it")
+    if not isinstance(task, GraphTask):
+        if not callable(task):
+            raise InputError("this algorithm is on graphs, so the task must be too")
+        task = GraphTask(function=task)
+    name, paths, found = task.name or "the task", task.function, Finding("")
+    if isinstance(paths, Paths) and algorithm.relaxes:
+        found = semirings.check(algorithm, paths, budget)
+    # No method is taken at its word.
+    for graph in itertools.chain(_samples(task), _triangles(found.failing)):
+        if (refutation := _refutation(algorithm, task, name, graph)) is not None:
+            return refutation
+    if not isinstance(paths, Paths):
+        return Verdict(
+            f"Undecided: the extracted algorithm agrees with {name} on random graphs, but a prover "
+            "cannot read a function. Give its meaning with Task.from_paths."
+        )
+    if found.longest < math.inf:
+        cause = "the time ran out" if budget.seconds_left <= 0 else "no proof method applies"
+        return Verdict(f"Undecided: no graph was found on which the algorithm fails, but {cause}.")
+    text = (
+        f"Proved for every number of vertices: the extracted algorithm computes {name} on all "
+        f"graphs{_domain(paths)}.\n"
+        f"The proof is {found.method}. It is of the algorithm, over the reals."
+    )
+    return Verdict(text, True, math.inf)
+
+
+def _domain(paths: Paths) -> str:
+    weighted, _, *ends = paths.start
+    if paths.along == "sum":
+        sign = "negative" if paths.best == "min" else "positive"
+        return f" with no {sign} cycle" if weighted or paths.best == "max" else ""
+    return f" with weights from {min(ends):g} to {max(ends):g}" if weighted else ""
+
+
+def _samples(task: GraphTask) -> Iterator[np.ndarray]:
+    rng = np.random.default_rng(0)
+    for n, count in _SAMPLED.items():
+        yield from task.draw(rng, count, n)
+
+
+def _triangles(values: np.ndarray | None) -> Iterator[np.ndarray]:
+    """Yields the graphs in which one step may meet these d[i, j], d[i, k] and d[k, j]."""
+    for i, j, k in () if values is None else itertools.permutations(range(3)):
+        graph = np.where(np.eye(3), 0, np.inf)
+        graph[[i, i, k], [j, k, j]] = values
+        yield graph if np.all(values) else np.ma.masked_invalid(graph)
+
+
+def _refutation(
+    algorithm: PairAlgorithm, task: GraphTask, name: str, graph: np.ndarray
+) -> Verdict | None:
+    try:
+        (wanted,) = task.evaluate(graph[None])
+    except InputError:  # A graph that the task does not take refutes nothing.
+        return None
+    try:
+        given = algorithm(graph)
+    except InputError as error:
+        outcome = f"cannot run ({error})"
+    else:
+        tolerance = _ROUNDING if isinstance(task.function, Paths) else _FLOAT32_ROUNDING
+        size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        if not (wrong := np.argwhere(~np.isclose(given, wanted, 0, tolerance * size))).size:
+            return None
+        i, j = wrong[0]
+        outcome = f"gives {given[i, j]:.15g} from {i} to {j}, and {name} gives {wanted[i, j]:.15g}"
+    rows = ", ".join(f"[{', '.join(f'{w:.9g}' for w in row)}]" for row in np.asarray(graph))
+    shown = f"the weights [{rows}]" if len(graph) <= 5 else f"a graph of {len(graph)} vertices"
+    return Verdict(f"Refuted: on {shown} the extracted algorithm {outcome}.", counterexample=graph)

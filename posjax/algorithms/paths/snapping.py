@@ -1,0 +1,76 @@
+"""Moving a nearly exact `PairNetwork` to simple numbers, with which it stays exact at any size.
+
+Rounding alone is not enough. No gradient takes a state to infinity, and a form that never wins on
+small graphs may win on large ones. So single changes follow, for as long as one is a gain.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.algorithms.snapping import NOISE_FLOOR
+from posjax.layers.looped.pairs import PairNetwork
+from posjax.tasks.examples import Examples
+from posjax.tasks.graphs.task import without_infinities
+from posjax.types import Array, Params
+
+_DENOMINATORS, _MOST_CHANGES = (1, 2, 10, 100), 12
+_CONSTANTS, _COST_OF_A_TERM = (0, 1, np.inf, -np.inf), 1e-12
+
+
+def snapped(params: Params, examples: Examples) -> Params | None:
+    """Returns the simplest weights nearby that are exact on these examples, if there are any."""
+
+    def cost(candidate: Params) -> float:
+        return error_of(candidate, examples) + _COST_OF_A_TERM * _terms(candidate)
+
+    for denominator in _DENOMINATORS:
+        start = jax.tree.map(lambda x, d=denominator: np.round(x * d) / d + 0, params["start"])
+        best = params | {"start": start, "forms": np.round(params["forms"]) + 0}
+        for _ in range(_MOST_CHANGES):
+            best, before = min([best, *_neighbours(best)], key=cost), best
+            if best is before:
+                break
+        if error_of(best, examples) < NOISE_FLOOR**2:
+            return best
+    return None
+
+
+def error_of(params: Params, examples: Examples) -> float:
+    """Returns the relative MSE, in which one wrong answer, such as an infinity, counts up to 1."""
+    return float(_error(params, examples.inputs, examples.targets))
+
+
+@jax.jit
+def _error(params: Params, graphs: Array, targets: Array) -> jax.Array:
+    outputs: Array = PairNetwork().apply({"params": params}, graphs)
+    errors = (outputs - targets) ** 2 / jnp.mean(without_infinities(targets) ** 2)
+    return jnp.where(outputs == targets, 0, jnp.fmin(errors, 1)).mean()
+
+
+def _neighbours(params: Params) -> Iterator[Params]:
+    forms, start = params["forms"], params["start"]
+
+    def changed(array: np.ndarray, at: Array, value: Array) -> np.ndarray:
+        array = np.array(array)
+        array[at] = value
+        return array
+
+    for group in (0, 1):  # To copy its twin over a form or a minimum is to drop it.
+        yield params | {"forms": changed(forms, group, forms[1 - group])}
+        for form in (0, 1):
+            yield params | {"forms": changed(forms, (group, form), forms[group, 1 - form])}
+    for at, value in itertools.product(np.argwhere(forms), (0.0, 1.0)):
+        yield params | {"forms": changed(forms, tuple(at), value)}
+    for at, value in itertools.product(np.argwhere(~np.isnan(start["bias"])), _CONSTANTS):
+        yield params | {"start": start | {"bias": changed(start["bias"], at, value)}}
+
+
+def _terms(params: Params) -> float:
+    """Measures how long the algorithm would be to write down."""
+    groups = {frozenset(map(tuple, group)) for group in params["forms"]}
+    constants = np.isfinite(params["start"]["bias"]) & (params["start"]["bias"] != 0)
+    return sum(1 + np.abs(form).sum() for group in groups for form in group) + constants.sum()

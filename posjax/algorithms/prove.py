@@ -1,0 +1,69 @@
+"""Proving an extracted algorithm right, or finding an input on which it is wrong."""
+
+import numbers
+import time
+from typing import Any
+
+import numpy as np
+
+from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.proving.verdicts import Budget, Verdict
+from posjax.algorithms.registry import family_of
+from posjax.algorithms.symbolic.fold import Fold
+from posjax.errors import InputError, named
+from posjax.limits import check_count
+from posjax.tasks.base import Task
+from posjax.tasks.numbers import real_numbers
+from posjax.tasks.registry import find_task
+
+DEFAULT_SECONDS, DEFAULT_LONGEST = 60.0, 4096
+
+
+def prove(
+    algorithm: Algorithm,
+    task: str | Task | Fold,
+    *,
+    seconds: float = DEFAULT_SECONDS,
+    longest: int = DEFAULT_LONGEST,
+    between: tuple[float, float] | None = None,
+) -> Verdict:
+    """Proves that an extracted algorithm computes a task, or finds an input on which it fails.
+
+    The verdict prints as what was shown, and how. It has `proved`, `every_length`, `longest`, and
+    `counterexample`, which is that input or None. If no method applies or the time runs out, it
+    is neither proved nor refuted.
+
+    Args:
+        algorithm: from `extract`.
+        task: a built-in task's name, a `Fold`, or a task from `Task.from_automaton` or
+            `Task.from_paths`. Any other function, even a wrapper of one of those, can be refuted
+            but never proved.
+        seconds: the time allowed.
+        longest: where no method covers every length, the one at which to stop.
+        between: `(low, high)`, to prove it only for lists of numbers in that range. A graph
+            task states its own.
+
+    Example:
+        >>> import posjax
+        >>> predictor = posjax.fit("cummin", model="looped")  # doctest: +SKIP
+        >>> prove(extract(predictor), "cummin").every_length  # doctest: +SKIP
+        True
+    """
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(f"algorithm must be from extract, got {type(algorithm).__name__}")
+    if not (isinstance(seconds, numbers.Real) and seconds > 0):
+        raise InputError(f"{named('seconds', seconds)}: must be a positive number")
+    budget = Budget(check_count("longest", longest), time.monotonic() + seconds, _checked(between))
+    task = find_task(task) if isinstance(task, str) else task
+    if not (isinstance(task, Task) or callable(task)):
+        raise InputError(f"task must be a name, a Task or a Fold, got {type(task).__name__}")
+    return family_of(algorithm).prove(algorithm, task, budget)
+
+
+def _checked(between: Any) -> tuple[float, float] | None:
+    if between is None:
+        return None
+    ends = real_numbers(between, "between").astype(float)
+    if ends.shape != (2,) or not -np.inf < ends[0] < ends[1] < np.inf:
+        raise InputError(f"between={between!r}: must be two finite numbers, the lower first")
+    return ends[0].item(), ends[1].item()

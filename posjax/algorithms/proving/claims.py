@@ -1,0 +1,151 @@
+"""The claim that an algorithm on lists computes a task, and what is made of the findings."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+
+import numpy as np
+
+from posjax.algorithms.algorithm import ListAlgorithm
+from posjax.algorithms.proving.verdicts import Budget, Finding, Items, Verdict
+from posjax.errors import InputError, RunError
+from posjax.protocols.domains import as_fractions
+from posjax.tasks.automata import AutomatonTask
+from posjax.tasks.lists.sampling import sample_symbols
+from posjax.tasks.lists.task import UNDEFINED, ListTask
+from posjax.tasks.specs import axis_of
+
+ENOUGH = 16  # A check of fewer lengths than this is not called a proof, unless no more was asked.
+_SAMPLED_LENGTHS, _SAMPLED_SYMBOLS, _SAMPLED_NUMBERS = (5, 9, 16, 27, 64, 250), 512, 128
+_CHECKED_LENGTH, _CHECKED_SCALES = 12, (1.0,) * 8 + (1e-6, 1e-3, 1e1, 1e2, 1e3, 1e4, 1e6, 1e12)
+_MOST_SHOWN = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """The claim that an algorithm gives the `targets` of every batch of lists.
+
+    Attributes:
+        task: what draws the inputs, if the task allows only some.
+        targets: calls the very object that the user gave, and not the prover's reading of it.
+        tolerance: the share of their size by which they may differ.
+    """
+
+    algorithm: ListAlgorithm
+    task: object
+    name: str
+    targets: Callable[[np.ndarray], np.ndarray]
+    items: Items
+    tolerance: float = 0
+
+    def verdict(self, findings: Iterator[Finding], budget: Budget) -> Verdict:
+        best, enough = Finding(""), min(ENOUGH, budget.longest)
+        for finding in findings:
+            if finding.failing is not None:
+                return self.refutation(finding.failing)
+            if (best := max(best, finding, key=lambda each: each.longest)).longest >= enough:
+                break
+        # No method is taken at its word, and some try only short lists.
+        if (failing := self.failing_sample()) is not None:
+            return self.refutation(failing)
+        if best.longest < enough:
+            cause = "no proof method reaches further"
+            cause = "the time ran out" if budget.seconds_left <= 0 else cause
+            reach = f"up to length {best.longest}" if best.longest else "for no length"
+            shown = f"the extracted algorithm is shown to compute {self.name} {reach}"
+            return Verdict(f"Undecided: {shown}; {cause}.", longest=best.longest)
+        lengths = "every length" if best.longest == np.inf else f"lengths 1 to {best.longest:,}"
+        name = f"the last output of {self.name}" if self.algorithm.per_example else self.name
+        text = (
+            f"Proved for {lengths}: the extracted algorithm computes {name} on all {self.items}.\n"
+            f"The proof is {best.method}. It is of the algorithm, and not of the float network."
+        )
+        return Verdict(text, True, best.longest)
+
+    def asked(self, targets: np.ndarray) -> np.ndarray:
+        """Returns those of the targets [count, n, ...] that the algorithm is to give."""
+        return targets[:, -1] if self.algorithm.per_example else targets
+
+    def misfit(self) -> np.ndarray | None:
+        """Returns a failing list if the algorithm's items or outputs are of another kind."""
+        ours, theirs = self.algorithm.num_symbols, self.items.num_symbols
+        if self.algorithm.in_features != self.items.in_features:
+            return self._draw(np.random.default_rng(0), 1, 1)[0]
+        if ours and theirs and ours < theirs:
+            return np.array([ours])
+        if ours and not theirs:
+            low, high = self.items.between or (0, 1)
+            return np.array([low + (high - low) / np.pi])
+        return self.first_failing(self._draw(np.random.default_rng(0), 1, 1))
+
+    def failing_sample(self) -> np.ndarray | None:
+        rng = np.random.default_rng(0)
+        size = _SAMPLED_SYMBOLS if self.items.num_symbols else _SAMPLED_NUMBERS
+        for n in _SAMPLED_LENGTHS:
+            if (failing := self.first_failing(self._draw(rng, -(-size // n), n))) is not None:
+                return failing
+        return None
+
+    def near_and_far_lists(self) -> np.ndarray:
+        """Returns short lists of fractions. Unless their range is limited, some are far out."""
+        lists = self._draw(np.random.default_rng(0), len(_CHECKED_SCALES), _CHECKED_LENGTH)
+        if not (self.items.num_symbols or self.items.between):
+            lists = np.array([x * scale for x, scale in zip(lists, _CHECKED_SCALES, strict=True)])
+        return as_fractions(lists.astype(float))
+
+    def without_a_value(self, x: np.ndarray) -> Verdict:
+        text = f"Refuted: on {_shown(x)} {self.name} divides by zero, so it has no value there."
+        return Verdict(text, counterexample=x)
+
+    def first_failing(self, lists: np.ndarray) -> np.ndarray | None:
+        """Passes over strings that the task forbids."""
+        targets = self.targets(lists)
+        if isinstance(self.task, AutomatonTask):
+            lists, targets = (each[targets[:, -1] != UNDEFINED] for each in (lists, targets))
+        given, wanted = self.algorithm.exactly(lists), self.asked(targets)
+        if given.shape != wanted.shape:
+            if self.tolerance:
+                raise InputError(f"{self.name} gives another shape")
+            return lists[0]
+        allowed = self.tolerance and self.tolerance * (np.abs(lists).max() + np.abs(wanted))
+        rows = np.nonzero(np.abs(given - wanted) > allowed)[0]
+        return lists[rows[0]] if len(rows) else None
+
+    def _draw(self, rng: np.random.Generator, count: int, n: int) -> np.ndarray:
+        symbols, features, between = self.items
+        if isinstance(self.task, ListTask) and not (self.task.has_papers_lists or between):
+            return self.task.draw(rng, count, n)
+        if symbols:
+            return sample_symbols(rng, count, n, symbols)
+        low, high = between or (-10, 10)
+        return np.linspace(low, high, 81)[rng.integers(81, size=(count, n, *axis_of(features)))]
+
+    def refutation(self, x: np.ndarray) -> Verdict:
+        wanted = self.asked(self.targets(x[None]))[0]
+        try:
+            given = self.algorithm.exactly(x)
+        except InputError as error:
+            outcome = f"cannot run ({error})"
+        else:
+            if np.array_equal(given, wanted):
+                raise RunError(f"the prover is at fault: the algorithm is right on {_shown(x)}")
+            outcome = f"gives {_shown(given)}"
+        text = (
+            f"Refuted: on {_shown(x)} the extracted algorithm {outcome}, "
+            f"and {self.name} gives {_shown(wanted)}."
+        )
+        return Verdict(text, counterexample=x)
+
+
+def _shown(values: np.ndarray) -> str:
+    texts = [_number_text(value) for value in np.ravel(values).tolist()]
+    if len(texts) > _MOST_SHOWN:
+        texts[_MOST_SHOWN // 2 : -_MOST_SHOWN // 2] = ["..."]
+    return f"[{', '.join(texts)}]" if np.ndim(values) else texts[0]
+
+
+def _number_text(value: float | Fraction) -> str:
+    """Writes a decimal where that loses nothing, and otherwise a fraction."""
+    if isinstance(value, Fraction) and (abs(value) > 1e300 or Fraction(str(float(value))) != value):
+        return str(value)
+    return str(float(value)).removesuffix(".0")

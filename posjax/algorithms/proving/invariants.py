@@ -1,0 +1,142 @@
+"""Proving that two folds agree at every length, though their states may differ.
+
+A relation between the states is fitted to runs on random lists. Z3 is asked for states in it from
+which an item leads out, and the relation takes in the new state, until there are none. Then it is
+inductive, and the proof is complete if the outputs agree throughout it.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+import z3
+
+from posjax.algorithms.proving.pairs import Pair
+from posjax.algorithms.proving.relations import MOST_CELLS, Relation
+from posjax.algorithms.proving.smt import Solver, fractions_in
+from posjax.algorithms.proving.verdicts import Finding, Items
+from posjax.algorithms.symbolic.fold import Columns
+from posjax.protocols.domains import FRACTIONS, Domain, as_fractions, as_written
+from posjax.tasks.lists.sampling import sample_symbols
+from posjax.tasks.lists.task import UNDEFINED
+
+_LISTS, _LENGTH, _GRID = 48, 20, 64
+_MOST_QUESTIONS, _MOST_PROBES = 100, 4
+
+
+class _Attempt(NamedTuple):
+    """The kind of relation to fit. It also has the latest item, which a register may depend on.
+
+    Attributes:
+        most_values: a variable with no more values than this picks the relation's cell.
+        looks_ahead: whether it also has the states that a few fixed items would lead to. Two
+            machines can differ in when they do something, such as cutting a sum off at 0.
+        with_signs: whether it also has the sign of each number, and of each two's difference.
+    """
+
+    most_values: int = 0
+    with_bounds: bool = True
+    looks_ahead: bool = False
+    with_signs: bool = False
+
+    def variables(
+        self, pair: Pair, items: Items, state: Columns, item: Columns, domain: Domain
+    ) -> list[np.ndarray]:
+        def constant(value: float) -> np.ndarray:
+            return np.full_like(state[0], domain.number(value))
+
+        variables = [*state, *item]
+        probes = range(items.num_symbols) if items.num_symbols else (0, *(items.between or ()))
+        for probe in probes[:_MOST_PROBES] if self.looks_ahead else ():
+            variables += pair.next(state, [constant(probe)] * len(item), domain)
+        for a, b in itertools.combinations([*state, constant(0)] if self.with_signs else (), 2):
+            variables.append(domain.if_less(a, b, constant(1), constant(0)))
+        return variables
+
+
+_ATTEMPTS = [
+    _Attempt(with_bounds=False),
+    _Attempt(looks_ahead=True),
+    _Attempt(3, looks_ahead=True),
+    _Attempt(16, looks_ahead=True),
+    _Attempt(3, with_bounds=False, with_signs=True),
+    _Attempt(3, with_signs=True),
+    _Attempt(MOST_CELLS, with_bounds=False),
+]
+
+
+def by_invariant(solver: Solver, pair: Pair, items: Items) -> Iterator[Finding]:
+    lists = _random_lists(items)
+    states = [pair.first(list(lists[0]), FRACTIONS)]
+    for item in lists[1:]:
+        states.append(pair.next(states[-1], list(item), FRACTIONS))
+    for at, state in enumerate(states):
+        if (wrong := pair.judge(state)[1]).any():
+            failing = lists[: at + 1, :, wrong.argmax()]
+            yield Finding("", failing=pair.as_list(failing if items.in_features else failing[:, 0]))
+            return
+    seen = np.hstack([[*state, *item] for state, item in zip(states, lists, strict=True)])
+    seen = np.array(list(dict.fromkeys(zip(*seen, strict=True))), object).T
+    state, item = list(seen[: len(states[0])]), list(seen[len(states[0]) :])
+    for attempt in _ATTEMPTS:
+        points = np.transpose(attempt.variables(pair, items, state, item, FRACTIONS))
+        bounded = len(seen) if attempt.with_bounds else 0
+        relation = Relation(points, attempt.most_values, bounded, solver.context)
+        if _becomes_inductive(solver, pair, items, attempt, relation):
+            method = "by induction, on a relation between its state and the task's that Z3 checks"
+            yield Finding(method, math.inf)
+            return
+
+
+def _becomes_inductive(
+    solver: Solver, pair: Pair, items: Items, attempt: _Attempt, relation: Relation
+) -> bool:
+    reals, size = solver.reals, pair.task.size + pair.algorithm.size
+    x = np.array(z3.RealVector("x", 2 * (items.in_features or 1), solver.context), object)
+    allowed, (item, next_item) = solver.allowed(x, items), map(list, x.reshape(2, -1, 1))
+
+    def described(state: Columns, item: Columns) -> tuple[np.ndarray, z3.BoolRef]:
+        """Returns the relation's variables, and the claim that the outputs agree."""
+        wanted, given = map(np.ravel, pair.outputs(state, reals))
+        agree = z3.And(*(a == b for a, b in zip(wanted, given, strict=True)))
+        agree = z3.Or(agree, wanted[0] == UNDEFINED) if pair.is_partial else agree
+        return np.ravel(attempt.variables(pair, items, state, item, reals)), agree
+
+    state = [np.array([z3.Real(f"s{at}", solver.context)], object) for at in range(size)]
+    if items.num_symbols and pair.task.stays_whole:
+        state[: pair.task.size] = np.array(
+            [[z3.ToReal(s)] for s in z3.IntVector("w", pair.task.size, solver.context)]
+        )
+    before, agreed = described(state, item)
+    base = described(pair.first(item, reals), item)
+    step = described(pair.next(state, next_item, reals), next_item)
+    # The base stays true as the relation grows, so it is settled first.
+    for case in base, step:
+        point, agree = case
+        for questions in itertools.count():
+            if questions == _MOST_QUESTIONS or relation.is_too_large:
+                return False
+            assumed = [relation.holds(before), agreed] if case is step else []
+            claim = z3.Implies(z3.And(allowed, *assumed), z3.And(relation.holds(point), agree))
+            if (model := solver.find_counterexample([claim])) is None:
+                break
+            if not z3.is_true(model.eval(agree, model_completion=True)):
+                return False
+            relation.add(fractions_in(model, point[None]))
+    return True
+
+
+def _random_lists(items: Items) -> np.ndarray:
+    """Draws fractions [length, features, lists]. Each list of numbers has a range of its own."""
+    rng = np.random.default_rng(0)
+    if items.num_symbols:
+        strings = sample_symbols(rng, _LISTS, _LENGTH, items.num_symbols)
+        return as_fractions(strings.T[:, None].astype(object))
+    low, high = map(as_written, items.between or (-10, 10))
+    ends = np.sort(rng.integers(_GRID + 1, size=(2, _LISTS)), axis=0)
+    ends[:, ::2] = [[0], [_GRID]]
+    steps = rng.integers(ends[0], ends[1], (_LENGTH, items.in_features or 1, _LISTS), endpoint=True)
+    return low + steps.astype(object) * Fraction(high - low, _GRID)

@@ -1,0 +1,119 @@
+"""Asking the SMT solver Z3, within a time limit."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import z3
+
+from posjax.algorithms.proving.verdicts import Budget, Finding, Items
+from posjax.protocols.domains import Domain, as_written
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Solver:
+    """Builds Z3's terms and asks its questions, until the time is up or the user interrupts."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.context = z3.Context()  # Z3's default one must not be used by two threads at once.
+        self.budget, self._is_stopped, self._z3 = budget, False, z3.Solver(ctx=self.context)
+        self._z3.set(ctrl_c=False)
+        self.reals = Domain(
+            self._operation(self.number, 1),
+            self._operation(lambda a, b: z3.If(a <= b, a, b)),
+            self._operation(lambda a, b: z3.If(a <= b, b, a)),
+            self._operation(lambda a, b: z3.If(b == 0, 0, a / b)),
+            self._operation(lambda a: z3.ToReal(z3.ToInt(a)), 1),
+            self._operation(lambda a, b, then, otherwise: z3.If(a < b, then, otherwise), 4),
+            lambda table, index: self._operation(functools.partial(_looked_up, table.tolist()), 1)(
+                index
+            ),
+        )
+        self.bits = Domain(bool, self._operation(z3.And), self._operation(z3.Or))
+
+    def number(self, constant: float | Fraction) -> "z3.ArithRef":
+        return z3.RealVal(as_written(constant), self.context)
+
+    def attempt(self, method: Callable[..., Iterator[Finding]], *arguments: object) -> Finding:
+        """Returns the last finding that a method reaches.
+
+        It runs in a thread, as Z3's calls and destructors would swallow a KeyboardInterrupt.
+        """
+        found = [Finding("")]
+
+        def search() -> None:
+            # No term may outlive this. Z3 can take minutes to clear those that are left at exit.
+            try:
+                with contextlib.suppress(_Stopped):
+                    found.extend(method(self, *arguments))
+            except z3.Z3Exception:
+                if not self._is_stopped:  # An interrupt also ends a call that is no question.
+                    raise
+            self._z3.reset()
+
+        with futures.ThreadPoolExecutor(1) as pool:
+            work = pool.submit(search)
+            try:
+                futures.wait([work], min(self.budget.seconds_left, threading.TIMEOUT_MAX))
+            finally:
+                self._is_stopped = True
+                while not work.done():
+                    self._z3.interrupt()
+                    futures.wait([work], 0.01)
+        work.result()
+        return found[-1]
+
+    def find_counterexample(self, claims: Sequence[object]) -> "z3.ModelRef | None":
+        """Finds values at which some claim fails, unless they all always hold."""
+        self._check_time()
+        self._z3.reset()
+        self._z3.add(z3.Not(z3.And(*claims, self.context)))
+        if (outcome := self._z3.check()) == z3.unknown:
+            raise _Stopped
+        return self._z3.model() if outcome == z3.sat else None
+
+    def allowed(self, x: np.ndarray, items: Items) -> "z3.BoolRef":
+        """Returns the claim that these variables are what the items of a list may be."""
+        if items.num_symbols:
+            return z3.And(*(z3.Or(*(v == s for s in range(items.num_symbols))) for v in x.flat))
+        if not items.between:
+            return z3.BoolVal(True, self.context)
+        low, high = map(self.number, items.between)
+        return z3.And(*(z3.And(low <= variable, variable <= high) for variable in x.flat))
+
+    def _operation(self, build: Callable[..., Any], operands: int = 2) -> np.ufunc:
+        def in_time(*terms: object) -> object:
+            self._check_time()
+            return build(*terms)
+
+        return np.frompyfunc(in_time, operands, 1)
+
+    def _check_time(self) -> None:
+        if self._is_stopped or self.budget.seconds_left <= 0:
+            raise _Stopped
+
+
+def fractions_in(model: "z3.ModelRef", terms: np.ndarray) -> np.ndarray:
+    def value(term: z3.ArithRef) -> Fraction:
+        number = model.eval(term, model_completion=True)
+        if not z3.is_rational_value(number):  # A product can lead to an irrational one.
+            raise _Stopped
+        return number.as_fraction()
+
+    return np.frompyfunc(value, 1, 1)(terms)
+
+
+def _looked_up(table: Sequence[Fraction], index: z3.ArithRef, first: int = 0) -> z3.ArithRef:
+    if len(set(table)) == 1:
+        return z3.RealVal(as_written(table[0]), index.ctx)
+    half = len(table) // 2
+    sides = _looked_up(table[:half], index, first), _looked_up(table[half:], index, first + half)
+    return z3.If(index < first + half, *sides)

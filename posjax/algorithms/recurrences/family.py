@@ -1,0 +1,144 @@
+"""The family of recurrences over a semiring, and the stages that learn them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
+from posjax.algorithms.proving.lists import prove_on_lists
+from posjax.algorithms.recurrences.algorithm import Recurrence
+from posjax.algorithms.recurrences.linear import fit_linear
+from posjax.algorithms.recurrences.max_plus import MaxPlusObjective, SoftModel, rescaled
+from posjax.algorithms.recurrences.max_times import MaxTimesObjective
+from posjax.algorithms.recurrences.model import FAMILY_NAME, recurrence_candidate, recurrence_model
+from posjax.algorithms.recurrences.pruning import exact_weights
+from posjax.algorithms.scans.model import ScanModel, item_features, scan_direction
+from posjax.algorithms.snapping import as_simple_floats
+from posjax.errors import InputError
+from posjax.layers.looped.scans import PLUS_TIMES
+from posjax.models.base import Footprint
+from posjax.models.search import Descent
+from posjax.tasks.lists.prefixes import prefixes_of
+from posjax.tasks.lists.task import ListTask
+from posjax.tasks.specs import ArraySpec
+from posjax.types import Params, Values
+
+# What is trained by gradient descent, in this order: the objective, its registers, and its steps.
+_DESCENTS = [
+    (MaxPlusObjective, 2, 1000),
+    (MaxPlusObjective, 3, 1200),
+    (MaxTimesObjective, 4, 2500),
+    (MaxPlusObjective, 5, 2000),
+]
+_RESTARTS = 32
+# With a short memory for Adam's second moment, many more restarts find an algorithm.
+_RECIPE: Values = {
+    "optimizer": "adam",
+    "adam_b2": 0.9,
+    "schedule": "linear",
+    "batch_size": 32,
+    "weight_decay": 0.0,
+    "learning_rate": 0.05,
+}
+_REGRESSED_LISTS = 512
+_MOST_SNAPPED, _ENOUGH_SNAPPED = 8, 2  # Restarts to try, and exact ones to choose among.
+_COST_OF_A_FRACTION = 9
+
+
+class Recurrences(Family[ArraySpec, ScanModel, Recurrence]):
+    """Its sizes are the `semiring`, the `registers`, the direction `over`, and `snapped`."""
+
+    name = FAMILY_NAME
+    reads = ArraySpec
+    algorithm_type = Recurrence
+    prove = staticmethod(prove_on_lists)
+    model = staticmethod(recurrence_model)
+
+    def stages(self, problem: SearchProblem) -> list[Stage]:
+        if (over := scan_direction(problem)) is None:
+            return []
+        spec = problem.task.spec
+        stages: list[Stage] = [] if spec.num_classes else [_LeastSquares(problem.task, over)]
+        for objective_type, registers, steps in _DESCENTS:
+            if objective_type.suits(spec):
+                recipe = dataclasses.replace(problem.recipe, **_RECIPE, steps=steps)
+                footprint = Footprint.unsplit(spec.n, _RESTARTS * spec.n * registers**2)
+                model = SoftModel(objective_type.network_type(registers, spec), spec, footprint)
+                objective = objective_type(model, problem.task, problem.settings, recipe, over)
+                stages.append(_SoftMaximum(objective))
+        return stages
+
+    def read(self, model: ScanModel, params: Params, inputs: ArrayLike | None) -> Recurrence:
+        """The weights were snapped when they were found, so nothing is left to round."""
+        assert model.architecture is not None
+        spec, sizes = model.spec, model.architecture["sizes"]
+        if not sizes["snapped"]:
+            raise InputError("its recurrence would not snap to weights that are exact")
+        return Recurrence(
+            per_example=spec.per_example,
+            over=sizes["over"],
+            gives_classes=bool(spec.num_classes),
+            semiring=sizes["semiring"],
+            reads="symbol" if spec.num_symbols else "vector" if spec.in_features else "number",
+            **{name: as_simple_floats(weights) for name, weights in params.items()},
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _LeastSquares(Stage):
+    task: ListTask
+    over: str
+
+    name = "linear"
+    description = "a linear recurrence"
+
+    def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
+        prefixes = prefixes_of(self.task, evidence.train.rows(slice(_REGRESSED_LISTS)), self.over)
+        if params := fit_linear(item_features(self.task.spec, prefixes.inputs), prefixes):
+            yield recurrence_candidate(params, PLUS_TIMES, self.over, snapped=True)
+
+
+class _SoftMaximum(Stage):
+    """Trains a recurrence of maxima through a soft maximum, and then snaps its best restarts."""
+
+    def __init__(self, objective: MaxPlusObjective) -> None:
+        self._objective, registers = objective, objective.model.module.registers
+        self.name = f"{objective.semiring}_{registers}"
+        self.description = f"a {objective.operations} recurrence with {registers} registers"
+        self.descent = Descent(self.name, objective, _RESTARTS)
+
+    def initial_params(self, key: jax.Array, best: Candidate) -> Params:
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        return jax.tree.map(np.float32, self._objective.model.module.initial(rng, _RESTARTS))
+
+    def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
+        """Offers the simplest of the restarts that snap and are exact, or else the nearest one."""
+        objective = self._objective
+        validation, training = map(objective.sample_of, (evidence.validation, evidence.train))
+        hardened = sorted(map(objective.hardened, restarts), key=validation.error)[:_MOST_SNAPPED]
+        exact: list[tuple[float, Candidate]] = []
+        for params in hardened:
+            if len(exact) < _ENOUGH_SNAPPED and (simple := exact_weights(params, training)):
+                candidate = self._candidate(simple, snapped=True)
+                model = recurrence_model(candidate.sizes, objective.model.spec)
+                if evidence.judge(model, candidate.params).exact:
+                    exact.append((_complexity(simple), candidate))
+        if exact:
+            yield min(exact, key=lambda pair: pair[0])[1]
+        else:
+            yield self._candidate(hardened[0], snapped=False)
+
+    def _candidate(self, params: Params, snapped: bool) -> Candidate:
+        objective = self._objective
+        in_task_units = rescaled(params, *objective.snapping_units)
+        return recurrence_candidate(in_task_units, objective.semiring, objective.over, snapped)
+
+
+def _complexity(params: Params) -> float:
+    """Counts the step's terms, and adds a cost for each weight that is large or not whole."""
+    weights = np.concatenate([array[np.isfinite(array)] for array in params.values()])
+    terms, fractions = np.isfinite(params["step"][..., -1]).sum(), np.count_nonzero(weights % 1)
+    return terms + np.minimum(np.abs(weights), 2).sum() + _COST_OF_A_FRACTION * fractions

@@ -1,0 +1,94 @@
+"""Fitting a linear recurrence, by least squares.
+
+An output is regressed on the latest p items and the p outputs before it, for p = 1, 2, ... until
+the fit is exact. Its coefficients then give a `SemiringScan` over (+, x) with p registers for each
+output, of which the first is that output.
+"""
+
+import math
+
+import numpy as np
+
+from posjax.algorithms.scans.model import constant_weights
+from posjax.algorithms.snapping import snapped
+from posjax.layers.looped.scans import FRESH_TERMS
+from posjax.tasks.lists.prefixes import Prefixes
+from posjax.types import Params
+
+MOST_REGISTERS = 16
+_MOST_COLUMNS, _ROWS_PER_COLUMN = 256, 4
+_DEPENDENT = 1e-5  # A column that those before it give so nearly is left out.
+
+
+def fit_linear(features: np.ndarray, prefixes: Prefixes) -> Params | None:
+    """Returns the weights of an exact recurrence, if there is one. `features` are the items'."""
+    y = np.float64(prefixes.targets).reshape(*prefixes.scored.shape, -1)
+    for order in range(1, min(MOST_REGISTERS // y.shape[-1] + 1, y.shape[1])):
+        # Items come first, so that a window is not written as a sum that could drift.
+        lags = [(features, lag) for lag in range(order)] + [(y, lag + 1) for lag in range(order)]
+        rows = prefixes.scored[:, order:]
+        columns = np.hstack([of[:, order - lag : of.shape[1] - lag][rows] for of, lag in lags])
+        if (factors := _exact_fit(columns, y[:, order:][rows])) is not None:
+            parts = np.split(factors, [order * features.shape[-1]])
+            of_items, of_outputs = (part.reshape(order, -1, y.shape[-1]) for part in parts)
+            whole = prefixes.scored[:, order]
+            return _as_registers(of_items, of_outputs, features[whole], y[whole])
+    return None
+
+
+def _as_registers(
+    of_items: np.ndarray, of_outputs: np.ndarray, features: np.ndarray, y: np.ndarray
+) -> Params | None:
+    """Register i holds what is already known of the output i items later."""
+    order, width = len(of_items), y.shape[-1]
+    size, after_the_first = order * width, []
+    for at in range(order):
+        earlier = range(at)
+        known = sum(
+            features[:, at - j] @ of_items[j] + y[:, at - j - 1] @ of_outputs[j] for j in earlier
+        )
+        after_the_first.append(y[:, at] - known)
+    scale = np.abs(y[:, :order]).max(axis=(1, 2))
+    if (start := _exact_fit(features[:, 0], np.hstack(after_the_first), scale)) is None:
+        return None
+    matrix = np.eye(size, k=width)
+    matrix[:, :width] = np.hstack(list(of_outputs)).T
+
+    # With differences as registers, such as a velocity, float32 has nothing large to cancel.
+    pascal = [[math.comb(i, j) for i in reversed(range(order))] for j in reversed(range(order))]
+    bases = np.eye(size), np.kron(pascal, np.eye(width))
+    matrices = [basis @ matrix @ np.linalg.inv(basis).round() for basis in bases]
+    basis, matrix = min(zip(bases, matrices, strict=True), key=lambda pair: np.abs(pair[1]).sum())
+
+    first = np.zeros((size, FRESH_TERMS, features.shape[-1]))
+    step = np.zeros((size, size + FRESH_TERMS, features.shape[-1]))
+    first[:, 0], step[:, size] = basis @ start.T, basis @ np.hstack(list(of_items)).T
+    step[:, :size] = matrix[..., None] * constant_weights(features)
+    return {"first": first, "step": step, "readout": np.eye(size + 1, width)}
+
+
+def _exact_fit(
+    columns: np.ndarray, y: np.ndarray, scale: np.ndarray | int = 0
+) -> np.ndarray | None:
+    """Returns simple factors [columns, outputs]. Each row counts relative to its own size.
+
+    `scale` is the size of what y is a difference of, as y itself may be nothing but its rounding.
+    """
+    if columns.shape[1] > min(_MOST_COLUMNS, len(columns) / _ROWS_PER_COLUMN):
+        return None
+    sizes = np.maximum(np.abs(np.c_[columns, y]).max(axis=1), scale)[:, None]
+    columns, y = columns / sizes, y / sizes
+    norms = np.linalg.norm(columns, axis=0)
+    kept = np.abs(np.linalg.qr(columns).R.diagonal()) > _DEPENDENT * norms
+    design, factors = columns[:, kept], np.zeros((columns.shape[1], y.shape[1]))
+    for output, targets in enumerate(y.T):
+        unit = np.sqrt(np.mean(targets**2 + (scale / sizes[:, 0]) ** 2)) or 1
+        if (simple := _simple_solution(design / unit, targets / unit)) is None:
+            return None
+        factors[kept, output] = simple
+    return factors
+
+
+def _simple_solution(design: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+    best = np.linalg.lstsq(design, targets)[0]
+    return snapped(lambda w: (design @ w - targets, design), best, np.ones(len(best), bool))

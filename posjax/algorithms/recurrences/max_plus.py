@@ -1,0 +1,217 @@
+"""Learning a (max, +) recurrence, by gradient descent on a soft maximum that hardens.
+
+Training runs along the list, which costs k^2 an item where the scan's merge costs k^3, and gives
+the same function. Arrays end in the batch, as there are too few registers to fill a vector.
+"""
+
+import dataclasses
+import functools
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from posjax.algorithms.model import count_outputs
+from posjax.algorithms.recurrences.pruning import Sample
+from posjax.algorithms.scans.model import item_features
+from posjax.algorithms.snapping import root_mean_square
+from posjax.layers.looped.scans import FRESH_TERMS, MAX_PLUS, SEMIRINGS
+from posjax.models.base import Model
+from posjax.models.objective import Objective
+from posjax.tasks.examples import TRAIN, Examples
+from posjax.tasks.lists.prefixes import Prefixes, prefixes_of
+from posjax.tasks.lists.task import ListTask
+from posjax.tasks.specs import ArraySpec, node_features
+from posjax.types import Array, Params
+
+_COOLING = 4.0  # The temperature falls by e to this power.
+_INITIAL_SCALE, GATE_GAIN, _LOGIT_GAIN = 0.3, 4.0, 3.0
+_SIZE_PENALTY, _CLOSING, _CLOSED = 1e-3, 1e-3, -30.0
+_HARD = 1e-4  # The temperature at which a soft maximum is as good as a hard one.
+
+
+@dataclasses.dataclass(frozen=True)
+class SoftRecurrence:
+    """A `SemiringScan`'s weights, with a gate on each term that can take it towards -inf."""
+
+    registers: int
+    spec: ArraySpec
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        k, symbols = self.registers, self.spec.num_symbols
+        features = symbols or (self.spec.in_features or 1) + 1
+        return {
+            "first": (k, FRESH_TERMS, features),
+            "step": (k, k + FRESH_TERMS, features),
+            "gates": (k, k + FRESH_TERMS, symbols or 1),
+            "readout": (k + 1, count_outputs(self.spec)),
+        }
+
+    def initial(self, rng: np.random.Generator, restarts: int) -> Params:
+        shapes = {name: (restarts, *shape) for name, shape in self.shapes.items()}
+        params = {name: _INITIAL_SCALE * rng.normal(size=shape) for name, shape in shapes.items()}
+        return params | {"gates": rng.random(shapes["gates"]) / GATE_GAIN}
+
+    def gated(self, params: Params) -> Array:
+        """Returns the step's weights. A gate lowers a symbol's weight, or a term's constant."""
+        gates, step = GATE_GAIN * abs(params["gates"]), params["step"]
+        is_gated = np.arange(step.shape[-1]) >= step.shape[-1] - gates.shape[-1]
+        return step - gates * is_gated[None, None]
+
+    def apply(self, params: Params, features: Array, temperature: Array) -> jax.Array:
+        """Maps features [batch, n, features] to [batch, n, outputs]."""
+
+        def soft_maximum(weights: Array, item: Array, sources: Array) -> jax.Array:
+            sums = weighted(weights, item) + sources
+            top = jax.lax.stop_gradient(sums.max(axis=1))
+            return top + temperature * jnp.log(jnp.exp((sums - top[:, None]) / temperature).sum(1))
+
+        def advance(state: jax.Array, item: Array) -> tuple[jax.Array, jax.Array]:
+            state = soft_maximum(step, item, jnp.pad(state, ((0, FRESH_TERMS), (0, 0)))[None])
+            return state, state
+
+        items, step, readout = features.transpose(1, 2, 0), self.gated(params), params["readout"]
+        first = soft_maximum(params["first"], items[0], 0)
+        states = jnp.concatenate([first[None], jax.lax.scan(advance, first, items[1:])[1]])
+        outputs = (states[:, :, None] * readout[None, :-1, :, None]).sum(axis=1)
+        return outputs.transpose(2, 0, 1) + readout[None, -1:]
+
+
+class SoftModel(Model):
+    module: SoftRecurrence
+    spec: ArraySpec
+
+    def param_shapes(self) -> Params:
+        return {k: jax.ShapeDtypeStruct(v, np.float32) for k, v in self.module.shapes.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxPlusObjective(Objective):
+    """Trains on the first items of each list, in a unit in which they are of size 1."""
+
+    semiring: ClassVar[str] = MAX_PLUS
+    operations: ClassVar[str] = "(max, +)"
+    network_type: ClassVar[type[SoftRecurrence]] = SoftRecurrence
+    most_items: ClassVar[int] = 8  # Longer lists cost more, and have more poor minima.
+    snapped_lists: ClassVar[int] = 256
+    first_temperature: ClassVar[float] = 2.0
+
+    model: SoftModel
+    task: ListTask
+    over: str
+
+    @staticmethod
+    def suits(spec: ArraySpec) -> bool:
+        return True
+
+    @functools.cached_property
+    def units(self) -> tuple[float, float]:
+        """The sizes of an item, and of a change in a target."""
+        lists = self.task.draw(self.task.split_plan(0).rng(TRAIN, 1, "units"), 64, self._items)
+        examples = Examples(lists, self.task.targets(lists), np.full(len(lists), self._items))
+        targets = np.float64(prefixes_of(self.task, examples, self.over).targets)
+        of_items = 1.0 if self.model.spec.num_symbols else _size(lists.astype(float))
+        if self.model.spec.num_classes:
+            return of_items, _LOGIT_GAIN
+        # Where the two are alike, one unit keeps the weights near whole numbers.
+        ratio = _size(np.diff(targets, axis=1)) / of_items
+        return of_items, of_items * (1 if 0.1 < ratio < 4 else ratio)
+
+    def training_arrays(self, examples: Examples) -> Prefixes:
+        prefixes = prefixes_of(self.task, examples, self.over)
+        return jax.tree.map(lambda array: array[:, : self._items], prefixes)
+
+    validation_arrays = training_arrays
+
+    def loss(self, weights: Params, batch: Prefixes, key: Array, step: Array = 0) -> jax.Array:
+        loss = self._loss(weights, batch, self.temperature(step))
+        if self.model.spec.num_classes:
+            return loss
+        # Against the root of the MSE, unlike the MSE, a small penalty leaves an exact fit exact.
+        return jnp.sqrt(loss / (jnp.mean(batch.targets**2) + 1e-20) + 1e-12)
+
+    def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
+        """Small weights and closed gates make a simple recurrence."""
+        recurrence, symbols = self.model.module, self.model.spec.num_symbols
+        share = 2 / symbols if symbols else 1
+        size = share * jnp.abs(params["step"]).sum() + jnp.abs(params["readout"]).sum()
+        constants = recurrence.gated(params)[..., 0 if symbols else -1 :]
+        openness = share * jnp.maximum(constants, _CLOSED).sum() / recurrence.registers
+        return loss + _SIZE_PENALTY * size + _CLOSING * openness
+
+    def validation_loss(self, params: Params, examples: Prefixes, batch_size: int) -> jax.Array:
+        return self._loss(params, examples, _HARD)
+
+    @property
+    def snapping_units(self) -> np.ndarray:
+        """The units for snapping. Powers of ten keep simple numbers simple, and most are 1."""
+        powers = np.round(np.log10(self.units))
+        return 10.0 ** np.where(np.abs(powers) > 2, powers, 0)
+
+    def sample_of(self, examples: Examples) -> Sample:
+        """Returns the first few examples, as snapping takes them."""
+        few = examples.rows(slice(self.snapped_lists))
+        return self.sample(prefixes_of(self.task, few, self.over))
+
+    def sample(self, prefixes: Prefixes) -> Sample:
+        spec, (of_items, of_targets) = self.model.spec, self.snapping_units
+        inputs = prefixes.inputs if spec.num_symbols else prefixes.inputs / of_items
+        if not spec.num_classes:
+            prefixes = prefixes._replace(targets=prefixes.targets / of_targets)
+        types = bool(spec.num_symbols), bool(spec.num_classes)
+        multiplies = SEMIRINGS[self.semiring].multiplies
+        return Sample(item_features(spec, inputs), prefixes, *types, multiplies)
+
+    def hardened(self, params: Params) -> Params:
+        """Returns the weights of a `SemiringScan`, in the units of `sample`."""
+        weights = {name: params[name] for name in ("first", "readout")}
+        return rescaled(
+            weights | {"step": self.model.module.gated(params)}, *self.units / self.snapping_units
+        )
+
+    def temperature(self, step: Array) -> jax.Array:
+        return self.first_temperature * jnp.exp(-_COOLING * self.progress(step))
+
+    def outputs_at(self, params: Params, batch: Prefixes, temperature: Array) -> jax.Array:
+        """Returns numbers in the task's unit, or logits."""
+        spec, (of_items, of_targets) = self.model.spec, self.units
+        x = node_features(batch.inputs, spec.in_features is not None, spec.num_symbols)
+        if not spec.num_symbols:
+            x = jnp.pad(x / of_items, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+        return of_targets * self.model.module.apply(params, x, temperature)
+
+    @property
+    def _items(self) -> int:
+        return min(self.most_items, self.model.spec.n)
+
+    def _loss(self, params: Params, batch: Prefixes, temperature: Array) -> jax.Array:
+        """Returns the task's own MSE or cross-entropy."""
+        outputs = self.outputs_at(params, batch, temperature)
+        if self.model.spec.num_classes:
+            losses = optax.softmax_cross_entropy_with_integer_labels(outputs, batch.targets)
+        else:
+            losses = optax.squared_error(outputs, batch.targets.reshape(outputs.shape)).mean(-1)
+        return losses.mean(where=batch.scored)
+
+
+def rescaled(params: Params, of_items: float, of_targets: float) -> Params:
+    """Returns the (max, +) weights for items and targets that are so many times as large."""
+    first, step, readout = (np.array(params[name], float) for name in ("first", "step", "readout"))
+    first[..., -1] *= of_items
+    step[..., -1] *= of_items
+    readout[:-1] /= of_items
+    return {"first": first, "step": step, "readout": of_targets * readout}
+
+
+def weighted(weights: Array, item: Array) -> jax.Array:
+    """Maps weights [k, terms, features] and items [features, batch] to [k, terms, batch]."""
+    if len(item) > 3:
+        return jnp.einsum("ijf,fb->ijb", weights, item)
+    return (weights[..., None] * item[None, None]).sum(axis=2)  # It fuses, where a product cannot.
+
+
+def _size(values: np.ndarray) -> float:
+    return root_mean_square(values) or 1.0

@@ -1,0 +1,41 @@
+"""The families that a search tries."""
+
+from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.automata.family import Automata
+from posjax.algorithms.family import Family
+from posjax.algorithms.networks.family import PartnerNetworks
+from posjax.algorithms.paths.family import PathAlgorithms
+from posjax.algorithms.recurrences.family import Recurrences
+from posjax.errors import InputError
+from posjax.models.base import Model
+from posjax.tasks.specs import InputSpec
+from posjax.types import Json
+
+# The stages that take no gradient step come first, in this order, and then the others.
+FAMILIES: list[Family] = [Recurrences(), Automata(), PartnerNetworks(), PathAlgorithms()]
+
+
+def families_for(spec: InputSpec) -> list[Family]:
+    return [family for family in FAMILIES if isinstance(spec, family.reads)]
+
+
+def family_named(name: str) -> Family:
+    for family in FAMILIES:
+        if family.name == name:
+            return family
+    raise InputError(
+        f"this model is of the family of algorithms {name!r}, which this posjax does not have; "
+        "upgrade posjax, or register the family first"
+    )
+
+
+def family_of(algorithm: Algorithm) -> Family:
+    return next(family for family in FAMILIES if isinstance(algorithm, family.algorithm_type))
+
+
+def model_for(architecture: Json, spec: InputSpec) -> Model:
+    """Builds the network that a candidate's `architecture` describes."""
+    family = family_named(architecture["family"])
+    if not isinstance(spec, family.reads):
+        raise InputError(f"a model of the family {family.name!r} cannot read this task's inputs")
+    return family.model(architecture["sizes"], spec).with_architecture(architecture)

@@ -1,0 +1,1 @@
+"""What the families of scans share. A scan carries a small state along the list."""

@@ -1,0 +1,174 @@
+"""The search for an algorithm: it tries each family's stages in turn, until one is exact.
+
+The stages that take no gradient step come first. The others share the run's budget of steps. All
+seeds go through the stages together, and a seed drops out as soon as it has an exact network.
+"""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax
+
+from posjax.algorithms.family import Candidate, Evidence, SearchProblem, Stage
+from posjax.algorithms.judge import UNJUDGED, Judgement, judgement_on
+from posjax.algorithms.registry import families_for, model_for
+from posjax.models.base import Model
+from posjax.models.search import Descend, Descent, Search, decided_on_process_zero
+from posjax.storage.state import SearchState, Weights
+from posjax.tasks.examples import Splits
+from posjax.trees import from_paths
+from posjax.types import Json, Params
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class AlgorithmSearch(Search):
+    """Its position in a checkpoint is the current stage's name, and a judgement for each seed.
+
+    Attributes:
+        untrained: the network that a seed holds until it has found a better one.
+    """
+
+    problem: SearchProblem
+    untrained: Model
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        """A run with no steps learns nothing, so that it can score the weights that it is given."""
+        families = families_for(self.problem.task.spec) if self.problem.recipe.steps else []
+        stages = [stage for family in families for stage in family.stages(self.problem)]
+        return sorted(stages, key=lambda stage: stage.descent is not None)
+
+    @property
+    def descents(self) -> list[Descent]:
+        return [stage.descent for stage in self.stages if stage.descent]
+
+    def run(
+        self, state: SearchState | None, data: Mapping[int, Splits], descend: Descend
+    ) -> SearchState:
+        task = self.problem.task
+        evidence = [Evidence(seed, *splits[:2], task) for seed, splits in data.items()]
+        if state is None:
+            state = decided_on_process_zero(functools.partial(self._initial_state, evidence))
+
+        stages = self._stages_left(state)
+        for index, stage in enumerate(stages):
+            searching = [at for at, found in enumerate(_judgements(state)) if not found.exact]
+            if not searching:
+                break
+            if stage.name != state.position["stage"]:
+                position = state.position | {"stage": stage.name}
+                state = state._replace(position=position, restarts=None)
+            trained: Mapping[int, Sequence[Params]] = {evidence[at].seed: () for at in searching}
+            if stage.descent:
+                steps = self._steps_for(stage.descent, state, stages_left=len(stages) - index)
+                if steps <= 0:
+                    continue
+                initial = {
+                    evidence[at].seed: self._initial_params(stage, state, at, evidence[at].seed)
+                    for at in searching
+                }
+                state, trained = descend(stage.descent.with_recipe(steps=steps), state, initial)
+            judge_all = functools.partial(self._after_stage, stage, state, evidence, trained)
+            state = decided_on_process_zero(judge_all)
+        return state
+
+    def model_of(self, weights: Weights) -> Model:
+        assert weights.architecture is not None
+        return model_for(weights.architecture, self.problem.task.spec)
+
+    def verdict(self, state: SearchState, data: Mapping[int, Splits]) -> Json:
+        """The test sets had no say in the search, but a network that fails them is not exact."""
+        families, inexact = {}, []
+        for (seed, splits), weights, found in zip(
+            data.items(), state.best, _judgements(state), strict=True
+        ):
+            candidate, model = self._candidate_of(weights), self.model_of(weights)
+            families[str(seed)], tests = candidate.family, splits.held_out.values()
+            if not (found.exact and judgement_on(tests, model, candidate.params).exact):
+                inexact.append(seed)
+                self._warn_of_failure(seed, found)
+        return {"exact": not inexact, "inexact_seeds": inexact, "families": families}
+
+    def _initial_state(self, evidence: Sequence[Evidence]) -> SearchState:
+        start, best, judgements = self.problem.start, [], []
+        for each in evidence:
+            params = start.params if start else self.untrained.init(jax.random.key(each.seed))
+            best.append(Weights.of(params, self.untrained.architecture))
+            judgements.append(each.judge(self.untrained, params) if start else UNJUDGED)
+        return SearchState(best, {"stage": None, "seeds": [j._asdict() for j in judgements]})
+
+    def _stages_left(self, state: SearchState) -> list[Stage]:
+        """A checkpoint names a stage with a descent. If that is gone, all descents are left."""
+        current, names = state.position["stage"], [stage.name for stage in self.stages]
+        if current is None:
+            return self.stages
+        if current in names:
+            return self.stages[names.index(current) :]
+        return [stage for stage in self.stages if stage.descent]
+
+    def _steps_for(self, descent: Descent, state: SearchState, stages_left: int) -> int:
+        """Gives a stage the steps that it asks for, but at most an even share of those left."""
+        steps_left = self.problem.recipe.steps - state.steps_spent
+        return min(descent.steps, math.ceil(steps_left / stages_left))
+
+    def _initial_params(self, stage: Stage, state: SearchState, index: int, seed: int) -> Params:
+        key = jax.random.fold_in(jax.random.key(seed), state.steps_spent)
+        return stage.initial_params(key, self._candidate_of(state.best[index]))
+
+    def _after_stage(
+        self,
+        stage: Stage,
+        state: SearchState,
+        evidence: Sequence[Evidence],
+        trained: Mapping[int, Sequence[Params]],
+    ) -> SearchState:
+        """Judges each searching seed's candidates, and keeps the best one if it is a gain."""
+        best, judgements = list(state.best), _judgements(state)
+        for index, each in enumerate(evidence):
+            if each.seed not in trained:
+                continue
+            for candidate, judgement in self._judged(stage, each, trained[each.seed]):
+                if judgement.beats(judgements[index]):
+                    best[index] = Weights.of(candidate.params, candidate.architecture)
+                    judgements[index] = judgement
+        position = state.position | {"seeds": [each._asdict() for each in judgements]}
+        return state._replace(best=best, position=position)
+
+    def _judged(
+        self, stage: Stage, evidence: Evidence, restarts: Sequence[Params]
+    ) -> Iterable[tuple[Candidate, Judgement]]:
+        """Yields the stage's candidates up to the first exact one."""
+        for candidate in stage.candidates(evidence, restarts):
+            model = model_for(candidate.architecture, self.problem.task.spec)
+            judgement = evidence.judge(model, candidate.params)
+            outcome = "is exact" if judgement.exact else f"has an error of {judgement.error:.1e}"
+            _logger.info("seed %d: %s %s", evidence.seed, stage.description, outcome)
+            yield candidate, judgement
+            if judgement.exact:
+                return
+
+    def _candidate_of(self, weights: Weights) -> Candidate:
+        assert weights.architecture is not None
+        params = from_paths(weights.arrays, self.model_of(weights).param_shapes())
+        return Candidate(weights.architecture["family"], weights.architecture["sizes"], params)
+
+    def _warn_of_failure(self, seed: int, found: Judgement) -> None:
+        if found.exact:
+            _logger.warning("seed %d: the network is not exact, as it fails a test set", seed)
+        elif self.stages:
+            _logger.warning(
+                "seed %d: no network was exact. The search tried %s. The best has an error of %.1e "
+                "on larger inputs than it trained on, and may do worse on still larger ones",
+                seed,
+                "; ".join(stage.description for stage in self.stages),
+                found.error,
+            )
+
+
+def _judgements(state: SearchState) -> list[Judgement]:
+    return [Judgement(**stored) for stored in state.position["seeds"]]

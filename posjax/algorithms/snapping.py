@@ -1,0 +1,125 @@
+"""Moving the weights of a nearly exact fit to simple numbers, so that it is right at any size.
+
+Gradient descent ends near an algorithm, in whichever units and offsets it came upon. Gauss-Newton
+steps make the fit exact. Then each weight in turn is fixed at a simple number, if the weights that
+are still free can make up for it.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+# From float64 weights [P], the residuals [N], relative to the targets, and their Jacobian [N, P].
+Linearization: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+# Targets are rounded to float32, so a relative RMSE this small is all that any fit can reach.
+NOISE_FLOOR = 2e-6
+_MOST_STEPS, _LEAST_GAIN = 30, 0.95
+_DAMPINGS = (1e-10, 1e-4, 1e-2, 1)  # Each is tried if the step with the one before is no gain.
+_DENOMINATORS = (1, 2, 4, 10, 100, 1000)
+
+
+class Fit(NamedTuple):
+    weights: np.ndarray
+    residuals: np.ndarray
+    jacobian: np.ndarray
+
+    @property
+    def error(self) -> float:
+        return float(np.nan_to_num(root_mean_square(self.residuals), nan=np.inf, posinf=np.inf))
+
+
+def refitted(linearize: Linearization, weights: np.ndarray, free: np.ndarray) -> Fit:
+    """Takes Gauss-Newton steps in the weights that are `free`, for as long as they help."""
+    fit = Fit(weights, *linearize(weights))
+    for _ in range(_MOST_STEPS):
+        if not NOISE_FLOOR / 10 < (before := fit.error) < np.inf:
+            break
+        for damping in _DAMPINGS:
+            moved = fit.weights + _step(fit.residuals, fit.jacobian, free, damping)
+            if (trial := Fit(moved, *linearize(moved))).error < before:
+                fit = trial
+                break
+        if fit.error > _LEAST_GAIN * before:
+            break
+    return fit
+
+
+def snapped(
+    linearize: Linearization, weights: np.ndarray, free: np.ndarray, first: np.ndarray | None = None
+) -> np.ndarray | None:
+    """Returns the simplest exact weights near these, or None if there are no exact ones.
+
+    Zero is simplest, then whole numbers, then fractions. A weight that is none of them stays real.
+    Those that `first` marks are all settled before the others.
+    """
+    fit, free = refitted(linearize, weights, free), free.copy()
+    if fit.error > NOISE_FLOOR:
+        return None
+    groups = [free.copy()] if first is None else [first, ~first]
+    for group, denominator in itertools.product(groups, (0, *_DENOMINATORS)):
+        for index in _nearest_first(fit.weights, np.flatnonzero(free & group), denominator):
+            others = free & (np.arange(len(free)) != index)
+            for value in _simple(fit.weights[index], denominator):
+                if trial := _with_weight_at(linearize, fit, others, index, value):
+                    fit, free = trial, others
+                    break
+    return fit.weights
+
+
+def as_fraction(weight: float) -> Fraction:
+    """Returns the simple number that a float32 weight stands for."""
+    single = np.float32(weight)
+    simple = Fraction(float(single)).limit_denominator(_DENOMINATORS[-1])
+    return simple if np.float32(simple) == single else Fraction(str(single))
+
+
+def as_simple_floats(weights: np.ndarray) -> np.ndarray:
+    """Widens float32 weights to float64, so that 0.1 is again as near to a tenth as it can be."""
+    simple = [float(as_fraction(w)) if np.isfinite(w) else w for w in weights.ravel().tolist()]
+    return np.reshape(simple, weights.shape)
+
+
+def _with_weight_at(
+    linearize: Linearization, fit: Fit, free: np.ndarray, index: int, value: float
+) -> Fit | None:
+    expected = fit.residuals + fit.jacobian[:, index] * (value - fit.weights[index])
+    step = _step(expected, fit.jacobian, free, _DAMPINGS[0])
+    # The linear model rules out most values, without running the network again.
+    if root_mean_square(expected + fit.jacobian @ step) > 10 * NOISE_FLOOR:
+        return None
+    weights = fit.weights + step
+    weights[index] = value
+    trial = refitted(linearize, weights, free)
+    return trial if trial.error <= NOISE_FLOOR else None
+
+
+def _step(
+    residuals: np.ndarray, jacobian: np.ndarray, free: np.ndarray, damping: float
+) -> np.ndarray:
+    columns, step = jacobian[:, free], np.zeros(len(free))
+    curvature = columns.T @ columns
+    ridge = damping * curvature.diagonal().max(initial=1e-10) * np.eye(len(curvature))
+    step[free] = -np.linalg.solve(curvature + ridge, columns.T @ residuals)
+    return step
+
+
+def _nearest_first(weights: np.ndarray, indices: Iterable[int], denominator: int) -> list[int]:
+    return sorted(indices, key=lambda at: abs(weights[at] - _simple(weights[at], denominator)[0]))
+
+
+def _simple(weight: float, denominator: int) -> list[float]:
+    """Lists the fractions on either side, the nearest first. A denominator of 0 asks for 0."""
+    if not denominator or abs(weight) < NOISE_FLOOR:
+        return [0.0]
+    sides = (side(weight * denominator) / denominator for side in (math.floor, math.ceil))
+    values = {float(Fraction(weight).limit_denominator(denominator)), *sides} - {0}
+    return sorted(values, key=lambda value: abs(value - weight))
+
+
+def root_mean_square(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(values**2)))

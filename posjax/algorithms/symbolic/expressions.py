@@ -1,0 +1,58 @@
+"""Piecewise-linear expressions with exact coefficients, which print as pseudo-code.
+
+One expression runs on floats, on fractions, on a protocol's words and on a solver's terms.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Literal, TypeAlias
+
+from posjax.protocols.domains import Domain
+from posjax.types import Array
+
+Expression: TypeAlias = "str | Linear | Extreme"  # A string is a variable.
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    terms: tuple[tuple[Fraction, Expression], ...]
+    constant: Fraction = Fraction(0)
+
+    def __str__(self) -> str:
+        signs = {Fraction(1): "", Fraction(-1): "-"}
+        parts = [signs.get(factor, f"{factor} * ") + str(term) for factor, term in self.terms]
+        if self.constant or not parts:
+            parts.append(str(self.constant))
+        return " + ".join(parts).replace("+ -", "- ")
+
+
+@dataclasses.dataclass(frozen=True)
+class Extreme:
+    pick: Literal["min", "max"]
+    first: Expression
+    second: Expression
+
+    def __str__(self) -> str:
+        return f"{self.pick}({self.first}, {self.second})"
+
+
+def linear(*terms: tuple[Fraction, Expression], constant: Fraction = Fraction(0)) -> Expression:
+    """Builds a sum. A variable alone stays itself, so that nothing can round it."""
+    terms = tuple(term for term in terms if term[0])
+    is_alone = len(terms) == 1 and terms[0][0] == 1 and not constant
+    return terms[0][1] if is_alone else Linear(terms, constant)
+
+
+def value_of(expression: Expression, variables: Mapping[str, Array], domain: Domain) -> Array:
+    if isinstance(expression, str):
+        return variables[expression]
+    if isinstance(expression, Extreme):
+        operands = expression.first, expression.second
+        pick = domain.min if expression.pick == "min" else domain.max
+        return pick(*(value_of(operand, variables, domain) for operand in operands))
+    # A constant is a multiple of some variable too, which gives it their shape and type.
+    terms = expression.terms or ((Fraction(0), next(iter(variables))),)
+    first, *rest = (value_of(term, variables, domain) * domain.number(f) for f, term in terms)
+    total = sum(rest, first)
+    return total + domain.number(expression.constant) if expression.constant else total

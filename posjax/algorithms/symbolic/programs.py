@@ -1,0 +1,175 @@
+"""Recording a Python function on terms, and running the record on any kind of number."""
+
+import collections
+import functools
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from posjax.errors import InputError
+from posjax.protocols.domains import Domain
+from posjax.protocols.terms import (
+    CONSTANT,
+    VARIABLE,
+    Branch,
+    Term,
+    choose,
+    look_up,
+    on_path,
+)
+from posjax.types import Array
+
+MOST_PATHS, _MOST_TESTS_ON_A_PATH = 1024, 64
+_ARITHMETIC = {"add": operator.add, "multiply": operator.mul}
+
+
+class Program:
+    """The terms that lead from some variables to some results, each after its operands."""
+
+    def __init__(self, variables: Sequence[Term], results: Sequence[Term]) -> None:
+        """Each path through a function has recorded it anew, so equal terms are joined here."""
+        self._num_variables = len(variables)
+        self._steps: list[tuple[Term, list[int]]] = []
+        places = {id(variable): place for place, variable in enumerate(variables)}
+        known: dict[object, int] = {}
+
+        def place_of(term: Term) -> int:
+            operands = [places[id(operand)] for operand in term.operands]
+            if term.operation == "if_less" and operands[2] == operands[3]:
+                return operands[2]
+            key = term.operation, *operands, *np.ravel(term.value).tolist()
+            if key not in known:
+                known[key] = len(variables) + len(self._steps)
+                self._steps.append((term, operands))
+            return known[key]
+
+        pending = list(results)
+        while pending:
+            term = pending.pop()
+            if missing := [each for each in term.operands if id(each) not in places]:
+                pending += [term, *missing]
+            elif id(term) not in places:
+                places[id(term)] = place_of(term)
+        self._results = [places[id(result)] for result in results]
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    @property
+    def keeps_whole(self) -> bool:
+        """Whether whole variables surely give whole results."""
+        is_whole = [True] * self._num_variables
+        for term, places in self._steps:
+            if term.value is not None:
+                is_whole.append(bool(np.all(term.value % 1 == 0)))
+            else:
+                passes_on = term.operation != "divide" and all(is_whole[at] for at in places[-2:])
+                is_whole.append(passes_on or term.operation == "floor")
+        return all(is_whole[place] for place in self._results)
+
+    def largest_number(self, bounds: Sequence[np.ndarray]) -> np.ndarray:
+        """Bounds the size of every whole number that is met on the way, from the variables'."""
+        sizes: list[Any] = list(bounds)
+        constants: dict[int, float] = {}
+        for term, places in self._steps:
+            operands = [sizes[place] for place in places]
+            if term.value is not None:
+                size = float(min(np.max(np.abs(term.value)), sys.float_info.max))
+                if term.operation == CONSTANT:
+                    constants[len(sizes)] = size
+            elif term.operation == "divide":  # Any other whole divisor is at least 1.
+                size = operands[0] / constants.get(places[1], 1)
+            elif term.operation == "floor":
+                size = operands[0] + 1
+            else:
+                size = _ARITHMETIC.get(term.operation, np.maximum)(*operands[-2:])
+            sizes.append(size)
+        return functools.reduce(np.maximum, sizes)
+
+    def __call__(self, variables: Sequence[Array], domain: Domain) -> list[Array]:
+        """The variables and the results are arrays of one shape."""
+        values = list(variables)
+        for term, places in self._steps:
+            operands = [values[place] for place in places]
+            if term.operation == CONSTANT:
+                values.append(np.array([domain.number(term.value)], variables[0].dtype))
+            elif term.value is not None:
+                values.append(domain.look_up(term.value, *operands))
+            else:
+                function = _ARITHMETIC.get(term.operation) or getattr(domain, term.operation)
+                values.append(function(*operands))
+        return [np.broadcast_to(values[place], variables[0].shape) for place in self._results]
+
+
+def variables(count: int) -> list[Term]:
+    return [Term(VARIABLE) for _ in range(count)]
+
+
+def recorded(function: Callable[[], Sequence[Any]]) -> list[Term]:
+    """Calls the function once for each path through its `if`s, and joins the results.
+
+    The last term is a flag that is 1 where the function divides by zero.
+    """
+    paths = 0
+
+    def from_here(*outcomes: bool) -> list[Term]:
+        nonlocal paths
+        if paths == MOST_PATHS or len(outcomes) > _MOST_TESTS_ON_A_PATH:
+            raise InputError(
+                f"it has over {MOST_PATHS:,} paths, or a loop that depends on a number"
+            )
+        try:
+            results = on_path(outcomes, function)
+        except Branch as branch:
+            sides = from_here(*outcomes, True), from_here(*outcomes, False)
+            return [choose(branch.test, *pair) for pair in zip(*_of_one_size(sides), strict=True)]
+        paths += 1
+        return results
+
+    return from_here()
+
+
+def by_symbol(symbol: Term, results: Sequence[list[Term]]) -> list[Term]:
+    """Joins the results for each symbol. Where only a constant differs, that is looked up."""
+    joined: dict[tuple[tuple[int, int], ...], Term] = {}
+
+    def join(terms: dict[int, Term]) -> Term:
+        key = tuple((number, id(term)) for number, term in terms.items())
+        if key not in joined:
+            alike = collections.defaultdict[object, dict[int, Term]](dict)
+            for number, term in terms.items():
+                alike[_form(term)][number] = term
+            first, *others = alike.values()
+            joined[key] = functools.reduce(or_else, others, join_alike(first))
+        return joined[key]
+
+    def or_else(so_far: Term, terms: dict[int, Term]) -> Term:
+        is_one_of_them = look_up([int(number in terms) for number in range(len(results))], symbol)
+        return choose(is_one_of_them, join_alike(terms), so_far)
+
+    def join_alike(terms: dict[int, Term]) -> Term:
+        first = next(iter(terms.values()))
+        if first.operands:
+            columns = zip(*(term.operands for term in terms.values()), strict=True)
+            return Term(first.operation, *(join(dict(zip(terms, c, strict=True))) for c in columns))
+        if all(term.value == first.value for term in terms.values()):
+            return first
+        return look_up([terms.get(number, first).value for number in range(len(results))], symbol)
+
+    return [join(dict(enumerate(column))) for column in zip(*_of_one_size(results), strict=True)]
+
+
+def _form(term: Term) -> object:
+    """Terms of one form can be joined. A factor stays a constant, which keeps a proof linear."""
+    if term.operation in ("multiply", "divide"):
+        return term.operation, *(operand.value for operand in term.operands)
+    return id(term) if term.operation == VARIABLE else term.operation
+
+
+def _of_one_size(results: Sequence[list[Term]]) -> Sequence[list[Term]]:
+    if len(sizes := sorted({len(each) - 1 for each in results})) > 1:
+        raise InputError(f"it gives {sizes[0]} numbers in some cases, and {sizes[1]} in others")
+    return results

@@ -1,1 +1,0 @@
-"""From a trained model's weights to an algorithm."""

@@ -1,1 +1,0 @@
-"""Folds: loops over a list, written in Python and recorded so that a solver can read them."""

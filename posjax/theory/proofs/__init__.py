@@ -1,1 +1,0 @@
-"""Proving an extracted algorithm right, or finding an input on which it is wrong."""

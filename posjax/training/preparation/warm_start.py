@@ -1,0 +1,208 @@
+"""Starting from another model's weights."""
+
+import collections
+import dataclasses
+import os
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from posjax.config.recipe import Recipe
+from posjax.config.schema import Config
+from posjax.config.symmetry import EQUIVARIANT, Symmetries, SymmetrySettings
+from posjax.config.tasks import SCALINGS
+from posjax.errors import InputError, named
+from posjax.kinds import model_names, read_config
+from posjax.loading import load
+from posjax.models.base import Model
+from posjax.models.variant import VariantModel
+from posjax.predictor import Predictor, ScaledModule, parts_of
+from posjax.tasks.arrays.names import places_in
+from posjax.tasks.arrays.task import ArrayTask
+from posjax.tasks.registry import TASKS
+from posjax.tasks.specs import InputSpec, answer_places
+from posjax.trees import by_path, from_paths, random_like
+from posjax.types import Params, Values
+
+_LEARNING_RATE_FACTOR = 0.3  # The preset's own would undo what the weights have learned.
+_OF_TRAINING = ("paired_init", "root_loss")  # Model settings that do not describe the network.
+# Of the spread of the outputs. Half precision rounds by less, and a wrong layer errs by far more.
+_TOLERANCE = 0.02
+
+
+def open_source(init_from: Predictor | str | os.PathLike[str]) -> Predictor:
+    if isinstance(init_from, Predictor):
+        return init_from
+    try:
+        return load(init_from)
+    except InputError as error:
+        raise InputError(f"{named('init_from')}: {error}") from error
+
+
+def inherited_from(source: Predictor) -> Values:
+    """Returns the defaults that make a new run's model the same as this one."""
+    model, origin = parts_of(source)
+    settings = origin.settings
+    inherited: Values = {"n": model.spec.n, "variable_length": model.spec.variable_length}
+    inherited |= {"trials": 0, "matched_by_name": True}
+    # A name does not bring back a user's sampler or loss, so their task must be given again.
+    if settings.get("task") in TASKS and not settings.get("dataset"):
+        inherited["task"] = settings["task"]
+    if "kind" not in settings and settings["model"] in model_names():
+        stored = vars(read_config(origin.config)[0].model)
+        network = {k: v for k, v in stored.items() if k not in _OF_TRAINING}
+        if isinstance(model, VariantModel):
+            network["attention"] = model.variant
+        return inherited | network | {"model": settings["model"]}
+    # No settings describe it, so it is trained as any module is.
+    module = source.model.module if isinstance(source.model, ScaledModule) else source.model
+    return inherited | {"model": module if callable(module) else settings["model"]}
+
+
+def scaled_like(source: Predictor, task: ArrayTask, choices: Values) -> tuple[ArrayTask, Values]:
+    """Returns the task and the defaults with which the source's weights keep their meaning."""
+    model, origin = parts_of(source)
+    scalings = {name: origin.settings.get(name, False) for name in SCALINGS}
+    kept = all(choices.get(name, value) == value for name, value in scalings.items())
+    defaults = scalings | {"column_order": _column_order(model.spec, task.stored.settings)}
+    return dataclasses.replace(task, source=model.spec if kept else None, memo={}), defaults
+
+
+def fine_tuning_defaults(preset: Values, inherited: Values, found: Symmetries) -> Values:
+    """The learning rate starts lower, and the model loses each symmetry that the new task lacks.
+
+    It gains none, as its weights would then compute something else.
+    """
+    offered, had = (SymmetrySettings.of(values).built_in for values in (preset, inherited))
+    changes: Values = offered.shared_with(had)._asdict()
+    changes["learning_rate"] = _LEARNING_RATE_FACTOR * Recipe.of(preset).learning_rate
+    if "use_bias" in inherited and found.scale_symmetry != EQUIVARIANT:
+        changes["use_bias"] = inherited["use_bias"] or preset.get("use_bias", True)
+    return preset | inherited | changes
+
+
+def starting_params(source: Predictor, model: Model, config: Config) -> tuple[Params, list[str]]:
+    """Returns the source's weights in the new model, and the paths of those that start afresh.
+
+    A bias that it lacks starts at zero, which keeps its function. Classes and target columns keep
+    their weights by name. The first Dense starts afresh if the task has another number of
+    features, and the last if its answers have nothing in common with the source's.
+    """
+    fresh, afresh = jax.device_get(model.init(jax.random.key(config.run.seed))), []
+    old_model = parts_of(source)[0]
+    params = jax.device_get(old_model.packed(source.variables))
+    head = _matched_head(old_model, params, model) if config.values.get("matched_by_name") else {}
+    given, start = by_path(params) | dict(head), {}
+    for path, new in by_path(fresh).items():
+        *modules, leaf = path.split(".")
+        old = given.pop(path, np.zeros_like(new) if leaf == "bias" else None)
+        is_at_an_end = modules[-1:] in (["encoder"], ["decoder"], ["readout"])
+        if old is not None and old.shape == new.shape:
+            start[path] = old.astype(new.dtype)
+        elif path in head if old is None else is_at_an_end:
+            afresh.append(path)
+            start[path] = new
+        else:
+            has = f"no {path}" if old is None else f"a {path} of {old.shape}, not {new.shape}"
+            raise _misfit(has, old_model, model)
+    if given:
+        raise _misfit(f"a {min(given)}, for which there is no place", old_model, model)
+    return from_paths(start, fresh), afresh
+
+
+def _misfit(has: str, source: Model, model: Model) -> InputError:
+    return InputError(
+        f"{named('init_from')}: its weights do not fit this run's model, as it has {has}; "
+        f"keep its model, sizes and length{_column_changes(source.spec, model.spec)}"
+    )
+
+
+def _column_order(source: InputSpec, facts: Values) -> tuple[int, ...] | None:
+    """Returns the new table's column for each input of the source's network, unless none moves.
+
+    A column with a new name takes the place of one that is gone.
+    """
+    old, new = _network_columns(source), facts["columns"]
+    if len(old) != len(new):
+        return None
+    order = places_in(new, old)
+    order[order < 0] = [place for place, name in enumerate(new) if name not in old]
+    if (order == np.arange(len(new))).all():
+        return None
+    if not facts["in_features"] and (facts["variable_length"] or not facts["per_example"]):
+        # The columns are the nodes of a list, so their order is part of what the task means.
+        raise InputError(f"{named('init_from')}: put the columns in its order, {', '.join(old)}")
+    return tuple(order.tolist())
+
+
+def _column_changes(source: InputSpec, spec: InputSpec) -> str:
+    """Returns a sentence on the columns that were added or dropped, or "" if none were."""
+    old, new = _network_columns(source), _network_columns(spec)
+    changes = [f"adds {name!r}" for name in new if name not in old]
+    changes += [f"lacks {name!r}" for name in old if name not in new]
+    return f". The new table {' and '.join(changes[:5])}" if old and new and changes else ""
+
+
+def _matched_head(source: Model, params: Params, model: Model) -> Mapping[str, np.ndarray | None]:
+    """Returns the arrays of the source's last layer by path, with the new model's answers.
+
+    A new class gets the mean of the kept classes' weights, so at first it outvotes none of them.
+    An array is None if no name is kept, so that it must start afresh.
+    """
+    places, count = answer_places(source.spec, model.spec), len(source.spec.answer_names)
+    if places is None:
+        return {}
+    kept, arrays = places[places >= 0], by_path(params)
+    has_answer_axis = source.spec.answer_shape == (count,)
+    paths = _head_paths(source, params, count) if has_answer_axis else []
+    if not kept.size:
+        return dict.fromkeys(paths)
+    if not paths and len(places) == count and (kept != np.flatnonzero(places >= 0)).any():
+        raise InputError(
+            f"{named('init_from')}: it has no last layer in which to reorder its answers; give "
+            f"them in its order, {', '.join(map(str, source.spec.answer_names))}"
+        )
+
+    def matched(array: np.ndarray) -> np.ndarray:
+        by_answer = array.reshape(*array.shape[:-1], -1, count)
+        mean = by_answer[..., kept].mean(axis=-1, keepdims=True)
+        # A new column of numbers starts at zero, which leaves it to the linear path.
+        chosen = np.where(places < 0, mean if model.spec.num_classes else 0, by_answer[..., places])
+        return chosen.reshape(*array.shape[:-1], -1)
+
+    return {path: matched(arrays[path]) for path in paths}
+
+
+def _head_paths(model: Model, params: Params, count: int) -> list[str]:
+    """Finds the last layer, which in a user's module may have any name.
+
+    It is the layer whose arrays rotate the model's answers if their last axes are rotated.
+    """
+    arrays, layers = by_path(params), collections.defaultdict(list)
+    for path, array in arrays.items():
+        if array.ndim and array.shape[-1] % count == 0:
+            layers[path.rpartition(".")[0]].append(path)
+    # Several layers may write the answers, such as a Dense and a normalisation after it.
+    as_wide = [path for path, array in arrays.items() if array.shape[-1:] == (count,)]
+
+    def rotated(array: np.ndarray) -> np.ndarray:
+        return np.roll(array.reshape(-1, count), 1, axis=-1).reshape(array.shape)
+
+    def outputs(changed: Mapping[str, np.ndarray]) -> np.ndarray:
+        return model.predict(from_paths(arrays | dict(changed), params), model.spec.example())
+
+    for paths in [*layers.values(), as_wide]:
+        # Trained weights may treat two answers alike. These are positive, as a variance must be.
+        probe = {k: abs(v) for k, v in random_like({path: arrays[path] for path in paths}).items()}
+        before, after = outputs(probe), outputs({k: rotated(v) for k, v in probe.items()})
+        spread = np.abs(rotated(before) - before).max()
+        if paths and np.abs(rotated(before) - after).max() < _TOLERANCE * spread:
+            return paths
+    return []
+
+
+def _network_columns(spec: InputSpec) -> list[str]:
+    """Returns the names of the columns in the order in which the network reads them."""
+    columns = getattr(spec, "columns", None) or ()
+    return [columns[place] for place in getattr(spec, "column_order", None) or range(len(columns))]

@@ -1,0 +1,167 @@
+"""Training many initialisations of one network side by side, when a search asks for it."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posjax.distributed import hosts
+from posjax.distributed.devices import Placement
+from posjax.models.objective import Objective
+from posjax.models.search import Descent, Search
+from posjax.storage.state import SearchState, TrainState
+from posjax.tasks.examples import Splits
+from posjax.training.dispatch import Dispatcher, Program
+from posjax.training.loop import Loop
+from posjax.training.run import Run
+from posjax.training.step import Replica, Scores, Trainer
+from posjax.trees import by_path, from_paths, stack, stacked_shapes, unstack
+from posjax.types import Array, Params, Tree
+
+
+def descend(
+    run: Run, loop: Loop, descent: Descent, state: SearchState, initial: Mapping[int, Params]
+) -> tuple[SearchState, dict[int, list[Params]]]:
+    """With its first two arguments given, this is the `Descend` that a search is handed."""
+    trainer = RestartTrainer(descent.objective, descent.restarts)
+    run.training_seeds = list(initial)
+    start = _resumed(trainer, state, len(initial), run.step)
+    if start is None:
+        state = state._replace(steps_spent=run.step)
+        start = hosts.from_process_zero(stack(list(map(jax.jit(trainer.init), initial.values()))))
+
+    def keep(run: Run, restarts: TrainState) -> None:
+        run.state = state._replace(restarts=by_path(restarts))
+
+    if run.step and run.checkpoint_is_due:  # The previous descent left its last step unsaved.
+        keep(run, start)
+        hosts.on_process_zero(run.save)
+    dispatcher = RestartDispatcher(
+        trainer,
+        [trainer.replica(run.data_by_seed[seed], seed) for seed in initial],
+        start,
+        run.longest_dispatch(descent.steps),
+        first_step=state.steps_spent,
+        first_batch=descent.first_batch,
+        programs=loop.programs[descent.name, descent.steps],
+    )
+    ((_, end),) = loop.advance([run], dispatcher, state.steps_spent + descent.steps, keep)
+    params = trainer.final_params(end)
+    trained = {
+        seed: [unstack(params, (index, restart)) for restart in range(descent.restarts)]
+        for index, seed in enumerate(initial)
+    }
+    return state._replace(steps_spent=run.step, restarts=None), trained
+
+
+def trainers_of(objective: Objective, search: Search | None) -> list[Trainer]:
+    """Returns a trainer for each program that a run may compile."""
+    descents = search.descents if search else []
+    trainers: list[Trainer] = [RestartTrainer(each.objective, each.restarts) for each in descents]
+    return trainers or [Trainer(objective)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RestartTrainer(Trainer):
+    """A trainer whose state has a leading axis of restarts. It logs the lowest of their losses."""
+
+    restarts: int
+
+    def replica(self, splits: Splits, seed: int) -> Replica:
+        """Validates on fewer examples, so that all restarts together cost as much as one model."""
+        count = math.ceil(len(splits.validation.targets) / self.restarts)
+        fewer = splits._replace(validation=splits.validation.rows(slice(count)))
+        return super().replica(fewer, seed)
+
+    def init(self, params: Params) -> TrainState:
+        return jax.vmap(super().init)(params)
+
+    def step(
+        self, placement: Placement, replica: Replica, state: TrainState, *inputs: Array
+    ) -> tuple[TrainState, Scores]:
+        step = functools.partial(super().step, placement, replica)
+        state, scores = _map_restarts(lambda restart: step(restart, *inputs), state)
+        return state, jax.tree.map(jnp.nanmin, scores)  # Some restarts may diverge.
+
+    def placement(self, replicas: int, devices: Sequence[jax.Device] | None = None) -> Placement:
+        """Spare devices share out the restarts, or the batch if there is only one restart."""
+        if self.restarts == 1:
+            return super().placement(replicas, devices)
+        return Placement.of(replicas, 1, devices)
+
+    @functools.cached_property
+    def state_shapes(self) -> TrainState:
+        return jax.eval_shape(self.init, stacked_shapes(self.param_shapes, self.restarts))
+
+
+class RestartDispatcher(Dispatcher):
+    """Spreads each seed's restarts over the spare devices, in groups that count as replicas.
+
+    Its methods take the run's own step numbers, and give one result for each seed.
+    """
+
+    def __init__(
+        self,
+        trainer: RestartTrainer,
+        replicas: Sequence[Replica],
+        state: TrainState,
+        max_steps: int,
+        devices: Sequence[jax.Device] | None = None,
+        *,
+        first_step: int = 0,
+        first_batch: int = 0,
+        programs: dict[Placement, Program] | None = None,
+    ) -> None:
+        """`first_step` is the run's step at which the descent began."""
+        self._seeds, self._first_step = len(replicas), first_step
+        spare_devices = max(1, len(devices or jax.devices()) // self._seeds)
+        self._groups = math.gcd(trainer.restarts, spare_devices)
+        super().__init__(
+            trainer,
+            [replica for replica in replicas for _ in range(self._groups)],
+            _regrouped(state, self._seeds * self._groups),
+            max_steps,
+            devices,
+            first_batch=first_batch,
+            programs=programs,
+        )
+
+    def advance(self, first_steps: Array, num_steps: int) -> Scores:
+        by_group = np.broadcast_to(first_steps, self._seeds).repeat(self._groups)
+        scores = super().advance(by_group - self._first_step, num_steps)
+        return jax.tree.map(
+            lambda each: np.fmin.reduce(each.reshape(self._seeds, self._groups, -1), axis=1), scores
+        )
+
+    def collect(self) -> TrainState:
+        return _regrouped(super().collect(), self._seeds)
+
+
+def _resumed(
+    trainer: RestartTrainer, state: SearchState, seeds: int, step: int
+) -> TrainState | None:
+    """Returns the restarts of a checkpoint.
+
+    If another version of posjax gave them other shapes or more steps, they must start afresh.
+    """
+    if state.restarts and step < state.steps_spent + trainer.objective.recipe.steps:
+        with contextlib.suppress(ValueError):
+            return from_paths(state.restarts, stacked_shapes(trainer.state_shapes, seeds))
+    return None
+
+
+def _map_restarts(function: Callable[[Tree], Tree], restarts: Tree) -> Tree:
+    """Is vmap, except that a lone restart keeps plain matrix products, which are faster on CPUs."""
+    if len(jax.tree.leaves(restarts)[0]) > 1:
+        return jax.vmap(function)(restarts)
+    return jax.tree.map(lambda array: array[None], function(unstack(restarts, 0)))
+
+
+def _regrouped(state: Tree, count: int) -> Tree:
+    """Shares the same restarts, in the same order, among `count` replicas."""
+    return jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[2:]), state)
