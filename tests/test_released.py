@@ -44,6 +44,8 @@ def unpack(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(request, unpack):
+    if "--dataset=datasets/" in RUNS[request.param]["flags"]:
+        pytest.importorskip("array_record")
     unpack(RUNS[request.param]["release"])
     return types.SimpleNamespace(**RUNS[request.param])
 
@@ -103,6 +105,7 @@ def test_a_saved_search_opens_with_the_answers_of_its_run(unpack):
 
 
 def test_a_dataset_is_built_under_the_same_name(unpack, tmp_path, capsys):
+    pytest.importorskip("array_record")
     unpack(1)
     flags = ["--task=sort", "--n=3", "--variable_length", "--scales=1,2.5", "--train_samples=40"]
     assert main(["build_dataset", *flags, "--eval_samples=6", "--data_dir=new"]) == 0

@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import logging
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -39,9 +40,11 @@ _logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CustomModel(Model):
-    """Its `params` hold the module's state too, so that whatever keeps the weights keeps both.
+    """A user's Linen module, or an NNX module behind Linen's interface.
 
-    All of them are float32 until the module is called, as half precision would lose small updates.
+    Its `params` also hold the module's state, such as batch statistics, so checkpoints and saved
+    predictors store both. They are kept in float32 and cast to the module's types for each call,
+    because half precision would lose small updates.
     """
 
     module: "nn.Module | AsLinen"
@@ -86,7 +89,7 @@ class CustomModel(Model):
         return self._call(params, inputs, lengths, None, sow=True)[1].get("intermediates", {})
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
-        """Beyond the trained lengths, it takes whichever the module runs on."""
+        """Accepts the trained lengths, and any other on which the module can be traced."""
         try:
             super().check_length(length)
         except InputError as refusal:
@@ -100,7 +103,7 @@ class CustomModel(Model):
 
     @functools.cached_property
     def fingerprint(self) -> list[float]:
-        """Numbers from evaluation and from training, which also show that the module can work."""
+        """Sample outputs that identify the module. Computing them also checks that it is usable."""
         (first, second), (beside, _) = self._probe(self._random_params, None)
         if not agree(first, beside):
             raise self._refusal(
@@ -229,7 +232,7 @@ class CustomModel(Model):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExportedModel(Model):
-    """What is left of a user's module in a process that does not have its class."""
+    """A user's module, run from its exported copy because `load` was not given the module."""
 
     module: ExportedModule
     stored: Mapping[str, bytes]
@@ -247,9 +250,7 @@ class ExportedModel(Model):
 
 def name_of(module: object) -> str:
     """Returns the value that the setting `model` has for this module."""
-    from flax import nnx  # It is slow to import, and no other model needs it.
-
-    if not (isinstance(module, nn.Module | nnx.Module) and callable(module)):
+    if not ((isinstance(module, nn.Module) or _uses_nnx(module)) and callable(module)):
         raise InputError(
             f"model={module!r:.80}: must be a model's name, or a Linen or NNX module's instance"
         )
@@ -260,24 +261,44 @@ def _build(blueprint: Blueprint[Settings, InputSpec]) -> Model:
     spec, folder = blueprint.spec, blueprint.folder
     footprint = Footprint.of(spec.n, _GUESSED_WIDTH)
     if blueprint.module is not None:
-        from posjax.nnx.as_linen import as_linen
-
         name = type(blueprint.module).__name__
-        model = CustomModel(as_linen(blueprint.module), spec, footprint, name)
+        model = CustomModel(_as_linen(blueprint.module), spec, footprint, name)
         trained = _stored_fingerprint(folder) if folder else None
         if trained and not agree(model.fingerprint[:_PROBED], trained[:_PROBED], model.dtype):
             raise model._refusal("computes something else than the module that was trained")
         return model
     if folder is None:
         raise InputError(f"{named('model', blueprint.name)}: pass a module itself, from Python")
+    remedy = f"pass the module, a {blueprint.name}, to posjax.load as model="
     try:
         stored = {name: (folder / name).read_bytes() for name in (_EXPORTED, _FINGERPRINT)}
-        return ExportedModel(ExportedModule(stored[_EXPORTED]), spec, footprint, stored)
-    except Exception as error:  # It is missing, corrupt, or older than this JAX reads.
+    except Exception as error:  # A bucket's errors are seldom an OSError.
         raise InputError(
-            f"{folder / _EXPORTED} cannot be read ({describe(error)}); "
-            f"pass the module, a {blueprint.name}, to posjax.load as model="
+            f"the exported module in {folder} cannot be read ({describe(error)}); {remedy}"
         ) from error
+    exported = ExportedModule(stored[_EXPORTED], str(folder / _EXPORTED), remedy)
+    return ExportedModel(exported, spec, footprint, stored)
+
+
+def _uses_nnx(module: object) -> bool:
+    """Whether this is an NNX instance, or an NNX class in Flax's bridge to Linen.
+
+    Neither can exist before its author has imported NNX, so NNX is never imported here. That keeps
+    Linen modules working with versions of JAX under which importing NNX fails.
+    """
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return False
+    return isinstance(module, nnx.Module) or type(module).__call__ is nnx.bridge.ToLinen.__call__
+
+
+def _as_linen(module: Module) -> "nn.Module | AsLinen":
+    if isinstance(module, nn.Module) and not _uses_nnx(module):
+        return module
+    from posjax.nnx.as_linen import AsLinen
+
+    with users_code("model: the NNX module could not be built or copied"):
+        return AsLinen(module)
 
 
 def _fields_of(module: Module) -> dict[str, str]:

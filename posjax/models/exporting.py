@@ -1,12 +1,14 @@
 """Models as `jax.export` programs, which need neither posjax nor the module's class to run."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import optax
 from jax.custom_batching import sequential_vmap
 
+from posjax.errors import InputError, describe
 from posjax.models.base import Model
 from posjax.trees import by_path, from_paths
 from posjax.types import Array, Params, Tree, Variables
@@ -17,7 +19,7 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 def export_for_any_batch(
     function: Callable[..., jax.Array], fixed: Tree, batch: Tree, platforms: Sequence[str]
 ) -> jax.export.Exported:
-    """Of `function(*fixed, *batch)`, for a batch of any size with rows like these."""
+    """Exports `function(*fixed, *batch)` with a symbolic size for the first axis of `batch`."""
 
     def on_any_batch(*arguments: Tree) -> jax.Array:
         # Mapped over batches of one, so that no module meets a symbolic size.
@@ -32,7 +34,7 @@ def export_for_any_batch(
 
 
 def export_module(model: Model) -> bytes:
-    """With its weights left as an argument, and its gradient."""
+    """Serialises a module and its gradient. The weights stay an argument of the program."""
     batch, shapes = model.filled(model.spec.example(), None), model.param_shapes()
 
     def apply(params: Params, *batch: Tree) -> jax.Array:
@@ -52,10 +54,21 @@ def _with_named_keys(tree: Tree) -> Tree:
 
 
 class ExportedModule:
-    """Stands in for the module that `export_module` was given."""
+    """Runs the result of `export_module` in place of the module itself.
 
-    def __init__(self, serialized: bytes) -> None:
-        self._exported = jax.export.deserialize(bytearray(serialized))
+    Args:
+        serialized: the exported program.
+        source: the file that it came from, for the error if this JAX cannot run it.
+        remedy: what that error tells the user to do.
+    """
+
+    def __init__(self, serialized: bytes, source: str, remedy: str) -> None:
+        self._source, self._remedy = source, remedy
+        with self._refusing_if_incompatible():
+            self._exported = jax.export.deserialize(bytearray(serialized))
+            # Deserialising leaves the StableHLO unread. Only compiling shows whether this JAX
+            # knows its operations and custom calls, and would otherwise fail in the user's `jit`.
+            _compile_for_one_example(self._exported)
         (shapes, *_), _ = jax.tree.unflatten(self._exported.in_tree, self._exported.in_avals)
         self.param_shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), shapes)
 
@@ -65,6 +78,8 @@ class ExportedModule:
 
         @sequential_vmap
         def backward(arguments: Tree, cotangent: jax.Array) -> tuple[Params, ...]:
+            with self._refusing_if_incompatible():
+                self._exported.vjp().mlir_module()  # The gradient is a program of its own.
             gradients = jax.vjp(self._exported.call, *arguments)[1](cotangent)
             return jax.tree.map(lambda g: None if g.dtype == jax.dtypes.float0 else g, gradients)
 
@@ -72,3 +87,23 @@ class ExportedModule:
         call.defvjp(lambda *arguments: (forward(*arguments), arguments), backward)
         params = optax.tree.cast_like(variables["params"], self.param_shapes)
         return call(params, inputs, lengths)
+
+    @contextlib.contextmanager
+    def _refusing_if_incompatible(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # FlatBuffers, StableHLO and XLA each raise their own kinds.
+            raise InputError(
+                f"JAX {jax.__version__} cannot run {self._source} ({describe(error)}). A newer "
+                "JAX or a much older one may have written it, or it is damaged. Use the JAX that "
+                f"wrote it, or {self._remedy}"
+            ) from error
+
+
+def _compile_for_one_example(exported: jax.export.Exported) -> None:
+    def with_batch_of_one(value: jax.core.ShapedArray) -> jax.ShapeDtypeStruct:
+        shape = [1 if jax.export.is_symbolic_dim(size) else size for size in value.shape]
+        return jax.ShapeDtypeStruct(shape, value.dtype)
+
+    arguments, _ = jax.tree.unflatten(exported.in_tree, map(with_batch_of_one, exported.in_avals))
+    jax.jit(exported.call).lower(*arguments).compile()

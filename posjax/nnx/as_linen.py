@@ -8,9 +8,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
-from flax import linen, nnx, traverse_util
+from flax import nnx, traverse_util
 
-from posjax.errors import users_code
 from posjax.types import Array, Module, Variables
 
 _STATE = nnx.All(nnx.Variable, nnx.Not((nnx.Param, nnx.RngState, nnx.Intermediate)))
@@ -64,13 +63,6 @@ class AsLinen:
         bridge: Any = self.bridge
         rngs = {} if bridge.skip_rng else {"rngs": nnx.Rngs(key)}
         return bridge.nnx_class(*bridge.args, **dict(bridge.kwargs) | rngs)
-
-
-def as_linen(module: Module) -> linen.Module | AsLinen:
-    if isinstance(module, nnx.Module) or type(module).__call__ is nnx.bridge.ToLinen.__call__:
-        with users_code("model: the NNX module could not be built or copied"):
-            return AsLinen(module)
-    return module
 
 
 def _variables_of(module: nnx.Module) -> Variables:

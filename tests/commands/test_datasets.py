@@ -6,11 +6,13 @@ import sys
 import jax
 import numpy as np
 import pytest
-import tensorflow_datasets as tfds
 
 from posjax.cli.main import main
 from posjax.tasks.specs import ArraySpec
 from support import TINY, assert_same_run, random_normal, results_of, run_of
+
+tfds = pytest.importorskip("tensorflow_datasets")
+pytest.importorskip("array_record")
 
 DATA_FLAGS = ["--n=3", "--train_samples=200", "--eval_samples=37", "--scales=1,10"]
 MODEL_FLAGS = [flag for flag in TINY if flag not in [*DATA_FLAGS, "--task=cummin"]]

@@ -19,14 +19,17 @@ from posjax.distributed import hosts
 from posjax.libraries import quiet_libraries
 
 
-def test_a_missing_array_record_is_named(monkeypatch, refusal, tmp_path):
-    monkeypatch.setitem(sys.modules, "array_record", None)
+@pytest.mark.parametrize("package", ["tensorflow_datasets", "array_record"])
+def test_a_missing_package_for_datasets_is_named(package, monkeypatch, refusal, tmp_path):
+    monkeypatch.setitem(sys.modules, package, None)
     sizes = ["--task=sort", "--train_samples=8", "--eval_samples=2", "--scales=1"]
-    assert "package array_record" in refusal("build_dataset", *sizes, f"--data_dir={tmp_path}")
+    line = refusal("build_dataset", *sizes, f"--data_dir={tmp_path}")
+    assert package in line
     assert not list(tmp_path.iterdir())
     (tmp_path / "dataset_info.json").write_text("{}")
     line = refusal("run", f"--dataset={tmp_path}", f"--workdir={tmp_path / 'run'}")
-    assert "package array_record" in line
+    assert package in line
+    assert "use an .npz file" in line
     assert "damaged" not in line
 
 

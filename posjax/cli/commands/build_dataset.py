@@ -6,14 +6,12 @@ import io
 import sys
 from collections.abc import Sequence
 
-import tensorflow_datasets as tfds
-
 from posjax.cli.flags import Flags
 from posjax.config.process import Options
 from posjax.errors import InputError, named
 from posjax.tasks.examples import SplitPlan
 from posjax.tasks.graphs.task import GraphTask
-from posjax.tasks.io.building import build_dataset
+from posjax.tasks.io.installed import check_tfds_installed
 from posjax.training.memory import check_data_memory
 from posjax.training.resolve import Request
 
@@ -31,6 +29,11 @@ def main(arguments: Sequence[str]) -> None:
     if isinstance(task, GraphTask):
         raise InputError(f"{named('task', task.name)}: no dataset can be built from a graph task")
     check_data_memory(config, task, options)
+    check_tfds_installed()
+    import tensorflow_datasets as tfds  # Only after the check, which explains a missing package.
+
+    from posjax.tasks.io.building import build_dataset
+
     splits = task.splits(seed)
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()

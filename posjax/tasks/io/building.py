@@ -13,7 +13,6 @@ from etils import epath
 from posjax.errors import RunError
 from posjax.tasks.base import Task
 from posjax.tasks.examples import Examples, Splits
-from posjax.tasks.io.reading import check_array_record
 from posjax.tasks.io.schema import (
     DATASET_VERSION,
     METADATA_KEY,
@@ -26,7 +25,6 @@ from posjax.types import Tree
 
 def build_dataset(task: Task, seed: int, splits: Splits, data_dir: str) -> epath.Path:
     """Returns the dataset's folder. TFDS builds under another name, and renames once whole."""
-    check_array_record()
     plan = task.split_plan(seed)
     shapes = {name: value for name, value in task.facts(vars(task.settings)).items() if value}
     metadata = {

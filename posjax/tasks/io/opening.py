@@ -9,6 +9,7 @@ from posjax.errors import InputError, named
 from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.base import Task
 from posjax.tasks.examples import Examples, Splits, StoredData
+from posjax.tasks.io.installed import check_tfds_installed
 from posjax.tasks.io.npz import read_npz
 from posjax.tasks.registry import canonical_name, find_task
 from posjax.types import Values
@@ -25,7 +26,10 @@ def dataset_task(choices: Values, max_memory_gb: float) -> Task:
     try:
         if path.suffix.lower() == ".npz" or path.is_file():
             stored = read_npz(path, choices, max_memory_gb)
+        elif not path.exists():
+            raise InputError("does not exist; must be an .npz file or a TFDS dataset's folder")
         else:
+            check_tfds_installed()
             from posjax.tasks.io.reading import PreparedDataset  # TFDS is slow to import.
 
             dataset = PreparedDataset(path, choices)

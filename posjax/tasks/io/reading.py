@@ -1,7 +1,6 @@
 """Reads a prepared TFDS dataset into memory, checking it on the way."""
 
 import contextlib
-import importlib.util
 from collections.abc import Iterator
 
 import jax
@@ -41,7 +40,6 @@ class PreparedDataset:
         self._x = choices.get("input_feature", "inputs")
         self._y = choices.get("target_feature", "targets")
         path = _locate(path)
-        check_array_record()
         with _reading("its description"):
             self._builder = tfds.builder_from_directory(path)
             self._info = self._builder.info
@@ -120,15 +118,6 @@ class PreparedDataset:
                 raise ValueError("it is empty")
             for start in range(0, size, _RECORDS_PER_READ):
                 yield from source.__getitems__(range(start, min(start + _RECORDS_PER_READ, size)))
-
-
-def check_array_record() -> None:
-    """Raises InputError without array_record, which TFDS installs only on Linux."""
-    if importlib.util.find_spec("array_record") is None:
-        raise InputError(
-            "TFDS datasets need the package array_record, which is not installed. Try "
-            "`pip install array_record`; where that has no build, use an .npz file as the dataset"
-        )
 
 
 def _plain(feature: Array) -> np.ndarray:
