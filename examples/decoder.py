@@ -18,7 +18,7 @@ import posjax
 
 OURS, FLAX = posjax.PositionalAttention, nn.MultiHeadDotProductAttention
 VOCABULARY, PROMPT, WIDTH = 10, 6, 32
-LENGTH = 2 * PROMPT - 1  # The last token is predicted, but never read.
+LENGTH = 2 * PROMPT - 1  # The model's input: the last token is predicted, but never fed in.
 
 
 class Decoder(nn.Module):
@@ -27,13 +27,13 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array, index: jax.Array, train: bool = False) -> jax.Array:
-        """Logits for what follows each of `tokens` [batch, T], which stand at `index` [T]."""
+        """Returns next-token logits for `tokens` [batch, T], whose positions are `index` [T]."""
         p = posjax.LearnedPositions(LENGTH, WIDTH)()
-        # Flax's layer needs P in the stream. Positional attention does not, but does not mind.
+        # Flax's layer needs the positions added to x. Positional attention works with or without.
         x = nn.Embed(VOCABULARY, WIDTH)(tokens) + p[None, index]
         mask = None if self.decode else jnp.tri(LENGTH, dtype=bool)[None, None]
 
-        # The one line that differs: which layer, and whether it is given P.
+        # Only this line differs between the two models. posjax's layer also takes P as an input.
         layer, inputs = (OURS, [p]) if self.positional else (FLAX, [])
 
         for _ in range(2):
@@ -44,7 +44,7 @@ class Decoder(nn.Module):
 
 
 def sample(rng: jax.Array, count: int) -> jax.Array:
-    """Rows of a prompt and then its reverse."""
+    """Returns `count` sequences, each a random prompt followed by its reverse."""
     prompts = jax.random.randint(rng, (count, PROMPT), 0, VOCABULARY)
     return jnp.hstack([prompts, prompts[:, ::-1]])
 
@@ -73,7 +73,7 @@ def train(model: Decoder, steps: int) -> optax.Params:
 
 
 def generate(model: Decoder, params: optax.Params, prompts: jax.Array) -> jax.Array:
-    """The most likely tokens after `prompts`, one a step."""
+    """Continues each of the `prompts` greedily, one token at a time, using the cache."""
     decoder = model.clone(decode=True)
     tokens = jnp.pad(prompts, ((0, 0), (0, PROMPT)))
     cache = decoder.init(jax.random.key(0), tokens[:, :LENGTH], jnp.arange(LENGTH))["cache"]

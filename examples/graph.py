@@ -1,8 +1,9 @@
-"""A graph model in NNX, with a P for each example.
+"""A graph model in NNX, in which each example has its own positional encodings P.
 
-Each example is a random graph of its own size, with a number on every node. The target is that
-number after it has diffused along the edges for a while. The model is never given the edges: P
-is the graph's Laplacian eigenvectors, so attention has to find a node's neighbourhood from them.
+Each example is a random graph with 8 to 12 nodes and a number on every node. The target is the
+result of letting those numbers diffuse along the edges. The model is never given the edges. Instead
+P holds the eigenvectors of the graph's Laplacian, from which the attention must learn to find each
+node's neighbours.
 
     python examples/graph.py
 """
@@ -19,7 +20,7 @@ from flax import nnx
 
 import posjax
 
-MOST_NODES, EIGENVECTORS = 12, 6
+MAX_NODES, EIGENVECTORS = 12, 6
 
 
 class Graphs(NamedTuple):
@@ -30,8 +31,8 @@ class Graphs(NamedTuple):
 
 
 def random_graph(rng: np.random.Generator) -> Graphs:
-    """A path with a few random shortcuts, padded to `MOST_NODES`."""
-    size = rng.integers(8, MOST_NODES + 1)
+    """Returns a path graph with a few extra random edges, padded to `MAX_NODES`."""
+    size = rng.integers(8, MAX_NODES + 1)
     edges = np.eye(size, k=1, dtype=bool) | np.triu(rng.random((size, size)) < 0.05, 1)
     adjacency = 1.0 * (edges | edges.T)
     values, vectors = np.linalg.eigh(np.diag(adjacency.sum(axis=1)) - adjacency)
@@ -40,9 +41,9 @@ def random_graph(rng: np.random.Generator) -> Graphs:
     x = rng.normal(size=(size, 1))
     y = vectors * np.exp(-values) @ vectors.T @ x
     x, p, y = (
-        np.pad(np.float32(a), ((0, MOST_NODES - size), (0, 0))) for a in (x, p * size**0.5, y)
+        np.pad(np.float32(a), ((0, MAX_NODES - size), (0, 0))) for a in (x, p * size**0.5, y)
     )
-    return Graphs(x, p, np.arange(MOST_NODES) < size, y)
+    return Graphs(x, p, np.arange(MAX_NODES) < size, y)
 
 
 def random_graphs(seed: int, count: int) -> Graphs:
@@ -51,7 +52,7 @@ def random_graphs(seed: int, count: int) -> Graphs:
 
 
 def relative_error(model: nnx.Module, graphs: Graphs) -> jax.Array:
-    """The squared error on the real nodes, over that of always answering zero."""
+    """Returns the squared error on the real nodes, divided by that of always predicting zero."""
     outputs = model(graphs.x, graphs.p, graphs.real[:, None, None, :])
     return jnp.sum((outputs - graphs.y) ** 2, where=graphs.real[..., None]) / jnp.sum(graphs.y**2)
 
@@ -76,9 +77,9 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
 
     graphs, evaluate = random_graphs(seed=0, count=200), nnx.jit(relative_error)
     error = float(evaluate(model, graphs))
-    blind = float(evaluate(model, graphs._replace(p=np.roll(graphs.p, 1, axis=0))))
-    print(f"relative error on new graphs: {error:.3f}; with another graph's P: {blind:.3f}")
-    return error, blind
+    with_wrong_p = float(evaluate(model, graphs._replace(p=np.roll(graphs.p, 1, axis=0))))
+    print(f"relative error on new graphs: {error:.3f}; with another graph's P: {with_wrong_p:.3f}")
+    return error, with_wrong_p
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Nine public datasets as they come: posjax's default call beside four baselines.
+"""Compares posjax's default `fit` with four baselines on nine public datasets, unprocessed.
 
-The data ships with scikit-learn, statsmodels and aeon, whose pages credit each set's authors.
+The datasets ship with scikit-learn, statsmodels and aeon, whose documentation credits their
+authors.
 
     pip install scikit-learn statsmodels aeon==1.6.0  # Later releases drop OSULeaf.
     python examples/real_data.py [--sets diabetes wine]
@@ -27,7 +28,7 @@ COLUMNS = ("constant", "linear", "MLP", "standard", "positional")
 
 
 class Data(NamedTuple):
-    """The targets are strings if they are classes."""
+    """A training and a test split. The targets of a classification task are strings."""
 
     x: Any
     x_test: Any
@@ -50,16 +51,16 @@ def labelled(load: Callable[[], Any]) -> Data:
 
 
 def forecast(name: str) -> Data:
-    """The next value from the last 12. The last quarter of the series is the test."""
+    """The task of predicting a series' next value from the last 12, tested on its last quarter."""
     series = importlib.import_module(f"statsmodels.datasets.{name}").load_pandas().data.iloc[:, -1]
-    if name == "co2":  # It is weekly, and has gaps.
+    if name == "co2":  # This series is weekly and has gaps, so use monthly means.
         series = series.resample("MS").mean().interpolate()
     windows = np.lib.stride_tricks.sliding_window_view(series.to_numpy(), 13)
     return Data(*train_test_split(windows[:, :-1], windows[:, -1], shuffle=False))
 
 
 def archived(name: str) -> Data:
-    """A set of the UCR or UEA archive that comes with aeon, in the archive's own split."""
+    """A dataset of the UCR or UEA time-series archive, with the archive's own split."""
     load = getattr(importlib.import_module("aeon.datasets"), f"load_{name}")
     (x, y), (x_test, y_test) = load(split="train"), load(split="test")
     return Data([each.T for each in x], [each.T for each in x_test], y, y_test)
@@ -79,7 +80,11 @@ SETS: dict[str, Callable[[], Data]] = {
 
 
 def scikit_learn_scores(data: Data, column: str, seeds: range) -> list[float]:
-    """Its models get flat rows, padded with zeros and standardised, and the MLP scaled targets."""
+    """Returns a scikit-learn baseline's test scores, with one for each seed if it is random.
+
+    Each input is flattened, padded with zeros and standardised. Regression targets are standardised
+    too.
+    """
     longest = max(np.size(each) for each in (*data.x, *data.x_test))
     x, x_test = (
         np.array([np.pad(np.ravel(each), (0, longest - np.size(each))) for each in part])

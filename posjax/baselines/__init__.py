@@ -1,1 +1,1 @@
-"""Comparisons that are not built from posjax's layers."""
+"""Baselines that are not built from posjax's layers: GPT-2, and the paper's model in PyTorch."""

@@ -1,7 +1,7 @@
 """GPT-2 (Radford et al. 2019) in Flax, with greedy decoding from a key-value cache.
 
-Parameters have the names that they have in the published weights. Batches are padded on the
-left, and `real` [B, T] marks the tokens that are not padding.
+The parameters are named as in the published weights. Batches are padded on the left, and the mask
+`real` [B, T] is True for the tokens that are not padding.
 """
 
 import functools
@@ -17,7 +17,7 @@ from posjax.types import Array, Tree, Variables
 _PRECISION = "highest"
 _dense = functools.partial(nn.Dense, precision=_PRECISION)
 
-# For each layer, keys and values [2, B, T, heads, head features].
+# One array for each layer, with its keys and values stacked: [2, B, T, heads, head features].
 Cache = list[jax.Array]
 
 
@@ -33,13 +33,13 @@ class _Block(nn.Module):
         norm = functools.partial(nn.LayerNorm, self.epsilon, use_fast_variance=False)
         projected = _dense(3 * width, name="attn_c_attn")(norm(name="ln_1")(x))
         heads = jnp.moveaxis(projected.reshape(*x.shape[:2], 3, self.num_heads, -1), 2, 0)
-        query, memory = heads[0], heads[1:]
+        query, keys_values = heads[0], heads[1:]
         if cache is not None:
-            memory = jax.lax.dynamic_update_slice_in_dim(cache, memory, start, axis=2)
-        weights = masked_softmax(attention_logits(query, memory[0], _PRECISION), mask)
-        x += _dense(width, name="attn_c_proj")(attend(weights, memory[1], _PRECISION))
+            keys_values = jax.lax.dynamic_update_slice_in_dim(cache, keys_values, start, axis=2)
+        weights = masked_softmax(attention_logits(query, keys_values[0], _PRECISION), mask)
+        x += _dense(width, name="attn_c_proj")(attend(weights, keys_values[1], _PRECISION))
         hidden = nn.gelu(_dense(4 * width, name="mlp_c_fc")(norm(name="ln_2")(x)))
-        return x + _dense(width, name="mlp_c_proj")(hidden), memory
+        return x + _dense(width, name="mlp_c_proj")(hidden), keys_values
 
 
 class GPT2(nn.Module):
@@ -64,8 +64,8 @@ class GPT2(nn.Module):
         """Returns next-token logits [B, last, vocabulary], and the cache with these tokens in it.
 
         Args:
-            tokens: [B, T], or with a cache those from slot `start` on.
-            real: [B, T], over every slot.
+            tokens: [B, T]. With a cache, only the new tokens, which begin at index `start`.
+            real: [B, T]. It covers the whole sequence, including any tokens in the cache.
             last: how many of the final tokens to give logits for; all by default.
         """
         slots = start + jnp.arange(tokens.shape[1])
@@ -77,8 +77,8 @@ class GPT2(nn.Module):
         updated = []
         for index in range(self.n_layer):
             block = _Block(self.n_head, self.layer_norm_epsilon, name=f"h_{index}")
-            x, memory = block(x, mask, None if cache is None else cache[index], start)
-            updated.append(memory)
+            x, keys_values = block(x, mask, None if cache is None else cache[index], start)
+            updated.append(keys_values)
         x = nn.LayerNorm(self.layer_norm_epsilon, use_fast_variance=False, name="ln_f")(x)
         x = x if last is None else x[:, -last:]
         return jnp.einsum("btd,vd->btv", x, words.embedding, precision=_PRECISION), updated
@@ -92,7 +92,9 @@ def greedy_decode(
     apply: Any = functools.partial(model.apply, variables)
     logits, cache = apply(tokens, real, last=1)
     first = logits[:, 0].argmax(axis=-1)
-    cache = [jnp.pad(memory, ((0, 0), (0, 0), (0, count), (0, 0), (0, 0))) for memory in cache]
+    cache = [
+        jnp.pad(keys_values, ((0, 0), (0, 0), (0, count), (0, 0), (0, 0))) for keys_values in cache
+    ]
     real = jnp.pad(real, ((0, 0), (0, count)), constant_values=True)
 
     def extend(carry: tuple[jax.Array, Cache], slot: jax.Array) -> tuple[Tree, jax.Array]:

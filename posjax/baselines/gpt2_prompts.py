@@ -1,4 +1,4 @@
-"""Mixed-type prompts as GPT-2's tokens, and its answers as numbers."""
+"""Converts the mixed-type tasks' prompts into GPT-2's tokens, and its answers into numbers."""
 
 import re
 from collections.abc import Sequence
@@ -15,11 +15,13 @@ from posjax.tasks.tokens.mixed import Prompts
 from posjax.tasks.tokens.prompt_text import prompt_texts
 from posjax.types import Array, Variables
 
-# Room for " ddd.dd" and the end of the text, even at one token a character.
+# Enough tokens for an answer like " 012.50" and the end-of-text token, even if each character is a
+# token.
 ANSWER_TOKENS = 8
-_CUE = ". Answer:"
+_ANSWER_CUE = ". Answer:"
 _PROMPTS_PER_CALL = 32
-_LENGTH_STEP = 8  # Prompts are padded to a multiple of this, so that few lengths are compiled.
+# Prompts are padded to a multiple of this length, so that few different shapes are compiled.
+_LENGTH_MULTIPLE = 8
 
 
 class Texts(NamedTuple):
@@ -51,8 +53,8 @@ def parse_answer(text: str) -> float:
 
 
 def decode_answers(pretrained: Pretrained, variables: Variables, prompts: Prompts) -> np.ndarray:
-    """Decodes each prompt's answer greedily. One that does not parse is NaN."""
-    tokens, real = _left_padded(_prompt_tokens(pretrained, prompts), _LENGTH_STEP)
+    """Generates each prompt's answer greedily. An answer that is not a number becomes NaN."""
+    tokens, real = _left_padded(_prompt_tokens(pretrained, prompts), _LENGTH_MULTIPLE)
     size = min(len(tokens), _PROMPTS_PER_CALL)
     decoded = []
     for start in range(0, len(tokens), size):
@@ -66,7 +68,7 @@ def decode_answers(pretrained: Pretrained, variables: Variables, prompts: Prompt
 
 
 def _prompt_tokens(pretrained: Pretrained, prompts: Prompts) -> list[list[int]]:
-    rows = [pretrained.tokenizer.encode(text + _CUE).ids for text in prompt_texts(prompts)]
+    rows = [pretrained.tokenizer.encode(text + _ANSWER_CUE).ids for text in prompt_texts(prompts)]
     longest, limit = max(map(len, rows)) + ANSWER_TOKENS, pretrained.model.n_positions
     if longest > limit:
         raise InputError(f"a prompt and its answer take {longest} tokens; this GPT-2 has {limit}")

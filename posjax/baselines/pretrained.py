@@ -1,4 +1,4 @@
-"""A pretrained GPT-2's files, from a folder or from Hugging Face."""
+"""Loads a pretrained GPT-2 from a local folder or from the Hugging Face Hub."""
 
 import dataclasses
 import importlib.util
@@ -19,8 +19,9 @@ _CONFIG, _TOKENIZER, _WEIGHTS = "config.json", "tokenizer.json", "model.safetens
 _SHARD_INDEX = f"{_WEIGHTS}.index.json"
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 _LIBRARIES = ("huggingface_hub", "safetensors", "tokenizers")
-# Settings of `transformers` that no published GPT-2 changes, and that ours does not have.
-_ASSUMED = {
+# Our GPT-2 supports only these values of the `transformers` settings. Every published GPT-2 has
+# them.
+_SUPPORTED_SETTINGS = {
     "model_type": "gpt2",
     "activation_function": "gelu_new",
     "n_inner": None,
@@ -31,13 +32,14 @@ _ASSUMED = {
 
 
 class Pretrained:
-    """Reads the small files at once, and the weights only when asked.
+    """A pretrained GPT-2. Its config and tokenizer are read at once, and its weights by `params`.
 
     Attributes:
-        model: the network that the weights fit.
+        model: the Flax module, with this model's sizes.
         tokenizer: a `tokenizers.Tokenizer`.
-        end_token: the id that ends a text.
-        files: the two small files, by name. A folder of them gives all but the weights.
+        end_token: the id of the end-of-text token.
+        files: the contents of the config and the tokenizer, by file name. A run stores them, so
+            that it can be opened without the original model.
     """
 
     def __init__(self, source: str) -> None:
@@ -49,7 +51,7 @@ class Pretrained:
         self.files = {name: self._find(name).read_bytes() for name in (_CONFIG, _TOKENIZER)}
         try:
             config = json.loads(self.files[_CONFIG])
-            for name, assumed in _ASSUMED.items():
+            for name, assumed in _SUPPORTED_SETTINGS.items():
                 if config.get(name, assumed) != assumed:
                     raise ValueError(f"its {name} is {config[name]}, not {assumed}")
             sizes = {field.name for field in dataclasses.fields(GPT2)} - {"name", "parent"}
@@ -58,7 +60,7 @@ class Pretrained:
             self.tokenizer: Any = tokenizers.Tokenizer.from_str(self.files[_TOKENIZER].decode())
         except Exception as error:  # `tokenizers` raises a bare Exception.
             raise self._refusal(f"must be a GPT-2 ({describe(error)})") from error
-        if hasattr(self.tokenizer, "compile"):  # From tokenizers 1.0 on.
+        if hasattr(self.tokenizer, "compile"):  # From version 1.0, a tokenizer must be compiled.
             self.tokenizer = self.tokenizer.compile() or self.tokenizer
 
     def params(self, shapes: Params) -> Params:
@@ -89,7 +91,7 @@ class Pretrained:
         return list(map(self._find, shards))
 
     def _read_weights(self, path: epath.Path) -> dict[str, np.ndarray]:
-        """Reads the floats. `safetensors.numpy` would not do, as it knows no bfloat16."""
+        """Reads a file's float tensors. `safetensors.numpy` is not used, as it lacks bfloat16."""
         import safetensors
 
         try:
@@ -116,7 +118,7 @@ class Pretrained:
         for name in names:
             try:
                 return epath.Path(hf_hub_download(self._source, name))
-            except Exception as error:  # Its own kinds, and those of its HTTP client.
+            except Exception as error:  # The Hub and its HTTP client raise many kinds of error.
                 absent = isinstance(error, errors.EntryNotFoundError)
                 if not absent or isinstance(error, errors.LocalEntryNotFoundError):
                     failures.append(error)

@@ -1,6 +1,7 @@
-"""The paper's model in idiomatic PyTorch: the benchmark's yardstick. Needs the `benchmark` extra.
+"""The paper's model in idiomatic PyTorch, which the benchmarks compare with.
 
-Its parameters have the names that `from_torch` reads, so tests can show the two equal.
+It needs the `benchmark` extra. Its parameters have the names that `from_torch` reads, so tests can
+check that both models compute the same function.
 """
 
 import torch
@@ -19,7 +20,7 @@ class _Attention(nn.Module):
             nn.init.zeros_(linear.bias)
 
     def forward(self, x: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        """With P as the source, the weights are [heads, N, N]: one set for the whole batch."""
+        """The queries and keys come from `source`. If that is P, the batch shares the weights."""
         query, key = self._heads(self.qk_proj(source)).chunk(2, dim=-1)
         weights = torch.softmax(query @ key.mT * key.shape[-1] ** -0.5, dim=-1)
         mixed = torch.einsum("...hij,...hjd->...ihd", weights, self._heads(self.v_proj(x)))

@@ -1,1 +1,1 @@
-"""Devices, hosts and signals."""
+"""Training on several devices and hosts, and stopping cleanly on a signal."""

@@ -1,4 +1,8 @@
-"""Making sure that all hosts mean the same run. Their gradients would be averaged all the same."""
+"""Exchanging small messages between hosts, and checking that all are set up for the same run.
+
+Hosts with different settings or data would raise no error by themselves. Their gradients would just
+be averaged, and the result would be wrong.
+"""
 
 import json
 from collections.abc import Callable
@@ -11,15 +15,16 @@ from jax.experimental import multihost_utils
 from posjax.errors import InputError
 from posjax.types import Json
 
-_Plain = TypeVar("_Plain")
-_BYTES_AT_ONCE = 2**26  # What one gather puts on a device, from all hosts together.
+_Jsonable = TypeVar("_Jsonable")
+# The most bytes that one all-gather may put on a device, from all hosts together.
+_MAX_GATHERED_BYTES = 2**26
 
 
-def from_all(value: _Plain) -> list[_Plain]:
-    """Gives every host the plain lists, dicts, text and numbers of all hosts, in their order."""
+def from_all(value: _Jsonable) -> list[_Jsonable]:
+    """All-gathers a JSON-serialisable value. Returns every host's, in the order of the hosts."""
     if jax.process_count() == 1:
         return [value]
-    if not jax.distributed.is_initialized():  # Orbax needs it.
+    if not jax.distributed.is_initialized():  # Orbax needs the distributed runtime too.
         raise InputError(
             f"this TPU slice has joined {jax.process_count()} hosts; "
             "call jax.distributed.initialize() on each, before JAX is first used"
@@ -28,16 +33,20 @@ def from_all(value: _Plain) -> list[_Plain]:
 
 
 def bytes_from_all(message: bytes) -> list[bytes]:
-    """Gives every host the messages of all, which may have any sizes."""
+    """All-gathers byte strings, which may have different lengths on different hosts."""
 
-    def gathered(piece: bytes) -> np.ndarray:
-        return multihost_utils.process_allgather(np.frombuffer(piece, np.uint8))
+    def gathered(chunk: bytes) -> np.ndarray:
+        return multihost_utils.process_allgather(np.frombuffer(chunk, np.uint8))
 
     sizes = [int.from_bytes(row) for row in gathered(len(message).to_bytes(8))]
-    step = max(256, 1 << max(sizes).bit_length())  # Each size of piece compiles a program.
-    step = min(step, _BYTES_AT_ONCE // len(sizes))
-    pieces = [gathered(message[at : at + step].ljust(step)) for at in range(0, max(sizes), step)]
-    return [b"".join(piece[host] for piece in pieces)[:size] for host, size in enumerate(sizes)]
+    # Round the chunk size up to a power of two, since each new size compiles a program.
+    chunk_size = max(256, 1 << max(sizes).bit_length())
+    chunk_size = min(chunk_size, _MAX_GATHERED_BYTES // len(sizes))
+    chunks = [
+        gathered(message[at : at + chunk_size].ljust(chunk_size))
+        for at in range(0, max(sizes), chunk_size)
+    ]
+    return [b"".join(chunk[host] for chunk in chunks)[:size] for host, size in enumerate(sizes)]
 
 
 def check_agreement(facts: Callable[[], Json]) -> None:

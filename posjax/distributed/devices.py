@@ -1,6 +1,6 @@
-"""Placing replicas on the devices of all hosts.
+"""Assigning the models in training to the devices of all hosts.
 
-A replica is one set of weights in training: a seed of a run, or a run of a sweep.
+Here a *replica* is one independent model: one seed of a run, or one run of a sweep.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,16 +19,21 @@ DEVICE_AXIS = "devices"
 
 
 class Placement(NamedTuple):
-    """The devices form teams of one size, as a TPU requires, and each team holds its own replicas.
+    """Which devices train which replicas.
 
-    A place that is left over repeats the last replica, and is never read.
+    The devices are divided into *teams*, which are equal in size because a TPU's collectives
+    require that. Each team trains its own replicas with data parallelism. If the replicas do not
+    fill all teams, the spare places train copies of the last replica, whose results are ignored.
 
     Attributes:
-        devices: of all hosts, in the order of pmap's axis.
-        team: devices in a team.
-        parts: how many of them take a part of the batch. The rest count for nothing in the mean.
-        slots: replicas that a team holds. It is 1 unless each device is a team by itself.
-        at_once: how many of them a device trains side by side: all, or one after another.
+        devices: the devices of all hosts, in the order of pmap's axis.
+        team: the number of devices in a team.
+        parts: the number of parts into which a team splits a batch. It divides the batch size, so
+            it may be less than `team`. The remaining devices' gradients are then ignored.
+        slots: the number of replicas that a team holds. It is above 1 only if there are more
+            replicas than devices, and each team is then a single device.
+        at_once: how many of its replicas a device trains at the same time. It is `slots` on an
+            accelerator, and 1 on a CPU, which trains them in turn.
     """
 
     devices: tuple[Any, ...]
@@ -41,7 +46,7 @@ class Placement(NamedTuple):
     def of(
         cls, replicas: int, batch_size: int, devices: Sequence[Any] | None = None
     ) -> "Placement":
-        """Replicas are spread first, and a batch is split only over the devices that are left."""
+        """Gives each replica its own device if it can, and splits batches only over the surplus."""
         on = tuple(sorted(devices or jax.devices(), key=lambda device: device.process_index))
 
         def parts(team: int) -> int:
@@ -49,60 +54,71 @@ class Placement(NamedTuple):
 
         team = max(_divisors(len(on), most=max(1, len(on) // replicas)), key=parts)
         slots = -(-replicas // len(on))
-        # One replica keeps a CPU core busy, and several at once would not stay in its cache.
+        # One replica already keeps a CPU core busy, and several would not fit in its cache.
         return cls(on, team, parts(team), slots, 1 if on[0].platform == "cpu" else slots)
 
     def mean(self, tree: Tree) -> Tree:
-        """Averages over the parts of one replica's batch, under pmap."""
-        # A lone device keeps its empty all-reduce: without it XLA would round its runs otherwise.
+        """Averages a tree, such as the gradients, over a team's devices. Call it under pmap."""
+        # With only one device the trivial all-reduce is kept. Without it XLA compiles the step
+        # differently, which would change the rounding of single-device runs.
         if self.parts == 1 and len(self.devices) > 1:
             return tree
-        vector, unravel = ravel_pytree(tree)  # CPU devices would meet once for each array.
+        # One all-reduce for the whole tree, as CPU devices would otherwise synchronise for each
+        # array.
+        vector, unravel = ravel_pytree(tree)
         if self.parts < self.team:
             vector = jnp.where(jax.lax.axis_index(DEVICE_AXIS) % self.team < self.parts, vector, 0)
         teams = np.arange(len(self.devices)).reshape(-1, self.team).tolist()
         return unravel(jax.lax.psum(vector, DEVICE_AXIS, axis_index_groups=teams) / self.parts)
 
     def meet(self) -> None:
-        """Gloo gives a team 30 s to first meet, and hosts may differ by more in compiling."""
-        if self.parts > 1 and not all(map(_is_here, self.devices)):
+        """Runs a trivial all-reduce, so that a team's devices connect before training compiles.
+
+        Gloo, the CPU collectives library, waits only 30 s for a team's first connection. The hosts'
+        times to compile the training step may differ by more than that.
+        """
+        if self.parts > 1 and not all(map(_is_local, self.devices)):
             mean = jax.pmap(self.mean, DEVICE_AXIS, devices=self.devices)
             jax.block_until_ready(mean(np.zeros(jax.local_device_count(), np.float32)))
 
     def spread(self, replicas: int, piece: Callable[[int, int], Tree]) -> Tree:
-        """Puts each `piece(replica, part of the batch)` on its device, as [devices, slots, ...]."""
-        here = [at for at, device in enumerate(self.devices) if _is_here(device)]
+        """Builds this host's input to pmap, with arrays of shape [local devices, slots, ...].
+
+        `piece(replica, part)` returns the arrays for that replica and that part of its batch.
+        """
+        local = [at for at, device in enumerate(self.devices) if _is_local(device)]
         pieces = [
             piece(min(team * self.slots + slot, replicas - 1), place % self.parts)
-            for team, place in (divmod(at, self.team) for at in here)
+            for team, place in (divmod(at, self.team) for at in local)
             for slot in range(self.slots)
         ]
-        mesh = jax.sharding.Mesh(np.array([self.devices[at] for at in here]), (DEVICE_AXIS,))
+        mesh = jax.sharding.Mesh(np.array([self.devices[at] for at in local]), (DEVICE_AXIS,))
         sharding = jax.NamedSharding(mesh, jax.P(DEVICE_AXIS))
 
         def put(*leaves: np.ndarray) -> jax.Array:
-            shape = (len(here), self.slots, *np.shape(leaves[0]))
+            shape = (len(local), self.slots, *np.shape(leaves[0]))
             return jax.device_put(np.stack(leaves).reshape(shape), sharding)
 
         return jax.tree.map(put, *pieces)
 
     def collect(self, replicas: int, tree: Tree) -> Tree:
-        """Undoes `spread`, and gives NumPy arrays [replicas, ...] on every host."""
+        """Undoes `spread`. Every host gets NumPy arrays of shape [replicas, ...]."""
         leaves, structure = jax.tree.flatten(tree)
         shards = [{shard.device: shard for shard in leaf.addressable_shards} for leaf in leaves]
         holders = self.devices[:: self.team][: -(-replicas // self.slots)]
-        if self.team == len(self.devices):  # Each host has a copy.
-            holders = (next(filter(_is_here, self.devices)),)
+        if self.team == len(self.devices):  # There is one team, so no host needs another's data.
+            holders = (next(filter(_is_local, self.devices)),)
         held = {
             str(team): {
-                str(at): np.asarray(leaf[device].data)[0].copy()  # The next step reuses its buffer.
+                # The next step overwrites this buffer.
+                str(at): np.asarray(leaf[device].data)[0].copy()
                 for at, leaf in enumerate(shards)
             }
             for team, device in enumerate(holders)
-            if _is_here(device)
+            if _is_local(device)
         }
-        if self.team < len(self.devices) and not all(map(_is_here, self.devices)):
-            # One message from each host, as a collective for each array would be slow.
+        if self.team < len(self.devices) and not all(map(_is_local, self.devices)):
+            # Each host sends one message, as a collective for each array would be slow.
             for message in bytes_from_all(serialization.msgpack_serialize(held)):
                 held |= serialization.msgpack_restore(message)
         whole = joined([held[str(team)] for team in range(len(holders))])
@@ -110,13 +126,14 @@ class Placement(NamedTuple):
 
 
 def joined(trees: Sequence[Tree]) -> Tree:
-    """Joins along the axis of replicas. One tree is not copied, as it may be gigabytes."""
+    """Concatenates trees along the replica axis. A single one, maybe huge, is not copied."""
     return trees[0] if len(trees) == 1 else jax.tree.map(lambda *all_: np.concatenate(all_), *trees)
 
 
 def micro_batch_size(share: int, ideal: float) -> int:
-    """Returns how many examples of its share a device takes at once."""
-    # Tiny micro-batches, all that a prime batch offers, cost more than the cache saves.
+    """Returns the divisor of a device's `share` of the batch that is closest to `ideal`."""
+    # Avoid sizes under 16, as for a prime batch size. Their overhead outweighs the gain from
+    # fitting in cache.
     return min(_divisors(share, share), key=lambda size: (size < 16, abs(np.log(size / ideal))))
 
 
@@ -124,5 +141,5 @@ def _divisors(number: int, most: int) -> list[int]:
     return [size for size in range(1, most + 1) if number % size == 0]
 
 
-def _is_here(device: Any) -> bool:
+def _is_local(device: Any) -> bool:
     return device.process_index == jax.process_index()

@@ -1,4 +1,4 @@
-"""The software and the devices in use, as `results.json` records them."""
+"""The versions of the software and the devices in use, which `results.json` records."""
 
 import importlib.metadata
 import platform

@@ -1,7 +1,8 @@
-"""Which of a node's GPUs a process takes under Slurm or Open MPI.
+"""Chooses which of a machine's GPUs this process uses, under Slurm or Open MPI.
 
-Left to itself JAX takes the one numbered as the task is. That leaves GPUs idle when tasks are
-fewer, and fails when Slurm shows a task only its own. With `--coordinator` it takes them all.
+By default JAX takes the single GPU whose number is the task's local rank. That leaves GPUs idle if
+there are fewer tasks than GPUs, and fails if Slurm makes only a task's own GPU visible to it. With
+an explicit coordinator, JAX takes all the GPUs in every task.
 """
 
 import re
@@ -9,8 +10,11 @@ from collections.abc import Mapping
 
 
 def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """As `local_device_ids`: empty for all that it sees, and None to leave the choice to JAX."""
-    place = _place_on_node(environment)
+    """Returns the `local_device_ids` for `jax.distributed.initialize`.
+
+    An empty list means all visible GPUs, and None leaves the choice to JAX.
+    """
+    place = _local_rank_and_size(environment)
     if place is None or environment.get("JAX_LOCAL_DEVICE_IDS"):
         return None
     rank, tasks = place
@@ -21,12 +25,14 @@ def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     return list(range(rank * share, (rank + 1) * share))
 
 
-def _place_on_node(environment: Mapping[str, str]) -> tuple[int, int] | None:
-    """This task's rank on its node, and how many tasks are there."""
-    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:  # First, as mpirun may itself run under Slurm.
+def _local_rank_and_size(environment: Mapping[str, str]) -> tuple[int, int] | None:
+    """Returns this task's local rank and the number of tasks on its machine, if they are known."""
+    # Open MPI is checked first, as mpirun may itself run under Slurm.
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:
         rank, size = (environment[f"OMPI_COMM_WORLD_LOCAL_{name}"] for name in ("RANK", "SIZE"))
         return int(rank), int(size)
-    if "SLURM_STEP_TASKS_PER_NODE" in environment:  # Like 4(x2),3 for three nodes.
+    # A value like "4(x2),3" means two machines with 4 tasks each, and one with 3.
+    if "SLURM_STEP_TASKS_PER_NODE" in environment:
         groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
         by_node = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
         return int(environment["SLURM_LOCALID"]), by_node[int(environment["SLURM_NODEID"])]

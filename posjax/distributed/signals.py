@@ -1,4 +1,4 @@
-"""Turning SIGTERM and Ctrl-C into a stop at the same step on every host."""
+"""Handles SIGTERM and Ctrl-C, so that all hosts stop at the same training step."""
 
 import contextlib
 import signal
@@ -10,10 +10,11 @@ from posjax.distributed.agreement import from_all
 
 @contextlib.contextmanager
 def stop_requests(catch: bool) -> Iterator[Callable[[], int]]:
-    """With `catch`, catches SIGTERM and SIGINT. A second Ctrl-C stops at once.
+    """Records SIGTERM and SIGINT instead of exiting, if `catch` is true.
 
-    Yields a function that all hosts call at the same step. It returns the number of a
-    signal that any of them has received, or 0.
+    It yields a function that returns the number of a signal that any host has received, or 0. That
+    function is a collective, so all hosts must call it at the same step. A second Ctrl-C stops the
+    program at once.
     """
     received = [0]
 
@@ -24,7 +25,8 @@ def stop_requests(catch: bool) -> Iterator[Callable[[], int]]:
 
     with contextlib.ExitStack() as restore:
         for number in (signal.SIGTERM, signal.SIGINT):
-            # A handler that is None was not set from Python, and could not be put back.
+            # `getsignal` returns None for a handler that was not installed from Python, which we
+            # could not restore afterwards.
             replaceable = signal.getsignal(number) is not None
             if catch and replaceable and threading.current_thread() is threading.main_thread():
                 restore.callback(signal.signal, number, signal.signal(number, note))

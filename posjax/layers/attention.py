@@ -1,4 +1,4 @@
-"""The attention layer in Linen, and the function that it shares with its NNX twin."""
+"""The Linen attention modules, and the function that they share with their NNX versions."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer, PrecisionLike
 
-from posjax.layers.cache import Cache, keys_on_the_query_side
+from posjax.layers.cache import Cache, absorb_key_projection
 from posjax.layers.dense import AttentionSettings, DenseByName, attention_specs, linen_dense
 from posjax.layers.encodings import append_positions, rotate_by_position
 from posjax.layers.fast.tiled import tiled_attention
@@ -30,7 +30,20 @@ def apply_attention(
     cache: Cache | None,
     sow: Callable[[jax.Array], object] | None,
 ) -> tuple[jax.Array, Cache | None]:
-    """Runs `attention_layer` with all of a call's options, and adds x to the cache."""
+    """Runs `attention_layer` with masking, dropout and cached decoding.
+
+    Args:
+        layer: the module, whose settings are read.
+        kind: "positional", "standard", "rope" or "hybrid".
+        dense: the query, key, value and output projections.
+        inputs: the call's arguments, already checked.
+        dropout_rng: None turns dropout off.
+        cache: the values of earlier nodes when decoding, and otherwise None.
+        sow: if given, it is called with the full matrix of attention weights.
+
+    Returns:
+        The output, and the cache with the values of x appended.
+    """
     x, p, p_query, rules = inputs
     heads = (*x.shape[:-2], layer.num_heads)
     rules = rules.with_dropout(layer.dropout_rate, dropout_rng, heads, layer.broadcast_dropout)
@@ -47,14 +60,15 @@ def apply_attention(
         if kind == "rope":
             query, key = rotate_by_position(query), rotate_by_position(key)
         if cache is None:
-            value = clear_padding(value, rules.real_keys(), 2)  # Large padding may have overflowed.
+            # The projection of large padding values may have overflowed to infinity.
+            value = clear_padding(value, rules.real_keys(), 2)
         else:
             cache = cache.append(value, rules)
             value = cache.values.astype(value.dtype)
         if sow is not None:
             sow(whole_weights(query, key, rules, layer.precision))
         elif cache is not None and x.shape[-2] == 1:
-            query, key = keys_on_the_query_side(dense["key"], query, p)
+            query, key = absorb_key_projection(dense["key"], query, p)
         return tiled_attention(query, key, value, rules, layer.precision)
 
     output = attention_layer(dense, x, p_query, p, layer.num_heads, attention)
@@ -62,7 +76,7 @@ def apply_attention(
 
 
 class _Attention(nn.Module):
-    """Attention over `x`, with queries and keys read from what a subclass's `kind` says."""
+    """Attention over x. Each subclass's `kind` says what its queries and keys come from."""
 
     kind: ClassVar[str]
 
@@ -96,16 +110,20 @@ class _Attention(nn.Module):
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
     ) -> jax.Array:
-        """Mixes the nodes of x.
+        """Gives each query a weighted average of the nodes' values, projected to the output.
 
         Args:
-            x: [..., N, d]. In decoding, only the next nodes: a prompt, or one node.
-            p: [N, d_p], or [..., N, d_p] for each example. Always all N rows.
+            x: the nodes' features, [..., N, d]. When decoding, pass only the new nodes: a whole
+                prompt, or a single node.
+            p: the positional encodings, [N, d_p], or [..., N, d_p] if each example has its own.
+                Pass all N rows even when decoding.
             mask: True or 1 where a query may attend; broadcasts to [..., H, M, N].
-            p_query: the positions that ask, [M, d_p] or [..., M, d_p]; `p` by default.
+            p_query: the encodings from which the queries are computed, [M, d_p] or [..., M, d_p].
+                By default they are `p`.
             bias: added to the logits; broadcasts like `mask`.
-            is_causal: whether query i attends to nodes 0 to i only. Decoding always does.
-            deterministic: True turns dropout off. With dropout, give it here or to the module.
+            is_causal: whether query i attends only to nodes 0 to i. Decoding is always causal.
+            deterministic: True turns dropout off. If `dropout_rate` is above 0, it must be given
+                either here or to the constructor.
             dropout_rng: a key to use in place of the "dropout" stream.
 
         Returns:
@@ -136,7 +154,7 @@ class _Attention(nn.Module):
 
     @nn.nowrap
     def _cache(self, x: jax.Array, num_nodes: int, value_features: int) -> Cache | None:
-        """Returns the stored cache. As in Flax, the call that makes one does not decode."""
+        """Returns the stored cache. If there is none, creates it and returns None, like Flax."""
         names = "cached_value", "cache_index"
         if self.has_variable("cache", "cached_value"):
             return Cache(*(self.get_variable("cache", name) for name in names))
@@ -156,27 +174,34 @@ class PositionalAttention(_Attention):
         A_h = softmax((P Wq_h)(P Wk_h)^T / sqrt(d_k))
         out = concat_h(A_h X Wv_h) Wo
 
-    A is computed once for the whole batch. It is sown as `intermediates/attention_weights`
-    whenever that collection is mutable.
+    The weights A do not depend on x, so they are computed once for the whole batch. They are sown
+    as `intermediates/attention_weights` whenever that collection is mutable.
 
     Args:
-        num_heads: H.
-        qkv_features: width of Q, K and V over all heads, as in Flax. The default is the
-            paper's: V as wide as x, and each head's Q and K as wide as P.
+        num_heads: the number of heads, H.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
+            default, as in the paper, the values are as wide as x, and each head's queries and keys
+            are as wide as their input, P.
         out_features: width of the output; that of x by default.
-        key_features: d_k, the width of one head's Q and K, where it should differ from V's.
-        use_bias: without biases the layer is linear in x.
-        dtype: of the products and the output; that of x by default. Softmax stays in float32.
-        param_dtype: of the parameters.
-        precision: of every product.
-        kernel_init: for all four matrices; the paper's Xavier scheme by default.
-        dropout_rate: the chance that an attention weight is dropped.
-        decode: whether a call takes the next nodes, and keep the values in the "cache" collection.
-        deterministic: True turns dropout off. With dropout, give it here or to the call.
+        key_features: the width d_k of one head's queries and keys, if it should differ from the
+            width that `qkv_features` gives.
+        use_bias: whether the projections have biases. Without them the layer is linear in x.
+        dtype: the dtype of the computation and the output. By default it is that of x. The
+            softmax is always computed in at least float32.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product.
+        kernel_init: the initialiser of all four projections. By default it is the paper's Xavier
+            uniform.
+        dropout_rate: the probability that an attention weight is dropped.
+        decode: whether to decode autoregressively. Each call then takes only the new nodes, and the
+            values of earlier ones are kept in the "cache" collection.
+        deterministic: True turns dropout off. If `dropout_rate` is above 0, it must be given either
+            here or in the call.
         broadcast_dropout: whether all examples and heads drop the same weights.
-        out_kernel_init: for Wo, in place of `kernel_init`.
-        bias_init: for all four biases; zeros by default.
-        out_bias_init: for Wo's bias, in place of `bias_init`.
+        out_kernel_init: the initialiser of the attention's output projection, in place of
+            `kernel_init`.
+        bias_init: the initialiser of all four biases, which start at zero by default.
+        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
 
     Example:
         >>> x, p = jnp.ones((5, 9, 16)), jnp.eye(9)
@@ -190,19 +215,19 @@ class PositionalAttention(_Attention):
 
 
 class StandardAttention(_Attention):
-    """Self-attention: Q and K read the stream."""
+    """Ordinary self-attention, whose queries and keys are computed from x."""
 
     kind = "standard"
 
 
 class RotaryAttention(_Attention):
-    """Self-attention with Q and K rotated by the node's index (RoPE)."""
+    """Self-attention with rotary position embeddings (RoPE) on the queries and keys."""
 
     kind = "rope"
 
 
 class HybridAttention(_Attention):
-    """Q and K read the stream and P side by side."""
+    """Attention whose queries and keys are computed from x concatenated with P."""
 
     kind = "hybrid"
 

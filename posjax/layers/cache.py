@@ -1,4 +1,7 @@
-"""The cache for decoding. It holds values only, since the keys come from P."""
+"""The cache for autoregressive decoding.
+
+It holds only the values. The keys need no cache, because they are computed from P.
+"""
 
 import math
 from typing import NamedTuple
@@ -22,7 +25,7 @@ class Cache(NamedTuple):
     def empty(
         cls, nodes: tuple[int, ...], num_heads: int, value_features: int, dtype: Dtype
     ) -> "Cache":
-        """Makes a cache for `nodes` [..., N], each with H d_v = `value_features`."""
+        """Returns a cache of zeros, for inputs [..., N, d] whose leading shape is `nodes`."""
         values = split_heads(jnp.zeros((*nodes, value_features), dtype), num_heads)
         return cls(values, jnp.zeros((), jnp.int32))
 
@@ -51,22 +54,25 @@ class Cache(NamedTuple):
         return Cache(values, self.position + count)
 
     def next_rows(self, nodes: jax.Array, count: int) -> jax.Array:
-        """Takes from `nodes` [..., N, d] the rows of the next `count` nodes."""
+        """Returns the `count` rows of `nodes` [..., N, d] that start at `position`."""
         return jax.lax.dynamic_slice_in_dim(nodes, self.position, count, axis=-2)
 
 
-def keys_on_the_query_side(
+def absorb_key_projection(
     key_dense: Dense, query: jax.Array, p: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the queries Wk_h q_h and P itself as keys, which give the weights of Q and P Wk.
+    """Moves the key projection onto the query, by q . (p Wk) = (Wk q) . p.
 
-    One step then costs O(N d_p) a head, where making every key again would cost O(N d_p d_k).
-    The keys' bias goes: softmax ignores a constant in each row.
+    Returns new queries and keys that give the same attention weights. The new keys are P itself, so
+    a decoding step costs O(N d_p) for each head. Projecting all N keys again would cost O(N d_p
+    d_k). The keys' bias is dropped, as it adds a constant to a row of logits, which softmax
+    ignores.
     """
     num_heads, key_features = query.shape[-2:]
     p = jnp.repeat(p[..., None, :], num_heads, axis=-2)  # [..., N, H, d_p]
     own_head = jnp.repeat(jnp.eye(num_heads, dtype=bool), key_features, axis=1)  # [H, H d_k]
-    # A pull-back multiplies by the transposed kernel, whatever kind of layer holds it.
+    # The VJP of a linear layer multiplies by its transposed kernel. This works for Linen and NNX
+    # layers alike, without reading their parameters.
     _, times_transposed = jax.vjp(key_dense, p[..., :1, :, :])
     (query,) = times_transposed(jnp.where(own_head, jnp.tile(query, num_heads), 0))
     return query * math.sqrt(p.shape[-1] / key_features), p

@@ -1,6 +1,7 @@
-"""The Dense layers inside every module: their names, their sizes and their initial weights.
+"""The names, sizes and initialisers of the Dense layers inside posjax's modules.
 
-Linen and NNX build theirs from the same specs, so their parameters have the same names and shapes.
+The Linen and NNX modules build their layers from the same specs, so their parameters have the same
+names and shapes.
 """
 
 import functools
@@ -22,7 +23,8 @@ from posjax.layers.sharding import gather, replicate
 from posjax.types import Array, Tree, Values
 
 _MANY_PARAMETERS = 1_000_000
-_ROWS = (((1,), (0,)), ((), ()))  # The axes of a plain matrix product.
+# The `dot_general` dimension numbers of a plain matrix product, without batch axes.
+_MATMUL_DIMENSIONS = (((1,), (0,)), ((), ()))
 
 
 class DenseSpec(NamedTuple):
@@ -48,7 +50,7 @@ class DenseSettings(Protocol):
 
 
 class AttentionSettings(DenseSettings, Protocol):
-    """A network hands these down to its blocks, and a block to its attention."""
+    """The settings that a network passes to its blocks, and a block to its attention layer."""
 
     num_heads: int
     qkv_features: int | None
@@ -99,7 +101,7 @@ def attention_settings(owner: AttentionSettings, attention: AttentionLike | None
 
 
 def block_settings(network: NetworkSettings) -> Values:
-    """Returns the keyword arguments of the blocks inside a network."""
+    """Returns the keyword arguments with which a network builds its blocks."""
     mlp = {name: getattr(network, name) for name in BlockSettings.__annotations__}
     return attention_settings(network) | mlp
 
@@ -107,7 +109,7 @@ def block_settings(network: NetworkSettings) -> Values:
 def attention_specs(
     layer: AttentionSettings, kind: str, d: int, d_p: int, out_features: int | None = None
 ) -> DenseSpecs:
-    """Describes Wq, Wk, Wv and Wo, for x with d features and P with d_p."""
+    """Returns the specs of Wq, Wk, Wv and Wo, for x with d features and P with d_p."""
     source = {"positional": d_p, "hybrid": d + d_p}.get(kind, d)
     values = value_features(layer.num_heads, layer.qkv_features, d)
     default = source if layer.qkv_features is None else values // layer.num_heads
@@ -121,7 +123,7 @@ def attention_specs(
             stacklevel=2,
         )
 
-    key_init = layer.kernel_init or _paper_query_key
+    key_init = layer.kernel_init or _paper_query_key_init
     value_init = layer.kernel_init or nn.initializers.xavier_uniform()
     bias_init = layer.bias_init or nn.initializers.zeros
     out_inits = layer.out_kernel_init or value_init, layer.out_bias_init or bias_init
@@ -134,7 +136,7 @@ def attention_specs(
 
 
 def value_features(num_heads: int, qkv_features: int | None, d: int) -> int:
-    """Returns H d_v, the width of the values over all heads."""
+    """Returns the total width of the values over all heads, and checks that they divide it."""
     total = d if qkv_features is None else qkv_features
     if num_heads < 1:
         raise ValueError(f"num_heads={num_heads} must be at least 1")
@@ -144,7 +146,7 @@ def value_features(num_heads: int, qkv_features: int | None, d: int) -> int:
 
 
 def block_specs(block: BlockSettings, d: int) -> DenseSpecs:
-    """Describes the block's MLP, for x with d features."""
+    """Returns the specs of a block's MLP, for x with d features."""
     hidden = widths(d if block.mlp_features is None else block.mlp_features)
     names = [*(f"hidden_{index}" for index in range(len(hidden))), "out"]
     sizes = zip(names, [2 * d, *hidden], [*hidden, d], strict=True)
@@ -152,7 +154,7 @@ def block_specs(block: BlockSettings, d: int) -> DenseSpecs:
 
 
 def network_specs(network: NetworkSettings, d: int) -> DenseSpecs:
-    """Describes the Dense layers before and after the blocks, for x with d features."""
+    """Returns the specs of the Dense layers before and after the blocks."""
     return {
         "encoder": _paper_dense(network, d, network.features),
         "decoder": _paper_dense(network, network.features, network.out_features),
@@ -160,7 +162,7 @@ def network_specs(network: NetworkSettings, d: int) -> DenseSpecs:
 
 
 def widths(mlp_features: int | Sequence[int]) -> list[int]:
-    """Reads one hidden width or several, given as Python's or NumPy's integers."""
+    """Returns an MLP's hidden widths as a list, given one integer or a sequence of them."""
     values = np.atleast_1d(mlp_features)
     if values.size and (values.ndim > 1 or values.dtype.kind not in "iu" or values.min() < 1):
         raise ValueError(f"mlp_features={mlp_features} must be one positive integer, or several")
@@ -168,7 +170,7 @@ def widths(mlp_features: int | Sequence[int]) -> list[int]:
 
 
 def linen_dense(owner: DenseSettings, specs: DenseSpecs) -> DenseByName:
-    """Makes these layers with their owner's settings. Call it inside a compact method."""
+    """Builds a Linen Dense for each spec. Call it inside a compact method of `owner`."""
     return {
         name: nn.Dense(
             spec.out_features,
@@ -187,23 +189,33 @@ def linen_dense(owner: DenseSettings, specs: DenseSpecs) -> DenseByName:
 
 
 def operands(*arrays: Array, dtype: Dtype | None = None, inexact: bool = True) -> list[Array]:
-    """Casts a Dense's x, kernel and bias to `dtype` or that of x, and gathers their features."""
+    """Prepares a Dense layer's input, kernel and bias. It is the layer's `promote_dtype`.
+
+    All three are cast to `dtype`, or by default to the input's. On an Explicit mesh, the parameters
+    and the input's feature axis are also replicated, so that the product's sharding is unambiguous.
+    """
     x, kernel, bias = arrays
     cast = operator.methodcaller("astype", dtype or stream_dtype(x, kernel.dtype))
     return [gather(cast(jnp.asarray(x)), 1), *replicate(jax.tree.map(cast, (kernel, bias)))]
 
 
 def product_by_rows(x: jax.Array, kernel: jax.Array, axes: Tree, **options: Tree) -> jax.Array:
-    """Multiplies all nodes as one matrix, for which XLA's CPU gradient is three times as fast."""
+    """A `dot_general` that flattens the leading axes of x into one before it multiplies.
+
+    XLA's CPU backend computes the gradient of this two-dimensional product three times as fast.
+    """
     mesh = jax.typeof(x).sharding.mesh
-    if x.ndim < 3 or mesh.auto_axes or mesh.explicit_axes:  # Sharded axes must stay apart.
+    if x.ndim < 3 or mesh.auto_axes or mesh.explicit_axes:  # Flattening would merge sharded axes.
         return jax.lax.dot_general(x, kernel, axes, **options)
-    rows = jax.lax.dot_general(jax.lax.collapse(x, 0, -1), kernel, _ROWS, **options)
+    rows = jax.lax.dot_general(jax.lax.collapse(x, 0, -1), kernel, _MATMUL_DIMENSIONS, **options)
     return rows.reshape(*x.shape[:-1], kernel.shape[1])
 
 
 def placed(init: Initializer) -> Initializer:
-    """Linen only asserts a parameter's partitioning on an Explicit mesh, so this applies it."""
+    """Wraps an initialiser so that, on an Explicit mesh, it shards the parameter as annotated.
+
+    On such a mesh Linen checks the annotation of `nn.with_partitioning`, but does not apply it.
+    """
 
     def placed_init(key: jax.Array, shape: Shape, dtype: Dtype = jnp.float32) -> Tree:
         param: Tree = init(key, shape, dtype)
@@ -217,7 +229,7 @@ def placed(init: Initializer) -> Initializer:
 
 
 def stream_dtype(x: Array, fallback: Dtype) -> Dtype:
-    """Returns the dtype of x where it is a float, so that bfloat16 in gives bfloat16 out."""
+    """Returns the dtype of x if it is a float, so that bfloat16 stays so, and else `fallback`."""
     return jax.dtypes.result_type(x) if jnp.issubdtype(x.dtype, jnp.floating) else fallback
 
 
@@ -227,8 +239,8 @@ def _paper_dense(owner: AttentionSettings, fan_in: int, fan_out: int) -> DenseSp
     return DenseSpec(fan_in, fan_out, owner.kernel_init or paper_init, bias_init)
 
 
-def _paper_query_key(key: jax.Array, shape: Shape, dtype: Dtype = jnp.float32) -> jax.Array:
-    """Draws Xavier uniform with twice the fan-out, as the paper draws Wq and Wk as one matrix."""
+def _paper_query_key_init(key: jax.Array, shape: Shape, dtype: Dtype = jnp.float32) -> jax.Array:
+    """Xavier uniform with twice the fan-out, as the paper draws Wq and Wk as one fused matrix."""
     fan_in, fan_out = shape
     return _uniform_within(math.sqrt(6 / (fan_in + 2 * fan_out)))(key, shape, dtype)
 

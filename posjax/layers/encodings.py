@@ -1,4 +1,4 @@
-"""Positional encodings P, one row per node, and RoPE's rotation."""
+"""Positional encodings P, with one row for each node, and rotary embeddings (RoPE)."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -21,7 +21,7 @@ def one_hot_positions(num_nodes: int) -> jax.Array:
     """Returns the paper's P, which is the identity matrix.
 
     Args:
-        num_nodes: N.
+        num_nodes: the number of nodes, N.
 
     Returns:
         [N, N].
@@ -34,10 +34,10 @@ def one_hot_positions(num_nodes: int) -> jax.Array:
 
 
 def binary_positions(num_nodes: int) -> jax.Array:
-    """Returns the bits of each index as -1 and 1, highest first.
+    """Returns each node's index in binary, as -1 and 1, with the most significant bit first.
 
     Args:
-        num_nodes: N.
+        num_nodes: the number of nodes, N.
 
     Returns:
         [N, ceil(log2 N)], with at least one column.
@@ -54,9 +54,9 @@ def sinusoidal_positions(num_nodes: int, features: int | None = None) -> jax.Arr
     """Returns sines and cosines of the index, in alternate columns.
 
     Args:
-        num_nodes: N.
-        features: columns; N by default, as in the paper. Set it for long sequences, since the
-            attention's parameters grow with its square.
+        num_nodes: the number of nodes, N.
+        features: the number of columns, which is N by default, as in the paper. Set it for long
+            sequences, because the attention layer's parameters grow with its square.
 
     Returns:
         [N, features].
@@ -72,13 +72,13 @@ def sinusoidal_positions(num_nodes: int, features: int | None = None) -> jax.Arr
 
 
 class LearnedPositions(nn.Module):
-    """A trained P. Call it once and give the result to every layer.
+    """Learned positional encodings P. Call it once, and give the result to every layer.
 
     Args:
-        num_nodes: rows of the table.
-        features: its columns.
-        param_dtype: of the table.
-        embedding_init: for the table; rows of about unit length by default.
+        num_nodes: the number of rows in the table, one for each node.
+        features: the number of columns in the table.
+        param_dtype: the dtype of the table.
+        embedding_init: the initialiser of the table. By default each row has about unit length.
 
     Example:
         >>> p, variables = LearnedPositions(9, features=4).init_with_output(jax.random.key(0))
@@ -99,7 +99,7 @@ class LearnedPositions(nn.Module):
 
 
 def unit_rows(features: int) -> Initializer:
-    """Draws a learned P with rows of about unit length, like those of the identity."""
+    """Returns an initialiser whose rows have about unit length, as one-hot encodings do."""
     return nn.initializers.normal(features**-0.5)
 
 
@@ -111,7 +111,7 @@ FIXED_ENCODINGS: dict[str, Callable[[int], jax.Array]] = {
 
 
 def append_positions(x: jax.Array, p: jax.Array) -> jax.Array:
-    """Joins x [..., N, d] and p [..., N, d_p] into [..., N, d + d_p]."""
+    """Concatenates x [..., N, d] and p [..., N, d_p] into [..., N, d + d_p]."""
 
     def append(x: jax.Array, p: jax.Array) -> jax.Array:
         p = jnp.broadcast_to(p, (*x.shape[:-1], p.shape[-1]))
@@ -121,12 +121,12 @@ def append_positions(x: jax.Array, p: jax.Array) -> jax.Array:
 
 
 def rotate_by_position(x: jax.Array, turned: jax.Array | None = None) -> jax.Array:
-    """Turns feature pairs of x [..., N, H, d] by angles proportional to the node's index.
+    """Applies RoPE to x [..., N, H, d], which rotates feature pairs by the node's index.
 
-    `turned` is `quarter_turn(x)`, where the caller has a cheaper way to it.
+    A caller that can compute `quarter_turn(x)` more cheaply may pass it as `turned`.
     """
     num_nodes, _, features = x.shape[-3:]
-    # As constants: XLA would otherwise compute each sine again for every example.
+    # The angles are NumPy constants. XLA would otherwise compute each sine again for every example.
     angles = _angles(num_nodes, features - features % 2, np)
     angles = np.pad(np.tile(angles, 2), ((0, 0), (0, features % 2)))
     angles = angles.reshape((1,) * (x.ndim - 3) + (num_nodes, 1, features))
@@ -136,7 +136,7 @@ def rotate_by_position(x: jax.Array, turned: jax.Array | None = None) -> jax.Arr
 
 
 def quarter_turn(x: jax.Array) -> jax.Array:
-    """Turns each pair of features i and i + d // 2 by 90 degrees. An odd last one stays."""
+    """Rotates each pair of features, i and i + d // 2, by 90 degrees. An odd last one is kept."""
     half = x.shape[-1] // 2
     first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
     return jnp.concatenate([-second, first, rest], axis=-1)

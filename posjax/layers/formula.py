@@ -1,7 +1,10 @@
-"""The paper's layer and block, written plainly. Every faster way is tested against this one.
+"""The paper's attention layer and block, as plain functions.
 
-Shapes: M queries, N keys, H heads, and d_k and d_v features per head. `...` is any number of
-batch dimensions, none included. Where Q and K have none, one matrix serves the whole batch.
+Every faster implementation is tested against these.
+
+Shapes: there are M queries, N keys and H heads. Each head has d_k query and key features, and d_v
+value features. `...` stands for zero or more batch dimensions. If Q and K have no batch dimensions,
+one matrix of attention weights serves the whole batch.
 """
 
 import math
@@ -25,7 +28,8 @@ def attention_layer(
 ) -> jax.Array:
     """Computes concat_h(softmax((P Wq_h)(P Wk_h)^T / sqrt(d_k)) X Wv_h) Wo.
 
-    `attention` is `plain_attention` or its equal. In the paper, `p_query` is P too.
+    `attention` maps the queries, keys and values to each head's output, as `plain_attention` does.
+    The queries are computed from `p_query`, which in the paper is P itself.
     """
     query = split_heads(dense["query"](p_query), num_heads)
     key = split_heads(dense["key"](p), num_heads)
@@ -88,7 +92,7 @@ def mix_values(weights: jax.Array, value: jax.Array, precision: PrecisionLike) -
 
 
 def attend(weights: jax.Array, value: jax.Array, precision: PrecisionLike = None) -> jax.Array:
-    """Computes concat_h(A_h V_h): [..., M, H d_v]."""
+    """Applies each head's weights to its values, and concatenates the heads: [..., M, H d_v]."""
     return merge_heads(mix_values(weights, value, precision))
 
 

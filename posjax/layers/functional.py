@@ -1,4 +1,4 @@
-"""Positional attention as public functions of arrays, for layers of one's own."""
+"""Positional attention as public functions of arrays, for building your own layers."""
 
 import functools
 
@@ -29,8 +29,9 @@ def positional_attention(
 ) -> jax.Array:
     """Computes softmax(Q K^T / sqrt(d_k) + bias) V, where Q and K may lack V's batch dimensions.
 
-    The weights are then computed once for the whole batch, also under a padding mask. Long
-    inputs are taken in tiles, so memory grows linearly with their length.
+    In that case the weights are computed once for the whole batch, even with a padding mask for
+    each example. Long inputs are processed in tiles, so memory grows only linearly with their
+    length.
 
     Args:
         query: [M, H, d_k], or [..., M, H, d_k] for each example.
@@ -39,10 +40,10 @@ def positional_attention(
         mask: True or 1 where a query may attend; broadcasts to [..., H, M, N].
         bias: added to the logits; broadcasts like `mask`.
         is_causal: whether query i attends to nodes 0 to i only.
-        dropout_rate: the chance that a weight is dropped.
+        dropout_rate: the probability that an attention weight is dropped.
         dropout_rng: a random key, which a rate above 0 needs.
         broadcast_dropout: whether all examples and heads drop the same weights.
-        precision: of both products.
+        precision: the precision of both matrix products.
 
     Returns:
         [..., M, H, d_v], in the dtype of `value`. A query with nothing to attend to gives zeros.
@@ -62,7 +63,7 @@ def positional_attention(
     if dropout_rate > 0 and dropout_rng is None:
         raise ValueError(f"dropout_rate={dropout_rate} needs dropout_rng")
     batch = value.shape[:-3]
-    query, key, rules = _read(batch, query, key, mask, bias, is_causal)
+    query, key, rules = _checked_inputs(batch, query, key, mask, bias, is_causal)
     rules = rules.with_dropout(
         dropout_rate, dropout_rng, (*batch, key.shape[-2]), broadcast_dropout
     )
@@ -79,7 +80,7 @@ def positional_attention_weights(
     is_causal: bool = False,
     precision: PrecisionLike = None,
 ) -> jax.Array:
-    """Returns the weights that `positional_attention` gives the values, as whole matrices.
+    """Returns the full matrices of attention weights that `positional_attention` uses.
 
     Args:
         query: [..., M, H, d_k].
@@ -87,7 +88,7 @@ def positional_attention_weights(
         mask: True or 1 where a query may attend; broadcasts with [..., H, M, N].
         bias: added to the logits; broadcasts like `mask`.
         is_causal: whether query i attends to nodes 0 to i only.
-        precision: of the product.
+        precision: the precision of the matrix product.
 
     Returns:
         [..., H, M, N], in float32 or wider, with only the batch dimensions that the arguments
@@ -102,21 +103,22 @@ def positional_attention_weights(
     given = {"query": query, "key": key, "mask": mask, "bias": bias}
     arrays = [as_array(name, array) for name, array in given.items() if array is not None]
     batch = jnp.broadcast_shapes(*(array.shape[:-3] for array in arrays))
-    return whole_weights(*_read(batch, query, key, mask, bias, is_causal), precision)
+    return whole_weights(*_checked_inputs(batch, query, key, mask, bias, is_causal), precision)
 
 
 def whole_weights(
     query: jax.Array, key: jax.Array, rules: Rules, precision: PrecisionLike
 ) -> jax.Array:
-    """Computes `attention_weights` on any mesh."""
+    """Computes `attention_weights` in a way that also works on an Explicit mesh."""
     return auto_sharded(
         functools.partial(attention_weights, precision=precision), (), query, key, rules
     )
 
 
-def _read(
+def _checked_inputs(
     batch: tuple[int, ...], query: Array, key: Array, mask: Array, bias: Array, is_causal: bool
 ) -> tuple[jax.Array, jax.Array, Rules]:
+    """Checks the arguments' shapes, and clears any NaN or infinity from padded queries and keys."""
     fit = all(side.ndim >= 3 and broadcasts_to(side.shape[:-3], batch) for side in (query, key))
     if not fit or query.shape[-2:] != key.shape[-2:]:
         raise ValueError(

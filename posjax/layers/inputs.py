@@ -1,4 +1,8 @@
-"""A caller's arguments, converted, checked, and with their padding made harmless."""
+"""Checking and converting the arguments of a layer's call.
+
+Padded nodes may hold NaN or infinity. Those are replaced here, so that they cannot reach the
+outputs or the gradients of the real nodes.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,7 +24,9 @@ _NOT_A_MASK = (
 
 
 class Inputs(NamedTuple):
-    x: jax.Array  # [..., N, d], or only the next nodes in decoding.
+    """The checked arguments of a call. `rules` holds its mask, bias and causality."""
+
+    x: jax.Array  # [..., N, d]. When decoding, it holds only the new nodes.
     p: jax.Array  # [..., N, d_p]
     p_query: jax.Array | None  # [..., M, d_p]
     rules: Rules
@@ -43,7 +49,11 @@ def read_inputs(
     is_causal: bool,
     in_block: bool = False,
 ) -> Inputs:
-    """Raises ValueError unless the arguments agree with each other and suit the layer."""
+    """Converts a call's arguments, and raises ValueError if they do not suit the layer.
+
+    With `in_block`, there must be one query for each node, because a block concatenates the
+    attention's output with x.
+    """
     num_heads, decode = layer.num_heads, layer.decode
     check_attention(attention)
     reads_values = isinstance(attention, str) and attention != "positional"
@@ -94,7 +104,7 @@ def check_attended(attended: Array, x: jax.Array) -> jax.Array:
 
 
 def read_rules(shape: tuple[int, ...], mask: Array, bias: Array, is_causal: bool) -> Rules:
-    """Checks a caller's arguments against the `shape` of the weights, [..., H, M, N]."""
+    """Checks a mask and a bias against the weights' `shape`, [..., H, M, N], and bundles them."""
     poison = None
     if mask is not None:
         mask = as_array("mask", mask)
@@ -108,14 +118,14 @@ def read_rules(shape: tuple[int, ...], mask: Array, bias: Array, is_causal: bool
             raise ValueError("bias is added to the logits; give booleans as `mask`")
         bias = _broadcastable("bias", as_floats("bias", bias), shape)
     if poison is not None:
-        mask |= jnp.isnan(poison)  # An empty row would escape the NaN.
+        mask |= jnp.isnan(poison)  # A fully masked row would give zeros and hide the NaN.
         bias = poison.reshape(1, 1, 1) if bias is None else bias + poison
     rows, columns = jnp.arange(shape[-2])[:, None], jnp.arange(shape[-1])[None]
     return Rules(rows, columns, mask, bias, is_causal=bool(is_causal))
 
 
 def read_nodes(layer: DenseSettings, x: Array) -> jax.Array:
-    """Checks the x of a layer that takes no P."""
+    """Converts and checks x, for a layer that takes no positional encodings."""
     x = as_floats("x", x, layer.dtype or layer.param_dtype)
     if x.ndim < 2 or x.shape[-2] < 1:
         raise ValueError(f"expected x [..., N, d] with at least one node, got {x.shape}")
@@ -123,7 +133,10 @@ def read_nodes(layer: DenseSettings, x: Array) -> jax.Array:
 
 
 def read_lengths(lengths: Array, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """Returns which nodes of x are real, [..., N, 1], and what `refuse_or_poison` gives."""
+    """Converts the lengths of a padded batch into a mask of its real nodes, [..., N, 1].
+
+    It also returns the result of `refuse_or_poison` for lengths that are out of range.
+    """
     *batch, num_nodes, _ = x.shape
     lengths = as_array("lengths", lengths)
     if lengths.dtype.kind not in "iu" or not broadcasts_to(lengths.shape, tuple(batch)):
@@ -141,7 +154,7 @@ def read_lengths(lengths: Array, x: jax.Array) -> tuple[jax.Array, jax.Array | N
 
 
 def as_array(name: str, given: Array) -> Array:
-    """Reads real numbers or booleans. They stay in NumPy unless they hold a JAX array."""
+    """Converts real numbers or booleans to an array: JAX's if any is in JAX, and else NumPy's."""
     is_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
     try:
         array = jnp.asarray(given) if is_jax else np.asarray(given)
@@ -153,16 +166,20 @@ def as_array(name: str, given: Array) -> Array:
 
 
 def as_floats(name: str, given: Array, dtype: Dtype = jnp.float32) -> jax.Array:
-    """Casts integers to `dtype` before JAX sees them, as it would wrap those past 32 bits."""
+    """Converts to JAX floats. Integers are cast in NumPy, as JAX would truncate them to int32."""
     array = as_array(name, given)
     return jnp.asarray(array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(dtype))
 
 
 def refuse_or_poison(is_bad: Array, message: str) -> jax.Array | None:
-    """Raises ValueError if any of `is_bad` is known to be true, and gives None if none is.
+    """Reports bad input: by an error where that is possible, and otherwise by NaN.
 
-    A compiled program cannot raise, so there it gives a number to add to the result: NaN or 0.
-    A test made with operators stays in NumPy for a NumPy array, and so is known even under jit.
+    If `is_bad` is concrete, this raises ValueError when any element is true, and otherwise returns
+    None. If it is traced, the compiled program cannot raise. So this returns a scalar, the
+    "poison", for the caller to add to its result: NaN if the input is bad, and 0 if not.
+
+    Compute `is_bad` with Python's operators and not with `jnp`. For a NumPy input it is then
+    concrete even under `jit`.
     """
     if not isinstance(is_bad, bool):
         is_bad = is_bad.any()
@@ -179,6 +196,7 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 
 def _broadcastable(name: str, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Checks that a mask or a bias broadcasts to `shape` unambiguously, and gives it 3+ axes."""
     if not broadcasts_to(array.shape, shape):
         raise ValueError(
             f"{name} {array.shape} does not broadcast to [..., heads, queries, N] = {shape}; "

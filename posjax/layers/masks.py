@@ -1,7 +1,8 @@
-"""All that shapes the attention weights besides Q and K: mask, bias, causality and dropout.
+"""Everything besides Q and K that affects attention weights: mask, bias, causality, dropout.
 
-Shapes: M queries, N keys, H heads. The parts stay apart until a tile needs them, since
-their combination is [..., H, M, N] even where none of them is.
+Shapes: there are M queries, N keys and H heads. Combined, these options would fill an array of
+[..., H, M, N], even if each of them is small. So they are kept separate, and combined only for the
+tile of the weights that is being computed (see `fast/tiled.py`).
 """
 
 import functools
@@ -13,46 +14,61 @@ from flax import struct
 from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.types import Array
 
-DROPOUT_GROUP = 16  # So many columns draw from one key. A tile's width is a multiple of it.
+# This many neighbouring columns share one random key. A tile's width is a multiple of it.
+DROPOUT_GROUP = 16
 
 
 class Dropout(struct.PyTreeNode):
     rng: jax.Array
     rate: float = struct.field(pytree_node=False)
-    shape: tuple[int, ...] = struct.field(pytree_node=False)  # The axes before M that differ.
+    # The leading axes [..., H] along which the dropped weights differ. It is () if all examples and
+    # heads drop the same ones.
+    shape: tuple[int, ...] = struct.field(pytree_node=False)
 
 
 class Rules(struct.PyTreeNode):
+    """The mask, bias, causality and dropout for a matrix of weights, or for one tile of it."""
+
     rows: jax.Array  # [M, 1]: the index of each query.
     columns: jax.Array  # [1, N]: the index of each key.
-    mask: jax.Array | None = None  # Boolean. Both have three axes or more.
+    mask: jax.Array | None = None  # Boolean. The mask and the bias have three or more axes.
     bias: jax.Array | None = None
     dropout: Dropout | None = None
-    exists: jax.Array | None = None  # [1, 1, N]: False where a tile reaches past the last key.
+    # [1, 1, N]: False for the columns that only fill up the last tile.
+    exists: jax.Array | None = None
     is_causal: bool = struct.field(pytree_node=False, default=False)
 
     def visible(self) -> jax.Array | None:
-        """Says where a query may attend, broadcasting to [..., H, M, N]. None is everywhere."""
+        """Returns a mask that broadcasts to [..., H, M, N], or None if nothing is hidden."""
         parts = self._masks() + ([] if self.exists is None else [self.exists])
         if self.is_causal:
             parts.append((self.columns <= self.rows)[None])
         return _all_of(parts)
 
-    def shown(self) -> jax.Array | None:
-        """Returns 0 if a mask or causality hides all of a tile, 2 if they hide none, and else 1."""
+    def tile_visibility(self) -> jax.Array | None:
+        """Classifies a tile as fully hidden (0), partly hidden (1) or fully visible (2).
+
+        It returns None if there is no mask and no causality, as every tile is then fully visible.
+        """
         parts = [(part.any(), part.all()) for part in (self.mask, self.exists) if part is not None]
         if self.is_causal:
             rows, columns = self.rows[:, 0], self.columns[0]
             parts.append((columns[0] <= rows[-1], columns.max() <= rows[0]))
         return jnp.array(parts).all(axis=0).sum() if parts else None
 
-    def hiding_nothing(self) -> "Rules":
-        """Returns rules that need no masking, and give weights of the same shape."""
+    def without_masking(self) -> "Rules":
+        """Returns the rules for a fully visible tile: no masking, but weights of the same shape."""
         mask = None if self.mask is None else jnp.ones((*self.mask.shape[:-2], 1, 1), bool)
         return self.replace(mask=mask, exists=None, is_causal=False)
 
     def split_off_padding(self) -> tuple["Rules", jax.Array, jax.Array, jax.Array]:
-        """Factors the mask into one for all examples, and each one's real keys and queries.
+        """Factors the mask into a part that all examples share, and each example's padding.
+
+        Returns:
+            The rules with only the shared mask; each example's real keys, [..., 1, N]; its queries
+            that attend to any key, [..., M, 1]; and whether the mask equals the product of those
+            three, as Flax's padding and causal masks do. If it does not, the result is of no use,
+            and the shared mask hides everything so that its tiles are skipped.
 
         Returns:
             The rules with that shared mask, the real keys [..., 1, N], the queries [..., M, 1] that
@@ -72,7 +88,11 @@ class Rules(struct.PyTreeNode):
         return self.replace(mask=shared), keys, queries, is_padding
 
     def drop(self, weights: jax.Array) -> jax.Array:
-        """Applies dropout. Weights draw by their row and column, so tiles change nothing."""
+        """Applies dropout to the weights.
+
+        The random key of each weight depends only on its row and column, so the result is the same
+        however the matrix is cut into tiles.
+        """
         if (dropout := self.dropout) is None:
             return weights
 
@@ -96,11 +116,11 @@ class Rules(struct.PyTreeNode):
         return self.replace(dropout=Dropout(rng, rate, () if broadcast else shape))
 
     def real_keys(self) -> jax.Array | None:
-        """Marks the nodes [..., N] that some query may attend to. The others are padding."""
+        """Returns a mask [..., N] of the nodes that are not padding: those that a query sees."""
         return _all_of([part.any(axis=(-3, -2)) for part in self._masks()])
 
     def real_queries(self) -> jax.Array | None:
-        """Marks the queries [..., M] that may attend to some node, and are not padded nodes."""
+        """Returns a mask [..., M] of the queries that are not padding and may attend to a node."""
         parts = [part.any(axis=(-3, -1)) for part in self._masks()]
         if (keys := self.real_keys()) is not None and keys.shape[-1] == self.rows.shape[0]:
             parts.append(keys)
@@ -112,14 +132,15 @@ class Rules(struct.PyTreeNode):
 
 
 def clear_padding(nodes: Array, real: jax.Array | None, feature_axes: int = 1) -> jax.Array:
-    """Puts zeros in place of NaN and infinity in those `nodes` [..., N, d] that are not `real`.
+    """Replaces NaN and infinity by zero in the rows of `nodes` [..., N, d] that are not `real`.
 
-    A zero weight or a zero gradient times NaN would be NaN. Finite numbers stay, since a node
-    that nobody reads may still have an output that matters.
+    Masking alone is not enough, because a zero weight or gradient times NaN is still NaN. Finite
+    values are kept, because a node that no query attends to may still have an output that matters.
     """
 
     def clear(nodes: jax.Array, real: jax.Array) -> jax.Array:
-        # Nodes that examples share must stay shared, so they are real if they are in any.
+        # An array that all examples share must not gain a batch axis. So its node counts as real if
+        # it is real in any example.
         sizes = (1,) * real.ndim + nodes.shape[:-feature_axes]
         shared = [axis for axis in range(-real.ndim, -1) if sizes[axis] == 1]
         real = real.any(axis=shared, keepdims=True)

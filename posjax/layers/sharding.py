@@ -1,6 +1,6 @@
-"""What an Explicit mesh needs. With an Auto mesh or none, these functions change nothing.
+"""Helpers for JAX's Explicit sharding mode. With an Auto mesh or no mesh, they change nothing.
 
-On an Explicit mesh an array's type says how it is sharded, and JAX refuses any operation whose
+On an Explicit mesh, an array's sharding is part of its type, and JAX refuses any operation whose
 result could be sharded in more than one way.
 """
 
@@ -15,12 +15,12 @@ Spec = tuple[str | tuple[str, ...] | None, ...]
 
 
 def spec_of(array: Array) -> Spec:
-    """Returns for each axis the Explicit mesh axes that it is sharded over, or None."""
+    """Returns, for each axis of the array, the Explicit mesh axes that shard it, or None."""
     return tuple(jax.typeof(array).sharding.spec)
 
 
 def with_spec(array: Array, spec: Spec, like: Array = None) -> Array:
-    """Shards `array` by `spec` over its own mesh, or over that of `like`."""
+    """Reshards `array` by `spec`, on its own mesh or on the mesh of `like`."""
     if spec_of(array) == spec:
         return array
     sharding = jax.typeof(array if like is None else like).sharding
@@ -28,7 +28,7 @@ def with_spec(array: Array, spec: Spec, like: Array = None) -> Array:
 
 
 def gather(array: Array, last_axes: int) -> Array:
-    """Makes this many of the array's last axes whole on every device."""
+    """All-gathers the array's `last_axes` trailing axes, so that none of them is sharded."""
     return with_spec(array, spec_of(array)[:-last_axes] + (None,) * last_axes)
 
 
@@ -37,12 +37,13 @@ def replicate(tree: Tree) -> Tree:
 
 
 def auto_sharded(function: Callable[..., Array], spec: Spec, *args: Tree) -> Array:
-    """Returns `function(*args)` sharded by `spec`. The compiler shards the steps on the way."""
+    """Returns `function(*args)` sharded by `spec`, and lets XLA shard the intermediate arrays."""
     sharded = [leaf for leaf in jax.tree.leaves(args) if any(spec_of(leaf))]
     if not sharded:
         return function(*args)
     result = jax.typeof(sharded[0]).sharding.update(spec=PartitionSpec(*spec))
     explicit = result.mesh.explicit_axes
     automatic = jax.sharding.auto_axes(function, axes=explicit, out_sharding=result)
-    # Keeps the backward pass from saving arrays from inside, which an unrolled scan cannot stack.
+    # The checkpoint stops the backward pass from saving the function's intermediate arrays, which
+    # an unrolled scan would fail to stack.
     return jax.checkpoint(automatic)(*args)

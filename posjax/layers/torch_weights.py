@@ -1,4 +1,4 @@
-"""Weights saved by the authors' PyTorch models, as Flax variables."""
+"""Converting the weights of the paper's PyTorch models into Flax variables."""
 
 from collections.abc import Mapping
 
@@ -20,10 +20,11 @@ _LAYER_PARTS = {
 def from_torch(
     state_dict: Mapping[str, Array], attention: str = "positional"
 ) -> tuple[PositionalTransformer, Variables]:
-    """Builds the model that a state dict describes; use it as `model.apply(variables, x, p)`.
+    """Builds the model that a state dict describes. Call it as `model.apply(variables, x, p)`.
 
     Args:
-        state_dict: name to NumPy array or CPU tensor. Sizes are read from the shapes.
+        state_dict: maps each parameter's name to a NumPy array or a CPU tensor. The model's sizes
+            are read from their shapes.
         attention: "positional" or "standard"; the weights alone do not say which. The
             authors' standard model expects P already appended to x.
 
@@ -84,13 +85,13 @@ def from_torch(
         num_heads=num_heads,
         mlp_features=params["layer_0/hidden_0/kernel"].shape[1],
         attention=attention,
-        precision="highest",  # PyTorch's float32; the default on a TPU is bfloat16.
+        precision="highest",  # To match PyTorch's float32. A TPU would multiply in bfloat16.
     )
-    _check_fit(model, params, x=jnp.zeros((1, in_features)), p=jnp.zeros((1, key_features)))
+    _check_shapes(model, params, x=jnp.zeros((1, in_features)), p=jnp.zeros((1, key_features)))
     return model, {"params": unflatten_dict(params, sep="/")}
 
 
-def _check_fit(
+def _check_shapes(
     model: PositionalTransformer, params: Mapping[str, jax.Array], x: jax.Array, p: jax.Array
 ) -> None:
     expected = jax.eval_shape(model.init, jax.random.key(0), x, p)["params"]

@@ -1,4 +1,4 @@
-"""The paper's block, the network that stacks it, and its GPT-style block, in Linen."""
+"""The paper's Transformer block, the network of such blocks, and a GPT-style block, in Linen."""
 
 import functools
 from collections.abc import Sequence
@@ -28,34 +28,39 @@ SMALL_NORMAL = nn.initializers.normal(0.02)
 
 
 class TransformerBlock(nn.Module):
-    """One layer of the paper: MLP(concat(X, attention(X, P))), as wide as its input.
+    """One layer of the paper's model: MLP(concat(X, attention(X, P))).
 
-    There is no normalisation.
+    The output is as wide as the input. The block has no normalisation layer.
 
     Args:
-        num_heads: attention heads.
+        num_heads: the number of attention heads.
         mlp_features: hidden width of the ReLU MLP, or one width per hidden layer; that of x by
             default.
         attention: the attention layer. A name says what the queries and keys are computed from:
             "positional" (P), "standard" (x), "rope" (x, rotated by position) or "hybrid" (both).
             For a layer of your own, give its class or a `functools.partial` of it. The block
             builds and calls it as it does `PositionalAttention`.
-        residual: whether to add X to the result, which the paper does not.
-        qkv_features: width of Q, K and V over all heads; the paper's by default.
-        key_features: width of one head's Q and K, where it should differ from V's.
-        use_bias: False drops every bias.
-        dtype: of the products and the output; that of x by default.
-        param_dtype: of the parameters.
-        precision: of every product.
-        kernel_init: for every matrix, with biases then starting at zero; the paper's scheme by
-            default.
-        dropout_rate: the chance that an attention weight is dropped.
-        decode: whether a call takes the next nodes, as in `PositionalAttention`.
-        deterministic: True turns dropout off. With dropout, give it here or to the call.
+        residual: whether to add the block's input to its output. The paper does not.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
+            default, as in the paper, the values are as wide as x, and each head's queries and keys
+            are as wide as their input, P.
+        key_features: the width d_k of one head's queries and keys, if it should differ from the
+            width that `qkv_features` gives.
+        use_bias: whether the Dense layers have biases.
+        dtype: the dtype of the computation and the output. By default it is that of x.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product.
+        kernel_init: the initialiser of every matrix. If it is given, biases start at zero. By
+            default both start as in the paper.
+        dropout_rate: the probability that an attention weight is dropped.
+        decode: whether to decode autoregressively from a cache, as in `PositionalAttention`.
+        deterministic: True turns dropout off. If `dropout_rate` is above 0, it must be given either
+            here or in the call.
         broadcast_dropout: whether all examples and heads drop the same weights.
-        out_kernel_init: for the attention's Wo, in place of `kernel_init`.
-        bias_init: for every bias.
-        out_bias_init: for the bias of the attention's Wo, in place of `bias_init`.
+        out_kernel_init: the initialiser of the attention's output projection, in place of
+            `kernel_init`.
+        bias_init: the initialiser of every bias.
+        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
 
     Example:
         >>> x, p = jnp.ones((5, 9, 16)), jnp.eye(9)
@@ -109,37 +114,46 @@ class TransformerBlock(nn.Module):
 
 
 class PositionalTransformer(nn.Module):
-    """The paper's network: Dense, `num_layers` blocks that all read one P, Dense.
+    """The paper's network: a Dense layer, `num_layers` blocks, and another Dense layer.
 
-    The defaults are the paper's for lists of 8 values. With positional attention and no
-    biases, f(c x) = c f(x) for every c > 0. P never enters the stream: append it to x where a
-    baseline needs it there, as the paper's standard model does.
+    Every block is given the same positional encodings P. The defaults are the paper's for lists of
+    8 values. With positional attention and no biases, f(c x) = c f(x) for every c > 0.
+
+    P is used only by the attention, and is never added to x. For a baseline that needs positions in
+    its input, such as the paper's standard model, concatenate P to x yourself.
 
     Args:
-        num_layers: blocks.
-        features: width of the stream.
-        out_features: outputs per node.
-        num_heads: attention heads.
+        num_layers: the number of blocks.
+        features: the number of features that each node has between the blocks.
+        out_features: the number of outputs for each node.
+        num_heads: the number of attention heads.
         mlp_features: hidden width of each block's MLP, or one width per hidden layer.
         attention: "positional", "standard", "rope", "hybrid", or the class of your own layer, as
             in `TransformerBlock`.
         residual: whether each block adds its input to its result.
-        qkv_features: width of Q, K and V over all heads; the paper's by default.
-        key_features: width of one head's Q and K, where it should differ from V's.
-        use_bias: False drops every bias.
-        dtype: of the products and the output; that of x by default.
-        param_dtype: of the parameters.
-        precision: of every product with the stream.
-        kernel_init: for every matrix, with biases then starting at zero.
-        dropout_rate: the chance that an attention weight is dropped.
-        decode: whether a call takes the next nodes, as in `PositionalAttention`.
-        deterministic: True turns dropout off. With dropout, give it here or to the call.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
+            default, as in the paper, the values are as wide as x, and each head's queries and keys
+            are as wide as their input, P.
+        key_features: the width d_k of one head's queries and keys, if it should differ from the
+            width that `qkv_features` gives.
+        use_bias: whether the Dense layers have biases.
+        dtype: the dtype of the computation and the output. By default it is that of x.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product with the nodes' features.
+        kernel_init: the initialiser of every matrix. If it is given, biases start at zero. By
+            default both start as in the paper.
+        dropout_rate: the probability that an attention weight is dropped.
+        decode: whether to decode autoregressively from a cache, as in `PositionalAttention`.
+        deterministic: True turns dropout off. If `dropout_rate` is above 0, it must be given either
+            here or in the call.
         broadcast_dropout: whether all examples and heads drop the same weights.
-        out_kernel_init: for each attention's Wo, in place of `kernel_init`.
-        bias_init: for every bias.
-        out_bias_init: for the bias of each attention's Wo, in place of `bias_init`.
-        folded: whether to multiply adjacent matrices together first, where that saves work.
-            Only the rounding changes. False always calls each block and Dense in turn.
+        out_kernel_init: the initialiser of the attention's output projection, in place of
+            `kernel_init`.
+        bias_init: the initialiser of every bias.
+        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
+        folded: whether to multiply consecutive weight matrices together in advance, where that is
+            faster. This changes only the rounding. With False, every block and Dense is called in
+            turn.
 
     Example:
         >>> x, p = jnp.ones((5, 9, 1)), jnp.eye(9)
@@ -183,18 +197,18 @@ class PositionalTransformer(nn.Module):
         is_causal: bool = False,
         deterministic: bool | None = None,
     ) -> jax.Array:
-        """Maps x [..., N, d] to [..., N, out_features], with the arguments of a block."""
+        """Maps x [..., N, d] to [..., N, out_features]. The arguments are those of a block."""
         inputs = read_inputs(
             self, self.attention, x, p, mask, p_query, bias, is_causal, in_block=True
         )
-        needs_the_blocks = (
+        cannot_fold = (
             self.is_initializing()
             or self.is_mutable_collection("intermediates")
             or self.decode
             or drops_weights(self, deterministic)
         )
         params = self.variables.get("params", {})
-        if not needs_the_blocks and gains_by_folding(self, params, inputs):
+        if not cannot_fold and gains_by_folding(self, params, inputs):
             return apply_by_folding(self, params, inputs)
 
         dense = linen_dense(self, network_specs(self, inputs.x.shape[-1]))
@@ -208,10 +222,12 @@ class PositionalTransformer(nn.Module):
 
 
 class CausalBlock(nn.Module):
-    """The k-hop experiment's block adds attention and then a GELU MLP to x, with no LayerNorm.
+    """The GPT-style block of the paper's k-hop experiment.
+
+    It has causal attention and then a GELU MLP, each with a residual connection, and no LayerNorm.
 
     Attributes:
-        attention: what Q and K read, as in `TransformerBlock`.
+        attention: the attention layer, as in `TransformerBlock`.
     """
 
     num_heads: int
@@ -222,7 +238,7 @@ class CausalBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, p: jax.Array) -> jax.Array:
-        """Maps x [..., N, d] and p [N, d_p] to [..., N, d]. No node reads a later one."""
+        """Maps x [..., N, d] and p [N, d_p] to [..., N, d]. No node attends to a later one."""
         settings = PositionalAttention(
             num_heads=self.num_heads,
             qkv_features=x.shape[-1],

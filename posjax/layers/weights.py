@@ -1,4 +1,8 @@
-"""A `PositionalTransformer`'s parameters by their roles: the one reader of their names."""
+"""A `PositionalTransformer`'s parameters as named tuples.
+
+Code that works on the weights directly reads them through this module, so that only it depends on
+their paths.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -16,7 +20,7 @@ class BlockWeights(NamedTuple):
     key: Affine
     value: Affine
     attention_out: Affine
-    hidden: list[Affine]  # The first reads concat(X, attention).
+    hidden: list[Affine]  # The MLP's hidden layers. The first takes concat(X, attention).
     out: Affine
 
 
@@ -40,7 +44,7 @@ def read_weights(params: Params) -> NetworkWeights:
 
 
 def unboxed(params: Params) -> Params:
-    """Returns plain dicts of arrays, also where the parameters are frozen or partitioned."""
+    """Returns plain dicts of arrays, even if the parameters are frozen or carry partitioning."""
     return nn.meta.unbox(unfreeze(params))
 
 

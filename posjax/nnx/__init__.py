@@ -1,6 +1,7 @@
 """posjax's layers as Flax NNX modules.
 
-Each calls the same pure function as its Linen twin, and has the same parameter names and shapes.
+Each calls the same pure function as the Linen module of the same name, and its parameters have the
+same names and shapes.
 """
 
 from posjax.nnx.attention import LearnedPositions, PositionalAttention

@@ -1,4 +1,4 @@
-"""Attention and learned positions, in NNX."""
+"""The NNX attention modules, and learned positional encodings."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from posjax.types import Array
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Attention(AttentionOwner):
-    """Attention over `x`, with queries and keys read from what a subclass's `kind` says."""
+    """Attention over x. Each subclass's `kind` says what its queries and keys come from."""
 
     kind: ClassVar[str]
 
@@ -50,17 +50,20 @@ class Attention(AttentionOwner):
         rngs: nnx.Rngs | None = None,
         sow_weights: bool = False,
     ) -> jax.Array:
-        """Mixes the nodes of x.
+        """Gives each query a weighted average of the nodes' values, projected to the output.
 
         Args:
-            x: [..., N, d]. In decoding, only the next nodes: a prompt, or one node.
-            p: [N, d_p], or [..., N, d_p] for each example. Always all N rows.
+            x: the nodes' features, [..., N, d]. When decoding, pass only the new nodes: a whole
+                prompt, or a single node.
+            p: the positional encodings, [N, d_p], or [..., N, d_p] if each example has its own.
+                Pass all N rows even when decoding.
             mask: True or 1 where a query may attend; broadcasts to [..., H, M, N].
-            p_query: the positions that ask, [M, d_p] or [..., M, d_p]; `p` by default.
+            p_query: the encodings from which the queries are computed, [M, d_p] or [..., M, d_p].
+                By default they are `p`.
             bias: added to the logits; broadcasts like `mask`.
-            is_causal: whether query i attends to nodes 0 to i only. Decoding always does.
+            is_causal: whether query i attends only to nodes 0 to i. Decoding is always causal.
             deterministic: True turns dropout off; the module's attribute by default.
-            rngs: for dropout, in place of the module's own stream.
+            rngs: the random stream for dropout, in place of the module's own.
             sow_weights: whether to sow `attention_weights`, for `nnx.capture` to collect.
 
         Returns:
@@ -98,7 +101,7 @@ class Attention(AttentionOwner):
         self.cached_value, self.cache_index = map(nnx.Cache, empty)
 
     def drops_weights(self, deterministic: bool | None) -> bool:
-        """Says whether dropout is on in a call with this argument."""
+        """Says whether dropout is on in a call that passes this value of `deterministic`."""
         deterministic = self.deterministic if deterministic is None else deterministic
         if self.dropout_rate > 0 and deterministic is None:
             raise ValueError(
@@ -119,23 +122,28 @@ class PositionalAttention(Attention):
     Args:
         in_features: width of x.
         position_features: width of P.
-        num_heads: attention heads.
-        rngs: for the parameters, and for dropout.
+        num_heads: the number of attention heads.
+        rngs: the random streams for the initial parameters and for dropout.
         out_features: width of the output; that of x by default.
-        qkv_features: width of Q, K and V over all heads; the paper's by default.
-        key_features: width of one head's Q and K, where it should differ from V's.
-        use_bias: False drops every bias.
-        dtype: of the products and the output; that of x by default.
-        param_dtype: of the parameters.
-        precision: of every product.
-        kernel_init: for every matrix; as in Linen by default.
-        dropout_rate: the chance that an attention weight is dropped.
-        decode: whether a call takes the next nodes, after `init_cache`.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
+            default, as in the paper, the values are as wide as x, and each head's queries and keys
+            are as wide as their input, P.
+        key_features: the width d_k of one head's queries and keys, if it should differ from the
+            width that `qkv_features` gives.
+        use_bias: whether the Dense layers have biases.
+        dtype: the dtype of the computation and the output. By default it is that of x.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product.
+        kernel_init: the initialiser of every matrix. The default is that of the Linen module.
+        dropout_rate: the probability that an attention weight is dropped.
+        decode: whether to decode autoregressively. Call `init_cache` first, and then pass only the
+            new nodes to each call.
         deterministic: True turns dropout off. `train()` and `eval()` set it.
         broadcast_dropout: whether all examples and heads drop the same weights.
-        out_kernel_init: for the attention's Wo, in place of `kernel_init`.
-        bias_init: for every bias.
-        out_bias_init: for the bias of the attention's Wo, in place of `bias_init`.
+        out_kernel_init: the initialiser of the attention's output projection, in place of
+            `kernel_init`.
+        bias_init: the initialiser of every bias.
+        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
 
     Example:
         >>> layer = PositionalAttention(16, 9, num_heads=2, rngs=nnx.Rngs(0))
@@ -165,14 +173,14 @@ ATTENTION_TYPES: dict[str, type[Attention]] = {
 
 
 class LearnedPositions(nnx.Module):
-    """`posjax.LearnedPositions` in NNX: a trained P.
+    """`posjax.LearnedPositions` in NNX: learned positional encodings P.
 
     Args:
-        num_nodes: rows of the table.
-        features: its columns.
-        rngs: for the table.
-        param_dtype: of the table.
-        embedding_init: for the table; rows of about unit length by default.
+        num_nodes: the number of rows in the table, one for each node.
+        features: the number of columns in the table.
+        rngs: the random stream for the initial table.
+        param_dtype: the dtype of the table.
+        embedding_init: the initialiser of the table. By default each row has about unit length.
 
     Example:
         >>> LearnedPositions(9, features=4, rngs=nnx.Rngs(0))().shape

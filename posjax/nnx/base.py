@@ -1,4 +1,4 @@
-"""What the NNX modules share: their settings, and the making of their Linear layers."""
+"""Base classes of the NNX modules, with their common settings and their Linear layers."""
 
 import dataclasses
 
@@ -12,7 +12,7 @@ from posjax.types import Array
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class DenseOwner(nnx.Module):
-    """A module that makes Linear layers has these settings."""
+    """The base of every module that has Linear layers, with the settings of those layers."""
 
     rngs: dataclasses.InitVar[nnx.Rngs]
     use_bias: bool = True
@@ -22,7 +22,7 @@ class DenseOwner(nnx.Module):
     kernel_init: Initializer | None = None
 
     def _build(self, specs: DenseSpecs, rngs: nnx.Rngs) -> None:
-        """Makes the Linear layers. It comes last, since it drops the initialisers."""
+        """Builds the Linear layers. Call it last, as it then clears the module's initialisers."""
         for name, dense in specs.items():
             linear = nnx.Linear(
                 dense.in_features,
@@ -41,10 +41,12 @@ class DenseOwner(nnx.Module):
         self._dense_names = tuple(specs)
         for field in dataclasses.fields(self):
             if field.name.endswith("_init"):
-                # Functions compare by identity, so equal modules would differ as trees.
+                # Functions compare by identity. If the module kept its initialisers, two equal
+                # modules would have different tree structures.
                 setattr(self, field.name, None)
             elif isinstance(widths := getattr(self, field.name), list):
-                setattr(self, field.name, tuple(widths))  # Settings must hash.
+                # NNX needs static attributes to be hashable.
+                setattr(self, field.name, tuple(widths))
 
     def _dense(self) -> DenseByName:
         return {name: getattr(self, name) for name in self._dense_names}
@@ -52,7 +54,7 @@ class DenseOwner(nnx.Module):
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class AttentionOwner(DenseOwner):
-    """A module with attention in it has these settings, besides `num_heads`."""
+    """The base of every module that contains attention, with its settings but `num_heads`."""
 
     qkv_features: int | None = None
     key_features: int | None = None
@@ -65,7 +67,7 @@ class AttentionOwner(DenseOwner):
     out_bias_init: Initializer | None = None
 
     def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
-        """Changes the mode, as `nnx.view` asks."""
+        """Switches dropout and decoding on or off. `nnx.view` calls this."""
         if deterministic is not None:
             self.deterministic = deterministic
         if decode is not None:

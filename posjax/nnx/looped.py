@@ -1,4 +1,4 @@
-"""The looped network, and its attention as a layer of its own, in NNX."""
+"""The NNX versions of `BitwiseAttention` and `LoopedTransformer`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ from posjax.types import Array, Params
 
 
 class _TableOwner(DenseOwner):
+    """The base of the modules whose attention logits are looked up in learned tables."""
+
     def _build_tables(self, num_heads: int, loops: int, rngs: nnx.Rngs) -> None:
         for name, shape in table_shapes(num_heads, loops).items():
             setattr(self, name, nnx.Param(TABLE_INIT(rngs.params(), shape, self.param_dtype)))
@@ -34,15 +36,15 @@ class BitwiseAttention(_TableOwner):
 
     Args:
         in_features: width of x.
-        num_heads: attention heads.
-        rngs: for the parameters.
+        num_heads: the number of attention heads.
+        rngs: the random stream for the initial parameters.
         qkv_features: width of the values over all heads; that of x by default.
         out_features: width of the output; that of x by default.
-        use_bias: False drops every bias.
-        dtype: of the products and the output; that of x by default.
-        param_dtype: of the parameters.
-        precision: of every product.
-        kernel_init: for every matrix; as in Linen by default.
+        use_bias: whether the Dense layers have biases.
+        dtype: the dtype of the computation and the output. By default it is that of x.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product.
+        kernel_init: the initialiser of every matrix. The default is that of the Linen module.
 
     Example:
         >>> import jax.numpy as jnp
@@ -75,17 +77,18 @@ class LoopedTransformer(_TableOwner):
 
     Args:
         in_features: width of x.
-        rngs: for the parameters.
-        features: width of the stream.
-        out_features: outputs per node.
-        num_heads: attention heads.
+        rngs: the random stream for the initial parameters.
+        features: the number of features that each node has between the blocks.
+        out_features: the number of outputs for each node.
+        num_heads: the number of attention heads.
         mlp_features: the width of each hidden layer of the block's MLP, or of its only one.
-        inner_loop: whether each level l is followed by levels l - 1 down to 0.
-        use_bias: False drops every bias.
-        dtype: of the products and the output; that of x by default.
-        param_dtype: of the parameters.
-        precision: of every product.
-        kernel_init: for every matrix; as in Linen by default.
+        inner_loop: whether the block, after running for bit l of the index, runs again for bits l -
+            1 down to 0.
+        use_bias: whether the Dense layers have biases.
+        dtype: the dtype of the computation and the output. By default it is that of x.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product.
+        kernel_init: the initialiser of every matrix. The default is that of the Linen module.
 
     Example:
         >>> import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""The paper's block, and the network that stacks it, in NNX."""
+"""The paper's Transformer block, and the network of such blocks, in NNX."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -32,27 +32,32 @@ class TransformerBlock(AttentionOwner):
     Args:
         in_features: width of x, and of the output.
         position_features: width of P.
-        num_heads: attention heads.
-        rngs: for the parameters, and for dropout.
+        num_heads: the number of attention heads.
+        rngs: the random streams for the initial parameters and for dropout.
         mlp_features: hidden width of the MLP, or one width per hidden layer; that of x by default.
         attention: "positional", "standard", "rope" or "hybrid", as in Linen. For a layer of your
             own, give its class or a `functools.partial` of it. It is built and called as
             `posjax.nnx.PositionalAttention` is.
         residual: whether to add X to the result.
-        qkv_features: width of Q, K and V over all heads; the paper's by default.
-        key_features: width of one head's Q and K, where it should differ from V's.
-        use_bias: False drops every bias.
-        dtype: of the products and the output; that of x by default.
-        param_dtype: of the parameters.
-        precision: of every product.
-        kernel_init: for every matrix; as in Linen by default.
-        dropout_rate: the chance that an attention weight is dropped.
-        decode: whether a call takes the next nodes, after `init_cache`.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
+            default, as in the paper, the values are as wide as x, and each head's queries and keys
+            are as wide as their input, P.
+        key_features: the width d_k of one head's queries and keys, if it should differ from the
+            width that `qkv_features` gives.
+        use_bias: whether the Dense layers have biases.
+        dtype: the dtype of the computation and the output. By default it is that of x.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product.
+        kernel_init: the initialiser of every matrix. The default is that of the Linen module.
+        dropout_rate: the probability that an attention weight is dropped.
+        decode: whether to decode autoregressively. Call `init_cache` first, and then pass only the
+            new nodes to each call.
         deterministic: True turns dropout off. `train()` and `eval()` set it.
         broadcast_dropout: whether all examples and heads drop the same weights.
-        out_kernel_init: for the attention's Wo, in place of `kernel_init`.
-        bias_init: for every bias.
-        out_bias_init: for the bias of the attention's Wo, in place of `bias_init`.
+        out_kernel_init: the initialiser of the attention's output projection, in place of
+            `kernel_init`.
+        bias_init: the initialiser of every bias.
+        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
 
     Example:
         >>> block = TransformerBlock(16, 9, residual=True, rngs=nnx.Rngs(0))
@@ -73,7 +78,7 @@ class TransformerBlock(AttentionOwner):
         build = ATTENTION_TYPES[attention] if isinstance(attention, str) else attention
         sizes = self.in_features, self.position_features
         layer = build(*sizes, **attention_settings(self, attention), rngs=rngs)
-        self.attention = layer  # type: ignore[attr-defined]  # Linen's name for it.
+        self.attention = layer  # type: ignore[attr-defined]  # The same name as in Linen.
         self._build(block_specs(self, self.in_features), rngs)
 
     def __call__(
@@ -94,7 +99,7 @@ class TransformerBlock(AttentionOwner):
         The arguments are those of `PositionalAttention`, except that `p_query` needs N rows.
         """
         layer = self._layer()
-        # A user's layer need not keep its settings as attributes, so the block's stand in for them.
+        # A user's layer need not keep its settings as attributes, so the block's own are used.
         settings, kind = (
             (layer, layer.kind) if isinstance(layer, Attention) else (self, type(layer))
         )
@@ -114,36 +119,43 @@ class TransformerBlock(AttentionOwner):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class PositionalTransformer(AttentionOwner):
-    """`posjax.PositionalTransformer` in NNX: Dense, blocks that all read one P, Dense.
+    """`posjax.PositionalTransformer` in NNX: a Dense layer, the blocks, and another Dense.
 
     Args:
         in_features: width of x.
         position_features: width of P.
-        num_heads: attention heads.
-        rngs: for the parameters, and for dropout.
-        num_layers: blocks.
-        features: width of the stream.
-        out_features: outputs per node.
+        num_heads: the number of attention heads.
+        rngs: the random streams for the initial parameters and for dropout.
+        num_layers: the number of blocks.
+        features: the number of features that each node has between the blocks.
+        out_features: the number of outputs for each node.
         mlp_features: hidden width of each block's MLP, or one width per hidden layer.
         attention: "positional", "standard", "rope" or "hybrid", as in Linen. For a layer of your
             own, give its class or a `functools.partial` of it. It is built and called as
             `posjax.nnx.PositionalAttention` is.
         residual: whether each block adds its input to its result.
-        folded: whether to multiply adjacent matrices together first, where that saves work.
-        qkv_features: width of Q, K and V over all heads; the paper's by default.
-        key_features: width of one head's Q and K, where it should differ from V's.
-        use_bias: False drops every bias.
-        dtype: of the products and the output; that of x by default.
-        param_dtype: of the parameters.
-        precision: of every product.
-        kernel_init: for every matrix; as in Linen by default.
-        dropout_rate: the chance that an attention weight is dropped.
-        decode: whether a call takes the next nodes, after `init_cache`.
+        folded: whether to multiply consecutive weight matrices together in advance, where that is
+            faster. This changes only the rounding. With False, every block and Dense is called in
+            turn.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
+            default, as in the paper, the values are as wide as x, and each head's queries and keys
+            are as wide as their input, P.
+        key_features: the width d_k of one head's queries and keys, if it should differ from the
+            width that `qkv_features` gives.
+        use_bias: whether the Dense layers have biases.
+        dtype: the dtype of the computation and the output. By default it is that of x.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product.
+        kernel_init: the initialiser of every matrix. The default is that of the Linen module.
+        dropout_rate: the probability that an attention weight is dropped.
+        decode: whether to decode autoregressively. Call `init_cache` first, and then pass only the
+            new nodes to each call.
         deterministic: True turns dropout off. `train()` and `eval()` set it.
         broadcast_dropout: whether all examples and heads drop the same weights.
-        out_kernel_init: for the attention's Wo, in place of `kernel_init`.
-        bias_init: for every bias.
-        out_bias_init: for the bias of the attention's Wo, in place of `bias_init`.
+        out_kernel_init: the initialiser of the attention's output projection, in place of
+            `kernel_init`.
+        bias_init: the initialiser of every bias.
+        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
 
     Example:
         >>> model = PositionalTransformer(1, 9, num_layers=1, rngs=nnx.Rngs(0))
@@ -183,12 +195,12 @@ class PositionalTransformer(AttentionOwner):
         rngs: nnx.Rngs | None = None,
         sow_weights: bool = False,
     ) -> jax.Array:
-        """Maps x [..., N, d] to [..., N, out_features], with the arguments of a block."""
+        """Maps x [..., N, d] to [..., N, out_features]. The arguments are those of a block."""
         inputs = read_inputs(
             self, self.attention, x, p, mask, p_query, bias, is_causal, in_block=True
         )
         check_features("x", inputs.x, self.in_features)
-        if not (sow_weights or self._needs_the_blocks(deterministic)):
+        if not (sow_weights or self._cannot_fold(deterministic)):
             params = linen_variables(self)["params"]
             if gains_by_folding(self, params, inputs):
                 return apply_by_folding(self, params, inputs)
@@ -207,8 +219,12 @@ class PositionalTransformer(AttentionOwner):
     def _blocks(self) -> list[TransformerBlock]:
         return [getattr(self, f"layer_{index}") for index in range(self.num_layers)]
 
-    def _needs_the_blocks(self, deterministic: bool | None) -> bool:
-        """Says whether a layer decodes, drops weights or was swapped, which folding would miss."""
+    def _cannot_fold(self, deterministic: bool | None) -> bool:
+        """Says whether the blocks must be called one by one, because folding would be wrong.
+
+        That is so if a layer decodes or applies dropout, or if the user has supplied or replaced
+        one.
+        """
         if not isinstance(self.attention, str):
             return True
         own_types = {type(self), TransformerBlock, ATTENTION_TYPES[self.attention], nnx.Linear}

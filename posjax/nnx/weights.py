@@ -1,4 +1,4 @@
-"""Weights moved between an NNX module and its Linen twin."""
+"""Moving parameters between an NNX module and the equivalent Linen module."""
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,11 @@ from posjax.types import Variables
 
 
 def linen_variables(module: nnx.Module) -> Variables:
-    """Returns an NNX module's parameters, as its Linen twin's `apply` takes them.
+    """Returns an NNX module's parameters as variables for the equivalent Linen module.
 
     Args:
-        module: one of `posjax.nnx`, or a model of your own that has the same names in both.
+        module: a module of `posjax.nnx`, or your own if its Linen version names its parameters in
+            the same way.
 
     Returns:
         `{"params": ...}`, with plain arrays.
@@ -28,11 +29,11 @@ def linen_variables(module: nnx.Module) -> Variables:
 
 
 def load_linen_variables(module: nnx.Module, variables: Variables) -> None:
-    """Replaces an NNX module's parameters by those of its Linen twin.
+    """Replaces an NNX module's parameters by those of the equivalent Linen module.
 
     Args:
         module: the module to change.
-        variables: as the twin's `init` gives them. Only "params" is read.
+        variables: as the Linen module's `init` returns them. Only "params" is read.
 
     Raises:
         ValueError: if a name or a shape differs.

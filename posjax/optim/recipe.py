@@ -1,4 +1,4 @@
-"""The optimiser and the schedule that a recipe names."""
+"""Builds the optimiser and the learning-rate schedule from a run's settings."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -13,12 +13,13 @@ from posjax.optim.soap import soap
 from posjax.optim.stacks import Stacking, on_stacks
 from posjax.types import Array, Tree
 
-_PLATEAU_FLOOR = 1e-6
-# The share of the peak learning rate, from the share of the steps that is left.
+_MIN_PLATEAU_LEARNING_RATE = 1e-6
+# Each maps the fraction of the steps that remains to a fraction of the peak learning rate.
 _DECAYS: dict[str, Callable[[Array], Array]] = {
     "linear": lambda left: left,
     "quadratic": lambda left: left**2,
-    "eased": lambda left: left**2 / (0.97 * left + 0.03),  # A line that lands as a parabola.
+    # Nearly linear, but quadratic near the end.
+    "eased": lambda left: left**2 / (0.97 * left + 0.03),
     "constant": lambda left: 1,
     "plateau": lambda left: 1,
 }
@@ -27,9 +28,10 @@ _DECAYS: dict[str, Callable[[Array], Array]] = {
 def make_optimizer(
     recipe: Recipe, train_samples: int, learning_rate: Array
 ) -> optax.GradientTransformationExtraArgs:
-    """Its `update` takes the batch's loss as `value`, which the plateau schedule watches.
+    """Returns the optimiser that a recipe describes.
 
-    `learning_rate` may be traced, so that runs which differ in it share one compiled program.
+    Its `update` takes the batch's loss as `value`, for the plateau schedule. `learning_rate` may be
+    traced, so that runs with different learning rates can share one compiled program.
     """
     rules = {"soap": soap(1.0), "adam": optax.adam(1.0, b2=recipe.adam_b2), "sgd": optax.sgd(1.0)}
     parts = [rules[recipe.optimizer]]
@@ -41,24 +43,26 @@ def make_optimizer(
         parts.append(_scale_by_name(factors))
     for decay, mask in ((recipe.weight_decay, _is_matrix), (recipe.bias_decay, _is_bias)):
         if decay:
-            # The rule has already turned the gradient into a step downhill, hence the sign.
+            # The updates have already been negated for descent, so the decay must be negative too.
             parts.append(optax.add_decayed_weights(-decay, mask=mask))
     parts.append(on_stacks(optax.scale_by_schedule(learning_rate_schedule(recipe, learning_rate))))
     if recipe.schedule == "plateau":
         parts.append(
             optax.contrib.reduce_on_plateau(
                 factor=0.9,
-                patience=recipe.plateau_patience + 1,  # Optax counts the epoch that it acts on.
+                # Optax also counts the epoch in which it lowers the rate.
+                patience=recipe.plateau_patience + 1,
                 rtol=1e-4,
                 accumulation_size=-(-train_samples // recipe.batch_size),
-                min_scale=_PLATEAU_FLOOR / max(recipe.learning_rate, _PLATEAU_FLOOR),
+                min_scale=_MIN_PLATEAU_LEARNING_RATE
+                / max(recipe.learning_rate, _MIN_PLATEAU_LEARNING_RATE),
             )
         )
     return optax.chain(*parts)
 
 
 def learning_rate_schedule(recipe: Recipe, peak: Array) -> optax.Schedule:
-    """Returns a linear warm-up, capped by the decay from the peak."""
+    """Returns the schedule: at each step, the smaller of a linear warm-up and the decay."""
 
     def schedule(step: Array) -> jax.Array:
         warm = (step + 1) / max(recipe.warmup_steps, 1)
@@ -68,7 +72,7 @@ def learning_rate_schedule(recipe: Recipe, peak: Array) -> optax.Schedule:
 
 
 def _scale_by_name(by_name: Mapping[str, float]) -> optax.GradientTransformation:
-    """Multiplies each update by the factor of every name on its path."""
+    """Multiplies each parameter's update by the factor of every name in that parameter's path."""
 
     def factors(path: jax.tree_util.KeyPath, update: Array) -> np.ndarray:
         factor = math.prod(by_name.get(name, 1) for name in _names(path))

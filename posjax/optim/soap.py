@@ -1,4 +1,9 @@
-"""SOAP (Vyas et al. 2024): Adam in the eigenbasis of Shampoo's two factors."""
+"""The SOAP optimiser (Vyas et al. 2024).
+
+For each weight matrix, it keeps running covariances of the gradient's rows and of its columns, as
+Shampoo does. It rotates the gradient into their eigenbases, takes an Adam step there, and rotates
+the step back.
+"""
 
 import collections
 import functools
@@ -14,31 +19,33 @@ from posjax.layers.sharding import replicate, spec_of, with_spec
 from posjax.optim.stacks import Stacking, Stacks
 from posjax.types import Tree
 
-# Rounding in a rotation leaks a large direction into the small ones that SOAP amplifies.
+# Rotations need full precision. Rounding error would leak from the gradient's large directions into
+# the small ones, which SOAP amplifies.
 _PRECISION = jax.lax.Precision.HIGHEST
 _MAX_FEATURES = 1024
 
 
 class _Side(NamedTuple):
-    """What is known of a matrix's rows, or of its columns."""
+    """The gradient's covariance along one axis of a matrix, and its approximate eigenbasis."""
 
     covariance: jax.Array
     basis: jax.Array
 
 
 class _Moments(NamedTuple):
-    """One parameter's state. A side that is not rotated is None."""
+    """The optimiser's state for one parameter. `rows` or `columns` is None if it is not rotated."""
 
-    mean: jax.Array  # In the parameter's own coordinates, so a new basis leaves it valid.
-    square: jax.Array  # In the rotated coordinates.
+    # Adam's first moment. It is not rotated, so it stays valid when the basis changes.
+    mean: jax.Array
+    square: jax.Array  # Adam's second moment, in the rotated coordinates.
     rows: _Side | None
     columns: _Side | None
 
 
 class SoapState(NamedTuple):
-    """Updates made so far, and the moments of all parameters of each shape, stacked.
+    """The number of updates so far, and the moments of the parameters, stacked by shape.
 
-    Stacking makes a few large operations of many tiny ones, to compile and to run.
+    Stacking iterations many tiny operations into a few large ones, which compile and run faster.
     """
 
     step: jax.Array
@@ -54,22 +61,24 @@ def soap(
     refresh_every: int = 20,
     max_features: int | None = None,
 ) -> optax.GradientTransformation:
-    """The SOAP optimiser.
+    """The SOAP optimiser, which runs Adam in the eigenbasis of Shampoo's preconditioner.
 
-    A parameter with two or more axes counts as a matrix whose columns are its last axis.
-    Vectors and scalars get plain Adam. The bases start as the identity, so use a warm-up.
-    Parameters must be real. On an Explicit mesh every device holds the whole state.
+    A parameter with two or more axes is treated as a matrix whose columns are its last axis.
+    Vectors and scalars get plain Adam. The eigenbases start as the identity and take some steps to
+    adapt, so use a learning-rate warm-up. Parameters must be real. On an Explicit mesh, every
+    device holds the whole state.
 
     Args:
         learning_rate: a number or an Optax schedule.
-        b1: decay of the gradient's mean.
-        b2: decay of its square and of the two covariances.
+        b1: the decay rate of the gradient's moving average.
+        b2: the decay rate of the squared gradient's moving average, and of the covariances.
         eps: added to the denominator.
-        weight_decay: decoupled, as in AdamW. Unless it is 0, `update` needs the parameters.
-        refresh_every: steps between refreshes of the bases, each one QR iteration.
-        max_features: a side longer than this is not rotated, since that costs its square; 1,024
-            by default. It sets the state's shapes, so `optax.inject_hyperparams` needs it in
-            `static_args` if it is given.
+        weight_decay: decoupled weight decay, as in AdamW. Unless it is 0, `update` needs the
+            parameters.
+        refresh_every: the number of steps between updates of the eigenbases.
+        max_features: an axis longer than this is not rotated, as its covariance would be too large.
+            The default is 1,024. It determines the shapes of the state, so if you give it with
+            `optax.inject_hyperparams`, name it in `static_args`.
 
     Returns:
         An Optax transformation.
@@ -81,13 +90,14 @@ def soap(
         >>> updates["kernel"].shape
         (3, 2)
     """
-    # Under `inject_hyperparams` every number may be traced.
+    # Under `optax.inject_hyperparams` any hyperparameter may be traced. A bad one then makes the
+    # updates NaN, since it cannot raise an error.
     faults = [
         refuse_or_poison(refresh_every < 1, f"refresh_every={refresh_every} must be at least 1"),
-        refuse_or_poison(_is_no_decay(b1), f"b1={b1} must lie in [0, 1)"),
-        refuse_or_poison(_is_no_decay(b2), f"b2={b2} must lie in [0, 1)"),
+        refuse_or_poison(_is_invalid_decay(b1), f"b1={b1} must lie in [0, 1)"),
+        refuse_or_poison(_is_invalid_decay(b2), f"b2={b2} must lie in [0, 1)"),
     ]
-    floor = eps + sum(poison for poison in faults if poison is not None)
+    epsilon = eps + sum(poison for poison in faults if poison is not None)
     decays = isinstance(weight_decay, jax.core.Tracer) or weight_decay != 0
 
     def init(stacks: Stacks) -> SoapState:
@@ -103,19 +113,22 @@ def soap(
         step = jnp.asarray(optax.safe_increment(state.step))
 
         def update_one(gradient: jax.Array, old: _Moments) -> tuple[jax.Array, _Moments]:
-            new = _observe(old, gradient.reshape(old.mean.shape).astype(old.mean.dtype), b1, b2)
+            new = _update_moments(
+                old, gradient.reshape(old.mean.shape).astype(old.mean.dtype), b1, b2
+            )
             mean = _rotate(new.mean, new) / (1 - b1**step)
-            spread = jnp.sqrt(new.square / (1 - b2**step)) + floor
-            return _rotate_back(mean / spread, new).reshape(gradient.shape), new
+            denominator = jnp.sqrt(new.square / (1 - b2**step)) + epsilon
+            return _rotate_back(mean / denominator, new).reshape(gradient.shape), new
 
         directions, moments = {}, {}
         for shape, gradients in stacks.items():
             directions[shape], moments[shape] = jax.vmap(update_one)(
                 gradients, state.moments[shape]
             )
-        # A loop of zero or one turns: under vmap a `cond` would run the QR at every step.
-        turns = (step % refresh_every == 0).astype(jnp.int32)
-        moments = jax.lax.fori_loop(0, turns, lambda _, old: _refresh(old), moments)
+        # A loop of zero or one iterations stands in for `cond`, which under vmap would run both
+        # branches, and so the QR, at every step.
+        iterations = (step % refresh_every == 0).astype(jnp.int32)
+        moments = jax.lax.fori_loop(0, iterations, lambda _, old: _refresh_bases(old), moments)
         return directions, SoapState(step, moments)
 
     return _by_shape(
@@ -127,12 +140,15 @@ def soap(
     )
 
 
-def _is_no_decay(rate: float) -> bool:
+def _is_invalid_decay(rate: float) -> bool:
     return (rate < 0) | (rate >= 1) | (rate != rate)
 
 
 def _by_shape(rule: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Applies a rule for stacks to a tree. Each update keeps its gradient's dtype and sharding."""
+    """Turns a transformation of stacked arrays into one of any tree of parameters.
+
+    Each update keeps the dtype and the sharding of its gradient.
+    """
 
     def stacked(tree: Tree) -> Stacks:
         return Stacking(tree, only_small=False).stack(jax.tree.map(jnp.asarray, replicate(tree)))
@@ -162,10 +178,10 @@ def _initial_moments(param: jax.Array, max_features: int) -> _Moments:
     return _Moments(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), *map(side, shape))
 
 
-def _observe(old: _Moments, gradient: jax.Array, b1: float, b2: float) -> _Moments:
-    """Moves every running average towards this gradient."""
+def _update_moments(old: _Moments, gradient: jax.Array, b1: float, b2: float) -> _Moments:
+    """Updates the moving averages of the gradient, its square and its covariances."""
 
-    def observe_side(side: _Side | None, vectors: jax.Array) -> _Side | None:
+    def update_side(side: _Side | None, vectors: jax.Array) -> _Side | None:
         if side is None:
             return None
         covariance = b2 * side.covariance + (1 - b2) * _matmul(vectors, vectors.T)
@@ -174,13 +190,16 @@ def _observe(old: _Moments, gradient: jax.Array, b1: float, b2: float) -> _Momen
     return _Moments(
         mean=b1 * old.mean + (1 - b1) * gradient,
         square=b2 * old.square + (1 - b2) * _rotate(gradient, old) ** 2,
-        rows=observe_side(old.rows, gradient),
-        columns=observe_side(old.columns, gradient.T),
+        rows=update_side(old.rows, gradient),
+        columns=update_side(old.columns, gradient.T),
     )
 
 
-def _refresh(moments: dict[str, _Moments]) -> dict[str, _Moments]:
-    """Takes one power iteration on each basis. Sides of one size share it, to compile once."""
+def _refresh_bases(moments: dict[str, _Moments]) -> dict[str, _Moments]:
+    """Improves every eigenbasis by one step of power iteration with a QR decomposition.
+
+    All bases of one size are processed as a batch, so that the QR is compiled once for each size.
+    """
     by_size = collections.defaultdict(list)
     for shape, stack in moments.items():
         for axis, side in enumerate((stack.rows, stack.columns)):
@@ -202,9 +221,14 @@ def _refresh(moments: dict[str, _Moments]) -> dict[str, _Moments]:
 
 
 def _next_basis(side: _Side) -> tuple[jax.Array, jax.Array]:
-    """Returns the new basis, and the order of the old vectors, which their moments must follow."""
+    """Returns the next eigenbasis, and the permutation that was applied to its vectors.
+
+    The caller must apply the same permutation to the second moments.
+    """
     image = _matmul(side.covariance, side.basis)
-    order = jnp.argsort(-jnp.sum(side.basis * image, axis=0))  # QR favours its first columns.
+    # Sort the vectors by estimated eigenvalue, largest first, as QR preserves the direction of its
+    # first columns best.
+    order = jnp.argsort(-jnp.sum(side.basis * image, axis=0))
     return _orthonormalize(image[:, order]), order
 
 
@@ -212,7 +236,8 @@ def _orthonormalize(matrix: jax.Array) -> jax.Array:
     def by_qr(matrix: jax.Array) -> jax.Array:
         return jnp.linalg.qr(matrix).Q
 
-    # A batched LAPACK call waits on XLA's thread pool from inside it, and several can deadlock.
+    # On a CPU, a batched LAPACK call waits for XLA's thread pool while running in it, so several
+    # such calls can deadlock. The matrices are therefore decomposed one at a time.
     one_at_a_time = jax.custom_batching.sequential_vmap(by_qr)
     return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=by_qr)
 

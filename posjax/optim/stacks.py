@@ -1,7 +1,8 @@
-"""A tree's arrays, stacked by shape.
+"""Stacking the arrays of a tree by shape, so that an optimiser runs a few large operations.
 
-XLA compiles and runs a kernel for each array, and a deep, narrow network has a hundred. It cancels
-an unstacking against the stacking that follows, so a chain of steps on stacks needs only a few.
+XLA compiles and runs a separate kernel for each array, and a deep, narrow network has about a
+hundred. Each part of the optimiser therefore stacks the arrays, works on the stacks, and unstacks
+them. When one part's unstacking is followed by the next part's stacking, XLA removes both.
 """
 
 import collections
@@ -16,13 +17,15 @@ import optax
 from posjax.types import Array, Tree
 
 Stacks = dict[str, Array]
-_SMALL = 4096  # An array of more numbers costs more to copy than its own kernel does.
+# For a larger array, copying it into a stack costs more than running a separate kernel.
+_MAX_STACKED_SIZE = 4096
 
 
 class Stacking:
-    """Stacks trees like a given one, of NumPy or JAX arrays that may have further axes in front.
+    """Stacks and unstacks trees that have the structure and shapes of `like`.
 
-    With `only_small`, each large array is a stack by itself, and no stack mixes dtypes.
+    The arrays may be NumPy's or JAX's, and may have extra leading axes. With `only_small`, each
+    large array gets a stack of its own, and arrays of different dtypes are never stacked together.
     """
 
     def __init__(self, like: Tree, only_small: bool = True) -> None:
@@ -33,7 +36,11 @@ class Stacking:
         for index, (_, leaf) in enumerate(with_paths):
             name = "x".join(map(str, self._shapes[index])) or "scalar"
             if only_small:
-                name = f"{name} {leaf.dtype}" if math.prod(leaf.shape) <= _SMALL else f"#{index}"
+                name = (
+                    f"{name} {leaf.dtype}"
+                    if math.prod(leaf.shape) <= _MAX_STACKED_SIZE
+                    else f"#{index}"
+                )
             self._groups[name].append(index)
 
     def stack(self, tree: Tree) -> Stacks:
@@ -48,7 +55,12 @@ class Stacking:
         return self._unstack(stacks, self._groups)
 
     def unstack_by_role(self, stacks: Stacks) -> Tree:
-        """Unstacks in a way that XLA cancels against stacking each array over numbered layers."""
+        """Like `unstack`, but first sorts each stack by kind of parameter and then by layer.
+
+        The folded network stacks each kind of parameter, such as the query kernel, over its layers.
+        In this order those arrays are a contiguous slice, so XLA can remove the unstacking and
+        restacking.
+        """
 
         def role_then_layer(index: int) -> tuple[list[str], list[int]]:
             parts = re.split(r"([0-9]+)", self._paths[index])
@@ -74,7 +86,11 @@ class Stacking:
 
 
 def on_stacks(part: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Runs on stacks a part that reads no shapes or parameters, and keeps no state for each."""
+    """Makes an Optax transformation run on stacked updates.
+
+    The transformation must not depend on the arrays' shapes or on the parameters, and must keep no
+    state for each array.
+    """
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         stacking = Stacking(updates)

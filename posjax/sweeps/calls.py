@@ -1,4 +1,4 @@
-"""A sweep and its report, each in one call."""
+"""The public functions for sweeps and their reports."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -32,14 +32,18 @@ def sweep(
 ) -> list[Json]:
     """Trains a run for each seed and each combination of settings, many at once on JAX's devices.
 
-    It returns a dict for each run, with its value of each setting of the grid, its "seed", its
-    "workdir" for `load`, and its "metrics" as in `results.json`. The same call resumes the sweep.
-    If a run fails the others go on, and RuntimeError names it at the end.
+    It returns a dict for each run. That has the run's value of each setting in the grid, its
+    "seed", its "workdir" to pass to `load`, and its "metrics" as in `results.json`.
+
+    The same call resumes an interrupted sweep. If a run fails, the others go on, and a RuntimeError
+    names it at the end.
 
     Args:
         task: as for `fit`. Leave it out if the grid has "task".
         workdir: a folder, local or `gs://`, that gets a folder for each run.
-        grid: the values to try for each setting, which may be "task" or "model".
+        grid: the values to try for each setting, which may also be "task", "model" or "attention".
+            Several models all train with one recipe. Where their defaults differ, that is the
+            "fast" preset without built-in symmetries, unless you choose otherwise.
         seeds: each combination is trained with each of these.
         **settings: as for `fit`, and the same for all runs.
 
@@ -69,9 +73,9 @@ def sweep(
 
 
 def report(workdir: Folder) -> str:
-    """Compares the runs in a folder, and returns the path of the page that it writes there.
+    """Compares the runs in a folder, and returns the path of the HTML page that it writes there.
 
-    It also writes `results.csv` and the figures, which show the median and range over seeds.
+    It also writes `results.csv`, and figures that show the median and range over seeds.
 
     Args:
         workdir: the folder of a sweep, or any folder that holds the folders of runs.

@@ -1,4 +1,4 @@
-"""Scores as curves: the median and range over seeds, at each x of a study or on each test."""
+"""Turns the scores of runs into curves, with the median and range over seeds at each point."""
 
 import collections
 import math
@@ -16,7 +16,14 @@ Finished = Mapping[Entry, Scores]
 
 
 class Curve(NamedTuple):
-    """`style` numbers its marker and colour, which the paper's curve shares with ours."""
+    """One line of a figure, or one row of a table.
+
+    Attributes:
+        seeds: how many seeds each point summarises.
+        points: the scores at each x value of a study, or on each test of a custom grid.
+        style: the index of its marker and colour. A published curve has the same as ours.
+        published: whether the scores are the paper's.
+    """
 
     label: str
     seeds: int
@@ -26,7 +33,7 @@ class Curve(NamedTuple):
 
 
 def study_curves(finished: Finished, task: str, test: str, metric: str) -> list[Curve]:
-    """Returns each variant's curve and the paper's. `finished` is of one study and recipe."""
+    """Returns our curve and the paper's for each variant. All runs are of one study and recipe."""
     name, curves = next(iter(finished)).study, []
     for style, variant in enumerate(STUDIES[name].variants):
         runs = {e: s for e, s in finished.items() if (e.task, e.variant) == (task, variant)}
@@ -44,14 +51,15 @@ def study_curves(finished: Finished, task: str, test: str, metric: str) -> list[
 
 
 def ranked_curves(finished: Finished) -> tuple[str, list[Curve]]:
-    """Returns the metric of one task's custom runs, and their curves over the tests, best first."""
+    """Returns the metric of one task's custom runs, and a curve for each setup, best first."""
     names = {name for scores in finished.values() for name in scores.get("validation", ())}
     metric, curves = "cross_entropy" if "cross_entropy" in names else "mse", []
     by_recipe = collections.defaultdict(list)
     for entry in finished:
         by_recipe[entry.recipe].append(entry)
     for entries in by_recipe.values():
-        by_seed = {entry.seed: finished[entry] for entry in entries}  # A copy counts once.
+        # A run whose folder was copied counts only once.
+        by_seed = {entry.seed: finished[entry] for entry in entries}
         tests = (pair for scores in by_seed.values() for pair in scores.items())
         points = _spreads((test, metrics[metric]) for test, metrics in tests if metric in metrics)
         label = in_words(max((entry.variant for entry in entries), key=len))
@@ -72,6 +80,7 @@ def _published(study: str, task: str, variant: str, test: str) -> dict[float, Sp
     rows = published_rows(experiment=study, task=task, model=published_name(variant), metric="mse")
     if setting:
         rows = [row for row in rows if test == f"scale/{row['scale']}"]
-    elif study == "mixed":  # The paper's names are seen at c = 1 and unseen beyond.
+    # The paper tests on seen names at c = 1, and on unseen names at larger scales.
+    elif study == "mixed":
         rows = [row for row in rows if (row["scale"] == "1") == (test == "seen_names")]
     return dict(sorted((float(row[setting or "scale"]), Spread.of(row)) for row in rows))

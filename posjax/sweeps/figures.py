@@ -1,4 +1,4 @@
-"""The figures of a report. Markers tell the curves apart, so they can be read without colour."""
+"""The figures of a report. Each curve has its own marker, so they can be read without colour."""
 
 import itertools
 import textwrap
@@ -15,7 +15,7 @@ from posjax.types import Values
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _STYLES: list[Values] = [{"marker": "os^DvP"[i % 6], "color": _COLOURS[i % 7]} for i in range(24)]
-_X_LABELS = {
+X_LABELS = {
     None: "scale c",
     "train_samples": "training samples",
     "n": "list length",
@@ -25,7 +25,7 @@ _X_LABELS = {
 
 
 def panels_of(finished: Finished) -> dict[str, tuple[str, str]]:
-    """Returns the task and the test of each panel of a study, by its title."""
+    """Maps the title of each panel in a study's figure to the task and the test that it shows."""
     study = STUDIES[next(iter(finished)).study]
     known = list(study.tasks)
     tasks = sorted({e.task for e in finished}, key=lambda task: ([*known, task].index(task), task))
@@ -40,7 +40,7 @@ def heading_of(test: str) -> str:
 
 
 def study_figure(finished: Finished) -> Figure:
-    """Draws a panel for each task and test. `finished` is of one study and recipe."""
+    """Draws a panel for each task and test. All the runs must be of one study and recipe."""
     first, panels = next(iter(finished)), panels_of(finished)
     study = STUDIES[first.study]
     one_task = len(panels) == len(study.tests)
@@ -55,7 +55,7 @@ def study_figure(finished: Finished) -> Figure:
             medians = [spread.median for spread in floor.points.values()]
             axes.plot(list(floor.points), medians, "k:", label=heading("floor_mse"))
         axes.set_title(title, parse_math=False, fontsize="medium")
-        axes.set_xlabel(_X_LABELS[study.setting])
+        axes.set_xlabel(X_LABELS[study.setting])
     for axes in grid[:, 0]:
         axes.set_ylabel(heading(study.metric))
     figure.suptitle(
@@ -69,7 +69,10 @@ def study_figure(finished: Finished) -> Figure:
 
 
 def ranking_figure(task: str, metric: str, curves: Sequence[Curve]) -> Figure:
-    """Draws the validation score of each of the best, and beside it the error against the scale."""
+    """Draws the best curves' validation scores, ranked.
+
+    If the runs were tested at several scales, a second panel shows their error against the scale.
+    """
     drawn = curves[: len(_STYLES)]
     labels = [textwrap.fill(curve.label, 36) for curve in drawn]
     by_scale = [

@@ -1,4 +1,4 @@
-"""A sweep's folder: a folder for each run, the plans that name them, and `results.csv`."""
+"""A sweep's folder, which holds a folder for each run, the sweeps' plans, and `results.csv`."""
 
 import json
 import logging
@@ -24,6 +24,8 @@ _logger = logging.getLogger(__name__)
 
 
 class Outcomes(NamedTuple):
+    """The scores of the finished runs, the planned runs that have none, and the stored table."""
+
     finished: dict[Entry, Scores]
     missing: list[Entry]
     table: Table
@@ -34,7 +36,7 @@ class SweepFolder(Store):
         return RunFolder(f"{self.name.rstrip('/')}/{name}")
 
     def write_plan(self, entries: Iterable[Entry], worker: int) -> None:
-        """Each plan and worker has its own file, so that no two processes write one."""
+        """Records the planned runs. Each worker has its own file, so that writes never collide."""
         plan = {"entries": [entry._asdict() for entry in entries]}
         try:
             self.path.mkdir()
@@ -58,12 +60,16 @@ class SweepFolder(Store):
         return names
 
     def imported(self) -> list[Entry]:
-        """Returns the entries that the table has from elsewhere, as no plan here names them."""
+        """Returns the entries of `results.csv` that no plan here names, as in a copied table."""
         planned = {entry.place for entry in self._planned()}
         return [entry for entry in self._read_table().scores if entry.place not in planned]
 
     def outcomes(self) -> Outcomes:
-        """Tells of every run that is here, or that a plan or the table names."""
+        """Gathers every run that has a folder here, or that a plan or `results.csv` names.
+
+        A run's own results take precedence over its rows in the table. Custom runs are labelled
+        anew, since their labels depend on which other runs there are.
+        """
         table, stored = self._read_table(), self.stored_runs()
         named = [*table.scores, *self._planned()]
         commands = {entry.run: entry.command for entry in named if entry.study == CUSTOM}
@@ -85,7 +91,8 @@ class SweepFolder(Store):
     def _read_run(self, name: str) -> StoredRun | None:
         folder = self.run(name)
         try:
-            if "kind" in (stored := folder.read_config()):  # It was saved or compiled.
+            # This is a saved or compiled model, not a run.
+            if "kind" in (stored := folder.read_config()):
                 return None
             config = read_config(stored)[0]
             if ":" not in stored["run"]["model"] or not folder.has(_FINGERPRINT):
@@ -120,15 +127,18 @@ class SweepFolder(Store):
 
 
 def _scores(metrics: Json) -> Scores:
+    """Flattens the "metrics" of a `results.json` into scores by test."""
     groups = dict(metrics)
-    # A mixed-type run holds one kind of names under "scale", and which depends on its preset.
+    # A mixed-type run is tested on both seen and unseen names. One of the two is stored under
+    # "scale", and its preset decides which. Give that one its proper name.
     if "unseen_names" in groups:
         groups["seen_names"] = groups.pop("scale")
     elif "seen_names" in groups:
         groups["unseen_names"] = {c: at for c, at in groups.pop("scale").items() if c != "1"}
     scores: Scores = {}
     for (*test, metric), score in traverse_util.flatten_dict(groups).items():
-        # A loss that overflowed is stored as null. Leaving it out would flatter the median.
+        # A loss that overflowed is stored as null. It counts as infinite, since leaving it out
+        # would make the median look better.
         if metric in METRICS and (score is not None or metric in ("mse", "cross_entropy")):
             scores.setdefault("/".join(test), {})[metric] = math.inf if score is None else score
     return scores

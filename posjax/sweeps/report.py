@@ -1,4 +1,4 @@
-"""A report on a folder of runs: one self-contained page, `results.csv`, and the figures."""
+"""Writes the report on a folder of runs: a self-contained page, `results.csv` and figures."""
 
 import base64
 import collections
@@ -13,13 +13,14 @@ from posjax.reporting.published import Spread
 from posjax.reporting.tables import heading
 from posjax.storage.migrations import is_report_of_format_1
 from posjax.sweeps.curves import Curve, Finished, ranked_curves, study_curves
-from posjax.sweeps.figures import heading_of, panels_of, ranking_figure, study_figure
+from posjax.sweeps.figures import X_LABELS, heading_of, panels_of, ranking_figure, study_figure
 from posjax.sweeps.folder import TABLE, Outcomes, SweepFolder
 from posjax.sweeps.studies import CUSTOM, STUDIES
 from posjax.sweeps.table import Entry, Scores, numeric_order
 
 PAGE = "report.html"
-_MARK = "made by posjax report"  # Every file that a report may replace has it, but the table.
+# The page and the figures contain this text, which tells a later report that it may overwrite them.
+_GENERATOR_MARK = "made by posjax report"
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -36,7 +37,7 @@ th, td { padding: 0.2rem 0.6rem; border-bottom: 1px solid #ddd; text-align: left
 small { color: #555; white-space: nowrap }
 </style>
 <h1>posjax report</h1>"""
-_OF_THE_PAPER = """
+_NOTE_ON_THE_PAPER = """
 <p>Rows and curves marked “paper” are the published figures of Back de Luca, Giapitzakis, Yang,
 Veličković and Fountoulakis (ICML 2025). Only the <code>paper</code> recipe is like for like with
 them. Every model keeps its biases, but for “bias free”.</p>
@@ -44,19 +45,21 @@ them. Every model keeps its biases, but for “bias free”.</p>
 
 
 class Section(NamedTuple):
-    name: str  # That of its figure's files.
+    name: str  # The name of the figure's files, without an extension.
     title: str
     figure: Figure
     table: str
 
 
 def write_report(folder: SweepFolder) -> Outcomes:
-    """Reports on every run that has finished, whether or not its sweep has."""
+    """Writes a report on every run that has finished, even if its sweep has not."""
     outcomes, files = read_outcomes(folder), {}
     page = [_HEAD, *_what_is_missing(outcomes)]
     for name, title, figure, table in sections(outcomes.finished):
         for form in ("png", "pdf"):
-            figure.savefig(image := io.BytesIO(), format=form, metadata={"Creator": _MARK})
+            figure.savefig(
+                image := io.BytesIO(), format=form, metadata={"Creator": _GENERATOR_MARK}
+            )
             files[f"{name}.{form}"] = image.getvalue()
         title, encoded = html.escape(title), base64.b64encode(files[f"{name}.png"]).decode()
         page += [
@@ -66,7 +69,7 @@ def write_report(folder: SweepFolder) -> Outcomes:
     files[PAGE] = "\n".join(page).encode()
     if not (folder.has(PAGE) and is_report_of_format_1(folder.read(PAGE))):
         for name in files:
-            if folder.has(name) and _MARK.encode() not in folder.read(name):
+            if folder.has(name) and _GENERATOR_MARK.encode() not in folder.read(name):
                 raise folder.refusal(f"holds a {name} that `report` did not write; move that file")
     folder.write(TABLE, outcomes.table.text_with(outcomes.finished).encode())
     for name, content in files.items():
@@ -79,14 +82,17 @@ def read_outcomes(folder: SweepFolder) -> Outcomes:
     outcomes, order = folder.outcomes(), [*STUDIES, CUSTOM]
     if not (outcomes.finished or outcomes.missing):
         raise folder.refusal("holds no plan and no runs; must be the folder that holds the runs")
-    entries = sorted(outcomes.finished, key=lambda entry: (order.index(entry.study), _part(entry)))
+    entries = sorted(
+        outcomes.finished, key=lambda entry: (order.index(entry.study), _figure_key(entry))
+    )
     return outcomes._replace(finished={entry: outcomes.finished[entry] for entry in entries})
 
 
 def sections(finished: Finished) -> Iterator[Section]:
+    """Yields a figure and a table for each study and recipe, and for each task of custom runs."""
     by_figure: dict[tuple[str, str], dict[Entry, Scores]] = collections.defaultdict(dict)
     for entry, scores in finished.items():
-        by_figure[entry.study, _part(entry)][entry] = scores
+        by_figure[entry.study, _figure_key(entry)][entry] = scores
     names: set[str] = set()
     for (study, part), runs in by_figure.items():
         name = study + "-" + re.sub(r"[^\w-]", "_", part)[-100:]
@@ -104,13 +110,13 @@ def sections(finished: Finished) -> Iterator[Section]:
                 for curve in study_curves(runs, task, test, STUDIES[study].metric)
             ]
             xs = sorted({x for curve in curves for x in curve.points})
-            columns = {x: f"{STUDIES[study].setting or 'c'} = {x:g}" for x in xs}
+            columns = {x: f"{X_LABELS[STUDIES[study].setting]} = {x:g}" for x in xs}
             table = _table(f"{heading(STUDIES[study].metric)} of", columns, curves)
             yield Section(name, f"{STUDIES[study].title} ({part})", study_figure(runs), table)
 
 
-def _part(entry: Entry) -> str:
-    """A study has a figure for each recipe, and custom runs have one for each task."""
+def _figure_key(entry: Entry) -> str:
+    """Returns what selects an entry's figure: the recipe in a study, and otherwise the task."""
     return entry.task if entry.study == CUSTOM else entry.recipe
 
 
@@ -120,7 +126,7 @@ def _what_is_missing(outcomes: Outcomes) -> Iterator[str]:
     finished = len({entry.run for entry in outcomes.finished})
     yield f"<p>{finished} of {finished + len(commands)} planned runs have finished.</p>"
     if studies:
-        yield _OF_THE_PAPER
+        yield _NOTE_ON_THE_PAPER
     if studies and (absent := [name for name in STUDIES if name not in studies]):
         yield f"<p>Not planned in this folder: {', '.join(absent)}.</p>"
     if commands:

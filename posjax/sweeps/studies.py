@@ -1,4 +1,7 @@
-"""Grids of settings, and the paper's experiments as such grids. A study is one figure."""
+"""Grids of settings, and the paper's experiments written as such grids.
+
+A *study* is one figure of an experiment. Each of its *variants* is one curve in that figure.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,11 +14,19 @@ from posjax.tasks.registry import TASKS, canonical_name
 from posjax.tasks.tokens.mixed_task import MIXED_TASKS
 from posjax.types import Values
 
-CUSTOM = "own"  # Stands in the place of a study, for the runs that are in none.
+CUSTOM = "own"  # The value of `study` for runs that belong to no study.
 
 
 class Grid(NamedTuple):
-    """A run for each combination of the values of `axes`. A study has one grid for each curve."""
+    """Describes one run for each combination of the values in `axes`.
+
+    Attributes:
+        axes: the values to try for each setting that varies.
+        fixed: the settings that all the runs share.
+        study: the study that the grid belongs to, or `CUSTOM` for a user's own grid.
+        recipe: in a study, the preset and any number of steps that the user chose.
+        variant: in a study, the curve that this grid makes.
+    """
 
     axes: Mapping[str, Iterable[object]]
     fixed: Values
@@ -25,16 +36,16 @@ class Grid(NamedTuple):
 
 
 class Study(NamedTuple):
-    """Every task, variant and value of `setting` is a run.
+    """One figure of the paper. It has a run for each task, variant and value of `setting`.
 
     Attributes:
-        experiment: the name that `--experiment` takes.
-        variants: the flags of each curve, by the name that `--models` takes.
-        fixed: the flags of all its runs. They turn off what the paper did not have.
-        setting: the flag that varies along the x axis. Without one, the scale does.
-        values: its values in the paper.
-        fast_values: those to use with any preset but `paper`, if fewer.
-        tests: the figure's rows.
+        experiment: the name that `--experiment` takes. An experiment may have several studies.
+        variants: the settings of each curve, by the name that `--models` takes.
+        fixed: the settings of all its runs. They turn off the features that the paper lacks.
+        setting: the setting that varies along the x axis. If it is None, the test scale does.
+        values: that setting's values in the paper.
+        fast_values: if given, fewer values to use under any preset other than `paper`.
+        tests: the test sets to show, each in its own row of panels.
     """
 
     experiment: str
@@ -53,7 +64,7 @@ def _models(*names: str) -> dict[str, Values]:
     return {name: {"model": name} for name in names}
 
 
-_PLAIN: Values = {"symmetries": False}
+_NO_SYMMETRIES: Values = {"symmetries": False}
 _POSITIONAL: Values = {"model": "positional", "use_bias": True}
 _BIAS_FREE: Values = {"model": "positional", "use_bias": False}
 _MODELS = {"positional": _POSITIONAL, **_models("standard"), "bias_free": _BIAS_FREE}
@@ -86,12 +97,14 @@ _MIXED = Study(
 )
 
 STUDIES = {
-    "scale": Study("scale", "Error against scale", _MODELS | _models("rope", "normalized"), _PLAIN),
+    "scale": Study(
+        "scale", "Error against scale", _MODELS | _models("rope", "normalized"), _NO_SYMMETRIES
+    ),
     "samples": Study(
         "samples",
         "Error against training samples",
         _MODELS,
-        _PLAIN,
+        _NO_SYMMETRIES,
         setting="train_samples",
         values=range(5000, 50_001, 5000),
         fast_values=(5000, 20_000, 50_000),
@@ -101,21 +114,26 @@ STUDIES = {
         "length",
         "Error against list length",
         _MODELS,
-        _PLAIN,
+        _NO_SYMMETRIES,
         setting="n",
         values=(2, 4, 8, 16, 32),
         tests=_AT_1_AND_3,
     ),
     "variable_length": Study(
-        "variable_length", "Lists of 1 to 8 values", _MODELS, _PLAIN | {"variable_length": True}
+        "variable_length",
+        "Lists of 1 to 8 values",
+        _MODELS,
+        _NO_SYMMETRIES | {"variable_length": True},
     ),
-    "encodings": Study("encodings", "Positional encodings", _ENCODINGS, _PLAIN),
-    "ablations": Study("ablations", "What the attention and the input read", _ABLATIONS, _PLAIN),
+    "encodings": Study("encodings", "Positional encodings", _ENCODINGS, _NO_SYMMETRIES),
+    "ablations": Study(
+        "ablations", "What the attention and the input read", _ABLATIONS, _NO_SYMMETRIES
+    ),
     "small_standard": Study(
         "ablations",
         "Small standard models",
         {f"standard_depth_{depth}": {"model": "standard", "num_layers": depth} for depth in (1, 4)},
-        _PLAIN,
+        _NO_SYMMETRIES,
         setting="mlp_width",
         values=(2, 4, 8, 16),
         fast_values=(2, 16),
@@ -135,7 +153,7 @@ STUDIES = {
         experiment="codes",
         title="Mixed-type input with random codes",
         variants=_MODELS,
-        # A few prompts make most of the error, so it takes many to steady it.
+        # A few prompts cause most of the error, so a stable mean needs many test samples.
         fixed={"random_codes": True, "eval_samples": 10_000},
     ),
 }
@@ -145,7 +163,10 @@ EXPERIMENTS = tuple(dict.fromkeys(study.experiment for study in STUDIES.values()
 def grids_of(
     experiment: str, tasks: Sequence[str] = (), models: Sequence[str] = (), **chosen: object
 ) -> list[Grid]:
-    """Returns an experiment's grids, for these tasks and models or for all. `chosen` is fixed."""
+    """Returns the grids of an experiment.
+
+    `tasks` and `models` restrict it, unless they are empty. `chosen` holds for every run.
+    """
     fixed: Values = {"preset": COMMON_PRESET} | chosen
     tasks = [canonical_name(task) for task in tasks]
     recipe = fixed["preset"] + (f"-{fixed['steps']}-steps" if "steps" in fixed else "")
@@ -168,7 +189,7 @@ def grids_of(
 
 
 def _tasks_of(study: Study, wanted: Sequence[str]) -> list[str]:
-    """A study of the five list tasks also takes custom ones."""
+    """Returns a study's tasks. One on the paper's list tasks also takes the user's own tasks."""
     custom = [task for task in wanted if task not in TASKS and study.tasks[0] in LIST_TASKS]
     return [*study.tasks, *custom]
 

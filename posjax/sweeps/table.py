@@ -1,4 +1,7 @@
-"""`results.csv`: a row for each run and test, as `report` writes it or a spreadsheet saves it."""
+"""Reading and writing `results.csv`, which has a row for each run and test.
+
+The reader also accepts the file after a user has edited and saved it in a spreadsheet.
+"""
 
 import csv
 import dataclasses
@@ -13,23 +16,28 @@ from posjax.sweeps.studies import CUSTOM, STUDIES
 from posjax.types import Values
 
 METRICS = ("mse", "mape", "relative_error", "floor_mse", "unparsed", "cross_entropy", "accuracy")
-# A spreadsheet takes a cell that starts with one of these, but for the last, as a formula.
-_QUOTED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
-_FOREIGN = "this header is not one that `report` wrote; delete any title above it, or move the file"
+# A cell that starts with one of these gets an apostrophe in front, so that a spreadsheet does not
+# run it as a formula. The apostrophe is listed too, so that reading can always strip one.
+_ESCAPED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_UNKNOWN_HEADER = (
+    "this header is not one that `report` wrote; delete any title above it, or move the file"
+)
 _BOM = "\ufeff"
 
 Scores = dict[str, dict[str, float]]  # By test, like "scale/10", and then by metric.
 
 
 class Entry(NamedTuple):
-    """A run's place in a figure. One run may have several.
+    """Says where a run appears in a report. A run that several studies use has several entries.
 
     Attributes:
-        recipe: the preset, and then a study's steps or the digest of a custom run's settings.
+        study: the name of a study, or `CUSTOM`.
+        recipe: the preset. In a study it is followed by any chosen number of steps, and for a
+            custom run by a digest of its settings.
         variant: the label of its curve.
-        value: that of the setting which the study varies.
+        value: the run's value of the setting that the study varies.
         run: the name of the run's folder.
-        command: makes the same run alone, or is empty if flags cannot say it.
+        command: a command that trains this run alone, or "" if flags cannot describe it.
     """
 
     study: str
@@ -51,7 +59,11 @@ class Entry(NamedTuple):
 
     @property
     def place(self) -> tuple:
-        """What identifies it. A custom run may be relabelled, and a study's run made again."""
+        """The key that identifies this entry from one report to the next.
+
+        It leaves out a custom run's label, which may change, and the folder of a study's run, which
+        may be trained again under another name.
+        """
         if self.study == CUSTOM:
             return self.run, self.seed
         return self.study, self.recipe, self.task, self.variant, self.value, self.seed
@@ -62,16 +74,23 @@ _COLUMNS = (*Entry._fields, "test", *METRICS)
 
 @dataclasses.dataclass
 class Table:
-    """The scores in the file, and the user's own columns with their cells by place and test."""
+    """The contents of `results.csv`.
+
+    Attributes:
+        note_columns: the headings of the columns that the user added.
+        notes: the cells of those columns, by the entry's `place` and then by test.
+        has_bom: whether the file began with a byte-order mark. It is written back, because Excel
+            needs it to read the file as UTF-8.
+    """
 
     scores: dict[Entry, Scores] = dataclasses.field(default_factory=dict)
     note_columns: list[str] = dataclasses.field(default_factory=list)
     notes: dict[tuple, dict[str, list[str]]] = dataclasses.field(default_factory=dict)
-    has_bom: bool = False  # Excel needs it back, to read the notes as UTF-8.
+    has_bom: bool = False
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Raises a ValueError that names the line of any fault."""
+        """Parses the file's text. Raises a ValueError that names the line of any fault."""
         table, text = cls(has_bom=text.startswith(_BOM)), text.removeprefix(_BOM)
         delimiter = _delimiter(text)
         reader = csv.reader(io.StringIO(text, ""), delimiter=delimiter, skipinitialspace=True)
@@ -86,7 +105,7 @@ class Table:
                 if not max(ours.values()) < len(cells) <= len(header):
                     raise ValueError(f"has {len(cells)} cells, and the header has {len(header)}")
                 row = {name: cells[index].strip() for name, index in ours.items()}
-                # Spreadsheets part cells with semicolons where the comma is the decimal mark.
+                # Spreadsheets use semicolons between cells in locales that have a decimal comma.
                 entry, metrics = _read_row(row, decimal_mark="," if delimiter == ";" else ".")
                 test, notes = row["test"], [cells[i] if i < len(cells) else "" for i in theirs]
                 scores = table.scores.setdefault(entries.setdefault(entry.place, entry), {})
@@ -101,7 +120,7 @@ class Table:
         return table
 
     def text_with(self, finished: Mapping[Entry, Scores]) -> str:
-        """Returns the file with these scores in place of its own, and every note on its row."""
+        """Returns the file's text with these scores, keeping the user's notes on their rows."""
         text, blank = io.StringIO(), [""] * len(self.note_columns)
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow([*_COLUMNS, *self.note_columns])
@@ -110,12 +129,12 @@ class Table:
             for test in sorted({*scores, *notes}, key=numeric_order):
                 metrics = scores.get(test, {})
                 numbers = (f"{metrics[name]:.5g}" if name in metrics else "" for name in METRICS)
-                writer.writerow([*map(_as_text, entry), test, *numbers, *notes.get(test, blank)])
+                writer.writerow([*map(_escaped, entry), test, *numbers, *notes.get(test, blank)])
         return (_BOM if self.has_bom else "") + text.getvalue()
 
 
 def numeric_order(test: str) -> list[tuple[float, str]]:
-    """Is a sort key that puts "scale/2" before "scale/10"."""
+    """A sort key that puts "scale/2" before "scale/10"."""
     return [
         (float(part), "") if re.fullmatch(r"\d+(\.\d+)?(e[+-]\d+)?", part) else (math.inf, part)
         for part in test.split("/")
@@ -126,7 +145,7 @@ def _delimiter(text: str) -> str:
     for number, line in enumerate(text.splitlines(), start=1):
         if re.search(r"\w", line):
             if (delimiter := max(",;\t", key=line.count)) not in line:
-                raise ValueError(f"line {number}: {_FOREIGN}")
+                raise ValueError(f"line {number}: {_UNKNOWN_HEADER}")
             return delimiter
     raise ValueError("line 1: the file is empty; delete it")
 
@@ -134,7 +153,7 @@ def _delimiter(text: str) -> str:
 def _column_numbers(header: list[str]) -> dict[str, int]:
     names = ["_".join(cell.lower().split()) for cell in header]
     if not set(names) & set(_COLUMNS):
-        raise ValueError(_FOREIGN)
+        raise ValueError(_UNKNOWN_HEADER)
     for column in _COLUMNS:
         if names.count(column) != 1:
             raise ValueError(f"the header needs one column {column}, and has {names.count(column)}")
@@ -160,5 +179,5 @@ def _read_row(row: Mapping[str, str], decimal_mark: str) -> tuple[Entry, dict[st
     return Entry.of(fields), {k: score for k, score in metrics.items() if not math.isnan(score)}
 
 
-def _as_text(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_QUOTED_STARTS) else cell
+def _escaped(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_ESCAPED_STARTS) else cell

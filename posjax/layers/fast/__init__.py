@@ -1,1 +1,1 @@
-"""Faster ways to the same results. Each is tested against the plain formula."""
+"""Faster implementations of the layers. Each is tested against `formula.py`."""

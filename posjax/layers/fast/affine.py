@@ -1,4 +1,4 @@
-"""Affine maps that compose, applied in the way that XLA's CPU kernels run fastest."""
+"""Affine maps that can be composed, with products arranged for XLA's CPU kernels."""
 
 import functools
 from collections.abc import Mapping
@@ -10,12 +10,13 @@ from flax.typing import PrecisionLike
 
 from posjax.types import Array
 
-# For products of weights with each other, whose rounding every example would share.
+# Products of two weight matrices use full precision, since their rounding error would affect every
+# example.
 matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class Affine(NamedTuple):
-    """x -> x @ kernel + bias. No kernel is the identity, and the bias is [1, out] or None."""
+    """The map x -> x @ kernel + bias. A kernel of None is the identity. A bias is [1, out]."""
 
     kernel: Array = None
     bias: Array = None
@@ -27,7 +28,7 @@ class Affine(NamedTuple):
     def __call__(
         self, x: jax.Array, precision: PrecisionLike = "highest", axis: int = -1
     ) -> jax.Array:
-        """Maps x in its own dtype. Its features lie along its last `axis` or its first."""
+        """Applies the map in the dtype of x. `axis` is the feature axis, either -1 or 0."""
         if self.kernel is None:
             return x
         kernel = self.kernel.astype(x.dtype)
@@ -40,6 +41,7 @@ class Affine(NamedTuple):
         return y.reshape(*x.shape[:-1], y.shape[-1])
 
     def then(self, other: "Affine") -> "Affine":
+        """Returns the map that applies this one and then `other`."""
         if self.kernel is None:
             return other
         bias = other.bias if self.bias is None else other(self.bias)
@@ -53,7 +55,7 @@ class Affine(NamedTuple):
         return Affine(jax.scipy.linalg.block_diag(self.kernel, jnp.eye(size)), bias)
 
     def split(self, count: int) -> list["Affine"]:
-        """Returns the maps to equal parts of the output."""
+        """Splits the output features into `count` equal parts, and returns the map to each."""
         biases = [None] * count if self.bias is None else jnp.split(self.bias, count, axis=1)
         return list(map(Affine, jnp.split(self.kernel, count, axis=1), biases))
 
@@ -64,9 +66,10 @@ class Affine(NamedTuple):
 
 
 def _tall_matmul(rows: jax.Array, kernel: jax.Array, precision: PrecisionLike) -> jax.Array:
-    """Computes rows @ kernel, with the kernel's gradient taken whichever way round is wider."""
+    """Computes rows @ kernel, so that the kernel's gradient has its longer axis last."""
     if kernel.shape[0] <= kernel.shape[1]:
         return jnp.matmul(rows, kernel, precision=precision)
-    # XLA's CPU kernel is much slower for a narrow result. The barrier keeps the swap in place.
+    # XLA's CPU matmul is much slower when its result has few columns, so the kernel is transposed.
+    # The barrier stops XLA from undoing the transpose.
     swapped = jax.lax.optimization_barrier(kernel.T)
     return jnp.einsum("ri,oi->ro", rows, swapped, precision=precision)

@@ -1,16 +1,21 @@
 """The folded path: `PositionalTransformer`'s function, from the same parameters, in less work.
 
-Between two ReLUs the network is linear once the attention weights are known. So `fold`
-multiplies each layer's last Dense into every matrix that would have read the stream, and Wo
-into the MLP's first matrix. Those products are small and do not depend on the batch.
-`apply_folded` then carries each ReLU's output to the next, and never builds the stream.
-A residual model has to build it, and saves only the product with Wo. So does one whose MLP is
-so wide that the stream is the cheaper thing to carry.
+Once the attention weights are known, the network is linear between one ReLU and the next. So
+consecutive weight matrices can be multiplied together in advance, which we call *folding*. These
+products are small and do not depend on the batch. `fold` computes two kinds:
 
-All layers but the first have one shape, so they are folded and applied as a stack. A deep network
-then compiles as fast as a shallow one.
+    1. A block's last Dense times each matrix of the next block that reads its output.
+    2. The attention's output projection Wo times the first matrix of the MLP.
 
-Shapes: B lists, N nodes, and d features of whatever is being carried.
+`apply_folded` then passes each block's last ReLU activations straight to the next block, and never
+computes the block's output, the *stream*. A residual network needs the stream, and so gains only
+from the second kind. So does a network whose MLP is so wide that the stream is the smaller of the
+two. In this file, `carried` is whichever array goes from block to block.
+
+All blocks but the first have the same shapes, so they are stacked and run under one `scan`. A deep
+network then compiles as fast as a shallow one.
+
+Shapes: B examples, N nodes, and d features in the carried array.
 """
 
 import functools
@@ -29,21 +34,30 @@ from posjax.layers.masks import Rules
 from posjax.layers.weights import BlockWeights, read_weights
 from posjax.types import Params
 
-_MOST_UNROLLED = 5  # A loop copies what the backward pass keeps, which so few layers need not pay.
-_MOST_RECOMPUTED_WEIGHTS = 1024  # So narrow a layer is run again in less time than that copy.
+# Up to this many blocks, the scan is unrolled. A real loop must copy the activations that the
+# backward pass needs.
+_MAX_UNROLLED_BLOCKS = 5
+# A block whose first matrix has at most this many entries is rematerialised in the backward pass,
+# which is faster than that copy.
+_MAX_REMATERIALISED_SIZE = 1024
 
 
 class _Layer(NamedTuple):
-    own: Affine  # From what is carried to the first hidden layer, with all the biases.
+    """One folded block."""
+
+    # From the carried array to the first hidden layer. It includes the attention's biases.
+    direct: Affine
     heads: Heads
     deeper: list[Affine]  # Further hidden layers.
-    out: Affine  # From the last hidden layer to what is carried next.
-    residual: Affine | None  # From what is carried to the stream, if that is added.
+    out: Affine  # From the last hidden layer to the next block's carried array.
+    residual: Affine | None  # From the carried array to the stream, for a residual connection.
 
 
 class Folded(NamedTuple):
+    """A folded network, as `fold` returns it."""
+
     first: _Layer
-    later: _Layer | None  # With a leading axis of layers.
+    later: _Layer | None  # All later blocks, stacked along a leading axis.
     decoder: Affine
     rules: Rules | None
 
@@ -57,30 +71,32 @@ def fold(
 ) -> Folded:
     """Does all of the computation that does not depend on x.
 
-    With `rules`, positional attention takes all that the layer takes, at a little more cost.
+    Pass `rules` to use a mask, a bias, causality or `p_query`, or for long inputs. That is
+    supported only for positional attention, and costs a little more.
     """
     encoder, blocks, decoder = read_weights(params)
     p = p.astype(decoder.kernel.dtype)
     builds_stream = model.residual or _stream_is_cheaper(blocks[0])
 
     def fold_layer(to_stream: Affine, block: BlockWeights) -> _Layer:
-        own, value, out = _fold_first_hidden(block, to_stream)
+        direct, value, out = _fold_first_hidden(block, to_stream)
         if rules is not None:
-            asking = p if p_query is None else p_query.astype(p.dtype)
+            query_positions = p if p_query is None else p_query.astype(p.dtype)
             query, key = (
-                split_heads(a, model.num_heads) for a in (block.query(asking), block.key(p))
+                split_heads(a, model.num_heads)
+                for a in (block.query(query_positions), block.key(p))
             )
             heads: Heads = RuledHeads(query, key, value, out)
         else:
             heads = fold_attention(
                 str(model.attention), block, model.num_heads, p, to_stream, value, out
             )
-            if own.bias is not None:
+            if direct.bias is not None:
                 # Each row of weights sums to one, so the values' bias passes through unchanged.
-                own = Affine(own.kernel, own.bias + out(value.bias))
+                direct = Affine(direct.kernel, direct.bias + out(value.bias))
         to_carried = block.out if builds_stream else Affine()
         return _Layer(
-            own, heads, block.hidden[1:], to_carried, to_stream if model.residual else None
+            direct, heads, block.hidden[1:], to_carried, to_stream if model.residual else None
         )
 
     to_streams = [encoder, *(Affine() if builds_stream else block.out for block in blocks)]
@@ -99,15 +115,15 @@ def apply_folded(
 ) -> jax.Array:
     """Returns the model's output for x [B, N, d], in the dtype of x.
 
-    `visible` [B, N] marks the nodes that may be attended to: at least one in each list. A fold
-    with rules has its own mask, and takes none here.
+    `visible` [B, N] marks the nodes that may be attended to, and each example must have at least
+    one. Leave it out if `fold` was given rules, which already hold the mask.
     """
-    limits: Any = folded.rules if visible is None else visible[:, None, :]
+    masking: Any = folded.rules if visible is None else visible[:, None, :]
     axis = 0 if isinstance(folded.first.heads, PositionalHeads) else -1
     dense = functools.partial(Affine.__call__, precision=precision, axis=axis)
 
     def apply_layer(carried: jax.Array, layer: _Layer) -> tuple[jax.Array, None]:
-        hidden = _relu(dense(layer.own, carried) + layer.heads(carried, limits, precision))
+        hidden = _relu(dense(layer.direct, carried) + layer.heads(carried, masking, precision))
         for deeper in layer.deeper:
             hidden = _relu(dense(deeper, hidden))
         update = dense(layer.out, hidden)
@@ -116,9 +132,9 @@ def apply_folded(
     x = x.astype(stream_dtype(x, folded.decoder.kernel.dtype))
     carried, _ = apply_layer(x.T if axis == 0 else x, folded.first)
     if folded.later is not None:
-        count, *sizes = folded.later.own.kernel.shape
-        unroll = count <= _MOST_UNROLLED
-        recompute = not unroll and axis == 0 and math.prod(sizes) <= _MOST_RECOMPUTED_WEIGHTS
+        count, *sizes = folded.later.direct.kernel.shape
+        unroll = count <= _MAX_UNROLLED_BLOCKS
+        recompute = not unroll and axis == 0 and math.prod(sizes) <= _MAX_REMATERIALISED_SIZE
         step = jax.checkpoint(apply_layer, prevent_cse=False) if recompute else apply_layer
         carried, _ = jax.lax.scan(step, carried, folded.later, unroll=unroll)
     outputs = dense(folded.decoder, carried)
@@ -126,15 +142,19 @@ def apply_folded(
 
 
 def _fold_first_hidden(block: BlockWeights, to_stream: Affine) -> tuple[Affine, Affine, Affine]:
-    """Returns the maps to the first hidden layer, to the values, and from them to that layer."""
+    """Folds the matrices that lead to a block's first hidden layer.
+
+    Returns three maps: from the carried array to that layer, from the carried array to the
+    attention's values, and from the attention's weighted values to that layer.
+    """
     hidden = block.hidden[0]
     reads_stream, reads_attention = jnp.split(hidden.kernel, 2)
-    own = to_stream.then(Affine(reads_stream, hidden.bias))
-    return own, to_stream.then(block.value), block.attention_out.then(Affine(reads_attention))
+    direct = to_stream.then(Affine(reads_stream, hidden.bias))
+    return direct, to_stream.then(block.value), block.attention_out.then(Affine(reads_attention))
 
 
 def _stream_is_cheaper(block: BlockWeights) -> bool:
-    """Says whether the next block costs less on the stream than on the last hidden layer."""
+    """Says whether it takes fewer operations to carry the stream than the last hidden layer."""
     hidden, stream = block.out.kernel.shape
     read = block.hidden[0].kernel.shape[1] + block.value.kernel.shape[1]
     return stream * (hidden + read) < hidden * read
@@ -142,7 +162,7 @@ def _stream_is_cheaper(block: BlockWeights) -> bool:
 
 @jax.custom_jvp
 def _relu(x: jax.Array) -> jax.Array:
-    """A ReLU whose derivative reads its output, which the backward pass holds anyway."""
+    """A ReLU whose derivative uses its output, so the backward pass need not keep its input."""
     return jnp.maximum(x, 0)
 
 

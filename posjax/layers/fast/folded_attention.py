@@ -1,6 +1,9 @@
-"""A layer's attention in the folded path: from what is carried to the first hidden layer.
+"""The attention of one block in the folded path (see `folded.py`).
 
-Shapes: B lists, N nodes, H heads, d features carried, and m in the first hidden layer.
+Each class here maps the array that is carried between blocks to the attention's contribution to the
+block's first hidden layer.
+
+Shapes: B examples, N nodes, H heads, d carried features, and m units in that hidden layer.
 """
 
 import math
@@ -17,16 +20,20 @@ from posjax.layers.formula import attention_logits, masked_softmax, split_heads
 from posjax.layers.masks import Rules, clear_padding
 from posjax.layers.weights import BlockWeights
 
-# Up to this many, a copy of the weights for each feature costs less than reordering the values.
-_MOST_REPEATED_WEIGHTS = 8192
+# Repeating the attention weights for each feature is faster than transposing the values, as long as
+# the copies have at most this many entries.
+_MAX_REPEATED_WEIGHTS = 8192
 
 
 class PositionalHeads(NamedTuple):
-    """Maps [d, N, B] to [m, N, B]. With lists last every product is wide, however small d is."""
+    """Positional attention with precomputed weights. It maps [d, N, B] to [m, N, B].
+
+    The batch is the last axis, so that every matrix product is wide however small d is.
+    """
 
     logits: jax.Array  # [H, N, N]
-    weights: jax.Array  # Their softmax, which does for every list unless there is a mask.
-    value: Affine  # If it is the identity, every head mixes all that is carried.
+    weights: jax.Array  # The softmax of the logits, used unless there is a mask.
+    value: Affine  # If this is the identity, every head averages all the carried features.
     out: Affine
 
     def __call__(
@@ -42,7 +49,7 @@ class PositionalHeads(NamedTuple):
         weights, width = weights.astype(values.dtype), values.shape[1]
         if mask is not None:
             mixed = jnp.einsum("hbij,hcjb->hcib", weights, values, precision=precision)
-        elif width * weights.size <= _MOST_REPEATED_WEIGHTS:
+        elif width * weights.size <= _MAX_REPEATED_WEIGHTS:
             each = jnp.broadcast_to(weights[:, None], (num_heads, width, *weights.shape[1:]))
             mixed = jnp.matmul(each, values, precision=precision)
         else:
@@ -53,9 +60,10 @@ class PositionalHeads(NamedTuple):
 
 
 class RuledHeads(NamedTuple):
-    """Maps [..., N, d] to [..., N, m], by the layer's own mixing: under any rules, at any length.
+    """Positional attention with any mask or bias and any length, through `tiled_attention`.
 
-    A row of weights may be empty here, so the values keep their bias.
+    It maps [..., N, d] to [..., N, m]. A fully masked row of weights sums to zero and not to one,
+    so the values' bias cannot be folded into the hidden layer's, and is applied here.
     """
 
     query: jax.Array
@@ -71,14 +79,15 @@ class RuledHeads(NamedTuple):
 
 
 class ContentHeads(NamedTuple):
-    """Maps [B, N, d] to [B, N, m].
+    """Attention whose weights depend on x. It maps [B, N, d] to [B, N, m].
 
-    Every head mixes the carried features themselves, so a list needs one product for all of
-    them, of [N H, N] weights. Products this small cost by their number, not their size.
+    Wv is folded into `out`, so every head averages the same carried features. One product with an
+    [N H, N] matrix then serves all heads of an example. That is faster, because the time of such
+    small products depends on their number and hardly on their size.
     """
 
-    logits: "_Bilinear | _Rotary"  # Gives [B, N H, N].
-    out: Affine  # [H d, m]: each head's Wv, and all that follows it.
+    logits: "_BilinearLogits | _RotaryLogits"  # Gives [B, N H, N].
+    out: Affine  # [H d, m]: each head's Wv, folded with Wo and the MLP's first matrix.
 
     def __call__(
         self, carried: jax.Array, mask: jax.Array | None, precision: PrecisionLike
@@ -92,8 +101,11 @@ class ContentHeads(NamedTuple):
 Heads: TypeAlias = PositionalHeads | RuledHeads | ContentHeads
 
 
-class _Bilinear(NamedTuple):
-    """The logits g_h(s_i) . s_j, where s is what is carried, and P beside it if given."""
+class _BilinearLogits(NamedTuple):
+    """Computes the logits g_h(s_i) . s_j, where g_h is head h's Wq times its transposed Wk.
+
+    s is the carried array, concatenated with P if that is given.
+    """
 
     g: Affine
     p: jax.Array | None
@@ -107,14 +119,17 @@ class _Bilinear(NamedTuple):
         )
 
 
-class _Rotated(NamedTuple):
-    """RoPE's queries or keys, [B, N, H, d_k]. The quarter turn is folded into a second Dense."""
+class _RotatedProjection(NamedTuple):
+    """Computes RoPE's rotated queries or keys, [B, N, H, d_k].
+
+    `turned` is `dense` followed by `quarter_turn`, folded into one matrix.
+    """
 
     dense: Affine
     turned: Affine
 
     @classmethod
-    def of(cls, dense: Affine, num_heads: int) -> "_Rotated":
+    def of(cls, dense: Affine, num_heads: int) -> "_RotatedProjection":
         return cls(dense, Affine.join(jax.tree.map(quarter_turn, dense.split(num_heads))))
 
     def __call__(self, carried: jax.Array, num_heads: int, precision: PrecisionLike) -> jax.Array:
@@ -123,11 +138,11 @@ class _Rotated(NamedTuple):
         )
 
 
-class _Rotary(NamedTuple):
-    """RoPE's logits. The rotation lies between Wq and Wk, so they stay apart."""
+class _RotaryLogits(NamedTuple):
+    """Computes RoPE's logits. Wq and Wk cannot be folded, as the rotation comes between them."""
 
-    query: _Rotated
-    key: _Rotated
+    query: _RotatedProjection
+    key: _RotatedProjection
 
     def __call__(self, carried: jax.Array, num_heads: int, precision: PrecisionLike) -> jax.Array:
         queries, keys = (side(carried, num_heads, precision) for side in self)
@@ -143,31 +158,33 @@ def fold_attention(
     value: Affine,
     out: Affine,
 ) -> Heads:
-    """Returns what attention adds to the first hidden layer, without the two biases.
+    """Returns a block's folded attention, without the biases of Wv and Wo.
 
-    `value` leads from what is carried to the values, and `out` from their mixture to that layer.
+    `to_stream` maps the carried array to the block's input, and `value` maps it to the values.
+    `out` maps the weighted values to the first hidden layer.
     """
     values, outs = jnp.split(value.kernel, num_heads, axis=1), jnp.split(out.kernel, num_heads)
-    whole_way = Affine(jnp.concatenate(list(map(matmul, values, outs))))
+    value_then_out = Affine(jnp.concatenate(list(map(matmul, values, outs))))
     query, key = block.query, block.key
     if kind == "positional":
         queries, keys = (split_heads(dense(p), num_heads) for dense in (query, key))
         logits = attention_logits(queries, keys, "highest")
         attention = logits, masked_softmax(logits, None)
-        # The raw input is narrower than a head's values, so it is the cheaper thing to mix.
+        # If the carried array is narrower than one head's values, as the network's input often is,
+        # it is cheaper to average it first and apply Wv afterwards.
         if values[0].shape[0] < values[0].shape[1]:
-            return PositionalHeads(*attention, Affine(), whole_way)
+            return PositionalHeads(*attention, Affine(), value_then_out)
         return PositionalHeads(*attention, Affine(value.kernel), Affine(out.kernel))
 
     to_source = to_stream.beside_identity(p.shape[1]) if kind == "hybrid" else to_stream
     query, key = to_source.then(query), to_source.then(key)
     if kind == "rope":
-        sides = (_Rotated.of(side, num_heads) for side in (query, key))
-        return ContentHeads(_Rotary(*sides), whole_way)
-    g = Affine.join(list(map(_key_on_the_query_side, query.split(num_heads), key.split(num_heads))))
-    return ContentHeads(_Bilinear(g, p if kind == "hybrid" else None), whole_way)
+        sides = (_RotatedProjection.of(side, num_heads) for side in (query, key))
+        return ContentHeads(_RotaryLogits(*sides), value_then_out)
+    g = Affine.join(list(map(_fold_key_into_query, query.split(num_heads), key.split(num_heads))))
+    return ContentHeads(_BilinearLogits(g, p if kind == "hybrid" else None), value_then_out)
 
 
-def _key_on_the_query_side(query: Affine, key: Affine) -> Affine:
-    """Multiplies Wq by Wk. The key's bias goes, as softmax ignores a constant in each row."""
+def _fold_key_into_query(query: Affine, key: Affine) -> Affine:
+    """Folds Wk into Wq. The key's bias is dropped, as softmax ignores a constant in each row."""
     return query.then(Affine(key.kernel.T / math.sqrt(key.kernel.shape[1])))

@@ -1,4 +1,4 @@
-"""When the public network takes the folded path by itself, and how."""
+"""Decides when `PositionalTransformer` takes the folded path (see `folded.py`), and runs it."""
 
 import math
 
@@ -19,41 +19,43 @@ from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.layers.weights import unboxed
 from posjax.types import Params, Tree
 
-# Folding multiplies matrices by each other, which costs as much as about two nodes a feature.
-_NODES_PER_FEATURE = 8
-# Where Q and K read the stream, each folded head mixes all of it.
-_MOST_CONTENT_HEADS = 2
-_MOST_WEIGHTS = 2**22  # More attention weights than these are not held at once.
+# Multiplying the weight matrices together costs about as much as running the network on two nodes
+# for each feature. So folding pays only for a batch with several times that many nodes.
+_MIN_NODES_PER_FEATURE = 8
+# If the weights depend on x, each folded head averages all the features, so more heads than this
+# would be slower folded.
+_MAX_CONTENT_HEADS = 2
+_MAX_PRECOMPUTED_WEIGHTS = 2**22  # Past this many attention weights, they are computed in tiles.
 
 
 def gains_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -> bool:
-    """Says whether folding is allowed, gives the blocks' function, and saves work."""
+    """Says whether folding is enabled, would give the same result, and would be faster."""
     x, p = inputs.x, inputs.p
     is_built_in = isinstance(network.attention, str)
     if not (network.folded and is_built_in) or has_symbolic_size(x, p):
         return False
     specs = block_specs(network, network.features)
     has_relus = network.num_layers > 0 and "hidden_0" in specs
-    many_nodes = math.prod(x.shape[:-1]) >= _NODES_PER_FEATURE * network.features
+    many_nodes = math.prod(x.shape[:-1]) >= _MIN_NODES_PER_FEATURE * network.features
     suits_heads = network.attention == "positional" or (
-        network.num_heads <= _MOST_CONTENT_HEADS and _is_simple(network, inputs)
+        network.num_heads <= _MAX_CONTENT_HEADS and _can_precompute_weights(network, inputs)
     )
     if not (has_relus and many_nodes and suits_heads):
         return False
-    # Parameters that do not fit the settings are left to the blocks, which say what is wrong.
+    # If the parameters have the wrong shapes, the unfolded blocks run, and raise a clear error.
     shapes = jax.tree.map(jnp.shape, unboxed(params))
     return shapes == _parameter_shapes(network, x.shape[-1], p.shape[-1])
 
 
 def apply_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -> jax.Array:
     dtype = network.dtype or inputs.x.dtype
-    is_simple = _is_simple(network, inputs)
+    precomputes_weights = _can_precompute_weights(network, inputs)
 
     def run(params: Params, inputs: Inputs) -> jax.Array:
         x, p, p_query, rules = inputs
-        # In bfloat16 the products of matrices would round once more than the blocks do.
+        # Fold in at least float32. In bfloat16 it would add a rounding that the blocks do not have.
         params = jax.tree.map(lambda a: a.astype(jnp.promote_types(dtype, "float32")), params)
-        if not is_simple:
+        if not precomputes_weights:
             folded = fold(network, params, p, p_query, rules)
             return apply_folded(folded, x.astype(dtype), precision=network.precision)
         lists = x.astype(dtype).reshape(-1, *x.shape[-2:])
@@ -63,13 +65,17 @@ def apply_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -
     return auto_sharded(run, spec_of(inputs.x), unboxed(params), inputs)
 
 
-def _is_simple(network: NetworkSettings, inputs: Inputs) -> bool:
-    """Says whether all nodes attend to all by one P, with weights few enough to hold at once."""
+def _can_precompute_weights(network: NetworkSettings, inputs: Inputs) -> bool:
+    """Says whether the attention weights can be precomputed in full.
+
+    That needs one P for all examples, no mask, bias, causality or `p_query`, and few enough
+    weights.
+    """
     x, p, p_query, rules = inputs
     copies = 1 if network.attention == "positional" else math.prod(x.shape[:-2])
-    few = copies * network.num_heads * p.shape[-2] ** 2 <= _MOST_WEIGHTS
-    unruled = rules.mask is None and rules.bias is None and not rules.is_causal
-    return few and unruled and p.ndim == 2 and p_query is None
+    few = copies * network.num_heads * p.shape[-2] ** 2 <= _MAX_PRECOMPUTED_WEIGHTS
+    unmasked = rules.mask is None and rules.bias is None and not rules.is_causal
+    return few and unmasked and p.ndim == 2 and p_query is None
 
 
 def _parameter_shapes(network: NetworkSettings, d: int, d_p: int) -> Tree:

@@ -1,11 +1,14 @@
-"""`plain_attention`'s result for long sequences, computed one tile of the weights at a time.
+"""Attention for long sequences, computed one tile of the weight matrix at a time.
 
-Along a row of tiles, each query keeps its largest logit so far and its sums relative to that, as
-in FlashAttention. Once the largest is known the sums are plain ones, so JAX derives them in either
-mode, and the backward pass computes each tile again instead of keeping it.
+The result is that of `plain_attention`. It uses the online softmax of FlashAttention: along a row
+of tiles, each query keeps its largest logit so far, and running sums that are scaled by it.
 
-Shapes: M queries, N keys, H heads. The queries' side is [..., H, M, d] and the keys' side is
-[..., H, d, N], for which XLA transposes no tile in either pass.
+The derivative is a `custom_jvp` that holds those largest logits fixed. What remains are plain sums
+over tiles, which JAX can differentiate in forward and reverse mode. The backward pass recomputes
+each tile instead of storing it.
+
+Shapes: M queries, N keys and H heads. Queries are laid out as [..., H, M, d], and keys and values
+as [..., H, d, N], so that XLA need not transpose a tile in either pass.
 """
 
 import functools
@@ -24,32 +27,32 @@ from posjax.types import Tree
 
 
 class TileSize(NamedTuple):
-    weights: int  # The number in a tile, over all heads and examples.
+    weights: int  # Attention weights in one tile, counted over all heads and examples.
     shortest_side: int
 
 
-# A CPU's tile stays in cache, but is still worth sharing among threads. An accelerator's must keep
-# the whole chip busy for longer than a step of the loop takes to start.
+# On a CPU, a tile should fit in cache and still be large enough to share among threads. On an
+# accelerator, it should be large enough to hide the overhead of one loop iteration.
 _TILE_SIZES = {"cpu": TileSize(2**19, 64), "accelerator": TileSize(2**25, 128)}
 
 
 def tiled_attention(
     query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules, precision: PrecisionLike
 ) -> jax.Array:
-    """Takes and gives what `plain_attention` does, which it is for an input of one tile."""
+    """A replacement for `plain_attention`, which it calls if the input fits in one tile."""
     size = _TILE_SIZES.get(jax.default_backend(), _TILE_SIZES["accelerator"])
     spec = spec_of(value)[: -2 if query.shape[-3] == value.shape[-3] else -3]
-    attend = functools.partial(_share_weights, precision=precision, size=size)
+    attend = functools.partial(_attend_sharing_weights, precision=precision, size=size)
     return auto_sharded(attend, spec, query, key, value, rules)
 
 
 def has_symbolic_size(*arrays: jax.Array) -> bool:
-    """Says whether `jax.export` has left a size open, so that no path can be chosen by it."""
+    """Says whether any size is symbolic under `jax.export`, and so cannot select a code path."""
     return any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape)
 
 
 @functools.partial(jax.jit, static_argnames=("precision", "size"))
-def _share_weights(
+def _attend_sharing_weights(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
@@ -57,15 +60,20 @@ def _share_weights(
     precision: PrecisionLike,
     size: TileSize,
 ) -> jax.Array:
-    """Attends with one matrix for the batch wherever the examples' masks differ by padding alone.
+    """Uses one weight matrix for the whole batch if the examples' masks differ only by padding.
 
-    With A the weights under the mask that all share, and r the real keys, that is A (r V) / A r.
+    Let A be the weights under the mask that all examples share, and r an example's mask of real
+    keys. That example's output is then A (r V) / (A r), which renormalises each row over its real
+    keys.
     """
     if has_symbolic_size(query, key, value) or 0 in (query.size, value.size):
         return plain_attention(query, key, value, rules, precision)
     attend = functools.partial(_attend, query, key, precision=precision, size=size)
-    masked, unmasked = (_matrices(query, key, r)[:-1] for r in (rules, rules.replace(mask=None)))
-    # With few queries, each example's own weights cost less than more passes over its values.
+    masked, unmasked = (
+        _weights_batch_shape(query, key, r)[:-1] for r in (rules, rules.replace(mask=None))
+    )
+    # With few queries, separate weights for each example are cheaper than the extra passes over the
+    # values that sharing needs.
     few_queries = query.shape[-3] <= 3 * value.shape[-1]
     if few_queries or not math.prod(unmasked) == 1 < math.prod(masked):
         return attend(value, rules)
@@ -76,14 +84,15 @@ def _share_weights(
     sums, totals = jnp.split(attend(real_values, shared), [value.shape[-1]], axis=-1)
     if rules.dropout is not None:
         totals = attend(real_values[..., -1:], shared.replace(dropout=None))
-    # Where padding takes nearly all of a row's weight, the rest may have underflowed. The fourth
-    # root leaves room for the powers of the total that derivatives divide by.
-    faint = totals < float(jnp.finfo(value.dtype).tiny) ** 0.25
-    attends = jnp.broadcast_to(attends.swapaxes(-2, -3), faint.shape)
-    mixed = jnp.where(attends, sums / jnp.where(faint, 1, totals), 0)
+    # If padding takes nearly all of a row's weight, the weights of its real keys may have
+    # underflowed, and each example is then computed separately. The threshold is a fourth root
+    # because derivatives divide by powers of the total.
+    underflowed = totals < float(jnp.finfo(value.dtype).tiny) ** 0.25
+    attends = jnp.broadcast_to(attends.swapaxes(-2, -3), underflowed.shape)
+    mixed = jnp.where(attends, sums / jnp.where(underflowed, 1, totals), 0)
     # Without the checkpoint, the branch not taken would still fill its residuals with zeros.
     each_alone = jax.checkpoint(lambda: attend(value, rules))
-    return jax.lax.cond(is_padding & ~(attends & faint).any(), lambda: mixed, each_alone)
+    return jax.lax.cond(is_padding & ~(attends & underflowed).any(), lambda: mixed, each_alone)
 
 
 def _attend(
@@ -94,16 +103,16 @@ def _attend(
     precision: PrecisionLike,
     size: TileSize,
 ) -> jax.Array:
-    """Lays the arrays out for the tiles, unless the whole matrix is no larger than one."""
-    *examples, _ = matrices = _matrices(query, key, rules)
+    """Rearranges the arrays and attends in tiles, unless the whole matrix fits in one tile."""
+    *examples, _ = matrices = _weights_batch_shape(query, key, rules)
     side = max(math.isqrt(size.weights // math.prod(matrices)), size.shortest_side)
     lengths = query.shape[-3], key.shape[-3]
     if math.prod(lengths) <= side**2 or min(lengths) <= size.shortest_side:
         return plain_attention(query, key, value, rules, precision)
 
-    height, width = (_even_side(length, side) for length in lengths)
+    height, width = (_balanced_side(length, side) for length in lengths)
     tiling = _Tiling(height, width, value.dtype, precision)
-    # Gradients add up over the tiles, which half precision would spoil.
+    # Gradients are summed over the tiles, which needs at least float32.
     dtype = jnp.promote_types(jnp.result_type(query, value), jnp.float32)
     query = query.astype(dtype).swapaxes(-2, -3) / math.sqrt(query.shape[-1])
     key, values = (jnp.moveaxis(array.astype(dtype), -3, -1) for array in (key, value))
@@ -111,7 +120,8 @@ def _attend(
         query = jnp.expand_dims(query, range(value.ndim - query.ndim))
         mixed = _softmax_times_values(tiling, query, key, values, rules)[0].swapaxes(-2, -3)
     else:
-        # Examples that share their weights stand side by side as features, so a product is wide.
+        # All examples share the weights, so merge the batch into the values' feature axis, which
+        # gives one wide matrix product.
         *batch, _, heads, features = value.shape
         values = jax.lax.collapse(jnp.moveaxis(values, -3, 0), 1, -1)
         mixed = _softmax_times_values(tiling, query, key, values, rules)[0]
@@ -122,7 +132,7 @@ def _attend(
 class _Tiling(NamedTuple):
     height: int
     width: int
-    dtype: Dtype  # In which the weights and the values are multiplied.
+    dtype: Dtype  # The dtype in which the weights and the values are multiplied.
     precision: PrecisionLike
 
     def logits(self, query: jax.Array, key: jax.Array, rules: Rules) -> jax.Array:
@@ -146,7 +156,7 @@ class _Tiling(NamedTuple):
 def _softmax_times_values(
     tiling: _Tiling, query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the result, each row's largest logit, and its total of exp(logit - largest)."""
+    """Returns softmax(logits) V, each row's largest logit, and its sum of exp(logit - largest)."""
 
     def add_tile(so_far: Tree, query: jax.Array, columns: Tree, rules: Rules) -> Tree:
         (earlier, sums), (key, value) = so_far, columns
@@ -164,7 +174,7 @@ def _softmax_times_values(
 
 @_softmax_times_values.defjvp
 def _derivative(tiling: _Tiling, primals: Tree, tangents: Tree) -> Tree:
-    """Holds each row's largest logit fixed, as the result does not depend on that shift."""
+    """The JVP. It holds each row's largest logit fixed, as softmax is invariant to that shift."""
     mixed, largest, totals = outputs = _softmax_times_values(tiling, *primals)
 
     def add_tile(so_far: Tree, rows: Tree, columns: Tree, rules: Rules) -> Tree:
@@ -187,10 +197,11 @@ def _over_tiles(
     columns: Tree,
     rules: Rules,
 ) -> Tree:
-    """Runs `add_tile` along each row of tiles, leaving out those that are wholly hidden.
+    """Reduces each row of tiles with `add_tile`, and skips the tiles that are fully masked.
 
-    It adds a tile's part of `rows` [..., M, d] and of `columns` [..., d, N] to the results so far,
-    which are filled with the numbers in `start` at first.
+    `add_tile(so_far, row_slice, column_slice, rules)` returns the updated accumulators. It gets the
+    tile's slices of `rows` [..., M, d] and of `columns` [..., d, N]. `start` has the scalar with
+    which each accumulator is first filled.
     """
     recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
     num_rows, num_keys = rules.rows.size, rules.columns.size
@@ -207,14 +218,18 @@ def _over_tiles(
     def along_row(strip: Tree) -> Tree:
         rows, strip_rules = strip[0], rules.replace(**strip[1])
 
-        @recomputed  # Or the scan would keep what the switch hands to its branches.
+        @recomputed  # Otherwise the scan would store the operands of the switch for every tile.
         def step(so_far: Tree, tile: Tree) -> tuple[Tree, None]:
             add = recomputed(functools.partial(add_tile, so_far, rows, tile[0]))
-            ruled = strip_rules.replace(**tile[1])
-            if (shown := ruled.shown()) is None:
-                return add(ruled), None
-            ways = [lambda: so_far, lambda: add(ruled), lambda: add(ruled.hiding_nothing())]
-            return jax.lax.switch(shown, ways), None
+            tile_rules = strip_rules.replace(**tile[1])
+            if (visibility := tile_rules.tile_visibility()) is None:
+                return add(tile_rules), None
+            branches = [
+                lambda: so_far,
+                lambda: add(tile_rules),
+                lambda: add(tile_rules.without_masking()),
+            ]
+            return jax.lax.switch(visibility, branches), None
 
         tiles = column_tiles, cut(None, strip_rules, -1, tiling.width)[1]
         first = jax.tree.map(lambda array: array[0], tiles)
@@ -228,23 +243,24 @@ def _over_tiles(
 
 
 def _cut(array: jax.Array, axis: int, side: int) -> jax.Array:
-    """Cuts the queries' or the keys' `axis` into pieces, which it stacks along a new first axis."""
+    """Pads the query or key `axis`, cuts it into pieces of `side`, and stacks those on axis 0."""
     if missing := -array.shape[axis] % side:
         padding = [(0, 0)] * array.ndim
         padding[axis] = (0, missing)
-        # A query of zeros could have logits above its largest, so the last one is repeated.
+        # Queries are padded by repeating the last one. A query of zeros could have logits far above
+        # its padded row maximum, and overflow.
         array = jnp.pad(array, padding, "edge" if axis == -2 else "constant")
     shape = (*array.shape[:axis], -1, side, *array.shape[axis:][1:])
     return jnp.moveaxis(array.reshape(shape), axis - 1, 0)
 
 
-def _even_side(length: int, longest: int) -> int:
-    """Returns the side that cuts `length` into the fewest tiles with the least padding."""
+def _balanced_side(length: int, longest: int) -> int:
+    """Returns the tile side that covers `length` with the fewest tiles and the least padding."""
     return math.ceil(length / math.ceil(length / longest) / DROPOUT_GROUP) * DROPOUT_GROUP
 
 
-def _matrices(query: jax.Array, key: jax.Array, rules: Rules) -> tuple[int, ...]:
-    """Returns the shape [..., H] over which the matrices of weights differ."""
+def _weights_batch_shape(query: jax.Array, key: jax.Array, rules: Rules) -> tuple[int, ...]:
+    """Returns the leading shape [..., H] of the weights: one matrix for each entry of it."""
     shapes = [(*array.shape[:-3], array.shape[-2]) for array in (query, key)]
     shapes += [array.shape[:-2] for array in (rules.mask, rules.bias) if array is not None]
     shapes += [rules.dropout.shape] if rules.dropout else []
