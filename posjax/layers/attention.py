@@ -182,7 +182,7 @@ class PositionalAttention(_Attention):
         qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
             default, as in the paper, the values are as wide as x, and each head's queries and keys
             are as wide as their input, P.
-        out_features: width of the output; that of x by default.
+        out_features: the width of the output. By default it is that of x.
         key_features: the width d_k of one head's queries and keys, if it should differ from the
             width that `qkv_features` gives.
         use_bias: whether the projections have biases. Without them the layer is linear in x.
@@ -201,7 +201,7 @@ class PositionalAttention(_Attention):
         out_kernel_init: the initialiser of the attention's output projection, in place of
             `kernel_init`.
         bias_init: the initialiser of all four biases, which start at zero by default.
-        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
+        out_bias_init: the initialiser of the output projection's bias, in place of `bias_init`.
 
     Example:
         >>> x, p = jnp.ones((5, 9, 16)), jnp.eye(9)

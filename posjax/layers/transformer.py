@@ -60,7 +60,7 @@ class TransformerBlock(nn.Module):
         out_kernel_init: the initialiser of the attention's output projection, in place of
             `kernel_init`.
         bias_init: the initialiser of every bias.
-        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
+        out_bias_init: the initialiser of the output projection's bias, in place of `bias_init`.
 
     Example:
         >>> x, p = jnp.ones((5, 9, 16)), jnp.eye(9)
@@ -150,7 +150,7 @@ class PositionalTransformer(nn.Module):
         out_kernel_init: the initialiser of the attention's output projection, in place of
             `kernel_init`.
         bias_init: the initialiser of every bias.
-        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
+        out_bias_init: the initialiser of the output projection's bias, in place of `bias_init`.
         folded: whether to multiply consecutive weight matrices together in advance, where that is
             faster. This changes only the rounding. With False, every block and Dense is called in
             turn.

@@ -124,7 +124,7 @@ class PositionalAttention(Attention):
         position_features: width of P.
         num_heads: the number of attention heads.
         rngs: the random streams for the initial parameters and for dropout.
-        out_features: width of the output; that of x by default.
+        out_features: the width of the output. By default it is that of x.
         qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
             default, as in the paper, the values are as wide as x, and each head's queries and keys
             are as wide as their input, P.
@@ -143,7 +143,7 @@ class PositionalAttention(Attention):
         out_kernel_init: the initialiser of the attention's output projection, in place of
             `kernel_init`.
         bias_init: the initialiser of every bias.
-        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
+        out_bias_init: the initialiser of the output projection's bias, in place of `bias_init`.
 
     Example:
         >>> layer = PositionalAttention(16, 9, num_heads=2, rngs=nnx.Rngs(0))

@@ -39,7 +39,7 @@ class BitwiseAttention(_TableOwner):
         num_heads: the number of attention heads.
         rngs: the random stream for the initial parameters.
         qkv_features: width of the values over all heads; that of x by default.
-        out_features: width of the output; that of x by default.
+        out_features: the width of the output. By default it is that of x.
         use_bias: whether the Dense layers have biases.
         dtype: the dtype of the computation and the output. By default it is that of x.
         param_dtype: the dtype of the parameters.

@@ -57,7 +57,7 @@ class TransformerBlock(AttentionOwner):
         out_kernel_init: the initialiser of the attention's output projection, in place of
             `kernel_init`.
         bias_init: the initialiser of every bias.
-        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
+        out_bias_init: the initialiser of the output projection's bias, in place of `bias_init`.
 
     Example:
         >>> block = TransformerBlock(16, 9, residual=True, rngs=nnx.Rngs(0))
@@ -155,7 +155,7 @@ class PositionalTransformer(AttentionOwner):
         out_kernel_init: the initialiser of the attention's output projection, in place of
             `kernel_init`.
         bias_init: the initialiser of every bias.
-        out_bias_init: the initialiser of that projection's bias, in place of `bias_init`.
+        out_bias_init: the initialiser of the output projection's bias, in place of `bias_init`.
 
     Example:
         >>> model = PositionalTransformer(1, 9, num_layers=1, rngs=nnx.Rngs(0))

@@ -69,7 +69,8 @@ class _StoredRuns:
     """What a sweep's folder already holds. Process 0 reads it, and shares it with all hosts."""
 
     def __init__(self, folder: SweepFolder, with_imported: bool) -> None:
-        found = hosts.json_from_process_zero(hosts.on_process_zero(_survey, folder, with_imported))
+        survey = hosts.on_process_zero(_survey, folder, with_imported) or {}
+        found = hosts.json_from_process_zero(survey)
         self.configs: dict[str, Json] = found["configs"]
         self.finished = set(found["finished"])
         self.imported = {e.place: e for e in itertools.starmap(Entry, found["imported"])}
