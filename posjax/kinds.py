@@ -8,18 +8,13 @@ from posjax.config.tasks import SCALINGS
 from posjax.errors import InputError, named
 from posjax.models import custom, khop, transformer
 from posjax.models.base import Model
+from posjax.models.exporting import computes_as_trained, open_exported
 from posjax.models.graphs import transformer as graph_transformer
 from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.looped import heads
 from posjax.models.prompts import gpt2
 from posjax.models.prompts import transformer as prompt_transformer
-from posjax.models.variant import (
-    Variant,
-    computes_as_trained,
-    is_custom,
-    open_exported,
-    with_variant,
-)
+from posjax.models.variant import Variant, is_custom, with_variant
 from posjax.tasks.arrays.scaling import Scaling
 from posjax.tasks.base import Task
 from posjax.tasks.registry import stored_task
@@ -98,8 +93,8 @@ def _with_custom_attention(
     if variant is None:
         if folder is None:
             raise InputError(f"{named('attention', name)}: pass the layer itself")
-        advice = f"pass the layer, {name}, to posjax.load as attention="
-        return open_exported(folder, blueprint.spec, kind.build(blueprint).footprint, advice)
+        remedy = f"pass the layer, {name}, to posjax.load as attention="
+        return open_exported(folder, blueprint.spec, kind.build(blueprint).footprint, remedy)
     model = with_variant(kind.build(blueprint._replace(attention=variant.layer)), variant)
     if folder and not computes_as_trained(model, folder):
         raise InputError(

@@ -1,13 +1,13 @@
 """A user's own Flax module as a model."""
 
 import dataclasses
+import enum
 import functools
 import inspect
 import json
-import logging
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 import jax
@@ -16,9 +16,14 @@ import numpy as np
 
 from posjax.config import presets
 from posjax.config.fields import Settings
-from posjax.errors import InputError, describe, named, users_code
+from posjax.errors import InputError, named, users_code
 from posjax.models.base import Footprint, Model, exact_float32
-from posjax.models.exporting import ExportedModule, export_module
+from posjax.models.exporting import (
+    PROBED_OUTPUTS,
+    computes_as_trained,
+    files_of_custom_code,
+    open_exported,
+)
 from posjax.models.kind import Blueprint, ModelKind
 from posjax.storage.fingerprints import agree, coarsest_dtype
 from posjax.tasks.base import Task
@@ -26,16 +31,15 @@ from posjax.tasks.graphs.matrices import GraphSpec
 from posjax.tasks.numbers import pad_nodes
 from posjax.tasks.specs import InputSpec
 from posjax.trees import random_like
-from posjax.types import Array, Module, Params, StoredPath, Tree, Values, Variables
+from posjax.types import Array, Module, Params, Tree, Values, Variables
 
 if TYPE_CHECKING:
     from posjax.nnx.as_linen import AsLinen
 
-_EXPORTED, _FINGERPRINT = "module/exported.bin", "module/fingerprint.json"
 _FIELDS = "module/fields.json"  # A report labels runs by these.
 _STATE = "@state"  # Where `params` holds the module's other collections. No layer has this name.
-_GUESSED_WIDTH, _PROBED = 32, 32
-_logger = logging.getLogger(__name__)
+_GUESSED_WIDTH = 32
+_PLAIN = int | float | str | np.generic
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,13 +134,8 @@ class CustomModel(Model):
 
     @functools.cached_property
     def files(self) -> Mapping[str, bytes]:
-        contents = {_FINGERPRINT: self.fingerprint, _FIELDS: _fields_of(self._users_module)}
-        files = {name: json.dumps(content).encode() for name, content in contents.items()}
-        try:
-            return files | {_EXPORTED: export_module(self)}
-        except Exception as error:  # Not every operation can be exported for every platform.
-            _logger.warning("load will need model=, as export failed (%s)", describe(error))
-            return files | {_EXPORTED: b""}  # No earlier module's copy may stay in its place.
+        fields = json.dumps(_plain_fields(vars(self._users_module))).encode()
+        return files_of_custom_code(self, "model") | {_FIELDS: fields}
 
     @property
     def _users_module(self) -> Module:
@@ -166,7 +165,9 @@ class CustomModel(Model):
         with exact_float32():
             apply = jax.jit(self.apply)
             batches = [np.asarray(apply(params, *self._pair(it), key)) for it in (False, True)]
-        return [[np.resize(row.ravel()[::-1], _PROBED).tolist() for row in b] for b in batches]
+        return [
+            [np.resize(row.ravel()[::-1], PROBED_OUTPUTS).tolist() for row in b] for b in batches
+        ]
 
     def _probe_state(self) -> list[float]:
         """Returns the mean of each array of the state, after one batch."""
@@ -230,24 +231,6 @@ class CustomModel(Model):
         return InputError(f"model={self.name}(...): {reason}")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class ExportedModel(Model):
-    """A user's module, run from its exported copy because `load` was not given the module."""
-
-    module: ExportedModule
-    stored: Mapping[str, bytes]
-
-    def param_shapes(self) -> Params:
-        return self.module.param_shapes
-
-    def intermediates(self, params: Params, inputs: Tree, lengths: Array) -> Tree:
-        return {}
-
-    @property
-    def files(self) -> Mapping[str, bytes]:
-        return self.stored
-
-
 def name_of(module: object) -> str:
     """Returns the value that the setting `model` has for this module."""
     if not ((isinstance(module, nn.Module) or _uses_nnx(module)) and callable(module)):
@@ -257,27 +240,25 @@ def name_of(module: object) -> str:
     return f"{type(module).__module__}:{type(module).__qualname__}"
 
 
+def fields_of(module: Module) -> dict[str, str]:
+    """Returns as text the fields that tell this module from other instances of its class."""
+    wrapped = _as_linen(module)
+    return _plain_fields(vars(wrapped if isinstance(wrapped, nn.Module) else wrapped.template))
+
+
 def _build(blueprint: Blueprint[Settings, InputSpec]) -> Model:
     spec, folder = blueprint.spec, blueprint.folder
     footprint = Footprint.of(spec.n, _GUESSED_WIDTH)
     if blueprint.module is not None:
         name = type(blueprint.module).__name__
         model = CustomModel(_as_linen(blueprint.module), spec, footprint, name)
-        trained = _stored_fingerprint(folder) if folder else None
-        if trained and not agree(model.fingerprint[:_PROBED], trained[:_PROBED], model.dtype):
+        if folder and not computes_as_trained(model, folder):
             raise model._refusal("computes something else than the module that was trained")
         return model
     if folder is None:
         raise InputError(f"{named('model', blueprint.name)}: pass a module itself, from Python")
     remedy = f"pass the module, a {blueprint.name}, to posjax.load as model="
-    try:
-        stored = {name: (folder / name).read_bytes() for name in (_EXPORTED, _FINGERPRINT)}
-    except Exception as error:  # A bucket's errors are seldom an OSError.
-        raise InputError(
-            f"the exported module in {folder} cannot be read ({describe(error)}); {remedy}"
-        ) from error
-    exported = ExportedModule(stored[_EXPORTED], str(folder / _EXPORTED), remedy)
-    return ExportedModel(exported, spec, footprint, stored)
+    return open_exported(folder, spec, footprint, remedy)
 
 
 def _uses_nnx(module: object) -> bool:
@@ -301,30 +282,31 @@ def _as_linen(module: Module) -> "nn.Module | AsLinen":
         return AsLinen(module)
 
 
-def _fields_of(module: Module) -> dict[str, str]:
-    """Returns as text the attributes that are plain values, or have a name as functions do."""
-    fields = {name: getattr(value, "__name__", value) for name, value in vars(module).items()}
-    return {
-        name: str(value)
-        for name, value in fields.items()
-        if not name.startswith("_")
-        and isinstance(value, int | float | str | tuple | list)
-        and all(isinstance(leaf, int | float | str) for leaf in jax.tree.leaves(value))
-    }
+def _plain_fields(attributes: Mapping[Any, Any]) -> dict[str, str]:
+    """Returns as text the attributes that are plain values, or that have a name as functions do.
+
+    A dict or a dataclass, such as a config or a Linen submodule, gives its own attributes under
+    dotted names like "config.width".
+    """
+    fields = {}
+    for name, given in attributes.items():
+        if str(name).startswith("_") or _uses_nnx(given):
+            continue
+        value = given.name if isinstance(given, enum.Enum) else getattr(given, "__name__", given)
+        if dataclasses.is_dataclass(value):
+            own = (field.name for field in dataclasses.fields(value) if field.name != "parent")
+            value = {"class": type(value)} | {key: getattr(value, key, None) for key in own}
+        if isinstance(value, Mapping):
+            fields |= {f"{name}.{key}": text for key, text in _plain_fields(value).items()}
+        elif isinstance(value, _PLAIN | tuple | list) and all(
+            isinstance(leaf, _PLAIN) for leaf in jax.tree.leaves(value)
+        ):
+            fields[str(name)] = str(value)
+    return fields
 
 
 def _key() -> jax.Array:
     return jax.random.key(0, impl="threefry2x32")
-
-
-def _stored_fingerprint(folder: StoredPath) -> list[float]:
-    try:
-        return json.loads((folder / _FINGERPRINT).read_bytes())
-    except Exception as error:  # A bucket's errors are seldom an OSError.
-        raise InputError(
-            f"{folder / _FINGERPRINT} cannot be read ({describe(error)}); "
-            "the call that wrote the folder writes it again"
-        ) from error
 
 
 def _check_task(task: Task) -> None:

@@ -2,6 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
+import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
@@ -9,11 +12,16 @@ import optax
 from jax.custom_batching import sequential_vmap
 
 from posjax.errors import InputError, describe
-from posjax.models.base import Model
+from posjax.models.base import Footprint, Model
+from posjax.storage.fingerprints import agree
+from posjax.tasks.specs import InputSpec
 from posjax.trees import by_path, from_paths
-from posjax.types import Array, Params, Tree, Variables
+from posjax.types import Array, Params, StoredPath, Tree, Variables
 
 PLATFORMS = ("cpu", "cuda", "tpu")
+PROBED_OUTPUTS = 32  # A fingerprint begins with this many of the model's outputs.
+_EXPORTED, _FINGERPRINT = "module/exported.bin", "module/fingerprint.json"
+_logger = logging.getLogger(__name__)
 
 
 def export_for_any_batch(
@@ -98,6 +106,65 @@ class ExportedModule:
                 "JAX or a much older one may have written it, or it is damaged. Use the JAX that "
                 f"wrote it, or {self._remedy}"
             ) from error
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExportedModel(Model):
+    """A model with a user's code, run from its exported copy as `load` was not given the code."""
+
+    module: ExportedModule
+    stored: Mapping[str, bytes]
+
+    def param_shapes(self) -> Params:
+        return self.module.param_shapes
+
+    def intermediates(self, params: Params, inputs: Tree, lengths: Array) -> Tree:
+        return {}
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        return self.stored
+
+
+def files_of_custom_code(model: Model, keyword: str) -> dict[str, bytes]:
+    """Returns the fingerprint and the exported copy of a model that has a user's code in it.
+
+    `keyword` is the argument of `load` that takes that code, for the warning if the export fails.
+    """
+    files = {_FINGERPRINT: json.dumps(model.fingerprint).encode()}
+    try:
+        return files | {_EXPORTED: export_module(model)}
+    except Exception as error:  # Not every operation can be exported for every platform.
+        _logger.warning("load will need %s=, as export failed (%s)", keyword, describe(error))
+        return files | {_EXPORTED: b""}  # This overwrites any copy of earlier code.
+
+
+def computes_as_trained(model: Model, folder: StoredPath) -> bool:
+    """Says whether the user's code still gives the outputs that it gave in this stored run."""
+    trained = _stored_fingerprint(folder)
+    return agree(model.fingerprint[:PROBED_OUTPUTS], trained[:PROBED_OUTPUTS], model.dtype)
+
+
+def open_exported(folder: StoredPath, spec: InputSpec, footprint: Footprint, remedy: str) -> Model:
+    """Opens a stored run's exported copy. If that fails, the error ends with this `remedy`."""
+    try:
+        stored = {name: (folder / name).read_bytes() for name in (_EXPORTED, _FINGERPRINT)}
+    except Exception as error:  # A bucket's errors are seldom an OSError.
+        raise InputError(
+            f"the exported module in {folder} cannot be read ({describe(error)}); {remedy}"
+        ) from error
+    exported = ExportedModule(stored[_EXPORTED], str(folder / _EXPORTED), remedy)
+    return ExportedModel(exported, spec, footprint, stored)
+
+
+def _stored_fingerprint(folder: StoredPath) -> list[float]:
+    try:
+        return json.loads((folder / _FINGERPRINT).read_bytes())
+    except Exception as error:  # A bucket's errors are seldom an OSError.
+        raise InputError(
+            f"{folder / _FINGERPRINT} cannot be read ({describe(error)}); "
+            "the call that wrote the folder writes it again"
+        ) from error
 
 
 def _compile_for_one_example(exported: jax.export.Exported) -> None:

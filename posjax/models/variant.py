@@ -9,8 +9,6 @@ import ast
 import dataclasses
 import functools
 import importlib
-import json
-import logging
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -19,19 +17,15 @@ import jax
 import numpy as np
 
 from posjax.config.attention import BUILT_IN_ATTENTION, join_name, split_name
-from posjax.errors import InputError, describe, named, users_code
+from posjax.errors import InputError, named, users_code
 from posjax.layers.attention import ATTENTION_TYPES
 from posjax.layers.dense import AttentionLike, check_attention
-from posjax.models.base import Footprint, Model, exact_float32
-from posjax.models.custom import _EXPORTED, _FINGERPRINT, ExportedModel, _stored_fingerprint
-from posjax.models.exporting import ExportedModule, export_module
+from posjax.models.base import Model, exact_float32
+from posjax.models.exporting import PROBED_OUTPUTS, files_of_custom_code
 from posjax.storage.fingerprints import agree, coarsest_dtype
-from posjax.tasks.specs import InputSpec
 from posjax.trees import random_like
-from posjax.types import Array, Params, StoredPath, Tree
+from posjax.types import Array, Params, Tree
 
-_logger = logging.getLogger(__name__)
-_PROBED_OUTPUTS = 32
 _HOW_IT_IS_USED = (
     "failed in the model. It must be a Linen module that is built and called as "
     "posjax.PositionalAttention is, which a subclass of that layer does, and whose only variables "
@@ -105,7 +99,7 @@ class VariantModel(Model):
         with exact_float32():
             apply = jax.jit(self.apply)
             alone, beside_another = (
-                np.resize(apply(params, *self._batch(differ))[0], _PROBED_OUTPUTS).tolist()
+                np.resize(apply(params, *self._batch(differ))[0], PROBED_OUTPUTS).tolist()
                 for differ in (False, True)
             )
         # The exported copy runs on one example at a time, so it would give other answers.
@@ -142,33 +136,6 @@ def with_variant(model: Model, variant: Variant) -> VariantModel:
     with users_code(mixed._complaint), exact_float32():
         mixed.param_shapes()  # A layer that cannot be built or called is refused here, by name.
     return mixed
-
-
-def files_of_custom_code(model: Model, keyword: str) -> dict[str, bytes]:
-    """Returns the fingerprint and the exported copy of a model that has a user's code in it."""
-    files = {_FINGERPRINT: json.dumps(model.fingerprint).encode()}
-    try:
-        return files | {_EXPORTED: export_module(model)}
-    except Exception as error:  # Not every operation can be exported for every platform.
-        _logger.warning("load will need %s=, as export failed (%s)", keyword, describe(error))
-        return files | {_EXPORTED: b""}  # This overwrites any copy of earlier code.
-
-
-def computes_as_trained(model: Model, folder: StoredPath) -> bool:
-    """Says whether the user's code still gives the outputs that it gave in this stored run."""
-    trained = _stored_fingerprint(folder)
-    return agree(model.fingerprint[:_PROBED_OUTPUTS], trained[:_PROBED_OUTPUTS], model.dtype)
-
-
-def open_exported(folder: StoredPath, spec: InputSpec, footprint: Footprint, advice: str) -> Model:
-    """Opens a stored run's exported copy. If that fails, the error ends with this `advice`."""
-    try:
-        stored = {name: (folder / name).read_bytes() for name in (_EXPORTED, _FINGERPRINT)}
-        return ExportedModel(ExportedModule(stored[_EXPORTED]), spec, footprint, stored)
-    except Exception as error:  # It is missing, corrupt, or older than this JAX reads.
-        raise InputError(
-            f"{folder / _EXPORTED} cannot be read ({describe(error)}); {advice}"
-        ) from error
 
 
 @functools.cache

@@ -1,6 +1,7 @@
-"""A user's NNX module behind Linen's `init` and `apply`, which is how posjax trains it.
+"""Wraps a user's NNX module in Linen's `init` and `apply`, which is what the trainer calls.
 
-Flax's own bridge takes no instance, and switches neither dropout nor batch normalisation.
+Flax's own bridge, `nnx.bridge.to_linen`, is not enough. It takes a class and not an instance, and
+it does not switch dropout and batch normalisation between training and evaluation.
 """
 
 import inspect
@@ -16,14 +17,17 @@ _STATE = nnx.All(nnx.Variable, nnx.Not((nnx.Param, nnx.RngState, nnx.Intermediat
 
 
 class AsLinen:
-    """Runs copies of an NNX instance, or of the class in a bridge, and never the user's own."""
+    """Gives Linen's interface to an NNX instance, or to an NNX class inside Flax's bridge.
+
+    It always runs a copy, so the user's own instance is never changed.
+    """
 
     def __init__(self, given: Module) -> None:
         self.bridge = None if isinstance(given, nnx.Module) else given
         self.template: Any = self._build(jax.random.key(0)) if self.bridge else nnx.clone(given)
 
     def init(self, key: jax.Array, *_: object, **__: object) -> Variables:
-        """Returns a bridge's fresh weights, or an instance's own whatever the key."""
+        """Returns new weights for a class in a bridge. An instance keeps its own, for any key."""
         return _variables_of(self._build(key) if self.bridge else self.template)
 
     def apply(
@@ -34,7 +38,7 @@ class AsLinen:
         mutable: Collection[str],
         **arguments: object,
     ) -> tuple[Array, Variables]:
-        """Returns the outputs and the `mutable` collections. There are `rngs` only in training."""
+        """Returns the outputs and the `mutable` collections. `rngs` is None except in training."""
         module = self._copy_with(variables)
         if "rngs" in inspect.signature(module.__call__).parameters:
             arguments["rngs"] = nnx.Rngs(rngs["params"] if rngs else 0)
@@ -50,7 +54,7 @@ class AsLinen:
         return outputs, {name: collections[name] for name in mutable}
 
     def trained(self, variables: Variables) -> Module:
-        """Returns what the user gave, as a new instance with these weights if it was one."""
+        """Returns a copy of the user's instance with these weights, or their bridge unchanged."""
         return self.bridge or self._copy_with(variables)
 
     def _copy_with(self, variables: Variables) -> Any:

@@ -17,7 +17,7 @@ from posjax.config.schema import Config, name_prefix
 from posjax.distributed import hosts
 from posjax.errors import InputError, named, show
 from posjax.kinds import read_config
-from posjax.models.custom import _fields_of as fields_of
+from posjax.models.custom import fields_of
 from posjax.models.variant import is_custom
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.labels import StoredRun, custom_entries
