@@ -1,4 +1,4 @@
-"""Several hosts: starting JAX's distributed runtime, and keeping the hosts in step."""
+"""Starting JAX's distributed runtime, and sharing results and errors between the hosts."""
 
 import collections
 import contextlib
@@ -21,17 +21,23 @@ from posjax.types import Tree
 
 _Result = TypeVar("_Result")
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
-_GRACE_SECONDS = 10  # For the other hosts to come to the same error, and leave in good order.
+# After an error, a host waits this long for the others to reach the same error and exit cleanly.
+_GRACE_SECONDS = 10
 _summed = jax.pmap(lambda row: jax.lax.psum(row, "devices"), "devices")
 
 
 def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = False) -> None:
-    """Configures JAX for this process. Call it before anything touches a device.
+    """Configures JAX for this process. Call it before anything uses a device.
 
-    `batch_size` is the user's, if any: the default count of CPU devices will divide it.
-    A large model gets one CPU device, whose threads share its products and one copy of it.
+    Args:
+        cluster: the flags that say which devices and hosts take part.
+        batch_size: the user's batch size, if they gave one. The default number of CPU devices is
+            chosen to divide it.
+        large_model: whether to keep a single CPU device. There is then only one copy of the model,
+            and XLA's threads share each of its matrix products.
     """
-    # Or each process would take 75% of every GPU, and a second worker on the node would not fit.
+    # By default each process reserves 75% of every GPU's memory, so a second worker on the same
+    # machine would not fit.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if cluster.cpu_devices is not None:
         jax.config.update("jax_num_cpu_devices", cluster.cpu_devices)
@@ -42,17 +48,18 @@ def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = F
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if cluster.distributed:
         _join(cluster)
-        _meet(cluster.peer_timeout)
+        _connect_devices(cluster.peer_timeout)
     else:
         _keep_to_this_host(cluster.peer_timeout)
 
 
 def _join(cluster: Cluster) -> None:
-    # That service would swallow SIGTERM, which `stop_requests` handles along with SIGINT.
+    """Calls `jax.distributed.initialize`, and turns its failures into clear errors."""
+    # JAX's preemption service would swallow SIGTERM, which `stop_requests` must receive.
     jax.config.update("jax_enable_preemption_service", False)
     explicit = cluster.coordinator is not None
     on_loopback = explicit and str(cluster.coordinator).startswith(_LOOPBACK)
-    # When JAX's own time-out passes it aborts with a C++ stack trace, so ours comes first.
+    # JAX's own time-out aborts with a C++ stack trace, so ours is set to expire first.
     with _deadline(
         cluster.peer_timeout,
         f"timed out after --peer_timeout={cluster.peer_timeout} s waiting for all hosts "
@@ -78,8 +85,12 @@ def _join(cluster: Cluster) -> None:
             ) from error
 
 
-def _meet(timeout: int) -> None:
-    """Gloo gives each group of devices 30 s to first meet, so they do it while still in step."""
+def _connect_devices(timeout: int) -> None:
+    """Checks the hosts' devices, and runs each kind of collective once.
+
+    Gloo, the CPU collectives library, waits only 30 s for a group of devices to first connect. So
+    they connect now, before differing compile times can put the hosts out of step.
+    """
     complaint = "the hosts have joined, but an all-reduce between their devices"
     with _deadline(timeout, f"{complaint} has not ended after --peer_timeout={timeout} s"):
         counts = collections.Counter(device.process_index for device in jax.devices())
@@ -87,7 +98,8 @@ def _meet(timeout: int) -> None:
             found = ", ".join(f"{count} on host {host}" for host, count in sorted(counts.items()))
             raise InputError(f"all hosts must have as many devices, and there are {found}")
         if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
-            # There a collective can hang once a host has loaded its program from the cache.
+            # With these versions, a CPU collective can hang after a host loads its program from the
+            # cache.
             jax.config.update("jax_enable_compilation_cache", False)
         try:
             from_all(None)
@@ -98,7 +110,7 @@ def _meet(timeout: int) -> None:
 
 
 def _keep_to_this_host(timeout: int) -> None:
-    """On a TPU slice, libtpu waits for all the hosts unless it is told that there is one."""
+    """Uses only this host's chips. On a TPU slice, libtpu would wait for all the hosts."""
     advice = "run the command on all of them with --distributed, or see docs/pods.md"
     os.environ.setdefault("TPU_HOST_BOUNDS", "1,1,1")
     complaint = f"no devices after {timeout} s. If they wait for a TPU slice's hosts, {advice}"
@@ -110,6 +122,7 @@ def _keep_to_this_host(timeout: int) -> None:
 
 @contextlib.contextmanager
 def _deadline(seconds: int, complaint: str) -> Iterator[None]:
+    """Ends the process with this `complaint` if the block takes longer than `seconds`."""
     watchdog = threading.Timer(seconds, _exit_now, [complaint])
     watchdog.start()
     try:
@@ -119,23 +132,28 @@ def _deadline(seconds: int, complaint: str) -> Iterator[None]:
 
 
 def _use_all_cores(batch_size: int | None) -> None:
-    """Makes a device of each core, up to 8: these products are too small to share among threads."""
+    """Makes each CPU core a JAX device, up to 8.
+
+    Our matrix products are too small for XLA to share among threads, so one device would use only
+    one core.
+    """
     chosen = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in chosen:
         return
-    import joblib  # Only a command needs it.
+    import joblib  # It is imported here because only the commands need it.
 
-    cores = joblib.cpu_count()  # Within the process's affinity and its container's quota.
+    cores = joblib.cpu_count()  # This respects CPU affinity and a container's quota.
     count = max(size for size in (1, 2, 4, 8) if size <= cores and (batch_size or 8) % size == 0)
-    with contextlib.suppress(RuntimeError):  # A host program has already started JAX.
+    with contextlib.suppress(RuntimeError):  # The calling program may have started JAX.
         jax.config.update("jax_num_cpu_devices", count)
 
 
 @contextlib.contextmanager
 def exit_if_a_host_is_lost(peer_timeout: int) -> Iterator[None]:
-    """Makes an error on this host end it, without JAX's wait for the other hosts to end too.
+    """Makes sure that an error on this host ends its process within a few seconds.
 
-    They then fail in their next collective, or once JAX's heartbeat misses this host.
+    At exit, JAX would otherwise wait for all the other hosts. Once this one has gone, they fail in
+    their next collective, or when its heartbeat times out.
     """
     try:
         yield
@@ -146,7 +164,8 @@ def exit_if_a_host_is_lost(peer_timeout: int) -> Iterator[None]:
         deadline = threading.Timer(min(peer_timeout, _GRACE_SECONDS), os._exit, [status])
         deadline.daemon = True
         deadline.start()
-        if "Gloo" in str(error) or "NCCL" in str(error):  # A failed collective has no type.
+        # A failed collective has no exception class of its own.
+        if "Gloo" in str(error) or "NCCL" in str(error):
             raise RunError(
                 f"lost contact with another host, whose log may say why ({str(error)[:200]}); "
                 "the same command resumes from the last checkpoint"
@@ -155,18 +174,18 @@ def exit_if_a_host_is_lost(peer_timeout: int) -> Iterator[None]:
 
 
 def _exit_now(message: str) -> None:
-    """An orderly exit would wait for the missing host, and then abort with a C++ stack trace."""
+    """Exits at once. A normal exit would wait for a missing host, then abort with a C++ trace."""
     print("error:", *message.split(), file=sys.stderr, flush=True)
     os._exit(1)
 
 
 def is_process_zero() -> bool:
-    """Whether this is the one host that reads and writes the run's folder."""
+    """Says whether this is the one host that prints, and that reads and writes the workdir."""
     return jax.process_index() == 0
 
 
 def on_process_zero(action: Callable[..., _Result], *args: object) -> _Result | None:
-    """Runs `action` on process 0 alone. The others get None, or its error."""
+    """Runs `action` on process 0 only. The other hosts return None, but raise any error too."""
     if jax.process_count() == 1:
         return action(*args)
     result, failure = None, None
@@ -185,16 +204,16 @@ def on_process_zero(action: Callable[..., _Result], *args: object) -> _Result | 
 
 
 def json_from_process_zero(value: _Result) -> _Result:
-    """Gives every host the plain lists, dicts, text and numbers of process 0."""
+    """Broadcasts a JSON-serialisable value from process 0 to every host."""
     return cast(_Result, from_all(value if is_process_zero() else None)[0])
 
 
 def from_process_zero(tree: Tree) -> Tree:
-    """Gives every host the arrays of process 0. All pass a tree of the same shapes."""
+    """Broadcasts arrays from process 0. Every host must pass a tree with the same shapes."""
     if jax.process_count() == 1:
         return tree
     received = multihost_utils.broadcast_one_to_all(tree)
-    # The broadcast is a sum, which widens small integers.
+    # The broadcast is implemented as a sum, which promotes small integer types.
     return jax.tree.map(lambda new, old: new.astype(np.asarray(old).dtype), received, tree)
 
 
@@ -207,5 +226,5 @@ def dicts_from_process_zero(arrays: Tree) -> Tree:
 
 
 def sum_over_devices(values: np.ndarray) -> np.ndarray:
-    """An all-reduce as training does it. Each local device gives a row, and gets the sum."""
+    """Runs an all-reduce under pmap. `values` and the result have a row for each local device."""
     return np.asarray(_summed(values))

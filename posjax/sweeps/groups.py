@@ -1,4 +1,4 @@
-"""Making a plan's runs, in groups that fill the devices and share one compiled program."""
+"""Trains a plan's runs, in groups that fill the devices and share one compiled program."""
 
 import collections
 import json
@@ -26,14 +26,18 @@ from posjax.training.restarts import trainers_of
 from posjax.training.run import Run
 from posjax.types import Array, Params, Tree
 
-_RUNS_AN_ACCELERATOR = 8  # One of these models leaves most of it idle, but keeps a CPU core busy.
+# One of these small models keeps a CPU core busy, but leaves max_group_size of an accelerator idle.
+_RUNS_PER_ACCELERATOR = 8
 _logger = logging.getLogger(__name__)
 
 Group = dict[Entry, Run]
 
 
 def share_of(plan: Plan, worker: int = 0, num_workers: int = 1) -> Plan:
-    """Returns one entry for each run of a worker. Its share stays the same as runs finish."""
+    """Returns the part of a plan that one worker trains, with a single entry for each run.
+
+    Finished runs are counted too, so a worker's share does not change as the sweep proceeds.
+    """
     firsts: dict[str, Entry] = {}
     for entry in plan:
         firsts.setdefault(entry.run, entry)
@@ -48,7 +52,10 @@ def make_runs(
     num_workers: int = 1,
     announce: Callable[[list[Entry]], None] = lambda group: None,
 ) -> None:
-    """Announces each group before it trains. Raises RunError at the end, if any run failed."""
+    """Trains this worker's unfinished runs, and calls `announce` before each group of them.
+
+    A run that fails does not stop the others. If any did, this raises RunError at the end.
+    """
     share = share_of(plan, worker, num_workers)
     to_do = {entry: run for entry, run in share.items() if run.status == "to do"}
     digest = zlib.crc32("".join(entry.run for entry in to_do).encode())
@@ -68,7 +75,7 @@ def make_runs(
             try:
                 request = Request.of(plan[entry].choices, options)
                 run = prepare(request, options, folder.run(entry.run).name)
-            except Exception as error:  # Whatever one run meets, the others may still finish.
+            except Exception as error:  # Whatever goes wrong with one run, the others can finish.
                 check_agreement({"the error": describe(error)}.copy)
                 fail(entry, error)
             else:
@@ -77,7 +84,7 @@ def make_runs(
 
     def groups() -> Iterator[tuple[list[Run], Programs]]:
         for entries in _by_settings(to_do):
-            jax.clear_caches()  # Or compiled programs pile up over hundreds of runs.
+            jax.clear_caches()  # Otherwise compiled programs pile up over hundreds of runs.
             programs: dict[str, Programs] = {}
             for loss, group in _groups(prepared(entries)):
                 announce(list(group))
@@ -95,19 +102,27 @@ def make_runs(
 
 
 def _by_settings(plan: Plan) -> Iterable[list[Entry]]:
-    """Gathers the runs that differ only in their seed, their examples and their learning rate."""
+    """Gathers the runs that differ only in their seed, their data and their learning rate."""
     alike = collections.defaultdict(list)
     for entry, run in plan.items():
         free = dict.fromkeys(["seed", "task", "dataset", "dataset_checksum"])
         if run.config.recipe.schedule != "plateau":
             free["learning_rate"] = None
-        alike[json.dumps(run.config.values | free, sort_keys=True)].append(entry)
+        alike[json.dumps([run.config.values | free, run.module_fields], sort_keys=True)].append(
+            entry
+        )
     return alike.values()
 
 
 def _groups(runs: Iterator[tuple[Entry, Run]]) -> Iterator[tuple[str, Group]]:
-    """Parts runs with like settings by their loss, as a task may bring its own, or other shapes."""
-    most = jax.device_count() * (1 if jax.default_backend() == "cpu" else _RUNS_AN_ACCELERATOR)
+    """Divides runs with the same settings into groups that can share a compiled training step.
+
+    Their tasks may still differ in the loss function or in the shapes of the data. So the runs are
+    grouped by the text of their lowered loss program, which is yielded with each group.
+    """
+    max_group_size = jax.device_count() * (
+        1 if jax.default_backend() == "cpu" else _RUNS_PER_ACCELERATOR
+    )
     losses: dict[object, tuple[str, int]] = {}
     filling: dict[str, Group] = collections.defaultdict(dict)
     for entry, run in runs:
@@ -115,7 +130,7 @@ def _groups(runs: Iterator[tuple[Entry, Run]]) -> Iterator[tuple[str, Group]]:
         if (task := (run.config.run.task, run.config.task.dataset_checksum, shapes)) not in losses:
             trainers = trainers_of(run.objective, run.search)
             programs = (_loss_program(each.objective, run) for each in trainers)
-            losses[task] = f"{shapes}{''.join(programs)}", replicas_that_fit(run, most)
+            losses[task] = f"{shapes}{''.join(programs)}", replicas_that_fit(run, max_group_size)
         loss, size = losses[task]
         filling[loss][entry] = run
         if len(filling[loss]) >= size:
@@ -124,13 +139,13 @@ def _groups(runs: Iterator[tuple[Entry, Run]]) -> Iterator[tuple[str, Group]]:
 
 
 def _loss_program(objective: Objective, run: Run) -> str:
-    """Returns what training descends, as text with all its constants."""
+    """Returns the training loss as a lowered program, in text that includes its constants."""
 
-    def descended(params: Params, batch: Tree, key: Array, step: Array) -> Array:
+    def training_loss(params: Params, batch: Tree, key: Array, step: Array) -> Array:
         loss = objective.loss(objective.model.fold(params), batch, key, step)
         return objective.regularised(loss, params, step)
 
     with exact_float32():
         batch = objective.training_arrays(run.data[0].train.rows(slice(2)))
         arguments = objective.model.param_shapes(), batch, jax.random.key(0), 0
-        return jax.jit(descended, keep_unused=True).lower(*arguments).as_text()
+        return jax.jit(training_loss, keep_unused=True).lower(*arguments).as_text()

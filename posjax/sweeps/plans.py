@@ -142,7 +142,7 @@ def make_plan(
     ):
         defaults = unseeded.resolve().values  # Once for all seeds, as it may call the task's code.
         fields = _module_fields(unseeded)
-        names = repr([*map(defaults.get, (*_ADVICE_ON_NAMES, "dataset_checksum"))])
+        names = repr([fields, *map(defaults.get, (*_ADVICE_ON_NAMES, "dataset_checksum"))])
         _check_same_code(choices, first_with_names.setdefault(names, choices), defaults)
         has_custom_model = fields is not None or is_custom(defaults.get("attention"))
         for seed, part in zip(seeds, by_seed, strict=True):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import json
 
 import flax.linen as nn
 import matplotlib
@@ -119,6 +120,32 @@ def test_attention_layers_are_labelled_by_their_fields_and_keep_the_default_reci
         "Sloped attention, slope 2.0",
     ]
     assert {run.config.recipe for run in plan.values()} == {config_of("cummin").recipe}
+
+
+def test_modules_that_differ_in_a_field_train_as_they_do_alone(tmp_path):
+    brief = {"n": 2, "steps": 5, "optimizer": "sgd", "scales": 1, "progress": False}
+    brief |= {"train_samples": 128, "eval_samples": 8}
+    modules = [Scaled(0.5), Scaled(2.0)]
+    runs = posjax.sweep("cummin", grid={"model": modules}, seeds=[0], workdir=tmp_path, **brief)
+    alone = posjax.fit("cummin", model=modules[1], **brief).results["metrics"]["validation"]
+    assert runs[1]["metrics"]["validation"] == pytest.approx(alone, rel=1e-4)
+    finished = SweepFolder(tmp_path).outcomes().finished
+    assert sorted(legend_of(finished)) == ["Scaled, gain 0.5", "Scaled, gain 2.0"]
+
+
+def test_modules_may_differ_in_a_nested_field(tmp_path):
+    plan = plan_of(tmp_path, {"model": [Scaled(1.0, Sizes(2)), Scaled(1.0, Sizes(8))]})
+    assert legend_of(plan) == ["Scaled, sizes hidden 2", "Scaled, sizes hidden 8"]
+
+
+def test_a_stored_run_of_a_module_belongs_to_the_module_with_its_fields(tmp_path):
+    name = f"cummin-{__name__}:Scaled-0"
+    store_run(tmp_path, name, config_of("cummin", model=Scaled(2.0)))
+    folder = SweepFolder(tmp_path).run(name)
+    folder.write("module/fingerprint.json", b"[]")
+    folder.write("module/fields.json", json.dumps({"gain": "2.0"}).encode())
+    plan = plan_of(tmp_path, {"model": [Scaled(0.5), Scaled(2.0), Scaled(2.0, Sizes(8))]})
+    assert [entry.run == name for entry in plan] == [False, True, False]
 
 
 def test_two_layers_of_one_name_are_refused(tmp_path):
