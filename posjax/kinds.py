@@ -16,7 +16,7 @@ from posjax.models.prompts import gpt2
 from posjax.models.prompts import transformer as prompt_transformer
 from posjax.models.variant import Variant, is_custom, with_variant
 from posjax.tasks.arrays.scaling import Scaling
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.registry import stored_task
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Module, StoredPath, Values
@@ -42,7 +42,7 @@ def is_pretrained(model: str | None) -> bool:
     return any(kind.pretrained and model in kind.names for kind in KINDS)
 
 
-def kind_for(task: Task, values: Values) -> ModelKind:
+def kind_for(task: BaseTask, values: Values) -> ModelKind:
     """Returns the kind that the settings `model` and `block` pick for this task."""
     model = values["model"]
     if ":" in model:
@@ -58,7 +58,7 @@ def kind_for(task: Task, values: Values) -> ModelKind:
 
 def build_model(
     config: Config,
-    task: Task,
+    task: BaseTask,
     module: Module | None = None,
     folder: StoredPath | None = None,
     variant: Variant | None = None,
@@ -104,7 +104,7 @@ def _with_custom_attention(
     return model
 
 
-def read_config(stored: Json) -> tuple[Config, Task]:
+def read_config(stored: Json) -> tuple[Config, BaseTask]:
     """Types a stored config. No user's code is imported, so a custom task has no examples."""
     try:
         run = RunSettings(**stored["run"])

@@ -191,9 +191,8 @@ class Predictor:
             which = "" if np.allclose(weights, on_zeros) else ", on one random input"
             title, layers = self._origin.title + which, self._model.layer_names(params)
             return figures.attention_figure(weights, title, layers)
-        return figures.curves_figure(
-            of, [parts_of(predictor)[1] for predictor in (self, *baselines)]
-        )
+        origins = [parts_of(predictor)[1] for predictor in (self, *baselines)]
+        return figures.curves_figure(of, origins, self._model.spec.size_label)
 
     def export(
         self,
@@ -227,8 +226,7 @@ class Predictor:
         self._model.check_length(length)
         scaling = self._model.spec.scaling
         precise = scaling.needs_float64 or scaling.origin is not None
-        axes = self._model.spec.node_axes
-        shape = 1, *(length,) * axes, *inputs.shape[1 + axes :]
+        shape = 1, *self._model.spec.input_shape(length)
         batch = [np.zeros(shape, np.float64 if precise else np.float32)]
         if self._model.spec.variable_length:
             batch.append(np.full(1, length, np.int32))
@@ -295,7 +293,7 @@ class Predictor:
         if lengths is not None and not self._model.spec.variable_length:
             raise InputError("lengths: this model was not trained on lists of different lengths")
         query = self._model.read(self._params, values, lengths)
-        self._model.check_length(length := self._model.nodes(query.inputs))
+        self._model.check_length(length := self._model.spec.size_of(query.inputs))
         if self._origin.seed in (self.results or {}).get("inexact_seeds", ()):
             settings = self._origin.settings
             if length > (tested := max([settings["n"], *settings["lengths"]])):

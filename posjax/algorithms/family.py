@@ -16,12 +16,12 @@ from posjax.config.fields import Settings
 from posjax.config.recipe import Recipe
 from posjax.models.base import Model
 from posjax.models.search import Descent
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples
 from posjax.tasks.specs import InputSpec
 from posjax.types import Json, Params
 
-TaskT = TypeVar("TaskT", bound=Task)
+TaskT = TypeVar("TaskT", bound=BaseTask)
 SettingsT = TypeVar("SettingsT", bound=Settings)
 SpecT = TypeVar("SpecT", bound=InputSpec)
 ModelT = TypeVar("ModelT", bound=Model)
@@ -62,15 +62,26 @@ class SearchProblem(Generic[TaskT, SettingsT]):
     recipe: Recipe
     start: Candidate | None = None
 
+    @property
+    def can_query(self) -> bool:
+        """Whether the task gives the targets of new inputs. Logged data has only its own."""
+        return not self.task.has_own_data
+
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
-    """What one seed learns from. The run's test sets are not part of it."""
+    """What one seed learns from. The run's test sets are not part of it.
+
+    Attributes:
+        counterexamples: inputs on which earlier candidates were wrong, with their right targets.
+            Each holds one input, which may be much longer than the training inputs.
+    """
 
     seed: int
     train: Examples
     validation: Examples
-    task: Task
+    task: BaseTask
+    counterexamples: tuple[Examples, ...] = ()
 
     @functools.cached_property
     def judge(self) -> Judge:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from posjax.models.base import Model
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples
 from posjax.tasks.metrics import class_metrics
 from posjax.tasks.numbers import real_nodes
@@ -48,7 +48,7 @@ UNJUDGED = Judgement(math.inf, False)
 class Judge:
     """Tests networks on validation inputs that are larger than those they were trained on."""
 
-    def __init__(self, task: Task, seed: int, count: int | None = None) -> None:
+    def __init__(self, task: BaseTask, seed: int, count: int | None = None) -> None:
         """`count` is the number of examples in each test; by default the run's `eval_samples`."""
         self._task, self._seed, self._count = task, seed, count or task.settings.eval_samples
 

@@ -9,7 +9,7 @@ from posjax.errors import InputError, named
 from posjax.models.base import Model
 from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.objective import Objective
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples
 from posjax.tasks.graphs.matrices import GraphSpec
 from posjax.tasks.lists.task import ListTask
@@ -44,7 +44,7 @@ def _search(objective: Objective, start: Params) -> AlgorithmSearch:
     return AlgorithmSearch(problem, objective.model)
 
 
-def _check_list_task(task: Task) -> None:
+def _check_list_task(task: BaseTask) -> None:
     if not isinstance(task, ListTask) or task.custom_loss or task.spec.n == 1:
         raise InputError(
             f"{named('model', 'looped')}: cuts lists into shorter ones and needs their targets, so "

@@ -12,7 +12,7 @@ from posjax.algorithms.registry import family_of
 from posjax.algorithms.symbolic.fold import Fold
 from posjax.errors import InputError, named
 from posjax.limits import check_count
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.numbers import real_numbers
 from posjax.tasks.registry import find_task
 
@@ -21,7 +21,7 @@ DEFAULT_SECONDS, DEFAULT_LONGEST = 60.0, 4096
 
 def prove(
     algorithm: Algorithm,
-    task: str | Task | Fold,
+    task: str | BaseTask | Fold,
     *,
     seconds: float = DEFAULT_SECONDS,
     longest: int = DEFAULT_LONGEST,
@@ -55,7 +55,7 @@ def prove(
         raise InputError(f"{named('seconds', seconds)}: must be a positive number")
     budget = Budget(check_count("longest", longest), time.monotonic() + seconds, _checked(between))
     task = find_task(task) if isinstance(task, str) else task
-    if not (isinstance(task, Task) or callable(task)):
+    if not (isinstance(task, BaseTask) or callable(task)):
         raise InputError(f"task must be a name, a Task or a Fold, got {type(task).__name__}")
     return family_of(algorithm).prove(algorithm, task, budget)
 

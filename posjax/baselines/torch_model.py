@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 
-class _Attention(nn.Module):
+class _TorchAttention(nn.Module):
     def __init__(self, width: int, num_heads: int, source_features: int) -> None:
         super().__init__()
         self.num_heads = num_heads
@@ -30,10 +30,10 @@ class _Attention(nn.Module):
         return features.unflatten(-1, (self.num_heads, -1)).transpose(-2, -3)
 
 
-class _Layer(nn.Module):
+class _TorchLayer(nn.Module):
     def __init__(self, width: int, mlp_width: int, num_heads: int, source_features: int) -> None:
         super().__init__()
-        self.attn = _Attention(width, num_heads, source_features)
+        self.attn = _TorchAttention(width, num_heads, source_features)
         mlp = nn.Sequential(nn.Linear(2 * width, mlp_width), nn.ReLU(), nn.Linear(mlp_width, width))
         self.mlp = nn.ModuleDict({"mlp": mlp})
 
@@ -58,7 +58,7 @@ class TorchTransformer(nn.Module):
         source_features = num_nodes if self.positional else width
         self.encoding = nn.Linear(1 if self.positional else 1 + num_nodes, width)
         self.transformer_layers = nn.ModuleList(
-            _Layer(width, mlp_width, num_heads, source_features) for _ in range(num_layers)
+            _TorchLayer(width, mlp_width, num_heads, source_features) for _ in range(num_layers)
         )
         self.decoding = nn.Linear(width, 1)
 

@@ -120,10 +120,9 @@ class Model:
         if is_traced((weights, batch)):
             outputs = _apply(self, weights, batch)
         else:
-            nodes = self.nodes(batch[0]) ** self.spec.node_axes
-            outputs = map_in_slices(_apply, self, weights, batch, nodes)
+            outputs = map_in_slices(_apply, self, weights, batch, self.count_nodes(batch[0]))
             outputs = np.where(np.isnan(outputs), np.inf, outputs)
-        return outputs if self.spec.per_example else outputs[:, : self.nodes(inputs)]
+        return outputs if self.spec.per_example else outputs[:, : self.spec.size_of(inputs)]
 
     def vetted(self, params: Params, inputs: Tree, outputs: Array) -> Array:
         """Returns outputs that are fit for a user, or raises InputError with the cause."""
@@ -133,8 +132,9 @@ class Model:
             raise InputError(f"values as large as {largest:g}{unit} overflow this model")
         return outputs
 
-    def nodes(self, inputs: Tree) -> int:
-        return jax.tree.leaves(inputs)[0].shape[1]
+    def count_nodes(self, inputs: Tree) -> int:
+        """Returns how many nodes the network has for each example of this batch."""
+        return self.spec.count_nodes(self.spec.size_of(inputs))
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
         """Returns the weights that the layers sow for a batch of one: [layers, heads, N, N]."""

@@ -26,8 +26,7 @@ from posjax.models.exporting import (
 )
 from posjax.models.kind import Blueprint, ModelKind
 from posjax.storage.fingerprints import agree, coarsest_dtype
-from posjax.tasks.base import Task
-from posjax.tasks.graphs.matrices import GraphSpec
+from posjax.tasks.base import BaseTask
 from posjax.tasks.numbers import pad_nodes
 from posjax.tasks.specs import InputSpec
 from posjax.trees import random_like
@@ -288,7 +287,7 @@ def _plain_fields(attributes: Mapping[Any, Any]) -> dict[str, str]:
     A dict or a dataclass, such as a config or a Linen submodule, gives its own attributes under
     dotted names like "config.width".
     """
-    fields = {}
+    fields: dict[str, str] = {}
     for name, given in attributes.items():
         if str(name).startswith("_") or _uses_nnx(given):
             continue
@@ -309,8 +308,8 @@ def _key() -> jax.Array:
     return jax.random.key(0, impl="threefry2x32")
 
 
-def _check_task(task: Task) -> None:
-    if isinstance(task.spec, GraphSpec):
+def _check_task(task: BaseTask) -> None:
+    if task.spec.may_be_infinite:
         raise InputError(
             "model: a module of your own cannot train on a graph task, whose inputs and targets "
             "may be infinite; give finite matrices to Task.from_arrays"

@@ -13,7 +13,7 @@ from posjax.layers.transformer import PositionalTransformer
 from posjax.models.base import PRECISION, Footprint, Model
 from posjax.models.objective import Objective
 from posjax.models.search import Search
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.specs import InputSpec
 from posjax.types import Json, Module, Params, StoredPath
 
@@ -56,7 +56,7 @@ class ModelKind(Generic[SettingsT, SpecT]):
     presets: Presets
     objective: type[Objective] = Objective
     search: Callable[[Objective, Params], Search] | None = None
-    check_task: Callable[[Task], None] = lambda task: None
+    check_task: Callable[[BaseTask], None] = lambda task: None
     block: str | None = None
     pretrained: bool = False
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from posjax.config.fields import Settings
 from posjax.config.recipe import Recipe
 from posjax.models.base import Model
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples
 from posjax.types import Array, Json, Params, Tree
 
@@ -19,7 +19,7 @@ class Objective:
     """The task's loss and metrics. A kind of model that needs others overrides them."""
 
     model: Model
-    task: Task
+    task: BaseTask
     settings: Settings  # Those of the model.
     recipe: Recipe
 

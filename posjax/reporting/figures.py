@@ -38,12 +38,13 @@ class Figure(matplotlib.figure.Figure):
         return as_png(self)
 
 
-def curves_figure(of: str, runs: Sequence[Origin]) -> Figure:
-    """Draws one of `CURVES`, for these runs side by side."""
+def curves_figure(of: str, runs: Sequence[Origin], size_label: str) -> Figure:
+    """Draws one of `CURVES` for these runs. `size_label` is what their inputs' size is called."""
     if of not in CURVES:
         raise InputError(f"of={of!r}: must be one of {', '.join(CURVES)}, or attention")
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes, names = figure.subplots(), legend_entries([run.config for run in runs])
+    axes.set_xlabel(size_label)  # A curve against the step or the scale sets its own.
     for index, (run, name) in enumerate(zip(runs, names, strict=True)):
         if not has_curves(of, run):
             raise InputError(f"of={of!r}: {run.title} has no such curve")
@@ -119,8 +120,7 @@ def _draw_scale(axes: Axes, run: Origin, label: str, colour: str | None) -> None
 
 def _draw_length(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
     assert run.results is not None
-    size = "vertices" if run.settings.get("of_graphs") else "length"
-    axes.set(xlabel=size, ylabel="MSE over the mean squared target", xscale="log")
+    axes.set(ylabel="MSE over the mean squared target", xscale="log")
     curves = relative_mse_by_length(run.results["metrics"]["length"])
     for (family, curve), style in zip(curves.items(), ("o-", "s--", "^-."), strict=False):
         errors = np.array(list(curve.values()), float)

@@ -18,13 +18,15 @@ COUNTERPARTS = {
 }
 
 
-class Spread(NamedTuple):
+class ScoreRange(NamedTuple):
+    """The lowest, the median and the highest score of several seeds."""
+
     low: float
     median: float
     high: float
 
     @classmethod
-    def of(cls, row: Mapping[str, str]) -> "Spread":
+    def of(cls, row: Mapping[str, str]) -> "ScoreRange":
         return cls(float(row["min"]), float(row["median"]), float(row["max"]))
 
 
@@ -37,7 +39,7 @@ def published_rows(**wanted: str) -> list[dict[str, str]]:
     return [row for row in _all_rows() if wanted.items() <= row.items()]
 
 
-def published_mse(config: Json) -> dict[str, Spread]:
+def published_mse(config: Json) -> dict[str, ScoreRange]:
     """Returns the paper's figures by scale, or none if it has no run with these settings."""
     unlike = ("kind", "strict_ood", "families", "init_checksum", "dataset", "block", "attention")
     if any(map(config.get, unlike)) or config.get("encoding", "one_hot") != "one_hot":
@@ -50,7 +52,7 @@ def published_mse(config: Json) -> dict[str, Spread]:
     of_one_length = ["scale", "length", "samples", "mixed"]
     for experiment in ["variable_length"] if config.get("variable_length") else of_one_length:
         if rows := published_rows(experiment=experiment, metric="mse", **wanted):
-            return {row["scale"]: Spread.of(row) for row in rows}
+            return {row["scale"]: ScoreRange.of(row) for row in rows}
     return {}
 
 

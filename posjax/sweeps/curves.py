@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from posjax.reporting.legends import in_words
-from posjax.reporting.published import Spread, published_name, published_rows
+from posjax.reporting.published import ScoreRange, published_name, published_rows
 from posjax.sweeps.studies import STUDIES
 from posjax.sweeps.table import Entry, Scores
 
@@ -27,7 +27,7 @@ class Curve(NamedTuple):
 
     label: str
     seeds: int
-    points: dict[Any, Spread]
+    points: dict[Any, ScoreRange]
     style: int = 0
     published: bool = False
 
@@ -64,18 +64,18 @@ def ranked_curves(finished: Finished) -> tuple[str, list[Curve]]:
         points = _spreads((test, metrics[metric]) for test, metrics in tests if metric in metrics)
         label = in_words(max((entry.variant for entry in entries), key=len))
         curves.append(Curve(label, len(by_seed), points))
-    unscored = Spread(math.inf, math.inf, math.inf)
+    unscored = ScoreRange(math.inf, math.inf, math.inf)
     return metric, sorted(curves, key=lambda curve: curve.points.get("validation", unscored).median)
 
 
-def _spreads(scores: Iterable[tuple[Any, float]]) -> dict[Any, Spread]:
+def _spreads(scores: Iterable[tuple[Any, float]]) -> dict[Any, ScoreRange]:
     by_x = collections.defaultdict(list)
     for x, score in sorted(scores):
         by_x[x].append(score)
-    return {x: Spread(min(at), float(np.median(at)), max(at)) for x, at in by_x.items()}
+    return {x: ScoreRange(min(at), float(np.median(at)), max(at)) for x, at in by_x.items()}
 
 
-def _published(study: str, task: str, variant: str, test: str) -> dict[float, Spread]:
+def _published(study: str, task: str, variant: str, test: str) -> dict[float, ScoreRange]:
     setting = STUDIES[study].setting
     rows = published_rows(experiment=study, task=task, model=published_name(variant), metric="mse")
     if setting:
@@ -83,4 +83,4 @@ def _published(study: str, task: str, variant: str, test: str) -> dict[float, Sp
     # The paper tests on seen names at c = 1, and on unseen names at larger scales.
     elif study == "mixed":
         rows = [row for row in rows if (row["scale"] == "1") == (test == "seen_names")]
-    return dict(sorted((float(row[setting or "scale"]), Spread.of(row)) for row in rows))
+    return dict(sorted((float(row[setting or "scale"]), ScoreRange.of(row)) for row in rows))

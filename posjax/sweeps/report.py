@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from posjax.reporting.figures import Figure
-from posjax.reporting.published import Spread
+from posjax.reporting.published import ScoreRange
 from posjax.reporting.tables import heading
 from posjax.storage.migrations import is_report_of_format_1
 from posjax.sweeps.curves import Curve, Finished, ranked_curves, study_curves
@@ -146,7 +146,7 @@ def _row(tag: str, cells: Iterable[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>\n"
 
 
-def _cell(spread: Spread | None) -> str:
+def _cell(spread: ScoreRange | None) -> str:
     if spread is None:
         return "-"
     if spread.low == spread.high:

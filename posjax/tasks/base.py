@@ -26,7 +26,7 @@ _logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Task:
+class BaseTask:
     """The base of every task. A new kind overrides `sample`, and whatever else differs for it.
 
     Attributes:

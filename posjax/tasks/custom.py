@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from posjax.errors import InputError
-from posjax.tasks import base
 from posjax.tasks.arrays.reader import TRAIN, VALIDATION, Reader, named_tests
 from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.automata import AutomatonTask
+from posjax.tasks.base import BaseTask
 from posjax.tasks.custom_scores import Score
 from posjax.tasks.functions import FunctionTask, name_of
 from posjax.tasks.graphs.task import GraphTask, Paths, Sampler
 from posjax.types import Array
 
 
-class Task(base.Task):
+class Task(BaseTask):
     """A problem for `fit`: its examples, its loss and its metrics.
 
     Make one with a `from_` method, such as `Task.from_function`. The loss is the mean squared

@@ -16,7 +16,7 @@ from posjax.config.tasks import ArraySettings
 from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
 from posjax.tasks.arrays.classes import class_numbers
 from posjax.tasks.arrays.reader import Reader
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples, SplitPlan
 from posjax.tasks.lists.sampling import sample_symbols, sample_vectors
 from posjax.tasks.lists.task import ListTask
@@ -121,7 +121,7 @@ class FunctionTask(ListTask):
 
     def find_symmetries(self) -> Symmetries:
         """A dataset must be usable without the code that made it."""
-        return Task.find_symmetries(self) if self.stored else super().find_symmetries()
+        return BaseTask.find_symmetries(self) if self.stored else super().find_symmetries()
 
     @property
     def has_papers_lists(self) -> bool:
@@ -210,7 +210,7 @@ class FunctionTask(ListTask):
         )
 
 
-def imported_task(name: str, equivariant: bool | None = None) -> Task:
+def imported_task(name: str, equivariant: bool | None = None) -> BaseTask:
     """Imports a task or a function. Given its symmetry, a function waits until it is called."""
 
     @functools.cache
@@ -220,7 +220,7 @@ def imported_task(name: str, equivariant: bool | None = None) -> Task:
             return getattr(importlib.import_module(module_name), function_name)
 
     found = imported() if equivariant is None else lambda values: imported()(values)
-    return found if isinstance(found, Task) else FunctionTask.of(found, equivariant, name=name)
+    return found if isinstance(found, BaseTask) else FunctionTask.of(found, equivariant, name=name)
 
 
 @contextlib.contextmanager

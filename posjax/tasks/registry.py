@@ -3,7 +3,7 @@
 import difflib
 
 from posjax.errors import InputError, named
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.functions import imported_task
 from posjax.tasks.graphs.task import GRAPH_TASKS, GraphTask
 from posjax.tasks.lists.task import LIST_TASKS
@@ -12,7 +12,13 @@ from posjax.tasks.tokens.khop import KHOP
 from posjax.tasks.tokens.mixed_task import MIXED_TASKS
 from posjax.types import Values
 
-TASKS: dict[str, Task] = {**LIST_TASKS, "khop": KHOP, **MIXED_TASKS, **REGULAR_TASKS, **GRAPH_TASKS}
+TASKS: dict[str, BaseTask] = {
+    **LIST_TASKS,
+    "khop": KHOP,
+    **MIXED_TASKS,
+    **REGULAR_TASKS,
+    **GRAPH_TASKS,
+}
 _ALIASES = {"sum": "cumsum", "min": "cummin", "median": "cummedian", "maxsub": "maxsubarray"}
 
 
@@ -27,10 +33,12 @@ def canonical_name(name: str) -> str:
     )
 
 
-def stored_task(name: str | None, settings: Values) -> Task:
+def stored_task(name: str | None, settings: Values) -> BaseTask:
     """Returns a stored run's task if it is built in, and otherwise one with no examples."""
-    return TASKS.get(name or "") or (GraphTask if settings.get("of_graphs") else Task)(name=name)
+    return TASKS.get(name or "") or (GraphTask if settings.get("of_graphs") else BaseTask)(
+        name=name
+    )
 
 
-def find_task(name: str, scale_equivariant: bool | None = None) -> Task:
+def find_task(name: str, scale_equivariant: bool | None = None) -> BaseTask:
     return TASKS.get(canonical_name(name)) or imported_task(name, scale_equivariant)

@@ -28,11 +28,36 @@ class Query(NamedTuple):
     ragged: bool = False  # Whether the caller gave lists of different lengths, unpadded.
 
 
+class InputFlag(NamedTuple):
+    """A flag of `posjax predict` that gives an input, or a part of one."""
+
+    name: str
+    kind: Any
+    help: str
+
+
+VALUES_FLAG = InputFlag(
+    "values", tuple[float, ...], "the list, like 3,1,2; ids for khop; a graph row by row"
+)
+
+
 class InputSpec(abc.ABC):
-    """An example has up to n nodes, and targets for each of them or for the whole of it."""
+    """One kind of input: its sizes, how it is parsed, and what the figures call its size.
+
+    An input has a *size*, which is `n` in training: a list's length, or a graph's number of
+    vertices. The targets are for each of its nodes, or for the whole of it. The defaults here are
+    those of a list.
+
+    Attributes:
+        size_label: labels the axis of sizes in a figure.
+        flags: those of `posjax predict` that `parse` needs.
+        may_be_infinite: whether an input or a target can be infinite, as a missing edge is.
+    """
 
     n: int
-    node_axes: ClassVar[int] = 1  # A graph has two, as its nodes are the pairs of n vertices.
+    size_label: ClassVar[str] = "length"
+    flags: ClassVar[tuple[InputFlag, ...]] = (VALUES_FLAG,)
+    may_be_infinite: ClassVar[bool] = False
     variable_length: bool = False
     per_example: bool = False
     num_classes: int | None = None
@@ -46,6 +71,26 @@ class InputSpec(abc.ABC):
     @abc.abstractmethod
     def read(self, given: Array, lengths: Array = None) -> Query:
         """Raises InputError, with the cause, for what no model of this task can take."""
+
+    def parse(self, *given: Any) -> Any:
+        """Turns the values of `flags` into one input, as a predictor takes it."""
+        return given[0]
+
+    def size_of(self, inputs: Tree) -> int:
+        """Returns the size of the inputs in a batch, padding included."""
+        return jax.tree.leaves(inputs)[0].shape[1]
+
+    def nodes_shape(self, size: int) -> tuple[int, ...]:
+        """Returns the axes along which the nodes of one input lie."""
+        return (size,)
+
+    def count_nodes(self, size: int) -> int:
+        return math.prod(self.nodes_shape(size))
+
+    def input_shape(self, size: int) -> tuple[int, ...]:
+        """Returns the shape of one input, which must be a single array."""
+        nodes = self.nodes_shape(size)
+        return nodes + self.example().shape[1 + len(nodes) :]
 
     @property
     def wraps_the_network(self) -> bool:
@@ -68,7 +113,7 @@ class InputSpec(abc.ABC):
         return axis_of(self.num_classes)
 
     def output_shape(self, length: int) -> tuple[int, ...]:
-        nodes = () if self.per_example else (length,) * self.node_axes
+        nodes = () if self.per_example else self.nodes_shape(length)
         return nodes + self.answer_shape
 
 
@@ -141,6 +186,12 @@ class ArraySpec(InputSpec):
         if self.num_symbols:
             return rng.integers(self.num_symbols, size=shape, dtype=np.int32)
         return rng.uniform(-2, 2, shape).astype(np.float32)
+
+    def parse(self, *given: Any) -> np.ndarray:
+        (values,), features = given, self.in_features
+        if features and len(values) % features:
+            raise InputError(f"must be {features} values for each node, node after node")
+        return np.reshape(values, (-1, *axis_of(features)))
 
     def read(self, given: Array, lengths: Array = None) -> Query:
         given, features, ragged = by_name(given, self.columns), axis_of(self.in_features), False

@@ -16,7 +16,7 @@ from posjax.reporting.diagram import MOST_WIRES, network_figure
 from posjax.reporting.tables import format_table, heading
 from posjax.storage.saved import Origin
 from posjax.tasks.automata import AutomatonTask
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples
 from posjax.tasks.io.opening import dataset_task
 from posjax.tasks.lists.task import UNDEFINED
@@ -30,7 +30,7 @@ _PROBED_STRINGS = 1000
 _MOST_DATASET_GB = 8.0
 
 
-def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator[str | Figure]:
+def explain(predictor: Predictor, task: BaseTask | None, seconds: float) -> Iterator[str | Figure]:
     """Yields each part once it is ready. `task` is by default the model's, if that is built in."""
     model, origin = parts_of(predictor)
     task = task or TASKS.get(origin.settings.get("task", ""))
@@ -51,7 +51,7 @@ def explain(predictor: Predictor, task: Task | None, seconds: float) -> Iterator
         yield str(prove(algorithm, task, seconds=seconds))
 
 
-def _allowed_strings(task: Task | None, spec: InputSpec) -> np.ndarray | None:
+def _allowed_strings(task: BaseTask | None, spec: InputSpec) -> np.ndarray | None:
     """Draws strings if the task forbids some, since the model may do anything on those."""
     if not (isinstance(task, AutomatonTask) and (task.transitions == UNDEFINED).any()):
         return None
@@ -60,7 +60,7 @@ def _allowed_strings(task: Task | None, spec: InputSpec) -> np.ndarray | None:
     return task.draw(np.random.default_rng(0), _PROBED_STRINGS, spec.n)
 
 
-def _about_heads(predictor: Predictor, task: Task | None) -> Iterator[str | Figure]:
+def _about_heads(predictor: Predictor, task: BaseTask | None) -> Iterator[str | Figure]:
     (model, origin), params = parts_of(predictor), predictor.variables["params"]
     weights = model.attention(params, model.spec.example())
     senders, (num_layers, num_heads, *_) = weights.argmax(axis=-1), weights.shape
@@ -113,7 +113,7 @@ def without_head(params: Params, layer: str, head: int, num_heads: int) -> Param
 
 
 def _scores(
-    predictor: Predictor, task: Task | None, variants: list[Params]
+    predictor: Predictor, task: BaseTask | None, variants: list[Params]
 ) -> tuple[str, list[str]]:
     """Names a score and measures each variant, or raises InputError if there are no examples."""
     model, origin = parts_of(predictor)
@@ -127,7 +127,9 @@ def _scores(
     return heading(name), [f"{score[name]:.3g}" for score in scores]
 
 
-def _validation(spec: InputSpec, origin: Origin, task: Task | None) -> tuple[Task, Examples]:
+def _validation(
+    spec: InputSpec, origin: Origin, task: BaseTask | None
+) -> tuple[BaseTask, Examples]:
     config = origin.settings
     if config.get("dataset"):
         task = dataset_task(config | {"task": None}, _MOST_DATASET_GB).with_settings(config)

@@ -69,7 +69,7 @@ def fingerprint(objective: Objective, data: list[Splits]) -> Json:
     scores: Json = {}
     if task.custom_loss or task.custom_metrics or not task.spec.scaling.changes_nothing:
         examples = data[0].validation
-        shape = task.spec.output_shape(model.nodes(examples.inputs))
+        shape = task.spec.output_shape(model.spec.size_of(examples.inputs))
         outputs = np.random.RandomState(0).uniform(0.1, 1, (len(examples.targets), *shape))
         scores = task.metrics(outputs.astype(np.float32), examples)
     of_scores = {

@@ -54,21 +54,25 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
         settings, steps, start = problem.settings, problem.recipe.steps, problem.start
         if start and start.family == self.name:
             return [_FineTuning(problem, _name_of(start, problem), 1, steps)]
-        large = _Training(problem, _LARGE, settings.candidates, steps)
+        large = _PartnerTraining(problem, _LARGE, settings.candidates, steps)
         if scan_direction(problem):
             return [large]
         if problem.task.spec.num_classes:
-            return [_Training(problem, _SMALL, 6, 600), _Training(problem, _NESTED, 2, 300), large]
+            return [
+                _PartnerTraining(problem, _SMALL, 6, 600),
+                _PartnerTraining(problem, _NESTED, 2, 300),
+                large,
+            ]
         # About one restart in five finds a sorting network.
         plain, nested = (4, 24) if settings.semirings else (8, 32)
-        small = _Training(problem, _SMALL, plain, 4000)
-        return [small, _Training(problem, _NESTED, nested, 2500), large]
+        small = _PartnerTraining(problem, _SMALL, plain, 4000)
+        return [small, _PartnerTraining(problem, _NESTED, nested, 2500), large]
 
     def untrained_sizes(self, settings: PartnerSettings, spec: ArraySpec) -> Json:
         return _network_sizes(settings, spec)[_LARGE]
 
 
-class _Training(Stage):
+class _PartnerTraining(Stage):
     def __init__(self, problem: SearchProblem, name: str, restarts: int, steps: int) -> None:
         self.name, self.description, self._problem = name, _DESCRIPTIONS[name], problem
         task, settings = problem.task, problem.settings
@@ -106,7 +110,7 @@ class _Training(Stage):
         yield Candidate(PartnerNetworks.name, self._sizes, params)
 
 
-class _FineTuning(_Training):
+class _FineTuning(_PartnerTraining):
     """Goes on training the network of `init_from`."""
 
     def initial_params(self, key: jax.Array, best: Candidate) -> Params:

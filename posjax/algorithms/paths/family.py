@@ -36,7 +36,7 @@ class PathAlgorithms(Family[GraphSpec, PairModel, PairAlgorithm]):
             raise InputError(
                 f"{named('init_from')}: this model has random restarts of its own; drop it"
             )
-        return [_Training(problem)]
+        return [_PairTraining(problem)]
 
     def model(self, sizes: Json, spec: GraphSpec) -> PairModel:
         return _model(spec)
@@ -45,7 +45,7 @@ class PathAlgorithms(Family[GraphSpec, PairModel, PairAlgorithm]):
         return {}
 
 
-class _Training(Stage):
+class _PairTraining(Stage):
     name = "pairs"
     description = "a network on pairs of vertices"
 

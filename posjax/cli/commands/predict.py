@@ -1,6 +1,5 @@
 """Applies a saved model to one list, graph or prompt, and prints its outputs."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,49 +7,36 @@ import numpy as np
 import posjax
 from posjax.cli.flags import Flags
 from posjax.errors import InputError, RunError, named
+from posjax.kinds import KINDS
 from posjax.predictor import parts_of
-from posjax.tasks.graphs.matrices import GraphSpec
-from posjax.tasks.specs import InputSpec
-from posjax.tasks.tokens.mixed_task import PromptSpec
-from posjax.tasks.tokens.prompt_text import EXAMPLE
-from posjax.types import Array
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
     flags.add("workdir", str, "the folder of a run", required=True)
-    flags.add("values", tuple[float, ...], "the list, like 3,1,2; ids for khop; a graph row by row")
-    flags.add("prompt", str, f"for a mixed-type task, like '{EXAMPLE}'")
+    input_flags = {flag.name: flag for kind in KINDS for flag in kind.reads.flags}
+    for flag in input_flags.values():
+        flags.add(*flag)
     flags.add("seed", int, "which seed of a --num_seeds run; default the first")
     flags.parse(arguments)
     predictor = posjax.load(flags["workdir"], flags["seed"])
     spec = parts_of(predictor)[0].spec
-    name, other = ("prompt", "values") if isinstance(spec, PromptSpec) else ("values", "prompt")
-    given = flags[name]
-    if given is None or flags[other] is not None:
-        raise InputError(f"--{name} is required by this model, which takes no --{other}")
+    given = {flag.name: flags[flag.name] for flag in spec.flags}
+    others = [name for name in input_flags if name not in given]
+    if None in given.values() or any(flags[name] is not None for name in others):
+        wanted, unwanted = " and ".join(map(named, given)), " or ".join(map(named, others))
+        raise InputError(f"{wanted} is required by this model, which takes no {unwanted}")
     try:
-        outputs = predictor(_shaped(given, spec))
+        outputs = predictor(spec.parse(*given.values()))
     except InputError as error:
-        raise InputError(
-            f"{named(name) if name == 'prompt' else named(name, given)}: {error}"
-        ) from error
+        # Text is left out, as the error quotes the part of it that is wrong.
+        shown = (named(k) if isinstance(v, str) else named(k, v) for k, v in given.items())
+        raise InputError(f"{' '.join(shown)}: {error}") from error
     if np.isnan(outputs).any():
         raise RunError("the model's answer is not a number")
     classes = predictor.classes
     for row in np.atleast_2d(outputs if classes is None else classes[outputs.argmax(axis=-1)]):
         print(",".join(map(_digits if classes is None else str, row)))
-
-
-def _shaped(values: Array, spec: InputSpec) -> Array:
-    if isinstance(spec, GraphSpec):
-        if (n := math.isqrt(len(values))) ** 2 != len(values):
-            raise InputError("must be a square matrix of weights, row after row")
-        return np.reshape(values, (n, n))
-    features = getattr(spec, "in_features", None)
-    if features and len(values) % features:
-        raise InputError(f"must be {features} values for each node, node after node")
-    return np.reshape(values, (-1, features)) if features else values
 
 
 def _digits(value: np.floating | np.integer) -> str:

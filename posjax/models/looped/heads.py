@@ -12,7 +12,7 @@ from posjax.layers.looped.wiring import count_levels
 from posjax.models.base import PRECISION, Footprint, check_between, filled_with_max
 from posjax.models.kind import Blueprint, ModelKind
 from posjax.models.looped.base import LONGEST_PICTURE, LoopedModel, step_names
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Array, Params
 
@@ -72,7 +72,7 @@ def _build(blueprint: Blueprint[HeadsSettings, ArraySpec]) -> HeadsModel:
     return HeadsModel(HeadsModule(network), spec, Footprint.of(2**levels, widest))
 
 
-def _refuse(task: Task) -> None:
+def _refuse(task: BaseTask) -> None:
     raise InputError(
         f"{named('block', 'heads')}: is not trained any more, though its stored runs still open; "
         "drop it, as the default does better"

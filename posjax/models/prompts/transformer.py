@@ -116,7 +116,7 @@ class PromptTransformer(Model):
         answers: Array = self.module.apply({}, inputs, weights, key)
         return answers[:, 0]
 
-    def nodes(self, inputs: Prompts) -> int:
+    def count_nodes(self, inputs: Prompts) -> int:
         return self.footprint.nodes
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:

@@ -12,7 +12,7 @@ from posjax.errors import InputError, named
 from posjax.tasks.arrays.holdout import hold_out
 from posjax.tasks.arrays.ridge import Ridge, fit_ridge
 from posjax.tasks.arrays.scaling import Scaling, Spread
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples, Splits, StoredData
 from posjax.tasks.metrics import mean_loss
 from posjax.tasks.specs import ArraySpec, InputSpec, answer_places
@@ -28,7 +28,7 @@ class _Prepared(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class ArrayTask(Task):
+class ArrayTask(BaseTask):
     """Its splits hold scaled inputs, but its loss and metrics are in the user's units.
 
     Attributes:
@@ -205,7 +205,7 @@ class ArrayTask(Task):
         if not self.custom_loss or self.settings.num_classes:
             return True
         few = train.rows(slice(_PROBED_EXAMPLES))
-        plain = Task(custom_loss=self.custom_loss, settings=self.settings)
+        plain = BaseTask(custom_loss=self.custom_loss, settings=self.settings)
         guesses = few.targets - step / 10, few.targets, few.targets + step / 10
         below, at, above = (plain.loss(guess.astype(np.float32), few) for guess in guesses)
         return bool(at <= min(below, above))

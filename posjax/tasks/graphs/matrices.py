@@ -4,8 +4,10 @@ Within posjax a graph is a matrix with infinity wherever there is no edge, on it
 """
 
 import dataclasses
+import math
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -123,7 +125,17 @@ class GraphSpec(InputSpec):
     """An input is a graph of n vertices, and its target a number for each pair of them."""
 
     n: int
-    node_axes = 2
+    size_label = "vertices"
+    may_be_infinite = True
+
+    def nodes_shape(self, size: int) -> tuple[int, ...]:
+        return size, size
+
+    def parse(self, *given: Any) -> np.ndarray:
+        (weights,) = given
+        if (n := math.isqrt(len(weights))) ** 2 != len(weights):
+            raise InputError("must be a square matrix of weights, row after row")
+        return np.reshape(weights, (n, n))
 
     def example(self) -> np.ndarray:
         return np.random.default_rng(0).uniform(0, 2, (1, self.n, self.n)).astype(np.float32)

@@ -11,7 +11,7 @@ import numpy as np
 from posjax.config.tasks import GraphSettings
 from posjax.errors import InputError, named, users_code
 from posjax.layers.looped.pairs import Start
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.functions import on_the_cpu
 from posjax.tasks.graphs.matrices import GraphSpec, read_graphs
@@ -77,7 +77,7 @@ class Paths:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class GraphTask(Task):
+class GraphTask(BaseTask):
     """Random graphs, with targets from a function of one matrix. A target may be infinite."""
 
     Settings, SpecType = GraphSettings, GraphSpec

@@ -11,7 +11,7 @@ import tensorflow_datasets as tfds
 from etils import epath
 
 from posjax.errors import RunError
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples, Splits
 from posjax.tasks.io.schema import (
     DATASET_VERSION,
@@ -23,7 +23,7 @@ from posjax.tasks.io.schema import (
 from posjax.types import Tree
 
 
-def build_dataset(task: Task, seed: int, splits: Splits, data_dir: str) -> epath.Path:
+def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> epath.Path:
     """Returns the dataset's folder. TFDS builds under another name, and renames once whole."""
     plan = task.split_plan(seed)
     shapes = {name: value for name, value in task.facts(vars(task.settings)).items() if value}

@@ -7,7 +7,7 @@ from etils import epath
 from posjax.config.tasks import DataSettings
 from posjax.errors import InputError, named
 from posjax.tasks.arrays.task import ArrayTask
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples, Splits, StoredData
 from posjax.tasks.io.installed import check_tfds_installed
 from posjax.tasks.io.npz import read_npz
@@ -15,7 +15,7 @@ from posjax.tasks.registry import canonical_name, find_task
 from posjax.types import Values
 
 
-def dataset_task(choices: Values, max_memory_gb: float) -> Task:
+def dataset_task(choices: Values, max_memory_gb: float) -> BaseTask:
     """Puts the dataset's examples in the task that it was built from, or that the caller names."""
     source = DataSettings.of(choices).dataset
     path, equivariant = epath.Path(str(source)).expanduser(), None

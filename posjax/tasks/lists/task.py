@@ -11,7 +11,7 @@ import numpy as np
 from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.config.tasks import ArraySettings
 from posjax.errors import InputError, named
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import TEST, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.lists import targets
 from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
@@ -33,7 +33,7 @@ class Overflow(InputError):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class ListTask(Task):
+class ListTask(BaseTask):
     """Lists from the paper's sampler, with targets from a function.
 
     Attributes:

@@ -14,7 +14,7 @@ import optax
 
 from posjax.config.tasks import KHopSettings
 from posjax.errors import InputError, named, warn
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.metrics import class_metrics
 from posjax.tasks.numbers import finite_lists, is_traced
@@ -177,7 +177,7 @@ class TokenSpec(InputSpec):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class KHopTask(Task):
+class KHopTask(BaseTask):
     Settings, SpecType = KHopSettings, TokenSpec
     criterion = "cross_entropy"
     scores_all_training = False  # The logits of all would take more memory than the run.

@@ -8,11 +8,11 @@ import optax
 
 from posjax.config.tasks import MixedSettings
 from posjax.errors import named, warn
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples, SplitPlan, Splits
-from posjax.tasks.specs import InputSpec, Query
+from posjax.tasks.specs import InputFlag, InputSpec, Query
 from posjax.tasks.tokens import mixed
-from posjax.tasks.tokens.prompt_text import parse_prompts, untrained_names
+from posjax.tasks.tokens.prompt_text import EXAMPLE, parse_prompts, untrained_names
 from posjax.types import Array, Json
 
 
@@ -21,6 +21,7 @@ class PromptSpec(InputSpec):
     """An input is a prompt that asks for one of these operations, and its answer a number."""
 
     n, per_example = mixed.ENTRIES, True
+    flags = (InputFlag("prompt", str, f"for a mixed-type task, like '{EXAMPLE}'"),)
     operations: tuple[str, ...]
     random_codes: bool = False
 
@@ -40,7 +41,7 @@ class PromptSpec(InputSpec):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class MixedTask(Task):
+class MixedTask(BaseTask):
     Settings, SpecType = MixedSettings, PromptSpec
     criterion = "mse"
 

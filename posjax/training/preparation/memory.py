@@ -10,7 +10,7 @@ from posjax.config.schema import Config
 from posjax.errors import InputError, named
 from posjax.models.objective import Objective
 from posjax.models.search import Search
-from posjax.tasks.base import Task
+from posjax.tasks.base import BaseTask
 from posjax.tasks.lists.splits import values_in_length_tests
 from posjax.training.dispatch import compile_program
 from posjax.training.restarts import trainers_of
@@ -32,7 +32,7 @@ def check_memory(
     _check(config, _needs(objective, search, options, config.run.num_seeds), options)
 
 
-def check_data_memory(config: Config, task: Task, options: Options) -> None:
+def check_data_memory(config: Config, task: BaseTask, options: Options) -> None:
     """Does the same for examples that will not be trained on."""
     _check(config, _data(task, config.run.num_seeds, copies=0), options)
 
@@ -90,7 +90,7 @@ def _needs(objective: Objective, search: Search | None, options: Options, replic
     return needs
 
 
-def _data(task: Task, replicas: int, copies: int) -> _Needs:
+def _data(task: BaseTask, replicas: int, copies: int) -> _Needs:
     """`copies` is how many replicas' examples lie on the devices."""
     spec, train, held_out = task.spec, task.settings.train_samples, task.settings.eval_samples
     scales, lengths = (getattr(task.settings, name, ()) for name in ("scales", "lengths"))
@@ -101,7 +101,9 @@ def _data(task: Task, replicas: int, copies: int) -> _Needs:
     stored = (train + held_out * (1 + len(scales))) * example * (2 * replicas + copies)
     scored = train if task.scores_all_training else held_out
     passing = max(8 * train * inputs, 3 * scored * outputs)  # In sampling, and in scoring.
-    long_values = replicas * values_in_length_tests(held_out, [n**spec.node_axes for n in lengths])
+    long_values = replicas * values_in_length_tests(
+        held_out, [spec.count_nodes(n) for n in lengths]
+    )
     return _in_gigabytes(
         {
             ("train_samples", "eval_samples", "n"): stored + passing,

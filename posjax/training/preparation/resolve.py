@@ -21,8 +21,8 @@ from posjax.models.kind import ModelKind
 from posjax.models.variant import Variant, is_custom, read_variant
 from posjax.predictor import Predictor, parts_of
 from posjax.tasks.arrays.task import ArrayTask
-from posjax.tasks.base import Task
-from posjax.tasks.custom import Task as CustomTask
+from posjax.tasks.base import BaseTask
+from posjax.tasks.custom import Task
 from posjax.tasks.examples import Examples
 from posjax.tasks.io.opening import dataset_task
 from posjax.tasks.registry import TASKS, find_task
@@ -30,7 +30,7 @@ from posjax.training.preparation import warm_start
 from posjax.trees import checksum
 from posjax.types import Array, Json, Module, Params, Values
 
-TaskLike = str | Task | Callable[[Array], Array] | tuple[Array, Array] | None
+TaskLike = str | BaseTask | Callable[[Array], Array] | tuple[Array, Array] | None
 InitFrom = Predictor | str | os.PathLike[str] | None
 
 _OF_OWN_DATA = ("holdout", "label_smoothing", *SCALINGS)
@@ -49,7 +49,7 @@ class Request:
         variant: the attention layer that they chose or inherited, if any.
     """
 
-    task: Task
+    task: BaseTask
     choices: Values
     module: Module | None = None
     source: Predictor | None = None
@@ -136,7 +136,7 @@ class Request:
             return None
         return dataclasses.replace(config, chosen=before.chosen)
 
-    def build_model(self, config: Config, task: Task) -> Model:
+    def build_model(self, config: Config, task: BaseTask) -> Model:
         """If a search chose the network of `init_from`, the run begins with that same network."""
         architecture = None if self.source is None else parts_of(self.source)[0].architecture
         return build_model(config, task, self.module, None, self.variant, architecture)
@@ -207,7 +207,7 @@ def _why_unused(config: Config) -> str:
     return f"does not apply to {' '.join(named(k, config.values[k]) for k in picks)}; drop it"
 
 
-def _task_of(choices: Values, options: Options) -> Task:
+def _task_of(choices: Values, options: Options) -> BaseTask:
     """Stored examples are read now, since their checksum is part of what a run is."""
     task = _find_task(choices, options)
     if task.stored is None:
@@ -218,7 +218,7 @@ def _task_of(choices: Values, options: Options) -> Task:
     return dataclasses.replace(task, stored=stored)
 
 
-def _find_task(choices: Values, options: Options) -> Task:
+def _find_task(choices: Values, options: Options) -> BaseTask:
     task = choices.get("task")
     if choices.get("dataset") is not None:
         if not isinstance(task, str | None):
@@ -227,15 +227,15 @@ def _find_task(choices: Values, options: Options) -> Task:
     for name in ("input_feature", "target_feature"):
         if choices.get(name, run_flags()[name].default) != run_flags()[name].default:
             raise InputError(f"{named(name, choices[name])}: must be given with {named('dataset')}")
-    if isinstance(task, Task):
+    if isinstance(task, BaseTask):
         return task
     if isinstance(task, str):
         return find_task(task)
     if callable(task):
-        return CustomTask.from_function(task)
+        return Task.from_function(task)
     if isinstance(task, tuple | list) and len(task) == 2:
         about_targets = {k: choices[k] for k in ("num_classes", "per_example") if k in choices}
-        return CustomTask.from_arrays(*task, **about_targets)
+        return Task.from_arrays(*task, **about_targets)
     if task is None:
         raise InputError(
             f"{named('task')} is required: one of {', '.join(TASKS)}, or module:function"

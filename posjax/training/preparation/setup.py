@@ -45,7 +45,7 @@ def prepare(request: Request, options: Options, workdir: Folder | NamedRunIn | N
     check_memory(config, objective, search, options)
     data = [objective.task.splits(seed) for seed in config.run.seeds]
     tests = data[0].held_out.items()
-    _check_lengths(model, [(name, model.nodes(examples.inputs)) for name, examples in tests])
+    _check_lengths(model, [(name, model.spec.size_of(examples.inputs)) for name, examples in tests])
     with exact_float32():
         return Run(config, objective, search, data, start, options, folder)
 
