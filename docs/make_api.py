@@ -10,6 +10,7 @@ import griffe
 from flax import nnx
 
 import posjax
+import posjax.sklearn
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
 FIRST = ("fit", "Task", "Predictor", "load", "scale_equivariant")
@@ -29,6 +30,7 @@ def public_objects(module: types.ModuleType = posjax) -> Iterator[tuple[str, obj
     """Each public function, class and method, by its full name."""
     members = {name: getattr(module, name) for name in module.__all__ if name[0] != "_"}
     inner = [member for member in members.values() if inspect.ismodule(member)]
+    inner += [posjax.sklearn] if module is posjax else []  # It is optional, so not in `__all__`.
     for name in sorted(members, key=lambda name: [*FIRST, name].index(name)):
         member = members[name]
         if member in inner:

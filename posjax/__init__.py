@@ -1,9 +1,16 @@
 """Positional attention in JAX and Flax.
 
-The names in `__all__` are the public interface. Every other module and name is private.
+The names in `__all__` and those of `posjax.sklearn` are the public interface. Every other module
+and name is private.
 """
 
 import lazy_loader
 
 # `__init__.pyi` lists the names. Each is imported when it is first used, so a command starts fast.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# `from posjax import *` and `help(posjax)` must work without scikit-learn, which is optional.
+__all__.remove("sklearn")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,4 +1,5 @@
 from . import nnx, theory
+from . import sklearn as sklearn
 from .layers.attention import PositionalAttention
 from .layers.encodings import (
     LearnedPositions,

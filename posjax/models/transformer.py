@@ -232,7 +232,9 @@ class _ListObjective(Objective):
             )
         alone = jax.tree.map(lambda x: x[:, None], (self.outputs(weights, batch, key), batch))
         losses = jax.vmap(self.task.training_loss)(*alone)
-        roots = jnp.sqrt(losses + _TINY_LOSS).mean()
+        # Each loss has its example's weight in it, and so must each root.
+        weighted = losses if batch.weights is None else losses * batch.weights
+        roots = jnp.sqrt(weighted + _TINY_LOSS).mean()
         return jax.lax.stop_gradient(losses.mean()) + (roots - jax.lax.stop_gradient(roots))
 
 

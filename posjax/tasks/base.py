@@ -102,11 +102,11 @@ class BaseTask:
     def loss(self, outputs: Array, batch: Examples) -> jax.Array:
         outputs = self.spec.scaling.outputs(outputs, batch.inputs)
         if self._batch_loss:
-            loss = self._batch_loss.function
-            return masked_loss(loss, outputs, batch.targets, self._padding(batch))
+            lengths = self._padding(batch)
+            return masked_loss(self._batch_loss, outputs, batch.targets, lengths, batch.weights)
         classes = optax.softmax_cross_entropy_with_integer_labels
         each = classes if self.spec.num_classes else optax.squared_error
-        return mean_loss(each(outputs, batch.targets), self._padding(batch))
+        return mean_loss(each(outputs, batch.targets), self._padding(batch), batch.weights)
 
     def training_loss(self, outputs: Array, batch: Examples) -> jax.Array:
         return self.loss(outputs, batch)
@@ -119,7 +119,8 @@ class BaseTask:
         """Returns a split's scores, given the network's outputs."""
         scaling = self.spec.scaling
         answers = scaling.absolute(scaling.outputs(outputs, examples.inputs))
-        arrays = answers, scaling.absolute(examples.targets), self._padding(examples)
+        targets = scaling.absolute(examples.targets)
+        arrays = answers, targets, self._padding(examples), examples.weights
         scores = (class_metrics if self.spec.num_classes else error_metrics)(*arrays)
         for name, metric in (self.custom_metrics or {}).items():
             if name in scores:  # `check_metrics` found that it is the built-in score.
@@ -159,8 +160,8 @@ class BaseTask:
     def _batch_loss(self) -> BatchLoss | None:
         return batch_loss(self.custom_loss, self.spec) if self.custom_loss else None
 
-    def _trial_answers(self, examples: Examples) -> tuple[Array, Array, Array]:
-        """Returns made-up answers that any metric should accept, the targets and any lengths."""
+    def _trial_answers(self, examples: Examples) -> tuple[Array, Array, Array, Array]:
+        """Returns made-up answers that any metric should accept, and what else it is given."""
         rng, targets = np.random.default_rng(0), self.spec.scaling.absolute(examples.targets)
         if self.spec.num_classes:
             answers = rng.standard_normal((*targets.shape, self.spec.num_classes), np.float32)
@@ -168,7 +169,7 @@ class BaseTask:
             low, high = np.float64(targets.min()), np.float64(targets.max())
             high = high if high > low else low + max(abs(low), 1)
             answers = low + (high - low) * rng.uniform(0.1, 0.9, targets.shape)
-        return answers, targets, self._padding(examples)
+        return answers, targets, self._padding(examples), examples.weights
 
     def _padding(self, examples: Examples) -> Array:
         """Returns the lengths if the targets are padded, and otherwise None."""

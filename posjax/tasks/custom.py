@@ -78,6 +78,7 @@ class Task(BaseTask):
         num_classes: int | None = None,
         per_example: bool | None = None,
         lengths: Array = None,
+        sample_weight: Array = None,
         validation: tuple[Array, ...] | None = None,
         tests: Mapping[str, tuple[Array, ...]] | None = None,
         loss: Score | None = None,
@@ -94,7 +95,10 @@ class Task(BaseTask):
             per_example: whether y is for whole examples. By default it is unless its second
                 axis is N long, so pass True where k happens to equal N.
             lengths: [S], if x and y are padded. What lies past a length is never read.
-            validation: `(x, y)` or `(x, y, lengths)`. By default a tenth is held out.
+            sample_weight: [S], how much each example counts in the loss, the scaling, the baselines
+                and the scores. Only their ratios matter, and a zero leaves an example out.
+            validation: `(x, y)`, `(x, y, lengths)` or `(x, y, lengths, sample_weight)`, where
+                `lengths` may be None. By default a tenth is held out.
             tests: more of the same, by name, to score the trained model on.
             loss: `loss(outputs, targets)`, in `jax.numpy`, such as `optax.huber_loss`. It sees
                 a batch, and what it returns is averaged. Classes come as their numbers from 0, or
@@ -107,7 +111,7 @@ class Task(BaseTask):
             >>> x = np.random.default_rng(0).normal(size=(500, 6, 3))
             >>> task = Task.from_arrays(x, x[:, 0].argmax(axis=-1), num_classes=3)
         """
-        parts = {TRAIN: (x, y, lengths), **named_tests(tests)}
+        parts = {TRAIN: (x, y, lengths, sample_weight), **named_tests(tests)}
         if validation is not None:
             parts[VALIDATION] = validation
         stored = Reader(num_classes, per_example, custom_loss=loss is not None).stored(parts)

@@ -27,20 +27,25 @@ class Answers(NamedTuple):
     """A whole split's outputs and targets, without padding.
 
     Attributes:
+        weights: of each row, or None if all count equally.
         classes: the label of each logit, or None if the targets are numbers.
     """
 
     outputs: np.ndarray
     targets: np.ndarray
-    classes: np.ndarray | None = None
+    weights: np.ndarray | None
+    classes: np.ndarray | None
 
     @classmethod
-    def of(cls, outputs: Array, targets: Array, lengths: Array, classes: Array) -> "Answers":
+    def of(
+        cls, outputs: Array, targets: Array, lengths: Array, weights: Array, classes: Array
+    ) -> "Answers":
         """If the examples are padded, their real nodes are joined end to end."""
         if lengths is not None:
             real = np.arange(targets.shape[1]) < lengths[:, None]
             outputs, targets = outputs[real], targets[real]
-        return cls(outputs, targets, classes)
+            weights = None if weights is None else np.repeat(weights, lengths)
+        return cls(outputs, targets, weights, classes)
 
 
 class _Call(NamedTuple):
@@ -58,8 +63,7 @@ def score_of(name: str, metric: Score, answers: Answers) -> float:
     errors: list[BaseException] = []
     for call in _calls(metric, answers):
         try:
-            # The arrays are copied, in case the metric edits them.
-            values = metric(call.first.copy(), call.second.copy(), **call.keywords)
+            values = _called(metric, call, answers.weights)
             score = float(np.mean(values))
         except USERS_ERRORS as error:
             errors.append(error)
@@ -67,15 +71,32 @@ def score_of(name: str, metric: Score, answers: Answers) -> float:
         is_a_table = np.ndim(values) > 1 and _origin(metric).startswith("sklearn.")
         if isinstance(values, tuple) or is_a_table:
             raise InputError(f"metrics[{name!r}] gives several results, and must give one score")
-        return score
+        has_a_value_for_each_row = np.shape(values)[:1] == call.first.shape[:1]
+        if answers.weights is None or _takes_weights(metric) or not has_a_value_for_each_row:
+            return score
+        by_example = np.reshape(values, (len(answers.weights), -1)).mean(axis=1)
+        return float(np.average(by_example, weights=answers.weights))
     raise InputError(
         f"metrics[{name!r}](outputs, targets) failed ({describe(errors[0])})"
     ) from errors[0]
 
 
+def _called(metric: Score, call: _Call, weights: Array) -> Array:
+    keywords = dict(call.keywords)
+    if weights is not None and _takes_weights(metric):
+        # A call may have a row for each node, and not for each example.
+        keywords["sample_weight"] = np.repeat(np.float64(weights), len(call.first) // len(weights))
+    # The arrays are copied, in case the metric edits them.
+    return metric(call.first.copy(), call.second.copy(), **keywords)
+
+
+def _takes_weights(metric: Score) -> bool:
+    return "sample_weight" in _parameters(metric)
+
+
 def _calls(metric: Score, answers: Answers) -> Iterator[_Call]:
     """Yields the ways to call the metric, of which the first is what scikit-learn would do."""
-    outputs, targets, classes = answers
+    outputs, targets, _, classes = answers
     parameters = _parameters(metric)
     first, second = [*parameters, "", ""][:2]
     options = dict(list(parameters.items())[2:])

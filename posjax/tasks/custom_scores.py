@@ -60,8 +60,13 @@ def batch_loss(function: Score, spec: InputSpec) -> BatchLoss:
     return BatchLoss(_on_each(without_broadcasting if classes else loss))
 
 
-def masked_loss(loss: Score, outputs: Array, targets: Array, lengths: Array) -> jax.Array:
+def masked_loss(
+    of_a_batch: BatchLoss, outputs: Array, targets: Array, lengths: Array, weights: Array
+) -> jax.Array:
     """Returns the mean of a `batch_loss`. `lengths` is None unless the targets are padded."""
+    loss = of_a_batch.function
+    if weights is not None and not of_a_batch.needs_whole_batch:
+        loss = _on_each(loss)  # It may return only the batch's mean.
     if lengths is not None:  # Padding repeats the first node, so that its slope is finite.
         outputs, targets = (
             jnp.where(real_nodes(lengths, array), array, array[:, :1])
@@ -70,13 +75,16 @@ def masked_loss(loss: Score, outputs: Array, targets: Array, lengths: Array) -> 
     with users_code("loss(outputs, targets), which must be written with jax.numpy, failed"):
         count = math.ceil(len(targets) / _LARGEST_BATCH)
         batches = (jnp.array_split(array, count) for array in (outputs, targets))
-        losses = jnp.concatenate([jnp.atleast_1d(each) for each in map(loss, *batches)])
+        parts = list(map(loss, *batches))
+        losses = jnp.concatenate([jnp.atleast_1d(part) for part in parts])
+    if weights is not None and not (jnp.ndim(parts[0]) and len(losses) == len(weights)):
+        raise InputError("loss: with sample_weight, it must give a loss for each example")
     if lengths is not None and losses.shape[:2] != targets.shape[:2]:
         raise InputError(
             "loss: the examples differ in length, so it must give a loss for each node and leave "
             "the mean to posjax, which knows where the padding is"
         )
-    return mean_loss(losses, lengths)
+    return mean_loss(losses, lengths, weights)
 
 
 def _outputs_first(score: Score) -> Score:

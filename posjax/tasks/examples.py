@@ -20,6 +20,7 @@ class Examples(NamedTuple):
     inputs: Tree
     targets: Array
     lengths: Array = None  # For lists, which are padded with zeros to n: [count] int32.
+    weights: Array = None  # How much each example counts: [count], with a mean of 1 in a split.
 
     def rows(self, chosen: Array) -> "Examples":
         return jax.tree.map(lambda array: array[chosen], self)
@@ -29,7 +30,13 @@ class Examples(NamedTuple):
 
     def padded(self, n: int, per_example: bool | None) -> "Examples":
         targets = self.targets if per_example else pad_nodes(self.targets, n)
-        return Examples(pad_nodes(self.inputs, n), targets, self.lengths)
+        return self._replace(inputs=pad_nodes(self.inputs, n), targets=targets)
+
+    def with_unit_mean_weights(self) -> "Examples":
+        """Rescales any weights, so that a random batch's mean loss estimates that of them all."""
+        if self.weights is None:
+            return self
+        return self._replace(weights=np.float32(self.weights / self.weights.mean(dtype=np.float64)))
 
 
 class Splits(NamedTuple):

@@ -188,7 +188,7 @@ class FunctionTask(ListTask):
             cuts = [None] * len(inputs) if lengths is None else lengths
             rows = [row[:cut] for row, cut in zip(self._as_inputs(inputs, path), cuts, strict=True)]
             targets = [self.targets(row[None])[0] for row in rows]
-            x, y, lengths = reader.examples(path, (rows, targets))[0]
+            x, y, lengths, _ = reader.examples(path, (rows, targets))[0]
             tests[path] = Examples(np.float32(x), y.astype(targets[0].dtype), lengths)
         return tests
 

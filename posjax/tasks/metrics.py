@@ -1,7 +1,7 @@
 """Losses and metrics of arrays.
 
-Every example counts equally, whatever its length, and padding does not count. `lengths` is None
-where the targets are for whole examples.
+Every example counts equally, whatever its length, unless there are `weights`. Padding does not
+count. `lengths` is None where the targets are for whole examples.
 """
 
 from collections.abc import Callable
@@ -10,21 +10,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from posjax.tasks.numbers import real_nodes
+from posjax.tasks.numbers import broadcastable, real_nodes
 from posjax.types import Array
 
 _NUMBERS_AT_ONCE = 2**20
 
 
-def mean_loss(losses: jax.Array, lengths: Array) -> jax.Array:
-    """Averages losses [batch, n, ...], or [batch, ...] for whole examples."""
+def mean_loss(losses: jax.Array, lengths: Array, weights: Array = None) -> jax.Array:
+    """Averages losses [batch, n, ...], or [batch, ...] for whole examples.
+
+    The weights are not normalised here, so a batch's loss is the mean of its parts' losses.
+    """
+    if weights is not None:
+        losses = losses * broadcastable(weights, losses)
     if lengths is None:
         return losses.mean()
     by_node = losses.reshape(*losses.shape[:2], -1).mean(axis=-1) / lengths[:, None]
     return jnp.where(real_nodes(lengths, by_node), by_node, 0).sum(axis=1).mean()
 
 
-def error_metrics(outputs: Array, targets: Array, lengths: Array = None) -> dict[str, float]:
+def error_metrics(
+    outputs: Array, targets: Array, lengths: Array = None, weights: Array = None
+) -> dict[str, float]:
     """Scores the errors, in float64.
 
     Returns:
@@ -40,34 +47,41 @@ def error_metrics(outputs: Array, targets: Array, lengths: Array = None) -> dict
         ratios = np.divide(errors, targets, out=np.zeros_like(errors), where=nonzero)
         return [errors**2, np.abs(ratios), nonzero, np.square(targets, dtype=np.float64)]
 
-    mse, ratio, nonzero, square = _means(terms, outputs, targets, lengths)
+    mse, ratio, nonzero, square = _means(terms, outputs, targets, lengths, weights)
     if not nonzero:
         return {"mse": mse, "mape": np.nan, "relative_error": np.nan}
     return {"mse": mse, "mape": 100 * ratio / nonzero, "relative_error": (mse / square) ** 0.5}
 
 
-def class_metrics(logits: Array, targets: Array, lengths: Array = None) -> dict[str, float]:
+def class_metrics(
+    logits: Array, targets: Array, lengths: Array = None, weights: Array = None
+) -> dict[str, float]:
     def terms(logits: np.ndarray, targets: np.ndarray) -> list[np.ndarray]:
         shifted = logits - logits.max(axis=-1, keepdims=True)
         chosen = np.take_along_axis(shifted, targets[..., None], axis=-1)[..., 0]
         losses = np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - chosen
         return [losses, logits.argmax(axis=-1) == targets]
 
-    cross_entropy, accuracy = _means(terms, logits, targets, lengths)
+    cross_entropy, accuracy = _means(terms, logits, targets, lengths, weights)
     return {"cross_entropy": cross_entropy, "accuracy": accuracy}
 
 
 def _means(
-    terms: Callable[[Array, Array], list[Array]], outputs: Array, targets: Array, lengths: Array
+    terms: Callable[[Array, Array], list[Array]],
+    outputs: Array,
+    targets: Array,
+    lengths: Array,
+    weights: Array,
 ) -> list[float]:
     """Averages each term over an example's real nodes, and then over the examples."""
 
     def sums(rows: slice) -> list[float]:
         real = True if lengths is None else real_nodes(lengths[rows], targets[rows])
         inner = tuple(range(1, targets.ndim))
-        return [term.mean(inner, where=real).sum() for term in terms(outputs[rows], targets[rows])]
+        means = (term.mean(inner, where=real) for term in terms(outputs[rows], targets[rows]))
+        return [(mean if weights is None else mean * weights[rows]).sum() for mean in means]
 
     # In slices: the float64 temporaries of a whole training set would outweigh all else in a run.
     size = max(1, _NUMBERS_AT_ONCE // outputs[0].size)
     totals = np.sum([sums(slice(at, at + size)) for at in range(0, len(targets), size)], axis=0)
-    return (totals / len(targets)).tolist()
+    return (totals / (len(targets) if weights is None else weights.sum(dtype=np.float64))).tolist()

@@ -61,7 +61,7 @@ def zero_past(values: Array, lengths: Array, name: str) -> tuple[Array, Array]:
     valid = (lengths >= 1) & (lengths <= n) & (lengths % 1 == 0)
     xp = jnp if is_traced((values, lengths)) else np
     if is_traced(lengths):  # Nothing can be raised, so a wrong length gives NaN.
-        values = jnp.where(_broadcastable(valid, values), values, jnp.nan)
+        values = jnp.where(broadcastable(valid, values), values, jnp.nan)
         lengths = jnp.where(valid, lengths, n)
     elif not valid.all():
         raise InputError(f"lengths must be whole numbers from 1 to {n}, got {lengths[~valid][0]}")
@@ -71,7 +71,7 @@ def zero_past(values: Array, lengths: Array, name: str) -> tuple[Array, Array]:
 def real_nodes(lengths: Array, like: Array) -> Array:
     """Returns True before each example's length, with as many axes as `like` [..., n, ...]."""
     nodes = np.arange(like.shape[lengths.ndim]).reshape((1,) * lengths.ndim + (-1,))
-    return _broadcastable(nodes < lengths[..., None], like)
+    return broadcastable(nodes < lengths[..., None], like)
 
 
 def pad_nodes(rows: Array, n: int) -> Array:
@@ -84,7 +84,8 @@ def is_sequence(row: object) -> bool:
     return isinstance(row, list | tuple) or bool(getattr(row, "ndim", 0))
 
 
-def _broadcastable(array: Array, like: Array) -> Array:
+def broadcastable(array: Array, like: Array) -> Array:
+    """Appends axes of size 1, until the array has as many as `like`."""
     return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
 
 

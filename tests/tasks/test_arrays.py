@@ -103,7 +103,7 @@ def test_what_is_ambiguous_or_missing_is_refused(x, y, more, message):
 def test_the_columns_of_a_test_are_matched_by_name():
     x, y = pd.DataFrame(X, columns=list("abcd")), pd.DataFrame(X[:, :2], columns=list("uv"))
     task = Task.from_arrays(x, y, tests={"t": (x[list("dcba")], y[list("vu")])})
-    inputs, targets, _ = task.stored.read().others["tests/t"]
+    inputs, targets, *_ = task.stored.read().others["tests/t"]
     assert np.array_equal(inputs, X)
     assert np.array_equal(targets, X[:, :2])
 

@@ -63,7 +63,7 @@ def test_variable_lengths_come_in_equal_shares_with_their_own_targets():
         LIST_TASKS["sort"].targets, dataclasses.replace(SPEC, variable_length=True)
     ).train
     assert np.bincount(train.lengths).tolist() == [0, 10, 10, 10, 10]
-    for inputs, targets, length in zip(*train, strict=True):
+    for inputs, targets, length in zip(*train[:3], strict=True):
         assert targets[:length].tolist() == sorted(inputs[:length])
         assert not inputs[length:].any()
 

@@ -11,11 +11,12 @@ from posjax.tasks.arrays.classes import is_one_hot, read_classes
 from posjax.tasks.arrays.holdout import last_tenth
 from posjax.tasks.arrays.names import by_name, columns_of, labels_in, numbered
 from posjax.tasks.examples import Examples, Splits, StoredData
-from posjax.tasks.numbers import fits_float32, padded_batch, zero_past
+from posjax.tasks.numbers import fits_float32, padded_batch, real_numbers, zero_past
 from posjax.types import Array, Values
 
 TRAIN, VALIDATION = "train", "validation"
 _BYTES_TO_READ_A_NUMBER = 16
+_NEGLIGIBLE_WEIGHT = 1e-20  # As a share of the largest. Ridge regression divides by its root.
 
 
 class Reader(NamedTuple):
@@ -34,6 +35,7 @@ class Reader(NamedTuple):
     def stored(self, parts: Mapping[str, tuple[Array, ...]]) -> StoredData:
         """Every part but `TRAIN` and `VALIDATION` is a test, named by its path in the metrics."""
         facts, examples = self.read(parts)
+        examples = {name: _without_weightless(part) for name, part in examples.items()}
         train, holds_out = examples.pop(TRAIN), VALIDATION not in examples
         if holds_out:  # At random, since arrays are often sorted by class.
             order = np.random.default_rng(0).permutation(len(train.targets))
@@ -46,15 +48,18 @@ class Reader(NamedTuple):
             {"num_classes": self.num_classes, "per_example": self.per_example or False}
         )
         for name, arrays in parts.items():
-            if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
-                raise InputError(f"{name} must be a pair (x, y), or (x, y, lengths)")
+            if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3, 4):
+                raise InputError(
+                    f"{name} must be a pair (x, y), or (x, y, lengths), "
+                    "or (x, y, lengths, sample_weight)"
+                )
         columns, y_columns = map(columns_of, parts[TRAIN][:2])
         labels = labels_in([arrays[1] for arrays in parts.values()], bool(self.num_classes))
         are_flags = labels == [False, True] and isinstance(labels[0], bool)
 
-        def as_numbers(x: Array, y: Array, lengths: Array = None) -> tuple[Array, ...]:
+        def as_numbers(x: Array, y: Array, *more: Array) -> tuple[Array, ...]:
             x, y = by_name(x, columns), by_name(y, y_columns)
-            return x, numbered(y, labels) if labels and not are_flags else y, lengths
+            return x, numbered(y, labels) if labels and not are_flags else y, *more
 
         parts = {name: as_numbers(*arrays) for name, arrays in parts.items()}
         reader = self if labels and not are_flags else self._minding_one_hot_rows(*parts[TRAIN][:2])
@@ -72,6 +77,7 @@ class Reader(NamedTuple):
 
     def examples(self, split: str, arrays: tuple[Array, ...]) -> tuple[Examples, Values]:
         """Returns one split, with numbers for targets, and the settings that its shapes give."""
+        given_lengths, weights = (*arrays[2:], None, None)[:2]
         x, x_lengths = padded_batch(arrays[0], self.x_name)
         y, y_lengths = padded_batch(arrays[1], self.y_name)
         if x.ndim not in (2, 3) or not x.size:
@@ -86,10 +92,10 @@ class Reader(NamedTuple):
             )
         per_example = self._is_per_example(split, x, x_lengths, y, y_lengths)
         lengths = np.full(len(x), x.shape[1], np.int32) if x_lengths is None else x_lengths
-        if len(arrays) == 3 and arrays[2] is not None:
+        if given_lengths is not None:
             if x_lengths is not None:
                 raise InputError(f"lengths is for padded arrays, but {self.x_name} is ragged")
-            x, lengths = zero_past(x, arrays[2], self.x_name)
+            x, lengths = zero_past(x, given_lengths, self.x_name)
             if lengths.ndim != 1:
                 raise InputError(f"lengths must be [examples], but has shape {lengths.shape}")
             y = y if per_example else zero_past(y, lengths, self.y_name)[0]
@@ -99,7 +105,8 @@ class Reader(NamedTuple):
             "out_features": y.shape[-1] if y.ndim == (2 if per_example else 3) else None,
             "per_example": per_example,
         }
-        return Examples(x, y, lengths), shapes
+        weights = None if weights is None else _sample_weights(weights, len(x), split)
+        return Examples(x, y, lengths, weights), shapes
 
     def _minding_one_hot_rows(self, x: Array, y: Array) -> Self:
         """Such rows are classes if `num_classes` says so, and are refused where that is open."""
@@ -173,6 +180,31 @@ class Reader(NamedTuple):
                 f"{name} must be {limit}, but has {array[where]:g} in {split} example {where[0]}"
             )
         return array.astype(np.promote_types(array.dtype, np.float32))
+
+
+def _sample_weights(given: Array, count: int, split: str) -> np.ndarray:
+    """Returns the weights as shares of the largest, so that float32 holds them in any unit."""
+    weights = real_numbers(given, "sample_weight").astype(np.float64)
+    if weights.shape != (count,):
+        raise InputError(
+            f"sample_weight must have one number for each of the {count:,} examples in {split}, "
+            f"but has shape {weights.shape}"
+        )
+    if not (usable := np.isfinite(weights) & (weights >= 0)).all():
+        raise InputError(
+            f"sample_weight must be finite and not negative, but is {weights[~usable][0]:g} "
+            f"in {split} example {np.argmin(usable)}"
+        )
+    if not weights.any():
+        raise InputError(f"sample_weight is zero for every example in {split}")
+    return (weights / weights.max()).astype(np.float32)
+
+
+def _without_weightless(examples: Examples) -> Examples:
+    """An example of weight zero must not take a place in a batch, or among those held out."""
+    if examples.weights is None:
+        return examples
+    return examples.rows(examples.weights > _NEGLIGIBLE_WEIGHT)
 
 
 def stored_data(facts: Values, splits: Splits, holds_out: bool) -> StoredData:

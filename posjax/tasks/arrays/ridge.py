@@ -11,7 +11,7 @@ import numpy as np
 from posjax.tasks.arrays.holdout import group_numbers
 from posjax.tasks.examples import Examples
 from posjax.tasks.metrics import class_metrics
-from posjax.tasks.numbers import real_nodes
+from posjax.tasks.numbers import broadcastable, real_nodes
 from posjax.types import Array
 
 _MOST_NUMBERS = 2**22  # In the weights, and in the examples that are fitted.
@@ -26,18 +26,24 @@ class Ridge(NamedTuple):
     constant: np.ndarray  # The best answer that ignores the input, as a batch of one.
     weights: Array = None  # [numbers in an input, numbers in an answer]
     bias: Array = None
-    errors: Array = None  # Of each example's prediction from the others.
+    errors: Array = None  # Of each example's prediction from the others, times its weight's root.
 
 
 def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool) -> Ridge:
     """Fits an even sample of the examples, if there are too many for a few seconds' work."""
     size = examples.inputs[0].size + examples.targets[0].size * (num_classes or 1)
     count = min(len(examples.inputs), _MOST_EXAMPLES, max(_MOST_NUMBERS // size, 2))
-    inputs, targets, lengths = examples.rows(np.arange(count) * len(examples.inputs) // count)
+    sample = examples.rows(np.arange(count) * len(examples.inputs) // count)
+    inputs, targets, lengths, _ = sample
+    counts = np.ones(count) if sample.weights is None else np.float64(sample.weights)
+    counts = counts / counts.mean()  # How many times each example counts.
+    column, roots = counts[:, None], np.sqrt(counts)[:, None]
     lengths = lengths if padded_targets else None
     y = np.float64(np.equal.outer(targets, range(num_classes)) if num_classes else targets)
     real: Array = np.ones(y.shape, bool) if lengths is None else real_nodes(lengths, y)
-    bias = (y * real).sum(axis=0, keepdims=True) / np.maximum(real.sum(axis=0, keepdims=True), 1)
+    counted = real * broadcastable(counts, y)
+    total = counted.sum(axis=0, keepdims=True)
+    bias = (y * counted).sum(axis=0, keepdims=True) / np.where(total > 0, total, 1)
     centred = ((y - bias) * real).reshape(count, -1)
     constant = np.log(np.maximum(bias, 0.1 / count)) if num_classes else bias
     if inputs[0].size * bias.size > _MOST_NUMBERS:
@@ -45,14 +51,17 @@ def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool)
 
     x = np.float64(inputs).reshape(count, -1)
     varies = np.ptp(x, axis=0) > 0
-    mean, deviation = x.mean(axis=0), np.where(varies, x.std(axis=0), np.inf)
-    u, s, vt = np.linalg.svd((x - mean) / deviation, full_matrices=False)
-    projected = u.T @ centred
+    mean = np.average(x, axis=0, weights=counts)
+    deviation = np.where(varies, np.average((x - mean) ** 2, axis=0, weights=counts) ** 0.5, np.inf)
+    # Weighted least squares is plain least squares on rows that are scaled by their weights' roots.
+    u, s, vt = np.linalg.svd(roots * (x - mean) / deviation, full_matrices=False)
+    projected = u.T @ (roots * centred)
+    u /= roots
 
     # An example's copies are left out with it.
     groups = group_numbers(inputs)
-    copies, totals = np.bincount(groups)[groups, None], np.zeros_like(centred)
-    np.add.at(totals, groups, centred)
+    copies, totals = np.bincount(groups, counts)[groups, None], np.zeros_like(centred)
+    np.add.at(totals, groups, column * centred)
 
     def from_the_others(penalty: float) -> np.ndarray:
         kept = s**2 / (s**2 + penalty)
@@ -62,8 +71,8 @@ def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool)
 
     def loss(predicted: np.ndarray) -> float:
         if num_classes:
-            return class_metrics(predicted, targets, lengths)["cross_entropy"]
-        return np.sum((predicted - y) ** 2 * real)
+            return class_metrics(predicted, targets, lengths, counts)["cross_entropy"]
+        return np.sum((predicted - y) ** 2 * counted)
 
     penalties, gains = _PENALTIES * max(s[0], 1) ** 2, _LOGIT_GAINS if num_classes else [1]
     _, penalty, gain = min(
@@ -73,4 +82,5 @@ def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool)
     )
     weights = (vt.T * (s / (s**2 + penalty))) @ projected / deviation[:, None]
     intercept = bias - (mean @ weights).reshape(bias.shape)
-    return Ridge(constant, gain * weights, gain * intercept, (from_the_others(penalty) - y) * real)
+    errors = (from_the_others(penalty) - y) * np.sqrt(counted)
+    return Ridge(constant, gain * weights, gain * intercept, errors)

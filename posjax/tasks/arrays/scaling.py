@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from posjax.errors import InputError, describe, named
-from posjax.tasks.numbers import is_traced, real_nodes
+from posjax.tasks.numbers import broadcastable, is_traced, real_nodes
 from posjax.types import Array, StoredPath, Values
 
 _FILE = "scaling.npz"
@@ -24,13 +24,26 @@ class Spread(NamedTuple):
     deviation: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, lengths: Array, by_column: bool | None = None) -> "Spread":
+    def of(
+        cls,
+        values: np.ndarray,
+        lengths: Array,
+        by_column: bool | None = None,
+        weights: Array = None,
+    ) -> "Spread":
         """Measures [S, n, ...]. By default the nodes of a series share, and a table's do not."""
         real = True if lengths is None else real_nodes(lengths, values)
 
         def over(*axes: int) -> tuple[np.ndarray, np.ndarray]:
             options: Values = {"axis": axes, "dtype": np.float64, "keepdims": True, "where": real}
-            return values.mean(**options), values.std(**options)
+            if weights is None:
+                return values.mean(**options), values.std(**options)
+            each = np.broadcast_to(broadcastable(np.float64(weights), values), values.shape)
+            total = each.sum(**options)
+            # Offsets from one of the values are exactly zero in a column that is constant.
+            first = np.float64(values[(slice(1),) * len(axes)])
+            mean = first + (each * (values - first)).sum(**options) / total
+            return mean, np.sqrt((each * (values - mean) ** 2).sum(**options) / total)
 
         if by_column is None:
             means, deviations = over(0)
@@ -118,8 +131,13 @@ class Scaling(NamedTuple):
         outputs = network_outputs if self.gain is None else self.gain * network_outputs
         if self.weights is not None:
             rows = z.reshape(len(z), np.prod(z.shape[1:], dtype=int))
+            weights = self.weights[: rows.shape[1]]  # Shorter lists need no padding.
             with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
-                linear = rows @ self.weights[: rows.shape[1]]  # Shorter lists need no padding.
+                if isinstance(rows, np.ndarray):
+                    # In float32, NumPy rounds a row differently in batches of other sizes.
+                    linear = (rows.astype(np.float64) @ weights).astype(weights.dtype)
+                else:
+                    linear = rows @ weights
             linear = linear.reshape(len(z), *self.bias.shape[1:])
             outputs = outputs + linear[tuple(map(slice, outputs.shape))]
         if self.bias is None:

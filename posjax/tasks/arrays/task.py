@@ -78,7 +78,7 @@ class ArrayTask(BaseTask):
     @property
     def follows_a_trend(self) -> bool:
         """Whether the inputs and the targets mostly just move with each example's mean."""
-        facts, (x, y, _) = self.stored.settings, self.stored.read().train
+        facts, (x, y, *_) = self.stored.settings, self.stored.read().train
         if facts["num_classes"] or facts["variable_length"] or (facts["in_features"] or 1) > 1:
             return False
         x, y = (np.float64(each).reshape(len(each), -1) for each in (x, y))
@@ -105,7 +105,7 @@ class ArrayTask(BaseTask):
         if not (share and self.settings.num_classes):
             return loss
         logits = self.spec.scaling.outputs(outputs, batch.inputs)
-        of_all_classes = mean_loss(-jax.nn.log_softmax(logits), self._padding(batch))
+        of_all_classes = mean_loss(-jax.nn.log_softmax(logits), self._padding(batch), batch.weights)
         return (1 - share) * loss + share * of_all_classes
 
     def baselines(self) -> dict[str, Json]:
@@ -138,7 +138,7 @@ class ArrayTask(BaseTask):
         matching = settings.matched_by_name, settings.column_order
         key = settings.holdout, settings.n, *matching, *settings.scalings.values()
         if key not in self.memo:
-            splits = self._split(settings.holdout)
+            splits = self._split(settings.holdout).map(Examples.with_unit_mean_weights)
             if settings.variable_length:
                 splits = splits.map(lambda part: part.padded(settings.n, settings.per_example))
             in_order = ArraySpec.of(settings).in_network_order
@@ -161,10 +161,10 @@ class ArrayTask(BaseTask):
         facts = self.stored.settings
         lengths = train.lengths if facts["variable_length"] else None
         by_column = False if facts["variable_length"] or self.has_other_lengths else None
-        of_inputs = Spread.of(train.inputs, lengths, by_column)
+        of_inputs = Spread.of(train.inputs, lengths, by_column, train.weights)
         if facts["per_example"]:
-            return of_inputs, Spread.of(train.targets, None, by_column=True)
-        return of_inputs, Spread.of(train.targets, lengths, by_column)
+            return of_inputs, Spread.of(train.targets, None, by_column=True, weights=train.weights)
+        return of_inputs, Spread.of(train.targets, lengths, by_column, train.weights)
 
     def _fit(self, train: Examples, inputs_like: Scaling | None = None) -> Scaling:
         """Fits what the settings ask for, but keeps the scaling of the inputs if one is given."""
@@ -174,8 +174,10 @@ class ArrayTask(BaseTask):
         of_inputs, of_targets = self._measure(train)
         if settings.detrend:  # What is left for the network must be of unit size.
             left = train.inputs - train.inputs.mean(axis=1, keepdims=True)
-            mean = Spread.of(train.inputs, None, by_column=False).mean
-            of_inputs = Spread(mean, Spread.of(left, None, by_column=False).deviation)
+            shared_spread = functools.partial(
+                Spread.of, lengths=None, by_column=False, weights=train.weights
+            )
+            of_inputs = Spread(shared_spread(train.inputs).mean, shared_spread(left).deviation)
         if inputs_like is not None:
             of_inputs = Spread(inputs_like.mean, inputs_like.deviation)
         # It always has a part, so that a run with any of these settings has a file.
@@ -255,7 +257,7 @@ class ArrayTask(BaseTask):
 
 
 def _scaled(scaling: Scaling, examples: Examples) -> Examples:
-    inputs, targets, lengths = examples
+    inputs, targets, lengths, weights = examples
     if targets.dtype.kind == "f":
         targets = np.float32(targets if scaling.origin is None else targets - scaling.origin)
-    return Examples(scaling.inputs(inputs, lengths), targets, lengths)
+    return Examples(scaling.inputs(inputs, lengths), targets, lengths, weights)

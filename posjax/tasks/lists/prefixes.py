@@ -41,7 +41,7 @@ def find_range(task: ListTask) -> str | None:
 
 
 def prefixes_of(task: ListTask, examples: Examples, over: str) -> Prefixes:
-    inputs, targets, lengths = examples
+    inputs, targets, lengths, _ = examples
     scored = real_nodes(lengths, inputs[..., 0] if inputs.ndim == 3 else inputs)
     if over == SUFFIX:
         order = np.arange(len(inputs))[:, None], reversal(lengths, inputs.shape[1])

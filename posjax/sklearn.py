@@ -1,0 +1,196 @@
+"""scikit-learn estimators that train with `posjax.fit`. They need scikit-learn 1.6 or later."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import softmax
+
+from posjax.errors import InputError
+from posjax.tasks.custom import Task
+from posjax.training.fit import fit
+from posjax.types import Array, Module, Values
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils import Tags, check_random_state
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        "posjax.sklearn needs scikit-learn 1.6 or later: pip install 'scikit-learn>=1.6'"
+    ) from error
+
+__all__ = ["PositionalClassifier", "PositionalRegressor"]
+
+# Inputs stay in float64, as posjax rounds them only after it has subtracted their mean.
+_INPUT_CHECKS: Values = {"allow_nd": True, "dtype": np.float64}
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        *,
+        model: str | Module = "positional",
+        preset: str | None = None,
+        num_layers: int | None = None,
+        width: int | None = None,
+        num_heads: int | None = None,
+        max_steps: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        weight_decay: float | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model = model
+        self.preset = preset
+        self.num_layers = num_layers
+        self.width = width
+        self.num_heads = num_heads
+        # scikit-learn takes an estimator with an attribute `steps` for a Pipeline.
+        self.max_steps = max_steps
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.random_state = random_state
+        self.settings = settings
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        return tags
+
+    def _train(self, task: Task) -> None:
+        chosen = self.get_params(deep=False)
+        others = dict(chosen.pop("settings") or {})
+        chosen |= {"steps": chosen.pop("max_steps"), "seed": _seed(chosen.pop("random_state"))}
+        chosen = {name: value for name, value in chosen.items() if value is not None}
+        if twice := chosen.keys() & others.keys():
+            raise InputError(
+                f"settings: {min(twice)!r} is also set by a parameter of the estimator; drop it"
+            )
+        self.predictor_ = fit(task, **{"progress": False} | chosen | others)
+
+    def _outputs(self, x: Array) -> np.ndarray:
+        check_is_fitted(self, "predictor_")
+        x = validate_data(self, x, reset=False, **_INPUT_CHECKS)
+        if x.ndim != self._input_ndim:
+            raise InputError(f"X has {x.ndim} axes, but it had {self._input_ndim} in training")
+        return self.predictor_(x).astype(np.float64)
+
+    def _training_arrays(self, x: Array, y: Array, **checks: bool) -> tuple[np.ndarray, np.ndarray]:
+        # One example must be left to validate on.
+        x, y = validate_data(self, x, y, ensure_min_samples=2, **_INPUT_CHECKS, **checks)
+        self._input_ndim = x.ndim
+        return x, y
+
+
+class PositionalRegressor(RegressorMixin, _Estimator):
+    """A scikit-learn regressor that trains with `posjax.fit`.
+
+    X is [samples, nodes], such as a table, or [samples, nodes, features]. y is [samples], or
+    [samples, outputs]. A parameter that is None has the value that `posjax.fit` would choose.
+
+    Args:
+        model: "positional", a baseline such as "standard", or your own Flax module.
+        preset: the recipe, as in `posjax.fit`.
+        num_layers: blocks in the network.
+        width: features of each node within the network.
+        num_heads: attention heads.
+        max_steps: the setting `steps`. Training stops sooner once validation no longer improves.
+        batch_size: examples in each step.
+        learning_rate: its peak.
+        weight_decay: the optimiser's.
+        random_state: the setting `seed`, or a NumPy `RandomState` or None to draw one from.
+        settings: any other keywords of `posjax.fit`, such as `{"optimizer": "adam"}`.
+
+    Attributes:
+        predictor_: the trained `posjax.Predictor`, with its history and results.
+        n_features_in_: the number of nodes.
+        feature_names_in_: the names of X's columns, if it was a DataFrame.
+
+    Example:
+        >>> from sklearn.model_selection import GridSearchCV
+        >>> search = GridSearchCV(PositionalRegressor(), {"num_layers": [2, 4]})
+    """
+
+    def fit(self, X: Array, y: Array, sample_weight: Array = None) -> Self:
+        """Trains a new model. `sample_weight` is as in `Task.from_arrays`."""
+        x, y = self._training_arrays(X, y, multi_output=True, y_numeric=True)
+        targets = np.asarray(y, np.float64)  # `fit` would take booleans for classes.
+        self._train(Task.from_arrays(x, targets, per_example=True, sample_weight=sample_weight))
+        return self
+
+    def predict(self, X: Array) -> np.ndarray:
+        """Returns [samples] or [samples, outputs], as y was."""
+        return self._outputs(X)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class PositionalClassifier(ClassifierMixin, _Estimator):
+    """A scikit-learn classifier that trains with `posjax.fit`.
+
+    X is [samples, nodes], such as a table, or [samples, nodes, features]. y has one label for each
+    sample. A parameter that is None has the value that `posjax.fit` would choose.
+
+    Args:
+        model: "positional", a baseline such as "standard", or your own Flax module.
+        preset: the recipe, as in `posjax.fit`.
+        num_layers: blocks in the network.
+        width: features of each node within the network.
+        num_heads: attention heads.
+        max_steps: the setting `steps`. Training stops sooner once validation no longer improves.
+        batch_size: examples in each step.
+        learning_rate: its peak.
+        weight_decay: the optimiser's.
+        random_state: the setting `seed`, or a NumPy `RandomState` or None to draw one from.
+        settings: any other keywords of `posjax.fit`, such as `{"optimizer": "adam"}`.
+
+    Attributes:
+        classes_: the labels, in sorted order.
+        predictor_: the trained `posjax.Predictor`, with its history and results. Its logits are in
+            the order of `classes_`.
+        n_features_in_: the number of nodes.
+        feature_names_in_: the names of X's columns, if it was a DataFrame.
+
+    Example:
+        >>> from sklearn.decomposition import PCA
+        >>> from sklearn.pipeline import make_pipeline
+        >>> pipeline = make_pipeline(PCA(8), PositionalClassifier(max_steps=1000))
+    """
+
+    def fit(self, X: Array, y: Array, sample_weight: Array = None) -> Self:
+        """Trains a new model. `sample_weight` is as in `Task.from_arrays`."""
+        x, y = self._training_arrays(X, y)
+        check_classification_targets(y)
+        classes = np.unique(y)
+        if len(classes) < 2:
+            raise InputError("y has only one class, and a classifier needs at least two")
+        task = Task.from_arrays(
+            x, y, num_classes=len(classes), per_example=True, sample_weight=sample_weight
+        )
+        self._train(task)
+        self.classes_ = classes
+        return self
+
+    def predict(self, X: Array) -> np.ndarray:
+        """Returns the likeliest label of each sample."""
+        likeliest = self._outputs(X).argmax(axis=-1)
+        return self.classes_[likeliest]
+
+    def predict_proba(self, X: Array) -> np.ndarray:
+        """Returns [samples, classes], in the order of `classes_`."""
+        return softmax(self._outputs(X), axis=-1)
+
+
+def _seed(random_state: int | np.random.RandomState | None) -> int:
+    """An integer is the seed itself, so that the estimator gives what `posjax.fit` gives."""
+    if isinstance(random_state, numbers.Integral) and 0 <= int(random_state) < 2**31:
+        return int(random_state)
+    return int(check_random_state(random_state).randint(2**31 - 1))
