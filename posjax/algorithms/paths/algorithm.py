@@ -13,7 +13,8 @@ from scipy.sparse.csgraph import dijkstra
 
 from posjax.algorithms.algorithm import Algorithm
 from posjax.algorithms.paths.model import PairModel
-from posjax.algorithms.symbolic.expressions import Expression, Extreme, linear, value_of
+from posjax.algorithms.steps.max_min import Form, MaxMin
+from posjax.algorithms.symbolic.expressions import Expression, linear, value_of
 from posjax.errors import InputError
 from posjax.layers.looped import pairs
 from posjax.layers.looped.pairs import FROM_PIVOT, INTO_PIVOT, OWN, PAIRS, Start
@@ -146,27 +147,15 @@ def read_pairs(model: PairModel, params: Params, inputs: ArrayLike | None) -> Pa
     """Needs no inputs, as training has already moved an exact network to simple numbers."""
     heads = [OWN, *(PAIRS[at] for at in pairs.wiring(params["tables"]))]
 
-    def form(factors: np.ndarray) -> Expression:
-        totals = dict.fromkeys([OWN, *PAIRS], Fraction(0))
+    def form(factors: np.ndarray) -> Form:
+        totals = dict.fromkeys(PAIRS, Fraction(0))
         for pair, factor in zip(heads, factors.tolist(), strict=True):
             totals[pair] += _simple(factor)
-        return linear(*((factor, NAMES[pair]) for pair, factor in totals.items()))
+        return Form(tuple(totals.values()))
 
-    first, second = ({form(factors) for factors in group} for group in params["forms"])
-    shared = first & second
-    if first <= second or second <= first:  # The minimum of fewer forms is the larger.
-        step = _extreme("min", *shared)
-    else:
-        step = _extreme("max", *(_extreme("min", *group - shared) for group in (first, second)))
-        step = _extreme("min", step, *shared)
+    step = MaxMin.of(map(form, group) for group in params["forms"]).expression([*NAMES.values()])
     start = (float(_simple(x)) if np.isfinite(x) else float(x) for x in Start.of(params))
     return PairAlgorithm(Start(*start), step)
-
-
-def _extreme(pick: str, *operands: Expression) -> Expression:
-    """Builds a minimum or a maximum of one operand or two, as a person would order them."""
-    first, *rest = sorted(operands, key=lambda each: (len(str(each)), str(each)))
-    return Extreme("min" if pick == "min" else "max", first, *rest) if rest else first
 
 
 def _simple(number: float) -> Fraction:

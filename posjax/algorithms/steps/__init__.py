@@ -1,0 +1,1 @@
+"""The step that clamps, tables and path algorithms share: a maximum of minima of linear forms."""

@@ -1,0 +1,82 @@
+"""Fitting a plain maximum or a plain minimum of forms, whose constants may depend on the case.
+
+No form of a maximum is ever above a target. So once a form's factors are known, its constant for a
+case is the largest one that keeps it below all of that case's targets. A table of hundreds of
+constants therefore needs no search.
+"""
+
+import numpy as np
+
+from posjax.algorithms.steps.max_min import Form, MaxMin
+from posjax.algorithms.steps.pieces import (
+    MOST_FORMS,
+    ROUGH,
+    ROUNDING,
+    Points,
+    commonest_form,
+    refitted_form,
+)
+
+
+def fit_envelope(
+    rng: np.random.Generator, points: Points, cases: np.ndarray, is_maximum: bool
+) -> MaxMin | None:
+    """`cases` [count] must have every number from 0 up to its largest."""
+    sign = 1 if is_maximum else -1  # A minimum is a maximum of negated forms, negated.
+    points = Points(points.operands, sign * points.targets)
+    supports: list[_Support] = []
+    while not (covered := _covered(supports, len(points))).all():
+        in_case = cases == np.bincount(cases[~covered]).argmax()
+        others = points.rows(in_case).sample(rng)
+
+        def stays_below(forms: np.ndarray, others: Points = others) -> np.ndarray:
+            return (others.sides(forms, ROUGH) <= 0).all(axis=1)
+
+        form = commonest_form(rng, points.rows(in_case & ~covered), stays_below)
+        if form is None or len(supports) == MOST_FORMS:
+            return None
+        supports.append(_Support(form[:-1], points, cases))
+        if not (supports[-1].touches & ~covered)[points.sides(form) == 0].any():
+            return None  # The piece is above some target, so the function is not convex.
+
+    supports.sort(key=lambda support: support.touches.sum())
+    for support in supports.copy():
+        if _covered([s for s in supports if s is not support], len(points)).all():
+            supports.remove(support)
+    for support in supports:
+        support.share_constant(~_covered([s for s in supports if s is not support], len(points)))
+    forms = [Form.of(sign * s.factors, sign * s.simple_constants(rng)) for s in supports]
+    return MaxMin.of([[form] for form in forms] if is_maximum else [forms])
+
+
+class _Support:
+    """The highest form with these factors that is above no target."""
+
+    def __init__(self, factors: np.ndarray, points: Points, cases: np.ndarray) -> None:
+        self.factors, self._points, self._cases = factors, points, cases
+        form = np.r_[factors, 0]
+        self._gaps = points.targets - points.operands @ form
+        self._noise = ROUNDING * (points.sizes(form) + np.abs(self._gaps)) / 2
+        self._limits = np.full(cases.max() + 1, np.inf)
+        np.minimum.at(self._limits, cases, self._gaps + self._noise)
+        self.touches = self._gaps - self._noise <= self._limits[cases]
+
+    def share_constant(self, needed: np.ndarray) -> None:
+        """Takes one constant for all cases, if it then still touches the points that need it."""
+        touches = self._gaps - self._noise <= self._limits.min()
+        if touches[needed].all():
+            self.touches, self._cases = touches, np.zeros_like(self._cases)
+
+    def simple_constants(self, rng: np.random.Generator) -> np.ndarray:
+        constants = []
+        for case in range(self._cases.max() + 1):
+            rows = np.flatnonzero(self.touches & (self._cases == case))
+            rough = self._gaps[rows[self._noise[rows].argmin()]]
+            inliers = self._points.rows(rows).sample(rng)
+            simple = refitted_form(np.r_[self.factors, rough], inliers, only_constant=True)
+            constants.append(rough if simple is None else simple[-1])
+        return np.array(constants)
+
+
+def _covered(supports: list[_Support], count: int) -> np.ndarray:
+    return np.any([np.zeros(count, bool), *(support.touches for support in supports)], axis=0)

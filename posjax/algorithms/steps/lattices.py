@@ -1,0 +1,85 @@
+"""Fitting any maximum of minima: first its linear pieces, and then their lattice form.
+
+An example's group is the pieces that do not fall below its target, so the group's minimum is right
+on that example. The maximum over all groups is right everywhere if no group's minimum ever exceeds
+a target.
+"""
+
+import numpy as np
+
+from posjax.algorithms.steps.max_min import Form, MaxMin
+from posjax.algorithms.steps.pieces import MOST_FORMS, SAMPLE_SIZE, Points, commonest_form
+
+
+def fit_lattice(rng: np.random.Generator, points: Points, cases: np.ndarray) -> MaxMin | None:
+    """Each case but the first is one more operand, so this suits only a few cases."""
+    width = points.operands.shape[1] - 1
+    indicators = cases[:, None] == np.arange(1, cases.max() + 1)
+    points = Points.of(np.c_[points.operands[:, :-1], indicators], points.targets)
+    pieces: list[np.ndarray] = []
+    sides = np.zeros((0, len(points)), np.int8)
+    while len(pieces) <= MOST_FORMS:
+        if (missed := sides.all(axis=0)).any():
+            piece = commonest_form(rng, points.rows(missed))
+        elif (conflicts := _conflicts(*_patterns(sides))).size:
+            piece = _separating_form(rng, points, conflicts)
+        else:
+            forms = [Form.of(w[:width], w[-1] + np.r_[0, w[width:-1]]) for w in pieces]
+            return MaxMin.of([forms[at] for at in group] for group in _groups(sides))
+        if piece is None:
+            break
+        pieces.append(piece)
+        sides = np.vstack([sides, points.sides(piece)])
+    return None
+
+
+def _patterns(sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct columns of `sides`, and a point that has each."""
+    _, points = np.unique(3 ** np.arange(len(sides)) @ (sides + 1), return_index=True)
+    return sides[:, points], points
+
+
+def _conflicts(patterns: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Returns pairs of points [pairs, 2] where the first's group exceeds the second's target."""
+    return points[np.argwhere(np.float32(patterns >= 0).T @ np.float32(patterns <= 0) == 0)]
+
+
+def _separating_form(
+    rng: np.random.Generator, points: Points, conflicts: np.ndarray
+) -> np.ndarray | None:
+    """Finds a piece that is missing although every point is on some other piece.
+
+    That happens on whole numbers, where many points are on several pieces.
+    """
+    first, second = (points.rows(rows) for rows in rng.permutation(conflicts)[:SAMPLE_SIZE].T)
+
+    def settles_a_conflict(forms: np.ndarray) -> np.ndarray:
+        return ((first.sides(forms) >= 0) & (second.sides(forms) <= 0)).any(axis=1)
+
+    return commonest_form(rng, points, settles_a_conflict)
+
+
+def _groups(sides: np.ndarray) -> list[list[int]]:
+    """Groups the pieces, and leaves out every piece and group that the points can do without."""
+    patterns, points = _patterns(sides)
+    kept = np.argsort((sides == 0).sum(axis=1), kind="stable").tolist()  # The rarest come first.
+    for piece in kept.copy():
+        others = [other for other in kept if other != piece]
+        kept = kept if _conflicts(patterns[others], points).size else others
+
+    def minimum(group: list[int]) -> np.ndarray:
+        return patterns[group].min(axis=0, initial=1)
+
+    groups: list[list[int]] = []
+    for pattern in patterns.T:
+        group = [piece for piece in kept if pattern[piece] >= 0]
+        for piece in group.copy():
+            others = [other for other in group if other != piece]
+            group = group if (minimum(others) > 0).any() else others
+        if group not in groups:
+            groups.append(group)
+    for group in sorted(groups, key=lambda group: ((minimum(group) == 0).sum(), -len(group))):
+        rest = [other for other in groups if other != group]
+        if rest and (np.max([*map(minimum, rest)], axis=0) == 0).all():
+            groups = rest
+    return groups

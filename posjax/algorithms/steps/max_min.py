@@ -1,0 +1,150 @@
+"""A maximum of minima of linear forms.
+
+Every continuous piecewise-linear function can be written so. A minimum or a maximum picks one of
+its operands, so it adds no rounding error, and an infinite operand is harmless.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from fractions import Fraction
+from typing import Literal, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from posjax.algorithms.snapping import as_fraction
+from posjax.algorithms.symbolic.expressions import Expression, Extreme, linear
+from posjax.types import Params
+
+Numbers: TypeAlias = tuple[Fraction, ...]
+_ZERO, _ONE = Fraction(0), Fraction(1)
+
+
+class Form(NamedTuple):
+    """The sum of each operand times its factor, and a constant.
+
+    Attributes:
+        constants: one constant, or one for each case. A case is a discrete input of the step, such
+            as a symbol or a pair of symbols.
+    """
+
+    factors: Numbers
+    constants: Numbers = (_ZERO,)
+
+    @classmethod
+    def of(cls, factors: Iterable[float], constants: Iterable[float] = (0,)) -> Self:
+        """Takes the simple numbers that float32 weights stand for."""
+        by_case = tuple(map(as_fraction, constants))
+        by_case = by_case if len(set(by_case)) > 1 else by_case[:1]
+        return cls(tuple(map(as_fraction, factors)), by_case)
+
+    def constant(self, case: int) -> Fraction:
+        return self.constants[case if len(self.constants) > 1 else 0]
+
+    def constants_at(self, cases: np.ndarray | None) -> np.ndarray:
+        constants = np.array(self.constants, float)
+        return constants[cases] if len(constants) > 1 else constants
+
+    def without(self, part: "Form") -> "Form":
+        """Subtracts a form that has one constant."""
+        factors = tuple(own - other for own, other in zip(self.factors, part.factors, strict=True))
+        return Form(factors, tuple(each - part.constant(0) for each in self.constants))
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxMin:
+    """The maximum over the `groups` of the minimum of each group's forms."""
+
+    groups: tuple[tuple[Form, ...], ...]
+
+    @classmethod
+    def of(cls, groups: Iterable[Iterable[Form]]) -> Self:
+        """Drops repeated forms, and each group that can never exceed another."""
+        sets = {frozenset(group) for group in groups}
+        needed = (group for group in sets if not any(other < group for other in sets))
+        return cls(tuple(sorted(tuple(sorted(group)) for group in needed)))
+
+    @classmethod
+    def from_stored(cls, groups: Sequence[Sequence[int]], params: Params) -> Self:
+        """Undoes `stored`."""
+        rows = (np.asarray(params[name]).tolist() for name in ("factors", "constants"))
+        forms = [Form.of(*row) for row in zip(*rows, strict=True)]
+        return cls.of([forms[at] for at in group] for group in groups)
+
+    def stored(self) -> tuple[list[list[int]], Params]:
+        """Returns each group as places in `forms`, and the forms' weights in float32.
+
+        The weights are `factors` [forms, operands] and `constants` [forms, 1 or cases].
+        """
+        groups = [[self.forms.index(form) for form in group] for group in self.groups]
+        factors = np.array([form.factors for form in self.forms], np.float32)
+        constants = np.broadcast_arrays(*(np.array(form.constants) for form in self.forms))
+        return groups, {"factors": factors, "constants": np.array(constants, np.float32)}
+
+    @functools.cached_property
+    def forms(self) -> list[Form]:
+        return sorted({form for group in self.groups for form in group})
+
+    def __call__(self, operands: np.ndarray, cases: np.ndarray | None = None) -> np.ndarray:
+        """Maps finite operands [count, operands] to results [count], in float64."""
+        values = {
+            form: operands @ np.array(form.factors, float) + form.constants_at(cases)
+            for form in self.forms
+        }
+        return np.max([np.min([values[f] for f in group], axis=0) for group in self.groups], axis=0)
+
+    def expression(
+        self, operands: Sequence[Expression], look_up: Callable[[Numbers], Expression] | None = None
+    ) -> Expression:
+        """Writes it as a person would, with what the forms share taken outside.
+
+        Args:
+            operands: what each factor multiplies.
+            look_up: names the constant of a form that has one for each case.
+        """
+
+        def written(form: Form, *others: Expression) -> Expression:
+            terms = [(_ONE, other) for other in others]
+            terms += sorted(zip(form.factors, operands, strict=True), key=lambda term: term[0] < 0)
+            if len(form.constants) == 1:
+                return linear(*terms, constant=form.constant(0))
+            assert look_up is not None
+            return linear(*terms, (_ONE, look_up(form.constants)))
+
+        common = _common_part(self.forms)
+        groups = [{form.without(common) for form in group} for group in self.groups]
+        shifts = [_common_part(group) for group in groups]
+        shapes = {
+            frozenset(form.without(shift) for form in group)
+            for group, shift in zip(groups, shifts, strict=True)
+        }
+        if len(groups) > 1 and len(shapes) == 1:  # As in time warping: a cost plus a minimum.
+            cost = _extreme("max", [*map(written, shifts)])
+            return written(common, cost, _extreme("min", [*map(written, shapes.pop())]))
+        shared = set.intersection(*groups)
+        smallest_of = [*map(written, shared)]
+        if len(groups) > 1:
+            minima = [_extreme("min", [*map(written, group - shared)]) for group in groups]
+            smallest_of.append(_extreme("max", minima))
+        return written(common, _extreme("min", smallest_of))
+
+
+def _common_part(forms: Collection[Form]) -> Form:
+    """Returns the terms that are the same in all of two or more forms."""
+    first, *others = forms
+
+    def shared(weights: Iterable[Fraction]) -> Fraction:
+        distinct = set(weights)
+        return distinct.pop() if others and len(distinct) == 1 else _ZERO
+
+    factors = (shared(form.factors[at] for form in forms) for at in range(len(first.factors)))
+    return Form(tuple(factors), (shared(each for form in forms for each in form.constants),))
+
+
+def _extreme(pick: Literal["min", "max"], operands: Collection[Expression]) -> Expression:
+    """Puts short operands first, but constants last, as in `min(state + x, 5)`."""
+
+    def place(operand: Expression) -> tuple[bool, int, str]:
+        return not getattr(operand, "terms", True), len(str(operand)), str(operand)
+
+    return functools.reduce(functools.partial(Extreme, pick), sorted(operands, key=place))

@@ -1,0 +1,49 @@
+"""Fitting a maximum of minima to exact examples, with no gradient step."""
+
+import numpy as np
+
+from posjax.algorithms.steps.envelopes import fit_envelope
+from posjax.algorithms.steps.lattices import fit_lattice
+from posjax.algorithms.steps.max_min import Form, MaxMin
+from posjax.algorithms.steps.pieces import ROUNDING, Points
+
+_MOST_CASES_OF_A_LATTICE = 6
+
+
+def fit_max_min(
+    operands: np.ndarray, targets: np.ndarray, cases: np.ndarray | None = None, seed: int = 0
+) -> MaxMin | None:
+    """Returns a step of few forms that gives every target, or None if it finds none.
+
+    Args:
+        operands: finite numbers [count, operands].
+        targets: finite numbers [count], which may have been rounded to float32.
+        cases: whole numbers [count] on which the constants may depend. Every number from 0 to the
+            largest must occur. With many cases, only a plain maximum or minimum is found.
+        seed: for the choice of examples to put forms through.
+    """
+    cases = np.zeros(len(targets), int) if cases is None else np.asarray(cases, int)
+    if not len(targets) or not np.bincount(cases).all():
+        return None
+    rng, points = np.random.default_rng(seed), Points.of(operands, targets)
+    steps = [fit_envelope(rng, points, cases, is_maximum) for is_maximum in (True, False)]
+    if not any(steps) and cases.max() < _MOST_CASES_OF_A_LATTICE:
+        steps = [fit_lattice(rng, points, cases)]
+    exact = [step for step in steps if step and fits(step, operands, targets, cases).all()]
+    return min(exact, key=lambda step: len(step.forms), default=None)
+
+
+def fits(
+    step: MaxMin, operands: np.ndarray, targets: np.ndarray, cases: np.ndarray | None = None
+) -> np.ndarray:
+    """Returns, for each example, whether the step gives its target up to rounding."""
+
+    def side(form: Form) -> np.ndarray:
+        factors, constants = np.array(form.factors, float), form.constants_at(cases)
+        errors = operands @ factors + constants - targets
+        sizes = np.abs(operands) @ np.abs(factors) + np.abs(constants) + np.abs(targets)
+        return np.where(np.abs(errors) <= ROUNDING * sizes, 0, np.sign(errors))
+
+    sides = {form: side(form) for form in step.forms}
+    minima = [np.min([sides[form] for form in group], axis=0) for group in step.groups]
+    return np.max(minima, axis=0) == 0
