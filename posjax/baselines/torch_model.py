@@ -20,7 +20,10 @@ class _TorchAttention(nn.Module):
             nn.init.zeros_(linear.bias)
 
     def forward(self, x: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        """The queries and keys come from `source`. If that is P, the batch shares the weights."""
+        """Computes queries and keys from `source`.
+
+        If that is P, the whole batch shares one attention matrix.
+        """
         query, key = self._heads(self.qk_proj(source)).chunk(2, dim=-1)
         weights = torch.softmax(query @ key.mT * key.shape[-1] ** -0.5, dim=-1)
         mixed = torch.einsum("...hij,...hjd->...ihd", weights, self._heads(self.v_proj(x)))

@@ -1,4 +1,4 @@
-"""The kinds of number on which a protocol or an extracted algorithm can be run."""
+"""The number types (floats, fractions, tracers) on which protocols and algorithms can run."""
 
 import functools
 import math
@@ -14,12 +14,12 @@ from posjax.types import Array
 
 
 class Domain(NamedTuple):
-    """The operations on one kind of value, besides + and *, which the values must have.
+    """The operations of one number type. The values themselves must support + and *.
 
-    Protocols need only the first three, and folds all.
+    Protocols use only the first three operations. Folds use all of them.
     """
 
-    number: Callable[[Any], Any]  # Converts a constant, or an array of them.
+    number: Callable[[Any], Any]  # Converts a constant, or an array of them, to this type.
     min: Callable[[Any, Any], Any]
     max: Callable[[Any, Any], Any]
     divide: Callable[[Any, Any], Any] = np.divide
@@ -30,7 +30,7 @@ class Domain(NamedTuple):
 
 @functools.lru_cache(typed=True)
 def as_written(number: float | Fraction) -> Fraction:
-    """The fraction that a constant stands for: 0.07 is 7/100, and the float 1 / 3 is a third."""
+    """Returns the fraction that a float was meant as: 7/100 for 0.07, and 1/3 for `1 / 3`."""
     if not isinstance(number, float):
         return Fraction(number)
     decimal, simple = Fraction(str(number)), Fraction(number).limit_denominator()
@@ -42,7 +42,8 @@ as_fractions: Callable[[Any], Any] = np.frompyfunc(Fraction, 1, 1)
 FLOATS = Domain(lambda c: c if isinstance(c, np.ndarray) else float(c), np.minimum, np.maximum)
 FRACTIONS = FLOATS._replace(
     number=np.frompyfunc(as_written, 1, 1),
-    divide=np.frompyfunc(lambda a, b: Fraction(a) / b if b else b, 2, 1),  # An `if` may guard it.
+    # Both branches of an `if` are evaluated, so a division by zero must not raise here.
+    divide=np.frompyfunc(lambda a, b: Fraction(a) / b if b else b, 2, 1),
     floor=np.frompyfunc(math.floor, 1, 1),
     look_up=lambda table, index: table[_positions(index)].astype(object),
 )

@@ -1,4 +1,4 @@
-"""What a protocol means: its checks on the way in and out, and its evaluation."""
+"""Evaluates a protocol directly, and validates its inputs and its flags."""
 
 from collections.abc import Sequence
 
@@ -16,14 +16,14 @@ from posjax.types import Array, Tree
 
 
 def interpret(protocol: Protocol, *inputs: ArrayLike) -> Tree:
-    """Runs a protocol in float64, with no network.
+    """Runs a protocol directly in float64, without compiling it to a network.
 
-    Each output is [..., machines], and several come as a tuple. It raises ValueError for an input
-    beyond its declaration, or if a flag is raised.
+    Each output has shape [..., machines]. Several outputs are returned as a tuple. Raises
+    ValueError if an input violates its declaration, or if the protocol raises a flag.
 
     Args:
-        protocol: what to run.
-        *inputs: one [..., machines] for each that the protocol declares, in that order.
+        protocol: the protocol to run.
+        *inputs: an array [..., machines] for each declared input, in the order of declaration.
 
     Example:
         >>> protocol = Protocol(3)
@@ -44,7 +44,7 @@ def results_of(trace: Trace, inputs: Array) -> Array:
 
 
 def evaluate(trace: Trace, inputs: Sequence[Array], domain: Domain) -> list[Array]:
-    """Computes the outputs and the flags, and each word on the way to them once."""
+    """Returns the values of the outputs and then the flags. Each word is computed once."""
     values: dict[Word, Array] = dict(zip(trace.inputs, inputs, strict=True))
     last_reader: dict[Word, Word | None] = {
         operand: word for word in trace.words for operand in word.operands
@@ -53,14 +53,15 @@ def evaluate(trace: Trace, inputs: Sequence[Array], domain: Domain) -> list[Arra
     for word in trace.words:
         if word not in values:
             values[word] = word.evaluate(domain, *(values[operand] for operand in word.operands))
-        for operand in word.operands:  # A long protocol's words would not all fit in memory.
+        # Free each word after its last use, or a long protocol would run out of memory.
+        for operand in word.operands:
             if last_reader[operand] is word:
                 values.pop(operand, None)
     return [values[word] for word in trace.results]
 
 
 def checked_inputs(trace: Trace, given: Sequence[ArrayLike]) -> Array:
-    """Stacks the inputs as [..., machines, inputs], if each is what it was declared to be."""
+    """Checks the inputs against their declarations, and stacks them as [..., machines, inputs]."""
     trace.check_complete()
     if len(given) != len(trace.inputs):
         names = ", ".join(dict.fromkeys(word.name for word in trace.inputs))
@@ -83,21 +84,22 @@ def _checked_input(word: Input, given: ArrayLike) -> Array:
         raise InputError(
             f"input {word.name}: got {array.shape[-1]} values for {word.trace.machines} machines"
         )
-    single = array.astype(np.float32)  # So that a float32's 0.1 is within a bound of 0.1.
-    beyond, broken = abs(single) > word.span.high, (single != single.round()) & word.span.whole
-    if is_traced(array):  # Nothing can be raised.
+    # Compare in float32, so that float32(0.1) does not exceed a bound of 0.1.
+    rounded = array.astype(np.float32)
+    beyond, broken = abs(rounded) > word.span.high, (rounded != rounded.round()) & word.span.whole
+    if is_traced(array):  # A compiled program cannot raise an error, so bad values become NaN.
         return jnp.where(beyond | broken, jnp.nan, array)
     if beyond.any():
         raise InputError(
-            f"input {word.name}: {single[beyond][0]} is beyond its bound, {word.span.high:g}"
+            f"input {word.name}: {rounded[beyond][0]} is beyond its bound, {word.span.high:g}"
         )
     if broken.any():
-        raise InputError(f"input {word.name}: {single[broken][0]} is not a whole number")
+        raise InputError(f"input {word.name}: {rounded[broken][0]} is not a whole number")
     return array.round() if word.span.whole else array
 
 
 def checked_outputs(flags: Sequence[Flag], results: Array) -> Tree:
-    """Picks the outputs from results [..., machines, outputs + flags], unless a flag is raised."""
+    """Returns the outputs in `results` [..., machines, outputs + flags]. Fails on a raised flag."""
     count = results.shape[-1] - len(flags)
     raised = results[..., count:].round()
     if is_traced(results):

@@ -1,6 +1,6 @@
-"""Sorting and Beneš networks on any number of wires, as plain combinatorics.
+"""The wiring of bitonic sorting networks and Beneš networks, for any number of wires.
 
-A stage is a mask: it pairs wire w with wire w ^ mask, if that one exists.
+A stage is described by a bit mask: it pairs wire w with wire w ^ mask, if that wire exists.
 """
 
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ from posjax.layers.looped.wiring import count_levels
 
 
 def sorting_stages(wires: int) -> list[int]:
-    """The stages of Batcher's bitonic sorter, in which the lower wire takes the smaller value.
+    """Returns the stages of Batcher's bitonic sorter. The lower wire takes the smaller value.
 
-    A missing wire then acts as one that holds infinity, so the count need be no power of two.
+    With that convention a missing wire behaves as if it held infinity, so the number of wires need
+    not be a power of two.
 
     >>> sorting_stages(8)
     [1, 3, 1, 7, 2, 1]
@@ -26,7 +27,7 @@ def sorting_stages(wires: int) -> list[int]:
 
 
 def benes_stages(wires: int) -> list[int]:
-    """The 2 ceil(log2 wires) - 1 stages of switches.
+    """Returns the masks of the 2 ceil(log2 wires) - 1 stages of a Beneš network.
 
     >>> benes_stages(8)
     [1, 2, 4, 2, 1]
@@ -36,14 +37,18 @@ def benes_stages(wires: int) -> list[int]:
 
 
 def benes_switches(targets: Sequence[int]) -> np.ndarray:
-    """Sets switches to take wire w to `targets[w]`: [stages, wires], 1 where one crosses."""
+    """Returns the settings [stages, wires] that send wire w to `targets[w]`. 1 means crossed."""
     crossed = np.zeros((len(benes_stages(len(targets))), len(targets)), np.int32)
     _set_switches(list(targets), crossed)
     return crossed
 
 
 def _set_switches(targets: list[int], crossed: np.ndarray) -> None:
-    """The outer stages choose a half for each word: the even wires or the odd ones."""
+    """Fills in `crossed` recursively.
+
+    The first and last stages send each word through one of two half-size networks, which are made
+    of the even wires and of the odd wires.
+    """
     if len(crossed) <= 1:
         crossed[:] = np.not_equal(targets, range(len(targets)))
         return
@@ -56,10 +61,13 @@ def _set_switches(targets: list[int], crossed: np.ndarray) -> None:
 
 
 def _choose_halves(targets: list[int]) -> list[int]:
-    """Runs the looping algorithm, in which two words that share an outer switch must part.
+    """Assigns each word to a half-size network, by the looping algorithm.
 
-    Those constraints form even cycles and, for an odd count, one path between the wires that
-    have no switch. Both of its ends need the even half, and get it if the path is walked first.
+    Two words that share a switch in the first or last stage must go through different halves.
+
+    These constraints form cycles of even length. With an odd number of wires they also form one
+    path, whose ends are the input and the output that have no switch. Both ends must use the even
+    half, which they do if the path is walked first.
     """
     count = len(targets)
     sources = {target: wire for wire, target in enumerate(targets)}

@@ -1,4 +1,4 @@
-"""Writing a parallel protocol whose pattern of messages is fixed in advance."""
+"""`Protocol`, the interface for writing a parallel program with a fixed pattern of messages."""
 
 import math
 import numbers
@@ -30,11 +30,13 @@ Pairs = Iterable[tuple[int, int]]  # Sender, receiver.
 class Protocol:
     """Machines that all run one program: rounds of messages, with local steps between them.
 
-    The local step is whatever arithmetic is done on words between two calls of `round`.
+    A word is a variable that holds one number on each machine. A local step is the arithmetic done
+    on words between two calls of `round`.
 
     Args:
-        machines: N, up to 2^24. They are numbered from 0.
-        words: the most that a machine may hold at once, kept and received; None for no limit.
+        machines: the number of machines N, up to 2^24. They are numbered from 0.
+        words: the most words that a machine may hold at once, counting both those that it keeps and
+            those that it receives. None means no limit.
 
     Example:
         >>> from posjax.theory import interpret
@@ -55,9 +57,10 @@ class Protocol:
         """Declares the next argument of the protocol: one number for each machine.
 
         Args:
-            name: for error messages.
-            bound: on its magnitude, which `if_positive` needs. Larger inputs are refused.
-            whole: whether it is a whole number. Other inputs are then refused.
+            name: the input's name in error messages.
+            bound: an upper bound on its magnitude, which `if_positive` needs. Larger inputs are
+                refused.
+            whole: whether it must be an integer. If so, fractional inputs are refused.
 
         Example:
             >>> from posjax.theory import interpret
@@ -75,13 +78,13 @@ class Protocol:
         return self.trace.inputs[-1]
 
     def constant(self, values: ArrayLike) -> Word:
-        """A number for each machine, fixed in advance. It is how machines tell their roles.
+        """Returns a word with a fixed value on each machine, which gives machines different roles.
 
-        Constants can be compared, which gives 0 or 1. Any word can be multiplied or divided by
-        one, which takes a round.
+        Constants can be compared, which gives 0 or 1. Any word can be multiplied or divided by a
+        constant, at the cost of one round.
 
         Args:
-            values: [machines].
+            values: the value on each machine, with shape [machines].
 
         Example:
             >>> from posjax.theory import interpret
@@ -111,11 +114,11 @@ class Protocol:
     def round(self, *messages: tuple[Word | float, Pairs]) -> tuple[Word, ...]:
         """Sends words between machines, and returns what arrives: a word for each message.
 
-        A machine that is sent nothing gets 0. A sender may have many receivers, itself included.
-        A round without messages only ends the local step, so that a deep one takes two layers.
+        A machine that is sent nothing gets 0. A sender may have many receivers, itself included. A
+        round without messages just ends the local step, which splits a deep step over two layers.
 
         Args:
-            *messages: each is a word, and the (sender, receiver) pairs that it travels along.
+            *messages: tuples of a word and the (sender, receiver) pairs that it travels along.
 
         Example:
             >>> from posjax.theory import interpret
@@ -132,12 +135,14 @@ class Protocol:
         )
 
     def flag(self, test: Word, reason: str, machine: Word | None = None) -> None:
-        """Makes a run fail if a test holds on any machine. The network computes it as an output.
+        """Adds a run-time assertion: a call fails if `test` is positive on any machine.
+
+        The compiled network computes the flag as an extra output.
 
         Args:
-            test: a whole number. The flag is raised where it is positive.
-            reason: for the error's message.
-            machine: the one to name there; by default, the one that raised the flag.
+            test: an integer word. The flag is raised where it is positive.
+            reason: the text of the error message.
+            machine: the machine that the message names. By default, the one that raised the flag.
 
         Example:
             >>> from posjax.theory import interpret
@@ -169,7 +174,7 @@ class Protocol:
         self.trace.outputs.extend(self.trace.word(word) for word in words)
 
     def _wiring(self, pairs: Pairs, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each machine's sender, and its share of the word: 1, or 0 if it has none."""
+        """Returns each machine's sender, and the weight of its message: 1, or 0 if it gets none."""
         try:
             listed = [(sender, receiver) for sender, receiver in pairs]
         except (TypeError, ValueError):

@@ -1,7 +1,8 @@
 """Rounds whose destinations are known only at run time, built from rounds with fixed patterns.
 
-Each machine has S slots for messages, S a power of two. Slot j of machine m is wire m S + j.
-A record is the words on one wire, and a list of S records stands for all the wires.
+Each machine has S slots for messages, where S is a power of two. Slot j of machine m is wire m * S
++ j of the routing network. A record is the words that travel together on one wire. A word has a
+value on every machine, so a list of S records describes all the wires.
 """
 
 import itertools
@@ -19,7 +20,8 @@ from posjax.protocols.words import Word, if_positive, maximum, minimum
 from posjax.tasks.numbers import finite_lists
 
 MOST_BENES_WIRES, MOST_SELF_ROUTED_WIRES = 2**20, 2**17
-MOST_SELF_ROUTED_MESSAGES = 1024  # On a machine, where each is compared with all the others.
+# Per machine. Each message is compared with all the others on its machine.
+MOST_SELF_ROUTED_MESSAGES = 1024
 
 _Record = Sequence[Word]
 
@@ -27,11 +29,12 @@ _Record = Sequence[Word]
 def benes_route(protocol: Protocol, *words: Word) -> tuple[Word, ...]:
     """Moves each machine's s words to any machines, through a Beneš network.
 
-    The switch settings become the protocol's next inputs, and `benes_settings` finds them.
+    The network's switch settings are declared as further inputs of the protocol. `benes_settings`
+    computes them from the destinations.
 
     Args:
-        protocol: gains the rounds and the inputs.
-        *words: the s that each machine sends. The inputs that they read need a `bound`.
+        protocol: the protocol to which the rounds and the inputs are added.
+        *words: the s words that each machine sends. The inputs that they depend on need a `bound`.
 
     Returns:
         The s words that arrive, in the order of their senders, and then zeros.
@@ -60,7 +63,7 @@ def benes_route(protocol: Protocol, *words: Word) -> tuple[Word, ...]:
 
 
 def benes_settings(*destinations: ArrayLike) -> np.ndarray:
-    """The inputs that `benes_route` declared, as [inputs, ..., machines].
+    """Returns the switch settings [inputs, ..., machines] that `benes_route` takes as inputs.
 
     Args:
         *destinations: for each of the s words, the machine [..., machines] that it goes to,
@@ -88,7 +91,7 @@ def benes_settings(*destinations: ArrayLike) -> np.ndarray:
 
 
 def _permutation(destinations: np.ndarray, slots: int) -> tuple[list[int], np.ndarray]:
-    """Turns destinations [N, s] into a target for each wire, and a mask of the real arrivals."""
+    """Turns destinations [N, s] into a permutation of the wires, and a mask of filled slots."""
     machines, capacity = destinations.shape
     arrivals = np.zeros(machines, int)
     targets = {}
@@ -109,15 +112,15 @@ def self_route(
 ) -> tuple[tuple[Word, ...], ...]:
     """Delivers messages to destinations that the protocol computes, through a sorting network.
 
-    Too many messages for one machine, or a destination past the last one, raise a flag.
+    A flag is raised if too many messages go to one machine, or if a destination does not exist.
 
     Args:
-        protocol: gains the rounds.
+        protocol: the protocol to which the rounds are added.
         *messages: each is (destination, word, ...). A negative destination sends nothing.
-        capacity: how many may arrive at a machine; by default as many as it sends.
+        capacity: how many messages may arrive at one machine. By default, as many as it sends.
 
     Returns:
-        `capacity` tuples of words: those that arrive, in no set order, and then zeros.
+        `capacity` tuples of words: the messages that arrive, in any order, and then zeros.
 
     Example:
         >>> from posjax.theory import interpret
@@ -142,17 +145,20 @@ def self_route(
         if not destination.span.whole:
             raise InputError("self_route: a destination must be made from inputs with whole=True")
         protocol.flag(destination - (protocol.machines - 1), "sends past the last machine")
-        # Tag 0 marks an empty wire, which is also what a wire reads from a missing neighbour.
+        # A record's tag is its destination plus 1. Tag 0 marks an empty wire, and 0 is also what a
+        # wire receives from a neighbour that does not exist.
         records.append([maximum(destination + 1, 0), *payload])
     records += [[protocol.trace.word(0)] * len(records[0])] * (slots - len(records))
 
     records = _spread(protocol, _address(protocol, _sort(protocol, records), capacity))
-    protocol.round()  # Or the caller's next step would deepen the MLP of every layer.
+    # End the local step. Otherwise the caller's next arithmetic would join it, and deepen the MLP
+    # of every layer.
+    protocol.round()
     return tuple(tuple(payload) for _, *payload in records[:capacity])
 
 
 def _sort(protocol: Protocol, records: list[_Record]) -> list[_Record]:
-    """Sorts by tag, so the messages end on the last wires with each machine's side by side."""
+    """Sorts the records by tag. Empty wires come first, then messages grouped by destination."""
     wires, largest_gap = _wires(protocol, records), protocol.machines
     for mask in sorting_stages(wires.size):
         others = _fetch(protocol, records, wires ^ mask)
@@ -160,7 +166,8 @@ def _sort(protocol: Protocol, records: list[_Record]) -> list[_Record]:
         sides = np.sign((wires ^ mask) - wires) * (wires ^ mask < wires.size)
         swapped: list[_Record] = []
         for own, other, side in zip(records, others, map(protocol.constant, sides), strict=True):
-            # Only a gap with the sign of `side` takes this sum further than N from 0.
+            # The pair must swap if the difference of the tags has the sign of `side`. That is
+            # exactly when `gap` exceeds `largest_gap` in magnitude.
             gap = own[0] - other[0] + largest_gap * side
             swapped.append(_choose(abs(gap) - largest_gap, other, own))
         records = swapped
@@ -168,13 +175,15 @@ def _sort(protocol: Protocol, records: list[_Record]) -> list[_Record]:
 
 
 def _address(protocol: Protocol, records: list[_Record], capacity: int) -> list[_Record]:
-    """Turns each tag into 1 + a wire of that machine, by counting the equal tags before it."""
+    """Replaces each tag with its final wire plus 1, found by counting the equal tags before it."""
     slots, tags = len(records), [record[0] for record in records]
     pairs = list(itertools.pairwise(range(protocol.machines)))
-    row = [*protocol.round(*((tag, pairs) for tag in tags)), *tags]  # Two machines' worth.
+    # The previous machine's tags, then this machine's.
+    row = [*protocol.round(*((tag, pairs) for tag in tags)), *tags]
     addressed: list[_Record] = []
     for slot, (tag, *payload) in enumerate(records, slots):
-        equal = [1 - tag + row[slot - back] for back in range(1, capacity + 1)]  # Or at most 0.
+        # The tags are sorted, so each entry is 1 for an equal tag, and otherwise at most 0.
+        equal = [1 - tag + row[slot - back] for back in range(1, capacity + 1)]
         protocol.flag(minimum(tag, equal[-1]), _too_many(capacity), machine=tag - 1)
         address = slots * (tag - 1) + 1 + sum(maximum(same, 0) for same in equal[:-1])
         addressed.append([if_positive(tag, word, 0) for word in (address, *payload)])
@@ -182,14 +191,15 @@ def _address(protocol: Protocol, records: list[_Record], capacity: int) -> list[
 
 
 def _spread(protocol: Protocol, records: list[_Record]) -> list[_Record]:
-    """Moves each record down to its address, by halving hops. They keep their order."""
+    """Moves each record down to its address, in hops of halving length. Order is preserved."""
     wires = _wires(protocol, records)
     for hop in (2**bit for bit in reversed(range(count_levels(wires.size)))):
         others = _fetch(protocol, records, wires + hop)
         moved: list[_Record] = []
         for slot, (own, other) in enumerate(zip(records, others, strict=True)):
             here = len(records) * protocol.index + (slot + 1)
-            # A record hops unless it would pass its address. An empty one never arrives.
+            # A record hops unless that would take it past its address. Empty records are not
+            # copied.
             leaves = here - hop - own[0] + 1
             arrives = minimum(other[0], here - other[0] + 1)
             moved.append(_choose(arrives, other, [if_positive(leaves, 0, word) for word in own]))
@@ -198,7 +208,10 @@ def _spread(protocol: Protocol, records: list[_Record]) -> list[_Record]:
 
 
 def _fetch(protocol: Protocol, records: Sequence[_Record], read: np.ndarray) -> list[_Record]:
-    """Adds a round in which each wire gets the record of wire `read` [S, N], or zeros if none."""
+    """Adds a round in which each wire receives the record of the wire named in `read` [S, N].
+
+    A wire that names one past the end receives zeros.
+    """
     slots = len(records)
     messages = []
     for sources in read:
@@ -214,7 +227,7 @@ def _choose(test: Word, then: _Record, otherwise: _Record) -> list[Word]:
 
 
 def _wires(protocol: Protocol, records: Sequence[_Record]) -> np.ndarray:
-    """Numbers the wire of each slot on each machine, as [S, N]."""
+    """Returns the wire number of each slot on each machine, as [S, N]."""
     return np.arange(protocol.machines * len(records)).reshape(-1, len(records)).T
 
 

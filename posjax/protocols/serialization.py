@@ -1,6 +1,7 @@
-"""A protocol as plain data, which a saved network keeps for its checks.
+"""Converts a protocol to and from JSON, so that a saved network can still check its outputs.
 
-A listing has a line for each word, which names its operands by their places in the listing.
+The JSON form is called a listing. It has one entry for each word, which refers to the word's
+operands by their indices in the listing.
 """
 
 import math

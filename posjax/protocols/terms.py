@@ -1,4 +1,4 @@
-"""Terms: numbers that are not known yet, and that record what Python does with them."""
+"""Terms: symbolic numbers that record the arithmetic and branching of a Python function."""
 
 from __future__ import annotations
 
@@ -17,14 +17,17 @@ from posjax.protocols.domains import as_written
 Operand: TypeAlias = "Term | float | Fraction"
 
 VARIABLE, CONSTANT = "variable", "constant"
-# The outcome of each `if` that the function is still to meet on the path that is being recorded.
+# The outcomes to give to the remaining `if` tests on the execution path that is being recorded.
 _outcomes: contextvars.ContextVar[Iterator[bool]] = contextvars.ContextVar("outcomes")
-# The divisors that it has met on that path, other than constants.
+# The non-constant divisors that the function has used so far on that path.
 _divisors: contextvars.ContextVar[list[Term]] = contextvars.ContextVar("divisors")
 
 
 class Branch(BaseException):
-    """An `if` has met a test with no outcome yet. A user's `except Exception` lets this pass."""
+    """Raised when an `if` tests a term whose outcome has not been chosen yet.
+
+    It derives from BaseException, so that a user's `except Exception` does not catch it.
+    """
 
     def __init__(self, test: Term) -> None:
         self.test = test
@@ -36,10 +39,10 @@ def _both_ways(build: Callable[[Term, Term], Term]) -> tuple[Callable[[Term, Any
 
 
 class Term:
-    """An operation of a `Domain` on other terms. A truth value is the number 0 or 1.
+    """A node of an expression graph: a `Domain` operation on other terms. Booleans are 0 or 1.
 
     Attributes:
-        value: that of a constant, or the table of a look-up.
+        value: the value of a constant, or the table of a look-up.
     """
 
     __array_ufunc__ = None  # So that a NumPy number on the left defers to these operators.
@@ -84,7 +87,8 @@ class Term:
         raise InputError("a state has no value while the fold is recorded, so it cannot be text")
 
 
-NEVER = Term(CONSTANT, value=Fraction(0))  # The flag of a function that cannot divide by zero.
+# The division-by-zero flag of a function that never divides by zero.
+NEVER = Term(CONSTANT, value=Fraction(0))
 
 
 def as_term(value: Operand) -> Term:
@@ -100,7 +104,7 @@ def as_term(value: Operand) -> Term:
 
 
 def largest(*values: Any) -> Any:
-    """Unlike Python's `max`, it is one operation, and not a branch for each value."""
+    """Returns the maximum as a `max` term. Python's own `max` would branch on each comparison."""
     first, *rest = values
     if not any(isinstance(value, Term) for value in values):
         return max(values)
@@ -129,10 +133,10 @@ def look_up(table: Sequence[Any], index: Term) -> Term:
 
 
 def on_path(outcomes: Sequence[bool], function: Callable[[], Sequence[Any]]) -> list[Term]:
-    """Calls a function whose first tests have these outcomes. A further one raises `Branch`.
+    """Records one execution path of a function, on which its `if` tests take the given outcomes.
 
-    Returns its results, and then a flag that is 1 where it divides by zero, even in a quotient
-    that it never uses.
+    A test beyond the last outcome raises `Branch`. Returns the function's results, followed by a
+    flag that is 1 if the path divides by zero, even in a quotient that is never used.
     """
     divisors: list[Term] = []
     outcomes_token, divisors_token = _outcomes.set(iter(outcomes)), _divisors.set(divisors)

@@ -1,7 +1,7 @@
 """Words: the numbers that machines hold, recorded as a protocol is written.
 
-PartnerAlgorithm on words adds to a `Trace`, which the interpreter evaluates and the compiler turns
-into weights.
+Arithmetic on words is recorded in a `Trace`. The interpreter evaluates the trace, and the compiler
+turns it into weights.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from posjax.protocols.domains import FLOATS, Domain, as_written
 from posjax.protocols.terms import largest
 from posjax.types import Array
 
-# Float32 holds whole numbers up to 2^24, and partial sums need some room.
+# Float32 represents integers exactly up to 2^24. This limit leaves a margin for partial sums.
 LARGEST_WHOLE = 2**22
 _LARGEST_SELECTED, _LARGEST = 1e30, sys.float_info.max
 
 
 class Span(NamedTuple):
-    """What is known of a word on every machine, for every allowed input."""
+    """A word's range over all machines and allowed inputs, and whether it is always an integer."""
 
     low: float
     high: float
@@ -43,7 +43,7 @@ class Span(NamedTuple):
 
 
 class Flag(NamedTuple):
-    """A flag's word is 0 if all is well, and otherwise one more than the machine to blame."""
+    """A run-time assertion. Its word is 0 on success, or else 1 + the failing machine's index."""
 
     word: Word
     reason: str
@@ -51,7 +51,7 @@ class Flag(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Trace:
-    """A protocol as written so far. Each word comes after the words that it reads."""
+    """The operations of a protocol recorded so far. Each word comes after its operands."""
 
     machines: int
     words: list[Word] = dataclasses.field(default_factory=list)
@@ -72,21 +72,22 @@ class Trace:
             raise InputError(f"the protocol has no {missing}; call protocol.{missing}(...)")
 
     def constant(self, values: np.ndarray) -> Constant:
-        """Equal constants share one input column."""
+        """Returns the constant with these values. Equal constants share one input column."""
         key = values.astype(np.float64).tobytes()
         if key not in self.constants:
             self.constants[key] = Constant(self, values.astype(np.float64))
         return self.constants[key]
 
     def round(self, messages: list[tuple[Word, np.ndarray, np.ndarray]]) -> tuple[Received, ...]:
-        """Each message is a word, with the senders and the shares of a `Received`."""
-        self.rounds.append(())  # First, so that the arrivals belong to the new step.
+        """Records a round. Each message is (word, senders, shares), as `Received` takes."""
+        # Open the round first, so that the received words belong to the new local step.
+        self.rounds.append(())
         self.rounds[-1] = tuple(Received(*message) for message in messages)
         return self.rounds[-1]
 
     @property
     def one(self) -> Constant:
-        """This constant stands in for biases. It is 0 on the scratch node, so that stays 0."""
+        """The constant 1, which replaces biases. Unlike a bias, it leaves the scratch node at 0."""
         return self.constant(np.ones(self.machines))
 
     def word(self, value: Word | float) -> Word:
@@ -110,10 +111,12 @@ def _comparison(holds: np.ufunc) -> Callable[[Word, object], Word]:
 
 
 class Word:
-    """One number on each machine. It takes +, -, abs, and * or / by a number or a constant.
+    """A variable that holds one number on each machine.
+
+    It supports +, - and abs, and also * and / by a plain number or a constant.
 
     Attributes:
-        step: the local step that makes it, which is the number of rounds before it.
+        step: the index of the local step that computes it, which is the number of earlier rounds.
         fixed: its value on each machine, if that depends on no input.
     """
 
@@ -177,7 +180,8 @@ class Word:
         return fixed
 
     __radd__, __rmul__ = __add__, __mul__
-    # Python's own == would give False, which is a number. So a list of words has no `index`.
+    # The default == would return False, which arithmetic would silently accept as 0. Because == is
+    # overridden, `in` and `.index` do not work on lists of words.
     __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)  # type: ignore[assignment]
     __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
     __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
@@ -201,7 +205,10 @@ class Constant(Word):
 
 
 class Received(Word):
-    """Machine i gets `shares[i]`, from 0 to 1, of the word of machine `senders[i]`."""
+    """A word that arrives in a round.
+
+    Machine i receives the word of machine `senders[i]`, times `shares[i]`, which is from 0 to 1.
+    """
 
     def __init__(self, sent: Word, senders: np.ndarray, shares: np.ndarray) -> None:
         self.senders, self.shares = senders, shares
@@ -238,7 +245,11 @@ class Maximum(Word):
 
 
 class IfPositive(Word):
-    """A choice of two words. Its `gate` exceeds both, so subtracting that shuts a ReLU."""
+    """Selects one of two words.
+
+    `gate` exceeds the magnitude of both, so subtracting it from a ReLU's input switches off the
+    branch that is not selected.
+    """
 
     def __init__(self, test: Word, then: Word, otherwise: Word) -> None:
         span = then.span.union(otherwise.span)
@@ -261,10 +272,11 @@ class IfPositive(Word):
 
 
 def maximum(*values: Word | float) -> Word:
-    """The largest of some words and numbers. It takes ceil(log2 count) hidden layers.
+    """Returns the largest of some words and numbers. It takes ceil(log2 count) hidden layers.
 
     Args:
-        *values: put a word that may be huge, and then lose, last.
+        *values: words or numbers. If one may be hugely negative, put it last, where it costs the
+            result no precision.
 
     Example:
         >>> from posjax.theory import Protocol, interpret
@@ -273,7 +285,8 @@ def maximum(*values: Word | float) -> Word:
         >>> interpret(protocol, [-1, 2, 3]).tolist()
         [0.0, 2.0, 3.0]
     """
-    if not any(isinstance(value, Word) for value in values):  # As in a fold.
+    # Plain numbers, or the terms of a fold.
+    if not any(isinstance(value, Word) for value in values):
         return largest(*values)
     trace = _trace_of("maximum", *values)
     words = [trace.word(value) for value in values]
@@ -284,10 +297,11 @@ def maximum(*values: Word | float) -> Word:
 
 
 def minimum(*values: Word | float) -> Word:
-    """The smallest of some words and numbers. It takes ceil(log2 count) hidden layers.
+    """Returns the smallest of some words and numbers. It takes ceil(log2 count) hidden layers.
 
     Args:
-        *values: put a word that may be huge, and then lose, last.
+        *values: words or numbers. If one may be hugely positive, put it last, where it costs the
+            result no precision.
 
     Example:
         >>> from posjax.theory import Protocol, interpret
@@ -303,14 +317,15 @@ def minimum(*values: Word | float) -> Word:
 
 
 def if_positive(test: Word, then: Word | float, otherwise: Word | float) -> Word:
-    """One of two words, as a third decides on each machine. It takes two hidden layers.
+    """Returns `then` where `test` is positive, and else `otherwise`. It takes two hidden layers.
 
-    A ReLU network is continuous, so the test must be whole, and the branches bounded.
+    A ReLU network is continuous, so it can select exactly only if the test is an integer and both
+    branches are bounded.
 
     Args:
         test: made from constants, and from inputs declared with `whole=True`.
         then: the result where `test` is above 0. The inputs that it reads need a `bound`.
-        otherwise: the result elsewhere, with the same need.
+        otherwise: the result elsewhere. The inputs that it reads need a `bound` too.
 
     Example:
         >>> from posjax.theory import Protocol, interpret
@@ -333,8 +348,9 @@ def _trace_of(user: str, *values: Word | float) -> Trace:
 def _scaled(word: Word, factors: np.ndarray) -> Word:
     """Multiplies a word by a different factor on each machine.
 
-    All machines share one MLP, so that cannot do it. Attention can, in a round: each machine sends
-    itself a share of the word, and takes the rest from the scratch node, which holds 0.
+    The MLP cannot do this, because all machines share its weights. Attention can, in one round:
+    each machine attends to itself in proportion to its factor, and otherwise to the scratch node,
+    which holds 0.
     """
     trace = word.trace
     if (factors == factors[0]).all():
@@ -348,7 +364,7 @@ def _scaled(word: Word, factors: np.ndarray) -> Word:
 
 
 def _finite(value: object) -> float | Fraction:
-    """Whole numbers and fractions stay exact, for the prover."""
+    """Checks that a value is a finite number. Integers and fractions stay exact, for the prover."""
     if isinstance(value, numbers.Rational):
         value = Fraction(int(value.numerator), int(value.denominator))
     elif isinstance(value, numbers.Real):

@@ -1,4 +1,4 @@
-"""Who sends to whom, as a network diagram: a wire for each node, and an arrow for each message."""
+"""Draws who sends to whom, with a wire for each node and an arrow for each message."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,10 @@ MOST_WIRES, MOST_STEPS = 17, 16  # Enough for 16 values and a scratch node.
 def network_figure(
     senders: Mapping[str, np.ndarray], steps: Sequence[str], title: str, nodes: Sequence[str] = ()
 ) -> Figure:
-    """Draws `senders`, an array [steps, nodes] for each kind of message, with -1 for none."""
+    """Draws the messages of each step as arrows between wires.
+
+    For each kind of message, `senders` has an array [steps, nodes] of each node's sender, or -1.
+    """
     shape = next(iter(senders.values())).shape
     count, wires = min(shape[0], MOST_STEPS), min(shape[1], MOST_WIRES)
     if (count, wires) != shape:

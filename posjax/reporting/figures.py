@@ -1,4 +1,4 @@
-"""The figures of a run. They use no pyplot, so they need no display."""
+"""The figures of a run. They avoid pyplot, so they work without a display."""
 
 import contextlib
 import io
@@ -27,24 +27,27 @@ class Figure(matplotlib.figure.Figure):
     """A figure that embeds TrueType fonts, as publishers refuse Matplotlib's default, Type 3."""
 
     def savefig(self, fname: Any, **options: Any) -> None:
-        # `PdfPages` embeds its fonts only when it closes, by the settings that hold then. Text
-        # drawn under other settings would be garbled, so there the caller's settings must apply.
+        # `PdfPages` embeds its fonts only when it closes, using the rcParams in force at that time.
+        # Text drawn under other rcParams would be garbled, so leave them unchanged for it.
         truetype = matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42})
         with contextlib.nullcontext() if isinstance(fname, PdfPages) else truetype:
             super().savefig(fname, **options)
 
     def _repr_png_(self) -> bytes:
-        """A notebook shows it by this, with no need of pyplot."""
+        """Lets a notebook display the figure without pyplot."""
         return as_png(self)
 
 
 def curves_figure(of: str, runs: Sequence[Origin], size_label: str) -> Figure:
-    """Draws one of `CURVES` for these runs. `size_label` is what their inputs' size is called."""
+    """Plots the curve `of`, a key of `CURVES`, for these runs.
+
+    `size_label` labels the x axis of a curve against input size.
+    """
     if of not in CURVES:
         raise InputError(f"of={of!r}: must be one of {', '.join(CURVES)}, or attention")
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes, names = figure.subplots(), legend_entries([run.config for run in runs])
-    axes.set_xlabel(size_label)  # A curve against the step or the scale sets its own.
+    axes.set_xlabel(size_label)  # The loss and scale curves overwrite this label.
     for index, (run, name) in enumerate(zip(runs, names, strict=True)):
         if not has_curves(of, run):
             raise InputError(f"of={of!r}: {run.title} has no such curve")
@@ -76,7 +79,7 @@ def as_png(figure: matplotlib.figure.Figure) -> bytes:
 
 
 def tick_at(axes: Axes, xs: Sequence[float]) -> None:
-    """Ticks the x axis at these rising values, or at a few of them."""
+    """Puts x ticks at these increasing values, or at a few of them if there are many."""
     ticks = xs if len(xs) <= _MOST_TICKS else [*xs[:2], xs[(len(xs) - 1) // 2], xs[-1]]
     axes.set_xticks(ticks, [f"{x / 1000:g}k" if 1000 <= x < 1e6 else f"{x:g}" for x in ticks])
     axes.set_xticks([], minor=True)
@@ -92,7 +95,10 @@ def _draw_loss(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
 
 
 def _draw_scale(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
-    """`colour` is None for a run by itself, which also gets the paper's figures."""
+    """Plots the score against the scale.
+
+    A single run has `colour=None`, and is shown beside the paper's results.
+    """
     assert run.results is not None
     results, metrics = run.results, run.results["metrics"]
     scales = sorted(metrics["scale"], key=float)
@@ -133,14 +139,15 @@ CURVES = {"loss": _draw_loss, "scale": _draw_scale, "length": _draw_length}
 
 
 def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()) -> Figure:
-    """Draws weights [layers, heads, N, N] as maps, with a column a layer and a row a head."""
+    """Draws weights [layers, heads, N, N] as heat maps: a column per layer, a row per head."""
     shown = weights[:_MOST_MAPS_A_SIDE, :_MOST_MAPS_A_SIDE]
     if shown.shape != weights.shape:
         title += f" (the first of {len(weights)} layers and {weights.shape[1]} heads)"
     layers, heads, nodes = shown.shape[:3]
     figure = Figure(figsize=(max(6, 1.2 * layers + 1.8), 1.2 * heads + 1.4))
     grid = figure.subplots(heads, layers, squeeze=False)
-    shades = PowerNorm(0.5, vmin=0, vmax=1)  # Trained weights are mostly small.
+    # A square-root colour scale, as trained weights are mostly small.
+    shades = PowerNorm(0.5, vmin=0, vmax=1)
     ticks = range(0, nodes, 1 if nodes <= 10 else 2 ** (nodes - 2).bit_length() // 4)
     for (head, layer), axes in np.ndenumerate(grid):
         image = axes.imshow(shown[layer, head], norm=shades, cmap="Greys")
@@ -149,7 +156,7 @@ def attention_figure(weights: np.ndarray, title: str, labels: Sequence[str] = ()
         axes.set_ylabel(f"head {head}" if layer == 0 else "")
         if head == 0:
             axes.set_title(labels[layer] if labels else f"layer {layer}", fontsize="medium")
-    # Margins in inches. A layout engine takes seconds on a grid of this size.
+    # Set the margins by hand, in inches. A layout engine takes seconds on a grid of this size.
     width, height = figure.get_size_inches()
     figure.subplots_adjust(0.6 / width, 0.7 / height, 1 - 1.1 / width, 1 - 0.7 / height, 0.1, 0.1)
     bar = figure.add_axes((1 - 0.9 / width, 0.7 / height, 0.12 / width, 1 - 1.4 / height))

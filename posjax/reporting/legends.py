@@ -60,7 +60,7 @@ def label_of(model: str, settings: Values) -> str:
 
 
 def settings_in(label: str) -> dict[str, str]:
-    """Returns the settings that `label_of` wrote into a label."""
+    """Parses the settings out of a label that `label_of` made."""
     _, *parts = re.split(r" ([\w.]+)=", label)
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
@@ -86,9 +86,9 @@ def attention_facts(settings: Values) -> Values:
 def differing_settings(configs: Sequence[Json]) -> set[str]:
     """Returns the settings to name in a legend that compares runs with these stored configs.
 
-    A preset stands for all the defaults that it gives. So if the presets differ, this returns only
-    the preset, the symmetries and the user's choices. Sizes are compared only within one kind of
-    model, as "3 layers" means something else in each kind.
+    If the presets differ, the preset's name stands for all of its defaults, so only the preset, the
+    symmetries and the settings that the user chose are returned. Model sizes are compared only
+    between models of the same kind, because "3 layers" means something different in each.
     """
     tables = [settings_of(config) for config in configs]
     names = set(run_flags()).intersection(*tables) - {
@@ -107,7 +107,7 @@ def differing_settings(configs: Sequence[Json]) -> set[str]:
 
 
 def legend_entries(configs: Sequence[Json]) -> list[str]:
-    """Returns words for each of these stored configs: its model, and what differs among them."""
+    """Returns a legend entry for each stored config: its model, and the settings that differ."""
     tables = [settings_of(config) for config in configs]
     first = ("preset", "symmetries")
     differing = sorted(differing_settings(configs), key=lambda name: (name not in first, name))
@@ -122,7 +122,7 @@ def legend_entries(configs: Sequence[Json]) -> list[str]:
 
 
 def _text(value: object) -> str:
-    """A tuple of settings comes back from JSON as a list, and must read the same."""
+    """Formats a setting. A list is formatted as a tuple, because JSON turns tuples into lists."""
     return show(tuple(value) if isinstance(value, list) else value)
 
 

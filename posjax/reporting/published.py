@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from posjax.types import Json
 
-# Where the paper's counterpart of one of our models differs from it: its name there, and a note.
+# Our models whose counterpart in the paper is different: the counterpart's name, and a note to
+# print.
 COUNTERPARTS = {
     "gpt2": ("gpt2-large", "The paper's model is gpt2-large, trained on 150,000 prompts.")
 }
@@ -35,12 +36,12 @@ def published_name(model: str) -> str:
 
 
 def published_rows(**wanted: str) -> list[dict[str, str]]:
-    """Returns the rows with these values in these columns."""
+    """Returns the rows of `published.csv` that have the given values in the given columns."""
     return [row for row in _all_rows() if wanted.items() <= row.items()]
 
 
 def published_mse(config: Json) -> dict[str, ScoreRange]:
-    """Returns the paper's figures by scale, or none if it has no run with these settings."""
+    """Returns the paper's MSE by scale, or an empty dict if it has no run with these settings."""
     unlike = ("kind", "strict_ood", "families", "init_checksum", "dataset", "block", "attention")
     if any(map(config.get, unlike)) or config.get("encoding", "one_hot") != "one_hot":
         return {}
@@ -48,7 +49,8 @@ def published_mse(config: Json) -> dict[str, ScoreRange]:
         return {}
     wanted = {name: str(config.get(name, 8)) for name in ("task", "model", "n", "train_samples")}
     wanted["model"] = published_name(wanted["model"])
-    # The default setting appears in three experiments; "scale" covers it most fully.
+    # The paper's default setting appears in three experiments. "scale" has the most scales, so it
+    # is tried first.
     of_one_length = ["scale", "length", "samples", "mixed"]
     for experiment in ["variable_length"] if config.get("variable_length") else of_one_length:
         if rows := published_rows(experiment=experiment, metric="mse", **wanted):

@@ -1,1 +1,1 @@
-"""What is stored: the config, the folder, checkpoints and results. Knows no task or model."""
+"""Reads and writes run folders: configs, checkpoints and results. It imports no task or model."""

@@ -1,7 +1,8 @@
 """The `checkpoints/<step>/` folders of one run, on a disk or in a bucket.
 
-Orbax only ever sees a disk. A bucket's checkpoints pass through a temporary folder, so that an
-error of the bucket is never mistaken for an error in what it holds. So Orbax cannot drop old ones.
+Orbax only ever reads and writes a local disk. A bucket's checkpoints are staged in a temporary
+folder, so that a network error is never mistaken for a corrupt checkpoint. Orbax therefore cannot
+see a bucket's old checkpoints, and this module deletes them itself.
 """
 
 import contextlib
@@ -18,23 +19,24 @@ from posjax.types import Json
 
 QUARANTINE = "damaged_checkpoints"
 _KEPT = 3
-_COMMIT = "commit_success.txt"  # A bucket cannot rename a folder, so this is written last.
+# Marks a complete checkpoint. A bucket cannot rename a folder atomically, so this is written last.
+_COMMIT = "commit_success.txt"
 _logger = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """Process 0 alone saves them, with the whole state, so a run resumes on any devices."""
+    """A run's checkpoints. Process 0 saves the whole state, so a run can resume on any devices."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._path, self._quarantine = folder.checkpoints, folder.path / QUARANTINE
 
     def steps(self) -> list[int]:
-        """Returns them newest first, without any save that was cut short or is in progress."""
+        """Returns the steps of the complete checkpoints, newest first."""
         with reading(self._path):
             return [step for step, whole in self._begun().items() if whole]
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Adds one, and then drops the oldest."""
+        """Saves a checkpoint, and then deletes all but the newest few."""
         from posjax.storage import orbax_files  # Orbax is slow to import.
 
         with writing(self._path):
@@ -57,16 +59,17 @@ class Checkpoints:
     def newest(
         self, like: TrainState, config: Json, vet: Callable[[Json], None] = lambda notes: None
     ) -> tuple[Checkpoint | None, list[int]]:
-        """Returns the newest intact checkpoint, if any, and the steps of damaged ones after it.
+        """Returns the newest intact checkpoint or None, and the steps of any newer damaged ones.
 
-        A checkpoint that cannot be read just now does not count as damaged, and raises RunError.
+        A temporary failure to read a checkpoint does not count as damage. It raises RunError.
 
         Args:
-            like: the shapes of the parts to read. A part that is None is not read. A search
-                records its own shapes, and its restarts are read if `like` has an optimiser.
+            like: the shapes of the parts to read. A part that is None is skipped. A search's
+                checkpoint records its own shapes, and its restarts are read only if `like` has an
+                optimiser state.
             config: the run's config.
-            vet: is given the notes before the arrays are read, and may raise InputError. Without
-                it, the arrays of another model would be mistaken for damage.
+            vet: called with the checkpoint's notes before its arrays are read. It should raise
+                InputError for another run's checkpoint, which would otherwise look damaged.
         """
         damaged: list[int] = []
         for step in self.steps():
@@ -75,7 +78,8 @@ class Checkpoints:
             if self._path.is_local:
                 with contextlib.suppress(Damaged):
                     return read(self._path, step, like, config, vet), damaged
-            # Orbax reports a failed read as it does a corrupt file, so only a copy can condemn it.
+            # Orbax reports an I/O error in the same way as a corrupt file. So make a local copy,
+            # and count the checkpoint as damaged only if that copy fails too.
             with contextlib.ExitStack() as cleanup:
                 with reading(source := self._path / str(step)):
                     copy = as_path(cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -99,11 +103,15 @@ class Checkpoints:
                 self._remove(step)
 
     def _remove(self, step: int) -> None:
-        (self._path / str(step) / _COMMIT).unlink()  # First, or what is left would seem corrupt.
+        # Delete the marker first, or a half-deleted checkpoint would look corrupt.
+        (self._path / str(step) / _COMMIT).unlink()
         (self._path / str(step)).rmtree()
 
     def _begun(self) -> dict[int, bool]:
-        """Whether each step is committed, newest first. On a disk, Orbax renames one once it is."""
+        """Maps each step that has a folder, newest first, to whether its save is complete.
+
+        On a disk, Orbax gives a folder its final name only once the save is complete.
+        """
         if self._path.is_local:
             begun = dict.fromkeys(self._path.names(), True)
         else:

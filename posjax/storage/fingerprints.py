@@ -1,4 +1,7 @@
-"""Telling whether a user's code still does what it did, by what it gives and not by its source."""
+"""Detects whether a user's code has been edited, by comparing its outputs.
+
+A hash of the source would change with a comment, and would miss an edit to a helper function.
+"""
 
 import re
 from collections.abc import Callable
@@ -8,13 +11,14 @@ import numpy as np
 
 from posjax.types import Json, Tree
 
-# How far another machine's rounding may move an output: as a share of itself, and of the largest.
-# A half-precision type gets eight epsilons, as small networks were seen to move by three.
+# Tolerances for rounding differences between machines: relative to each output, and relative to the
+# largest output. Half precision gets eight machine epsilons, because small networks were measured
+# to differ by three.
 _ROUNDING = {"float32": (1e-4, 1e-5), "float16": (0, 2**-7), "bfloat16": (0, 2**-4)}
 
 
 def coarsest_dtype(function: Callable[..., Tree], *arguments: Tree) -> str:
-    """The name of the least precise float type that the function computes in anywhere."""
+    """Returns the name of the least precise float type that the function uses anywhere."""
     used = re.findall(r"\b(b?f16)\[", str(jax.make_jaxpr(function)(*arguments)))
     if "bf16" in used:
         return "bfloat16"
@@ -22,7 +26,7 @@ def coarsest_dtype(function: Callable[..., Tree], *arguments: Tree) -> str:
 
 
 def agree(first: list[float], second: list[float], dtype: str = "float32") -> bool:
-    """Whether two lists of outputs are equal to within another machine's rounding in `dtype`."""
+    """Returns whether two lists of outputs are equal, up to rounding differences in `dtype`."""
     if len(first) != len(second):
         return False
     of_each, of_largest = _ROUNDING[dtype]
@@ -30,27 +34,30 @@ def agree(first: list[float], second: list[float], dtype: str = "float32") -> bo
     return np.allclose(first, second, rtol=of_each, atol=of_largest * largest, equal_nan=True)
 
 
-def what_changed(there: Json, here: Json) -> str | None:
-    """Says which part of the user's code has changed between two fingerprints, if any has.
+def what_changed(stored: Json, current: Json) -> str | None:
+    """Describes which part of the user's code differs between two fingerprints, or returns None.
 
-    Each has a checksum of the "data", the scores of the "loss" and the metrics, and outputs of the
-    "model". `here` may also name the "dtype" that the model computes in.
+    A fingerprint holds a checksum of the examples ("data"), the values of the loss and metrics
+    ("loss"), and some outputs of the model ("model"). `current` may also give the "dtype" that the
+    model computes in.
     """
-    if there["data"] != here["data"]:
+    if stored["data"] != current["data"]:
         return "its task now gives other examples or targets (it was edited, or is random)"
-    if not _same_scores(there, here):
+    if not _same_scores(stored, current):
         return "its loss or a metric now gives other values"
-    if not agree(there["model"], here["model"], here.get("dtype", "float32")):
+    if not agree(stored["model"], current["model"], current.get("dtype", "float32")):
         return "its module now computes something else"
     return None
 
 
-def _same_scores(there: Json, here: Json) -> bool:
-    # Each score has its own scale: a relative error of 1e10 must not hide a change in the loss.
-    old, new = there["loss"], here["loss"]
-    if here.get("has_metrics") and "has_metrics" not in there:
-        # Before 0.3.0 a metric got class numbers for labels, and could replace a built-in score.
-        # No metric affects training, so such a run needs only its loss to be among its scores.
-        has_loss = all(any(agree([a], [b]) for a in old) for b in here["custom_loss"])
+def _same_scores(stored: Json, current: Json) -> bool:
+    # Compare each score separately. A shared tolerance would let one huge metric hide a change in
+    # the loss.
+    old, new = stored["loss"], current["loss"]
+    if current.get("has_metrics") and "has_metrics" not in stored:
+        # Before 0.3.0, a metric was given class indices instead of labels, and could replace a
+        # built-in score, so the stored scores may differ. Metrics do not affect training, so it is
+        # enough that the custom loss is among them.
+        has_loss = all(any(agree([a], [b]) for a in old) for b in current["custom_loss"])
         return has_loss and len(old) <= len(new)
     return len(old) == len(new) and all(agree([a], [b]) for a, b in zip(old, new, strict=True))

@@ -1,4 +1,4 @@
-"""A run's folder: its files, and who may write to it."""
+"""The files in a run's folder, and the lock that keeps two runs from sharing it."""
 
 import contextlib
 import errno
@@ -32,13 +32,16 @@ class RunFolder(Store):
 
     @contextlib.contextmanager
     def claim(self, config: Json, files: Iterable[str] = ()) -> Iterator[bool]:
-        """Holds the folder, unless it has another run or writer. Yields whether the run is new.
+        """Locks the folder for this run, and yields whether the run is new.
+
+        Raises InputError if the folder holds a different run, or if another process is using it.
 
         Args:
-            config: the run's.
-            files: what it will write besides the usual files. None may be there before it begins.
+            config: the run's config.
+            files: the names of any extra files that the run will write. A new run refuses to
+                overwrite them.
         """
-        begun = self._holds(config)  # Before the lock, which leaves a file.
+        begun = self._holds(config)  # Check before locking, so that a refusal leaves no lock file.
         if not begun and (taken := [name for name in files if self.has(name)]):
             raise self.refusal(
                 f"holds a {taken[0]} that posjax would replace; move it, or pick another folder"
@@ -70,7 +73,7 @@ class RunFolder(Store):
         self._write_json(CONFIG, config | {_DIGEST: _digest(config)})
 
     def read_results(self) -> Json | None:
-        """None until the run has finished."""
+        """Returns the contents of `results.json`, or None if the run has not finished."""
         if not self.has(_RESULTS):
             return None
         results = self._read_json(_RESULTS)
@@ -82,7 +85,7 @@ class RunFolder(Store):
             raise self.damage(f"its {_RESULTS} lacks settings ({describe(error)})") from error
 
     def sound_results(self, config: Json) -> Json | None:
-        """The same, but None with a warning unless they are whole, and of the run with `config`."""
+        """Like `read_results`, but warns and returns None if they are damaged or another run's."""
         try:
             results = self.read_results()
             if results and (absent := _RESULT_KEYS - results.keys()):
@@ -95,7 +98,9 @@ class RunFolder(Store):
         return results
 
     def has_foreign_results(self) -> bool:
-        """Whether it has a `results.json` that posjax did not write, or cannot read."""
+        """Returns whether the folder has a `results.json` that posjax did not write or cannot
+        read.
+        """
         try:
             self.read_results()
         except Damaged:
@@ -109,7 +114,7 @@ class RunFolder(Store):
             self._write_json(_RESULTS, results)
 
     def read_history(self) -> list[Json]:
-        """The lines up to any that is damaged."""
+        """Returns the rows of `metrics.jsonl`, up to the first damaged line."""
         lines, rows = self.read(_METRICS).splitlines() if self.has(_METRICS) else [], []
         try:
             for line in filter(bytes.strip, lines):
@@ -119,7 +124,7 @@ class RunFolder(Store):
         return rows
 
     def history_until(self, checkpoint: Checkpoint) -> list[Json]:
-        """The checkpoint's own copy, or if it has none what the file still holds."""
+        """Returns the history up to a checkpoint: its own copy, or else that in `metrics.jsonl`."""
         written = [row for row in self.read_history() if row["step"] <= checkpoint.step]
         history = checkpoint.notes.get("history", written)
         last = history[-1]["step"] if history else 0
@@ -130,11 +135,12 @@ class RunFolder(Store):
         return history
 
     def write_history(self, rows: Sequence[Json]) -> None:
-        # Object stores cannot append, and a killed append would leave half a line.
+        # Rewrite the whole file. Object stores cannot append, and an interrupted append would leave
+        # half a line.
         self.write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def _holds(self, config: Json) -> bool:
-        """Whether the run with this config has begun here. Raises InputError if another has."""
+        """Returns whether this run has already begun here. Raises InputError if another run has."""
         if CONFIG not in (names := self.names()):
             if stray := names & {_METRICS, _RESULTS, _CHECKPOINTS, WEIGHTS}:
                 raise self.damage(f"holds {min(stray)} but no {CONFIG}; pick another")
@@ -148,7 +154,7 @@ class RunFolder(Store):
         return True
 
     def _lock(self, held: contextlib.ExitStack) -> None:
-        # A soft lock would outlive a killed job, and refuse it on any other node.
+        # No soft lock: its file would outlive a killed job, and block a restart on another machine.
         lock = filelock.FileLock(self.path / ".lock", 0, thread_local=False, fallback_to_soft=False)
         try:
             self.path.mkdir()
@@ -162,6 +168,9 @@ class RunFolder(Store):
 
 
 def _digest(config: Json) -> int:
-    """Weights answer otherwise under other settings, so an edit must not pass unnoticed."""
+    """Returns a checksum of the config, which detects edits by hand.
+
+    The stored weights would silently give different answers under edited settings.
+    """
     content = as_stored(config) | {"format_version": None}
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -1,4 +1,4 @@
-"""Writing one checkpoint to a disk with Orbax, and verifying it as it is read back."""
+"""Writes one checkpoint to a local disk with Orbax, and reads it back with verification."""
 
 import dataclasses
 import errno
@@ -18,10 +18,11 @@ from posjax.storage.store import Damaged, error_number, reading
 from posjax.trees import by_path, checksum, from_paths
 from posjax.types import Json, Tree
 
-# These errors say that the machine is in trouble, and nothing about the checkpoint.
+# These errors are faults of the machine, so they do not mean that the checkpoint is damaged.
 _SYSTEM_ERRORS = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-# Orbax numbers its saves with a global counter, so two at once would mix up their signals. Its
-# background save is not used either, as that can report a failure while its threads still write.
+# Orbax identifies its saves by a global counter, so two concurrent saves would confuse each other's
+# signals. Its asynchronous save is not used either, because that can report a failure while its
+# threads are still writing.
 _orbax_lock = threading.Lock()
 
 
@@ -39,7 +40,7 @@ def write(local: Path, checkpoint: Checkpoint) -> None:
 def read(
     local: Path, step: int, like: TrainState, config: Json, vet: Callable[[Json], None]
 ) -> Checkpoint:
-    """Raises Damaged if Orbax cannot restore the checkpoint, or it is not what was saved.
+    """Reads a checkpoint. Raises Damaged if Orbax cannot restore it, or if a checksum is wrong.
 
     The arguments are those of `Checkpoints.newest`.
     """
@@ -54,7 +55,7 @@ def read(
             return Checkpoint(step, _read_state(reader, search_record, like, config), notes)
     except InputError:
         raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds for a corrupt file.
+    except Exception as error:  # Orbax and TensorStore raise many types for a corrupt file.
         if isinstance(error, MemoryError) or error_number(error) in _SYSTEM_ERRORS:
             with reading(local / str(step)):
                 raise
@@ -78,7 +79,9 @@ class _Reader:
         return self._read[name]
 
     def verified(self, name: str, shapes: Tree = None) -> Tree:
-        """Returns a part as a tree of these shapes, or as the flat dict that was saved."""
+        """Returns a part after checking its checksum: as a tree like `shapes`, or else a flat
+        dict.
+        """
         arrays = self.unverified(name)
         part = arrays if shapes is None else from_paths(arrays, shapes)
         if checksum(part) != self.checksums[name]:

@@ -1,7 +1,7 @@
-"""Files on a disk or in a bucket. All that posjax stores is read and written through these paths.
+"""Paths on a local disk or in a `gs://` bucket. posjax does all its storage through them.
 
-They are not those of etils, which hands `gs://` to TensorFlow wherever that is installed, and
-whose folders and uploads cost a bucket several requests each.
+`etils.epath` is not used, because it hands `gs://` paths to TensorFlow wherever that is installed,
+and because it needs several requests for each upload or folder operation.
 """
 
 import concurrent.futures
@@ -25,7 +25,7 @@ PathLike = str | os.PathLike[str]
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _BUCKET = "gs://"
-_SIDE_BY_SIDE = 32
+_MAX_THREADS = 32
 
 
 def as_path(place: PathLike) -> "Path":
@@ -39,15 +39,19 @@ def as_path(place: PathLike) -> "Path":
 
 
 def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    """Maps in threads, as a request mostly waits. All have ended before any error is raised."""
-    caller = contextvars.copy_context()  # It decides how messages name a setting.
-    with concurrent.futures.ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
+    """Maps `action` over the items in a thread pool, to overlap the waiting for requests.
+
+    If one call fails, the others still finish before its error is raised.
+    """
+    # The context decides whether error messages write a setting as a flag or as an argument.
+    caller = contextvars.copy_context()
+    with concurrent.futures.ThreadPoolExecutor(_MAX_THREADS) as pool:
         return list(pool.map(lambda item: caller.copy().run(action, item), items))
 
 
 @dataclasses.dataclass(frozen=True)
 class Path:
-    """A file or a folder on a disk. Its methods are named as those of `pathlib`."""
+    """A file or folder on a local disk. Its methods are named like those of `pathlib.Path`."""
 
     text: str
     is_local = True
@@ -68,7 +72,7 @@ class Path:
         return pathlib.Path(self).read_bytes()
 
     def write_bytes(self, content: bytes) -> None:
-        """Makes its folders. Readers see the old file or the new one, never a part of one."""
+        """Writes the file atomically, and creates its parent folders."""
         target = pathlib.Path(self)
         if target.exists() and not target.is_file():  # A device or a pipe must not be replaced.
             target.write_bytes(content)
@@ -103,11 +107,11 @@ class Path:
         return sorted(path.relative_to(self).as_posix() for path in found)
 
     def names(self) -> set[str]:
-        """Those of the files and folders in it, or none if there is no such folder."""
+        """Returns the names of this folder's entries, or an empty set if it does not exist."""
         return set(os.listdir(self)) if os.path.isdir(self) else set()
 
     def files(self) -> list[str]:
-        """The relative names of all the files below it, or none if there is no such folder."""
+        """Returns the relative paths of all files below this folder. Empty if it does not exist."""
 
         def fail(error: OSError) -> None:
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
@@ -120,12 +124,12 @@ class Path:
         )
 
     def copy_to(self, target: "Path") -> None:
-        """Copies the files below it to the same names below `target`."""
+        """Copies the files below this folder to the same relative paths below `target`."""
         side_by_side(lambda n: (target / n).write_bytes((self / n).read_bytes()), self.files())
 
 
 class _BucketPath(Path):
-    """An object appears whole by itself, and a folder is only the start of some objects' names."""
+    """A path in a bucket. Uploads are already atomic, and a folder is just a prefix of names."""
 
     is_local = False
 
@@ -139,7 +143,7 @@ class _BucketPath(Path):
         _gcsfs().pipe_file(self.text, content)
 
     def mkdir(self) -> None:
-        """There is nothing to make, and gcsfs would ask for a permission on the bucket itself."""
+        """Does nothing. Buckets have no folders, and gcsfs would need bucket-level permission."""
 
     def unlink(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -156,7 +160,8 @@ class _BucketPath(Path):
         return {name.partition("/")[0] for name in self.files()}
 
     def files(self) -> list[str]:
-        # Other programs mark a folder with an empty object, whose name ends in a slash.
+        # Skip the empty objects that other tools use as folder markers, whose names end in a slash,
+        # and names with "..", which would escape a folder that they were copied to.
         return [name for name in self._objects() if not {"", ".."} & {*name.split("/")}]
 
     def _objects(self) -> list[str]:
@@ -166,7 +171,8 @@ class _BucketPath(Path):
 
 
 def _gcsfs() -> "fsspec.AbstractFileSystem":
-    import fsspec  # With gcsfs it is slow to import.
+    import fsspec  # Imported here because, with gcsfs, it is slow to import.
 
-    # Another machine may write what was listed. A zonal bucket shows an object once it is final.
+    # Listings are not cached, because another machine may write to the bucket. Objects are
+    # finalised on close, because a zonal bucket shows them only then.
     return fsspec.filesystem("gs", use_listings_cache=False, finalize_on_close=True)

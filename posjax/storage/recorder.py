@@ -1,4 +1,4 @@
-"""A run's folder as it trains, and its repair when the run is taken up again."""
+"""Writes a run's folder during training, and repairs the folder when the run resumes."""
 
 import concurrent.futures
 import contextlib
@@ -26,54 +26,59 @@ from posjax.storage.state import Checkpoint, State, TrainState
 from posjax.storage.store import Damaged, writing
 from posjax.types import Json
 
-_HISTORY_FLUSH_SECONDS = 2  # A bucket lets an object change once a second.
+_HISTORY_FLUSH_SECONDS = 2  # A bucket allows only one write per second to an object.
 _TENSORBOARD = "tensorboard"
 _logger = logging.getLogger(__name__)
 
 
 class Identity(NamedTuple):
-    """What tells this run from any other."""
+    """What identifies a run, so that a folder's contents can be checked against it."""
 
     config: Json
-    fingerprint: Json  # Of the user's own code, which the config only names.
+    fingerprint: Json  # Outputs of the user's own code, which the config only names.
     files: Mapping[str, bytes]
     shapes: TrainState
-    validate: Callable[[State], float]  # Gives the median validation score over the seeds.
+    validate: Callable[[State], float]  # Returns the median validation score over the seeds.
 
 
 class Recorder(contextlib.ExitStack):
-    """Keeps `metrics.jsonl`, the checkpoints and TensorBoard in agreement.
+    """Keeps `metrics.jsonl`, the checkpoints and the TensorBoard log consistent.
 
-    A checkpoint carries the config and the history, so all else can be made again from it, and
-    no line is lost or doubled however the run ended. Each run writes in a thread of its own, in
-    order, while training goes on. A write that fails is the last, and a later call raises it.
-    Process 0 alone calls the methods, except for `compare_hosts`. `close` waits for all writes.
+    Each checkpoint includes the config and the history, so every other file can be rebuilt from it.
+    No row of the history is lost or duplicated, however the run was interrupted.
+
+    Writes happen in order in a background thread, while training continues. After a write fails, no
+    more are attempted, and a later call raises its error. `close` waits for all writes. Only
+    process 0 calls the methods, except for `compare_hosts`.
     """
 
     def __init__(self, folder: RunFolder, run: Identity, history: list[Json]) -> None:
-        """`history` is the run's own list, which is filled on resuming and written as it grows."""
+        """`history` is the trainer's own list. `resume` fills it, and new rows are written out."""
         super().__init__()
         self.saved_step: int | None = None
         self._folder, self._run, self._history = folder, run, history
         self._checkpoints = Checkpoints(folder)
         self._newest_by_host: list[tuple[str, int]] = []
-        self._events: Any = None  # TensorBoard's file.
-        self._on_disk = folder.path  # Libraries write here, and a bucket gets a copy.
+        self._events: Any = None  # The writer of TensorBoard's event file.
+        # The local folder that libraries write to. For a run in a bucket, it is temporary and is
+        # uploaded.
+        self._on_disk = folder.path
         self._flushed_at, self._flushed_lines = time.monotonic(), 0
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
         self._last_write = self._last_save = concurrent.futures.Future[None]()
         self._last_write.set_result(None)
 
     def compare_hosts(self) -> None:
-        """Every host says which step it has, as a local folder may be on one of them alone."""
+        """Gathers each host's newest step, since a local folder may exist on only one host."""
         if jax.process_count() > 1 and self._folder.is_local:
             newest = -1
-            with contextlib.suppress(RunError):  # Only process 0 must read it.
+            # Only process 0 needs to be able to read the folder.
+            with contextlib.suppress(RunError):
                 newest = max(self._checkpoints.steps(), default=-1)
             self._newest_by_host = from_all((socket.gethostname(), newest))
 
     def resume(self, tensorboard: bool) -> tuple[Checkpoint | None, Json | None]:
-        """Takes the folder. Returns where to go on from, and the results if the run is finished."""
+        """Claims the folder. Returns the checkpoint to resume from, and any final results."""
         self._check_no_host_is_ahead()
         checkpoint, results = (None, None) if self._claim() else self._recover()
         for name, content in self._run.files.items():
@@ -97,7 +102,8 @@ class Recorder(contextlib.ExitStack):
 
     def save(self, step: int, state: State, wall_seconds: float, finished: bool) -> None:
         if step != self.saved_step:
-            self._last_save.result()  # Or states would pile up behind a slow disk.
+            # Wait for the last save, or states would pile up in memory behind a slow disk.
+            self._last_save.result()
             self._flush()
             notes: Json = {"config": self._run.config, "fingerprint": self._run.fingerprint}
             notes |= {"wall_seconds": wall_seconds, "history": list(self._history)}
@@ -135,7 +141,8 @@ class Recorder(contextlib.ExitStack):
                 (self._on_disk / name).copy_to(self._folder.path / name)
 
     def _open_tensorboard(self) -> None:
-        # Its `SummaryWriter` has a thread that dies in silence, and then blocks the caller.
+        # tensorboardX's `SummaryWriter` is avoided. Its thread can die silently, which then blocks
+        # the caller.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
@@ -144,7 +151,8 @@ class Recorder(contextlib.ExitStack):
             (self._on_disk / _TENSORBOARD).mkdir()
             self._events = EventsWriter(f"{self._on_disk}/{_TENSORBOARD}/events", f".{step}")
             self.callback(self._events.close)
-            # TensorBoard then drops what an earlier attempt logged after the checkpoint.
+            # A START event makes TensorBoard discard what an interrupted attempt logged after the
+            # checkpoint.
             start = SessionLog(status=SessionLog.START)
             self._events.write_event(Event(step=step + 1, session_log=start))
 
@@ -160,7 +168,11 @@ class Recorder(contextlib.ExitStack):
         self._upload(_TENSORBOARD)
 
     def _claim(self) -> bool:
-        """Whether the run is new. A lost config is written again if a checkpoint vouches for it."""
+        """Claims the folder, and returns whether the run is new.
+
+        A lost or damaged config is written again if a checkpoint shows that the folder is this
+        run's.
+        """
         run = self._run
         try:
             return self.enter_context(self._folder.claim(run.config))
@@ -196,13 +208,16 @@ class Recorder(contextlib.ExitStack):
                 results["steps"] if results else max(damaged),
                 self.saved_step or 0,
             )
-            if results:  # They are all that is left of the lost weights.
+            if results:  # Keep a copy, as they are the only record of the lost weights.
                 folder.write(f"{QUARANTINE}/results.json", json.dumps(results, indent=2).encode())
             folder.write_results(None)
         return checkpoint, None
 
     def _check_no_host_is_ahead(self) -> None:
-        """A TPU slice may number its hosts anew when it restarts, and so may a scheduler."""
+        """Refuses to resume if another host has a newer checkpoint than process 0.
+
+        That can happen because a TPU slice or a scheduler may renumber the hosts on a restart.
+        """
         for host, step in self._newest_by_host:
             first, its_step = self._newest_by_host[0]
             if step > its_step:

@@ -1,4 +1,4 @@
-"""A model that is stored whole, with no optimiser: by `Predictor.save`, or by the compiler."""
+"""The folder of a saved predictor, as `Predictor.save` and the compiler write it."""
 
 import contextlib
 import io
@@ -58,7 +58,10 @@ def write_saved(
     files: Mapping[str, bytes],
     overwrite: bool,
 ) -> None:
-    """Writes a whole copy into a subfolder before it replaces any file, so one is always whole."""
+    """Saves a predictor so that an interruption always leaves one complete copy.
+
+    All files are first written to a subfolder, and only then copied over the old ones.
+    """
     folder = RunFolder(workdir)
     config = {"kind": KIND, "of": origin.config, "seed": origin.seed, "checksum": checksum(params)}
     if architecture is not None:
@@ -73,21 +76,24 @@ def write_saved(
     names = [] if overwrite else [*files, _INCOMING]
     with folder.claim(folder.read_config() if folder.has(CONFIG) else config, names):
         incoming = _incoming(folder)
-        _move_in(incoming, folder)  # An earlier save may have been cut short.
+        _move_in(incoming, folder)  # Finish any earlier save that was interrupted.
         try:
             for name, content in files.items():
                 incoming.write(name, content)
             write_arrays(incoming, by_path(params))
             incoming.write_history(origin.history)
             incoming.write_results(origin.results)
-            incoming.write_config(config)  # From here on, `current` gives the new one.
+            # This commits the save: `current` now returns the subfolder.
+            incoming.write_config(config)
         finally:
-            with contextlib.suppress(RunError):  # It loads all the same, and the next save tidies.
+            # If this fails, the predictor still loads from the subfolder, and the next save tidies
+            # up.
+            with contextlib.suppress(RunError):
                 _move_in(incoming, folder)
 
 
 def current(folder: RunFolder) -> RunFolder:
-    """Returns the folder, or the copy within it that a save has not finished moving in."""
+    """Returns the folder to load from: `folder`, or the subfolder of an interrupted save."""
     return incoming if (incoming := _incoming(folder)).has(CONFIG) else folder
 
 
@@ -96,7 +102,9 @@ def _incoming(folder: RunFolder) -> RunFolder:
 
 
 def _move_in(incoming: RunFolder, folder: RunFolder) -> None:
-    """Drops the copy, having first put it in the folder's place if it is whole."""
+    """Copies the subfolder's files into `folder` if they are complete, and deletes the
+    subfolder.
+    """
     with writing(folder.path):
         if incoming.has(CONFIG):
             folder.write_results(None)
@@ -116,10 +124,10 @@ def read_arrays(folder: RunFolder) -> dict[str, np.ndarray]:
         raise damaged_weights(folder, "there is no such file")
     content = folder.read(WEIGHTS)
     try:
-        # A zip file has a checksum for each member.
+        # Reading also verifies the CRC that a zip file has for each member.
         with np.load(io.BytesIO(content)) as archive:
             return dict(archive)
-    except Exception as error:  # A corrupt archive raises many kinds.
+    except Exception as error:  # A corrupt archive can raise many types of error.
         raise damaged_weights(folder, describe(error)) from error
 
 

@@ -16,7 +16,8 @@ class Weights(NamedTuple):
 
     Attributes:
         arrays: the parameters, by their paths.
-        architecture: describes the network, if a search chose it. Otherwise the config does.
+        architecture: a description of the network, if a search chose it. If None, the config
+            determines the network.
     """
 
     arrays: Arrays
@@ -57,8 +58,8 @@ class SearchState(NamedTuple):
     Attributes:
         best: each seed's best weights so far. Their shapes may differ from seed to seed.
         position: whatever else the search needs in order to resume.
-        steps_spent: the gradient steps that were taken before the current descent began.
-        restarts: the `TrainState` of the current descent, if one is under way.
+        steps_spent: the gradient steps taken before the current network began training.
+        restarts: the flattened `TrainState` of the random restarts that are being trained, if any.
     """
 
     best: list[Weights]
@@ -87,7 +88,7 @@ class SearchState(NamedTuple):
 
     @classmethod
     def from_stored(cls, parts: Mapping[str, Arrays], record: Json) -> Self:
-        """Undoes `parts` and `record`."""
+        """Rebuilds the state from what `parts` and `record` returned."""
         best = [Weights({}, architecture) for architecture in record["architectures"]]
         for key, array in parts["params"].items():
             index, _, path = key.partition(".")
@@ -99,10 +100,10 @@ State: TypeAlias = TrainState | SearchState
 
 
 class Checkpoint(NamedTuple):
-    """A run's state after so many steps.
+    """A run's state at one step.
 
     Attributes:
-        state: NumPy arrays.
+        state: the training or search state, as NumPy arrays.
         notes: the config, the history, the fingerprint, the time spent, and whether training has
             `finished`.
     """

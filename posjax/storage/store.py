@@ -1,4 +1,4 @@
-"""A folder of versioned files, local or `gs://`. Every write replaces a whole file."""
+"""A folder of files with a format version, on a disk or in a bucket. All writes are atomic."""
 
 import contextlib
 import errno
@@ -16,7 +16,7 @@ FORMAT_VERSION = 3
 
 
 class Damaged(InputError):
-    """A file that is missing or cannot be read, as against one that is whole but another's."""
+    """A stored file is missing or corrupt. An intact file of another run is a plain InputError."""
 
 
 class Store:
@@ -44,12 +44,15 @@ class Store:
             return self.path.names()
 
     def glob(self, pattern: str) -> list[str]:
-        """The names of the files that match, in order. A `*` stays within one name."""
+        """Returns the sorted names of the files that match. A `*` does not match a slash."""
         with reading(self.path):
             return self.path.glob(pattern)
 
     def write(self, name: str, content: bytes) -> None:
-        """Readers see the old file or the new one, never a part of one."""
+        """Writes a file atomically.
+
+        A local file that already has this content is left untouched.
+        """
         path = self.path / name
         with writing(path):
             # In a bucket, comparing would take more requests than writing.
@@ -92,24 +95,24 @@ class Store:
 
 
 def as_stored(content: Json) -> Json:
-    """The content just as it would be read back from its file."""
+    """Returns the content as it would be after writing it to JSON and reading it back."""
     return json.loads(json.dumps(_without_nan({"format_version": FORMAT_VERSION, **content})))
 
 
 def reading(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Whatever fails within it is a RunError, and never damage: it may pass."""
+    """Turns any error into RunError. A failed read may be temporary, so it is never Damaged."""
     return _failing(f"could not read {path}. Nothing is lost; {same_again()} tries again")
 
 
 def writing(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Whatever fails within it is a RunError."""
+    """Turns any error into a RunError that says which path could not be written."""
     return _failing(
         f"could not write {path}. What was saved before is kept; {same_again()} tries again"
     )
 
 
 def error_number(error: Exception) -> int | None:
-    # TensorStore has no OSError. It gives the number as a payload, at the end of a long message.
+    # TensorStore does not raise OSError. It puts the errno at the end of a long message.
     payload = re.search(r"os_error_code='(\d+)'", str(error))
     return int(payload[1]) if payload else getattr(error, "errno", None)
 
@@ -118,7 +121,7 @@ def error_number(error: Exception) -> int | None:
 def _failing(consequence: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Those of a bucket and of Orbax are seldom an OSError.
+    except Exception as error:  # gcsfs and Orbax seldom raise OSError.
         number = error_number(error)
         cause = os.strerror(number) if number else describe(error)[:300]
         raise RunError(

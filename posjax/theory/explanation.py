@@ -31,7 +31,10 @@ _MOST_DATASET_GB = 8.0
 
 
 def explain(predictor: Predictor, task: BaseTask | None, seconds: float) -> Iterator[str | Figure]:
-    """Yields each part once it is ready. `task` is by default the model's, if that is built in."""
+    """Yields the explanation's paragraphs and figures, each as soon as it is ready.
+
+    `task` defaults to the model's own task, if that is built in.
+    """
     model, origin = parts_of(predictor)
     task = task or TASKS.get(origin.settings.get("task", ""))
     yield origin.title if origin.seed is None else f"{origin.title}, seed {origin.seed}"
@@ -52,7 +55,7 @@ def explain(predictor: Predictor, task: BaseTask | None, seconds: float) -> Iter
 
 
 def _allowed_strings(task: BaseTask | None, spec: InputSpec) -> np.ndarray | None:
-    """Draws strings if the task forbids some, since the model may do anything on those."""
+    """Samples valid strings if the task forbids some, as the model never saw the others."""
     if not (isinstance(task, AutomatonTask) and (task.transitions == UNDEFINED).any()):
         return None
     if task.transitions.shape[1] != getattr(spec, "num_symbols", None):
@@ -94,7 +97,7 @@ def _about_heads(predictor: Predictor, task: BaseTask | None) -> Iterator[str | 
 
 
 def attention_layers(params: Params) -> list[str]:
-    """Lists their paths, in the order of `Model.attention`."""
+    """Returns the parameter paths of the attention layers, in the order of `Model.attention`."""
     flat = traverse_util.flatten_dict(params, sep="/")
     paths = [path.removesuffix("query/kernel") for path in flat if path.endswith("query/kernel")]
     ours = [path for path in paths if np.ndim(flat.get(f"{path}value/kernel")) == 2]
@@ -102,7 +105,7 @@ def attention_layers(params: Params) -> list[str]:
 
 
 def without_head(params: Params, layer: str, head: int, num_heads: int) -> Params:
-    """Sets a head's values to 0. Only weights change, so the model is not compiled again."""
+    """Ablates a head by zeroing its value weights. Shapes are unchanged, so nothing recompiles."""
 
     def silenced(path: tuple, leaf: np.ndarray) -> np.ndarray:
         if not "/".join(path).startswith(f"{layer}value/"):
@@ -115,10 +118,14 @@ def without_head(params: Params, layer: str, head: int, num_heads: int) -> Param
 def _scores(
     predictor: Predictor, task: BaseTask | None, variants: list[Params]
 ) -> tuple[str, list[str]]:
-    """Names a score and measures each variant, or raises InputError if there are no examples."""
+    """Returns a metric's name and its validation value for each set of parameters.
+
+    Raises InputError if there are no validation examples.
+    """
     model, origin = parts_of(predictor)
     task, examples = _validation(model.spec, origin, task)
-    if isinstance(model, CheckedModel):  # It would refuse to give an ablation's wrong answers.
+    # Its `predict` would refuse an ablated network's wrong answers.
+    if isinstance(model, CheckedModel):
         outputs = [np.array(model.unchecked(each, examples.inputs))[..., 0] for each in variants]
     else:
         outputs = [model.predict(each, examples.inputs, examples.lengths) for each in variants]

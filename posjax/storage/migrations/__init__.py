@@ -1,4 +1,4 @@
-"""All that knows an older format. Files are upgraded as they are read, and never rewritten."""
+"""Reads older storage formats. Files are upgraded in memory, and are never rewritten."""
 
 from posjax.storage.migrations.format_1 import (
     is_report_of_format_1,

@@ -25,7 +25,8 @@ _RENAMED = {
     "bias_rate": "bias_lr_factor",
 }
 _LIST_TASKS = ("cumsum", "cummin", "cummedian", "sort", "maxsubarray")
-# What the presets of format 1 gave, as flags. A stored value that differs from these was chosen.
+# The values that format 1's presets set. A stored value that differs from these must have been
+# chosen by the user.
 _LOOPED_LENGTHS = [16, 64, 256, 1000, 4096]
 _QUICK = dict(num_heads=4, key_width=4, steps=5500, schedule="eased")
 _KHOP: Values = dict(n=32, train_samples=50_000, width=48, mlp_width=96, num_heads=6, steps=4000)
@@ -42,8 +43,8 @@ _CLASSES |= dict(steps=5000, batch_size=12, learning_rate=0.01, weight_decay=0.3
 
 
 def upgraded_config(config: Json) -> Json:
-    """Returns a config of any format in today's."""
-    if config.get("kind") == "compiled":  # The compiler had a layout of its own, with no checksum.
+    """Converts a config of any format to the current format."""
+    if config.get("kind") == "compiled":  # Compiled models had their own layout, with no checksum.
         return {"kind": "saved", "of": config, "seed": None, "checksum": None}
     if "of" in config:
         return config | {"of": _upgraded_settings(config["of"])}
@@ -51,7 +52,7 @@ def upgraded_config(config: Json) -> Json:
 
 
 def upgraded_paths(arrays: dict[str, np.ndarray], config: Json) -> dict[str, np.ndarray]:
-    """Returns a saved model's weights under today's paths, given its upgraded config."""
+    """Renames a saved model's weights to the current parameter paths, given its upgraded config."""
     if config["checksum"] is not None:
         return arrays
     return {f"network.{path.replace('/', '.')}": array for path, array in arrays.items()}
@@ -69,7 +70,7 @@ def _upgraded_settings(config: Json) -> Json:
         groups[group] = {field.name: values[field.name] for field in fields}
         for field in fields:
             value, default = values[field.name], preset.get(field.name, field.default)
-            # The paper's recipe never changes, so all of it may as well count as chosen.
+            # The `paper` preset never changes, so it is harmless to count all its values as chosen.
             was_chosen = values["preset"] == "paper" or not np.array_equal(value, default)
             if was_chosen and field.metadata["help"]:
                 groups["chosen"][field.name] = value
@@ -83,16 +84,17 @@ def upgraded_results(results: Json) -> Json:
 
 
 def upgraded_entry(entry: Values) -> Values:
-    """Returns a row of a sweep's plan or table, with a command that makes its run."""
+    """Upgrades a row of a sweep's plan or table, so that its command still reproduces its run."""
     bare, quoted = (f" --task={name} " for name in (entry["task"], shlex.quote(entry["task"])))
-    command = entry["command"].replace(bare, quoted)  # ff35f98 left the name unquoted.
-    if command and " --preset=" not in command:  # A grid had a default preset of its own.
+    # Commit ff35f98 did not quote the task's name.
+    command = entry["command"].replace(bare, quoted)
+    if command and " --preset=" not in command:  # Sweeps used to have a different default preset.
         command += f" --preset={entry['recipe'].partition('-')[0]}"
     return entry | {"command": command}
 
 
 def is_report_of_format_1(page: bytes) -> bool:
-    """Whether `report` wrote this page before it marked the page and its figures as its own."""
+    """Returns whether an old `posjax report` wrote this page. Those pages had no marker."""
     return b'initial-scale=1">\n<title>posjax report</title>' in page
 
 
@@ -103,9 +105,10 @@ def _task_settings(values: Values) -> type[Settings]:
 
 
 def _model_settings(values: Values) -> tuple[type[Settings], Values]:
-    """Returns the class of the run's model settings, and the values that its user left open."""
+    """Returns the class of the run's model settings, and the defaults that applied to the run."""
     model, task = values["model"], _task_settings(values)
-    # These followed from other choices, or from a task whose symmetry was not stored.
+    # These defaults depended on other settings, or on a task's symmetry, which was not stored. So
+    # take their stored values as the defaults.
     implied = ["preset", "block", "paired_init", "root_loss", "bias_decay", *_RENAMED.values()]
     symmetric = values["task"] in _LIST_TASKS and model in ("positional", "looped")
     preset = {"use_bias": not symmetric, "positions_in_input": model in ("standard", "normalized")}
@@ -136,7 +139,10 @@ def _model_settings(values: Values) -> tuple[type[Settings], Values]:
 def scores_as_logged(
     checkpoint: Checkpoint, history: Sequence[Json], validate: Callable[[State], float]
 ) -> bool:
-    """Whether a checkpoint of ff35f98, which has no fingerprint, still gets its logged MSE."""
+    """Returns whether a checkpoint with no fingerprint still gets its logged validation MSE.
+
+    This is the only way to detect an edited task for checkpoints written by commit ff35f98.
+    """
     logged = [row for row in history if row["step"] == checkpoint.step]
     if "fingerprint" in checkpoint.notes or not logged:
         return True

@@ -1,7 +1,8 @@
 """The weights of looped models in formats 1 and 2, which recorded no architecture.
 
-A model of lists held every network that a search could try, and the parameter "chosen" gave the
-index of the one that answered. Each scan was padded with zeros to the largest size of its kind.
+A looped model for lists held every network that the search could try, and its parameter "chosen"
+was the index of the winner. Each scan's parameters were zero-padded to the largest size of its
+kind.
 """
 
 import numpy as np
@@ -15,14 +16,14 @@ from posjax.types import Json, Params, Values
 
 _PARTNER_NETWORKS = ("small", "small_with_inner_loop", "large")
 _SEMIRINGS = {"linear": "plus_times", "max_plus": "max_plus", "max_times": "max_times"}
-# "chosen" counted those of these networks that the model held.
+# "chosen" is an index into this order, counting only the networks that the model held.
 _ORDER = (*_PARTNER_NETWORKS, "linear", "automaton", "max_plus", "max_times")
 _DIRECTIONS = ("prefix", "suffix", "all")
 _TERMS_WITHOUT_A_REGISTER = 2
 
 
 def upgraded_weights(arrays: Arrays, stored: Json) -> tuple[Weights, int | None]:
-    """Returns a saved predictor's weights in today's layout, and the checksum that they must have.
+    """Returns a saved predictor's weights in the current layout, and their expected checksum.
 
     Args:
         arrays: the contents of its `weights.npz`.
@@ -38,12 +39,12 @@ def upgraded_weights(arrays: Arrays, stored: Json) -> tuple[Weights, int | None]
 
 
 def chose_a_network(settings: Values) -> bool:
-    """Whether a run with these settings searched for an algorithm."""
+    """Returns whether a run with these settings searched for an algorithm."""
     return settings.get("model") == "looped" and settings.get("block") != "heads"
 
 
 def chosen_network(params: Params, settings: Values) -> Weights:
-    """Returns the one network that answers, at its own size."""
+    """Extracts the winning network from the parameters, and removes its padding."""
     if "chosen" not in params:  # A graph model had one network, of one size.
         return Weights.of(params, {"family": "paths", "sizes": {}})
     name = [name for name in _ORDER if name in params][int(params["chosen"])]
@@ -54,7 +55,8 @@ def chosen_network(params: Params, settings: Values) -> Weights:
 
 def _partner_network(params: Params, has_classes: bool) -> Weights:
     hidden_layers = sum(name.startswith("lower_") for name in params) - 1
-    columns_per_unit = 2 if has_classes else 1  # With classes, a unit multiplies two sums.
+    # With classes, each hidden unit is the product of two columns.
+    columns_per_unit = 2 if has_classes else 1
     sizes = {
         "features": params["encoder"]["kernel"].shape[1],
         "mlp_features": [
@@ -76,7 +78,7 @@ def _automaton(padded: Params) -> Weights:
 
 def _recurrence(padded: Params, name: str) -> Weights:
     registers = max(int(padded["size"]), 1)
-    # The terms that read no register, and the readout's constant, came after the padding.
+    # The terms that use no register, and the readout's constant, were stored after the padding.
     terms = np.r_[:registers, -_TERMS_WITHOUT_A_REGISTER:0]
     params = {
         "first": padded["first"][:registers],

@@ -1,8 +1,8 @@
 """The checkpoints of searches and of trials in formats 1 and 2.
 
-Format 2 kept the optimiser state of every stage, as zeros until the stage began, and each stage
-had a fixed range of steps. Format 1 had only trials, and kept one of them at a time. In both, a run
-that ended early set its step to the last one.
+Format 2 stored the optimiser state of every stage of a search, as zeros until the stage began, and
+gave each stage a fixed range of steps. Format 1 had no stages, only trials, and stored one trial at
+a time. In both formats, a run that ended early set its step counter to the final step.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ _RECURRENCE_RECIPE: Values = {"optimizer": "adam", "schedule": "linear", "weight
 
 
 class StoredParts(Protocol):
-    """The parts of one checkpoint. `checksums` has the name of each."""
+    """Reads the parts of one checkpoint. The keys of `checksums` are the parts' names."""
 
     @property
     def step(self) -> int: ...
@@ -56,7 +56,7 @@ class _BestTrial(NamedTuple):
 
 
 def upgraded_notes(notes: Json, step: int, config: Json) -> Json:
-    """Returns a checkpoint's notes in today's format, given the run's config if it is known."""
+    """Converts a checkpoint's notes to the current format. `config` is the run's, or empty."""
     if "config" in notes:
         notes = notes | {"config": upgraded_config(notes["config"])}
     if "finished" in notes:
@@ -69,7 +69,7 @@ def upgraded_notes(notes: Json, step: int, config: Json) -> Json:
 
 
 def upgraded_search(stored: StoredParts, like: TrainState, config: Json) -> SearchState | None:
-    """Returns the state of an older search, or None if the checkpoint is of plain training.
+    """Converts an older search's checkpoint. Returns None if the run was plain training.
 
     Args:
         stored: the checkpoint.
@@ -123,7 +123,10 @@ def _stage_at(step: int, stages: dict[str, TrainState], settings: Values) -> tup
 
 
 def _all_stages(stored: StoredParts, settings: Values) -> _AllStages:
-    """Verifies the part "search". Its checksum needs the optimisers' trees, so they are rebuilt."""
+    """Reads and verifies the checkpoint's "search" part.
+
+    Its checksum depends on the tree structure of the optimiser states, so those are rebuilt first.
+    """
     nested = traverse_util.unflatten_dict(stored.unverified("search"), sep=".")
     recipe, shapes = Recipe.of(settings), {}
     for name, stage in nested["stages"].items():
@@ -133,7 +136,7 @@ def _all_stages(stored: StoredParts, settings: Values) -> _AllStages:
 
 
 def _state_shapes(params: Params, recipe: Recipe) -> TrainState:
-    """`params` has leading axes of seeds and of restarts."""
+    """Returns the shapes of a training state. `params` has leading axes [seeds, restarts]."""
 
     def init(params: Params) -> TrainState:
         optimizer = make_optimizer(recipe, recipe.batch_size, recipe.learning_rate)
@@ -174,7 +177,7 @@ def _with_one_restart(state: TrainState) -> TrainState:
 
 
 def _with_schedule_at(optimizer: Tree, step: int) -> Tree:
-    """Format 1 counted a trial's schedule from the run's first step, and not from the trial's."""
+    """Resets the schedule's counter. Format 1 counted from the start of the run, not the trial."""
 
     def is_schedule(node: Tree) -> bool:
         return isinstance(node, optax.ScaleByScheduleState)

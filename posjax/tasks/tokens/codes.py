@@ -1,7 +1,8 @@
-"""Codes in place of symbols, for a task that means the same under any renaming of them.
+"""Random codes: data augmentation for tasks that are invariant to renaming their symbols.
 
-In training each example gives its symbols codes at random, so no weight can belong to a symbol,
-and a network can only learn to compare codes. A symbol that it never met is then like any other.
+In training, each example's symbols are replaced by randomly assigned codes. No weight can then
+specialise to one symbol, so the network can only learn to compare codes. A symbol that never
+occurred in training is then handled like any other.
 """
 
 import jax
@@ -11,9 +12,9 @@ from posjax.types import Array
 
 
 def shuffled_codes(present: Array, key: Array = None) -> jax.Array:
-    """Maps a mask of symbols [..., alphabet] to codes. Those present get 0, 1, ... in any order.
+    """Maps a mask of present symbols [..., alphabet] to codes: 0, 1, ... in random order.
 
-    With no key, as outside training, the order is a fixed one, so that answers repeat.
+    Without a key, as outside training, the order is fixed so that answers are repeatable.
     """
     if key is None:
         fixed = jax.random.uniform(jax.random.key(0, impl="threefry2x32"), present.shape[-1:])
@@ -24,7 +25,7 @@ def shuffled_codes(present: Array, key: Array = None) -> jax.Array:
 
 
 def ranks(numbers: jax.Array) -> jax.Array:
-    """Returns their places in a stable sort. For so few, comparing all pairs beats sorting."""
+    """Returns each number's index in a stable sort. On so few, comparing all pairs is fastest."""
     mine, others = numbers[..., :, None], numbers[..., None, :]
     earlier = jax.lax.broadcast_to_rank(jnp.tri(numbers.shape[-1], k=-1, dtype=bool), mine.ndim)
     return jnp.where(earlier, others <= mine, others < mine).sum(axis=-1, dtype=jnp.int32)

@@ -1,7 +1,8 @@
 """k-hop induction heads (Sanford, Hsu and Telgarsky 2024).
 
-An input is a hop count and then letters. Its target is a blank and then, for each letter, the
-one reached by that many hops. A hop goes to just after the letter's latest earlier occurrence.
+An input is a hop count followed by letters. The target is a blank, followed by the letter that each
+input letter reaches in that many hops. A hop goes from a letter to the position just after its most
+recent earlier occurrence.
 """
 
 import dataclasses
@@ -27,9 +28,10 @@ TRAINED_LETTERS = range(4, 9)
 UNSEEN_LETTERS = range(9, 14)
 UNDEFINED, BLANK, VOCABULARY = 14, 15, 16
 _LETTERS = np.array([*TRAINED_LETTERS, *UNSEEN_LETTERS], np.int32)
-_IMPOSSIBLE = -1e4  # A logit.
+_IMPOSSIBLE = -1e4  # The logit of a letter that cannot be the answer.
 
-# Letters and their weights. Only the first test is the paper's, and it needs random codes.
+# The out-of-distribution tests, as letters and their relative frequencies. Only the first is from
+# the paper, and a model needs random codes to pass it.
 _OOD_TESTS = {
     "unseen_letters": (UNSEEN_LETTERS, (1, 1, 1, 1, 1)),
     "three_letters": (TRAINED_LETTERS[:3], (1, 1, 1)),
@@ -38,7 +40,7 @@ _OOD_TESTS = {
 
 
 def hop_targets(inputs: np.ndarray) -> np.ndarray:
-    """Maps ids [count, n] to ids [count, n].
+    """Returns the target ids [count, n] of the input ids [count, n].
 
     >>> hop_targets(np.array([[1, 4, 5, 6, 4, 6]])).tolist()
     [[15, 14, 14, 14, 5, 4]]
@@ -63,10 +65,11 @@ def hop_targets(inputs: np.ndarray) -> np.ndarray:
 def through_codes(
     network: Callable[[jax.Array], jax.Array], ids: jax.Array, key: Array = None
 ) -> jax.Array:
-    """Returns logits [..., n, 16] from a network that reads and scores codes, not letters.
+    """Runs a network on random codes in place of the letters. Returns logits [..., n, 16].
 
-    A letter takes the next of the shuffled codes when it first appears, which keeps the model
-    causal. Until then it has none, and cannot be the answer.
+    Letters are given codes in order of first appearance, which keeps the model causal. The
+    network's logits for the codes are mapped back to the letters, and a letter that has not
+    appeared yet is masked out.
     """
     appeared = jax.nn.one_hot(ids - _LETTERS[0], len(_LETTERS)).cumsum(axis=-2) > 0
     turns = ranks((~appeared).sum(axis=-2))
@@ -119,8 +122,8 @@ def sample_splits(plan: SplitPlan) -> Splits:
 def khop_metrics(logits: np.ndarray, examples: Examples) -> Json:
     """Scores logits [count, n, VOCABULARY].
 
-    Accuracy leaves out the first position, whose target is always blank. That of a hop count
-    which was never drawn is NaN.
+    Accuracy excludes the first position, whose target is always blank. A hop count that occurs in
+    no example has an accuracy of NaN.
     """
     correct = (logits.argmax(axis=-1) == examples.targets)[:, 1:]
     by_hops = {str(k): correct[examples.inputs[:, 0] == k] for k in range(MAX_HOPS + 1)}
@@ -135,7 +138,7 @@ def khop_metrics(logits: np.ndarray, examples: Examples) -> Json:
 
 @dataclasses.dataclass(frozen=True)
 class TokenSpec(InputSpec):
-    """An input is up to n ids, each answered by logits over the same ids."""
+    """An input is up to n token ids. The output at each position is logits over the same ids."""
 
     n: int
     random_codes: bool = False
@@ -153,7 +156,8 @@ class TokenSpec(InputSpec):
         valid = (ids >= low) & (ids <= high) & (ids % 1 == 0)
         letters = (ids[..., None] == _LETTERS[None, None]).any(axis=1).sum(axis=1, keepdims=True)
         has_codes = letters <= (len(TRAINED_LETTERS) if self.random_codes else len(_LETTERS))
-        if is_traced(ids):  # Nothing can be raised, but an id past the table embeds as NaN.
+        # A compiled program cannot raise, so use an out-of-range id, whose embedding is NaN.
+        if is_traced(ids):
             valid &= has_codes
             return query._replace(inputs=jnp.where(valid, ids, VOCABULARY).astype(np.int32))
         if not valid.all():
@@ -180,7 +184,8 @@ class TokenSpec(InputSpec):
 class KHopTask(BaseTask):
     Settings, SpecType = KHopSettings, TokenSpec
     criterion = "cross_entropy"
-    scores_all_training = False  # The logits of all would take more memory than the run.
+    # Logits for the whole training set would need more memory than training does.
+    scores_all_training = False
 
     settings: KHopSettings = dataclasses.field(repr=False)
 

@@ -24,7 +24,7 @@ from posjax.types import Array
 
 ITEMS, DECOYS, QUERIED = 8, 2, 4
 ENTRIES = ITEMS + DECOYS
-# The first half of the symbols and of the marks are trained on. The rest are unseen.
+# Training uses only the first half of the symbols and of the marks. The rest are for testing.
 SYMBOLS = "ABCDEFGHIJKLMNOPQRSTabcdefghijklmnopqrst"
 MARKS = "+-*_"
 OPERATIONS = ("min", "max", "sum")
@@ -33,13 +33,13 @@ _TRAINING_BOUND = 5.0
 
 
 class Prompts(TypedDict):
-    """NumPy or JAX arrays. Items are sorted by name, and the decoys lie among them."""
+    """A batch of prompts. Items are sorted by name, with the decoys anywhere among them."""
 
-    symbols: Array  # [count, ENTRIES] int32, into SYMBOLS.
-    marks: Array  # [count, ENTRIES] int32: 0 for an item, and 1 + its place in MARKS for a decoy.
+    symbols: Array  # [count, ENTRIES] int32 indices into SYMBOLS.
+    marks: Array  # [count, ENTRIES] int32: 0 for an item; 1 + an index into MARKS for a decoy.
     values: Array  # [count, ENTRIES] float32; 0 for a decoy.
-    query: Array  # [count, QUERIED] int32, into SYMBOLS; sorted.
-    operation: Array  # [count] int32, into OPERATIONS.
+    query: Array  # [count, QUERIED] int32 indices into SYMBOLS, sorted.
+    operation: Array  # [count] int32 indices into OPERATIONS.
 
 
 def answers(prompts: Prompts) -> np.ndarray:
@@ -50,9 +50,9 @@ def answers(prompts: Prompts) -> np.ndarray:
 
 
 def query_blind_answers(prompts: Prompts) -> np.ndarray:
-    """Makes the best guess, in squared error, from everything but which names are asked for.
+    """Returns the guess with the least MSE that does not know which names are queried.
 
-    All queries are equally likely, so it is the mean of their 70 answers.
+    All 70 possible queries are equally likely, so it is the mean of their answers.
     """
     values = prompts["values"][prompts["marks"] == 0].reshape(-1, ITEMS)
     queries = list(itertools.combinations(range(ITEMS), QUERIED))
@@ -61,9 +61,9 @@ def query_blind_answers(prompts: Prompts) -> np.ndarray:
 
 
 def coded(prompts: Prompts, key: Array = None) -> Prompts:
-    """Renames the prompts with the first ten symbols and the first two marks.
+    """Replaces the names with random codes, which are the first ten symbols and first two marks.
 
-    A code depends on which names a prompt has, and not on where they stand in it.
+    The codes depend on which names a prompt contains, but not on their order in it.
     """
     keys = (None, None) if key is None else jax.random.split(key)
     symbols = shuffled_codes(jax.nn.one_hot(prompts["symbols"], len(SYMBOLS)).any(axis=1), keys[0])
@@ -84,7 +84,7 @@ def sample_examples(
     scale: float = 1,
     unseen: bool = False,
 ) -> Examples:
-    """Draws prompts and their answers. A decoy's symbol may be an item's, even a queried one."""
+    """Samples prompts and their answers. A decoy may share its symbol with any item."""
     alphabet, mark_kinds = len(SYMBOLS) // 2, len(MARKS) // 2
     names = _subsets(rng, count, alphabet, ITEMS)
     query = np.take_along_axis(names, _subsets(rng, count, ITEMS, QUERIED), axis=1)
@@ -108,7 +108,7 @@ def sample_examples(
 
 
 def sample_splits(operations: Sequence[str], plan: SplitPlan) -> Splits:
-    """Each scale is tested twice, on prompts that differ only in their names and marks."""
+    """Samples the splits. Each scale has two tests, which differ only in seen or unseen names."""
 
     def draw(split: int, count: int, scale: float = 1, unseen: bool = False) -> Examples:
         return sample_examples(plan.rng(split, scale), count, operations, scale, unseen)
@@ -129,9 +129,9 @@ def sample_splits(operations: Sequence[str], plan: SplitPlan) -> Splits:
 
 
 def mixed_metrics(outputs: np.ndarray, examples: Examples) -> dict[str, float]:
-    """Adds `floor_mse`, the query-blind MSE, to the `error_metrics` of outputs [count, 1].
+    """Returns the `error_metrics` of outputs [count, 1], and the query-blind MSE, `floor_mse`.
 
-    A NaN output is an answer that was not given, and is left out of all but the floor.
+    A NaN output means that the model gave no answer. It is excluded from the model's metrics.
     """
     given = ~np.isnan(outputs[:, 0])
     floor = np.mean((query_blind_answers(examples.inputs) - examples.targets) ** 2)
@@ -142,18 +142,22 @@ def mixed_metrics(outputs: np.ndarray, examples: Examples) -> dict[str, float]:
 
 
 def _operate(values: np.ndarray, operation: np.ndarray) -> np.ndarray:
-    """Reduces [count, 1, QUERIED] to [count, 1], in float64."""
+    """Applies each prompt's operation to its values, [count, 1, QUERIED] to [count, 1]."""
     results = [getattr(values.astype(np.float64), name)(axis=-1) for name in OPERATIONS]
     return np.choose(operation[:, None], results)
 
 
 def _subsets(rng: np.random.Generator, count: int, population: int, size: int) -> np.ndarray:
-    """Draws [count, size], with each row sorted and free of repeats."""
+    """Samples sorted subsets of range(population), as [count, size]."""
     return np.sort(rng.random((count, population)).argsort(axis=1)[:, :size])
 
 
 def _sample_values(rng: np.random.Generator, count: int, scale: float) -> np.ndarray:
-    """Draws uniformly in a sub-interval of an interval of [0, 5c], which for c > 1 passes 5."""
+    """Samples values as the paper does.
+
+    It draws an interval in [0, 5c], which for c > 1 must extend past 5. It then draws a
+    sub-interval of that, and draws the values uniformly from the sub-interval.
+    """
     check_scale(scale)
     ends = np.empty((0, 2))
     while len(ends) < count:

@@ -1,4 +1,4 @@
-"""The mixed-type tasks: their settings, and their prompts as a predictor takes them."""
+"""The mixed-type tasks, and the input spec that parses their prompts."""
 
 import dataclasses
 
@@ -18,7 +18,7 @@ from posjax.types import Array, Json
 
 @dataclasses.dataclass(frozen=True)
 class PromptSpec(InputSpec):
-    """An input is a prompt that asks for one of these operations, and its answer a number."""
+    """An input is a text prompt that asks for one of `operations`. The output is one number."""
 
     n, per_example = mixed.ENTRIES, True
     flags = (InputFlag("prompt", str, f"for a mixed-type task, like '{EXAMPLE}'"),)

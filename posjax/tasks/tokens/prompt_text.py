@@ -1,4 +1,4 @@
-"""Mixed-type prompts as text, in both directions."""
+"""Converts mixed-type prompts between text and arrays."""
 
 import re
 import unicodedata
@@ -47,7 +47,7 @@ def prompt_texts(prompts: Prompts) -> list[str]:
 
 
 def untrained_names(prompts: Prompts) -> list[str]:
-    """Lists the names and decoys whose letter or mark no training prompt has."""
+    """Returns the names and decoys whose letter or mark never occurs in training."""
     entries = zip(prompts["symbols"].flat, prompts["marks"].flat, strict=True)
     return [
         _name(symbol, mark)
@@ -57,7 +57,7 @@ def untrained_names(prompts: Prompts) -> list[str]:
 
 
 def parse_prompts(texts: Sequence[str], operations: Sequence[str]) -> Prompts:
-    """Sorts the names, as in training, and adds any decoy that a prompt leaves out.
+    """Parses prompts. As in training, the names are sorted, and missing decoys are added.
 
     Raises:
         InputError: naming what is wrong with the first prompt that cannot be read.
@@ -79,7 +79,7 @@ def _parse(
     text: str, operations: Sequence[str]
 ) -> tuple[list[tuple[int, int, float]], list[int], int]:
     for word in text.split():
-        # Normalising would turn a power or a fraction into further digits.
+        # Unicode normalisation would turn a superscript or a fraction sign into ordinary digits.
         if any(unicodedata.category(character) == "No" for character in word):
             raise InputError(f"cannot read {word.rstrip(',.;')!r}; write it as 1000, 1e3 or 0.5")
     text = unicodedata.normalize("NFKC", text)

@@ -1,6 +1,6 @@
-"""The norms in the paper's generalisation bound, and the term that they make.
+"""The weight norms in the paper's generalisation bound, and the capacity term made from them.
 
-The bound's constants are unknown, so the term compares models and certifies nothing.
+The bound's constants are unknown, so the term can compare models but guarantees nothing.
 """
 
 import math
@@ -16,16 +16,16 @@ from posjax.types import Params
 
 class Norms(NamedTuple):
     spectral: float
-    two_one: float  # The sum, over output units, of the length of each one's weights.
+    two_one: float  # The (2,1) norm: the sum of the columns' Euclidean norms.
 
 
 class LayerNorms(NamedTuple):
-    matrices: dict[str, Norms]  # "value" is the largest over the heads.
+    matrices: dict[str, Norms]  # By matrix name. For "value", the largest norms of any head.
     query_key: float  # The largest spectral norm of a head's Wq Wk^T / sqrt(d_k).
 
 
 class Capacity(NamedTuple):
-    """These are B2, B21 and B_QK, each the largest of any layer, and the two capacity terms."""
+    """The norms B2, B21 and B_QK (each maximised over layers), and the two capacity terms."""
 
     spectral: float
     two_one: float
@@ -43,8 +43,9 @@ def capacity(
 ) -> Capacity:
     """Computes (H B2)^L B21 sqrt(log(H d m N) / m), and (1 + B_QK)^L times that.
 
-    The second is for standard attention, where the paper's B_QK^L would give uniform attention no
-    capacity at all. The paper's c is taken as 1, and ReLU's Lipschitz constant is 1.
+    The first term is for positional attention and the second for standard attention. The paper's
+    factor is B_QK^L, but that would give uniform attention a capacity of zero. The paper's constant
+    c is taken as 1, and ReLU's Lipschitz constant is 1.
     """
     spectral, two_one = _largest([norms for layer in layers for norms in layer.matrices.values()])
     query_key = max(layer.query_key for layer in layers)
@@ -57,7 +58,7 @@ def capacity(
 
 
 def matrix_norms(kernel: np.ndarray) -> Norms:
-    """Measures a kernel [in, out]."""
+    """Returns the spectral and (2,1) norms of a kernel [in, out]."""
     return Norms(spectral_norm(kernel), float(np.linalg.norm(kernel, axis=0).sum()))
 
 
@@ -80,7 +81,8 @@ def _layer_norms(network: PositionalTransformer, block: BlockWeights) -> LayerNo
         **{f"hidden {i}": matrix_norms(dense.kernel) for i, dense in enumerate(block.hidden)},
         "MLP out": matrix_norms(block.out.kernel),
     }
-    if network.attention == "rope":  # A rotation stands between the two, so bound them apart.
+    # RoPE puts a rotation between Wq and Wk, so multiply their norms instead of the matrices.
+    if network.attention == "rope":
         products = [spectral_norm(q) * spectral_norm(k) for q, k in zip(queries, keys, strict=True)]
     else:
         products = [spectral_norm(q @ k.T) for q, k in zip(queries, keys, strict=True)]

@@ -1,4 +1,4 @@
-"""How fast a model's outputs can change: a certified bound from above, and a search from below.
+"""Bounds on a model's Lipschitz constant: a certified upper bound, and a lower bound by search.
 
 Both are in the maximum norm on lists: max_i |f(x)_i - f(y)_i| over max_i |x_i - y_i|.
 """
@@ -26,25 +26,30 @@ _ROUNDED_UP = 1 + 1e-9  # Covers float64's rounding in the norms.
 
 
 class _Change(NamedTuple):
-    """How far any node's activations can move when no input moves by more than 1."""
+    """Bounds the change in any node's activations when no input changes by more than 1."""
 
-    box: np.ndarray  # In each feature.
-    radius: float  # In Euclidean length.
+    box: np.ndarray  # The bound on each feature.
+    radius: float  # The bound on the Euclidean norm.
 
 
-# The stream is a sum of activations, each times a matrix. Biases cancel in a difference.
+# A change in the residual stream, as a sum of terms: each is a change in some activations times a
+# matrix. Biases do not appear, because they cancel in a difference.
 _Stream = list[tuple[_Change, np.ndarray]]
 
 
 def lipschitz_bound(predictor: Predictor) -> float:
-    """Bounds the slope between any two lists of one length, whatever P and the attention are."""
+    """Returns an upper bound on the Lipschitz constant, for two lists of the same length.
+
+    The bound holds for any P and any positional attention weights.
+    """
     network = predictor.model.network
-    if network.attention != "positional":  # It can be as steep as the values are large.
+    # Then the slope can grow without limit as the values grow.
+    if network.attention != "positional":
         raise InputError("this model's attention reads the values")
     if predictor.model.symmetries.scale_symmetry:
         raise InputError("this model divides each list by its largest magnitude")
     encoder, blocks, decoder = read_weights(in_float64(predictor.variables["params"]["network"]))
-    # Any further input columns hold P, which does not move.
+    # Only the first input column holds the values. Any others hold P, which is constant.
     stream = [(_Change(np.ones(1), 1.0), encoder.kernel[:1])]
     for block in blocks:
         change = _read(stream, _paths(block, network.num_heads))
@@ -52,13 +57,16 @@ def lipschitz_bound(predictor: Predictor) -> float:
             change = _through(change, [dense.kernel])
         stream = [*(stream if network.residual else []), (change, block.out.kernel)]
     bound = _ROUNDED_UP * _read(stream, [decoder.kernel]).radius
-    # A value less the mean can move twice as far, and the mean that is added back moves by 1.
+    # Subtracting the mean can double a change, and adding the mean back contributes 1 more.
     shift = predictor.model.symmetries.shift_symmetry
     return 2 * bound + (shift == EQUIVARIANT) if shift else bound
 
 
 def _paths(block: BlockWeights, heads: int) -> list[np.ndarray]:
-    """Multiplies out the paths from the stream to the first ReLU: the node's, then each head's."""
+    """Returns the linear maps from a layer's input to its first ReLU.
+
+    The first is for the node's own features, and then there is one for each head.
+    """
     own, attended = np.split(block.hidden[0].kernel, 2)
     values = np.split(block.value.kernel, heads, axis=1)
     outs = np.split(block.attention_out.kernel @ attended, heads)
@@ -74,7 +82,7 @@ def _read(stream: _Stream, paths: Sequence[np.ndarray]) -> _Change:
 def _through(change: _Change, paths: Sequence[np.ndarray]) -> _Change:
     """Bounds the sum of u_k @ paths[k], where each u_k lies within `change`.
 
-    Neither an average over nodes nor a ReLU leaves a box or a ball, so both are passed over.
+    Averaging over nodes and applying a ReLU both preserve such bounds, so they need no term here.
     """
     from_box, from_ball = change.box @ np.abs(paths), change.radius * np.linalg.norm(paths, axis=1)
     box = np.minimum(from_box, from_ball).sum(axis=0)
@@ -85,11 +93,11 @@ def _through(change: _Change, paths: Sequence[np.ndarray]) -> _Change:
 
 @jax.enable_x64(True)  # In float32, rounding alone can lift a slope above a tight bound.
 def steepest_slope(predictor: Predictor, starts: int = 128, rounds: int = 12) -> float:
-    """Returns the largest 1-norm of an output's gradient that a search meets.
+    """Returns a lower bound on the Lipschitz constant: the largest gradient 1-norm a search finds.
 
-    A ReLU network's gradient is constant in pieces, so it gives no direction to climb in. Each
-    round climbs on the slope of a chord instead, and then bisects the chord, which is shorter
-    than the last round's.
+    A ReLU network's gradient is piecewise constant, so its norm cannot be maximised by gradient
+    ascent. Each round instead maximises the slope of a chord (a finite difference), and then
+    bisects the chord. The chords get shorter from round to round.
     """
     rng, n, varies = np.random.default_rng(0), predictor.model.n, predictor.variable_length
     variables = jax.device_put(in_float64(predictor.variables), _float64_device())
@@ -106,7 +114,8 @@ def steepest_slope(predictor: Predictor, starts: int = 128, rounds: int = 12) ->
     for reach in np.geomspace(1, 0.01, rounds).tolist():
         for _ in range(_CLIMBS):
             gradient = probe(lists).gradient
-            # Noise moves a start that lies on a plateau, and keeps values from tying at a kink.
+            # Noise moves a list off a flat region, and keeps its values from tying at a ReLU's
+            # kink.
             noise = rng.standard_normal(lists.shape)
             chord = reach * np.sign(np.where(gradient == 0, noise, gradient))
             uphill = probe(lists + chord).gradient - probe(lists - chord).gradient
@@ -121,7 +130,7 @@ class _Reading(NamedTuple):
 
 
 def _float64_device() -> jax.Device | None:
-    """Picks the CPU, as a TPU only emulates float64, unless `JAX_PLATFORMS` leaves the CPU out."""
+    """Returns the CPU, if JAX may use it, because a TPU only emulates float64."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
@@ -129,7 +138,7 @@ def _float64_device() -> jax.Device | None:
 
 
 def _bisect(probe: Callable[[np.ndarray], _Reading], middle: np.ndarray, chord: np.ndarray) -> None:
-    """Keeps the steeper half, so it closes in on a point at least as steep as the chord."""
+    """Repeatedly keeps the chord's steeper half, to approach a point at least as steep as it."""
     behind, ahead = probe(middle - chord).value, probe(middle + chord).value
     for _ in range(_BISECTIONS):
         here = probe(middle).value

@@ -1,8 +1,9 @@
 """The five list tasks and list ranking as protocols, and their compiled networks.
 
-The list tasks use no constant and no `if_positive`, so they need no bound and hold at any scale.
-A machine's role comes from who sends to it: a machine with nothing to do is sent 0, or its own
-word, whichever the local step ignores.
+The protocols of the list tasks use no constants and no `if_positive`, so they need no bound on
+their inputs and are correct at any scale. Machines differ only in what they are sent. A machine
+with nothing to do in a round is sent a neutral value: 0 for a sum, or its own word for a minimum or
+a maximum.
 """
 
 import dataclasses
@@ -38,16 +39,17 @@ LONGEST_LIST, LONGEST_RANKED_LIST = 128, 512
 
 
 def exact_model(task: str, n: int, error: float = DEFAULT_ERROR) -> Predictor:
-    """A predictor for one of the five list tasks, with constructed weights.
+    """Returns a predictor for one of the five list tasks, with compiled instead of trained weights.
 
-    Each call is checked against the task. An output that cannot be made right raises ValueError,
-    or is NaN under `jit`, `grad` or `vmap`. It gives float32, or float64 if JAX has that enabled.
+    Each call is checked against the task's true outputs. An output that cannot be computed
+    accurately raises ValueError, or is NaN under `jit`, `grad` or `vmap`. Outputs are float32, or
+    float64 if JAX has that enabled.
 
     Args:
         task: cumsum, cummin, cummedian, sort or maxsubarray.
         n: the length of its lists, up to 128.
-        error: the most that soft attention may add to an output, as a multiple of the list's
-            largest magnitude. At the default or under it, attention saturates and adds 0.
+        error: the most that soft attention may change an output, as a multiple of the list's
+            largest magnitude. At or below the default, the softmax saturates and adds no error.
 
     Example:
         >>> exact_model("sort", 3)([1e9, 1, 2]).tolist()
@@ -80,7 +82,7 @@ def _exact_predictor(params: Params, origin: Origin) -> Predictor:
     return Predictor(model, params, origin)
 
 
-# What wraps compiled weights, by the kind in their config.
+# For each `kind` in a stored config, the function that wraps compiled weights in a predictor.
 COMPILED_KINDS: dict[str, Callable[[Params, Origin], Predictor]] = {
     EXACT_KIND: _exact_predictor,
     PROTOCOL_KIND: CompiledProtocol,
@@ -105,14 +107,15 @@ class _ExactModel(CheckedModel, ListTransformer):
         return (_IN_JAX[str(self.task.name)] if is_traced(inputs) else self.task.function)(inputs)
 
     def kernels(self, params: Params) -> Params:
-        # A stored model's attention may saturate only in float32, and let huge values leak.
+        # A stored model's softmax may saturate in float32 but not in float64, where its tiny stray
+        # weights would let huge values leak to other nodes. So sharpen it.
         kernels = super().kernels(params["network"])
         is_float64 = kernels["decoder"]["kernel"].dtype == np.float64
         return hardened(kernels) if is_float64 and not self.error else kernels
 
 
 def list_ranking(n: int) -> CompiledProtocol:
-    """A network that gives each node of a linked list its distance from the end.
+    """Returns a network that gives each node of a linked list its distance from the end.
 
     Its input is each node's successor, or -1 at an end. Several lists may share the n nodes.
     It refuses two nodes with one successor, and cycles.
@@ -128,8 +131,8 @@ def list_ranking(n: int) -> CompiledProtocol:
     successor = protocol.input("successor", bound=n, whole=True)
     distance = if_positive(successor + 1, 1, 0)
     for _ in range(max(1, count_levels(protocol.machines))):
-        # Pointer jumping: ask the successor for its own, and its distance. Machine numbers
-        # travel plus one, since 0 is what arrives when nothing does.
+        # Pointer jumping: each node asks its successor for that node's successor and distance.
+        # Machine indices are sent plus one, because 0 means that no message arrived.
         ((asker,),) = self_route(protocol, (successor, protocol.index + 1))
         ((beyond, further),) = self_route(protocol, (asker - 1, successor + 1, distance))
         successor, distance = beyond - 1, distance + further
@@ -153,13 +156,13 @@ def _cummin(protocol: Protocol, least: Word) -> Word:
 
 
 def _maxsubarray(protocol: Protocol, values: Word) -> Word:
-    """Each machine sums up a window: its total, and its best prefix, suffix and run."""
+    """A doubling scan. A machine keeps its window's sum and best prefix, suffix and segment."""
     total = prefix = suffix = best = values
     for shift, shift_or_stay in _doubling_shifts(protocol.machines):
         left_total, left_suffix, left_prefix, left_best = protocol.round(
             (total, shift), (suffix, shift), (prefix, shift_or_stay), (best, shift_or_stay)
         )
-        # A total can be far below every output. As a second operand it costs no precision.
+        # A total can be hugely negative. As the second operand of `maximum` it costs no precision.
         total, prefix, suffix, best = (
             left_total + total,
             maximum(left_prefix, left_total + prefix),
@@ -177,13 +180,14 @@ def _sort(protocol: Protocol, values: Word) -> Word:
             (values, [(min(i, partner), i) for i, partner in enumerate(partners)]),
             (values, [(max(i, partner), i) for i, partner in enumerate(partners)]),
         )
-        # One of the two is the machine's own value, so one of these terms cancels the last.
+        # One of `below` and `above` is the machine's own value, so one of the first two terms
+        # cancels the last. That leaves the minimum on the lower wire and the maximum on the upper.
         values = minimum(values, above) + maximum(values, below) - values
     return values
 
 
 def _cummedian(protocol: Protocol, values: Word) -> Word:
-    """Round k of an insertion sort reads the median of k sorted values, and inserts the next."""
+    """Insertion sort. Round k reads the median of the first k values, and inserts the next."""
     n, median = protocol.machines, protocol.trace.word(0)
     for k in range(1, n + 1):
         shifting = range(k + 1) if k < n else ()
@@ -200,7 +204,11 @@ def _cummedian(protocol: Protocol, values: Word) -> Word:
 
 
 def _doubling_shifts(n: int) -> list[tuple[Pairs, Pairs]]:
-    """Lists pairs of shifts by 1, 2, 4..., where the first machines get nothing, or their own."""
+    """Returns the messages of a doubling scan, which shift by 1, 2, 4 and so on.
+
+    Each shift comes in two forms. Machines that have no sender get nothing in the first form, and
+    their own word in the second.
+    """
     shifts: list[tuple[Pairs, Pairs]] = []
     for distance in (2**level for level in range(count_levels(n))):
         shift = [(i - distance, i) for i in range(distance, n)]
@@ -208,23 +216,23 @@ def _doubling_shifts(n: int) -> list[tuple[Pairs, Pairs]]:
     return shifts
 
 
-def _runs(x: jax.Array) -> jax.Array:
-    """Sums each run of a batch of lists, as [count, start, end], with -inf where it is empty."""
-    is_run = np.tri(x.shape[1], dtype=bool).T[None]
-    return jnp.where(is_run, jnp.where(is_run, x[:, None], 0).cumsum(axis=-1), -np.inf)
+def _segment_sums(x: jax.Array) -> jax.Array:
+    """Returns the sum of every segment, as [count, start, end]; -inf if end < start."""
+    is_segment = np.tri(x.shape[1], dtype=bool).T[None]
+    return jnp.where(is_segment, jnp.where(is_segment, x[:, None], 0).cumsum(axis=-1), -np.inf)
 
 
 def _prefixes(x: jax.Array) -> jax.Array:
     return jnp.where(np.tri(x.shape[1], dtype=bool)[None], x[:, None], np.nan)
 
 
-# The tasks' own functions are NumPy's, which cannot check a traced call.
+# JAX versions of the tasks, for checking traced calls. The tasks' own functions use NumPy.
 _IN_JAX: dict[str, Callable[[jax.Array], jax.Array]] = {
     "cumsum": lambda x: jax.lax.cumsum(x, axis=1),
     "cummin": lambda x: jax.lax.cummin(x, axis=1),
     "cummedian": lambda x: jnp.nanmedian(_prefixes(x), axis=-1),
     "sort": jnp.sort,
-    "maxsubarray": lambda x: jax.lax.cummax(_runs(x).max(axis=1), axis=1),
+    "maxsubarray": lambda x: jax.lax.cummax(_segment_sums(x).max(axis=1), axis=1),
 }
 _ALGORITHMS: dict[str, Callable[[Protocol, Word], Word]] = {
     "cumsum": _cumsum,

@@ -1,9 +1,11 @@
-"""Running constructed weights so that a call never gives a wrong answer.
+"""Runs compiled weights and checks the outputs, so that a call never returns a wrong answer.
 
-A ReLU network takes a minimum as a - relu(a - b), which loses b if a is far larger. So the network
-runs in float64, and its outputs are compared with those that it was built to give. Plain values
-go through it in NumPy, which needs no device and no compile, and again in fractions if they were
-off. Traced values go through the Flax module, and give NaN if they are off.
+A ReLU network computes min(a, b) as a - relu(a - b), and rounding loses b if a is far larger. So
+the network runs in float64, and its outputs are compared with the expected ones.
+
+Concrete inputs run in NumPy, which needs no device and no compilation. Rows that fail the check are
+run again in exact fractions. Traced inputs run through the Flax module, and outputs that fail the
+check become NaN.
 """
 
 import dataclasses
@@ -25,17 +27,19 @@ from posjax.protocols.domains import as_fractions
 from posjax.tasks.numbers import is_traced
 from posjax.types import Array, Params
 
-# An output is right if it is off by this share of itself, or that of the smallest number fed in.
-_OF_ITSELF, _OF_THE_SMALLEST = 1e-5, 1e-7
-# Logits this many times as large leave the softmax only its largest. Far more would overflow it
-# in float32, as XLA may round a row's largest logit in two ways before it subtracts them.
+# An output's tolerance is the first factor times its expected magnitude, plus the second factor
+# times the smallest nonzero input or constant.
+_RELATIVE_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 1e-7
+# Multiplying the logits by this factor turns softmax into argmax. A much larger factor could
+# overflow in float32: XLA may round a row's largest logit in two ways before it subtracts one from
+# the other.
 _HARDENING = 2.0**16
 
 
 def network_of(params: Params) -> PositionalTransformer:
-    """Builds the paper's network without biases, with heads that each carry one number.
+    """Builds the module for compiled weights: the paper's network, with no biases and 1-wide heads.
 
-    Stored models are rebuilt through this, so what it returns must never change.
+    Stored models are rebuilt by this function, so what it returns must never change.
     """
     _, blocks, decoder = read_weights(params)
     width, heads = blocks[0].value.kernel.shape
@@ -49,12 +53,12 @@ def network_of(params: Params) -> PositionalTransformer:
         key_features=len(blocks[0].query.kernel),
         use_bias=False,
         precision="highest",
-        folded=False,  # Or its rounding would depend on the size of the batch.
+        folded=False,  # With folded matrices, rounding would depend on the batch size.
     )
 
 
 def hardened(params: Params) -> Params:
-    """Makes each node read only the one that it attends to most, or those that tie for that."""
+    """Returns parameters with hard attention: a node reads only the node(s) with its top logit."""
 
     def scaled(path: tuple, leaf: Array) -> Array:
         return leaf * leaf.dtype.type(_HARDENING) if path[-2:-1] == ("query",) else leaf
@@ -67,12 +71,14 @@ class CheckedModel(Model):
     """A network that was built to compute a known function.
 
     Attributes:
-        error: what soft attention may add, over the largest input; 0 if it saturates.
+        error: the most that soft attention may change an output, relative to the largest input. It
+            is 0 if the softmax saturates.
     """
 
     error: float
 
-    # Two networks of one shape have different checks, so they cannot share a compiled program.
+    # Compare by identity. Two networks of the same shape may check against different functions, so
+    # they must not share an entry in `jit`'s cache.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def encode(self, inputs: Array) -> Array:
@@ -84,11 +90,11 @@ class CheckedModel(Model):
         raise NotImplementedError
 
     def constants(self) -> np.ndarray:
-        """Returns the numbers that the function has in it, besides its inputs."""
+        """Returns the constants that appear in the function. They affect the tolerance."""
         return np.zeros(0)
 
     def kernels(self, params: Params) -> Params:
-        """Returns the network's parameters in the widest type that their library allows."""
+        """Returns the parameters in float64, or in float32 for JAX arrays when x64 is disabled."""
         return jax.tree.map(lambda kernel: kernel.astype(float), params)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -103,7 +109,8 @@ class CheckedModel(Model):
         return np.array([_attention(block) for block in blocks], np.float32)
 
     def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
-        if is_traced(params):  # They are being trained, so they need no longer be exact.
+        # The weights are being trained, so they are not expected to stay exact.
+        if is_traced(params):
             outputs = self.unchecked(params, inputs)
             return outputs.reshape(inputs.shape[:2] + outputs.shape[2 : inputs.ndim])
         if is_traced(inputs):
@@ -113,7 +120,8 @@ class CheckedModel(Model):
             expected = self.expected(inputs)
             precise = _forward(kernels, x)[:, : inputs.shape[1]].reshape(expected.shape)
             if not (np.isfinite(precise).all() and np.isfinite(expected).all()):
-                return np.full_like(precise, np.inf)  # The predictor refuses an overflow.
+                # The predictor reports infinite outputs as an overflow.
+                return np.full_like(precise, np.inf)
             if len(rows := np.unique(self.is_off(inputs, precise, expected).nonzero()[0])):
                 expected[rows] = self.expected(as_fractions(inputs[rows]))
                 exact = _forward(kernels, as_fractions(x[rows]))[:, : inputs.shape[1]]
@@ -134,13 +142,13 @@ class CheckedModel(Model):
         xp, constants = inputs.__array_namespace__(), np.abs(self.constants())
         sizes, row = abs(inputs), {"axis": tuple(range(1, inputs.ndim)), "keepdims": True}
         least = constants.min(where=constants > 0, initial=np.inf)
-        noise = _OF_THE_SMALLEST * xp.where(sizes > 0, sizes, np.inf).min(**row, initial=least)
+        noise = _INPUT_TOLERANCE * xp.where(sizes > 0, sizes, np.inf).min(**row, initial=least)
         noise += self.error * sizes.max(**row, initial=1)
-        return ~(abs(outputs - expected) <= _OF_ITSELF * abs(expected) + noise)
+        return ~(abs(outputs - expected) <= _RELATIVE_TOLERANCE * abs(expected) + noise)
 
 
 def _forward(kernels: Params, x: np.ndarray) -> np.ndarray:
-    """Computes what the Flax module does, on floats or on fractions [count, nodes, columns]."""
+    """The Flax module's forward pass in NumPy, on floats or fractions [count, nodes, columns]."""
     encoder, blocks, decoder = read_weights(kernels)
     x = _product(x, encoder.kernel)
     for block in blocks:
@@ -172,10 +180,10 @@ def _product(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 
 def _traced(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array:
-    """Runs in float64 within a float32 program.
+    """Runs the checked network in float64 inside a float32 program.
 
-    JAX would narrow that to float32 when it transforms the program, so this brings its own rules
-    for `vmap` and for derivatives.
+    JAX would cast the computation down to float32 when it transforms the program, so this function
+    defines its own rules for `vmap` and for differentiation.
     """
 
     def in_float64(function: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
@@ -196,7 +204,8 @@ def _traced(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array
     @run.defjvp
     def derivative(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Array, Array]:
         outputs = run(*primals)
-        slopes = in_float64(_jacobians)(jax.lax.stop_gradient(*primals))  # Constant in pieces.
+        # The Jacobian is piecewise constant, so its own derivative is zero.
+        slopes = in_float64(_jacobians)(jax.lax.stop_gradient(*primals))
         moved = (slopes * jax.lax.collapse(*tangents, 1)[:, None]).sum(axis=-1)
         return outputs, moved.reshape(outputs.shape) * jnp.where(jnp.isnan(outputs), jnp.nan, 1)
 
@@ -213,6 +222,6 @@ def _checked(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Arra
 
 @functools.partial(jax.jit, static_argnums=0)
 def _jacobians(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array:
-    """Differentiates each row's flattened outputs by its flattened inputs."""
+    """Returns the Jacobian of each row's flattened outputs with respect to its flattened inputs."""
     of_row = jax.jacfwd(lambda row: model.unchecked(params, row[None]).ravel())
     return jax.lax.collapse(jax.lax.map(of_row, inputs.astype(float)), 2).astype(inputs.dtype)

@@ -1,4 +1,4 @@
-"""A protocol's local steps: the words that each holds and computes, and its ReLU MLP."""
+"""Splits a protocol into local steps, and lowers the arithmetic of each to a ReLU MLP."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from posjax.errors import InputError
 from posjax.protocols.protocol import Protocol
 from posjax.protocols.words import Constant, IfPositive, Input, Maximum, Received, Sum, Word
 
-_Linear = dict[int, float]  # A linear combination, as the factor of each unit.
+_Linear = dict[int, float]  # A linear combination of units: each unit's index and its coefficient.
 
 
 class Step(NamedTuple):
@@ -19,11 +19,11 @@ class Step(NamedTuple):
     held: list[Word]
     received: tuple[Received, ...]
     computed: list[Word]
-    kept: list[Word]  # Those that a later step reads, which are the next one's `held`.
+    kept: list[Word]  # The words that later steps read. They are the next step's `held`.
 
 
 def schedule(protocol: Protocol) -> list[Step]:
-    """Makes a step for each round and one before them, unless a machine's memory overflows."""
+    """Returns the initial step and one step for each round. Refuses a memory overflow."""
     trace = protocol.trace
     trace.check_complete()
     last_read = dict.fromkeys(trace.results, len(trace.rounds) + 1)
@@ -54,7 +54,7 @@ def _check_memory(
 ) -> None:
     if protocol.words is None:
         return
-    # Constants are part of the program, not of its data.
+    # Constants are part of the program, so they do not count as memory.
     kept = sum(not isinstance(word, Constant) for word in held)
     for machine in range(protocol.machines):
         arriving = sum(word.shares[machine] > 0 for word in received)
@@ -71,8 +71,8 @@ class Circuit:
     The first 2 x `width` units are the MLP's inputs: the held words, then the received ones.
 
     Attributes:
-        depth: the hidden layers that it needs.
-        gain: a Lipschitz constant, from and to the largest magnitude of any word.
+        depth: the number of hidden layers that it needs.
+        gain: its Lipschitz constant in the maximum norm.
     """
 
     def __init__(self, step: Step, width: int) -> None:
@@ -91,7 +91,7 @@ class Circuit:
         self.gain = max([1.0, *(gains[word] for word in step.kept)])
 
     def kernels(self, depth: int) -> list[np.ndarray]:
-        """Builds an MLP's kernels [in, out], for `depth` hidden layers, at least `self.depth`."""
+        """Returns the kernels [in, out] of an MLP with `depth` >= `self.depth` hidden layers."""
         kernels = []
         sums = self._outputs
         for level in range(depth, 0, -1):
@@ -102,10 +102,11 @@ class Circuit:
         return [_kernel(inputs, sums), *reversed(kernels)]
 
     def _neurons(self, readers: Sequence[_Linear], level: int) -> dict[tuple[int, int], _Linear]:
-        """Finds what a hidden layer must hold for its readers, by unit and sign."""
+        """Returns the neurons, keyed by unit and sign, that `readers` need in one layer."""
         neurons = {}
         for unit in sorted({unit for linear in readers for unit in linear}):
-            # An older unit passes through: a ReLU's output as it is, an input in two halves.
+            # A unit from an earlier layer is passed through. A ReLU's output is non-negative and
+            # needs one neuron. An input needs two, for its positive and negative parts.
             neurons[unit, 1] = self._sources[unit] if self._levels[unit] == level else {unit: 1.0}
             if self._levels[unit] == 0:
                 neurons[unit, -1] = {unit: -1.0}
@@ -121,8 +122,8 @@ class Circuit:
                 return _combine((1, first), (1, self._relu((1, second), (-1, first))))
             case IfPositive():
                 test, then, otherwise, one = operands
-                # Each is a unit of its own, so an open gate subtracts an exact 0, and the
-                # size of the bound costs no precision.
+                # Both conditions are units of their own. The selected branch then has exactly 0
+                # subtracted from it, so a large gate costs no precision.
                 fails, holds = self._relu((1, one), (-1, test)), self._relu((1, test))
                 return _combine(
                     *(

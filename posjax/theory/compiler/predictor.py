@@ -28,14 +28,14 @@ PROTOCOL_KIND = "protocol"
 
 
 class CompiledProtocol(Predictor):
-    """A predictor that is called as `interpret` is, less the protocol.
+    """A compiled protocol. Call it with the inputs that `interpret` takes after the protocol.
 
     Attributes:
         model: an ordinary `PositionalTransformer`. Its outputs are the protocol's, then its flags.
         variables: its weights.
         temperature: T. Attention logits are T at a message's sender, and -T elsewhere.
-        error: the most that soft attention can add to an output, as a multiple of
-            max(1, the largest input magnitude). It is 0 if attention saturates.
+        error: the most that soft attention can change an output, as a multiple of max(1, the
+            largest input magnitude). It is 0 if the softmax saturates.
     """
 
     _model: "_ProtocolModel"
@@ -59,8 +59,9 @@ class CompiledProtocol(Predictor):
     def __call__(self, *inputs: ArrayLike) -> Tree:  # type: ignore[override]
         """Runs the network on one array [..., machines] for each input, in the declared order.
 
-        Several outputs come as a tuple. A bad input, a raised flag or an output that is not the
-        interpreter's raises ValueError, or gives NaN under `jit`, `grad` or `vmap`.
+        Several outputs are returned as a tuple. A bad input, a raised flag or an output that
+        differs from the interpreter's raises ValueError, or gives NaN under `jit`, `grad` or
+        `vmap`.
         """
         return checked_outputs(self._model.spec.trace.flags, super().__call__(inputs))
 
@@ -73,7 +74,7 @@ class CompiledProtocol(Predictor):
         return x.reshape(query.shape + x.shape[1:]), np.eye(x.shape[1], dtype=np.float32)
 
     def attention(self, *inputs: ArrayLike) -> np.ndarray:  # type: ignore[override]
-        """Returns the weights [layers, heads, N + 1, N + 1], which no input changes."""
+        """Returns the attention weights [layers, heads, N + 1, N + 1], the same for every input."""
         return super().attention(inputs)
 
     def plot(self, *others: Predictor, of: str = "attention") -> "Figure":
@@ -109,8 +110,9 @@ class _ProtocolModel(CheckedModel):
     """The network, with the constant columns and the scratch node added on the way in.
 
     Attributes:
-        columns: [machines, constants].
-        residues: by a Dense's path, the row, column and size of what rounding to float32 lost.
+        columns: the values of the constants, [machines, constants].
+        residues: the errors from rounding the weights to float32, which are added back in float64.
+            For each Dense layer's path, a list of (row, column, error).
     """
 
     spec: _ProtocolSpec

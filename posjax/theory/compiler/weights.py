@@ -1,4 +1,4 @@
-"""Protocols to the weights of a `PositionalTransformer`: a layer a round, a head a message.
+"""Compiles a protocol to `PositionalTransformer` weights: a layer per round, a head per message.
 
 Shapes: N machines and so N + 1 nodes, the scratch node last; H heads; d words in the stream.
 """
@@ -23,8 +23,9 @@ from posjax.theory.compiler.local_steps import Circuit, Step, schedule
 from posjax.theory.compiler.predictor import PROTOCOL_KIND, CompiledProtocol
 
 MOST_WEIGHTS = 2**31
-MOST_HIDDEN_LAYERS = 2**14  # Over all rounds. XLA takes minutes to compile that many.
-DEFAULT_ERROR = 1e-7  # Float32 resolves no less, so at this or under it attention saturates.
+MOST_HIDDEN_LAYERS = 2**14  # Summed over all rounds. XLA takes minutes to compile that many.
+# Float32's resolution. At or below this error, the compiler saturates the softmax.
+DEFAULT_ERROR = 1e-7
 SATURATED = 400.0  # At this temperature, exp(-2T) is 0 even in float64.
 
 
@@ -37,9 +38,11 @@ def compile_protocol(
 
     Args:
         protocol: what to compile.
-        error: the most that soft attention may add to an output, as a multiple of max(1, the
-            largest input magnitude). At the default or under it, attention saturates and adds 0.
-        temperature: T, in place of the least one that guarantees `error`.
+        error: the most that soft attention may change an output, as a multiple of max(1, the
+            largest input magnitude). At or below the default, the softmax saturates and adds no
+            error.
+        temperature: the size T of the attention logits. By default, the smallest T that guarantees
+            `error`.
 
     Example:
         >>> protocol = Protocol(3)
@@ -59,7 +62,8 @@ def compile_protocol(
     circuits = [Circuit(step, width) for step in steps]
     constants = [word for word in steps[0].held if isinstance(word, Constant)]
 
-    # The error is at most 2 N exp(-2T) x rounds x the gains x the largest number fed in.
+    # The error is at most 2 N exp(-2T) * rounds * (product of the steps' Lipschitz constants) *
+    # (largest input or constant).
     largest = max([1.0, *(word.span.magnitude for word in constants)])
     log_growth = math.log(2 * trace.machines * largest * max(1, len(trace.rounds)))
     log_growth += sum(math.log(circuit.gain) for circuit in circuits)
@@ -84,14 +88,16 @@ def compile_protocol(
 
 
 class _Kernel(NamedTuple):
-    rounded: np.ndarray  # To float32.
-    residues: list[tuple[int, int, float]]  # What that lost, as a row, a column and a number.
+    rounded: np.ndarray  # The kernel in float32.
+    residues: list[tuple[int, int, float]]  # Rounding errors, as (row, column, error).
 
 
 def _least_temperature(trace: Trace, error: float, log_growth: float) -> float:
     if error <= DEFAULT_ERROR:
         return SATURATED
-    if trace.flags:  # They are read by rounding, and depend on bounded inputs alone.
+    # Flags are rounded to integers, so their error must stay below 1/2. They depend only on bounded
+    # inputs.
+    if trace.flags:
         bounds = [word.span.high for word in trace.inputs if word.span.high < math.inf]
         error = min(error, 0.25 / max([1.0, *bounds]))
     return min(SATURATED, max(1.0, (log_growth - math.log(error)) / 2))
@@ -100,7 +106,7 @@ def _least_temperature(trace: Trace, error: float, log_growth: float) -> float:
 def _build(
     trace: Trace, steps: list[Step], circuits: list[Circuit], width: int, temperature: float
 ) -> dict[str, _Kernel]:
-    """Builds the kernel of each Dense, under its path."""
+    """Returns the kernel of each Dense layer, keyed by its parameter path."""
     nodes, columns = trace.machines + 1, len(steps[0].held)
     check_size(len(steps) * 2 * width**2, "weights of MLPs or more", MOST_WEIGHTS)
     encoder = np.eye(columns)
@@ -128,7 +134,7 @@ def _build(
 def _attention(
     step: Step, nodes: int, heads: int, width: int, temperature: float
 ) -> dict[str, _Kernel]:
-    """With P and Wk the identity, Wq is the table of logits."""
+    """Returns one layer's attention kernels. P and Wk are the identity, so Wq holds the logits."""
     messages = [*step.received, *[None] * (heads - len(step.received))]
     sent = np.eye(width)[:, _places(step.held, [word.operands[0] for word in step.received])]
     return {
@@ -148,9 +154,11 @@ def _query(message: Received | None, nodes: int, temperature: float) -> np.ndarr
         senders[receivers] = message.senders[receivers]
         shares[receivers] = message.shares[receivers]
     with np.errstate(over="ignore"):
-        peak = float(np.float32(temperature * scale))  # Rounded now, it leaves no residue.
+        # Round it here, so that no rounding error needs to be stored for it.
+        peak = float(np.float32(temperature * scale))
     query = np.where(np.eye(nodes, dtype=bool)[senders], peak, -peak)
-    # A row that takes a share is lowered by T, since float32 is finest near 0.
+    # A row with a fractional share splits its attention between its sender and the scratch node.
+    # Its logits are shifted down by T, because float32 is most precise near 0.
     (rows,) = (shares < 1).nonzero()
     query[rows] = -2 * peak
     query[rows, senders[rows]] = scale * np.log(shares[rows])
@@ -164,7 +172,7 @@ def _places(words: Sequence[Word], wanted: Sequence[Word]) -> list[int]:
 
 
 def _kernel(matrix: np.ndarray, padded_shape: tuple[int, int] | None = None) -> _Kernel:
-    """Layers share their shapes, so most kernels are padded with zeros."""
+    """Rounds a matrix to float32 and pads it with zeros, as all layers share their shapes."""
     if not (usable := fits_float32(matrix)).all():
         raise InputError(f"this needs a weight of {matrix[~usable][0]:g}, which overflows float32")
     rounded = np.zeros(padded_shape or matrix.shape, np.float32)
