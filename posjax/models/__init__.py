@@ -1,1 +1,1 @@
-"""The kinds of model, each with its settings, recipes and network, and the one predictor."""
+"""The kinds of model. Each pairs a Flax network with its settings, presets and objective."""

@@ -1,4 +1,4 @@
-"""A Flax module with what posjax needs to know to run it on a task's examples."""
+"""`Model`: a Flax module, together with what posjax needs to run it on a task's examples."""
 
 import contextlib
 import dataclasses
@@ -18,25 +18,27 @@ from posjax.tasks.numbers import is_traced, pad_nodes
 from posjax.tasks.specs import InputSpec, Query
 from posjax.types import Array, Json, Params, Tree, Variables
 
-# TPUs and GPUs otherwise round float32 products too coarsely for losses near 1e-6.
+# At their default precision, TPUs and GPUs round float32 products too coarsely for losses near
+# 1e-6.
 PRECISION = "highest"
-# A micro-batch's widest activation holds about this many floats, so that it stays in cache.
+# A CPU micro-batch is sized so that its widest activation has about this many floats, and stays in
+# cache.
 _CPU_ACTIVATION_FLOATS = 30_000
 
 
 @contextlib.contextmanager
 def exact_float32() -> Iterator[None]:
-    """Runs are opened and trained within this, whatever the caller has set."""
+    """Computes in full-precision float32, whatever JAX settings the caller has chosen."""
     with jax.enable_x64(False), jax.default_matmul_precision(PRECISION):
         yield
 
 
 class Footprint(NamedTuple):
-    """Roughly what one example costs."""
+    """A rough estimate of one example's cost, for memory checks and micro-batch sizes."""
 
     nodes: int
-    activation_floats: int  # What the backward pass keeps.
-    cpu_micro_batch: float  # The ideal number for a CPU core to take at once.
+    activation_floats: int  # The activations saved for the backward pass.
+    cpu_micro_batch: float  # The best number of examples for a CPU core to process at once.
 
     @classmethod
     def of(cls, nodes: int, widest: int, kept_per_node: int = 0) -> "Footprint":
@@ -44,24 +46,25 @@ class Footprint(NamedTuple):
 
     @classmethod
     def unsplit(cls, nodes: int, activation_floats: int) -> "Footprint":
-        """For a network so small that a CPU core should take its whole batch at once."""
+        """Returns the footprint of a network so small that it needs no micro-batches."""
         return cls(nodes, activation_floats, cpu_micro_batch=2**20)
 
 
 class Network(Protocol):
-    """A Linen module, or anything that is applied to its weights as one is."""
+    """A Linen module, or any object with a compatible `apply` method."""
 
     def apply(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """Runs a module that maps a batch of inputs, and their lengths if these differ, to outputs.
+    """Wraps a module that maps a batch of inputs, and optionally their lengths, to outputs.
 
-    Each kind of model overrides what differs for it. `params` are always those of one seed.
+    Each kind of model subclasses it. `params` are always the parameters of a single seed.
 
     Attributes:
-        architecture: describes the network, if a search chose it. It is stored with the weights.
+        architecture: a description of the network, if a search chose it. It is stored with the
+            weights.
     """
 
     module: Network
@@ -73,7 +76,7 @@ class Model:
         return dataclasses.replace(self, architecture=architecture)
 
     def init(self, key: jax.Array) -> Params:
-        module = cast(nn.Module, self.module)  # A model of any other network overrides this.
+        module = cast(nn.Module, self.module)  # Models whose network is not Linen override `init`.
         inputs, lengths = jax.eval_shape(lambda: self.filled(self.spec.example(), None))
         return module.lazy_init(key, inputs, *_given(lengths))["params"]
 
@@ -84,26 +87,26 @@ class Model:
         return sum(leaf.size for leaf in jax.tree.leaves(params))
 
     def unpacked(self, params: Params) -> tuple[Any, Variables]:
-        """Returns the module and its variables, as a predictor shows them to its user."""
+        """Returns the module and variables that users see as `predictor.model` and `.variables`."""
         return self.module, {"params": params}
 
     def packed(self, variables: Variables) -> Params:
         return variables["params"]
 
     def fold(self, params: Params) -> Tree:
-        """Returns the weights that `apply` reads, having done any work that needs no batch."""
+        """Precomputes whatever does not depend on the batch. Returns the weights for `apply`."""
         return params
 
     def apply(self, weights: Tree, inputs: Tree, lengths: Array, key: Array = None) -> jax.Array:
-        """Runs the module on the result of `filled`. There is a `key` only in training."""
+        """Runs the module on inputs that `filled` has padded. `key` is given only in training."""
         return self.module.apply({"params": weights}, inputs, *_given(lengths))
 
     def next_state(self, params: Params, inputs: Tree, lengths: Array, key: Array) -> Tree:
-        """Returns the part of `params` that a training batch sets, such as batch statistics."""
+        """Returns the updated non-trainable state, such as batch statistics, after one batch."""
         return {}
 
     def filled(self, inputs: Tree, lengths: Array) -> tuple[Tree, Array]:
-        """Returns the inputs at a length that the module takes, and any lengths that it needs."""
+        """Pads the inputs to a length that the module takes. Also returns any lengths it needs."""
         if not self.spec.variable_length:
             return inputs, None
         if lengths is None:
@@ -111,11 +114,11 @@ class Model:
         return pad_nodes(inputs, max(self.spec.n, inputs.shape[1])), lengths
 
     def read(self, params: Params, given: Array, lengths: Array = None) -> Query:
-        """Reads what a user gave to the predictor."""
+        """Validates and converts the input that a user passed to the predictor."""
         return self.spec.read(given, lengths)
 
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
-        """Answers any number of examples. Unless traced, an output that overflows is infinite."""
+        """Returns the outputs for any number of examples. Outside tracing, NaN becomes infinity."""
         weights, batch = _fold(self, params), self.filled(inputs, lengths)
         if is_traced((weights, batch)):
             outputs = _apply(self, weights, batch)
@@ -125,7 +128,7 @@ class Model:
         return outputs if self.spec.per_example else outputs[:, : self.spec.size_of(inputs)]
 
     def vetted(self, params: Params, inputs: Tree, outputs: Array) -> Array:
-        """Returns outputs that are fit for a user, or raises InputError with the cause."""
+        """Checks outputs before a user sees them. Raises InputError if they overflowed."""
         if not is_traced(outputs) and not np.isfinite(outputs).all():
             largest = max(np.abs(leaf).max() for leaf in jax.tree.leaves(inputs))
             unit = "" if self.spec.scaling.mean is None else " standard deviations"
@@ -137,7 +140,9 @@ class Model:
         return self.spec.count_nodes(self.spec.size_of(inputs))
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
-        """Returns the weights that the layers sow for a batch of one: [layers, heads, N, N]."""
+        """Returns the attention weights [layers, heads, N, N] that the layers sow for one
+        example.
+        """
 
         def in_order(path: str) -> list[str]:
             return [part.zfill(9) for part in re.split(r"(\d+)", path)]
@@ -156,11 +161,11 @@ class Model:
         return self.module.apply(variables, inputs, *_given(lengths), mutable="intermediates")[1]
 
     def layer_names(self, params: Params) -> list[str]:
-        """Returns a name for each layer of `attention`, or none if their numbers will do."""
+        """Returns a name for each layer in `attention`, or an empty list to just number them."""
         return []
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
-        """Raises InputError unless it takes inputs this long."""
+        """Raises InputError unless the model accepts inputs of this length."""
         n = self.spec.n
         check_between(length, 1 if self.spec.variable_length else n, n, self._room_for(length))
 
@@ -170,7 +175,7 @@ class Model:
 
     @property
     def files(self) -> Mapping[str, bytes]:
-        """What a run must store to be opened again, besides its config and weights."""
+        """Any extra files that must be stored, besides config and weights, to load the model."""
         return {}
 
     @property
@@ -179,26 +184,27 @@ class Model:
 
     @property
     def fingerprint(self) -> list[float]:
-        """Numbers that change with the user's own code in it, if there is any."""
+        """Sample outputs that reveal an edit to the user's code. Empty if the model has none."""
         return []
 
     @property
     def dtype(self) -> str:
-        """The least precise float type that it computes in."""
+        """The least precise float type that the model computes in."""
         return "float32"
 
     @property
     def needs_whole_batch(self) -> bool:
-        """Whether it would train otherwise on a batch that is shared out."""
+        """Whether splitting a batch across devices or micro-batches would change training."""
         return False
 
     def __eq__(self, other: object) -> bool:
-        """Equal models share their compiled programs."""
+        """Compares by value, so that equal models share an entry in `jit`'s cache."""
         same = ("__class__", "module", "spec", "fingerprint")
         return all(getattr(other, name, None) == getattr(self, name) for name in same)
 
     def __hash__(self) -> int:
-        return hash((type(self.module), self.spec))  # A module with a list in it has no hash.
+        # The module itself is unhashable if one of its fields is a list.
+        return hash((type(self.module), self.spec))
 
 
 def check_between(length: int, shortest: int, longest: int, hint: str = "") -> None:

@@ -35,8 +35,10 @@ from posjax.types import Array, Module, Params, Tree, Values, Variables
 if TYPE_CHECKING:
     from posjax.nnx.as_linen import AsLinen
 
-_FIELDS = "module/fields.json"  # A report labels runs by these.
-_STATE = "@state"  # Where `params` holds the module's other collections. No layer has this name.
+_FIELDS = "module/fields.json"  # The module's fields, which a report uses to label runs.
+# The key in `params` that holds the module's other variable collections. No layer can have this
+# name.
+_STATE = "@state"
 _GUESSED_WIDTH = 32
 _PLAIN = int | float | str | np.generic
 
@@ -65,7 +67,7 @@ class CustomModel(Model):
 
     def packed(self, variables: Variables) -> Params:
         state = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), variables)
-        params = state.pop("params", {})  # The other collections are left.
+        params = state.pop("params", {})  # This leaves only the other collections in `state`.
         return params | {_STATE: state} if state else params
 
     def unpacked(self, params: Params) -> tuple[Module, Variables]:
@@ -92,7 +94,7 @@ class CustomModel(Model):
         return self._call(params, inputs, lengths, None, sow=True)[1].get("intermediates", {})
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
-        """Accepts the trained lengths, and any other on which the module can be traced."""
+        """Accepts the training lengths, and any other length at which the module can be traced."""
         try:
             super().check_length(length)
         except InputError as refusal:
@@ -119,7 +121,7 @@ class CustomModel(Model):
         numbers = first + self._in_training[0][0] + self._probe_state()
         if isinstance(self.module, nn.Module) or self.module.bridge:
             return numbers
-        # An NNX instance also decides the weights that a run starts from.
+        # An NNX instance also carries its initial weights, so those are part of its identity.
         return numbers + self._probe(self.init(_key()), None)[0][0]
 
     @functools.cached_property
@@ -151,7 +153,7 @@ class CustomModel(Model):
     @functools.cached_property
     def _random_params(self) -> Params:
         params = random_like(self.param_shapes())
-        if _STATE in params:  # It may be a variance or a count.
+        if _STATE in params:  # Keep the state positive, since it may be a variance or a count.
             params[_STATE] = jax.tree.map(lambda x: 1 + abs(x), params[_STATE])
         return params
 
@@ -160,7 +162,9 @@ class CustomModel(Model):
         return self._probe(self._random_params, _key())
 
     def _probe(self, params: Params, key: Array) -> list[list[list[float]]]:
-        """Returns some outputs of each row, for an input beside itself and then beside another."""
+        """Returns sample outputs for each row of two batches: [x, x], and x with a different
+        input.
+        """
         with exact_float32():
             apply = jax.jit(self.apply)
             batches = [np.asarray(apply(params, *self._pair(it), key)) for it in (False, True)]
@@ -169,7 +173,7 @@ class CustomModel(Model):
         ]
 
     def _probe_state(self) -> list[float]:
-        """Returns the mean of each array of the state, after one batch."""
+        """Returns the mean of each state array after one training batch."""
         if _STATE not in self._random_params:
             return []
         with exact_float32():
@@ -190,7 +194,7 @@ class CustomModel(Model):
         return nn.unbox(self.module.init(key, inputs, **self._arguments(lengths, training=False)))
 
     def _variables(self, params: Params) -> Variables:
-        """Undoes `packed`."""
+        """Converts `params` back to the module's variables. It is the inverse of `packed`."""
         trained = dict(params)
         variables = {"params": trained, **jax.lax.stop_gradient(trained.pop(_STATE, {}))}
         return jax.tree.map(lambda x, like: x.astype(like.dtype), variables, self._shapes)
@@ -198,12 +202,12 @@ class CustomModel(Model):
     def _call(
         self, params: Params, inputs: Tree, lengths: Array, key: Array, sow: bool = False
     ) -> tuple[Array, Variables]:
-        """Returns the outputs, and the module's state after the call with whatever it sows."""
+        """Returns the outputs, and the module's updated state with anything that it sowed."""
         variables = self._variables(params)
         arguments = self._arguments(lengths, key is not None, sow)
         mutable = ["intermediates"] if sow else []
         mutable += variables.keys() - {"params"}
-        # Flax draws any stream that it is not given from "params".
+        # Flax falls back on the "params" key for any RNG stream that is not given.
         rngs = None if key is None else {"params": key}
         with users_code(self._complaint):
             outputs, state = self.module.apply(
@@ -212,7 +216,9 @@ class CustomModel(Model):
         return outputs, nn.unbox(state)
 
     def _arguments(self, lengths: Array, training: bool, sow: bool = False) -> Values:
-        """Returns the arguments that the module's `__call__` names."""
+        """Returns those optional arguments that appear in the signature of the user's
+        `__call__`.
+        """
         offered = dict.fromkeys(("train", "training", "is_training"), training)
         offered |= dict.fromkeys(("deterministic", "use_running_average"), not training)
         offered |= {"lengths": lengths, "sow_weights": sow}
@@ -231,7 +237,7 @@ class CustomModel(Model):
 
 
 def name_of(module: object) -> str:
-    """Returns the value that the setting `model` has for this module."""
+    """Returns the module's "module:Class" name, which a config stores as its `model` setting."""
     if not ((isinstance(module, nn.Module) or _uses_nnx(module)) and callable(module)):
         raise InputError(
             f"model={module!r:.80}: must be a model's name, or a Linen or NNX module's instance"
@@ -240,7 +246,7 @@ def name_of(module: object) -> str:
 
 
 def fields_of(module: Module) -> dict[str, str]:
-    """Returns as text the fields that tell this module from other instances of its class."""
+    """Returns the module's fields as text, to distinguish it from others of the same class."""
     wrapped = _as_linen(module)
     return _plain_fields(vars(wrapped if isinstance(wrapped, nn.Module) else wrapped.template))
 
@@ -282,7 +288,7 @@ def _as_linen(module: Module) -> "nn.Module | AsLinen":
 
 
 def _plain_fields(attributes: Mapping[Any, Any]) -> dict[str, str]:
-    """Returns as text the attributes that are plain values, or that have a name as functions do.
+    """Returns as text each attribute that is a plain value or has a `__name__`, like a function.
 
     A dict or a dataclass, such as a config or a Linen submodule, gives its own attributes under
     dotted names like "config.width".
@@ -316,5 +322,5 @@ def _check_task(task: BaseTask) -> None:
         )
 
 
-# It has no name in the registry: a module picks it.
+# This kind has no name, because it is selected by passing a module instance.
 KIND = ModelKind([], InputSpec, Settings, _build, presets.CUSTOM, check_task=_check_task)  # type: ignore[type-abstract]

@@ -1,4 +1,4 @@
-"""Models as `jax.export` programs, which need neither posjax nor the module's class to run."""
+"""Stores and runs models as `jax.export` programs, which need none of the original code."""
 
 import collections
 import contextlib
@@ -30,7 +30,7 @@ def export_for_any_batch(
     """Exports `function(*fixed, *batch)` with a symbolic size for the first axis of `batch`."""
 
     def on_any_batch(*arguments: Tree) -> jax.Array:
-        # Mapped over batches of one, so that no module meets a symbolic size.
+        # vmap over batches of one, so that the module never sees a symbolic dimension.
         def of_one(*rows: Tree) -> jax.Array:
             return function(*arguments[: len(fixed)], *jax.tree.map(lambda x: x[None], rows))[0]
 
@@ -54,7 +54,7 @@ def export_module(model: Model) -> bytes:
 
 
 def _with_named_keys(tree: Tree) -> Tree:
-    """NNX numbers the layers of a list, but JAX exports only names. The order of arrays is kept."""
+    """Makes all keys strings, in the same order. NNX lists have int keys, which export rejects."""
     if not isinstance(tree, Mapping):
         return tree
     kind = dict if all(isinstance(key, str) for key in tree) else collections.OrderedDict
@@ -74,20 +74,21 @@ class ExportedModule:
         self._source, self._remedy = source, remedy
         with self._refusing_if_incompatible():
             self._exported = jax.export.deserialize(bytearray(serialized))
-            # Deserialising leaves the StableHLO unread. Only compiling shows whether this JAX
-            # knows its operations and custom calls, and would otherwise fail in the user's `jit`.
+            # Deserialising does not parse the StableHLO. Compile it now to find out whether this
+            # JAX supports its operations, rather than failing later inside the user's `jit`.
             _compile_for_one_example(self._exported)
         (shapes, *_), _ = jax.tree.unflatten(self._exported.in_tree, self._exported.in_avals)
         self.param_shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), shapes)
 
     def apply(self, variables: Variables, inputs: Tree, lengths: Array = None) -> jax.Array:
-        # An exported program has no rule for vmap, so it and its gradient are given a loop.
+        # An exported program has no batching rule, so vmap over it and its gradient with a loop.
         forward = sequential_vmap(self._exported.call)
 
         @sequential_vmap
         def backward(arguments: Tree, cotangent: jax.Array) -> tuple[Params, ...]:
             with self._refusing_if_incompatible():
-                self._exported.vjp().mlir_module()  # The gradient is a program of its own.
+                # The gradient is a separate program, so check it too.
+                self._exported.vjp().mlir_module()
             gradients = jax.vjp(self._exported.call, *arguments)[1](cotangent)
             return jax.tree.map(lambda g: None if g.dtype == jax.dtypes.float0 else g, gradients)
 
@@ -100,7 +101,7 @@ class ExportedModule:
     def _refusing_if_incompatible(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # FlatBuffers, StableHLO and XLA each raise their own kinds.
+        except Exception as error:  # FlatBuffers, StableHLO and XLA raise different types.
             raise InputError(
                 f"JAX {jax.__version__} cannot run {self._source} ({describe(error)}). A newer "
                 "JAX or a much older one may have written it, or it is damaged. Use the JAX that "
@@ -110,7 +111,7 @@ class ExportedModule:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExportedModel(Model):
-    """A model with a user's code, run from its exported copy as `load` was not given the code."""
+    """A model that runs from its exported copy, because `load` was not given the user's code."""
 
     module: ExportedModule
     stored: Mapping[str, bytes]
@@ -127,29 +128,30 @@ class ExportedModel(Model):
 
 
 def files_of_custom_code(model: Model, keyword: str) -> dict[str, bytes]:
-    """Returns the fingerprint and the exported copy of a model that has a user's code in it.
+    """Returns the files for a model that contains user code: its fingerprint and exported copy.
 
-    `keyword` is the argument of `load` that takes that code, for the warning if the export fails.
+    `keyword` names the argument of `load` that takes that code. If the export fails, the warning
+    tells the user to pass it.
     """
     files = {_FINGERPRINT: json.dumps(model.fingerprint).encode()}
     try:
         return files | {_EXPORTED: export_module(model)}
     except Exception as error:  # Not every operation can be exported for every platform.
         _logger.warning("load will need %s=, as export failed (%s)", keyword, describe(error))
-        return files | {_EXPORTED: b""}  # This overwrites any copy of earlier code.
+        return files | {_EXPORTED: b""}  # Overwrite any stale copy of earlier code.
 
 
 def computes_as_trained(model: Model, folder: StoredPath) -> bool:
-    """Says whether the user's code still gives the outputs that it gave in this stored run."""
+    """Returns whether the user's code still gives the outputs that the stored run recorded."""
     trained = _stored_fingerprint(folder)
     return agree(model.fingerprint[:PROBED_OUTPUTS], trained[:PROBED_OUTPUTS], model.dtype)
 
 
 def open_exported(folder: StoredPath, spec: InputSpec, footprint: Footprint, remedy: str) -> Model:
-    """Opens a stored run's exported copy. If that fails, the error ends with this `remedy`."""
+    """Loads a stored run's exported copy. If that fails, the error message ends with `remedy`."""
     try:
         stored = {name: (folder / name).read_bytes() for name in (_EXPORTED, _FINGERPRINT)}
-    except Exception as error:  # A bucket's errors are seldom an OSError.
+    except Exception as error:  # Errors from a bucket are seldom OSError.
         raise InputError(
             f"the exported module in {folder} cannot be read ({describe(error)}); {remedy}"
         ) from error
@@ -160,7 +162,7 @@ def open_exported(folder: StoredPath, spec: InputSpec, footprint: Footprint, rem
 def _stored_fingerprint(folder: StoredPath) -> list[float]:
     try:
         return json.loads((folder / _FINGERPRINT).read_bytes())
-    except Exception as error:  # A bucket's errors are seldom an OSError.
+    except Exception as error:  # Errors from a bucket are seldom OSError.
         raise InputError(
             f"{folder / _FINGERPRINT} cannot be read ({describe(error)}); "
             "the call that wrote the folder writes it again"

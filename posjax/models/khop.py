@@ -19,8 +19,8 @@ class KHopModel(nn.Module):
 
     Attributes:
         block: the settings of every layer.
-        n: the longest input, and the rows of the one learned P.
-        positions_in_input: whether P is also added to the stream.
+        n: the maximum input length, which is the number of rows of the learned P.
+        positions_in_input: whether P is also added to the token embeddings.
         random_codes: whether the network sees codes in place of the letters.
     """
 
@@ -33,7 +33,7 @@ class KHopModel(nn.Module):
 
     @nn.compact
     def __call__(self, ids: jax.Array, key: Array = None) -> jax.Array:
-        """A `key` draws the codes."""
+        """`key`, which is given in training, randomises the codes."""
         ids = jnp.asarray(ids)
         return through_codes(self._logits, ids, key) if self.random_codes else self._logits(ids)
 
@@ -55,7 +55,8 @@ class KHopModel(nn.Module):
 
 class CausalTransformer(Model):
     def apply(self, weights: Params, inputs: Array, lengths: Array, key: Array = None) -> jax.Array:
-        rngs = None if key is None else {"dropout": key}  # Only a user's attention layer draws any.
+        # Only a user's attention layer can have dropout.
+        rngs = None if key is None else {"dropout": key}
         return self.module.apply({"params": weights}, inputs, key, rngs=rngs)
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:

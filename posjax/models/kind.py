@@ -1,4 +1,4 @@
-"""What a kind of model declares, and the parts that the Transformers share."""
+"""`ModelKind`, which registers a kind of model, and helpers that the Transformers share."""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -17,8 +17,8 @@ from posjax.tasks.base import BaseTask
 from posjax.tasks.specs import InputSpec
 from posjax.types import Json, Module, Params, StoredPath
 
-# The attention of each model that is a stack of the paper's blocks. "normalized" divides its
-# input by the largest magnitude, and scales its output back.
+# The attention type of each model name that stacks the paper's blocks. "normalized" is a standard
+# Transformer that divides its input by the largest magnitude, and scales its output back.
 ATTENTION_OF = {name: name for name in ATTENTION_TYPES} | {"normalized": "standard"}
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -26,27 +26,31 @@ SpecT = TypeVar("SpecT", bound=InputSpec)
 
 
 class Blueprint(NamedTuple, Generic[SettingsT, SpecT]):
-    """All that a model is built from."""
+    """The arguments from which a `ModelKind` builds a model."""
 
     name: str
     settings: SettingsT
     spec: SpecT
-    folder: StoredPath | None = None  # That of a stored model, which holds its `files`.
-    module: Module | None = None  # The user's, if the model is a custom one.
-    attention: AttentionLike | None = None  # A layer to use in place of the model's own.
-    architecture: Json | None = None  # The network that a search found, if the kind has a search.
+    folder: StoredPath | None = None  # When loading, the folder that holds the model's `files`.
+    module: Module | None = None  # The user's own module, if there is one.
+    attention: AttentionLike | None = None  # A layer to use in place of the built-in attention.
+    architecture: Json | None = None  # The network that a search chose, if there was one.
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelKind(Generic[SettingsT, SpecT]):
-    """A row of the registry. `names` pick it, for a task whose input spec is `reads`.
+    """An entry in the registry of models.
+
+    It is selected when the `model` setting is one of `names`, and the task's input spec is an
+    instance of `reads`.
 
     Attributes:
-        search: given the objective and any initial parameters, returns the search that finds the
-            model. It is None for a model that is simply trained.
-        check_task: raises InputError for a task that it cannot be trained on.
-        block: the value of that setting which picks it, among kinds that share a name.
-        pretrained: whether it is large, and of a size that is known only once it is fetched.
+        search: builds the search that finds the model, from the objective and any initial
+            parameters. It is None for a model that is trained by plain gradient descent.
+        check_task: raises InputError for a task that this model cannot be trained on.
+        block: the value of the `block` setting that selects it among kinds with the same name.
+        pretrained: whether it starts from a large downloaded model, whose size is unknown until
+            then.
     """
 
     names: Collection[str]

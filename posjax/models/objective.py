@@ -1,4 +1,4 @@
-"""What training minimises, and how it judges the weights."""
+"""`Objective`: the loss that training minimises, and the metrics that evaluate the result."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,11 +16,11 @@ from posjax.types import Array, Json, Params, Tree
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The task's loss and metrics. A kind of model that needs others overrides them."""
+    """By default, the task's loss and metrics. A kind of model may subclass it to change them."""
 
     model: Model
     task: BaseTask
-    settings: Settings  # Those of the model.
+    settings: Settings  # The model's settings.
     recipe: Recipe
 
     @property
@@ -30,23 +30,23 @@ class Objective:
 
     @property
     def needs_whole_batch(self) -> bool:
-        """Whether a batch's examples depend on each other, so that it must not be shared out."""
+        """Whether a batch's examples interact, so that the batch must not be split."""
         return self.model.needs_whole_batch or self.task.loss_needs_whole_batch
 
     def progress(self, step: Array) -> Array:
-        """Returns the share of the steps that is done."""
+        """Returns the fraction of the training steps that is done."""
         return step / max(self.recipe.steps, 1)
 
     def training_arrays(self, examples: Examples) -> Tree:
-        """Returns what `loss` takes rows of."""
+        """Converts the training examples to the arrays from which `loss` gets its batches."""
         return examples
 
     def validation_arrays(self, examples: Examples) -> Tree:
-        """Returns what `validation_loss` takes."""
+        """Converts the validation examples to the arrays that `validation_loss` takes."""
         return examples
 
     def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
-        """Returns the loss of the model's folded weights on one batch."""
+        """Returns the loss on one batch. `weights` is the result of `Model.fold`."""
         return self.task.training_loss(self.outputs(weights, batch, key), batch)
 
     def outputs(self, weights: Tree, batch: Examples, key: Array) -> jax.Array:
@@ -56,11 +56,11 @@ class Objective:
         return self.model.next_state(params, *self.model.filled(batch.inputs, batch.lengths), key)
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
-        """Returns what is descended, given the loss of the whole batch over all devices."""
+        """Returns the quantity to minimise, given the batch's loss averaged over all devices."""
         return loss / self.task.loss_unit
 
     def validation_loss(self, params: Params, examples: Tree, batch_size: int) -> jax.Array:
-        """Returns the loss on a whole split. It is traced, so that the weights stay on a device."""
+        """Returns the loss on a whole split. It runs under `jit`, so the weights stay on device."""
         outputs = in_batches(
             lambda rows: self.model.predict(params, rows.inputs, rows.lengths), examples, batch_size
         )
@@ -77,7 +77,7 @@ class Objective:
 
 
 def in_batches(function: Callable[[Tree], Array], rows: Tree, batch_size: int) -> jax.Array:
-    """Applies a function that has an output for each row. The last batch wraps around."""
+    """Maps a row-wise function over `rows` in batches. The last batch is padded by wrapping."""
     count = len(jax.tree.leaves(rows)[0])
     size = min(batch_size, count)
     batches = jnp.arange(-(-count // size) * size).reshape(-1, size) % count

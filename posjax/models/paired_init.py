@@ -11,28 +11,28 @@ from flax import traverse_util
 
 from posjax.types import Params
 
-# Each kernel is uniform within this many times 1 / sqrt(fan in).
+# Each kernel is drawn uniformly from +-gain / sqrt(fan_in).
 _GAINS = {
-    "query": 3.4,  # Heads that differ from the start.
+    "query": 3.4,  # Large, so that the heads differ from the start.
     "key": 3.4,
     "attention/value": math.sqrt(3),
     "attention/out": math.sqrt(3),
     "hidden_0": 0.3,
     "readout": 0.0,
-    "out": 0.0,  # So every block starts as the identity.
+    "out": 0.0,  # Zero, so that every residual block starts as the identity.
 }
 _PROJECTIONS = ("query", "key", "value", "out")
-_DENSE_PARAMS = (("kernel", 2), ("bias", 1))  # The name of each, and its number of axes.
+_DENSE_PARAMS = (("kernel", 2), ("bias", 1))  # Each parameter's name and rank.
 
 
 def paired_init(shapes: Params, key: jax.Array, own_init: Callable[[jax.Array], Params]) -> Params:
     """Draws weights in which each MLP's hidden units come in pairs, w and -w.
 
-    After the ReLU such a pair gives both w x and |w x|, which is all that a minimum or a maximum
-    needs. The weights are drawn with NumPy, which avoids a compilation.
+    After the ReLU, the pair's difference is w x and its sum is |w x|, which is all that a minimum
+    or a maximum needs. The weights are drawn with NumPy, which avoids a compilation.
 
-    A user's attention layer may have parameters besides the four projections. Those keep the values
-    from `own_init`, the module's own initialiser, and the rest start as with the built-in layer.
+    A user's attention layer may have parameters besides the four projections. Those take their
+    values from `own_init`, the module's own initialiser.
     """
     own_params = functools.cache(lambda: own_init(key))
     rng = np.random.RandomState(np.asarray(jax.random.key_data(key)))
@@ -42,7 +42,8 @@ def paired_init(shapes: Params, key: jax.Array, own_init: Callable[[jax.Array], 
         if "attention" in path:
             if path[-2] not in _PROJECTIONS or (path[-1], like.ndim) not in _DENSE_PARAMS:
                 return np.asarray(functools.reduce(operator.getitem, path, own_params()))
-            dense = f"attention/{path[-2]}"  # The user's layer may hold it in a submodule.
+            # The user's layer may nest its projections in a submodule.
+            dense = f"attention/{path[-2]}"
         gain = next((gain for name, gain in _GAINS.items() if dense.endswith(name)), 1)
         bound = 0 if path[-1] == "bias" else gain / math.sqrt(like.shape[0])
         weights = rng.uniform(-bound, bound, like.shape).astype(like.dtype)

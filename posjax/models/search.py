@@ -1,8 +1,8 @@
-"""The contract between a search and the trainer.
+"""The interface between a search and the trainer.
 
-Most runs train one network from its first step to its last. A search trains several in turn and
-keeps the best. It is handed the function `descend`, which takes the gradient steps, logs them and
-writes checkpoints, so the search decides only what to try and what to keep.
+Most runs train one network from the first step to the last. A search instead tries several networks
+in turn, and keeps the best. The trainer gives it a function, `descend`, which takes the gradient
+steps, logs them and writes checkpoints. The search decides only what to try and what to keep.
 """
 
 import abc
@@ -20,13 +20,13 @@ from posjax.types import Json, Params
 
 @dataclasses.dataclass(frozen=True)
 class Descent:
-    """Several initialisations of one network, which are trained side by side on the same batches.
+    """One gradient descent of a search: random restarts of a network, trained on the same batches.
 
     Attributes:
         name: descents with the same name and number of steps share a compiled program.
         objective: what to minimise. Its recipe gives the optimiser and the number of steps.
         restarts: the number of initialisations.
-        first_batch: the index, in the seed's order of the data, of the first batch to take.
+        first_batch: the index of the first batch to use, in the seed's shuffled order of the data.
     """
 
     name: str
@@ -48,11 +48,12 @@ class Descend(Protocol):
     def __call__(
         self, descent: Descent, state: SearchState, initial: Mapping[int, Params]
     ) -> tuple[SearchState, dict[int, list[Params]]]:
-        """Trains the restarts of some seeds. Every host must make the same calls.
+        """Trains the restarts for the seeds in `initial`. Every host must make the same calls.
 
         Args:
             descent: what to train.
-            state: goes into each checkpoint. If it has `restarts`, training resumes from them.
+            state: the search's state, which is stored in each checkpoint. If it has `restarts`,
+                training resumes from them.
             initial: each seed's initial parameters, with a leading axis of restarts.
 
         Returns:
@@ -61,18 +62,18 @@ class Descend(Protocol):
 
 
 class Search(abc.ABC):
-    """How a run gets its weights, if that takes more than one descent."""
+    """A procedure that finds a run's weights by trying several networks or initialisations."""
 
     @property
     @abc.abstractmethod
     def descents(self) -> Sequence[Descent]:
-        """All that it may train, so that their memory can be checked beforehand."""
+        """Every descent that it might run, so that their memory use can be checked in advance."""
 
     @abc.abstractmethod
     def run(
         self, state: SearchState | None, data: Mapping[int, Splits], descend: Descend
     ) -> SearchState:
-        """Searches to the end, from a checkpoint's state if there is one. `data` is by seed."""
+        """Runs the search to its end, resuming from `state` if given. `data` is keyed by seed."""
 
     @abc.abstractmethod
     def model_of(self, weights: Weights) -> Model:
@@ -84,7 +85,10 @@ class Search(abc.ABC):
 
 
 def decided_on_process_zero(decide: Callable[[], SearchState]) -> SearchState:
-    """Lets one host decide for all, as a time limit or rounding could make them disagree."""
+    """Runs `decide` on process 0 only, and broadcasts its result to all hosts.
+
+    If each host decided for itself, time limits or rounding could make them disagree.
+    """
     state = hosts.on_process_zero(decide)
     record = hosts.json_from_process_zero(state.record() if state else {})
     parts = hosts.dicts_from_process_zero(state.parts() if state else {})

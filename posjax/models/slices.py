@@ -9,9 +9,11 @@ import numpy as np
 
 from posjax.types import Array, Tree
 
-# Examples go through in slices of about this many nodes, so memory does not grow with the batch.
+# Examples are processed in slices of about this many nodes, so that memory use does not grow with
+# the batch.
 _NODES_PER_SLICE_ON_CPU, _NODES_PER_SLICE_ELSEWHERE = 512, 65_536
-_NODES_PER_CALL = 8192  # A slice that fits a core's cache is too little work for a call of its own.
+# One cache-sized slice is too little work to pay for a call, so each call loops over several.
+_NODES_PER_CALL = 8192
 
 _Function = Callable[[Hashable, Tree, Tree], jax.Array]
 
@@ -19,17 +21,19 @@ _Function = Callable[[Hashable, Tree, Tree], jax.Array]
 def map_in_slices(
     function: _Function, model: Hashable, weights: Tree, examples: Tree, nodes: int
 ) -> np.ndarray:
-    """`function(model, weights, examples)` for arrays [count, ...] of so many nodes each.
+    """Computes `function(model, weights, examples)` in slices of the leading axis.
 
-    Calls share one shape, so any count shares one compile.
+    `nodes` is the number of nodes in each example.
+
+    Every call is padded to the same shape, so one compilation serves any number of examples.
     """
     on_cpu = jax.default_backend() == "cpu"
     size = max(1, (_NODES_PER_SLICE_ON_CPU if on_cpu else _NODES_PER_SLICE_ELSEWHERE) // nodes)
-    room = max(1, _NODES_PER_CALL // (size * nodes))
+    max_slices = max(1, _NODES_PER_CALL // (size * nodes))
     count = len(jax.tree.leaves(examples)[0])
     slices = max(1, -(-count // size))
-    devices = _devices_for(weights)[: -(-2 * slices // room)] if on_cpu else [None]
-    per_call = min(room, -(-slices // len(devices)))
+    devices = _devices_for(weights)[: -(-2 * slices // max_slices)] if on_cpu else [None]
+    per_call = min(max_slices, -(-slices // len(devices)))
 
     @functools.cache
     def weights_on(turn: int) -> Tree:
@@ -40,10 +44,10 @@ def map_in_slices(
 
         def cut(array: np.ndarray) -> np.ndarray:
             rows = array[first * size : (first + used) * size]
-            # Zeros fill the rest, and their outputs are dropped.
-            filled = np.zeros((room * size, *rows.shape[1:]), rows.dtype)
+            # Pad with zeros. The outputs for the padding are dropped.
+            filled = np.zeros((max_slices * size, *rows.shape[1:]), rows.dtype)
             filled[: len(rows)] = rows
-            return filled.reshape(room, size, *rows.shape[1:])
+            return filled.reshape(max_slices, size, *rows.shape[1:])
 
         copy = weights_on(turn % len(devices))
         return _each_slice(function, model, copy, jax.tree.map(cut, examples), used), used
@@ -60,13 +64,16 @@ def _each_slice(
     def output_of(index: Array) -> jax.Array:
         return function(model, weights, jax.tree.map(lambda array: array[index], slices))
 
-    like, room = jax.eval_shape(output_of, 0), len(jax.tree.leaves(slices)[0])
-    empty = jnp.zeros((room, *like.shape), like.dtype)
+    like, max_slices = jax.eval_shape(output_of, 0), len(jax.tree.leaves(slices)[0])
+    empty = jnp.zeros((max_slices, *like.shape), like.dtype)
     return jax.lax.fori_loop(0, used, lambda i, outputs: outputs.at[i].set(output_of(i)), empty)
 
 
 def _devices_for(weights: Tree) -> list[jax.Device | None]:
-    """All CPU devices, as they work side by side. A caller's own placement stands."""
+    """Returns all local devices, unless the caller has placed the weights or set a mesh.
+
+    None stands for the default placement.
+    """
     placed = any(leaf.committed for leaf in jax.tree.leaves(weights))
     alone = placed or not jax.sharding.get_abstract_mesh().empty
     return [None] if alone else [None, *jax.local_devices()[1:]]

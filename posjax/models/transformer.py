@@ -34,28 +34,31 @@ from posjax.tasks.numbers import is_traced, pad_nodes, real_nodes
 from posjax.tasks.specs import ArraySpec, node_features
 from posjax.types import Array, Params, Tree
 
-_LONGEST_TEST = 4096  # These models build N x N matrices.
-_TINY_LOSS = 1e-14  # The root has no slope at 0.
+_LONGEST_TEST = 4096  # These models build N x N attention matrices.
+_TINY_LOSS = 1e-14  # Added under a square root, whose gradient is infinite at 0.
 
 
 class ListModel(nn.Module):
     """Adds the scratch node and P to lists, and runs `network` on them.
 
     Attributes:
-        network: reads and writes the features of each node.
-        n: the longest list. The scratch node comes after it, and starts at 0.
+        network: the Transformer, which maps each node's input features to its output features.
+        n: the maximum list length. The scratch node comes after those nodes, with input 0.
         encoding: the kind of P, one of `ENCODINGS`.
         positions_in_input: whether P is also appended to the network's input.
-        symmetries: for that of shift, the network gets each list less its mean. For that of
-            scale, it gets it over its largest magnitude. An equivariant answer has this undone.
-        sinusoids: the width of a sinusoidal P, where the weights were trained with another n.
+        symmetries: the symmetries to enforce by normalising the input. For shift, each list's mean
+            is subtracted. For scale, each list is divided by its largest magnitude. If the symmetry
+            is equivariant, the normalisation is undone on the output.
+        sinusoids: the width of a sinusoidal P. It is set when the weights were trained with another
+            n.
         vectors_in: whether the input has a last axis of features.
-        vectors_out: whether the output has.
-        per_example: whether the output is for the whole list, and not for each value.
-        num_symbols: if given, the input holds symbols, which the network gets one-hot.
+        vectors_out: whether the output has a last axis of features.
+        per_example: whether there is one output for the whole list, instead of one for each value.
+        num_symbols: if given, the input holds integer symbols, which are one-hot encoded.
         patch_size: how many neighbouring values each node holds.
-        pooling: a whole list's output is that of the "scratch" node, or else a Dense of
-            `answer_size` outputs reads the "mean" of the nodes or "all" of them.
+        pooling: how a whole list's output is computed. "scratch" reads the scratch node. "mean"
+            applies a Dense layer with `answer_size` outputs to the mean of the nodes, and "all"
+            applies it to their concatenation.
     """
 
     network: PositionalTransformer
@@ -90,9 +93,9 @@ class ListModel(nn.Module):
 
         Args:
             values: the lists.
-            lengths: [...]. No node attends to those past a list's length, so a shorter
-                list uses the first rows of P and the scratch node keeps the last.
-            folded: the result of `fold`, to take the tuned path. That sows no attention weights.
+            lengths: each list's length, [...]. Nodes past the length are masked out, so a shorter
+                list uses the first rows of P, and the scratch node keeps the last row.
+            folded: the result of `fold`, to use the fast path, which sows no attention weights.
         """
         x = node_features(values, self.vectors_in, self.num_symbols)
         if x.shape[-2:-1] != (self.n,):
@@ -119,7 +122,7 @@ class ListModel(nn.Module):
         return y.reshape(batch + y.shape[1:])
 
     def fold(self) -> Folded:
-        """Does the work that does not depend on the batch."""
+        """Precomputes the folded matrices, which do not depend on the batch."""
         return fold(self.network, self.variables["params"]["network"], self._positions())
 
     def _answers(self, y: jax.Array, visible: jax.Array | None) -> jax.Array:
@@ -144,7 +147,7 @@ class ListModel(nn.Module):
 
 
 def _normal_form(x: jax.Array, real: Array, symmetries: Symmetries) -> tuple[Array, Array, Array]:
-    """Returns lists [B, N, d] as the network gets them, and the gain and offset of its answer."""
+    """Normalises lists [B, N, d]. Also returns the gain and offset to apply to the output."""
     scale, shift = symmetries
     gain: Array = 1
     offset: Array = 0
@@ -168,12 +171,13 @@ class ListTransformer(Model):
         if not isinstance(self.module.network.attention, str):  # A user's layer cannot be folded.
             return params, None
         folded = self.module.apply({"params": params}, method="fold")
-        # Of the parameters, the tuned path still reads only a learned P and the readout.
+        # Apart from the folded matrices, the fast path needs only a learned P and the readout.
         return {name: tree for name, tree in params.items() if name != "network"}, folded
 
     def apply(self, weights: Tree, inputs: Array, lengths: Array, key: Array = None) -> Array:
         params, folded = weights
-        rngs = None if key is None else {"dropout": key}  # Only a user's attention layer draws any.
+        # Only a user's attention layer can have dropout.
+        rngs = None if key is None else {"dropout": key}
         return self.module.apply({"params": params}, inputs, lengths, folded, rngs=rngs)
 
     def filled(self, inputs: Array, lengths: Array) -> tuple[Array, Array]:
@@ -220,9 +224,10 @@ class _ListObjective(Objective):
     settings: ListSettings
 
     def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
-        """With `root_loss` it has the same value, but the gradient of each example's root.
+        """With `root_loss`, reports the usual loss but uses the gradient of the mean root loss.
 
-        Lists that are nearly right then still pull, however wrong a few others are.
+        Taking the square root of each example's loss keeps a few badly wrong lists from dominating
+        the gradient, so lists that are nearly right keep improving.
         """
         if not self.settings.root_loss:
             return super().loss(weights, batch, key, step)
@@ -232,7 +237,8 @@ class _ListObjective(Objective):
             )
         alone = jax.tree.map(lambda x: x[:, None], (self.outputs(weights, batch, key), batch))
         losses = jax.vmap(self.task.training_loss)(*alone)
-        # Each loss has its example's weight in it, and so must each root.
+        # Each loss already includes its example's weight once. A second factor makes its square
+        # root proportional to the weight.
         weighted = losses if batch.weights is None else losses * batch.weights
         roots = jnp.sqrt(weighted + _TINY_LOSS).mean()
         return jax.lax.stop_gradient(losses.mean()) + (roots - jax.lax.stop_gradient(roots))
@@ -242,9 +248,9 @@ def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
     name, settings, spec, *_ = blueprint
     answer_size = math.prod(spec.answer_shape)
     pooling = settings.pooling if spec.per_example else "scratch"
-    at_a_node = answer_size if spec.per_example else answer_size * settings.patch_size
+    outputs_per_node = answer_size if spec.per_example else answer_size * settings.patch_size
     network = network_of(settings, name).clone(
-        out_features=at_a_node if pooling == "scratch" else settings.width,
+        out_features=outputs_per_node if pooling == "scratch" else settings.width,
         key_features=settings.key_width,
         attention=blueprint.attention or ATTENTION_OF[name],
     )
@@ -253,7 +259,7 @@ def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
         spec.n,
         settings.encoding,
         settings.positions_in_input,
-        _symmetries_around(network, blueprint),
+        _symmetries_to_enforce(network, blueprint),
         vectors_in=spec.in_features is not None,
         vectors_out=bool(spec.answer_shape),
         per_example=spec.per_example,
@@ -265,22 +271,31 @@ def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
     shared = network.attention == "positional" and not spec.variable_length
     model = _PairedTransformer if settings.paired_init else ListTransformer
     footprint = footprint_of(settings, module.nodes, shared)
-    if shared:  # The lists then fill the vector lanes, so twice as many at once pay.
+    # The fast path vectorises across the batch, so a micro-batch twice as large is faster.
+    if shared:
         footprint = footprint._replace(cpu_micro_batch=2 * footprint.cpu_micro_batch)
     return model(module, spec, footprint)
 
 
-def _symmetries_around(
+def _symmetries_to_enforce(
     network: PositionalTransformer, blueprint: Blueprint[ListSettings, ArraySpec]
 ) -> Symmetries:
-    """Returns those that the network lacks. A normalised model always has one of scale."""
+    """Returns the symmetries that must be enforced by normalising the network's input.
+
+    A positional network with no constants is already scale-equivariant. The "normalized" model
+    always has a scale symmetry.
+    """
     name, settings, spec, *_ = blueprint
     scale, shift = settings.built_in
     if name == "normalized":
         scale = scale or (INVARIANT if spec.num_classes else EQUIVARIANT)
     constants = settings.use_bias or settings.positions_in_input
-    has_it = scale == EQUIVARIANT and network.attention == "positional" and not constants
-    return Symmetries(None if has_it else scale, shift or (INVARIANT if spec.detrend else None))
+    is_scale_equivariant = (
+        scale == EQUIVARIANT and network.attention == "positional" and not constants
+    )
+    return Symmetries(
+        None if is_scale_equivariant else scale, shift or (INVARIANT if spec.detrend else None)
+    )
 
 
 KIND = ModelKind(ATTENTION_OF, ArraySpec, ListSettings, _build, presets.LISTS, _ListObjective)

@@ -34,7 +34,7 @@ _HOW_IT_IS_USED = (
 
 
 class Variant(NamedTuple):
-    """The value of `attention=`, once it has been read.
+    """The parsed value of the `attention` argument.
 
     Attributes:
         name: what the run's config stores.
@@ -60,7 +60,8 @@ def read_variant(attention: "AttentionLike | Variant") -> Variant:
     except ValueError as error:
         raise InputError(f"{error}. From a file, name it as module:name") from None
     for name, layer in ATTENTION_TYPES.items():
-        if attention in (name, layer):  # By its name, a built-in layer takes the fast path.
+        # A built-in layer takes the fast path only when it is given by name.
+        if attention in (name, layer):
             return Variant(name, name)
     function, fields = attention, {}
     if isinstance(attention, functools.partial):
@@ -79,7 +80,7 @@ def is_custom(attention: str | None) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class VariantModel(Model):
-    """Adds to a kind of model what it needs when its attention layer is the user's code."""
+    """A mixin for a model whose attention layer is the user's own code."""
 
     variant: Variant
 
@@ -102,7 +103,7 @@ class VariantModel(Model):
                 np.resize(apply(params, *self._batch(differ))[0], PROBED_OUTPUTS).tolist()
                 for differ in (False, True)
             )
-        # The exported copy runs on one example at a time, so it would give other answers.
+        # The exported copy runs one example at a time, so it would give different answers.
         if not agree(alone, beside_another, self.dtype):
             raise InputError(
                 f"{named('attention', self.variant.name)}: mixes the examples of a batch; "
@@ -134,13 +135,14 @@ def with_variant(model: Model, variant: Variant) -> VariantModel:
     kind_of_model: type = type(model)
     mixed = _variant_class(kind_of_model)(model.module, model.spec, model.footprint, variant)
     with users_code(mixed._complaint), exact_float32():
-        mixed.param_shapes()  # A layer that cannot be built or called is refused here, by name.
+        # Build the model now, so that a broken layer gets an error that names it.
+        mixed.param_shapes()
     return mixed
 
 
 @functools.cache
 def _variant_class(base: type) -> type[VariantModel]:
-    """It is cached because models share compiled programs only if they have the same class."""
+    """Returns `base` with the mixin. Cached, as only models of one class share compilations."""
     return type(f"{base.__name__}Variant", (VariantModel, base), {})
 
 

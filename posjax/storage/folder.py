@@ -98,9 +98,7 @@ class RunFolder(Store):
         return results
 
     def has_foreign_results(self) -> bool:
-        """Returns whether the folder has a `results.json` that posjax did not write or cannot
-        read.
-        """
+        """Returns whether the folder has a `results.json` that is foreign or unreadable."""
         try:
             self.read_results()
         except Damaged:

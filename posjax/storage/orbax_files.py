@@ -79,9 +79,7 @@ class _Reader:
         return self._read[name]
 
     def verified(self, name: str, shapes: Tree = None) -> Tree:
-        """Returns a part after checking its checksum: as a tree like `shapes`, or else a flat
-        dict.
-        """
+        """Returns a part with a verified checksum: as a tree like `shapes`, or else a flat dict."""
         arrays = self.unverified(name)
         part = arrays if shapes is None else from_paths(arrays, shapes)
         if checksum(part) != self.checksums[name]:

@@ -102,9 +102,7 @@ def _incoming(folder: RunFolder) -> RunFolder:
 
 
 def _move_in(incoming: RunFolder, folder: RunFolder) -> None:
-    """Copies the subfolder's files into `folder` if they are complete, and deletes the
-    subfolder.
-    """
+    """Copies the subfolder's files into `folder` if they are complete, and then deletes it."""
     with writing(folder.path):
         if incoming.has(CONFIG):
             folder.write_results(None)

@@ -1,4 +1,4 @@
-"""The Transformers on graphs of one size, as baselines: a node for each pair of vertices."""
+"""Baseline Transformers for graphs of a fixed size, with a node for each pair of vertices."""
 
 import flax.linen as nn
 import jax
@@ -20,11 +20,12 @@ from posjax.tasks.graphs.matrices import GraphSpec, check_vertices
 from posjax.tasks.graphs.task import without_infinities
 from posjax.types import Array, Params
 
-_KINDS = (0, np.inf, -np.inf)  # An answer is finite, or one of the infinities.
+# The model classifies each answer as finite, +inf or -inf, and adds this to its value.
+_KINDS = (0, np.inf, -np.inf)
 
 
 class GraphModule(nn.Module):
-    """Maps weights [..., n, n] to answers [..., n, n]. P is a pair's row and column, one-hot."""
+    """Maps edge weights [..., n, n] to answers [..., n, n]. P is the one-hot row and column."""
 
     network: PositionalTransformer
     positions_in_input: bool
@@ -54,7 +55,7 @@ class GraphTransformer(Model):
         check_vertices(length, self.spec.n, self.spec.n, hint)
 
     def vetted(self, params: Params, inputs: Array, outputs: Array) -> Array:
-        """An infinite answer is no overflow."""
+        """Accepts any outputs: for a graph, infinity is a valid answer and not an overflow."""
         return outputs
 
 

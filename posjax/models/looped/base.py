@@ -1,4 +1,4 @@
-"""What the looped models share."""
+"""The base class and helpers of the looped models."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,10 @@ class LoopedModel(Model):
 def attention_of(
     n: int, wiring: Sequence[Array], steps: np.ndarray, upper_only: bool = False
 ) -> np.ndarray:
-    """Returns [steps, 1, n + 1, n + 1], where a node with no partner reads the scratch node."""
+    """Returns the wiring as one-hot attention weights [steps, 1, n + 1, n + 1], for plotting.
+
+    A node with no partner attends to the scratch node.
+    """
     check_between(n, 2, LONGEST_PICTURE, " for a picture")
     nodes = np.arange(n)
     read = np.array([partners(nodes, level, wiring[loop]) for level, loop in steps])

@@ -1,4 +1,4 @@
-"""Opening stored runs of the `heads` block, which is the public `LoopedTransformer`."""
+"""Loads stored runs of `--block=heads`, a `LoopedTransformer`. New ones cannot be trained."""
 
 import flax.linen as nn
 import jax
@@ -35,11 +35,12 @@ class HeadsModel(LoopedModel):
         return jax.jit(self.module.init)(key, jnp.zeros((1, 2)))["params"]
 
     def filled(self, inputs: Array, lengths: Array) -> tuple[Array, None]:
-        # Filled here too, so that all lengths with the same number of levels share a compile.
+        # The module pads too, but padding here lets all lengths with the same number of levels
+        # share one compilation.
         return filled_with_max(inputs, 2 ** count_levels(inputs.shape[1])), None
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
-        """Returns dense weights [steps, heads, N + 1, N + 1] for a list this long, once filled."""
+        """Returns dense weights [steps, heads, N + 1, N + 1], where N is the padded length."""
         check_between(inputs.shape[1], 2, LONGEST_PICTURE, " for a picture")
         network, levels = {"params": params["network"]}, count_levels(inputs.shape[1])
         return np.asarray(self.module.network.apply(network, levels, method="attention_weights"))

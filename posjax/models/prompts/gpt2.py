@@ -28,8 +28,9 @@ from posjax.tasks.tokens.mixed_task import PromptSpec
 from posjax.types import Array, Json, Params, Tree
 
 _FOLDER = "pretrained"
-_TOKENS = 80  # About those of a prompt and its answer.
-_BATCH = 16  # The weights do not fit in cache, so it pays to read them seldom.
+_TOKENS = 80  # The approximate length of a prompt and its answer.
+# The micro-batch size. The weights do not fit in cache, so a large batch amortises reading them.
+_BATCH = 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class FineTuned(Model):
         return decode_answers(self.source, {"params": jax.device_put(params)}, self.shown(inputs))
 
     def shown(self, prompts: Prompts, key: Array = None) -> Prompts:
-        """Returns the prompts as the network reads them."""
+        """Returns the prompts that the network sees: with random codes for names, if enabled."""
         return jax.device_get(coded(prompts, key)) if self.spec.random_codes else prompts
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
@@ -84,7 +85,7 @@ class NextToken(Objective):
             {"params": weights}, batch.tokens[:, :-1], batch.real[:, :-1], last
         )
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.tokens[:, -last:])
-        # Nothing comes before a text's first token, so that is not predicted.
+        # A text's first token has no context, so it is not scored.
         scored = batch.real[:, :-1] if whole else batch.in_answer[:, -last:]
         return jnp.mean(losses, axis=1, where=scored)
 
@@ -93,11 +94,14 @@ class NextToken(Objective):
         return {**self.task.metrics(outputs, examples), "unparsed": np.isnan(outputs).mean()}
 
     def training_score(self, params: Params, examples: Examples) -> Json:
-        """Scores the first `eval_samples`, as decoding all would take as long as training."""
+        """Scores only the first `eval_samples`.
+
+        Decoding them all would take as long as training.
+        """
         return self.score(params, examples.rows(slice(self.task.settings.eval_samples)))
 
     def validation_loss(self, params: Params, examples: Texts, batch_size: int) -> jax.Array:
-        """This is the training loss, which exists even while no answer parses."""
+        """Returns the cross-entropy. Unlike the MSE, it is defined even when no answer parses."""
         return in_batches(functools.partial(self._losses, params), examples, batch_size).mean()
 
     def restart_errors(self, restarts: Sequence[Params], seed: int, splits: Splits) -> list[float]:

@@ -1,8 +1,8 @@
-"""How a mixed-type prompt is laid out on nodes.
+"""The layouts that encode a mixed-type prompt as a sequence of nodes.
 
-A layout gives one-hot features of the text, [batch, N, d], and the values, [batch, N, 1]. It
-only places what the prompt says: matching the question to the items is the network's work.
-The answer is read at node 0.
+A layout returns one-hot features of the text, [batch, N, d], and the values, [batch, N, 1]. It does
+not match the question to the items, because that is the task that the network must learn. The
+answer is read at node 0.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ from posjax.tasks.tokens.prompt_text import question_text
 
 _BLANK = "?"
 _QUESTIONS = [question_text(operation, _BLANK * QUERIED) for operation in OPERATIONS]
-# Symbols come first, so that a symbol's index is its character's too.
+# Symbols come first, so that a symbol has the same index here as in SYMBOLS.
 _CHARACTERS = "".join(dict.fromkeys(SYMBOLS + MARKS + "".join(_QUESTIONS)))
 _NAME_CHARACTERS = len("CatA") * ENTRIES + DECOYS
 
@@ -42,7 +42,7 @@ def _compact(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
     def placed(array: jax.Array, before: int, after: int, fill: int = -1) -> jax.Array:
         return jnp.pad(array, ((0, 0), (before, after)), constant_values=fill)
 
-    # An index of -1 gives no one-hot feature.
+    # An index of -1 gives an all-zero one-hot row.
     operation = placed(prompts["operation"][:, None], 0, ENTRIES + QUERIED)
     features = [
         jax.nn.one_hot(operation, len(OPERATIONS)),
@@ -54,7 +54,7 @@ def _compact(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
 
 
 def _characters(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
-    """The authors': the names' characters, the question's, the items' values, a scratch node."""
+    """The authors' layout: a node per character, then the items' values, then a scratch node."""
     count = len(prompts["marks"])
     is_decoy = prompts["marks"] > 0
 
@@ -71,7 +71,7 @@ def _characters(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
     question = templates[prompts["operation"]].at[:, blanks].set(prompts["query"])
 
     text = jnp.hstack([names, question])
-    # The value nodes share one more feature, which gives their Dense a bias of its own.
+    # The value nodes share one extra one-hot feature, which acts as a separate bias for them.
     kinds = jnp.hstack([text, jnp.full((count, ITEMS), len(_CHARACTERS)), jnp.full((count, 1), -1)])
     values = jnp.pad(compacted(prompts["values"], is_decoy, ITEMS), ((0, 0), (text.shape[1], 1)))
     return jax.nn.one_hot(kinds, len(_CHARACTERS) + 1), values[..., None]

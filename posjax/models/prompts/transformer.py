@@ -24,7 +24,7 @@ from posjax.tasks.tokens.mixed import Prompts, coded
 from posjax.tasks.tokens.mixed_task import PromptSpec
 from posjax.types import Array, Params, Tree
 
-# Gates on the way into `lead_in`, and on the way out of `network`.
+# The number of gates on the input of `lead_in`, and also on the output of `network`.
 _OUTER_GATES = 4
 
 
@@ -35,15 +35,16 @@ class MixedModel(nn.Module):
 
         sum(g2 * network(g1 * lead_in(g0 * values))) at node 0,   g0, g1, g2 = 1 + gates(text).
 
-    The gates never see a value, so a positional `lead_in` and `network` with no biases are
-    exactly scale-equivariant in the values, whatever the names. `lead_in` lets a node compare its
-    value with the others before a gate shuts it out, which a minimum needs: a shut gate gives 0.
+    The gates depend only on the text. So if `lead_in` and `network` are positional and have no
+    biases, the model is exactly scale-equivariant in the values. `lead_in` lets each node compare
+    its value with the others before a gate zeroes it. A minimum needs that, since a zeroed value
+    would otherwise look like the smallest.
 
     Attributes:
         layout: one of `LAYOUTS`.
         positions_in_input: whether P, the identity, is also appended to the inputs.
         normalize: whether to divide the values by the largest, and scale the answer back.
-        text_gain: multiplies the one-hot features of the text.
+        text_gain: a factor on the one-hot features of the text.
         random_codes: whether the networks see codes in place of the names.
     """
 
@@ -74,7 +75,10 @@ class MixedModel(nn.Module):
     def __call__(
         self, prompts: Prompts, folded: Mapping[str, Folded] | None = None, key: Array = None
     ) -> jax.Array:
-        """`folded` is the result of `fold`, to take the tuned path. A `key` draws the codes."""
+        """Pass the result of `fold` as `folded` to use the fast path.
+
+        `key` randomises the codes.
+        """
         prompts = coded(prompts, key) if self.random_codes else prompts
         text, values = LAYOUTS[self.layout].encode(prompts)
         text *= self.text_gain
@@ -96,7 +100,7 @@ class MixedModel(nn.Module):
         return unit * outputs[:, 0].sum(axis=-1, keepdims=True)
 
     def fold(self) -> dict[str, Folded]:
-        """Does the work that does not depend on the batch."""
+        """Precomputes each network's folded matrices, which do not depend on the batch."""
         return {
             name: fold(getattr(self, name), params, self._positions())
             for name, params in self.variables["params"].items()
@@ -120,7 +124,7 @@ class PromptTransformer(Model):
         return self.footprint.nodes
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
-        """Every prompt that can be read fits."""
+        """Does nothing, because every valid prompt has the same length."""
 
     def layer_names(self, params: Params) -> list[str]:
         if self.module.gates is None:

@@ -1,1 +1,1 @@
-"""A user's own examples: reading them, splitting them, and bringing them to unit size."""
+"""Tasks made from a user's own arrays: reading, splitting and standardising the examples."""

@@ -23,13 +23,14 @@ def is_one_hot(y: np.ndarray) -> bool:
 def read_classes(
     parts: dict[str, Examples], facts: Values, labels: Sequence[Label], name: str
 ) -> tuple[Values, dict[str, Examples]]:
-    """Returns the settings of the classes, and each split with their numbers from 0.
+    """Returns the class settings, and the splits with their targets as class indices from 0.
 
     Args:
         parts: the splits, whose targets are numbers.
-        facts: their shapes, and `num_classes` if the user gave it.
-        labels: what each number stands for, or each place in a one-hot row, if that is known.
-        name: what the user calls the targets.
+        facts: the settings that follow from the arrays' shapes, and `num_classes` if the user gave
+            it.
+        labels: the label of each target value or one-hot column, if the labels are known.
+        name: the targets' name in error messages.
     """
     count, width = facts["num_classes"], facts["out_features"]
 
@@ -68,12 +69,12 @@ def class_numbers(targets: np.ndarray, num_classes: int, name: str) -> np.ndarra
 
 
 def _check_are_classes(labels: Sequence[Label], count: int, name: str) -> None:
-    """Refuses `count` targets that look more like quantities or ids than like these classes."""
+    """Refuses labels that look like quantities or ids. `count` is the number of targets."""
     many, mostly_unique = len(labels) > _FEW_LABELS, len(labels) > max(2, count / 2)
     texts = [str(label).strip() for label in labels]
     numbers = [text for text in texts if _WRITTEN_NUMBER.fullmatch(text)]
     are_numbers = len(numbers) > 0.75 * len(labels) and any(isinstance(x, str) for x in labels)
-    # Text from "0" or "1" up, with no gaps, is how many data sets number their classes.
+    # Many datasets label their classes with consecutive numbers as text, from "0" or "1".
     are_numbered = any(
         set(texts) == set(map(str, range(first, first + len(labels)))) for first in (0, 1)
     )
@@ -87,9 +88,10 @@ def _check_are_classes(labels: Sequence[Label], count: int, name: str) -> None:
 def _values_and_labels(
     present: np.ndarray, labels: Sequence[Label], count: int | None, name: str
 ) -> tuple[np.ndarray, Sequence[Label]]:
-    """Returns the number that stands for each class, in order, and any labels of the classes."""
+    """Returns the target value that stands for each class, in order, and the classes' labels."""
     if labels:
-        # A category with no example, or a label that only pads, is no class unless it is counted.
+        # A label with no examples, or one that occurs only in padding, is not a class, unless
+        # `num_classes` counts it.
         values = np.arange(len(labels)) if count == len(labels) else present.astype(int)
         if len(values) != (count or len(values)) or len(values) < 2:
             wanted = named("num_classes", count) if count else "at least 2"

@@ -1,4 +1,4 @@
-"""Setting stored examples aside for validation."""
+"""Splits off a validation set from a user's examples."""
 
 import numpy as np
 
@@ -15,9 +15,9 @@ def last_tenth(examples: Examples) -> tuple[Examples, Examples]:
 
 
 def hold_out(examples: Examples, share: float, by_class: bool) -> tuple[Examples, Examples]:
-    """Returns the rest, and a random share. Identical inputs stay on one side.
+    """Returns (train, validation), with a random `share` held out. Duplicates stay together.
 
-    With `by_class`, each class gives that share, and keeps at least one input for training.
+    With `by_class`, the split is stratified, and each class keeps at least one training input.
     """
     groups = group_numbers(examples.inputs)
     if _covers_every_input(examples.inputs, groups.max() + 1):
@@ -37,13 +37,17 @@ def hold_out(examples: Examples, share: float, by_class: bool) -> tuple[Examples
 
 
 def group_numbers(inputs: np.ndarray) -> np.ndarray:
-    """Numbers the examples from 0, and gives identical ones the same number."""
+    """Returns a group index for each example. Identical inputs get the same index."""
     numbers: dict[bytes, int] = {}
     rows = inputs + 0.0  # This turns -0.0 into 0.0.
     return np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in rows])
 
 
 def _covers_every_input(inputs: np.ndarray, distinct: int) -> bool:
-    """Tells a truth table, in which new inputs are copies too, and none can be spared."""
+    """Returns whether the integer inputs cover at least half of their possible combinations.
+
+    In such data, like a truth table, future inputs will be duplicates too. Holding out every copy
+    of an input would only remove it from training.
+    """
     possible_bits = np.log2(np.ptp(inputs, axis=0) + 1.0).sum()
     return possible_bits <= np.log2(distinct) + 1 and bool((inputs % 1 == 0).all())

@@ -27,9 +27,9 @@ def columns_of(table: Any) -> tuple[str, ...]:
 
 
 def by_name(table: Any, columns: Sequence[str] | None) -> Any:
-    """Picks these columns from a DataFrame, a row of one, or a list of either.
+    """Selects these columns by name from a DataFrame, a row of one, or a list of either.
 
-    Whatever has no names is taken to be in order.
+    Data without column names is returned unchanged, and is assumed to be in the right order.
     """
     if not columns:
         return table
@@ -53,16 +53,16 @@ def by_name(table: Any, columns: Sequence[str] | None) -> Any:
 
 
 def places_in(old: Sequence[Label], new: Sequence[Label]) -> np.ndarray:
-    """Returns the place of each new name among the old ones, or -1 if it is not there."""
+    """Returns the index in `old` of each name in `new`, or -1 if it is not there."""
     places = {name: place for place, name in enumerate(old)}
     return np.array([places.get(name, -1) for name in new], int)
 
 
 def labels_in(targets: Sequence[Any], are_classes: bool) -> list[Label]:
-    """Returns the labels in these arrays, or none if the targets can be read as numbers.
+    """Returns the class labels in these arrays, or an empty list if the targets are numeric.
 
-    Categories, text and booleans are labels, and so is any number that stands among them. If the
-    targets `are_classes`, so are whole numbers that a float would round.
+    Categories, text and booleans are labels, and so is any number that occurs among them. With
+    `are_classes`, integers too large for float64 to hold exactly are labels too.
     """
     of_each = (getattr(getattr(y, "dtype", None), "categories", ()) for y in targets)
     labels = list(dict.fromkeys(label for categories in of_each for label in categories))
@@ -86,13 +86,15 @@ def labels_in(targets: Sequence[Any], are_classes: bool) -> list[Label]:
 
 
 def label_array(labels: Sequence[Label]) -> np.ndarray:
-    """The array holds Python objects if a NumPy type would change a label, as for "a" and 1."""
+    """Returns the labels as an array, of dtype object if NumPy would coerce some, as in ["a",
+    1].
+    """
     array = np.array(labels)
     return array if array.tolist() == list(labels) else np.array(labels, object)
 
 
 def numbered(y: Any, labels: Sequence[Label]) -> Array:
-    """Replaces each label with its place in the list, and anything else with NaN."""
+    """Replaces each label with its index in `labels`, and anything else with NaN."""
     places = {label: place for place, label in enumerate(labels)}
 
     def number(item: Any) -> Any:
@@ -102,7 +104,7 @@ def numbered(y: Any, labels: Sequence[Label]) -> Array:
 
 
 def _values(y: Any, with_numbers: bool) -> Iterable[Any]:
-    """Yields the text and the booleans in nested sequences, and if asked every number but NaN."""
+    """Yields the strings and booleans in nested sequences, and optionally the non-NaN numbers."""
     if is_sequence(y) and not isinstance(y, list | tuple) and np.asarray(y).dtype.kind in "biuf":
         y = np.unique(y) if with_numbers or np.asarray(y).dtype == bool else []
     if is_sequence(y):

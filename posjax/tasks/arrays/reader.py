@@ -1,4 +1,4 @@
-"""A user's arrays as checked examples: for `Task.from_arrays`, `.npz` files and TFDS alike."""
+"""Validates a user's arrays, from `Task.from_arrays`, `.npz` files or TFDS, as examples."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Self
@@ -16,14 +16,17 @@ from posjax.types import Array, Values
 
 TRAIN, VALIDATION = "train", "validation"
 _BYTES_TO_READ_A_NUMBER = 16
-_NEGLIGIBLE_WEIGHT = 1e-20  # As a share of the largest. Ridge regression divides by its root.
+# Relative to the largest weight. Smaller ones are dropped, because ridge regression divides by the
+# square root of each weight.
+_NEGLIGIBLE_WEIGHT = 1e-20
 
 
 class Reader(NamedTuple):
-    """How to take the targets, and what the user calls the two arrays.
+    """The options for interpreting the targets, and the two arrays' names for error messages.
 
     Attributes:
-        custom_loss: whether there is one, which may want booleans and one-hot rows as numbers.
+        custom_loss: whether the task has a custom loss. If so, booleans and one-hot rows may be
+            meant as numbers instead of classes.
     """
 
     num_classes: int | None = None
@@ -33,17 +36,20 @@ class Reader(NamedTuple):
     custom_loss: bool = False
 
     def stored(self, parts: Mapping[str, tuple[Array, ...]]) -> StoredData:
-        """Every part but `TRAIN` and `VALIDATION` is a test, named by its path in the metrics."""
+        """Reads all splits.
+
+        Any part but `TRAIN` and `VALIDATION` is a test, keyed by metric path.
+        """
         facts, examples = self.read(parts)
-        examples = {name: _without_weightless(part) for name, part in examples.items()}
+        examples = {name: _without_zero_weights(part) for name, part in examples.items()}
         train, holds_out = examples.pop(TRAIN), VALIDATION not in examples
-        if holds_out:  # At random, since arrays are often sorted by class.
+        if holds_out:  # Shuffle first, since arrays are often sorted by class.
             order = np.random.default_rng(0).permutation(len(train.targets))
             train, examples[VALIDATION] = last_tenth(train.rows(order))
         return stored_data(facts, Splits(train, examples.pop(VALIDATION), {}, examples), holds_out)
 
     def read(self, parts: Mapping[str, tuple[Array, ...]]) -> tuple[Values, dict[str, Examples]]:
-        """Returns the settings that the arrays decide, and the examples of each split."""
+        """Returns the settings that follow from the arrays, and the examples of each split."""
         ArraySettings.checked(
             {"num_classes": self.num_classes, "per_example": self.per_example or False}
         )
@@ -55,20 +61,24 @@ class Reader(NamedTuple):
                 )
         columns, y_columns = map(columns_of, parts[TRAIN][:2])
         labels = labels_in([arrays[1] for arrays in parts.values()], bool(self.num_classes))
-        are_flags = labels == [False, True] and isinstance(labels[0], bool)
+        are_booleans = labels == [False, True] and isinstance(labels[0], bool)
 
         def as_numbers(x: Array, y: Array, *more: Array) -> tuple[Array, ...]:
             x, y = by_name(x, columns), by_name(y, y_columns)
-            return x, numbered(y, labels) if labels and not are_flags else y, *more
+            return x, numbered(y, labels) if labels and not are_booleans else y, *more
 
         parts = {name: as_numbers(*arrays) for name, arrays in parts.items()}
-        reader = self if labels and not are_flags else self._minding_one_hot_rows(*parts[TRAIN][:2])
-        facts, examples = reader._of_one_shape(parts)
+        reader = (
+            self
+            if labels and not are_booleans
+            else self._resolve_one_hot_targets(*parts[TRAIN][:2])
+        )
+        facts, examples = reader._read_consistent_splits(parts)
         facts |= {"num_classes": self.num_classes, "labels": (), "columns": columns}
         facts["target_columns"] = () if self.num_classes else y_columns
-        if (facts["out_features"] or 1) > 1 and (are_flags or not labels):
+        if (facts["out_features"] or 1) > 1 and (are_booleans or not labels):
             labels = list(y_columns) if self.num_classes else []
-        elif are_flags and self.num_classes != 2 and (self.num_classes or self.custom_loss):
+        elif are_booleans and self.num_classes != 2 and (self.num_classes or self.custom_loss):
             labels = []
         if self.num_classes is None and not labels:
             return facts, examples
@@ -76,7 +86,7 @@ class Reader(NamedTuple):
         return facts | classes, examples
 
     def examples(self, split: str, arrays: tuple[Array, ...]) -> tuple[Examples, Values]:
-        """Returns one split, with numbers for targets, and the settings that its shapes give."""
+        """Reads one split with numeric targets. Also returns the settings that its shapes imply."""
         given_lengths, weights = (*arrays[2:], None, None)[:2]
         x, x_lengths = padded_batch(arrays[0], self.x_name)
         y, y_lengths = padded_batch(arrays[1], self.y_name)
@@ -108,8 +118,8 @@ class Reader(NamedTuple):
         weights = None if weights is None else _sample_weights(weights, len(x), split)
         return Examples(x, y, lengths, weights), shapes
 
-    def _minding_one_hot_rows(self, x: Array, y: Array) -> Self:
-        """Such rows are classes if `num_classes` says so, and are refused where that is open."""
+    def _resolve_one_hot_targets(self, x: Array, y: Array) -> Self:
+        """Treats one-hot targets as classes if `num_classes` matches. Refuses them if ambiguous."""
         y = padded_batch(y, self.y_name)[0]
         if self.per_example is not None or not is_one_hot(y):
             return self
@@ -124,7 +134,7 @@ class Reader(NamedTuple):
             )
         return self
 
-    def _of_one_shape(
+    def _read_consistent_splits(
         self, parts: Mapping[str, tuple[Array, ...]]
     ) -> tuple[Values, dict[str, Examples]]:
         train, shapes = self.examples(TRAIN, parts[TRAIN])
@@ -183,7 +193,7 @@ class Reader(NamedTuple):
 
 
 def _sample_weights(given: Array, count: int, split: str) -> np.ndarray:
-    """Returns the weights as shares of the largest, so that float32 holds them in any unit."""
+    """Validates the weights, and divides them by the largest so that they fit in float32."""
     weights = real_numbers(given, "sample_weight").astype(np.float64)
     if weights.shape != (count,):
         raise InputError(
@@ -200,8 +210,8 @@ def _sample_weights(given: Array, count: int, split: str) -> np.ndarray:
     return (weights / weights.max()).astype(np.float32)
 
 
-def _without_weightless(examples: Examples) -> Examples:
-    """An example of weight zero must not take a place in a batch, or among those held out."""
+def _without_zero_weights(examples: Examples) -> Examples:
+    """Drops examples of weight zero, so that they do not dilute batches or the validation set."""
     if examples.weights is None:
         return examples
     return examples.rows(examples.weights > _NEGLIGIBLE_WEIGHT)
@@ -225,7 +235,7 @@ def check_reading_memory(numbers: float, max_memory_gb: float) -> None:
 
 
 def named_tests(tests: Mapping[str, Array] | None) -> dict[str, Array]:
-    """A user's tests, by their paths in the metrics."""
+    """Returns a user's test sets, keyed by their paths in the metrics, like "tests/name"."""
     if not isinstance(tests or {}, Mapping) or any(
         not isinstance(name, str) or not name or "/" in name for name in tests or {}
     ):

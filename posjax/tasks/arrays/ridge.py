@@ -1,7 +1,7 @@
-"""Ridge regression, for the linear path and the linear baseline.
+"""Ridge regression, for the linear baseline and for a model's linear skip connection.
 
-The penalty is the one that best predicts each example from the others. For classes it regresses
-on one-hot rows and scales the result into logits, as in Dempster et al. (2024, arXiv:2401.15610).
+The penalty is chosen by leave-one-out cross-validation. For classes, it regresses on one-hot rows
+and scales the result into logits, as in Dempster et al. (2024, arXiv:2401.15610).
 """
 
 from typing import NamedTuple
@@ -14,29 +14,29 @@ from posjax.tasks.metrics import class_metrics
 from posjax.tasks.numbers import broadcastable, real_nodes
 from posjax.types import Array
 
-_MOST_NUMBERS = 2**22  # In the weights, and in the examples that are fitted.
+_MOST_NUMBERS = 2**22  # Limits the size of both the weight matrix and the fitted sample.
 _MOST_EXAMPLES = 20_000
-_PENALTIES = np.logspace(-10, 2, 25)  # As shares of the largest squared singular value.
+_PENALTIES = np.logspace(-10, 2, 25)  # Relative to the largest squared singular value.
 _LOGIT_GAINS = np.geomspace(1, 32, 11)
 
 
 class Ridge(NamedTuple):
-    """A fit. It has only its constant where the weights would be too many."""
+    """A fitted ridge regression. Only `constant` is set if the weight matrix would be too large."""
 
     constant: np.ndarray  # The best answer that ignores the input, as a batch of one.
-    weights: Array = None  # [numbers in an input, numbers in an answer]
+    weights: Array = None  # [flattened input size, flattened output size]
     bias: Array = None
-    errors: Array = None  # Of each example's prediction from the others, times its weight's root.
+    errors: Array = None  # Leave-one-out residuals, each times the square root of its weight.
 
 
 def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool) -> Ridge:
-    """Fits an even sample of the examples, if there are too many for a few seconds' work."""
+    """Fits a ridge regression. Large data is subsampled evenly, to take at most a few seconds."""
     size = examples.inputs[0].size + examples.targets[0].size * (num_classes or 1)
     count = min(len(examples.inputs), _MOST_EXAMPLES, max(_MOST_NUMBERS // size, 2))
     sample = examples.rows(np.arange(count) * len(examples.inputs) // count)
     inputs, targets, lengths, _ = sample
     counts = np.ones(count) if sample.weights is None else np.float64(sample.weights)
-    counts = counts / counts.mean()  # How many times each example counts.
+    counts = counts / counts.mean()  # The sample weights, with mean 1.
     column, roots = counts[:, None], np.sqrt(counts)[:, None]
     lengths = lengths if padded_targets else None
     y = np.float64(np.equal.outer(targets, range(num_classes)) if num_classes else targets)
@@ -53,17 +53,17 @@ def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool)
     varies = np.ptp(x, axis=0) > 0
     mean = np.average(x, axis=0, weights=counts)
     deviation = np.where(varies, np.average((x - mean) ** 2, axis=0, weights=counts) ** 0.5, np.inf)
-    # Weighted least squares is plain least squares on rows that are scaled by their weights' roots.
+    # Weighted least squares is ordinary least squares on rows scaled by sqrt(weight).
     u, s, vt = np.linalg.svd(roots * (x - mean) / deviation, full_matrices=False)
     projected = u.T @ (roots * centred)
     u /= roots
 
-    # An example's copies are left out with it.
+    # Leave-one-out also leaves out an example's duplicates, which would leak its target.
     groups = group_numbers(inputs)
     copies, totals = np.bincount(groups, counts)[groups, None], np.zeros_like(centred)
     np.add.at(totals, groups, column * centred)
 
-    def from_the_others(penalty: float) -> np.ndarray:
+    def leave_one_out(penalty: float) -> np.ndarray:
         kept = s**2 / (s**2 + penalty)
         leverage = (u**2 @ kept + 1 / count)[:, None]
         fitted = u @ (kept[:, None] * projected) - leverage * totals[groups]
@@ -77,10 +77,10 @@ def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool)
     penalties, gains = _PENALTIES * max(s[0], 1) ** 2, _LOGIT_GAINS if num_classes else [1]
     _, penalty, gain = min(
         (loss(gain * predicted), penalty, gain)
-        for penalty, predicted in zip(penalties, map(from_the_others, penalties), strict=True)
+        for penalty, predicted in zip(penalties, map(leave_one_out, penalties), strict=True)
         for gain in gains
     )
     weights = (vt.T * (s / (s**2 + penalty))) @ projected / deviation[:, None]
     intercept = bias - (mean @ weights).reshape(bias.shape)
-    errors = (from_the_others(penalty) - y) * np.sqrt(counted)
+    errors = (leave_one_out(penalty) - y) * np.sqrt(counted)
     return Ridge(constant, gain * weights, gain * intercept, errors)

@@ -1,4 +1,4 @@
-"""Reading a user's graphs: dense, masked and sparse matrices, and those of networkx.
+"""Reads a user's graphs: dense, masked or sparse matrices, or networkx graphs.
 
 Within posjax a graph is a matrix with infinity wherever there is no edge, on its diagonal too.
 """
@@ -27,10 +27,10 @@ def read_graphs(
     prefers_heavy_edges: bool = False,
     rounded: bool = True,
 ) -> Array:
-    """Reads one graph or a batch as `scipy.sparse.csgraph` does. Traced, a bad one becomes NaN.
+    """Reads one graph or a batch, as `scipy.sparse.csgraph` does. Under `jit`, errors give NaN.
 
-    Of parallel edges it keeps the lightest, or the heaviest if the problem prefers that. The
-    weights must fit `dtype`, and stay in float64 unless they are to be `rounded` to it.
+    Among parallel edges it keeps the lightest, or the heaviest with `prefers_heavy_edges`. The
+    weights must fit in `dtype`. They are cast to it if `rounded`, and otherwise stay in float64.
     """
     values, stated = _entries(given, np.fmax if prefers_heavy_edges else np.fmin)
     xp, n = values.__array_namespace__(), values.shape[-1]
@@ -38,7 +38,7 @@ def read_graphs(
     apart = np.broadcast_to(~np.eye(n, dtype=bool), values.shape)
     zeros = (values == 0) & np.broadcast_to(np.logical_not(stated), values.shape)
     ambiguous = zeros & apart & (absent & apart).any(axis=(-2, -1), keepdims=True)
-    # Otherwise a path's length could overflow, and so pass for no path.
+    # With larger weights, a path's length could overflow to infinity, which means no path.
     too_large = apart & ~absent & (abs(values) > float(np.finfo(dtype).max) / (2 * n))
     graphs = xp.where(absent | zeros | ~apart, np.inf, values)
     if is_traced(values):
@@ -55,10 +55,14 @@ def read_graphs(
 
 
 def _entries(given: Array, better: np.ufunc) -> tuple[Array, Array]:
-    """Returns floats [..., n, n], and whether missing edges were stated, so that 0 is free."""
+    """Returns the weights [..., n, n], and whether the format marks missing edges explicitly.
+
+    If it does, a 0 is an edge of weight zero. Otherwise a 0 means no edge.
+    """
     if scipy.sparse.issparse(given):
         _check_shape(given.shape)
-        # As in csgraph, COO's duplicates are parts of one edge, and CSR's are parallel edges.
+        # As in csgraph, duplicate COO entries are summed, and duplicate CSR entries are parallel
+        # edges.
         stored = given.tocoo(copy=True)
         if given.format == "coo":
             stored.sum_duplicates()
@@ -86,8 +90,9 @@ def _of_edges(shape: tuple[int, ...], ends: Array, weights: Array, better: np.uf
 
 
 def _stacked(parts: Sequence[Array], better: np.ufunc) -> tuple[Array, Array]:
-    """Reads each graph of a list in its own way."""
-    if all(np.ma.isMaskedArray(part) and part.ndim == 1 for part in parts):  # The rows of one.
+    """Reads a list of graphs, which may each have a different format."""
+    # The rows of one graph.
+    if all(np.ma.isMaskedArray(part) and part.ndim == 1 for part in parts):
         return _entries(np.ma.stack(parts), better)
     read = [_entries(part, better) for part in parts]
     if len(shapes := sorted({values.shape for values, _ in read})) > 1:
@@ -104,7 +109,7 @@ def _states_missing_edges(given: object) -> bool:
 
 
 def _is_of_networkx(given: object) -> bool:
-    networkx = sys.modules.get("networkx")  # Whoever has such a graph has imported it.
+    networkx = sys.modules.get("networkx")  # If it is not imported, this cannot be its graph.
     return networkx is not None and isinstance(given, networkx.Graph)
 
 

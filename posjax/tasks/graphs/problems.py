@@ -1,6 +1,6 @@
-"""Telling the path problem from an algorithm's step, and refusing graphs on which it has no answer.
+"""Identifies the path problem that a step solves, and refuses graphs that have no solution.
 
-The task, the predictor and the extracted algorithm all judge a graph here, so that they agree.
+The task, the predictor and the extracted algorithm all validate graphs here, so they agree.
 """
 
 from collections.abc import Callable
@@ -18,12 +18,12 @@ from posjax.types import Array
 
 
 class PathProblem(NamedTuple):
-    """What Floyd and Warshall's rounds compute with a given start and step.
+    """The path problem that Floyd-Warshall solves with given initial values and a given step.
 
     Attributes:
-        applies: whether they solve a path problem at all. If not, no weight is out of its domain.
+        applies: whether the step solves a path problem at all. If not, any weight is accepted.
         sums: whether a path's value is the sum of its edges.
-        sign: -1 if a larger value is better, and otherwise 1. A cost is a value times this.
+        sign: -1 if a larger value is better, and otherwise 1. A path's cost is sign * value.
     """
 
     start: Start
@@ -33,8 +33,12 @@ class PathProblem(NamedTuple):
 
     @classmethod
     def of(cls, start: Start, step: Callable[..., Array], relaxes: Array) -> Self:
-        """Tells the problem from its step. `relaxes` says whether that reads (i, k) and (k, j)."""
-        # Edges of 1 and 2 make a path of 1, 2 or 3, which replaces a 9 or else a 0.
+        """Identifies the problem by probing the step.
+
+        `relaxes` says whether the step reads the pairs (i, k) and (k, j), as Floyd-Warshall does.
+        """
+        # Edges of 1 and 2 form a path of value 1 (min), 2 (max) or 3 (sum). That path replaces a
+        # known value of 9 if the step minimises, and a known value of 0 if it maximises.
         low, high = (step(known, 1.0, 2.0) for known in (0.0, 9.0))
         xp = jnp if is_traced((start, low, relaxes)) else np
         minimises = (low == 0) & ((high == 2) | (high == 3))
@@ -49,7 +53,10 @@ class PathProblem(NamedTuple):
         return bool(self.applies and self.sign * self.start.slope < 0)
 
     def vetted(self, graphs: Array, answers: Array) -> Array:
-        """Returns the answers for graphs [..., n, n], or refuses. Traced, a bad one becomes NaN."""
+        """Returns the answers for graphs [..., n, n].
+
+        Invalid graphs raise, or give NaN if traced.
+        """
         xp = jnp if is_traced((self, graphs, answers)) else np
         graphs = xp.asarray(graphs)
         loops = np.broadcast_to(np.eye(graphs.shape[-1], dtype=bool), graphs.shape)
@@ -63,7 +70,8 @@ class PathProblem(NamedTuple):
         cycles = loops & (careful < 0)
         if xp is np:
             _refuse(graphs, unknown, outside, cycles)
-        # A cycle of weight 0 can round to a negative one, and each round may double that error.
+        # Rounding can turn a cycle of weight 0 into a negative one, and each round may double that
+        # error. If it happened, return the carefully computed costs instead.
         drifted = self.applies & self.sums & loops & (self.sign * answers != best)
         drifted = _per_graph(drifted) & _per_graph(costs < 0)
         answers = xp.where(drifted, (self.sign * careful + 0).astype(answers.dtype), answers)
@@ -72,10 +80,10 @@ class PathProblem(NamedTuple):
 
 
 def _least_costs_despite_rounding(costs: Array) -> Array:
-    """Runs Floyd and Warshall's rounds so that only a truly negative cycle shows on the diagonal.
+    """Runs Floyd-Warshall so that only a truly negative cycle makes the diagonal negative.
 
-    Each cost is first raised by as much as rounding can take from it, when it is stored and when
-    it is added to a path. If no cost is negative there is no such cycle, and nothing is run.
+    Each cost is first increased by the most that rounding could subtract from it, both when it was
+    stored and when it is added to a path. If no cost is negative, the work is skipped.
     """
     xp, n = costs.__array_namespace__(), costs.shape[-1]
 
