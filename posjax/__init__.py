@@ -6,7 +6,8 @@ and name is private.
 
 import lazy_loader
 
-# `__init__.pyi` lists the names. Each is imported when it is first used, so a command starts fast.
+# `__init__.pyi` lists the public names. Each is imported on first use, so that commands start
+# quickly.
 __getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 # `from posjax import *` and `help(posjax)` must work without scikit-learn, which is optional.
 __all__.remove("sklearn")

@@ -1,4 +1,4 @@
-"""Errors whose message is the whole story: the command line prints them without a traceback."""
+"""posjax's errors. Their messages are self-contained, so commands print them with no traceback."""
 
 import contextlib
 import contextvars
@@ -9,7 +9,8 @@ import traceback
 import warnings
 from collections.abc import Iterator
 
-USERS_ERRORS = (Exception, SystemExit)  # A `sys.exit(0)` must not pass for a finished run.
+# Includes SystemExit, so that `sys.exit(0)` in a user's code does not look like a finished run.
+USERS_ERRORS = (Exception, SystemExit)
 _in_a_command = contextvars.ContextVar("in_a_command", default=False)
 
 
@@ -18,7 +19,7 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run that began and could not go on."""
+    """A run failed after it had started."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -31,7 +32,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def naming_flags() -> Iterator[None]:
-    """Within it, messages name flags and not Python's arguments."""
+    """Makes error messages name settings as flags (`--n=4`) instead of arguments (`n=4`)."""
     token = _in_a_command.set(True)
     try:
         yield
@@ -40,7 +41,9 @@ def naming_flags() -> Iterator[None]:
 
 
 def named(name: str, value: object = dataclasses.MISSING) -> str:
-    """A setting as its user wrote it: `task='sort'` in Python, and `--task=sort` in a command."""
+    """Formats a setting as its user wrote it: `task='sort'` in Python, `--task=sort` in a
+    command.
+    """
     if value is dataclasses.MISSING:
         return f"--{name}" if _in_a_command.get() else name
     return f"--{name}={show(value)}" if _in_a_command.get() else f"{name}={value!r}"
@@ -51,14 +54,14 @@ def same_again() -> str:
 
 
 def show(value: object) -> str:
-    """A value as a flag takes it."""
+    """Formats a value as it would be written in a flag."""
     if isinstance(value, tuple):
         return ",".join(show(item).removesuffix(".0") for item in value)
     return str(value)
 
 
 def warn(message: str) -> None:
-    """Of an answer that may be wrong. It points to the caller's line."""
+    """Issues a warning that is attributed to the nearest caller outside posjax."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     ours = itertools.takewhile(
         lambda f: f.f_globals.get("__name__", "").startswith("posjax."), frames
@@ -71,13 +74,13 @@ def describe(error: BaseException) -> str:
 
 
 def in_words(error: BaseException) -> str:
-    """Ours say it all, and any other needs its kind."""
+    """Returns an error's message, prefixed by its type unless it is one of posjax's own errors."""
     return str(error) if isinstance(error, InputError | RunError) else describe(error)
 
 
 @contextlib.contextmanager
 def users_code(complaint: str) -> Iterator[None]:
-    """Whatever a user's own code raises within it becomes an InputError."""
+    """Turns any error from a user's code into an InputError that begins with `complaint`."""
     try:
         yield
     except USERS_ERRORS as error:

@@ -1,4 +1,4 @@
-"""The kinds of model, and building the one that a config describes."""
+"""The registry of model kinds, and the function that builds the model that a config describes."""
 
 from posjax.algorithms import kinds as looped
 from posjax.config.recipe import Recipe
@@ -21,7 +21,7 @@ from posjax.tasks.registry import stored_task
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Module, StoredPath, Values
 
-# Of the kinds that share a name, the first is the default.
+# If several kinds share a name, the first is the default.
 KINDS: list[ModelKind] = [
     transformer.KIND,
     looped.ON_LISTS,
@@ -66,12 +66,13 @@ def build_model(
 ) -> Model:
     """Builds a run's model.
 
-    A stored model may need files from its `folder`. A config only names a user's code, so their
-    `module` or attention `variant` is passed too. Without it, the folder's exported copy is used.
-    `architecture` describes the network that a search found, which the config does not.
+    A stored model may need files from its `folder`. A config holds only the name of a user's code,
+    so the caller passes that code as `module` or `variant`. If it does not, the folder's exported
+    copy is used. `architecture` describes the network that a search found.
     """
     kind, name = kind_for(task, config.values), config.run.model
-    # A module's class may have moved, so its name need not match; what it computes must.
+    # The module's name is not compared with the stored one, because its class may have moved. Its
+    # outputs are compared later.
     if module is not None and custom.name_of(module) and kind is not custom.KIND:
         raise InputError(f"model: this run trained {name!r}, not a module; drop it")
     spec = task.with_settings(config.values).spec
@@ -105,7 +106,7 @@ def _with_custom_attention(
 
 
 def read_config(stored: Json) -> tuple[Config, BaseTask]:
-    """Types a stored config. No user's code is imported, so a custom task has no examples."""
+    """Parses a stored config. It imports no user code, so a custom task cannot sample examples."""
     try:
         run = RunSettings(**stored["run"])
         task = stored_task(run.task, stored["task"])

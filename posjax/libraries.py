@@ -1,4 +1,4 @@
-"""Keeping libraries out of the caller's logging, and their threads from outliving a run."""
+"""Suppresses the logging of noisy libraries, and waits for the threads that they leave behind."""
 
 import contextlib
 import logging
@@ -7,14 +7,15 @@ from collections.abc import Iterator
 
 import absl.logging
 
-_callers = 0  # Logging is global, so the first of them silences it and the last restores it.
+# Logging is global, so the first active caller silences it, and the last one restores it.
+_callers = 0
 _restore = contextlib.ExitStack()
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Silences Orbax and gcsfs, which narrate and log a traceback for each error they raise."""
+    """Silences Orbax and gcsfs, which are verbose and log a traceback for each error they raise."""
     global _callers
     with _lock:
         if not _callers:
@@ -30,12 +31,13 @@ def quiet_libraries() -> Iterator[None]:
 
 
 def _silence() -> None:
-    for narrator in (absl.logging.get_absl_logger(), logging.getLogger("gcsfs")):
-        _restore.callback(narrator.setLevel, narrator.level)
-        narrator.setLevel(logging.CRITICAL)
+    for logger in (absl.logging.get_absl_logger(), logging.getLogger("gcsfs")):
+        _restore.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
     root = logging.getLogger()
     if not root.handlers:
-        # Or absl calls `logging.basicConfig`, after which the caller's own call does nothing.
+        # With no root handler, absl would call `logging.basicConfig`, and the user's own later call
+        # would then do nothing.
         stand_in = logging.lastResort or logging.NullHandler()
         root.addHandler(stand_in)
         _restore.callback(root.removeHandler, stand_in)
@@ -43,9 +45,10 @@ def _silence() -> None:
 
 @contextlib.contextmanager
 def orbax_waited_for() -> Iterator[None]:
-    """Joins the threads that Orbax leaves running when it raises for one part of a failed save.
+    """Joins the threads that Orbax leaves running when one part of a save fails.
 
-    They would write on after the folder is given up, and fail aloud as Python shuts down.
+    Otherwise they would keep writing after the folder's lock is released, and print errors when
+    Python exits.
     """
     before = set(threading.enumerate())
     try:
@@ -53,4 +56,5 @@ def orbax_waited_for() -> Iterator[None]:
     finally:
         for thread in set(threading.enumerate()) - before:
             if type(thread).__module__.startswith("orbax.") and thread.is_alive():
-                threading.Thread.join(thread)  # Its own `join` would raise its error.
+                # Orbax's override of `join` would re-raise the error.
+                threading.Thread.join(thread)

@@ -1,4 +1,4 @@
-"""Refusing sizes past which `theory` would run for minutes, or fill memory."""
+"""Size limits for `posjax.theory`, beyond which it would run for minutes or exhaust memory."""
 
 import numbers
 
@@ -6,7 +6,7 @@ from posjax.errors import InputError, named
 
 
 def check_count(name: str, value: int, most: int | None = None) -> int:
-    """Returns an argument that must be a whole number from 1 to `most`."""
+    """Checks that an argument is an integer from 1 to `most`, and returns it."""
     if not isinstance(value, numbers.Integral) or value < 1:
         raise InputError(f"{named(name, value)}: must be a whole number, at least 1")
     if most is not None and int(value) > most:

@@ -1,4 +1,4 @@
-"""Opening a stored model. It changes nothing, builds no optimiser and imports no user's code."""
+"""`load`, which opens a stored model. It writes nothing, and imports none of the user's code."""
 
 import contextlib
 import logging
@@ -33,16 +33,17 @@ def load(
     model: Module | None = None,
     attention: AttentionLike | None = None,
 ) -> Predictor:
-    """The predictor in a folder that `fit`, `Predictor.save` or a command wrote.
+    """Returns the predictor in a folder that `fit`, `Predictor.save` or a command wrote.
 
-    Of an unfinished run it gives the newest whole checkpoint, with a warning. It raises ValueError
-    if the folder holds nothing that can be read.
+    For an unfinished run, it loads the newest intact checkpoint and logs a warning. It raises
+    ValueError if the folder holds nothing that can be read.
 
     Args:
         workdir: the folder, local or `gs://`.
-        seed: picks one of a run with `num_seeds`; the first by default.
-        model: your own module, if the run trained one. Without it you get the same function from
-            an exported copy, but no `attention`, no other length and no further training.
+        seed: which seed to load from a run with `num_seeds`. By default, the first.
+        model: your own module, if the run trained one. Without it, an exported copy of the module
+            is used. That computes the same function, but cannot show attention weights, take other
+            lengths or be trained further.
         attention: your own attention layer, if the run trained with one. Without it you get an
             exported copy, as for `model`.
 
@@ -138,8 +139,12 @@ def _open_saved(
 
 
 def _compiled(folder: RunFolder, params: Params, origin: Origin) -> Predictor:
-    """Wraps weights whose shapes give the network's sizes, so the compiler does not run again."""
-    from posjax.theory.compiler.exact_models import COMPILED_KINDS  # No other model needs theory.
+    """Wraps compiled weights in a predictor.
+
+    Their shapes define the network, so nothing compiles.
+    """
+    # Imported here, because no other model needs the compiler.
+    from posjax.theory.compiler.exact_models import COMPILED_KINDS
 
     try:
         return COMPILED_KINDS[origin.config["kind"]](params, origin)
@@ -148,13 +153,16 @@ def _compiled(folder: RunFolder, params: Params, origin: Origin) -> Predictor:
 
 
 def _scored_settings(folder: RunFolder) -> Values | None:
-    with contextlib.suppress(Damaged):  # `sound_results` says so.
+    with contextlib.suppress(Damaged):  # `sound_results` warns about the damage later.
         return (folder.read_results() or {}).get("config")
     return None
 
 
 def _check_unedited(folder: RunFolder, config: Json, copy: Values | None) -> None:
-    """Compares the config with another copy of it, as weights answer otherwise once it changes."""
+    """Detects an edited config.json by comparing it with the copy in a checkpoint or the results.
+
+    The weights would silently give different answers under edited settings.
+    """
     if copy is not None and (found := differences(copy, settings_of(config))):
         raise folder.refusal(
             f"its {CONFIG} is not the one that its weights were made with ({'; '.join(found)}); "

@@ -1,4 +1,4 @@
-"""A model and its weights, called on raw inputs."""
+"""`Predictor`: a model with its weights, which users call on their own inputs."""
 
 import copy
 import os
@@ -29,10 +29,10 @@ class Predictor:
     """A trained or compiled model, as `fit`, `load` and `theory.exact_model` return it.
 
     Attributes:
-        model: the Flax module, for `model.apply(variables, x)`. Of an NNX instance it is a trained
-            copy, for `model(x)`.
+        model: the Flax module, for `model.apply(variables, x)`. If you trained an NNX instance, it
+            is a trained copy, for `model(x)`.
         variables: its weights, and any state such as batch statistics.
-        history: the lines of `metrics.jsonl`, a dict for every `log_every` steps.
+        history: the rows of `metrics.jsonl`, with one dict for every `log_every` steps.
         results: the contents of `results.json`, with the scores under "metrics". It is None for a
             model that has not been scored, such as that of an unfinished run.
 
@@ -50,15 +50,17 @@ class Predictor:
         self.results: Json | None = origin.results
 
     def __call__(self, values: Array, lengths: Array = None) -> Array:
-        """The outputs for one input, or for a batch with any leading axes. Classes come as logits.
+        """Returns the outputs for one input or a batch. For classification, these are logits.
 
-        It gives NumPy, except under `jit`, `grad` or `vmap`. There the values cannot be checked,
-        so a bad one gives NaN or infinity in place of an error.
+        A batch may have any number of leading axes. The result is a NumPy array, except under
+        `jit`, `grad` or `vmap`. There the inputs cannot be validated, so a bad one gives NaN or
+        infinity instead of an error.
 
         Args:
-            values: shaped as the task's inputs were. A model that was trained on different
-                lengths also takes a list of such inputs, and answers with a list.
-            lengths: for such a model, those of a padded batch. Outputs past them are zero.
+            values: the input, shaped like the task's inputs. A model that was trained on different
+                lengths also takes a list of inputs, and then returns a list.
+            lengths: for such a model, the length of each input in a padded batch. Outputs past
+                these lengths are zero.
 
         Example:
             >>> import posjax
@@ -82,7 +84,7 @@ class Predictor:
         return outputs.reshape(query.shape + outputs.shape[1:])[()]
 
     def predict(self, values: Array, lengths: Array = None) -> Array:
-        """The likeliest class, as its label was given. For numbers it is the same as a call.
+        """Returns the label of the most likely class. For regression, it is the same as a call.
 
         Args:
             values: as in a call.
@@ -103,7 +105,7 @@ class Predictor:
         return jax.tree.map(lambda logits: table[logits.argmax(axis=-1)], outputs)
 
     def predict_proba(self, values: Array, lengths: Array = None) -> Array:
-        """The probability of each class, in the order of `classes`.
+        """Returns the probability of each class, in the order of `classes`.
 
         Args:
             values: as in a call.
@@ -122,7 +124,7 @@ class Predictor:
         return chances if is_traced(chances) else jax.tree.map(np.array, chances)
 
     def attention(self, values: Array) -> np.ndarray:
-        """The attention weights [layers, heads, N, N]. Row i is what node i attends to.
+        """Returns the attention weights [layers, heads, N, N]. Row i is what node i attends to.
 
         Args:
             values: one input. A positional model's weights depend only on its length.
@@ -138,12 +140,12 @@ class Predictor:
         return self._model.attention(self._params, query.inputs, query.lengths)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Stores it, with its history and results, so that `posjax.load(folder)` gives it back.
+        """Saves the predictor with its history and results, for `posjax.load(folder)`.
 
         Args:
-            folder: local or `gs://`. One that holds a training run is always refused.
-            overwrite: whether to replace another predictor that was saved there, or a file of your
-                own that has the name of one of this predictor's.
+            folder: a local or `gs://` folder. A folder that holds a training run is always refused.
+            overwrite: whether to replace another predictor that was saved there, or any of your own
+                files that have the same names as the predictor's.
 
         Example:
             >>> import posjax, tempfile
@@ -163,12 +165,12 @@ class Predictor:
         )
 
     def plot(self, *baselines: "Predictor", of: str = "loss") -> "Figure":
-        """A Matplotlib figure of its curves. A notebook shows it, and `savefig` stores it.
+        """Returns a Matplotlib figure, which a notebook displays and `savefig` stores.
 
         Args:
             *baselines: other predictors to draw beside it.
-            of: "loss" against the step, the test error against the "scale" or the "length", or
-                its own "attention" maps on a typical input.
+            of: what to plot. "loss" is the loss against the step, "scale" and "length" are the test
+                error against those, and "attention" is the attention maps on a typical input.
 
         Example:
             >>> import posjax
@@ -201,17 +203,17 @@ class Predictor:
         length: int | None = None,
         platforms: Sequence[str] = PLATFORMS,
     ) -> jax.export.Exported:
-        """The model and its weights as a `jax.export` program, which runs without posjax.
+        """Exports the model and its weights as a `jax.export` program, which runs without posjax.
 
-        The program takes a float32 batch of any size. That of a model that was trained on
-        different lengths takes their int32 `lengths` too. That of a protocol takes a batch of
-        each input, and stacks several outputs on a last axis. Where float32 would lose what tells
-        the values apart, as for timestamps, it takes float64, and needs `jax.enable_x64`.
+        The program takes a float32 batch of any size. If the model was trained on different
+        lengths, it also takes their int32 `lengths`. A compiled protocol takes one batch for each
+        of its inputs, and stacks its outputs on a last axis. If float32 is too coarse for the data,
+        as it is for timestamps, the program takes float64 and needs `jax.enable_x64`.
 
         Args:
             path: a file to write it to, for `jax.export.deserialize`.
-            length: of its inputs; by default the trained one.
-            platforms: those that it is to run on.
+            length: the length of its inputs. By default, the training length.
+            platforms: the platforms that it must run on.
 
         Example:
             >>> import posjax
@@ -239,7 +241,7 @@ class Predictor:
 
     @property
     def classes(self) -> np.ndarray | None:
-        """The label of each logit, or None if it answers with numbers."""
+        """The label of each logit, or None for a regression model."""
         return self._model.spec.classes
 
     @property
@@ -249,12 +251,12 @@ class Predictor:
 
     @property
     def pad_with_max(self) -> bool:
-        """Whether, failing that, it fills a shorter list up with its largest value."""
+        """Whether a fixed-length model accepts a shorter list by padding it with its maximum."""
         return getattr(self._model.spec, "pad_with_max", False)
 
     @property
     def operations(self) -> tuple[str, ...]:
-        """The questions that a model of prompts was trained on."""
+        """The operations, such as "min", that a model of mixed-type prompts was trained on."""
         return getattr(self._model.spec, "operations", ())
 
     def __repr__(self) -> str:
@@ -262,7 +264,7 @@ class Predictor:
         return f"<Predictor: {self._origin.title}, {size:,} parameters>"
 
     def __getstate__(self) -> bytes:
-        """Leaves out `model`, which may refer back to the predictor and is made again."""
+        """Omits `model`, which may refer back to the predictor. Unpickling rebuilds it."""
         return pickled({k: v for k, v in vars(self).items() if k != "model"})
 
     def __setstate__(self, state: bytes) -> None:
@@ -270,7 +272,7 @@ class Predictor:
         self._expose(self._params)
 
     def __copy__(self) -> Self:
-        """A shallow copy shares the weights, which may be traced, so it must not pickle them."""
+        """Copies without `__getstate__`, which could not pickle traced weights."""
         copied = object.__new__(type(self))
         vars(copied).update(vars(self))
         return copied
@@ -286,7 +288,7 @@ class Predictor:
         return self._model.packed(self.variables)
 
     def _program(self, batch: list[np.ndarray]) -> tuple[Callable[..., jax.Array], list[Array]]:
-        """What `export` traces, and its arguments for this batch."""
+        """Returns the function that `export` traces, and its arguments for this batch."""
         return self, batch
 
     def _read(self, values: Array, lengths: Array = None) -> Query:
@@ -306,7 +308,7 @@ class Predictor:
 
 
 class ScaledModule:
-    """Stands for a module that has a scaling around it, so that it takes the user's units.
+    """Wraps a module together with its scaling, so that it works in the user's units.
 
     Attributes:
         module: the network itself, which reads and writes scaled values.
@@ -325,7 +327,7 @@ class ScaledModule:
 
 
 def _as_jax_array(labels: np.ndarray) -> jax.Array:
-    """Refuses labels that JAX cannot hold, or would silently cut down to 32 bits."""
+    """Converts labels to a JAX array. Refuses any that JAX cannot hold or would truncate."""
     if labels.dtype.kind in "biuf":
         narrowed = labels.astype(jax.dtypes.canonicalize_dtype(labels.dtype))
         if ((narrowed == labels) | (labels % 1 != 0)).all():
@@ -337,6 +339,6 @@ def _as_jax_array(labels: np.ndarray) -> jax.Array:
 
 
 def parts_of(predictor: Predictor) -> tuple[Model, Origin]:
-    """For the rest of posjax. These are not offered to users."""
+    """Returns a predictor's private `Model` and `Origin`, for use inside posjax only."""
     origin = predictor._origin._replace(history=predictor.history, results=predictor.results)
     return predictor._model, origin

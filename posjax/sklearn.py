@@ -24,7 +24,7 @@ except ImportError as error:
 
 __all__ = ["PositionalClassifier", "PositionalRegressor"]
 
-# Inputs stay in float64, as posjax rounds them only after it has subtracted their mean.
+# Keep inputs in float64, because posjax subtracts their mean before it casts them to float32.
 _INPUT_CHECKS: Values = {"allow_nd": True, "dtype": np.float64}
 
 
@@ -49,7 +49,7 @@ class _Estimator(BaseEstimator):
         self.num_layers = num_layers
         self.width = width
         self.num_heads = num_heads
-        # scikit-learn takes an estimator with an attribute `steps` for a Pipeline.
+        # It is not called `steps`, as scikit-learn would then mistake the estimator for a Pipeline.
         self.max_steps = max_steps
         self.batch_size = batch_size
         self.learning_rate = learning_rate
@@ -81,7 +81,7 @@ class _Estimator(BaseEstimator):
         return self.predictor_(x).astype(np.float64)
 
     def _training_arrays(self, x: Array, y: Array, **checks: bool) -> tuple[np.ndarray, np.ndarray]:
-        # One example must be left to validate on.
+        # At least two samples are needed, so that one can be held out for validation.
         x, y = validate_data(self, x, y, ensure_min_samples=2, **_INPUT_CHECKS, **checks)
         self._input_ndim = x.ndim
         return x, y
@@ -95,14 +95,14 @@ class PositionalRegressor(RegressorMixin, _Estimator):
 
     Args:
         model: "positional", a baseline such as "standard", or your own Flax module.
-        preset: the recipe, as in `posjax.fit`.
+        preset: the table of default settings, as in `posjax.fit`.
         num_layers: blocks in the network.
         width: features of each node within the network.
         num_heads: attention heads.
         max_steps: the setting `steps`. Training stops sooner once validation no longer improves.
         batch_size: examples in each step.
-        learning_rate: its peak.
-        weight_decay: the optimiser's.
+        learning_rate: the peak learning rate.
+        weight_decay: the decoupled weight decay.
         random_state: the setting `seed`, or a NumPy `RandomState` or None to draw one from.
         settings: any other keywords of `posjax.fit`, such as `{"optimizer": "adam"}`.
 
@@ -119,7 +119,7 @@ class PositionalRegressor(RegressorMixin, _Estimator):
     def fit(self, X: Array, y: Array, sample_weight: Array = None) -> Self:
         """Trains a new model. `sample_weight` is as in `Task.from_arrays`."""
         x, y = self._training_arrays(X, y, multi_output=True, y_numeric=True)
-        targets = np.asarray(y, np.float64)  # `fit` would take booleans for classes.
+        targets = np.asarray(y, np.float64)  # `fit` would treat booleans as classes.
         self._train(Task.from_arrays(x, targets, per_example=True, sample_weight=sample_weight))
         return self
 
@@ -141,14 +141,14 @@ class PositionalClassifier(ClassifierMixin, _Estimator):
 
     Args:
         model: "positional", a baseline such as "standard", or your own Flax module.
-        preset: the recipe, as in `posjax.fit`.
+        preset: the table of default settings, as in `posjax.fit`.
         num_layers: blocks in the network.
         width: features of each node within the network.
         num_heads: attention heads.
         max_steps: the setting `steps`. Training stops sooner once validation no longer improves.
         batch_size: examples in each step.
-        learning_rate: its peak.
-        weight_decay: the optimiser's.
+        learning_rate: the peak learning rate.
+        weight_decay: the decoupled weight decay.
         random_state: the setting `seed`, or a NumPy `RandomState` or None to draw one from.
         settings: any other keywords of `posjax.fit`, such as `{"optimizer": "adam"}`.
 
@@ -190,7 +190,7 @@ class PositionalClassifier(ClassifierMixin, _Estimator):
 
 
 def _seed(random_state: int | np.random.RandomState | None) -> int:
-    """An integer is the seed itself, so that the estimator gives what `posjax.fit` gives."""
+    """Returns the seed. An integer is used as it is, so that the results match `posjax.fit`."""
     if isinstance(random_state, numbers.Integral) and 0 <= int(random_state) < 2**31:
         return int(random_state)
     return int(check_random_state(random_state).randint(2**31 - 1))

@@ -1,4 +1,4 @@
-"""Trees of arrays: flat for storage, and stacked by seed."""
+"""Pytree helpers: flattening for storage, checksums, and stacking by seed."""
 
 import zlib
 from collections.abc import Mapping
@@ -10,7 +10,9 @@ from posjax.types import Array, Tree
 
 
 def by_path(tree: Tree) -> dict[str, Array]:
-    """Flattens a tree, so that what is stored does not depend on Optax's container types."""
+    """Flattens a tree to a dict of dotted paths, so stored files do not depend on container
+    types.
+    """
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -40,7 +42,7 @@ def stack(trees: list[Tree]) -> Tree:
 
 
 def unstack(tree: Tree, index: Array) -> Tree:
-    """Indexes every array, as for one seed's part of a stacked tree."""
+    """Indexes every array in a tree, for example to select one seed."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
@@ -49,7 +51,10 @@ def stacked_shapes(shapes: Tree, count: int) -> Tree:
 
 
 def random_like(shapes: Tree) -> Tree:
-    """Draws small numbers that do not depend on JAX's generator, which changes between versions."""
+    """Returns fixed pseudo-random weights.
+
+    It uses NumPy, as JAX's streams change between versions.
+    """
     rng = np.random.RandomState(0)
 
     def draw(leaf: Array) -> np.ndarray:

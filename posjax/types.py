@@ -1,4 +1,4 @@
-"""Names for the kinds of value that have no class of their own."""
+"""Type aliases that are used throughout posjax."""
 
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, Union
 
@@ -11,11 +11,11 @@ Params: TypeAlias = Tree  # A Flax module's "params" collection, or a part of it
 Variables: TypeAlias = dict[str, Params]  # What `module.apply` takes.
 Module: TypeAlias = Union["linen.Module", "nnx.Module"]
 Json: TypeAlias = dict[str, Any]  # The contents of a stored file.
-Values: TypeAlias = dict[str, Any]  # Settings, by the names of their flags.
+Values: TypeAlias = dict[str, Any]  # Settings, keyed by flag name.
 
 
 class StoredPath(Protocol):
-    """A file or a folder, on a disk or in a bucket, for those that only read it."""
+    """A read-only view of a path on a disk or in a bucket."""
 
     def __truediv__(self, name: str) -> Self: ...
 

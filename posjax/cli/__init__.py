@@ -1,1 +1,1 @@
-"""Flags to config, and printing. The only place that defines flags."""
+"""The `posjax` command: it parses flags into settings, and prints the results."""

@@ -1,4 +1,4 @@
-"""Drawing a finished run's figures into its folder."""
+"""Draws a finished run's figures, and saves them in its folder."""
 
 import contextlib
 

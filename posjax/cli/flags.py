@@ -17,7 +17,7 @@ from posjax.types import Values
 
 
 class Flags:
-    """One command's flags. They are not global, so commands can share names."""
+    """One command's flags. They are not registered globally, so commands can reuse names."""
 
     def __init__(self, description: str | None) -> None:
         self._description = description
@@ -29,7 +29,7 @@ class Flags:
     def add(
         self, name: str, kind: object, meaning: str, default: object = None, required: bool = False
     ) -> None:
-        """Adds a flag whose `kind` is a key of `PARSERS`, or such a type or None."""
+        """Adds a flag. `kind` is a type in `PARSERS`, or the union of such a type with None."""
         parser = PARSERS[_without_none(kind)]
         flag = flags.Flag(parser, None, name, None, meaning, boolean=kind is bool)
         flag.value = default
@@ -44,7 +44,7 @@ class Flags:
         self._help.append(f"  --grid: {meaning}")
 
     def grid(self) -> dict[str, list[object]]:
-        """Each value is read as its setting's own flag would read it."""
+        """Returns the values of each `--grid` setting, parsed as that setting's flag would be."""
         kinds = {field.name: _without_none(field.type) for field in run_flags().values()}
         grid = {}
         for given in self["grid"] or ():
@@ -63,7 +63,7 @@ class Flags:
         return grid
 
     def add_settings(self, owner: type[Settings], only: Collection[str] | None = None) -> None:
-        """Adds a flag for each setting."""
+        """Adds a flag for each field of a settings class, or only for those named in `only`."""
         for field in dataclasses.fields(owner):
             if only is None or field.name in only:
                 self._add_field(field, required=field.default is MISSING)

@@ -22,12 +22,13 @@ _COMMANDS = {
     "explain": "print a trained model's algorithm and its proof, or what its heads do",
     "bound": "print a trained model's norms, capacity and Lipschitz bound",
     "build_dataset": "write a task as a TFDS dataset",
-    "check": "try the devices, the links and the workdir of a new machine",
+    "check": "check the devices, the interconnect and the workdir of a new machine",
     "benchmark": "time the training step, inference and the layer",
     "suites": "learn and prove the tasks of two outside suites of algorithms",
     "compile_for_tpu": "compile the training step for a TPU topology, without one",
 }
-# They have no use for an accelerator, which a run may hold, or which may wait for other hosts.
+# These commands stay on the CPU. Initialising an accelerator could fail if a run is using it, or
+# could wait for other hosts.
 _ON_THE_CPU = ("predict", "report", "compile", "explain", "bound", "build_dataset")
 
 
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command not in _COMMANDS:
             raise InputError(f"unknown command {command}; must be one of {', '.join(_COMMANDS)}")
         if command in _ON_THE_CPU and not os.environ.get("JAX_PLATFORMS"):
-            import jax  # Not at the top, so that the list of commands comes at once.
+            import jax  # Imported here, so that `posjax --help` answers at once.
 
             jax.config.update("jax_platforms", "cpu")
         with naming_flags(), quiet_libraries(), warnings.catch_warnings():
@@ -61,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would flush again at exit.
+        # The pipe's reader, such as `head`, has exited. Redirect stdout, or Python's flush at exit
+        # would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
@@ -77,16 +79,17 @@ def _set_up_logging() -> None:
     ours = logging.getLogger("posjax")
     ours.handlers, ours.propagate = [_StandardError()], False
     ours.setLevel(logging.INFO)
-    # A failed save leaves tasks and callbacks whose loop has gone. They complain whenever they
-    # end or are collected, which may be after the command, so this is never undone.
+    # A failed save leaves asyncio tasks and callbacks whose event loop is closed. They log errors
+    # when they are garbage-collected, possibly after the command ends, so these loggers are
+    # silenced for good.
     for name in ("asyncio", "concurrent.futures"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unraisable
 
 
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
-    # After a failed save, each write still in flight complains from within asyncio that its
-    # loop has gone. The save's own cause is reported.
+    # After a failed save, each pending asyncio write raises because its event loop is closed. Hide
+    # those errors, since the save's own error is reported.
     frames = [frame for frame, _ in traceback.walk_tb(event.exc_traceback)]
     if not (frames and frames[-1].f_globals.get("__package__") == "asyncio"):
         sys.__unraisablehook__(event)

@@ -1,4 +1,4 @@
-"""What people type, on a command line or in a flag file, as values and arguments."""
+"""Parsers for flag values and flag files, which accept the usual ways that people type them."""
 
 import functools
 import os
@@ -11,13 +11,13 @@ from absl import flags
 
 from posjax.errors import InputError, warn
 
-# The minus sign and the dashes that text copied from a paper or a word processor has.
+# Unicode minus signs and dashes, as in text copied from a paper, are read as hyphens.
 _AS_HYPHEN = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2212\ufe63\uff0d"), "-")
 _FLAGFILE = re.compile(r"--?flagfile(?:=(?P<path>.*))?")
 
 
 class _Parser(flags.ArgumentParser[object]):
-    """Replaces Python's words for a value that does not parse."""
+    """A flag parser whose error says what was expected, instead of Python's own message."""
 
     def __init__(self, read: Callable[[str], object], expected: str) -> None:
         self._read, self._expected = read, expected
@@ -46,7 +46,10 @@ def _name(text: str) -> str:
 
 
 def _items(read: Callable[[str], object], text: str) -> tuple[object, ...]:
-    """Spaces or semicolons part numbers only if no comma does: `1,5 2,5` has two readings."""
+    """Parses a list, with or without brackets.
+
+    Spaces or semicolons separate numbers only if there is no comma, since `1,5 2,5` is ambiguous.
+    """
     inner = re.sub(r"^[\[({]|[\])}]$", "", text.strip()).strip().removesuffix(",").removesuffix(";")
     separator = "," if "," in inner or read is _name else r"\s*;\s*|[ \t\r\n]+"
     items = []
@@ -74,7 +77,7 @@ PARSERS: dict[object, _Parser] = {
 
 
 def several(kind: object, text: str) -> list[object]:
-    """Values of one kind, with commas between. Each of several lists is in brackets."""
+    """Parses comma-separated values of one type. If that type is a list, each is in brackets."""
     if typing.get_origin(kind) is not tuple:
         text = re.sub(r"^[\[({](.*)[\])}]$", r"\1", text)
     elif "," in text and not re.search(r"[\[(]", text):
@@ -89,7 +92,7 @@ def several(kind: object, text: str) -> list[object]:
 
 
 def with_flagfiles_read(arguments: Iterable[str], within: tuple[str, ...] = ()) -> Iterator[str]:
-    """As absl expands `--flagfile`, which reads in the locale's encoding and keeps a BOM."""
+    """Expands each `--flagfile` as absl does, but always reads UTF-8, and drops any BOM."""
     remaining = iter(arguments)
     for argument in remaining:
         if not (directive := _FLAGFILE.fullmatch(argument)):

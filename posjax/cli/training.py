@@ -1,4 +1,4 @@
-"""What `run` does once its flags are read."""
+"""The part of `posjax run` that needs JAX: training, and printing the results."""
 
 from posjax.cli.figures import draw_figures
 from posjax.config.process import Cluster

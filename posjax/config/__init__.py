@@ -1,5 +1,5 @@
 """Every setting, with its help and limits. Each is a flag, and a keyword of `fit`.
 
-A field's default is what a stored run that lacks the field means, so it never changes. Better
-defaults go into `presets.py`. Nothing here imports JAX, so a command prints its help at once.
+A stored run that lacks a field gets the field's default, so a default must never change. Improve
+the presets in `presets.py` instead. Nothing here imports JAX, so that `--help` is fast.
 """

@@ -15,7 +15,7 @@ from posjax.types import Values
 
 Field = dataclasses.Field[Any]
 
-# What each type of setting accepts, and that in words.
+# For each type of setting, the Python types that it accepts, and their description in errors.
 _KINDS: dict[object, tuple[tuple[type, ...], str]] = {
     bool: ((bool, np.bool_), "True or False"),
     int: ((numbers.Real,), "a whole number"),
@@ -31,7 +31,10 @@ def setting(
     between: tuple[float, float] | None = None,
     choices: Collection[str] | None = None,
 ) -> Any:
-    """Declares a setting. One with no `meaning` is a fact that posjax works out, and no flag."""
+    """Declares a setting whose help text is `meaning`.
+
+    With `meaning=None`, posjax derives the value itself, and there is no flag for it.
+    """
     metadata = {"help": meaning, "between": between, "choices": choices}
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -46,18 +49,21 @@ class Settings:
 
     @classmethod
     def of(cls, values: Values) -> Self:
-        """Makes the group from those of `values` that belong to it."""
+        """Builds the group from `values`, ignoring the keys that are not its fields."""
         return cls(**cls.checked(values))
 
     @classmethod
     def checked(cls, values: Values) -> Values:
-        """Returns those of `values` that belong to the group, and refuses one past its limits."""
+        """Returns the entries of `values` that are fields of the group, converted and validated."""
         fields = (field for field in dataclasses.fields(cls) if field.name in values)
         return {field.name: _checked(field, values[field.name]) for field in fields}
 
 
 def check_limits(values: Values, groups: Sequence[type[Settings]]) -> None:
-    """Refuses a value that no group with such a setting takes, whichever the run will use."""
+    """Refuses a value that is invalid in every group that has a setting of that name.
+
+    This early check does not need to know which groups the run will use.
+    """
     fields = [field for group in groups for field in dataclasses.fields(group)]
     for name, value in values.items():
         refusals = [_refusal(field, value) for field in fields if field.name == name]
@@ -83,7 +89,7 @@ def _refusal(field: Field, given: object) -> str | None:
 
 
 def _checked(field: Field, given: object) -> object:
-    """Converts a value to the field's type, so that it is the same from Python as from a flag."""
+    """Converts a value to the field's type and checks its limits, alike for Python and flags."""
     kinds = typing.get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
     if given is None and NoneType in kinds:
         return None

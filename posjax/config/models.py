@@ -12,8 +12,10 @@ ENCODINGS = ("one_hot", "binary", "sinusoidal", "learned")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sizes(Settings):
-    num_layers: int = setting("blocks; for looped, its one MLP's hidden layers", 3, between=(1, 64))
-    width: int = setting("width of the stream", 16, between=(1, 4096))
+    num_layers: int = setting(
+        "Transformer blocks; for the looped model, hidden layers of its MLP", 3, between=(1, 64)
+    )
+    width: int = setting("features of each node inside the network", 16, between=(1, 4096))
     mlp_width: int = setting("hidden width of each MLP", 32, between=(1, 16384))
     num_heads: int = setting("attention heads; must divide the width", 2, between=(1, 64))
     use_bias: bool = setting("give every Dense a bias", True)
@@ -21,9 +23,9 @@ class Sizes(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StackSettings(Sizes):
-    """The sizes of a stack of blocks whose heads share out the width."""
+    """The sizes of a stack of blocks, whose width is divided among the heads."""
 
-    positions_in_input: bool = setting("also append P to the input", False)
+    positions_in_input: bool = setting("also append the positional encodings P to the input", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,25 +49,31 @@ class TransformerSettings(StackSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ListSettings(TransformerSettings, SymmetrySettings, AttentionChoice):
-    encoding: str = setting("the kind of P", choices=ENCODINGS, default="one_hot")
+    encoding: str = setting("the positional encoding P", choices=ENCODINGS, default="one_hot")
     patch_size: int = setting("neighbouring values that share a node", 1, between=(1, 4096))
     pooling: str = setting(
-        "the nodes that answer for a whole example", "scratch", choices=("scratch", "mean", "all")
+        "the nodes from which a per-example output is read",
+        "scratch",
+        choices=("scratch", "mean", "all"),
     )
     key_width: int | None = setting("width of each head's Q and K", None, between=(1, 4096))
-    paired_init: bool = setting("start blocks as the identity, with opposite pairs of units", False)
-    root_loss: bool = setting("descend the root of each example's loss", False)
+    paired_init: bool = setting(
+        "initialise blocks as the identity, with hidden units in pairs w and -w", False
+    )
+    root_loss: bool = setting("minimise the square root of each example's loss", False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoopedSettings(SymmetrySettings):
     block: str = setting(
-        "the looped model's block; heads is only in stored runs",
+        "the looped model's block; heads is only for loading old runs",
         "partner",
         choices=("partner", "heads"),
     )
     inner_loop: bool = setting("after each level, run the lower ones again", False)
-    relu_penalty: float = setting("weight of the looped ReLUs' squared size", 0.0, between=(0, 1))
+    relu_penalty: float = setting(
+        "L2 penalty on the looped network's ReLU activations", 0.0, between=(0, 1)
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,7 +86,7 @@ class PartnerSettings(LoopedSettings):
     semirings: bool = setting("try scans over semirings, if the examples allow one", False)
     candidates: int = setting("restarts of the largest looped network", 1, between=(1, 64))
     num_layers: int = setting("hidden layers of the largest network's MLPs", between=(1, 64))
-    width: int = setting("the largest network's state", between=(1, 4096))
+    width: int = setting("width of the largest network's state", between=(1, 4096))
     mlp_width: int = setting("hidden width of each MLP", between=(1, 16384))
     use_bias: bool = setting("give every Dense a bias")
 
@@ -91,10 +99,10 @@ class PairSettings(Settings):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptSettings(TransformerSettings):
     layout: str = setting(
-        "how a prompt lies on the nodes", "compact", choices=("compact", "characters")
+        "how a prompt is encoded as nodes", "compact", choices=("compact", "characters")
     )
     gate_layers: int = setting("blocks that read the names and gate the values", 0, between=(0, 64))
-    text_gain: float = setting("multiplies a prompt's one-hot text", 1.0, between=(0, 100))
+    text_gain: float = setting("factor on a prompt's one-hot text features", 1.0, between=(0, 100))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,14 +11,18 @@ from posjax.types import Values
 class Options(Settings):
     checkpoint_every: int = setting("steps between checkpoints", between=(1, 10**9), default=5000)
     log_every: int = setting(
-        "steps per dispatch and per line of metrics.jsonl", between=(1, 10_000), default=250
+        "steps per line of metrics.jsonl, and per call of the compiled loop",
+        between=(1, 10_000),
+        default=250,
     )
     max_memory_gb: float = setting(
         "refuse a run estimated to need more memory than this", between=(0, 10**6), default=8.0
     )
     tensorboard: bool = setting("write scalars to WORKDIR/tensorboard", default=False)
     progress: bool = setting("show a progress bar, or lines where there is no terminal", True)
-    profile: bool = setting("trace one dispatch to WORKDIR/profile", default=False)
+    profile: bool = setting(
+        "profile one call of the compiled loop into WORKDIR/profile", default=False
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,11 +31,17 @@ class Cluster(Settings):
 
     distributed: bool = setting("start jax.distributed, to train on many hosts", default=False)
     coordinator: str | None = setting("HOST:PORT of process 0, if not detected", default=None)
-    num_processes: int | None = setting("with --coordinator", between=(1, 10**5), default=None)
-    process_id: int | None = setting("with --coordinator", between=(0, 10**5), default=None)
+    num_processes: int | None = setting(
+        "the number of processes, with --coordinator", between=(1, 10**5), default=None
+    )
+    process_id: int | None = setting(
+        "this process's index, with --coordinator", between=(0, 10**5), default=None
+    )
     local_device_ids: tuple[int, ...] = setting("the GPUs that this process takes", default=())
     peer_timeout: int = setting("seconds to wait for a host", between=(1, 86_400), default=300)
-    cpu_devices: int | None = setting("devices to make of the CPU", between=(1, 256), default=None)
+    cpu_devices: int | None = setting(
+        "JAX devices to split the CPU into", between=(1, 256), default=None
+    )
     compilation_cache: str | None = setting("folder to keep compiled programs in", default=None)
 
     def __post_init__(self) -> None:

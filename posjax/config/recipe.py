@@ -10,14 +10,16 @@ _SCHEDULES = ("linear", "quadratic", "eased", "constant", "plateau")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(Settings):
     steps: int = setting("optimiser steps", 10_000, between=(0, 10**9))
-    batch_size: int = setting("examples a step, over all devices", 128, between=(1, 2**20))
+    batch_size: int = setting("examples per step, over all devices", 128, between=(1, 2**20))
     optimizer: str = setting("the update rule", "soap", choices=("soap", "adam", "sgd"))
     learning_rate: float = setting("the peak learning rate", 1.4e-2, between=(0, 10**30))
     schedule: str = setting("how the learning rate falls", "linear", choices=_SCHEDULES)
     warmup_steps: int = setting("steps over which the learning rate rises", 200, between=(0, 10**9))
-    clip_norm: float = setting("largest gradient norm, or 0 for none", 1.0, between=(0, 10**30))
-    weight_decay: float = setting("decoupled decay of the matrices", 0.0, between=(0, 1))
-    bias_decay: float = setting("decoupled decay of the biases", 0.0, between=(0, 1))
+    clip_norm: float = setting(
+        "clip the gradient to this norm; 0 turns it off", 1.0, between=(0, 10**30)
+    )
+    weight_decay: float = setting("decoupled weight decay of the matrices", 0.0, between=(0, 1))
+    bias_decay: float = setting("decoupled weight decay of the biases", 0.0, between=(0, 1))
     attention_lr_factor: float = setting(
         "multiplies the learning rate of queries and keys", 1.0, between=(0, 1000)
     )
@@ -25,12 +27,16 @@ class Recipe(Settings):
         "multiplies the learning rate of biases", 1.0, between=(0, 1000)
     )
     patience: int = setting(
-        "stop with the best weights after this many steps with no gain on validation, or 0 never",
+        "early stopping: steps to wait for a better validation loss; 0 turns it off",
         default=0,
         between=(0, 10**9),
     )
-    trials: int = setting("short restarts, of which the best goes on", 0, between=(0, 100))
+    trials: int = setting(
+        "short random restarts, of which the best is trained further", 0, between=(0, 100)
+    )
     adam_b2: float = setting("decay of Adam's second moment", 0.999, between=(0, 0.99999))
     plateau_patience: int = setting(
-        "epochs with no gain before the plateau schedule falls", 50, between=(0, 10**6)
+        "epochs without improvement before the plateau schedule lowers the learning rate",
+        50,
+        between=(0, 10**6),
     )

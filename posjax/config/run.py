@@ -1,4 +1,4 @@
-"""Which task and model a run has, and the list of all the settings that make it what it is."""
+"""The settings that choose a run's task and model, and the list of all groups of settings."""
 
 import dataclasses
 
@@ -17,12 +17,12 @@ class RunSettings(Settings):
         default="positional",
     )
     preset: str = setting(
-        "the recipe; by default quick for the positional model on arrays, and otherwise fast",
+        "the table of defaults; quick for the positional model on arrays, and otherwise fast",
         choices=PRESETS,
     )
     seed: int = setting("seeds the data, its order and the weights", 0, between=(0, 2**31 - 1))
     num_seeds: int = setting("consecutive seeds to train at once", between=(1, 1024), default=1)
-    init_checksum: int | None = setting(None, None)  # Of the weights that it starts from.
+    init_checksum: int | None = setting(None, None)  # The checksum of the `init_from` weights.
 
     @property
     def seeds(self) -> range:

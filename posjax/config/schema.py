@@ -1,4 +1,4 @@
-"""A run's config: what the user chose, and the typed settings that this resolved to."""
+"""`Config`: a run's resolved settings, and a record of which ones the user chose."""
 
 import dataclasses
 import json
@@ -17,7 +17,7 @@ GROUPS = ("run", "task", "model", "recipe")
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Two configs are equal if their settings are, whichever of them the user chose."""
+    """A run's settings. Equality ignores which of them the user chose."""
 
     run: RunSettings
     task: DataSettings
@@ -27,7 +27,7 @@ class Config:
 
     @property
     def values(self) -> Values:
-        """All its settings in one table, by the names of their flags."""
+        """All the settings in one flat dict, keyed by flag name."""
         return {k: v for group in GROUPS for k, v in vars(getattr(self, group)).items()}
 
     @property
@@ -38,7 +38,10 @@ class Config:
 
     @property
     def name(self) -> str:
-        """The name of its folder, which ends in a digest so that different runs do not collide."""
+        """The default name of the run's folder.
+
+        It ends in a hash, so different runs never collide.
+        """
         settings = json.dumps(self.values | {"dataset": None}, sort_keys=True)
         return f"{name_prefix(self.run.task, self.run.model)}{zlib.crc32(settings.encode()):08x}"
 
@@ -48,14 +51,17 @@ def name_prefix(task: str | None, model: str) -> str:
 
 
 def settings_of(stored: Json) -> Values:
-    """Returns a stored config as one table. That of a model that was not trained is one already."""
+    """Flattens a stored config into one dict. A compiled or saved model's is returned as it is."""
     if "kind" in stored:
         return stored
     return {name: value for group in GROUPS for name, value in stored[group].items()}
 
 
 def differences(there: Values, here: Values) -> list[str]:
-    """Says how two tables of settings differ. A dataset may move, as its checksum is compared."""
+    """Describes how two sets of settings differ.
+
+    A dataset's path is ignored, because its checksum identifies it.
+    """
     if there.get("kind") != here.get("kind"):
         return [f"a {there['kind']} model" if "kind" in there else "a training run"]
     fields = (field for group in OF_A_RUN for field in dataclasses.fields(group))

@@ -140,9 +140,7 @@ class Model:
         return self.spec.count_nodes(self.spec.size_of(inputs))
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
-        """Returns the attention weights [layers, heads, N, N] that the layers sow for one
-        example.
-        """
+        """Returns the sown attention weights [layers, heads, N, N] of a batch of one example."""
 
         def in_order(path: str) -> list[str]:
             return [part.zfill(9) for part in re.split(r"(\d+)", path)]

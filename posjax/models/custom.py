@@ -162,9 +162,7 @@ class CustomModel(Model):
         return self._probe(self._random_params, _key())
 
     def _probe(self, params: Params, key: Array) -> list[list[list[float]]]:
-        """Returns sample outputs for each row of two batches: [x, x], and x with a different
-        input.
-        """
+        """Returns sample outputs for each row of two batches: [x, x] and [x, another input]."""
         with exact_float32():
             apply = jax.jit(self.apply)
             batches = [np.asarray(apply(params, *self._pair(it), key)) for it in (False, True)]
@@ -216,9 +214,7 @@ class CustomModel(Model):
         return outputs, nn.unbox(state)
 
     def _arguments(self, lengths: Array, training: bool, sow: bool = False) -> Values:
-        """Returns those optional arguments that appear in the signature of the user's
-        `__call__`.
-        """
+        """Returns the optional arguments that appear in the signature of the user's `__call__`."""
         offered = dict.fromkeys(("train", "training", "is_training"), training)
         offered |= dict.fromkeys(("deterministic", "use_running_average"), not training)
         offered |= {"lengths": lengths, "sow_weights": sow}

@@ -1,6 +1,8 @@
-"""The compiled training program: pmap over devices, a map over replicas, a loop over steps.
+"""The compiled training program: a pmap over devices, a map over replicas, a loop over steps.
 
-Shapes: D local devices, K replicas on each, S steps a dispatch, B examples for each device.
+A replica is one seed of one run. A dispatch is one call of the program, which takes many steps.
+
+Shapes: D local devices, K replicas per device, S steps per dispatch, B examples per device.
 """
 
 import functools
@@ -17,7 +19,7 @@ from posjax.training.step import Replica, Scores, Trainer
 from posjax.trees import stacked_shapes, unstack
 from posjax.types import Array, Tree
 
-_ORDER_STREAM = 3  # The splits use 0 to 2.
+_ORDER_STREAM = 3  # The data order's RNG stream. The splits use streams 0 to 2.
 
 Program = Callable[..., tuple[TrainState, Scores]]
 
@@ -25,10 +27,10 @@ Program = Callable[..., tuple[TrainState, Scores]]
 def make_program(trainer: Trainer, placement: Placement) -> Program:
     """Returns `program(states, replicas, rows, first_steps, validates) -> (states, scores)`.
 
-    states and replicas have leaves [D, K, ...], rows [D, K, S, B] pick each step's examples, and
-    first_steps is [D, K]. validates [D, K, S] says after which steps to validate, and is the same
-    for all replicas. The last of those is the last step taken, so one program serves a dispatch of
-    any length. scores has leaves [D, K, S].
+    `states` and `replicas` have leaves [D, K, ...]. `rows` [D, K, S, B] indexes each step's
+    examples, and `first_steps` is [D, K]. `validates` [D, K, S] marks the steps after which to
+    validate, and is the same for all replicas. The loop ends at the last marked step, so one
+    program serves a dispatch of any length up to S. `scores` has leaves [D, K, S].
     """
 
     def on_one_device(*arguments: Tree) -> tuple[TrainState, Scores]:
@@ -37,8 +39,8 @@ def make_program(trainer: Trainer, placement: Placement) -> Program:
         validates, most = validates[0], validates.shape[1]
         count = most - jnp.argmax(validates[::-1])
 
-        def train_replica(its_own: Tree) -> tuple[TrainState, Scores]:
-            state, replica, rows, first_step = its_own
+        def train_replica(replica_arguments: Tree) -> tuple[TrainState, Scores]:
+            state, replica, rows, first_step = replica_arguments
 
             def take_step(index: Array, carried: tuple[TrainState, Scores]) -> Tree:
                 state, scores = trainer.step(
@@ -55,7 +57,7 @@ def make_program(trainer: Trainer, placement: Placement) -> Program:
 
             return jax.lax.fori_loop(0, count, take_step, (state, Scores(*jnp.zeros((3, most)))))
 
-        # One replica alone keeps plain matrix products, which are faster on CPUs.
+        # Skip vmap for a single replica, since unbatched matrix products are faster on CPUs.
         at_once = placement.at_once if placement.at_once > 1 else None
         return jax.lax.map(train_replica, of_each_replica, batch_size=at_once)
 
@@ -87,13 +89,15 @@ def argument_shapes(trainer: Trainer, placement: Placement, num_steps: int) -> T
 
 
 def compile_program(trainer: Trainer, placement: Placement, num_steps: int) -> jax.stages.Compiled:
-    """Compiles ahead of time, for devices that need not be real."""
+    """Compiles the program ahead of time. The devices may be those of a simulated topology."""
     program = make_program(trainer, placement)
     return program.lower(*argument_shapes(trainer, placement, num_steps)).compile()  # type: ignore[attr-defined]
 
 
 class Dispatcher:
-    """Replicas and their states, which stay on the devices from one dispatch to the next."""
+    """Runs the compiled program, and keeps the replicas' data and states on the devices between
+    calls.
+    """
 
     def __init__(
         self,
@@ -114,8 +118,8 @@ class Dispatcher:
             state: their states, along a leading axis.
             max_steps: the most steps that one dispatch will take.
             devices: by default those of all hosts.
-            first_batch: the batch, in each replica's order of the data, that step 0 takes.
-            programs: keeps what is compiled, for later dispatchers of the same shape.
+            first_batch: the index, in each replica's data order, of the batch that step 0 uses.
+            programs: a cache of compiled programs, shared by dispatchers of the same shape.
         """
         objective, count = trainer.objective, len(replicas)
         self._trainer, self._count, self._max_steps = trainer, count, max_steps
@@ -133,7 +137,7 @@ class Dispatcher:
     def advance(self, first_steps: Array, num_steps: int) -> Scores:
         """Takes up to `max_steps` steps, and returns their scores [replicas, num_steps].
 
-        `first_steps` is one number, or one for each replica.
+        `first_steps` is the number of the first step: one for all replicas, or one for each.
         """
         placement, unused = self._placement, (0, self._max_steps - num_steps)
         firsts = np.broadcast_to(first_steps, self._count).astype(np.int32)
@@ -161,14 +165,15 @@ class Dispatcher:
 
 
 class DataOrder:
-    """An endless run of seeded permutations, one an epoch, cut into batches.
+    """The order of the training examples: one seeded permutation per epoch, cut into batches.
 
     A batch may straddle two epochs, so no example is dropped whatever the batch size.
     """
 
     def __init__(self, seed: int, num_examples: int, batch_size: int) -> None:
         self._seed, self._num_examples, self._batch_size = seed, num_examples, batch_size
-        # The latest is kept, so that a dispatch costs the same however large the data is.
+        # Cache the current epoch's permutation, so that a dispatch's cost does not grow with the
+        # dataset.
         self._permutation = functools.lru_cache(maxsize=1)(self._draw)
 
     def batches(self, first_step: int, num_steps: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Scores that are worked out on the host: those of `results.json`, and a run's fingerprint."""
+"""Computes a run's final scores for `results.json`, and its fingerprint."""
 
 import dataclasses
 import functools
@@ -63,7 +63,10 @@ def median_validation_score(objective: Objective, trained: Trained, data: list[S
 
 
 def fingerprint(objective: Objective, data: list[Splits]) -> Json:
-    """Returns what the user's function, sampler, loss, metrics and module give, if it has any."""
+    """Returns sample outputs of the user's function, sampler, loss, metrics and module.
+
+    A resumed run compares them with the stored ones, to detect edited code.
+    """
     task, model = objective.task, objective.model
     task.check_metrics(data[0])
     scores: Json = {}
@@ -77,14 +80,15 @@ def fingerprint(objective: Objective, data: list[Splits]) -> Json:
         "custom_loss": [scores["loss"]] if task.custom_loss else [],
         "has_metrics": bool(task.custom_metrics),
     }
-    # A built-in task is left out, so that its runs outlive a change in NumPy's generator.
+    # Skip the checksum for a built-in task, so that its runs can still resume if NumPy's generator
+    # changes.
     examples_checksum = None if task.name in TASKS else checksum(data)
     of_model = {"model": model.fingerprint, "dtype": model.dtype}
     return {"data": examples_checksum, **of_scores, **of_model}
 
 
 def _compare(metrics: Json, baselines: dict[str, Json], criterion: str) -> None:
-    """Logs each held-out score beside the baselines', as a warning if the constant's is better."""
+    """Logs each held-out score beside the baselines'. Warns if a constant prediction is better."""
     for path, constant in baselines["constant"].items():
         own = functools.reduce(operator.getitem, path.split("/"), metrics)[criterion]
         others = (f"{name} {scores[path][criterion]:.4g}" for name, scores in baselines.items())

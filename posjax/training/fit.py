@@ -20,10 +20,10 @@ from posjax.types import Module
 
 
 class _Default(str):
-    """A default argument that can be told from the same value passed by the user."""
+    """A default argument that is distinguishable from the same string passed by the user."""
 
 
-_POSITIONAL = _Default("positional")  # Unless `init_from` has another model.
+_POSITIONAL = _Default("positional")  # As a default, it yields to the model of `init_from`.
 
 
 def fit(
@@ -39,22 +39,25 @@ def fit(
     """Trains a model, scores it, and returns it as a function.
 
     It uses all of JAX's devices, and leaves your logging, signal handlers and JAX settings as they
-    were. Bad input raises ValueError before any training, and a run that fails RuntimeError.
+    were. Bad input raises ValueError before any training. A run that fails later raises
+    RuntimeError.
 
     Args:
         task: a built-in task's name, a function of one list, a pair of arrays `(x, y)`, or a
             `Task`. It may be left out with `dataset`, or with an `init_from` of a built-in task.
         model: "positional", a baseline such as "standard", "looped" for lists of any length, or
-            your own Linen or NNX module. That is called as `module(x)` on a float32 batch of the
-            inputs. If its `__call__` has `lengths`, `deterministic` or `train`, it is given them.
-        attention: your own attention layer, to use in each block of the model, which otherwise
-            stays the same, as does the recipe. Give a Linen class that is built and called as
-            `PositionalAttention` is, or a `functools.partial` of one that sets its fields.
-        preset: the recipe, "quick", "fast" or "paper", that gives every setting its default. It
-            is "quick" for the positional model on lists and arrays, and otherwise "fast". A keyword
-            changes only its own setting.
-        workdir: a folder, local or `gs://`, for checkpoints and results. The same call then
-            resumes the run, and Ctrl-C or SIGTERM saves it before raising KeyboardInterrupt.
+            your own Linen or NNX module. Your module is called as `module(x)` on a float32 batch of
+            inputs. It is also given `lengths`, `deterministic` or `train` if its `__call__` has
+            those parameters.
+        attention: your own attention layer, to use in each block. The rest of the model and its
+            training stay the same. Give a Linen class that is built and called like
+            `PositionalAttention`, or a `functools.partial` of one that sets its fields.
+        preset: the table of default settings: "quick", "fast" or "paper". It is "quick" for the
+            positional model on lists and arrays, and otherwise "fast". A keyword in `settings`
+            overrides only that one setting.
+        workdir: a folder, local or `gs://`, for checkpoints and results. With a workdir, repeating
+            the call resumes the run, and Ctrl-C or SIGTERM saves a checkpoint before raising
+            KeyboardInterrupt.
         init_from: a predictor, or a run's folder, whose weights to start from. Its model, sizes
             and length become the defaults.
         **settings: any of `posjax run`'s flags, such as `n=16`, `steps=2000` or `progress=False`,
@@ -68,7 +71,8 @@ def fit(
     options, choices = options_and_choices(settings, workdir)
     choices |= {"task": task, "preset": preset} | ({} if model is _POSITIONAL else {"model": model})
     choices |= {} if attention is None else {"attention": attention}
-    with quiet_libraries(), jax.set_mesh(None):  # The step makes its own mesh, of every device.
+    # Clear any mesh of the caller's, as training spans all devices itself.
+    with quiet_libraries(), jax.set_mesh(None):
         run = prepare(Request.of(choices, options, init_from), options, workdir)
         check_agreement(run.shared_facts)
         with stop_requests(catch=workdir is not None) as stop_signal:

@@ -15,14 +15,14 @@ from posjax.training.progress import Progress
 from posjax.training.run import Run
 from posjax.trees import unstack
 
-# Compiled programs, which later runs of the same shape can use again.
+# A cache of compiled programs, which later runs of the same shape reuse.
 Programs = collections.defaultdict[Hashable, dict[Placement, Program]]
-# Applies an action to each run on process 0, and returns the runs that may go on.
+# Applies an action to each run on process 0, and returns the runs that can continue.
 ForEach = Callable[[Sequence[Run], Callable[[Run], None]], list[Run]]
 
 
 def raise_on_failure(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
-    """The plain `ForEach`: an error on process 0 is raised on every host."""
+    """The default `ForEach`: an error on process 0 is raised on every host."""
     for run in runs:
         hosts.on_process_zero(action, run)
     return list(runs)
@@ -33,7 +33,7 @@ class Loop:
     """Takes steps, logs them and writes checkpoints, for one run or for several of one shape.
 
     Attributes:
-        stop_signal: gives the number of a signal that any host has received, or 0.
+        stop_signal: returns the number of a signal that any host has received, or 0.
         for_each: decides what happens when one run's logging or saving fails.
     """
 
@@ -51,17 +51,17 @@ class Loop:
     ) -> Iterator[tuple[Run, TrainState]]:
         """Yields each run and its state once it reaches `last_step`, or stops early.
 
-        A run that has ended keeps its place on the devices, but is no longer read. Its last
-        checkpoint is left to the caller.
+        A run that has ended stays on the devices until the others end, but its state is ignored.
+        The caller writes its last checkpoint.
 
         Args:
-            runs: those whose replicas the dispatcher holds, in the same order.
+            runs: the runs whose replicas the dispatcher holds, in the same order.
             dispatcher: takes the steps.
             last_step: the step at which to stop.
-            keep: puts a state from the devices into a run, ready for `Run.save`.
+            keep: stores a state from the devices in its run, so that `Run.save` can write it.
 
         Raises:
-            Interrupted: on a signal, once each run has begun to save its newest state.
+            Interrupted: on a signal, after starting to save each run's newest state.
         """
         counts = [len(run.training_seeds) for run in runs]
         ends = itertools.accumulate(counts)
@@ -76,21 +76,22 @@ class Loop:
                 keep(run, state)
             return self.for_each(list(states), Run.save)
 
-        going, index = list(runs), 0
-        while going:
-            slowest = min(going, key=lambda run: run.step)
+        active, index = list(runs), 0
+        while active:
+            slowest = min(active, key=lambda run: run.step)
             if signal := self.stop_signal():
-                save(states_of(going))
+                save(states_of(active))
                 raise Interrupted(signal, slowest.step)
 
-            count = min(run.steps_to_next_line(last_step) for run in going)
-            due = [run for run in going if run.steps_to_next_line(last_step) == count]
-            # The first dispatch is mostly compilation, so it is traced only if it is the last.
+            count = min(run.steps_to_next_line(last_step) for run in active)
+            due = [run for run in active if run.steps_to_next_line(last_step) == count]
+            # Profile the second dispatch, since the first is mostly compilation, unless there is
+            # only one.
             traced = index == 1 or (index == 0 and slowest.step + count == last_step)
             with slowest.trace() if traced else contextlib.nullcontext():
                 first_steps = [run.step for run in runs for _ in run.training_seeds]
                 scores = dispatcher.advance(first_steps, count)
-            for run in going:
+            for run in active:
                 run.add_scores(unstack(scores, places[run]))
 
             logged = self.for_each(due, Run.record)
@@ -104,4 +105,4 @@ class Loop:
                 yield run, states.pop(run)
             saved = save(states)
             healthy = {*saved, *(run for run in logged if run not in states)} - {*ended}
-            going, index = [run for run in going if run in healthy or run not in due], index + 1
+            active, index = [run for run in active if run in healthy or run not in due], index + 1

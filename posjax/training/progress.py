@@ -11,18 +11,18 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    """It is called with each line of `metrics.jsonl`."""
+    """Shows training progress. Call it with each new row of `metrics.jsonl`."""
 
     def __init__(self, total_steps: int, first_step: int = 0, shown: bool = True) -> None:
         self._total, self._shown = total_steps, shown
-        # A notebook's stream is no terminal, but it too redraws a line.
+        # A notebook's stream is not a terminal, but it can redraw a line too.
         redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._bar: tqdm.tqdm | None = None
         if shown and redraws:
             self._bar = tqdm.tqdm(
                 total=total_steps, initial=first_step, unit="step", dynamic_ncols=True
             )
-        # The pace is measured from the first report, which leaves out compilation.
+        # Speed is measured from the first row, which excludes the time of compilation.
         self._first: tuple[int, float] | None = None
         self._last_line = -float("inf")
 

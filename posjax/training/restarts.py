@@ -1,4 +1,4 @@
-"""Training many initialisations of one network side by side, when a search asks for it."""
+"""Trains many random restarts of one network in parallel, on behalf of a search."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ from posjax.types import Array, Params, Tree
 def descend(
     run: Run, loop: Loop, descent: Descent, state: SearchState, initial: Mapping[int, Params]
 ) -> tuple[SearchState, dict[int, list[Params]]]:
-    """With its first two arguments given, this is the `Descend` that a search is handed."""
+    """Implements `Descend`. A search receives it with `run` and `loop` already bound."""
     trainer = RestartTrainer(descent.objective, descent.restarts)
     run.training_seeds = list(initial)
     start = _resumed(trainer, state, len(initial), run.step)
@@ -38,7 +38,8 @@ def descend(
     def keep(run: Run, restarts: TrainState) -> None:
         run.state = state._replace(restarts=by_path(restarts))
 
-    if run.step and run.checkpoint_is_due:  # The previous descent left its last step unsaved.
+    # The previous descent ended on a checkpoint step, and left the saving to this one.
+    if run.step and run.checkpoint_is_due:
         keep(run, start)
         hosts.on_process_zero(run.save)
     dispatcher = RestartDispatcher(
@@ -73,7 +74,7 @@ class RestartTrainer(Trainer):
     restarts: int
 
     def replica(self, splits: Splits, seed: int) -> Replica:
-        """Validates on fewer examples, so that all restarts together cost as much as one model."""
+        """Uses fewer validation examples, so that validating all restarts costs as much as one."""
         count = math.ceil(len(splits.validation.targets) / self.restarts)
         fewer = splits._replace(validation=splits.validation.rows(slice(count)))
         return super().replica(fewer, seed)
@@ -89,7 +90,9 @@ class RestartTrainer(Trainer):
         return state, jax.tree.map(jnp.nanmin, scores)  # Some restarts may diverge.
 
     def placement(self, replicas: int, devices: Sequence[jax.Device] | None = None) -> Placement:
-        """Spare devices share out the restarts, or the batch if there is only one restart."""
+        """Spare devices divide the restarts among them, or the batch if there is only one
+        restart.
+        """
         if self.restarts == 1:
             return super().placement(replicas, devices)
         return Placement.of(replicas, 1, devices)
@@ -100,9 +103,9 @@ class RestartTrainer(Trainer):
 
 
 class RestartDispatcher(Dispatcher):
-    """Spreads each seed's restarts over the spare devices, in groups that count as replicas.
+    """Divides each seed's restarts into groups, one per spare device. Each group is a replica.
 
-    Its methods take the run's own step numbers, and give one result for each seed.
+    Its methods take step numbers counted from the start of the run, and return one result per seed.
     """
 
     def __init__(
@@ -145,9 +148,9 @@ class RestartDispatcher(Dispatcher):
 def _resumed(
     trainer: RestartTrainer, state: SearchState, seeds: int, step: int
 ) -> TrainState | None:
-    """Returns the restarts of a checkpoint.
+    """Returns the restarts' state from a checkpoint, or None if they must start afresh.
 
-    If another version of posjax gave them other shapes or more steps, they must start afresh.
+    They start afresh if another version of posjax gave them different shapes or more steps.
     """
     if state.restarts and step < state.steps_spent + trainer.objective.recipe.steps:
         with contextlib.suppress(ValueError):
@@ -156,12 +159,12 @@ def _resumed(
 
 
 def _map_restarts(function: Callable[[Tree], Tree], restarts: Tree) -> Tree:
-    """Is vmap, except that a lone restart keeps plain matrix products, which are faster on CPUs."""
+    """Like vmap, but a single restart runs unbatched, which is faster on CPUs."""
     if len(jax.tree.leaves(restarts)[0]) > 1:
         return jax.vmap(function)(restarts)
     return jax.tree.map(lambda array: array[None], function(unstack(restarts, 0)))
 
 
 def _regrouped(state: Tree, count: int) -> Tree:
-    """Shares the same restarts, in the same order, among `count` replicas."""
+    """Reshapes [replicas, restarts, ...] to `count` replicas, keeping the restarts' order."""
     return jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[2:]), state)

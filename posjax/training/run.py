@@ -37,18 +37,18 @@ _logger = logging.getLogger(__name__)
 
 
 class Run:
-    """Every host has this object, but only process 0 keeps the history and touches the folder.
+    """A run in progress. Every host has one, but only process 0 keeps the history and the folder.
 
     `restore`, `record`, `save`, `score` and `close` are therefore called on process 0 alone.
 
     Attributes:
-        search: finds the weights. It is None if the objective's model is simply trained.
+        search: the search that finds the weights, or None for plain gradient descent.
         data: each seed's splits.
-        start: the parameters to begin with, or None for fresh ones.
-        state: the latest that was copied from the devices. It is None until training begins.
+        start: the initial parameters from `init_from`, or None for a random initialisation.
+        state: the latest state that was copied from the devices. It is None until training begins.
         finished: whether training is over, at the last step or sooner.
-        training_seeds: the seeds that are on the devices. A search leaves out those that are done.
-        scores: those of each dispatch since the last line of the history.
+        training_seeds: the seeds that are being trained now. A search omits those that are done.
+        scores: the scores of each dispatch since the last row of the history.
         recorder: writes the run's folder, if it has one.
     """
 
@@ -81,7 +81,9 @@ class Run:
         return dict(zip(self.seeds, self.data, strict=True))
 
     def shared_facts(self) -> Json:
-        """Returns what all hosts must agree on. The two intervals decide when hosts communicate."""
+        """Returns what all hosts must agree on, including the intervals at which they
+        communicate.
+        """
         return self.config.values | {
             "dataset": None,  # Its path may differ from host to host.
             "log_every": self.options.log_every,
@@ -92,12 +94,12 @@ class Run:
         }
 
     def compare_folders(self) -> None:
-        """Has every host say which step its own disk holds, for `restore` to check."""
+        """Gathers the newest step on each host's own disk, for `restore` to check."""
         if self.recorder:
             self.recorder.compare_hosts()
 
     def restore(self) -> None:
-        """Takes the run's folder, and goes back to its newest checkpoint if it has one."""
+        """Locks the run's folder, and loads its newest checkpoint if it has one."""
         if self.recorder:
             checkpoint, self.results = self.recorder.resume(self.options.tensorboard)
             if checkpoint:
@@ -129,7 +131,7 @@ class Run:
         return self.state
 
     def initial_state(self) -> TrainState:
-        """Each seed starts as it would in a run of its own."""
+        """Initialises each seed exactly as it would be in a single-seed run."""
         init, model = jax.jit(self.trainer.init), self.objective.model
         return stack([init(self.start or model.init(jax.random.key(seed))) for seed in self.seeds])
 
@@ -140,12 +142,16 @@ class Run:
         return min(self.options.log_every, self.options.checkpoint_every, steps)
 
     def steps_to_next_line(self, last_step: int) -> int:
-        """Lines come at fixed steps, so a resumed run logs the same ones as an unbroken run."""
+        """Returns the steps until the next log row.
+
+        Rows fall on fixed step numbers, so a resumed run logs the same rows as an uninterrupted
+        one.
+        """
         intervals = self.options.log_every, self.options.checkpoint_every
         return min(last_step - self.step, *(each - self.step % each for each in intervals))
 
     def add_scores(self, scores: Scores) -> None:
-        """Counts the steps of one dispatch."""
+        """Stores the scores of one dispatch, and advances the step counter."""
         self.step += scores.loss.shape[1]
         self.scores.append(scores)
 
@@ -162,7 +168,9 @@ class Run:
         return self.recorder.trace() if wanted and self.recorder else contextlib.nullcontext()
 
     def record(self) -> None:
-        """Adds a line to the history: the median over the seeds, and their range."""
+        """Appends a row to the history, with the median and the range of the losses over the
+        seeds.
+        """
         losses = np.hstack([scores.loss for scores in self.scores])
         validation = self.scores[-1].validation_loss[:, -1]
         self._check_finite(np.isfinite(losses).all(axis=1) & np.isfinite(validation))
@@ -178,7 +186,10 @@ class Run:
             self.recorder.history_grew()
 
     def save(self) -> None:
-        """Starts to write a checkpoint, unless a NaN in the optimiser's state would spoil it."""
+        """Starts to write a checkpoint.
+
+        Raises RunError instead if the optimiser's state has a NaN.
+        """
         assert self.state is not None
         for leaf in jax.tree.leaves(self.state.parts().get("optimizer")):
             self._check_finite(~np.isnan(leaf).reshape(len(self.seeds), -1).any(axis=1))
@@ -187,7 +198,7 @@ class Run:
             self.recorder.save(self.step, self.state, seconds, self.finished)
 
     def score(self) -> None:
-        """Tests the trained weights and starts to write the results, unless that was done."""
+        """Evaluates the trained weights and starts to write the results, unless they exist."""
         if self.results is not None:
             return
         assert self.state is not None
@@ -214,7 +225,7 @@ class Run:
         return trained
 
     def close(self) -> None:
-        """Waits until all is written, and releases the folder."""
+        """Waits for all pending writes, and unlocks the folder."""
         if self.recorder:
             self.recorder.close()
 
@@ -232,9 +243,9 @@ class Run:
         raise RunError(message)
 
     def _open(self) -> "Recorder | None":
-        # Taking the fingerprint calls the user's loss and metrics, so a fault in them shows now.
-        # That is worth doing even when there is no folder to keep the fingerprint in.
-        of_the_code = fingerprint(self.objective, self.data)
+        # Computing the fingerprint calls the user's loss and metrics, which exposes their errors
+        # before training. So it is computed even if there is no folder to store it in.
+        code_fingerprint = fingerprint(self.objective, self.data)
         if self.workdir is None:
             return None
         from posjax.storage.recorder import Identity, Recorder  # Orbax is slow to import.
@@ -243,5 +254,5 @@ class Run:
             return median_validation_score(self.objective, self.trained_models(state), self.data)
 
         files = self.objective.model.all_files
-        identity = Identity(self.config.stored, of_the_code, files, self._shapes, validate)
+        identity = Identity(self.config.stored, code_fingerprint, files, self._shapes, validate)
         return Recorder(RunFolder(self.workdir), identity, self.history)

@@ -68,19 +68,19 @@ class Trainer:
         number: Array,
         validate: Array,
     ) -> tuple[TrainState, Scores]:
-        """Takes step `number`, of which `rows` are this device's examples.
+        """Takes training step `number`. `rows` indexes this device's part of the batch.
 
-        The state's parameters are stacked by shape, as `stacking` does it.
+        `state.params` holds arrays of equal shape stacked together, as `self.stacking` does.
         """
         objective, stacking = self.objective, self.stacking
         micro_batch = self.micro_batch(placement)
-        # Adjacent matrices are multiplied together once, and all micro-batches share the result.
+        # Fold adjacent matrices once per step. All micro-batches share the result.
         weights, unfold = jax.vjp(
             lambda stacks: objective.model.fold(stacking.unstack_by_role(stacks)), state.params
         )
 
         def batch_and_key(rows: jax.Array) -> tuple[Tree, jax.Array]:
-            # The first row gives each micro-batch its own dropout key, as no other starts with it.
+            # Folding in the first row's index gives each micro-batch a different dropout key.
             labels = [replica.seed, number, rows[0]]
             key = functools.reduce(jax.random.fold_in, labels, jax.random.key(0))
             return jax.tree.map(lambda array: array[rows], replica.train), key
@@ -120,7 +120,7 @@ class Trainer:
         return TrainState(stacks, moments, best), Scores(loss, validation, out_of_patience)
 
     def checks_patience(self, number: Array) -> Array:
-        """Whether early stopping validates at this step. It does not depend on `log_every`."""
+        """Returns whether early stopping validates at this step, regardless of `log_every`."""
         recipe = self.objective.recipe
         interval = math.ceil(recipe.patience / _VALIDATIONS_IN_PATIENCE) or 1
         return (recipe.patience > 0) & ((number % interval == 0) | (number == recipe.steps - 1))

@@ -36,7 +36,7 @@ def train_together(
     programs: Programs | None = None,
     for_each: ForEach = raise_on_failure,
 ) -> None:
-    """Does the same for runs without a search that can share one compiled program."""
+    """Trains several runs at once in one compiled program. None of them may have a search."""
     trainer = runs[0].trainer
     steps = trainer.objective.recipe.steps
 
@@ -66,9 +66,10 @@ def train_together(
 
 @contextlib.contextmanager
 def closing(runs: Sequence[Run]) -> Iterator[None]:
-    """On leaving, waits for the runs' writes and releases their folders.
+    """On exit, waits for the runs' pending writes and unlocks their folders.
 
-    A failed write is reported in place of an interruption, whose message says that all is saved.
+    If a write fails after an interruption, its error is raised instead of `Interrupted`, whose
+    message would wrongly say that the run is saved.
     """
     try:
         yield
@@ -78,7 +79,8 @@ def closing(runs: Sequence[Run]) -> Iterator[None]:
     else:
         raise_on_failure(runs, Run.close)
     finally:
-        # After any other error the hosts may be out of step, so they must not wait for each other.
+        # After any other error the hosts may be out of sync, so each closes its runs without
+        # waiting for the others.
         for run in runs:
             with contextlib.suppress(Exception):
                 run.close()

@@ -17,8 +17,9 @@ from posjax.tasks.examples import Splits
 from posjax.trees import from_paths, stack
 from posjax.types import Params
 
-_TRIALS_SHARE = 0.7  # Of the run's steps.
-_LEARNING_RATE_AFTER_TRIALS = 0.3  # Enough to improve the best trial, and too little to undo it.
+_TRIALS_SHARE = 0.7  # The fraction of the run's steps that the trials use.
+# A factor on the learning rate: enough to improve the best trial without undoing it.
+_LEARNING_RATE_AFTER_TRIALS = 0.3
 
 _logger = logging.getLogger(__name__)
 
@@ -34,7 +35,10 @@ def trials_of(objective: Objective, start: Params) -> Search | None:
 
 @dataclasses.dataclass(frozen=True)
 class Trials(Search):
-    """Each trial has a whole learning-rate schedule, as weights compare well only once it ends.
+    """Trains short trials in turn, and then trains the best one further.
+
+    Each trial has a full learning-rate schedule, because losses are comparable only after the rate
+    has decayed.
 
     Attributes:
         length: the steps of one trial.
@@ -78,7 +82,7 @@ class Trials(Search):
         return self.objective.model
 
     def _initial_params(self, seed: int, trial: Descent) -> Params:
-        """The first trial starts as a run without trials would."""
+        """Initialises a trial. The first gets the same weights as a run without trials."""
         key = jax.random.key(seed)
         key = jax.random.fold_in(key, trial.first_batch) if trial.first_batch else key
         return self.objective.model.init(key)

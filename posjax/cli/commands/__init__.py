@@ -1,1 +1,1 @@
-"""A module for each command. Its docstring is the first line of its help."""
+"""One module for each command. A module's docstring is the first line of the command's help."""

@@ -1,4 +1,4 @@
-"""Tries a new machine or pod, and prints a line for each trial. Run it as you would `run`."""
+"""Checks a new machine or pod, and prints a line for each check. Launch it as you would `run`."""
 
 import collections
 import contextlib
@@ -31,11 +31,12 @@ from posjax.types import Json
 _STEPS, _LISTS_PER_DEVICE = 5, 8
 _MODEL: Json = {"n": 4, "num_layers": 2, "width": 16, "mlp_width": 16, "eval_samples": 32}
 _MODEL |= {"preset": "fast", "scales": (1,)}
-# It trains by SGD, as the other optimisers amplify rounding.
+# Train with SGD, because the other optimisers amplify rounding differences.
 _RECIPE: Json = {"optimizer": "sgd", "learning_rate": 0.1, "warmup_steps": 0, "log_every": 1}
-# Float32 stays far within these. One ReLU that rounding turns can move the weights, but no loss.
+# Float32 rounding stays far within these. The weights get more slack, because rounding can flip a
+# ReLU, which changes the gradient but hardly the loss.
 _LOSS_TOLERANCE, _MOVE_TOLERANCE = 1e-4, 1e-3
-_SUMMED = 2**16  # Floats from each device: about one gradient.
+_SUMMED = 2**16  # The floats that each device contributes to the all-reduce: about one gradient.
 _ON_ONE_CPU_DEVICE = """
 import json, sys, jax
 jax.config.update("jax_num_cpu_devices", 1)
@@ -65,10 +66,10 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _passes(name: str, trial: Callable[[], str | None]) -> bool:
-    """Makes the trial on every host. Process 0 prints its line."""
+    """Runs one check on every host, and returns whether it passed. Process 0 prints the result."""
     try:
         passed, words = True, trial()
-    except Exception as error:  # Whatever it is, it belongs in the report.
+    except Exception as error:  # Any error is reported as a failed check.
         passed, words = False, in_words(error)[:500]
     outcomes = from_all((passed, words))
     failing = [host for host, (fine, _) in enumerate(outcomes) if not fine]
@@ -98,7 +99,7 @@ def _devices(expected: int | None) -> str:
 
 
 def _all_reduce() -> str:
-    """Sums whole numbers that differ by device and place, which float32 does exactly."""
+    """Checks an all-reduce of small integers, which float32 must sum exactly."""
     pattern = np.arange(_SUMMED, dtype=np.float32) % 7
     rows = {device: pattern + index % 251 + 1 for index, device in enumerate(jax.devices())}
     ours = np.stack([rows[device] for device in jax.local_devices()])
@@ -117,7 +118,7 @@ def _training() -> str:
     here = trained(batch_size, _STEPS)
     start, there = hosts.json_from_process_zero(hosts.on_process_zero(on_the_cpu, batch_size) or [])
     losses = np.abs(np.divide(here["losses"], there["losses"]) - 1).max()
-    # How far the weights moved, which is stricter than where they are.
+    # Compare the weight updates, which is a stricter test than comparing the weights.
     ours, theirs = (np.subtract(end["weights"], start["weights"]) for end in (here, there))
     moves = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     words = (
@@ -130,7 +131,7 @@ def _training() -> str:
 
 
 def trained(batch_size: int, steps: int) -> Json:
-    """Returns the losses and the weights of a small model after so many steps."""
+    """Trains a small model for `steps` steps, and returns its losses and flattened weights."""
     predictor = _fit(batch_size, steps)
     weights = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(predictor.variables)])
     return {"losses": [row["loss"] for row in predictor.history], "weights": weights.tolist()}
@@ -142,7 +143,10 @@ def _fit(batch_size: int, steps: int, **options: Any) -> Predictor:
 
 
 def on_the_cpu(batch_size: int) -> list[Json]:
-    """Trains for no steps and for all, in another process, as `fit` uses every device it has."""
+    """Returns the reference results on one CPU device, before and after training.
+
+    They come from a subprocess, because `fit` uses every device of its process.
+    """
     process = subprocess.run(
         [sys.executable, "-c", _ON_ONE_CPU_DEVICE, str(batch_size), "0", str(_STEPS)],
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
@@ -155,7 +159,7 @@ def on_the_cpu(batch_size: int) -> list[Json]:
 
 
 def _checkpoint(workdir: Path) -> str:
-    """Makes a real run in a folder of its own, so that it fails wherever a run would."""
+    """Checks the workdir by saving and loading a real run in a temporary subfolder."""
     folder = workdir / hosts.json_from_process_zero(f"posjax-check-{uuid.uuid4().hex}")
     batch_size, started = _LISTS_PER_DEVICE * jax.device_count(), time.perf_counter()
     try:

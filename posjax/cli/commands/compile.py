@@ -1,4 +1,4 @@
-"""Constructs a task's exact model, and saves it with its errors and attention maps."""
+"""Compiles the exact model of a task, and saves it with its errors and attention maps."""
 
 import contextlib
 import time
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
     flags.add(
         "error",
         float,
-        "the most that soft attention may add, over the list's largest magnitude; "
+        "the most that soft attention may change an output, relative to the list's magnitude; "
         f"at the default, {DEFAULT_ERROR:g}, attention saturates and adds nothing",
         default=DEFAULT_ERROR,
     )
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str]) -> None:
         there = current(folder).read_config()
         if found := differences(settings_of(there.get("of", there)), config):
             raise folder.refusal(f"holds another run ({'; '.join(found)}); pick another")
-        with contextlib.suppress(InputError):  # Only what is lost or damaged is made again.
+        with contextlib.suppress(InputError):  # Reuse the stored model, unless it is damaged.
             exact = load(folder.name)
     if exact.results is None:
         exact.results = _scored(exact)
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _scored(exact: Predictor) -> Json:
-    """Scores the network in float32, as a trained one is. Its "train" is one more sample."""
+    """Scores the float32 network like a trained one. Its "train" split is just another sample."""
     started, (model, origin) = time.monotonic(), parts_of(exact)
     plan = SplitPlan(
         n=model.spec.n, train_samples=_SAMPLES, eval_samples=_SAMPLES, scales=_SCALES, seed=0

@@ -1,4 +1,4 @@
-"""Compiles a run's training step for a TPU topology, with no TPU, and prints what it costs."""
+"""Compiles a run's training step for a TPU topology, without a TPU, and prints its cost."""
 
 from collections.abc import Sequence
 
@@ -30,6 +30,6 @@ def main(arguments: Sequence[str]) -> None:
     print(f"{len(devices)} x {devices[0].device_kind}, batch {config.recipe.batch_size:,}")
     print(f"seeds per device: {placement.slots}; devices per seed: {placement.parts}")
     print(f"memory per device: {compiled_peak_bytes(compiled) / 1e6:.1f} MB")
-    # XLA counts a loop's body once, so this is one step and not one dispatch.
+    # XLA counts a loop's body once, so these are the FLOPs of a single step.
     print(f"FLOPs per device and step: {(compiled.cost_analysis() or {})['flops']:.3g}")
     print(f"gradient per seed: {4 * gradient_floats / 1e6:.2f} MB")

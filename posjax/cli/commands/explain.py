@@ -1,4 +1,4 @@
-"""Prints a looped model's algorithm and its proof, or what another model's heads do."""
+"""Prints a looped model's algorithm and proof, or analyses another model's attention heads."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,9 @@ def main(arguments: Sequence[str]) -> None:
         "a built-in task, or module:name of a theory.Fold, a Task or a function; "
         "default the run's own, if it is built in",
     )
-    flags.add("seconds", float, f"for the proof; default {DEFAULT_SECONDS:g}", DEFAULT_SECONDS)
+    flags.add(
+        "seconds", float, f"time limit of the proof; default {DEFAULT_SECONDS:g}", DEFAULT_SECONDS
+    )
     flags.parse(arguments)
     if not 0 < flags["seconds"] < math.inf:
         raise InputError(f"{named('seconds', flags['seconds'])}: must be a positive number")

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
     try:
         outputs = predictor(spec.parse(*given.values()))
     except InputError as error:
-        # Text is left out, as the error quotes the part of it that is wrong.
+        # Do not repeat a text input, because the error already quotes the part that is wrong.
         shown = (named(k) if isinstance(v, str) else named(k, v) for k, v in given.items())
         raise InputError(f"{' '.join(shown)}: {error}") from error
     if np.isnan(outputs).any():
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _digits(value: np.floating | np.integer) -> str:
-    """Writes the fewest digits that read back as the same number."""
+    """Formats a number with the fewest digits that parse back to the same value."""
     if 1e-4 <= abs(value) < 1e16 or value == 0:
         return np.format_float_positional(value, trim="-")
     return np.format_float_scientific(value, trim="-")

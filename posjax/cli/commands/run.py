@@ -1,4 +1,4 @@
-"""Trains a model, tests it at each scale and plots it. The same command resumes it."""
+"""Trains a model, tests it at each scale and plots it. Repeat the command to resume the run."""
 
 from collections.abc import Sequence
 
@@ -19,6 +19,7 @@ def main(arguments: Sequence[str]) -> None:
     cluster, settings = Cluster(**flags.given(Cluster)), flags.choices() | flags.given(Options)
     check_limits(settings, [*OF_A_RUN, Options])
 
-    from posjax.cli.training import train_and_print  # Only now, as JAX takes seconds to import.
+    # Imported after the flags are checked, because JAX takes seconds to import.
+    from posjax.cli.training import train_and_print
 
     train_and_print(cluster, flags["workdir"], flags["init_from"], settings)

@@ -1,4 +1,4 @@
-"""Makes the runs of your own grid, or of one of the paper's. The same command resumes it."""
+"""Trains a grid of runs: your own, or one of the paper's. Repeat the command to resume it."""
 
 import collections
 import dataclasses
@@ -24,18 +24,22 @@ from posjax.sweeps.studies import EXPERIMENTS, Grid, grids_of
 from posjax.sweeps.table import Entry
 from posjax.training.preparation.resolve import Request
 
-# On one CPU core, this puts the presets within about twice their measured time.
+# With these constants, estimates for the presets on one CPU core are within about a factor of two.
 _SECONDS_PER_ACTIVATION, _SECONDS_TO_COMPILE = 4e-9, 25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Sweep(Settings):
-    experiment: str | None = setting("one of the paper's", None, choices=(*EXPERIMENTS, "all"))
-    tasks: tuple[str, ...] = setting("names, with commas between", default=())
-    models: tuple[str, ...] = setting("names, or an experiment's variants", default=())
-    seeds: tuple[int, ...] = setting("a run for each, with commas between", default=(0, 1, 2))
+    experiment: str | None = setting(
+        "one of the paper's experiments", None, choices=(*EXPERIMENTS, "all")
+    )
+    tasks: tuple[str, ...] = setting("task names, separated by commas", default=())
+    models: tuple[str, ...] = setting("model names, or an experiment's variants", default=())
+    seeds: tuple[int, ...] = setting(
+        "seeds, separated by commas; each gets a run", default=(0, 1, 2)
+    )
     num_workers: int = setting("processes that share the sweep", between=(1, 10**5), default=1)
-    worker: int = setting("which of them this is, from 0", between=(0, 10**5), default=0)
+    worker: int = setting("this process's index among the workers", between=(0, 10**5), default=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,13 +94,16 @@ def _grids(flags: Flags, sweep: _Sweep) -> list[Grid]:
 
 
 def _values_of(name: str, grids: Sequence[Grid]) -> list:
-    """Returns the values that the user or a study gives this setting."""
+    """Returns every value that the grids give this setting, whether it is fixed or varied."""
     fixed = [grid.fixed[name] for grid in grids if name in grid.fixed]
     return fixed + [value for grid in grids for value in grid.axes.get(name, ())]
 
 
 def _estimated_seconds(run: Planned, options: Options) -> float:
-    """Is rough, for one CPU core, and zero for a pretrained model, which would need fetching."""
+    """Roughly estimates a run's time on one CPU core.
+
+    It returns zero for a pretrained model, whose size is unknown until it is downloaded.
+    """
     if is_pretrained(run.config.run.model):
         return 0.0
     request, recipe = Request.of(run.choices, options), run.config.recipe

@@ -86,9 +86,7 @@ def labels_in(targets: Sequence[Any], are_classes: bool) -> list[Label]:
 
 
 def label_array(labels: Sequence[Label]) -> np.ndarray:
-    """Returns the labels as an array, of dtype object if NumPy would coerce some, as in ["a",
-    1].
-    """
+    """Returns an array of labels, of dtype object if NumPy would coerce some, as in ["a", 1]."""
     array = np.array(labels)
     return array if array.tolist() == list(labels) else np.array(labels, object)
 

@@ -1,4 +1,4 @@
-"""Refusing a run that would not fit, before any of it is built."""
+"""Estimates a run's memory, and refuses it in advance if it would not fit."""
 
 import math
 from collections.abc import Mapping
@@ -17,28 +17,28 @@ from posjax.training.restarts import trainers_of
 from posjax.training.run import Run
 
 _FLOAT_BYTES = 4
-# A guess at the step's memory may be out by this factor, either way.
+# The estimate of a step's memory may be wrong by this factor in either direction.
 _GUESS_ERROR = 8
 _STEP = ("batch_size", "n", "width", "num_layers")
 _SIZES = ("width", "mlp_width", "num_heads", "num_layers", "n", "pretrained")
 
-_Needs = dict[tuple[str, ...], float]  # Gigabytes, by the settings that they grow with.
+_Needs = dict[tuple[str, ...], float]  # Gigabytes, keyed by the settings that they grow with.
 
 
 def check_memory(
     config: Config, objective: Objective, search: Search | None, options: Options
 ) -> None:
-    """Raises InputError if the run's arrays would pass `options.max_memory_gb`."""
+    """Raises InputError if the run's arrays would exceed `options.max_memory_gb`."""
     _check(config, _needs(objective, search, options, config.run.num_seeds), options)
 
 
 def check_data_memory(config: Config, task: BaseTask, options: Options) -> None:
-    """Does the same for examples that will not be trained on."""
+    """Like `check_memory`, but for examples that are only sampled and not trained on."""
     _check(config, _data(task, config.run.num_seeds, copies=0), options)
 
 
 def replicas_that_fit(run: Run, most: int) -> int:
-    """Returns how many replicas of this shape to train at once."""
+    """Returns how many replicas of this run fit in memory at once, up to `most`."""
     limit = run.options.max_memory_gb
     while most > 1 and sum(_needs(run.objective, run.search, run.options, most).values()) > limit:
         most //= 2
@@ -59,14 +59,18 @@ def _check(config: Config, needs: _Needs, options: Options) -> None:
 
 
 def _needs(objective: Objective, search: Search | None, options: Options, replicas: int) -> _Needs:
-    """Counts one host and one of its accelerators together, or a host and all its CPU devices.
+    """Estimates the memory of one host plus one accelerator, or plus all its CPU devices.
 
-    Compiling takes seconds, so the compiler is asked only where a guess leaves the answer open.
+    The compiler gives an exact figure but takes seconds, so it is asked only if the estimate is too
+    close to the limit to decide.
     """
     recipe, trainers = objective.recipe, trainers_of(objective, search)
     placement = trainers[-1].placement(replicas)
-    sharers = jax.local_device_count() if jax.default_backend() == "cpu" else 1
-    copies, at_once = sharers * placement.slots, sharers * placement.at_once
+    devices_sharing_memory = jax.local_device_count() if jax.default_backend() == "cpu" else 1
+    copies, at_once = (
+        devices_sharing_memory * placement.slots,
+        devices_sharing_memory * placement.at_once,
+    )
     activations = max(
         trainer.micro_batch(placement) * trainer.objective.model.footprint.activation_floats
         for trainer in trainers
@@ -82,31 +86,33 @@ def _needs(objective: Objective, search: Search | None, options: Options, replic
     guess = needs[_STEP]
     room = options.max_memory_gb - (sum(needs.values()) - guess)
     in_doubt = room > 0 and (not guess or guess / _GUESS_ERROR < room < guess * _GUESS_ERROR)
-    if in_doubt and jax.process_count() == 1:  # On several, pmap cannot be lowered from shapes.
+    # With several processes, pmap cannot be lowered from shapes alone.
+    if in_doubt and jax.process_count() == 1:
         with jax.enable_x64(False):
             steps = [compile_program(each, each.placement(replicas), 1) for each in trainers]
         largest = max(getattr(step.memory_analysis(), "temp_size_in_bytes", 0) for step in steps)
-        needs[_STEP] = sharers * largest / 1e9
+        needs[_STEP] = devices_sharing_memory * largest / 1e9
     return needs
 
 
 def _data(task: BaseTask, replicas: int, copies: int) -> _Needs:
-    """`copies` is how many replicas' examples lie on the devices."""
+    """Estimates the examples' memory. `copies` counts the replicas' data held on devices."""
     spec, train, held_out = task.spec, task.settings.train_samples, task.settings.eval_samples
     scales, lengths = (getattr(task.settings, name, ()) for name in ("scales", "lengths"))
     inputs = sum(leaf.size for leaf in jax.tree.leaves(spec.example()))
     outputs = math.prod(spec.output_shape(spec.n))
     example = inputs + outputs // (spec.num_classes or 1)
-    # The host keeps every replica's examples, and a copy on its way to the devices.
+    # The host holds each replica's examples twice: the original, and a copy for transfer.
     stored = (train + held_out * (1 + len(scales))) * example * (2 * replicas + copies)
     scored = train if task.scores_all_training else held_out
-    passing = max(8 * train * inputs, 3 * scored * outputs)  # In sampling, and in scoring.
+    # Temporaries, from sampling or from scoring.
+    temporary = max(8 * train * inputs, 3 * scored * outputs)
     long_values = replicas * values_in_length_tests(
         held_out, [spec.count_nodes(n) for n in lengths]
     )
     return _in_gigabytes(
         {
-            ("train_samples", "eval_samples", "n"): stored + passing,
+            ("train_samples", "eval_samples", "n"): stored + temporary,
             ("lengths", "eval_samples"): 2 * long_values,
         }
     )

@@ -26,20 +26,23 @@ _logger = logging.getLogger(__name__)
 
 
 class NamedRunIn(NamedTuple):
-    """As a `workdir`, this is the folder under `parent` that has the run's own name."""
+    """A `workdir` that means: the subfolder of `parent` that is named after the run's config."""
 
     parent: str
 
 
 def prepare(request: Request, options: Options, workdir: Folder | NamedRunIn | None = None) -> Run:
-    """Checks all that can be checked before training, and draws each seed's examples."""
+    """Builds a run and samples each seed's examples, after every check that can precede
+    training.
+    """
     config, folder = locate(request, workdir)
     start, afresh = request.start(config)
     for path in afresh:
         _logger.warning("%s has another shape for this task, so it starts afresh", path)
     objective, search = build_training(request, config, start)
     model = objective.model
-    _ = model.fingerprint  # Its checks of a user's module give the clearest errors.
+    # Compute it first, since its checks of a user's module give the clearest errors.
+    _ = model.fingerprint
     lengths = config.values.get("lengths", ())
     _check_lengths(model, [(named("lengths", lengths), length) for length in lengths])
     check_memory(config, objective, search, options)
@@ -61,7 +64,7 @@ def build_training(
 
 
 def locate(request: Request, workdir: Folder | NamedRunIn | None) -> tuple[Config, Folder | None]:
-    """Returns the run's config and folder: those of the stored run that it means, or new ones."""
+    """Returns the config and folder of the stored run that the request resumes, or of a new run."""
     found = hosts.json_from_process_zero(hosts.on_process_zero(_stored_configs, request, workdir))
     continued = {name: request.continuing(stored) for name, stored in (found or {}).items()}
     same = {name: config for name, config in continued.items() if config}
@@ -87,7 +90,7 @@ def locate(request: Request, workdir: Folder | NamedRunIn | None) -> tuple[Confi
 
 
 def _stored_configs(request: Request, workdir: Folder | NamedRunIn | None) -> dict[str, Json]:
-    """Returns the config of each run that the request may mean, by its folder."""
+    """Returns the config of each stored run that the request might resume, keyed by folder."""
     if workdir is None:
         return {}
     if not isinstance(workdir, NamedRunIn):
@@ -97,13 +100,13 @@ def _stored_configs(request: Request, workdir: Folder | NamedRunIn | None) -> di
     prefix, configs = name_prefix(request.task.name, request.model), {}
     names = sorted({file.split("/")[0] for file in RunFolder(workdir.parent).glob(f"{prefix}*/*")})
     for folder in (RunFolder(f"{workdir.parent}/{name}") for name in names):
-        with contextlib.suppress(InputError):  # It is of a newer posjax, and so not this run.
+        with contextlib.suppress(InputError):  # A newer posjax wrote it, so it is not this run.
             configs[folder.name] = _config_in(folder)
     return {name: config for name, config in configs.items() if config}
 
 
 def _config_in(folder: RunFolder) -> Json | None:
-    """If `config.json` is lost, a checkpoint has a copy, from which the run will repair it."""
+    """Returns the folder's config, from `config.json` or, if that is lost, from a checkpoint."""
     if not folder.names():
         return None
     with contextlib.suppress(Damaged):
