@@ -14,7 +14,7 @@ import posjax.sklearn
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
 FIRST = ("fit", "Task", "Predictor", "load", "scale_equivariant")
-# Classes that users get from a function and do not call themselves, and their public methods.
+# Classes that users never construct directly, and the methods of each to document.
 MADE_BY_POSJAX = {
     "Task": ("from_function", "from_arrays"),
     "Predictor": ("__call__", "attention", "save", "plot", "export"),
@@ -27,7 +27,7 @@ private. The examples run after `import jax, jax.numpy as jnp, numpy as np` and
 
 
 def public_objects(module: types.ModuleType = posjax) -> Iterator[tuple[str, object]]:
-    """Each public function, class and method, by its full name."""
+    """Yields each public function, class and method, with its full name."""
     members = {name: getattr(module, name) for name in module.__all__ if name[0] != "_"}
     inner = [member for member in members.values() if inspect.ismodule(member)]
     inner += [posjax.sklearn] if module is posjax else []  # It is optional, so not in `__all__`.
@@ -47,7 +47,7 @@ def public_objects(module: types.ModuleType = posjax) -> Iterator[tuple[str, obj
 
 
 def parameters(name: str, member: object) -> list[inspect.Parameter]:
-    """Those that a user passes. Flax adds `parent` and `name` to every Linen module."""
+    """Returns the parameters that a user passes, without Linen's `parent` and `name`."""
     if name.rpartition(".")[2] in MADE_BY_POSJAX or not callable(member):
         return []
     hidden = ("self", "parent", "name") if inspect.isclass(member) else ("self",)
@@ -61,7 +61,7 @@ def sections(member: object) -> list[griffe.DocstringSection]:
 
 
 def signature(name: str, member: object) -> str:
-    """Without annotations, and with a class or a function among the defaults by its name."""
+    """Formats a signature without annotations. A default class or function is shown by its name."""
     plain = [
         p.replace(annotation=p.empty, default=getattr(p.default, "__name__", p.default))
         if p.default is not p.empty

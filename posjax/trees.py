@@ -10,9 +10,7 @@ from posjax.types import Array, Tree
 
 
 def by_path(tree: Tree) -> dict[str, Array]:
-    """Flattens a tree to a dict of dotted paths, so stored files do not depend on container
-    types.
-    """
+    """Flattens a tree to a dict of dotted paths, so that storage is free of container types."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)

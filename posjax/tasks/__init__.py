@@ -1,1 +1,1 @@
-"""What to learn: samplers, exact targets, losses and metrics. Knows no model."""
+"""Tasks: their samplers, exact targets, losses and metrics. This package imports no model."""

@@ -92,20 +92,22 @@ class Task(BaseTask):
             y: [S, N] or [S, N, k] for each node, or [S] or [S, k] for each example. Strings,
                 booleans and a Categorical are classes.
             num_classes: if given, the numbers in y are classes: from 0, from 1, or one-hot.
-            per_example: whether y is for whole examples. By default it is unless its second
-                axis is N long, so pass True where k happens to equal N.
+            per_example: whether y has one target for each example, instead of one for each node. By
+                default it does unless its second axis has length N, so pass True if k happens to
+                equal N.
             lengths: [S], if x and y are padded. What lies past a length is never read.
             sample_weight: [S], how much each example counts in the loss, the scaling, the baselines
                 and the scores. Only their ratios matter, and a zero leaves an example out.
             validation: `(x, y)`, `(x, y, lengths)` or `(x, y, lengths, sample_weight)`, where
                 `lengths` may be None. By default a tenth is held out.
-            tests: more of the same, by name, to score the trained model on.
-            loss: `loss(outputs, targets)`, in `jax.numpy`, such as `optax.huber_loss`. It sees
-                a batch, and what it returns is averaged. Classes come as their numbers from 0, or
-                one-hot if it takes only that.
-            metrics: further scores by name, each `metric(outputs, targets)` on a whole split
-                in NumPy. One with scikit-learn's parameters, such as `y_true` and `y_pred`, gets
-                what those names ask for, with classes as your own labels.
+            tests: named test sets to score the trained model on, each in the same form as
+                `validation`.
+            loss: `loss(outputs, targets)`, written with `jax.numpy`, such as `optax.huber_loss`. It
+                is called on a batch, and its result is averaged. Class targets are passed as
+                indices from 0, or one-hot if it accepts only that.
+            metrics: extra scores by name. Each is called as `metric(outputs, targets)` on a whole
+                split, in NumPy. A metric with scikit-learn's parameter names, such as `y_true` and
+                `y_pred`, is called as scikit-learn would call it, with your own class labels.
 
         Example:
             >>> x = np.random.default_rng(0).normal(size=(500, 6, 3))
@@ -121,8 +123,9 @@ class Task(BaseTask):
     def from_automaton(transitions: Array, *, outputs: Array = None) -> "Task":
         """The task of tracking a finite automaton, which starts in state 0, on random strings.
 
-        An input is a string of symbols, which are whole numbers from 0. The target at position i
-        is the state after symbols 0 to i. With the setting `per_example`, only the last one is.
+        An input is a string of symbols, which are integers from 0. The target at position i is the
+        state after symbols 0 to i. With the setting `per_example`, only the final state is a
+        target.
 
         Args:
             transitions: `transitions[state, symbol]` is the next state, or -1 if that symbol may
@@ -143,9 +146,9 @@ class Task(BaseTask):
 
         Args:
             f: maps a NumPy matrix of weights [n, n] to a matrix [n, n], which may hold infinities.
-            sampler: `sampler(rng, count, n)` gives the matrices [count, n, n] for `f`, for any n.
-                A model reads 0, inf and NaN in them as missing edges, and no diagonal. By default
-                weights are up to 2, a missing edge is inf, and the diagonal is 0.
+            sampler: `sampler(rng, count, n)` returns the matrices [count, n, n] for `f`, for any n.
+                A model treats 0, inf and NaN in them as missing edges, and ignores the diagonal. By
+                default, weights are up to 2, a missing edge is inf, and the diagonal is 0.
 
         Example:
             >>> from scipy.sparse.csgraph import shortest_path
@@ -165,15 +168,17 @@ class Task(BaseTask):
         empty_path: float | None = None,
         sampler: Sampler | None = None,
     ) -> "Task":
-        """The task of finding the best path's value for each pair of vertices. `prove` can read it.
+        """The task of finding the best path's value for each pair of vertices. `prove` supports it.
 
         Args:
             along: how a path's value comes from its edges: "sum", "min" or "max".
             best: which value is best: "min" or "max".
             weighted: if False, every edge counts as 1.
-            no_path: the answer where there is no path. By default it is the worse infinity.
-            empty_path: the answer on the diagonal. By default it is 0 for a sum, and otherwise the
-                better infinity. For "min" and "max", weights must lie between this and `no_path`.
+            no_path: the answer where there is no path. By default it is inf if `best` is "min", and
+                -inf if it is "max".
+            empty_path: the answer on the diagonal. By default it is 0 if `along` is "sum", inf if
+                it is "min", and -inf if it is "max". Unless `along` is "sum", weights must lie
+                between this and `no_path`.
             sampler: as in `from_graph_function`.
 
         Example:

@@ -16,7 +16,7 @@ from posjax.errors import USERS_ERRORS, InputError, describe
 from posjax.tasks.custom_scores import TARGET_NAMES, Score
 from posjax.types import Array, Values
 
-# What scikit-learn calls a metric's second parameter, for each thing that a classifier can give.
+# scikit-learn's names for a metric's second parameter, by what it expects from a classifier.
 _PREDICTED_LABELS = {"y_pred", "labels_pred"}
 _PROBABILITIES = {"y_score", "y_proba", "y_prob"}
 _DECISION_VALUES = "pred_decision"
@@ -27,7 +27,7 @@ class Answers(NamedTuple):
     """A whole split's outputs and targets, without padding.
 
     Attributes:
-        weights: of each row, or None if all count equally.
+        weights: each row's weight, or None if all count equally.
         classes: the label of each logit, or None if the targets are numbers.
     """
 
@@ -40,7 +40,7 @@ class Answers(NamedTuple):
     def of(
         cls, outputs: Array, targets: Array, lengths: Array, weights: Array, classes: Array
     ) -> "Answers":
-        """If the examples are padded, their real nodes are joined end to end."""
+        """Removes any padding, by concatenating the real nodes of all examples."""
         if lengths is not None:
             real = np.arange(targets.shape[1]) < lengths[:, None]
             outputs, targets = outputs[real], targets[real]
@@ -55,10 +55,10 @@ class _Call(NamedTuple):
 
 
 def score_of(name: str, metric: Score, answers: Answers) -> float:
-    """Returns the metric's mean on the first form of the answers that it accepts.
+    """Calls the metric in each possible way until one succeeds, and returns its mean.
 
     Raises:
-        InputError: with the metric's own complaint about the first form, if it accepts none.
+        InputError: if every way fails. It quotes the error from the first.
     """
     errors: list[BaseException] = []
     for call in _calls(metric, answers):
@@ -84,7 +84,7 @@ def score_of(name: str, metric: Score, answers: Answers) -> float:
 def _called(metric: Score, call: _Call, weights: Array) -> Array:
     keywords = dict(call.keywords)
     if weights is not None and _takes_weights(metric):
-        # A call may have a row for each node, and not for each example.
+        # If the call has a row for each node, repeat each example's weight.
         keywords["sample_weight"] = np.repeat(np.float64(weights), len(call.first) // len(weights))
     # The arrays are copied, in case the metric edits them.
     return metric(call.first.copy(), call.second.copy(), **keywords)
@@ -116,9 +116,9 @@ def _calls(metric: Score, answers: Answers) -> Iterator[_Call]:
 def _calls_on_classes(
     metric: Score, second: str, options: Values, answers: Answers
 ) -> Iterator[_Call]:
-    """Yields calls with the labels, then with the class numbers, and then with one-hot rows.
+    """Yields calls with the labels, then with class indices, and then with one-hot rows.
 
-    The numbers serve where scikit-learn refuses the labels, as it does a mixture of text and
+    Indices are the fallback when scikit-learn refuses the labels, as it does a mixture of text and
     numbers. Its ranking metrics take only one-hot rows.
     """
     assert answers.classes is not None
@@ -138,15 +138,15 @@ def _calls_on_classes(
         if wants_labels:
             yield _Call(names[targets], names[logits.argmax(axis=-1)], keywords)
             continue
-        # scikit-learn takes a column for each label in sorted order, and must be told the labels
-        # if a split lacks one.
+        # scikit-learn expects the columns in the labels' sorted order, and needs `labels` in case a
+        # split lacks a class.
         order = np.arange(len(names)) if names.dtype == object else np.argsort(names)
         if "labels" in options and options["labels"] is None:
             keywords["labels"] = names[order]
         if len(names) > 2:
             yield _Call(names[targets], scores[:, order], keywords)
         elif second == _DECISION_VALUES:
-            # hinge_loss takes the class of a split that has only one for the negative class.
+            # If a split has only one class, hinge_loss treats it as the negative class.
             negative = min(np.unique(targets), key=order.tolist().index)
             yield _Call(names[targets], scores[:, 1 - negative] - scores[:, negative], keywords)
         else:
@@ -158,9 +158,10 @@ def _calls_on_classes(
 
 
 def _positive_class(options: Values, labels: np.ndarray) -> int | None:
-    """Returns the number of the class that `pos_label` means, if the metric has that parameter.
+    """Returns the index of the class that `pos_label` names, if the metric has that parameter.
 
-    scikit-learn's default, 1 or None, may name no class. It then means the second of two classes.
+    scikit-learn's default, 1 or None, may not be one of the labels. It is then taken to mean the
+    second of two classes.
     """
     if "pos_label" not in options:
         return None

@@ -1,4 +1,4 @@
-"""Calls a user's loss in the way that it expects, and keeps padding from it."""
+"""Adapts a user's loss to batches, and masks out the padding."""
 
 import contextlib
 import inspect
@@ -24,14 +24,15 @@ TARGET_NAMES = {"y_true", "labels_true", "targets", "target", "labels"}
 
 class BatchLoss(NamedTuple):
     function: Score
-    needs_whole_batch: bool = False  # True unless it is a mean over the examples.
+    needs_whole_batch: bool = False  # True unless the loss is a mean over examples.
 
 
 def batch_loss(function: Score, spec: InputSpec) -> BatchLoss:
-    """Returns the user's loss as a function of a batch, having tried it on a random one.
+    """Returns the user's loss as a function of a batch, after probing it on a random batch.
 
-    That batch's size is no other axis's, so class numbers cannot broadcast against logits. A loss
-    that fails on them gets one-hot targets, and one that fails on a batch gets single examples.
+    The probe's batch size differs from every other axis, so an accidental broadcast cannot go
+    unnoticed. A loss that fails on class indices is given one-hot targets, and one that fails on a
+    batch is mapped over single examples.
     """
     loss, classes, shape = _outputs_first(function), spec.num_classes, spec.output_shape(spec.n)
     rng, count = np.random.default_rng(0), min({11, 13, 17} - set(shape))
@@ -56,7 +57,7 @@ def batch_loss(function: Score, spec: InputSpec) -> BatchLoss:
                     f"loss: gave {list(losses.shape)} for a batch of {count}, so it broadcasts "
                     "each example against every other; if that is meant, return the mean"
                 )
-            return _as_written(candidate, *probe)
+            return _detect_reduction(candidate, *probe)
     return BatchLoss(_on_each(without_broadcasting if classes else loss))
 
 
@@ -66,8 +67,10 @@ def masked_loss(
     """Returns the mean of a `batch_loss`. `lengths` is None unless the targets are padded."""
     loss = of_a_batch.function
     if weights is not None and not of_a_batch.needs_whole_batch:
-        loss = _on_each(loss)  # It may return only the batch's mean.
-    if lengths is not None:  # Padding repeats the first node, so that its slope is finite.
+        # Weighting needs a loss for each example, and it may return only the batch's mean.
+        loss = _on_each(loss)
+    # Fill the padding with the first node's values, so that the loss has a finite gradient there.
+    if lengths is not None:
         outputs, targets = (
             jnp.where(real_nodes(lengths, array), array, array[:, :1])
             for array in (outputs, targets)
@@ -108,15 +111,18 @@ def _on_each(loss: Score) -> Score:
     return jax.vmap(on_a_batch_of_one)
 
 
-def _as_written(loss: Score, outputs: Array, targets: Array) -> BatchLoss:
-    """Compares the loss of a batch with those of its examples alone, to see how it joins them."""
+def _detect_reduction(loss: Score, outputs: Array, targets: Array) -> BatchLoss:
+    """Detects how the loss reduces over a batch, by comparing with the losses of single
+    examples.
+    """
     whole = [np.mean(jax.jit(loss)(outputs[::order], targets[::order])) for order in (1, -1)]
     with contextlib.suppress(*USERS_ERRORS):
         alone = np.asarray(jax.jit(_on_each(loss))(outputs, targets)).reshape(len(outputs), -1)
         alone = alone.mean(axis=1)
         if np.allclose(whole, alone.mean(), rtol=1e-5, atol=0):
             return BatchLoss(loss)
-        # A sum would grow with the batch, and a loss of `outputs[0]` would ignore all the rest.
+        # Map these over the examples: a sum would grow with the batch size, and a loss of
+        # `outputs[0]` would ignore the other examples.
         if any(np.allclose(whole, it, rtol=1e-5, atol=0) for it in (alone.sum(), alone[[0, -1]])):
             return BatchLoss(_on_each(loss))
     return BatchLoss(loss, needs_whole_batch=True)

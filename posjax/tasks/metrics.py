@@ -81,7 +81,7 @@ def _means(
         means = (term.mean(inner, where=real) for term in terms(outputs[rows], targets[rows]))
         return [(mean if weights is None else mean * weights[rows]).sum() for mean in means]
 
-    # In slices: the float64 temporaries of a whole training set would outweigh all else in a run.
+    # Work in slices. Float64 temporaries for a whole training set would dominate a run's memory.
     size = max(1, _NUMBERS_AT_ONCE // outputs[0].size)
     totals = np.sum([sums(slice(at, at + size)) for at in range(0, len(targets), size)], axis=0)
     return (totals / (len(targets) if weights is None else weights.sum(dtype=np.float64))).tolist()

@@ -1,4 +1,4 @@
-"""A user's numbers as arrays, or an error that says why not. Traced values go unchecked."""
+"""Converts a user's numbers to arrays, with clear errors. Traced values cannot be checked."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ def is_traced(tree: Tree) -> bool:
 
 
 def real_numbers(values: Array, name: str = "values") -> Array:
-    """Returns the values as an array, of the type that they have."""
+    """Returns the values as an array of real numbers, keeping their dtype."""
     try:
         given = jnp.asarray(values) if is_traced(values) else np.ma.asarray(_unboxed(values))
     except (TypeError, ValueError) as error:
@@ -26,7 +26,7 @@ def real_numbers(values: Array, name: str = "values") -> Array:
 
 
 def finite_lists(values: Array, rounded: bool = True) -> Array:
-    """Returns the values as [..., length], in float32 if they are to be `rounded`."""
+    """Returns finite values as an array [..., length], cast to float32 if `rounded`."""
     given = real_numbers(values)
     if given.ndim == 0:
         raise InputError(f"expected a list of values, got the single number {given}")
@@ -40,7 +40,7 @@ def fits_float32(values: np.ndarray) -> np.ndarray:
 
 
 def padded_batch(values: Array, name: str) -> tuple[Array, np.ndarray | None]:
-    """Pads lists of different lengths to one array. The lengths are None if none differ."""
+    """Pads ragged lists into one array. Also returns their lengths, or None if all are equal."""
     rows = _unboxed(values)
     sized = isinstance(rows, list | tuple) and all(map(is_sequence, rows))
     if not sized or len(set(map(len, rows))) <= 1:
@@ -53,14 +53,14 @@ def padded_batch(values: Array, name: str) -> tuple[Array, np.ndarray | None]:
 
 
 def zero_past(values: Array, lengths: Array, name: str) -> tuple[Array, Array]:
-    """Returns a padded batch with zeros for its padding, whatever that held, and its lengths."""
+    """Returns a padded batch with its padding set to zero, and its validated lengths."""
     values, lengths = real_numbers(values, name), real_numbers(lengths, "lengths")
     if values.ndim <= lengths.ndim or values.shape[: lengths.ndim] != lengths.shape:
         raise InputError(f"lengths {lengths.shape} must have one entry for each example of {name}")
     n = values.shape[lengths.ndim]
     valid = (lengths >= 1) & (lengths <= n) & (lengths % 1 == 0)
     xp = jnp if is_traced((values, lengths)) else np
-    if is_traced(lengths):  # Nothing can be raised, so a wrong length gives NaN.
+    if is_traced(lengths):  # A compiled program cannot raise, so an invalid length gives NaN.
         values = jnp.where(broadcastable(valid, values), values, jnp.nan)
         lengths = jnp.where(valid, lengths, n)
     elif not valid.all():
@@ -69,7 +69,7 @@ def zero_past(values: Array, lengths: Array, name: str) -> tuple[Array, Array]:
 
 
 def real_nodes(lengths: Array, like: Array) -> Array:
-    """Returns True before each example's length, with as many axes as `like` [..., n, ...]."""
+    """Returns a mask that is False for padding, shaped to broadcast with `like` [..., n, ...]."""
     nodes = np.arange(like.shape[lengths.ndim]).reshape((1,) * lengths.ndim + (-1,))
     return broadcastable(nodes < lengths[..., None], like)
 

@@ -11,11 +11,11 @@ PERMUTATIONS = list(itertools.permutations(range(5)))
 
 
 class _Expression(NamedTuple):
-    """What is kept of a sum of products, modulo 5."""
+    """The state of evaluating a sum of products, modulo 5."""
 
     finished_terms: int = 0
     term: int = 1
-    value: int = 0  # Up to the last digit.
+    value: int = 0  # The value of the expression up to its latest digit.
     awaits_digit: bool = True
 
 
@@ -45,7 +45,7 @@ REGULAR_TASKS = {
     str(task.name): task
     for task in (
         AutomatonTask.of([[0, 1], [1, 0]], name="parity"),
-        # The count of 01s and 10s is odd just if the first bit and the last differ.
+        # The count of 01s and 10s is odd exactly when the first and last bits differ.
         tabulated("even_pairs", 2, "", _first_and_last, lambda bits: int(bits in ("01", "10"))),
         tabulated("cycle_navigation", 3, 0, lambda at, move: (at + move - 1) % _CYCLE, int),
         tabulated(

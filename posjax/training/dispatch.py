@@ -95,9 +95,7 @@ def compile_program(trainer: Trainer, placement: Placement, num_steps: int) -> j
 
 
 class Dispatcher:
-    """Runs the compiled program, and keeps the replicas' data and states on the devices between
-    calls.
-    """
+    """Runs the compiled program, and keeps the replicas on the devices between calls."""
 
     def __init__(
         self,

@@ -90,9 +90,7 @@ class RestartTrainer(Trainer):
         return state, jax.tree.map(jnp.nanmin, scores)  # Some restarts may diverge.
 
     def placement(self, replicas: int, devices: Sequence[jax.Device] | None = None) -> Placement:
-        """Spare devices divide the restarts among them, or the batch if there is only one
-        restart.
-        """
+        """Spare devices divide up the restarts, or the batch if there is only one restart."""
         if self.restarts == 1:
             return super().placement(replicas, devices)
         return Placement.of(replicas, 1, devices)

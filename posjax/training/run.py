@@ -81,9 +81,7 @@ class Run:
         return dict(zip(self.seeds, self.data, strict=True))
 
     def shared_facts(self) -> Json:
-        """Returns what all hosts must agree on, including the intervals at which they
-        communicate.
-        """
+        """Returns what all hosts must agree on, including how often they communicate."""
         return self.config.values | {
             "dataset": None,  # Its path may differ from host to host.
             "log_every": self.options.log_every,
@@ -168,9 +166,7 @@ class Run:
         return self.recorder.trace() if wanted and self.recorder else contextlib.nullcontext()
 
     def record(self) -> None:
-        """Appends a row to the history, with the median and the range of the losses over the
-        seeds.
-        """
+        """Appends a row to the history, with the losses' median and range over the seeds."""
         losses = np.hstack([scores.loss for scores in self.scores])
         validation = self.scores[-1].validation_loss[:, -1]
         self._check_finite(np.isfinite(losses).all(axis=1) & np.isfinite(validation))

@@ -24,7 +24,10 @@ from posjax.types import Tree
 
 
 def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> epath.Path:
-    """Returns the dataset's folder. TFDS builds under another name, and renames once whole."""
+    """Writes the dataset, and returns its folder.
+
+    TFDS renames it into place once it is complete.
+    """
     plan = task.split_plan(seed)
     shapes = {name: value for name, value in task.facts(vars(task.settings)).items() if value}
     metadata = {
@@ -32,7 +35,7 @@ def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> e
         "scale_equivariant": task.scale_equivariant,
         "others": list(splits.others),
     }
-    # The targets count too: a user who edits a task must not be handed its old dataset.
+    # Hash the targets too, so that an edited task does not reuse its old dataset.
     digest = zlib.crc32(splits.train.targets.tobytes(), zlib.crc32(json.dumps(metadata).encode()))
     named = {"train": splits.train, "validation": splits.validation}
     named |= {scale_split(scale): examples for scale, examples in splits.tests.items()}
@@ -52,7 +55,7 @@ def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> e
                 description=f"Inputs and targets of the task {task.name}, with n = {plan.n}.",
                 features=tfds.features.FeaturesDict(features),
                 supervised_keys=("inputs", "targets"),
-                disable_shuffling=True,  # Reading it back gives the sampler's order.
+                disable_shuffling=True,  # Keep the sampler's order.
                 metadata=tfds.core.MetadataDict({METADATA_KEY: metadata}),
             )
 

@@ -16,7 +16,7 @@ _SPLITS = {"": TRAIN, "train": TRAIN, **dict.fromkeys(("validation", "valid", "v
 
 
 def read_npz(path: epath.Path, choices: Values, max_memory_gb: float) -> StoredData:
-    """Trains on `x`, `y` and any `lengths`, validates on `x_val` and so on, and tests `x_NAME`."""
+    """Reads `x` and `y` for training, `x_val` and `y_val` for validation, and other named tests."""
     x, y = choices.get("input_feature", "x"), choices.get("target_feature", "y")
     with _archive(path) as archive:
         names, numbers = archive.files, _count_numbers(archive)
@@ -29,7 +29,7 @@ def read_npz(path: epath.Path, choices: Values, max_memory_gb: float) -> StoredD
 
 
 def _keys_by_split(keys: list[str], x: str, y: str) -> dict[str, list[str]]:
-    """Names each split's x, y and any lengths, and refuses to leave an array out."""
+    """Returns the names of each split's x, y and optional lengths. Refuses any unused array."""
     roles = x, y, "lengths"
     found: dict[str, dict[str, str]] = {}
     for key in keys:
@@ -58,7 +58,7 @@ def _keys_by_split(keys: list[str], x: str, y: str) -> dict[str, list[str]]:
 
 
 def _count_numbers(archive: np.lib.npyio.NpzFile) -> float:
-    """Counts from the headers, since a small file can unpack to gigabytes."""
+    """Counts the array elements from the headers, since a small file can unpack to gigabytes."""
     npy, count = np.lib.format, 0.0
     assert archive.zip
     for member in archive.zip.namelist():
@@ -66,7 +66,8 @@ def _count_numbers(archive: np.lib.npyio.NpzFile) -> float:
             is_first = npy.read_magic(file) == (1, 0)
             read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
             shape, _, dtype = read_header(file)
-        count += abs(math.prod(shape)) * max(1, dtype.itemsize / 8)  # A string may be long.
+        # A string element may take more than 8 bytes.
+        count += abs(math.prod(shape)) * max(1, dtype.itemsize / 8)
     return count
 
 
@@ -75,7 +76,7 @@ def _archive(path: epath.Path) -> Iterator[np.lib.npyio.NpzFile]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             yield archive
-    except Exception as error:  # A corrupt archive raises many kinds.
+    except Exception as error:  # A corrupt archive can raise many types of error.
         raise InputError(
             f"cannot be read as an .npz file of plain arrays ({describe(error)}). Lists of "
             "different lengths must be padded, with their lengths in an array 'lengths'"

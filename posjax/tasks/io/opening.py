@@ -1,4 +1,4 @@
-"""The task that the setting `dataset` names."""
+"""Opens the file or folder that the `dataset` setting names, as a task."""
 
 import dataclasses
 
@@ -16,7 +16,7 @@ from posjax.types import Values
 
 
 def dataset_task(choices: Values, max_memory_gb: float) -> BaseTask:
-    """Puts the dataset's examples in the task that it was built from, or that the caller names."""
+    """Returns a task with the dataset's examples: the task it was built from, or the named one."""
     source = DataSettings.of(choices).dataset
     path, equivariant = epath.Path(str(source)).expanduser(), None
 

@@ -28,11 +28,13 @@ _RECORDS_PER_READ = 4096
 class PreparedDataset:
     """A TFDS dataset in ArrayRecord format, whether posjax built it or not.
 
-    A custom one needs a `train` split. Without a `validation` split, some of `train` is held
-    out. A `test` split counts as scale 1, and `scale_10` and the like as those scales.
+    A dataset that posjax did not build needs a `train` split. If it has no `validation` split, part
+    of `train` is held out. A `test` split counts as scale 1, and a split like `scale_10` as that
+    scale.
 
     Attributes:
-        scale_equivariant: the symmetry of the task it was built from; None for a custom one.
+        scale_equivariant: the symmetry of the task that it was built from, or None if posjax did
+            not build it.
     """
 
     def __init__(self, path: epath.Path, choices: Values) -> None:
@@ -53,14 +55,15 @@ class PreparedDataset:
     def stored(self, max_memory_gb: float) -> StoredData:
         if not self._ours:
             return self._custom(max_memory_gb)
-        # The run's seed still picks the weights and the order.
+        # Drop the dataset's seed. The run's own seed still picks the initial weights and the data
+        # order.
         settings = {name: value for name, value in self._ours["settings"].items() if name != "seed"}
         settings |= {"scales": tuple(sorted(self._tests))}
         return StoredData({"num_classes": None, "per_example": False} | settings, self._splits)
 
     def _splits(self) -> Splits:
         def examples(split: str) -> Examples:
-            # A scalar is read as a Python number, so it must be given its type again.
+            # TFDS returns a scalar as a Python number, so restore its dtype.
             dtypes = self._info.features.np_dtype
             columns = jax.tree.map(
                 lambda t, *rows: np.array(rows, t), dtypes, *self._records(split)
@@ -72,7 +75,7 @@ class PreparedDataset:
         return Splits(examples(TRAIN), examples(VALIDATION), tests, others)
 
     def _custom(self, max_memory_gb: float) -> StoredData:
-        """Reads it at once, since only the examples tell whether their lengths differ."""
+        """Reads a user's own dataset now, since only its examples show whether lengths vary."""
         tests = ({1.0: "test"} if "test" in self._sizes else {}) | self._tests
         names = [name for name in (TRAIN, VALIDATION, *tests.values()) if name in self._sizes]
         first, count = next(self._records(TRAIN)), sum(self._sizes[name] for name in names)
@@ -127,7 +130,7 @@ def _plain(feature: Array) -> np.ndarray:
 
 
 def _locate(path: epath.Path) -> epath.Path:
-    """Finds the version's folder, which is this one or the only one below it."""
+    """Returns the dataset's version folder: `path` itself, or the only one below it."""
     candidates = [path] if (path / _INFO).exists() else []
     if not candidates and path.is_dir():
         patterns = ("*/" * depth + _INFO for depth in (1, 2, 3))
@@ -146,7 +149,7 @@ def _locate(path: epath.Path) -> epath.Path:
 def _reading(what: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # TFDS and ArrayRecord raise many kinds for a damaged file.
+    except Exception as error:  # TFDS and ArrayRecord raise many types for a damaged file.
         raise InputError(
             f"{what} is incomplete or damaged ({str(error)[:200]}); build it again"
         ) from error

@@ -5,7 +5,7 @@ import re
 from posjax.tasks.examples import Examples, scale_label
 from posjax.types import Tree
 
-# Raise it whenever the sampler's output for a given seed changes.
+# Increase this whenever the sampler's output for a given seed changes.
 DATASET_VERSION = "1.0.0"
 METADATA_KEY = "posjax"
 
@@ -17,7 +17,7 @@ def as_record(examples: Examples) -> dict[str, Tree]:
 
 
 def other_split(path: str) -> str:
-    """Names the split at this path in the metrics. The name may hold no slash and no dot."""
+    """Converts a path in the metrics to a TFDS split name, which allows no slash or dot."""
     return path.replace("/", "_").replace(".", "p")
 
 

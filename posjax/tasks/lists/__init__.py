@@ -1,1 +1,1 @@
-"""Functions of a list of numbers, the paper's five among them."""
+"""Tasks that are functions of a list of numbers, including the paper's five."""

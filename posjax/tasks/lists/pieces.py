@@ -1,4 +1,4 @@
-"""Lists cut into pieces of 1, 2, 4, ... values, each with the targets that it has alone."""
+"""Cuts lists into pieces of 1, 2, 4, ... values, and computes each piece's targets separately."""
 
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ from posjax.types import Array
 
 
 class Pieces(NamedTuple):
-    """Row l of `targets` and `scored`, [count, levels + 1, n], is for pieces of 2^l values.
+    """Targets at every level. `targets` and `scored` have shape [count, levels + 1, n].
 
-    A target for a whole piece stands at its last node.
+    Level l holds the targets of the pieces of 2^l values, and `scored` marks the nodes that have
+    one. A per-example target is stored at the last node of its piece.
     """
 
     inputs: Array

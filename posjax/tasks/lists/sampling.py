@@ -1,4 +1,4 @@
-"""The paper's distribution of lists, at any scale, and two more for tests of length."""
+"""Samplers of lists: the paper's at any scale, and two more families for length tests."""
 
 import numpy as np
 
@@ -6,7 +6,8 @@ from posjax.config.tasks import check_scale
 
 TRAINING_BOUND = 2.0
 _SKEW = 0.7  # The Dirichlet distribution's concentration.
-# The paper's long lists are mostly drift, on which wrong algorithms do well. These others are not.
+# A long list from the paper's sampler is dominated by its nonzero mean, so a wrong algorithm can
+# score well on it. The other two families expose such errors.
 FAMILIES = ("paper", "zero_mean", "walk")
 
 
@@ -15,14 +16,15 @@ def sample_lists(
 ) -> np.ndarray:
     """Draws float32 lists [count, length], each uniform between two ends in [-2c, 2c].
 
-    For c > 1 the ends are drawn again while both lie in the training range, [-2, 2].
-    `strict` also draws again while all the values do.
+    For c > 1, the ends are drawn again as long as both lie in the training range, [-2, 2]. With
+    `strict`, a list is also drawn again if all of its values lie in that range.
     """
     check_scale(scale)
     lists = np.empty((count, length), np.float32)
     filled = 0
     while filled < count:
-        # A thousand draws a round, unless they are huge, so that rare acceptances need few rounds.
+        # Draw at least 1,000 lists at a time, memory permitting, so that a low acceptance rate does
+        # not need many iterations.
         draws = max(count - filled, min(1000, 2**23 // length))
         ends = rng.uniform(-TRAINING_BOUND * scale, TRAINING_BOUND * scale, (draws, 2))
         fractions = rng.random((draws, length))
@@ -55,7 +57,8 @@ def sample_symbols(
 ) -> np.ndarray:
     """Draws strings [count, length]. Half are uniform, and the rest each favour a few symbols.
 
-    Uniform strings alone have no long runs, so they could not tell a counter from a small table.
+    Uniform strings have no long runs of one symbol, so on those alone a small automaton could
+    imitate a counter.
     """
     frequencies = rng.dirichlet(np.full(num_symbols, _SKEW), count)
     frequencies[::2] = 1 / num_symbols

@@ -45,7 +45,7 @@ def maxsubarray(x: np.ndarray) -> np.ndarray:
     >>> maxsubarray(np.array([-2.0, 3.0, -1.0, 2.0])).tolist()
     [-2.0, 3.0, 3.0, 4.0]
     """
-    # Kadane's recurrence: a difference of prefix sums would cancel small values away.
+    # Use Kadane's recurrence. A difference of prefix sums would lose small values to cancellation.
     best_ending_here = np.array(x)
     for end in range(1, x.shape[-1]):
         best_ending_here[..., end] += np.maximum(best_ending_here[..., end - 1], 0)

@@ -32,9 +32,7 @@ class NamedRunIn(NamedTuple):
 
 
 def prepare(request: Request, options: Options, workdir: Folder | NamedRunIn | None = None) -> Run:
-    """Builds a run and samples each seed's examples, after every check that can precede
-    training.
-    """
+    """Builds a run and samples each seed's examples, after checking all that it can."""
     config, folder = locate(request, workdir)
     start, afresh = request.start(config)
     for path in afresh:
