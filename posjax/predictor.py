@@ -14,7 +14,7 @@ import numpy as np
 from posjax.errors import InputError
 from posjax.models.base import Model
 from posjax.models.exporting import PLATFORMS, export_for_any_batch
-from posjax.storage.paths import as_path
+from posjax.paths import as_path
 from posjax.storage.pickling import pickled
 from posjax.storage.saved import Origin, write_saved
 from posjax.tasks.numbers import is_traced, real_nodes

@@ -20,7 +20,7 @@ from support import ROOT, run_python
 
 # Each part of the package may import only from those before it.
 PARTS = [
-    *("version", "types", "errors", "limits", "libraries", "trees", "config"),
+    *("version", "types", "errors", "limits", "libraries", "paths", "trees", "config"),
     *("layers", "nnx", "optim", "tasks", "baselines", "distributed", "storage", "reporting"),
     *("models", "predictor", "protocols", "algorithms", "kinds", "theory", "loading"),
     *("training", "sklearn", "sweeps", "benchmarks", "__init__", "cli"),

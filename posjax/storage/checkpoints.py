@@ -11,10 +11,10 @@ import os
 import tempfile
 from collections.abc import Callable
 
+from posjax.paths import as_path, reading, writing
 from posjax.storage.folder import RunFolder
-from posjax.storage.paths import as_path
 from posjax.storage.state import Checkpoint, TrainState
-from posjax.storage.store import Damaged, reading, writing
+from posjax.storage.store import Damaged
 from posjax.types import Json
 
 QUARANTINE = "damaged_checkpoints"

@@ -11,8 +11,8 @@ import filelock
 
 from posjax.config.schema import differences, settings_of
 from posjax.errors import describe
+from posjax.paths import Path
 from posjax.storage import migrations
-from posjax.storage.paths import Path
 from posjax.storage.state import Checkpoint
 from posjax.storage.store import Damaged, Store, as_stored
 from posjax.types import Json

@@ -11,10 +11,10 @@ import orbax.checkpoint as ocp
 
 from posjax.errors import InputError, describe
 from posjax.libraries import orbax_waited_for
+from posjax.paths import Path, error_number, reading
 from posjax.storage import migrations
-from posjax.storage.paths import Path
 from posjax.storage.state import Arrays, Checkpoint, SearchState, State, TrainState
-from posjax.storage.store import Damaged, error_number, reading
+from posjax.storage.store import Damaged
 from posjax.trees import by_path, checksum, from_paths
 from posjax.types import Json, Tree
 

@@ -17,13 +17,13 @@ import orbax.checkpoint  # noqa: F401  # Now, and not in the first thread that s
 from posjax.config.schema import differences, settings_of
 from posjax.distributed.agreement import from_all
 from posjax.errors import InputError, RunError
+from posjax.paths import as_path, writing
 from posjax.storage import migrations
 from posjax.storage.checkpoints import QUARANTINE, Checkpoints
 from posjax.storage.fingerprints import what_changed
 from posjax.storage.folder import CONFIG, RunFolder
-from posjax.storage.paths import as_path
 from posjax.storage.state import Checkpoint, State, TrainState
-from posjax.storage.store import Damaged, writing
+from posjax.storage.store import Damaged
 from posjax.types import Json
 
 _HISTORY_FLUSH_SECONDS = 2  # A bucket allows only one write per second to an object.

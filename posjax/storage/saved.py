@@ -9,9 +9,9 @@ import numpy as np
 
 from posjax.config.schema import settings_of
 from posjax.errors import InputError, RunError, describe
+from posjax.paths import PathLike, writing
 from posjax.storage.folder import CONFIG, WEIGHTS, RunFolder
-from posjax.storage.paths import PathLike
-from posjax.storage.store import as_stored, writing
+from posjax.storage.store import as_stored
 from posjax.trees import by_path, checksum
 from posjax.types import Json, Params, Values
 

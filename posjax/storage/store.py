@@ -1,15 +1,12 @@
 """A folder of files with a format version, on a disk or in a bucket. All writes are atomic."""
 
-import contextlib
-import errno
 import json
 import math
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from posjax.errors import InputError, RunError, describe, named, same_again
-from posjax.storage.paths import Path, PathLike, as_path
+from posjax.errors import InputError, named
+from posjax.paths import PathLike, as_path, reading, writing
 from posjax.types import Json
 
 FORMAT_VERSION = 3
@@ -97,36 +94,6 @@ class Store:
 def as_stored(content: Json) -> Json:
     """Returns the content as it would be after writing it to JSON and reading it back."""
     return json.loads(json.dumps(_without_nan({"format_version": FORMAT_VERSION, **content})))
-
-
-def reading(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Turns any error into RunError. A failed read may be temporary, so it is never Damaged."""
-    return _failing(f"could not read {path}. Nothing is lost; {same_again()} tries again")
-
-
-def writing(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Turns any error into a RunError that says which path could not be written."""
-    return _failing(
-        f"could not write {path}. What was saved before is kept; {same_again()} tries again"
-    )
-
-
-def error_number(error: Exception) -> int | None:
-    # TensorStore does not raise OSError. It puts the errno at the end of a long message.
-    payload = re.search(r"os_error_code='(\d+)'", str(error))
-    return int(payload[1]) if payload else getattr(error, "errno", None)
-
-
-@contextlib.contextmanager
-def _failing(consequence: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # gcsfs and Orbax seldom raise OSError.
-        number = error_number(error)
-        cause = os.strerror(number) if number else describe(error)[:300]
-        raise RunError(
-            f"{'the disk is full' if number == errno.ENOSPC else cause}: {consequence}"
-        ) from error
 
 
 def _without_nan(value: object) -> object:

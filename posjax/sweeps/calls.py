@@ -8,8 +8,8 @@ import jax
 from posjax.config.process import options_and_choices
 from posjax.distributed import hosts
 from posjax.libraries import quiet_libraries
+from posjax.paths import side_by_side
 from posjax.storage.folder import RunFolder
-from posjax.storage.paths import side_by_side
 from posjax.sweeps.folder import SweepFolder
 from posjax.sweeps.groups import make_runs
 from posjax.sweeps.plans import make_plan

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from flax import traverse_util
 
 from posjax.kinds import read_config
+from posjax.paths import side_by_side
 from posjax.storage.folder import CONFIG, RunFolder
-from posjax.storage.paths import side_by_side
 from posjax.storage.store import Store
 from posjax.sweeps.labels import StoredRun, custom_entries
 from posjax.sweeps.studies import CUSTOM

@@ -10,7 +10,7 @@ from posjax.distributed import hosts
 from posjax.distributed.signals import stop_requests
 from posjax.errors import InputError, Interrupted, RunError
 from posjax.models.base import exact_float32
-from posjax.storage.paths import side_by_side
+from posjax.paths import side_by_side
 from posjax.training.loop import Programs
 from posjax.training.run import Run
 from posjax.training.train import closing, train, train_together

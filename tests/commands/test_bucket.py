@@ -17,7 +17,7 @@ import posjax
 from posjax.benchmarks import bucket as benchmark
 from posjax.cli.commands import check
 from posjax.cli.main import main
-from posjax.storage.paths import as_path
+from posjax.paths import as_path
 from posjax.storage.store import Store
 from posjax.training.dispatch import Dispatcher
 from posjax.training.run import Run

@@ -12,7 +12,7 @@ from shortcuts import shortcuts  # noqa: F401
 
 import posjax
 from posjax.cli.main import main
-from posjax.storage.paths import as_path
+from posjax.paths import as_path
 from posjax.trees import checksum
 from support import TINY, assert_same_run, tiny_fit
 

@@ -22,9 +22,9 @@ from posjax.distributed import hosts
 from posjax.distributed.agreement import check_agreement, from_all
 from posjax.distributed.environment import environment
 from posjax.errors import RunError, in_words
+from posjax.paths import Path, writing
 from posjax.predictor import Predictor
-from posjax.storage.paths import Path
-from posjax.storage.store import Store, writing
+from posjax.storage.store import Store
 from posjax.trees import checksum
 from posjax.types import Json
 

@@ -8,15 +8,17 @@ import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
+import errno
 import os
 import pathlib
 import posixpath
+import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from posjax.errors import InputError
+from posjax.errors import InputError, RunError, describe, same_again
 
 if TYPE_CHECKING:
     import fsspec
@@ -168,6 +170,36 @@ class _BucketPath(Path):
         prefix = self.text.removeprefix(_BUCKET) + "/"
         found = _gcsfs().find(self.text)
         return sorted(name.removeprefix(prefix) for name in found if name.startswith(prefix))
+
+
+def reading(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Turns any error into RunError. A failed read may be temporary, so it is never Damaged."""
+    return _failing(f"could not read {path}. Nothing is lost; {same_again()} tries again")
+
+
+def writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Turns any error into a RunError that says which path could not be written."""
+    return _failing(
+        f"could not write {path}. What was saved before is kept; {same_again()} tries again"
+    )
+
+
+def error_number(error: Exception) -> int | None:
+    # TensorStore does not raise OSError. It puts the errno at the end of a long message.
+    payload = re.search(r"os_error_code='(\d+)'", str(error))
+    return int(payload[1]) if payload else getattr(error, "errno", None)
+
+
+@contextlib.contextmanager
+def _failing(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # gcsfs and Orbax seldom raise OSError.
+        number = error_number(error)
+        cause = os.strerror(number) if number else describe(error)[:300]
+        raise RunError(
+            f"{'the disk is full' if number == errno.ENOSPC else cause}: {consequence}"
+        ) from error
 
 
 def _gcsfs() -> "fsspec.AbstractFileSystem":
