@@ -102,6 +102,11 @@ class Stage(abc.ABC):
     description: str
     descent: Descent | None = None
 
+    @property
+    def rank(self) -> int:
+        """Stages of a lower rank are tried first. By default, those with no descent are."""
+        return int(self.descent is not None)
+
     def initial_params(self, key: jax.Array, best: Candidate) -> Params:
         """Returns the descent's initial parameters, with a leading axis of restarts.
 
@@ -115,7 +120,8 @@ class Stage(abc.ABC):
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
         """Yields networks for the search to judge, which stops at the first exact one.
 
-        `restarts` are the trained parameters, and are empty if there is no descent.
+        `restarts` are the trained parameters, and are empty if there is no descent. If one of the
+        networks is refuted, this is called again with the counterexamples in `evidence`.
         """
 
 

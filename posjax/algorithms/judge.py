@@ -3,6 +3,9 @@
 A class is wrong if it is not the target. A number is wrong if it is further from the target than
 `TOLERANCE` times the largest target of its example, which leaves room for the rounding of float32.
 Where whole numbers map to whole numbers, being off by one is wrong however large the targets are.
+
+The tests are the validation sets here, then all that `refuting.py` tries, and last the run's test
+sets, which have no say in the search.
 """
 
 import functools
@@ -23,6 +26,7 @@ from posjax.types import Array, Params
 
 TOLERANCE = 1e-3
 _LARGEST_COUNT = 2**20  # Up to here, float32 rounds a whole number by much less than a half.
+_ROUNDING_PER_ITEM = 2.0**-22  # Float32's errors can add up along an input, as they do in a sum.
 _TINY = 1e-20
 
 
@@ -33,13 +37,17 @@ class Judgement(NamedTuple):
         error: ranks networks that are not exact. It is the relative MSE, or the share of wrong
             classes, on the test where that is largest.
         exact: whether no answer is wrong.
+        refutation: if it passed validation and was then refuted, how, in words that follow "it".
     """
 
     error: float
     exact: bool
+    refutation: str | None = None
 
     def beats(self, other: "Judgement") -> bool:
-        return self.exact or self.error < other.error or other.error == math.inf
+        if self.exact or other.exact:
+            return self.exact
+        return self.error < other.error or other.error == math.inf
 
 
 UNJUDGED = Judgement(math.inf, False)
@@ -82,7 +90,7 @@ def wrong_examples(outputs: np.ndarray, examples: Examples, spec: InputSpec) -> 
     # The median is a floor under it, since a target near zero may be a difference of large numbers.
     scales = np.abs(targets).max(axis=1)
     scales = np.maximum(scales, np.median(scales[scales > 0]) if scales.any() else _TINY)
-    allowed = TOLERANCE * scales
+    allowed = max(TOLERANCE, _ROUNDING_PER_ITEM * spec.size_of(examples.inputs)) * scales
     if all((array % 1 == 0).all() for array in (targets, *jax.tree.leaves(examples.inputs))):
         allowed = np.where(scales < _LARGEST_COUNT, np.minimum(allowed, 0.5), allowed)
     return ~(errors <= allowed[:, None]).all(axis=1)

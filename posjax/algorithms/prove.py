@@ -13,6 +13,7 @@ from posjax.algorithms.symbolic.fold import Fold
 from posjax.errors import InputError, named
 from posjax.limits import check_count
 from posjax.tasks.base import BaseTask
+from posjax.tasks.item_limits import ItemLimits
 from posjax.tasks.numbers import real_numbers
 from posjax.tasks.registry import find_task
 
@@ -60,10 +61,10 @@ def prove(
     return family_of(algorithm).prove(algorithm, task, budget)
 
 
-def _checked(between: Any) -> tuple[float, float] | None:
+def _checked(between: Any) -> ItemLimits | None:
     if between is None:
         return None
     ends = real_numbers(between, "between").astype(float)
     if ends.shape != (2,) or not -np.inf < ends[0] < ends[1] < np.inf:
         raise InputError(f"between={between!r}: must be two finite numbers, the lower first")
-    return ends[0].item(), ends[1].item()
+    return ItemLimits.between(*ends.tolist())

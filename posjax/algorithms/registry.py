@@ -1,5 +1,7 @@
 """The families that a search tries."""
 
+import dataclasses
+
 from posjax.algorithms.algorithm import Algorithm
 from posjax.algorithms.automata.family import Automata
 from posjax.algorithms.family import Family
@@ -8,10 +10,11 @@ from posjax.algorithms.paths.family import PathAlgorithms
 from posjax.algorithms.recurrences.family import Recurrences
 from posjax.errors import InputError
 from posjax.models.base import Model
-from posjax.tasks.specs import InputSpec
+from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.specs import ArraySpec, InputSpec
 from posjax.types import Json
 
-# The stages that take no gradient step come first, in this order, and then the others.
+# Stages are tried by their `rank`, and those of one rank in this order.
 FAMILIES: list[Family] = [Recurrences(), Automata(), PartnerNetworks(), PathAlgorithms()]
 
 
@@ -38,4 +41,7 @@ def model_for(architecture: Json, spec: InputSpec) -> Model:
     family = family_named(architecture["family"])
     if not isinstance(spec, family.reads):
         raise InputError(f"a model of the family {family.name!r} cannot read this task's inputs")
+    if limits := architecture.get("limits"):
+        assert isinstance(spec, ArraySpec)
+        spec = dataclasses.replace(spec, item_limits=ItemLimits.from_json(limits))
     return family.model(architecture["sizes"], spec).with_architecture(architecture)

@@ -1,19 +1,21 @@
 """The search for an algorithm: it tries each family's stages in turn, until one is exact.
 
-The stages that take no gradient step come first. The others share the run's budget of steps. All
-seeds go through the stages together, and a seed drops out as soon as it has an exact network.
+The stages that take gradient steps share the run's budget of steps. All seeds go through the
+stages together, and a seed drops out as soon as it has an exact network.
 """
 
 import dataclasses
 import functools
+import itertools
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 
 from posjax.algorithms.family import Candidate, Evidence, SearchProblem, Stage
 from posjax.algorithms.judge import UNJUDGED, Judgement, judgement_on
+from posjax.algorithms.learner import Learner
 from posjax.algorithms.registry import families_for, model_for
 from posjax.models.base import Model
 from posjax.models.search import Descend, Descent, Search, decided_on_process_zero
@@ -41,7 +43,7 @@ class AlgorithmSearch(Search):
         """A run with no steps learns nothing, so that it can score the weights that it is given."""
         families = families_for(self.problem.task.spec) if self.problem.recipe.steps else []
         stages = [stage for family in families for stage in family.stages(self.problem)]
-        return sorted(stages, key=lambda stage: stage.descent is not None)
+        return sorted(stages, key=lambda stage: stage.rank)
 
     @property
     def descents(self) -> list[Descent]:
@@ -51,9 +53,9 @@ class AlgorithmSearch(Search):
         self, state: SearchState | None, data: Mapping[int, Splits], descend: Descend
     ) -> SearchState:
         task = self.problem.task
-        evidence = [Evidence(seed, *splits[:2], task) for seed, splits in data.items()]
+        learners = [Learner(Evidence(seed, *splits[:2], task)) for seed, splits in data.items()]
         if state is None:
-            state = decided_on_process_zero(functools.partial(self._initial_state, evidence))
+            state = decided_on_process_zero(functools.partial(self._initial_state, learners))
 
         stages = self._stages_left(state)
         for index, stage in enumerate(stages):
@@ -63,17 +65,18 @@ class AlgorithmSearch(Search):
             if stage.name != state.position["stage"]:
                 position = state.position | {"stage": stage.name}
                 state = state._replace(position=position, restarts=None)
-            trained: Mapping[int, Sequence[Params]] = {evidence[at].seed: () for at in searching}
+            trained: Mapping[int, Sequence[Params]] = {learners[at].seed: () for at in searching}
             if stage.descent:
-                steps = self._steps_for(stage.descent, state, stages_left=len(stages) - index)
+                descents_left = sum(each.descent is not None for each in stages[index:])
+                steps = self._steps_for(stage.descent, state, descents_left)
                 if steps <= 0:
                     continue
                 initial = {
-                    evidence[at].seed: self._initial_params(stage, state, at, evidence[at].seed)
+                    learners[at].seed: self._initial_params(stage, state, at, learners[at].seed)
                     for at in searching
                 }
                 state, trained = descend(stage.descent.with_recipe(steps=steps), state, initial)
-            judge_all = functools.partial(self._after_stage, stage, state, evidence, trained)
+            judge_all = functools.partial(self._after_stage, stage, state, learners, trained)
             state = decided_on_process_zero(judge_all)
         return state
 
@@ -94,13 +97,17 @@ class AlgorithmSearch(Search):
                 self._warn_of_failure(seed, found)
         return {"exact": not inexact, "inexact_seeds": inexact, "families": families}
 
-    def _initial_state(self, evidence: Sequence[Evidence]) -> SearchState:
-        start, best, judgements = self.problem.start, [], []
-        for each in evidence:
-            params = start.params if start else self.untrained.init(jax.random.key(each.seed))
-            best.append(Weights.of(params, self.untrained.architecture))
-            judgements.append(each.judge(self.untrained, params) if start else UNJUDGED)
-        return SearchState(best, {"stage": None, "seeds": [j._asdict() for j in judgements]})
+    def _initial_state(self, learners: Sequence[Learner]) -> SearchState:
+        best, judgements = [], []
+        for learner in learners:
+            if self.problem.start:
+                weights, judgement, _ = learner.examined(self.problem.start)
+            else:
+                params = self.untrained.init(jax.random.key(learner.seed))
+                weights, judgement = Weights.of(params, self.untrained.architecture), UNJUDGED
+            best.append(weights)
+            judgements.append(judgement._asdict())
+        return SearchState(best, {"stage": None, "seeds": judgements})
 
     def _stages_left(self, state: SearchState) -> list[Stage]:
         """A checkpoint names a stage with a descent. If that is gone, all descents are left."""
@@ -109,12 +116,12 @@ class AlgorithmSearch(Search):
             return self.stages
         if current in names:
             return self.stages[names.index(current) :]
-        return [stage for stage in self.stages if stage.descent]
+        return list(itertools.dropwhile(lambda stage: not stage.descent, self.stages))
 
-    def _steps_for(self, descent: Descent, state: SearchState, stages_left: int) -> int:
+    def _steps_for(self, descent: Descent, state: SearchState, descents_left: int) -> int:
         """Gives a stage the steps that it asks for, but at most an even share of those left."""
         steps_left = self.problem.recipe.steps - state.steps_spent
-        return min(descent.steps, math.ceil(steps_left / stages_left))
+        return min(descent.steps, math.ceil(steps_left / descents_left))
 
     def _initial_params(self, stage: Stage, state: SearchState, index: int, seed: int) -> Params:
         key = jax.random.fold_in(jax.random.key(seed), state.steps_spent)
@@ -124,33 +131,19 @@ class AlgorithmSearch(Search):
         self,
         stage: Stage,
         state: SearchState,
-        evidence: Sequence[Evidence],
+        learners: Sequence[Learner],
         trained: Mapping[int, Sequence[Params]],
     ) -> SearchState:
         """Judges each searching seed's candidates, and keeps the best one if it is a gain."""
         best, judgements = list(state.best), _judgements(state)
-        for index, each in enumerate(evidence):
-            if each.seed not in trained:
+        for index, learner in enumerate(learners):
+            if learner.seed not in trained:
                 continue
-            for candidate, judgement in self._judged(stage, each, trained[each.seed]):
+            for weights, judgement, _ in learner.attempts(stage, trained[learner.seed]):
                 if judgement.beats(judgements[index]):
-                    best[index] = Weights.of(candidate.params, candidate.architecture)
-                    judgements[index] = judgement
+                    best[index], judgements[index] = weights, judgement
         position = state.position | {"seeds": [each._asdict() for each in judgements]}
         return state._replace(best=best, position=position)
-
-    def _judged(
-        self, stage: Stage, evidence: Evidence, restarts: Sequence[Params]
-    ) -> Iterable[tuple[Candidate, Judgement]]:
-        """Yields the stage's candidates up to the first exact one."""
-        for candidate in stage.candidates(evidence, restarts):
-            model = model_for(candidate.architecture, self.problem.task.spec)
-            judgement = evidence.judge(model, candidate.params)
-            outcome = "is exact" if judgement.exact else f"has an error of {judgement.error:.1e}"
-            _logger.info("seed %d: %s %s", evidence.seed, stage.description, outcome)
-            yield candidate, judgement
-            if judgement.exact:
-                return
 
     def _candidate_of(self, weights: Weights) -> Candidate:
         assert weights.architecture is not None
@@ -161,13 +154,21 @@ class AlgorithmSearch(Search):
         if found.exact:
             _logger.warning("seed %d: the network is not exact, as it fails a test set", seed)
         elif self.stages:
+            tried = "; ".join(stage.description for stage in self.stages)
             _logger.warning(
-                "seed %d: no network was exact. The search tried %s. The best has an error of %.1e "
-                "on larger inputs than it trained on, and may do worse on still larger ones",
-                seed,
-                "; ".join(stage.description for stage in self.stages),
-                found.error,
+                "seed %d: no network was exact. The search tried %s. %s", seed, tried, _flaw(found)
             )
+
+
+def _flaw(best: Judgement) -> str:
+    if best.refutation:
+        return f"The best one passes validation, but {best.refutation}"
+    if best.error == math.inf:
+        return "None of them gave finite answers"
+    return (
+        f"The best has an error of {best.error:.1e} on validation inputs, and may do worse on "
+        "larger ones"
+    )
 
 
 def _judgements(state: SearchState) -> list[Judgement]:

@@ -16,6 +16,7 @@ from posjax.errors import InputError
 from posjax.tasks.custom_metrics import Answers, score_of
 from posjax.tasks.custom_scores import BatchLoss, Score, batch_loss, masked_loss
 from posjax.tasks.examples import Examples, SplitPlan, Splits, StoredData
+from posjax.tasks.item_limits import ItemLimits
 from posjax.tasks.metrics import class_metrics, error_metrics, mean_loss
 from posjax.tasks.specs import ArraySpec, InputSpec, fields_of
 from posjax.types import Array, Json, Values
@@ -86,6 +87,22 @@ class BaseTask:
     def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
         """Yields the sets that judge a search: `count` examples each, some of a larger size."""
         yield self.splits(seed).validation
+
+    def stress_tests(self, seed: int) -> Iterator[Examples]:
+        """Yields examples that sampling hardly ever draws, to refute a nearly right algorithm."""
+        yield from ()
+
+    def long_tests(self, seed: int) -> Iterator[Examples]:
+        """Yields more of them, which are so large that only an unproved algorithm meets them."""
+        yield from ()
+
+    def example_of(self, given: np.ndarray) -> Examples | None:
+        """Returns a prover's counterexample as a batch of one, or None if it has no targets."""
+        return None
+
+    def sampled_limits(self, train: Examples) -> ItemLimits | None:
+        """Returns the range of the items if a sampler confines them, so that a model may too."""
+        return None
 
     @property
     def criterion(self) -> str:

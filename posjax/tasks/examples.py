@@ -32,6 +32,14 @@ class Examples(NamedTuple):
         targets = self.targets if per_example else pad_nodes(self.targets, n)
         return self._replace(inputs=pad_nodes(self.inputs, n), targets=targets)
 
+    def unpadded(self, per_example: bool | None) -> "Examples":
+        """Drops the padding that all of the examples have."""
+        if self.lengths is None:
+            return self
+        n = int(self.lengths.max())
+        targets = self.targets if per_example else self.targets[:, :n]
+        return self._replace(inputs=self.inputs[:, :n], targets=targets)
+
     def with_unit_mean_weights(self) -> "Examples":
         """Rescales any weights, so that a random batch's mean loss estimates that of them all."""
         if self.weights is None:

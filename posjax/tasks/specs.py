@@ -13,6 +13,7 @@ from posjax.config.tasks import DataSettings
 from posjax.errors import InputError
 from posjax.tasks.arrays.names import Label, by_name, label_array, places_in
 from posjax.tasks.arrays.scaling import Scaling
+from posjax.tasks.item_limits import ItemLimits
 from posjax.tasks.numbers import finite_lists, is_traced, padded_batch, real_nodes, zero_past
 from posjax.types import Array, Tree, Values
 
@@ -133,6 +134,7 @@ class ArraySpec(InputSpec):
         target_columns: the names of the targets' columns, if they were a table of numbers.
         column_order: for each of the network's inputs, the column that it reads. Fine-tuning
             sets this if its table has the columns in another order than the weights do.
+        item_limits: what `read` accepts, if the model is known to be wrong on other items.
         scaling: `read` applies it to the inputs, and its caller to the network's outputs.
     """
 
@@ -150,6 +152,7 @@ class ArraySpec(InputSpec):
     columns: tuple[str, ...] | None = None
     target_columns: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
     column_order: tuple[int, ...] | None = None
+    item_limits: ItemLimits | None = dataclasses.field(default=None, compare=False)
     scaling: Scaling = dataclasses.field(default=Scaling(), compare=False)
 
     @classmethod
@@ -214,6 +217,7 @@ class ArraySpec(InputSpec):
             inputs = _allowed(inputs, lengths, self.transitions) if self.transitions else inputs
         else:
             inputs = self.scaling.inputs(self.in_network_order(query.inputs), lengths)
+            inputs = self.item_limits.enforced(inputs, lengths) if self.item_limits else inputs
         return Query(inputs, query.shape, lengths, ragged)
 
 

@@ -9,6 +9,7 @@ import pytest
 import posjax
 from posjax.algorithms.judge import Judge, Judgement
 from posjax.algorithms.networks.model import PartnerModel
+from posjax.algorithms.refuting import Refuter, Scrutiny
 from posjax.cli.main import main
 from posjax.kinds import read_config
 from posjax.tasks.lists.sampling import FAMILIES
@@ -72,6 +73,7 @@ def test_each_seed_keeps_its_best_candidate_and_stops_when_exact_even_across_a_r
         return json.loads((tmp_path / "results.json").read_text())["seeds"], predictor.history
 
     monkeypatch.setattr(Judge, "__call__", judge)
+    monkeypatch.setattr(Refuter, "__call__", lambda *_: Scrutiny())
     monkeypatch.setattr("posjax.algorithms.search.judgement_on", lambda *_: Judgement(0, True))
     choices = FEW | {"n": 2, "lengths": (), "steps": 9, "checkpoint_every": 2, "candidates": 2}
     choices |= {"num_seeds": 2, "optimizer": "sgd", "num_layers": 1, "workdir": tmp_path}

@@ -51,6 +51,8 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
     prove = staticmethod(prove_partner_algorithm)
 
     def stages(self, problem: SearchProblem) -> list[Stage]:
+        if not problem.can_query:  # Training needs the targets of each piece of a list.
+            return []
         settings, steps, start = problem.settings, problem.recipe.steps, problem.start
         if start and start.family == self.name:
             return [_FineTuning(problem, _name_of(start, problem), 1, steps)]
@@ -73,6 +75,8 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
 
 
 class _PartnerTraining(Stage):
+    rank = 4  # They come last, as they are the slowest to train and to run.
+
     def __init__(self, problem: SearchProblem, name: str, restarts: int, steps: int) -> None:
         self.name, self.description, self._problem = name, _DESCRIPTIONS[name], problem
         task, settings = problem.task, problem.settings

@@ -22,7 +22,7 @@ _ROUNDING, _FLOAT32_ROUNDING = 1e-12, 1e-4
 
 
 def prove_on_graphs(algorithm: PairAlgorithm, task: object, budget: Budget) -> Verdict:
-    if budget.between:
+    if budget.limits:
         raise InputError("between: is for lists, as a graph task states its own weights; drop it")
     if not isinstance(task, GraphTask):
         if not callable(task):

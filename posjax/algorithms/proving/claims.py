@@ -18,7 +18,7 @@ from posjax.tasks.specs import axis_of
 ENOUGH = 16  # A check of fewer lengths than this is not called a proof, unless no more was asked.
 _SAMPLED_LENGTHS, _SAMPLED_SYMBOLS, _SAMPLED_NUMBERS = (5, 9, 16, 27, 64, 250), 512, 128
 _CHECKED_LENGTH, _CHECKED_SCALES = 12, (1.0,) * 8 + (1e-6, 1e-3, 1e1, 1e2, 1e3, 1e4, 1e6, 1e12)
-_MOST_SHOWN = 32
+_GRID_POINTS = 81
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Claim:
             cause = "no proof method reaches further"
             cause = "the time ran out" if budget.seconds_left <= 0 else cause
             reach = f"up to length {best.longest}" if best.longest else "for no length"
-            shown = f"the extracted algorithm is shown to compute {self.name} {reach}"
-            return Verdict(f"Undecided: {shown}; {cause}.", longest=best.longest)
+            finding_text = f"the extracted algorithm is shown to compute {self.name} {reach}"
+            return Verdict(f"Undecided: {finding_text}; {cause}.", longest=best.longest)
         lengths = "every length" if best.longest == np.inf else f"lengths 1 to {best.longest:,}"
         name = f"the last output of {self.name}" if self.algorithm.per_example else self.name
         text = (
@@ -74,7 +74,7 @@ class Claim:
         if ours and theirs and ours < theirs:
             return np.array([ours])
         if ours and not theirs:
-            low, high = self.items.between or (0, 1)
+            low, high, _ = self.items.ranges[0] if self.items.limits else (0, 1, False)
             return np.array([low + (high - low) / np.pi])
         return self.first_failing(self._draw(np.random.default_rng(0), 1, 1))
 
@@ -89,12 +89,12 @@ class Claim:
     def near_and_far_lists(self) -> np.ndarray:
         """Returns short lists of fractions. Unless their range is limited, some are far out."""
         lists = self._draw(np.random.default_rng(0), len(_CHECKED_SCALES), _CHECKED_LENGTH)
-        if not (self.items.num_symbols or self.items.between):
+        if not (self.items.num_symbols or self.items.limits):
             lists = np.array([x * scale for x, scale in zip(lists, _CHECKED_SCALES, strict=True)])
         return as_fractions(lists.astype(float))
 
     def without_a_value(self, x: np.ndarray) -> Verdict:
-        text = f"Refuted: on {_shown(x)} {self.name} divides by zero, so it has no value there."
+        text = f"Refuted: on {shown(x)} {self.name} divides by zero, so it has no value there."
         return Verdict(text, counterexample=x)
 
     def first_failing(self, lists: np.ndarray) -> np.ndarray | None:
@@ -112,13 +112,16 @@ class Claim:
         return lists[rows[0]] if len(rows) else None
 
     def _draw(self, rng: np.random.Generator, count: int, n: int) -> np.ndarray:
-        symbols, features, between = self.items
-        if isinstance(self.task, ListTask) and not (self.task.has_papers_lists or between):
+        symbols, features, limits = self.items
+        if isinstance(self.task, ListTask) and not (self.task.has_papers_lists or limits):
             return self.task.draw(rng, count, n)
         if symbols:
             return sample_symbols(rng, count, n, symbols)
-        low, high = between or (-10, 10)
-        return np.linspace(low, high, 81)[rng.integers(81, size=(count, n, *axis_of(features)))]
+        columns = []
+        for low, high, whole in self.items.ranges:
+            grid = np.linspace(low, high, _GRID_POINTS)
+            columns.append(rng.choice(grid.round() if whole else grid, (count, n)))
+        return np.stack(columns, axis=-1).reshape(count, n, *axis_of(features))
 
     def refutation(self, x: np.ndarray) -> Verdict:
         wanted = self.asked(self.targets(x[None]))[0]
@@ -128,19 +131,20 @@ class Claim:
             outcome = f"cannot run ({error})"
         else:
             if np.array_equal(given, wanted):
-                raise RunError(f"the prover is at fault: the algorithm is right on {_shown(x)}")
-            outcome = f"gives {_shown(given)}"
+                raise RunError(f"the prover is at fault: the algorithm is right on {shown(x)}")
+            outcome = f"gives {shown(given)}"
         text = (
-            f"Refuted: on {_shown(x)} the extracted algorithm {outcome}, "
-            f"and {self.name} gives {_shown(wanted)}."
+            f"Refuted: on {shown(x)} the extracted algorithm {outcome}, "
+            f"and {self.name} gives {shown(wanted)}."
         )
         return Verdict(text, counterexample=x)
 
 
-def _shown(values: np.ndarray) -> str:
+def shown(values: np.ndarray, most: int = 32) -> str:
+    """Writes an input or an answer for a message. A long one loses its middle."""
     texts = [_number_text(value) for value in np.ravel(values).tolist()]
-    if len(texts) > _MOST_SHOWN:
-        texts[_MOST_SHOWN // 2 : -_MOST_SHOWN // 2] = ["..."]
+    if len(texts) > most:
+        texts[most // 2 : -most // 2] = ["..."]
     return f"[{', '.join(texts)}]" if np.ndim(values) else texts[0]
 
 

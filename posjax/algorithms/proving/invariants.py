@@ -49,7 +49,8 @@ class _Attempt(NamedTuple):
             return np.full_like(state[0], domain.number(value))
 
         variables = [*state, *item]
-        probes = range(items.num_symbols) if items.num_symbols else (0, *(items.between or ()))
+        ends = [end for end in items.features[0][:2] if math.isfinite(end)]
+        probes = range(items.num_symbols) if items.num_symbols else (0, *ends)
         for probe in probes[:_MOST_PROBES] if self.looks_ahead else ():
             variables += pair.next(state, [constant(probe)] * len(item), domain)
         for a, b in itertools.combinations([*state, constant(0)] if self.with_signs else (), 2):
@@ -135,8 +136,12 @@ def _random_lists(items: Items) -> np.ndarray:
     if items.num_symbols:
         strings = sample_symbols(rng, _LISTS, _LENGTH, items.num_symbols)
         return as_fractions(strings.T[:, None].astype(object))
-    low, high = map(as_written, items.between or (-10, 10))
     ends = np.sort(rng.integers(_GRID + 1, size=(2, _LISTS)), axis=0)
     ends[:, ::2] = [[0], [_GRID]]
     steps = rng.integers(ends[0], ends[1], (_LENGTH, items.in_features or 1, _LISTS), endpoint=True)
-    return low + steps.astype(object) * Fraction(high - low, _GRID)
+    lists = steps.astype(object)
+    for feature, (low, high, whole) in enumerate(items.ranges):
+        spacing = Fraction(as_written(high) - as_written(low), _GRID)
+        values = as_written(low) + lists[:, feature] * spacing
+        lists[:, feature] = (values + Fraction(1, 2)) // 1 if whole else values
+    return as_fractions(lists)

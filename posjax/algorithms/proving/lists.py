@@ -45,12 +45,12 @@ def prove_on_lists(
         specification = _fold_of(task)
     if specification is None:
         return _about_a_function(algorithm, task, name, function, budget)
-    items = Items(between=budget.between)
+    items = Items(limits=budget.limits)
     if isinstance(specification, Fold):
         items = items._replace(
             num_symbols=specification.num_symbols, in_features=specification.in_features
         )
-    if items.num_symbols and items.between:
+    if items.num_symbols and items.limits:
         raise InputError(f"between: {name} reads symbols, and is proved for all of them; drop it")
 
     def exactly(lists: np.ndarray) -> np.ndarray:
@@ -153,7 +153,7 @@ def _about_a_function(
         answers = np.array([function(x.copy()) for x in lists], float)
         return answers[:, None] if algorithm.per_example and answers.ndim == 1 else answers
 
-    items = Items(algorithm.num_symbols, algorithm.in_features, budget.between)
+    items = Items(algorithm.num_symbols, algorithm.in_features, budget.limits)
     claim = Claim(algorithm, task, name, targets, items, _TOLERANCE)
     # A function that does not take these lists, or gives another shape, refutes nothing.
     with contextlib.suppress(InputError), users_code(name), np.errstate(all="ignore"):

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -13,6 +15,8 @@ import z3
 
 from posjax.algorithms.proving.verdicts import Budget, Finding, Items
 from posjax.protocols.domains import Domain, as_written
+
+_MOST_LISTED = 32
 
 
 class _Stopped(Exception):
@@ -81,13 +85,21 @@ class Solver:
         return self._z3.model() if outcome == z3.sat else None
 
     def allowed(self, x: np.ndarray, items: Items) -> "z3.BoolRef":
-        """Returns the claim that these variables are what the items of a list may be."""
+        """Returns the claim that these variables are what the items of a list may be.
+
+        The features of a vector are next to each other in `x`.
+        """
         if items.num_symbols:
             return z3.And(*(z3.Or(*(v == s for s in range(items.num_symbols))) for v in x.flat))
-        if not items.between:
-            return z3.BoolVal(True, self.context)
-        low, high = map(self.number, items.between)
-        return z3.And(*(z3.And(low <= variable, variable <= high) for variable in x.flat))
+        claims = []
+        for variable, (low, high, whole) in zip(x.flat, itertools.cycle(items.features)):
+            claims += [self.number(low) <= variable] if math.isfinite(low) else []
+            claims += [variable <= self.number(high)] if math.isfinite(high) else []
+            if whole and high - low < _MOST_LISTED:  # Z3 does far better on cases than on integers.
+                claims.append(z3.Or(*(variable == v for v in range(int(low), int(high) + 1))))
+            elif whole:
+                claims.append(z3.IsInt(variable))
+        return z3.And(*claims, self.context)
 
     def _operation(self, build: Callable[..., Any], operands: int = 2) -> np.ufunc:
         def in_time(*terms: object) -> object:

@@ -7,19 +7,40 @@ from typing import NamedTuple
 
 import numpy as np
 
+from posjax.tasks.item_limits import ItemLimits
+
+_SAMPLED_WIDTH = 20  # Of the range from which a number with no limits is sampled.
+
 
 class Items(NamedTuple):
     """What the lists of a claim hold: symbols, vectors or plain numbers, perhaps in a range."""
 
     num_symbols: int | None = None
     in_features: int | None = None
-    between: tuple[float, float] | None = None
+    limits: ItemLimits | None = None
+
+    @property
+    def features(self) -> list[tuple[float, float, bool]]:
+        """Each feature's lowest and highest value, and whether it is whole."""
+        limits, count = self.limits or ItemLimits.between(-np.inf, np.inf), self.in_features or 1
+        given = list(zip(limits.low, limits.high, limits.whole, strict=True))
+        return [given[feature % len(given)] for feature in range(count)]
+
+    @property
+    def ranges(self) -> list[tuple[float, float, bool]]:
+        """The same with finite ends, for drawing samples."""
+        ranges = []
+        for low, high, whole in self.features:
+            if low == -np.inf:
+                low = -_SAMPLED_WIDTH // 2 if high == np.inf else high - _SAMPLED_WIDTH
+            ranges.append((low, low + _SAMPLED_WIDTH if high == np.inf else high, whole))
+        return ranges
 
     def __str__(self) -> str:
         if self.num_symbols:
             return "strings"
-        within = " from {:g} to {:g}".format(*self.between) if self.between else ""
-        return f"lists of {'vectors of ' if self.in_features else ''}real numbers{within}"
+        limits = self.limits or ItemLimits.between(-np.inf, np.inf)
+        return f"lists of {'vectors of ' if self.in_features else ''}{limits}"
 
 
 class Budget(NamedTuple):
@@ -27,7 +48,7 @@ class Budget(NamedTuple):
 
     longest: int
     deadline: float  # On the monotonic clock.
-    between: tuple[float, float] | None = None
+    limits: ItemLimits | None = None
 
     @property
     def seconds_left(self) -> float:

@@ -146,6 +146,9 @@ class GraphTask(BaseTask):
         rng = self.split_plan(seed).rng(VALIDATION, 1, "larger")
         yield self.examples(self.draw(rng, count, self.settings.n + _MORE_VERTICES))
 
+    def example_of(self, given: np.ndarray) -> Examples:
+        return self.examples(given[None])
+
     def loss(self, outputs: Array, batch: Examples) -> jax.Array:
         """Only finite targets count."""
         errors = without_infinities(outputs) - without_infinities(batch.targets)

@@ -13,10 +13,12 @@ from posjax.config.tasks import ArraySettings
 from posjax.errors import InputError, named
 from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import TEST, VALIDATION, Examples, SplitPlan, Splits
-from posjax.tasks.lists import targets
+from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists import stress, targets
 from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
 from posjax.tasks.lists.splits import length_tests, lists_at_length, sample_splits
 from posjax.tasks.lists.symmetries import find_symmetries, follows_scale
+from posjax.tasks.numbers import real_nodes
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Values
 
@@ -100,6 +102,39 @@ class ListTask(BaseTask):
             with contextlib.suppress(Overflow):  # A product has no answer on a long list.
                 examples = Examples(lists, self.targets(lists), np.full(count, length, np.int32))
                 yield examples.padded(longest, self.settings.per_example)
+
+    def stress_tests(self, seed: int) -> Iterator[Examples]:
+        rng = self.split_plan(seed).rng(VALIDATION, 1, "stress")
+        drawn = self.draw(rng, stress.POOLED_LISTS, self.settings.n)
+        limits = self.sampled_limits(Examples(drawn, None))
+        batches = stress.short_lists(rng, drawn, limits, any_scale=self.has_papers_lists)
+        return stress.as_tests(self.defined_targets, batches, self.spec.per_example)
+
+    def long_tests(self, seed: int) -> Iterator[Examples]:
+        rng = self.split_plan(seed).rng(VALIDATION, 1, "long")
+        batch = stress.long_lists(rng, self.draw(rng, stress.POOLED_LISTS, self.settings.n))
+        return stress.as_tests(self.defined_targets, [batch], self.spec.per_example)
+
+    def example_of(self, given: np.ndarray) -> Examples | None:
+        with contextlib.suppress(InputError, OverflowError), np.errstate(all="ignore"):
+            lists = given[None].astype(np.int32 if self.settings.num_symbols else np.float32)
+            return Examples(lists, self.defined_targets(lists), np.array([len(given)], np.int32))
+        return None
+
+    def sampled_limits(self, train: Examples) -> ItemLimits | None:
+        if self.has_papers_lists or self.settings.num_symbols:
+            return None
+        items = train.inputs.reshape(*train.inputs.shape[:2], -1)
+        if train.lengths is not None:
+            items = items[real_nodes(train.lengths, items[..., 0])]
+        return ItemLimits.around(items.reshape(-1, items.shape[-1]))
+
+    def defined_targets(self, lists: np.ndarray) -> np.ndarray:
+        """Returns the targets, or raises InputError if the task forbids one of the lists."""
+        targets = self.targets(lists)
+        if self.settings.num_classes and (targets == UNDEFINED).any():
+            raise self._refusal("forbids one of these lists")
+        return targets
 
     def other_tests(self, plan: SplitPlan) -> dict[str, Examples]:
         """Tests each length, except one at which the targets outgrow float32, as products do."""

@@ -1,0 +1,83 @@
+"""Counterexample-guided learning: a stage proposes networks, and learns from what refutes them."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from posjax.algorithms.family import Candidate, Evidence, Stage
+from posjax.algorithms.judge import Judgement
+from posjax.algorithms.refuting import Refuter
+from posjax.algorithms.registry import model_for
+from posjax.storage.state import Weights
+from posjax.tasks.examples import Examples
+from posjax.trees import checksum
+from posjax.types import Params
+
+_MOST_ROUNDS = 6  # In which one stage may learn from counterexamples.
+
+_logger = logging.getLogger(__name__)
+
+
+class Attempt(NamedTuple):
+    """A network as a run would store it, how it was judged, and the inputs on which it fails."""
+
+    weights: Weights
+    judgement: Judgement
+    counterexamples: tuple[Examples, ...] = ()
+
+
+class Learner:
+    """One seed's side of a search. It gathers counterexamples as the stages go by."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.seed, self._evidence = evidence.seed, evidence
+        self._judge, self._refuter = evidence.judge, Refuter(evidence)
+
+    def attempts(self, stage: Stage, restarts: Sequence[Params]) -> Iterator[Attempt]:
+        """Yields the stage's networks, until one is exact or counterexamples lead to no new one.
+
+        A network that is exact only within the sampler's range has counterexamples too. The stage
+        learns from those once, as it may then find a network that needs no limits.
+        """
+        # A run resumes at a descent, and checkpoints hold no counterexamples.
+        if stage.descent and self._evidence.counterexamples:
+            self._evidence = dataclasses.replace(self._evidence, counterexamples=())
+        seen, had_an_exact_one = set(), False
+        for _ in range(_MOST_ROUNDS):
+            found: tuple[Examples, ...] = ()
+            is_exact = False
+            for candidate in stage.candidates(self._evidence, restarts):
+                if (identity := (str(candidate.sizes), checksum(candidate.params))) in seen:
+                    continue
+                seen.add(identity)
+                attempt = self.examined(candidate)
+                _logger.info("seed %d: %s %s", self.seed, stage.description, _outcome(attempt))
+                yield attempt
+                found += attempt.counterexamples
+                if is_exact := attempt.judgement.exact:
+                    break
+            if not found or had_an_exact_one:
+                return
+            had_an_exact_one = is_exact
+            known = self._evidence.counterexamples + found
+            self._evidence = dataclasses.replace(self._evidence, counterexamples=known)
+
+    def examined(self, candidate: Candidate) -> Attempt:
+        """Judges a network on validation, and tries to refute it if it passes."""
+        architecture, evidence = candidate.architecture, self._evidence
+        judgement = self._judge(model_for(architecture, evidence.task.spec), candidate.params)
+        if not judgement.exact:
+            return Attempt(Weights.of(candidate.params, architecture), judgement)
+        refutation, counterexamples, limits = self._refuter(candidate, evidence.counterexamples)
+        if limits:
+            architecture |= {"limits": limits.as_json()}
+        judgement = Judgement(judgement.error, refutation is None, refutation)
+        return Attempt(Weights.of(candidate.params, architecture), judgement, counterexamples)
+
+
+def _outcome(attempt: Attempt) -> str:
+    error, exact, refutation = attempt.judgement
+    if exact:
+        return "is exact within the sampler's range" if attempt.counterexamples else "is exact"
+    return refutation or f"has an error of {error:.1e}"

@@ -1,0 +1,162 @@
+"""Trying to refute a network that has passed validation.
+
+It meets stress tests, then the prover, and then long inputs unless it was proved for every size.
+Whatever it gets wrong is a counterexample, which the search hands back to the learner.
+"""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from posjax.algorithms.family import Candidate, Evidence
+from posjax.algorithms.judge import wrong_examples
+from posjax.algorithms.proving.claims import ENOUGH, shown
+from posjax.algorithms.proving.verdicts import Budget
+from posjax.algorithms.registry import family_named, model_for
+from posjax.errors import InputError
+from posjax.models.base import Model
+from posjax.tasks.examples import Examples
+from posjax.tasks.item_limits import ItemLimits
+from posjax.types import Params
+
+PROVER_SECONDS = 10.0
+_LARGEST_INT64 = 2.0**63
+_MOST_KEPT = 3  # Of the counterexamples in one test. The shortest are the easiest to learn from.
+
+
+class Scrutiny(NamedTuple):
+    """What came of trying to refute a network.
+
+    Attributes:
+        refutation: says where it fails, in words that follow "it", or is None if it does not.
+        counterexamples: the inputs on which it fails, each alone with its right targets.
+        limits: if it fails only on items that the task's sampler never draws, it is not refuted.
+            These limits then exclude such items.
+    """
+
+    refutation: str | None = None
+    counterexamples: tuple[Examples, ...] = ()
+    limits: ItemLimits | None = None
+
+
+class _Failure(NamedTuple):
+    text: str
+    example: Examples | None  # None if the task cannot give its targets in float32.
+    items: np.ndarray  # The input, as it was found.
+
+
+@dataclasses.dataclass
+class _Failures:
+    """One network's failures so far, by whether their items are in the sampler's range."""
+
+    sampled: ItemLimits | None
+    inside: list[_Failure] = dataclasses.field(default_factory=list)
+    outside: list[_Failure] = dataclasses.field(default_factory=list)
+
+    def add(self, failures: Iterable[_Failure]) -> bool:
+        """Returns whether the network is now refuted."""
+        for failure in failures:
+            (self.outside if self._is_outside(failure) else self.inside).append(failure)
+        return bool(self.inside)
+
+    @property
+    def limits(self) -> ItemLimits | None:
+        """Those of the sampler's limits that a failure breaks."""
+        if self.sampled is None or not self.outside:
+            return None
+        return self.sampled.needed_to_exclude([each.items for each in self.outside])
+
+    def scrutiny(self) -> Scrutiny:
+        examples = [each.example for each in self.inside or self.outside if each.example]
+        shortest = tuple(sorted(examples, key=lambda each: np.size(each.targets))[:_MOST_KEPT])
+        if self.inside:
+            return Scrutiny(self.inside[0].text, shortest)
+        return Scrutiny(None, shortest, self.limits)
+
+    def _is_outside(self, failure: _Failure) -> bool:
+        if self.sampled is None:
+            return False
+        return self.sampled.excludes(failure.items.reshape(1, -1, len(self.sampled.low))).any()
+
+
+class Refuter:
+    """Holds one seed's tests, which are drawn when they are first needed."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self._task, self._seed, self._train = evidence.task, evidence.seed, evidence.train
+
+    def __call__(self, candidate: Candidate, known: Iterable[Examples] = ()) -> Scrutiny:
+        """`known` are the counterexamples of earlier candidates."""
+        model, params = model_for(candidate.architecture, self._task.spec), candidate.params
+        failures = _Failures(self._sampled_limits)
+        for examples in self._stress_tests:
+            if failures.add(_failures_on(examples, model, params)):
+                return failures.scrutiny()
+        is_proved = self._is_proved(candidate, model, failures)
+        if not (is_proved or failures.inside):
+            for examples in (*known, *self._long_tests):
+                if failures.add(_failures_on(examples, model, params)):
+                    break
+        return failures.scrutiny()
+
+    def _is_proved(self, candidate: Candidate, model: Model, failures: _Failures) -> bool:
+        """Asks the prover, and asks again within limits if it refutes only outside those."""
+        family, deadline = family_named(candidate.family), time.monotonic() + PROVER_SECONDS
+        try:
+            algorithm = family.read(model, candidate.params, None)
+        except InputError:  # The network is no clean algorithm, so only tests can refute it.
+            return False
+        while True:
+            limits = failures.limits
+            verdict = family.prove(algorithm, self._task, Budget(ENOUGH, deadline, limits))
+            if (given := verdict.counterexample) is None:
+                return verdict.every_length
+            text = f"is refuted by the prover on {shown(given, most=8)}"
+            failure = _Failure(text, self._task.example_of(given), given)
+            if failures.add([failure]) or failures.limits == limits:
+                return False
+
+    @functools.cached_property
+    def _sampled_limits(self) -> ItemLimits | None:
+        return self._task.sampled_limits(self._train)
+
+    @functools.cached_property
+    def _stress_tests(self) -> list[Examples]:
+        return list(self._task.stress_tests(self._seed))
+
+    @functools.cached_property
+    def _long_tests(self) -> list[Examples]:
+        return list(self._task.long_tests(self._seed))
+
+
+def _failures_on(examples: Examples, model: Model, params: Params) -> list[_Failure]:
+    outputs = np.asarray(model.predict(params, examples.inputs, examples.lengths), float)
+    outputs = _excusing_wraparound(outputs, examples)
+    with np.errstate(all="ignore"):
+        rows = np.flatnonzero(wrong_examples(outputs, examples, model.spec))
+    failures = []
+    for row in rows:
+        example = examples.rows(slice(row, row + 1)).unpadded(model.spec.per_example)
+        text = f"is wrong on an input of size {model.spec.size_of(example.inputs):,}"
+        if isinstance(example.inputs, np.ndarray):
+            text += f", {shown(example.inputs[0], most=8)}"
+        failures.append(_Failure(text, example, example.inputs))
+    return failures
+
+
+def _excusing_wraparound(outputs: np.ndarray, examples: Examples) -> np.ndarray:
+    """Takes the target for an answer that is too large for int64, if the items are integers.
+
+    A function that multiplies NumPy's integers wraps around there without a word, so its target
+    says nothing against the network.
+    """
+    items, targets = jax.tree.leaves(examples.inputs)[0], examples.targets
+    if items.dtype.kind not in "iu" or outputs.shape != targets.shape:
+        return outputs
+    has_wrapped = (np.abs(outputs) >= _LARGEST_INT64) & (np.abs(targets) <= _LARGEST_INT64)
+    return np.where(has_wrapped, targets, outputs)

@@ -1,0 +1,160 @@
+"""Lists that random sampling hardly ever draws, and on which nearly right algorithms fail.
+
+A cap of 500 on a sum shows only on a long run of large items, for example.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import jax
+import numpy as np
+
+from posjax.errors import InputError
+from posjax.tasks.examples import Examples
+from posjax.tasks.item_limits import ItemLimits
+
+# It maps lists [count, n, ...] to their targets, or raises InputError if one has none.
+Targets = Callable[[np.ndarray], np.ndarray]
+
+POOLED_LISTS = 256  # How many of the sampler's lists supply the items.
+_SHORT_BATCH, _SHORT_LENGTH = 32, 256
+_BEYOND_BATCH, _BEYOND_LENGTH = 12, 32
+_LONG_BATCH, _LONG_LENGTH = 8, 2**14
+_LARGE_FACTORS = (8, 1024, 64)
+_FIRST_LENGTH = 8
+_MOST_SECONDS = 2.0  # Of processor time, for the targets of one batch.
+_MOST_FEATURES_VARIED = 16
+_DISTANCES = (0.5, 1, 10, 1000)  # Past a sampler's range, in multiples of its width.
+
+
+def short_lists(
+    rng: np.random.Generator, drawn: np.ndarray, limits: ItemLimits | None, any_scale: bool
+) -> Iterator[np.ndarray]:
+    """Yields batches of patterned lists, and then of lists with larger or other values.
+
+    Args:
+        rng: the source of randomness.
+        drawn: lists from the task's sampler, whose items are rearranged.
+        limits: the range of those items, if the sampler confines them.
+        any_scale: whether the task is meant for numbers of any size.
+    """
+    patterned = _patterned_lists(rng, drawn, _SHORT_BATCH // 4, _SHORT_LENGTH)
+    yield patterned
+    if any_scale:
+        yield np.resize(_LARGE_FACTORS, (len(patterned), 1)).astype(np.float32) * patterned
+    if limits:
+        items = drawn.reshape(-1, *drawn.shape[2:])
+        yield from _lists_beyond(rng, rng.choice(items, (_BEYOND_BATCH, _BEYOND_LENGTH)), limits)
+
+
+def long_lists(rng: np.random.Generator, drawn: np.ndarray) -> np.ndarray:
+    return _patterned_lists(rng, drawn, _LONG_BATCH // 4, _LONG_LENGTH)
+
+
+def as_tests(
+    targets_of: Targets, batches: Iterable[np.ndarray], per_example: bool
+) -> Iterator[Examples]:
+    """Yields each batch with its targets, padded so that few shapes have to be compiled."""
+    for lists in batches:
+        if examples := _answered(targets_of, lists):
+            longest = max(example.inputs.shape[1] for example in examples)
+            length = _SHORT_LENGTH if longest <= _SHORT_LENGTH else lists.shape[1]
+            padded = [example.padded(length, per_example) for example in examples]
+            yield jax.tree.map(lambda *rows: np.concatenate(rows), *padded)
+
+
+def _patterned_lists(
+    rng: np.random.Generator, drawn: np.ndarray, count: int, length: int
+) -> np.ndarray:
+    """Arranges the items of the `drawn` lists in `count` lists of each of four patterns.
+
+    The patterns are constant lists, long runs, lists of two values, and sorted lists. A list that
+    rises and then falls, or the reverse, counts as sorted.
+    """
+    values = np.unique(drawn.reshape(-1, *drawn.shape[2:]), axis=0)  # In rising order.
+
+    def constant(index: int) -> np.ndarray:
+        if len(values) <= count or index < 2:  # The largest and the smallest come first.
+            return np.full(length, (index - 1) % len(values))
+        return np.full(length, rng.integers(len(values)))
+
+    def runs(index: int) -> np.ndarray:
+        mean_run = length ** ((index + 1) / (count + 1))
+        run_numbers = np.cumsum(rng.random(length) < 1 / mean_run)
+        return rng.integers(len(values), size=length + 1)[run_numbers]
+
+    def two_values(index: int) -> np.ndarray:
+        pair = rng.integers(len(values), size=2) if index else np.array([0, len(values) - 1])
+        return pair[(rng.random(length) < rng.uniform(0.05, 0.95)).astype(int)]
+
+    def in_order(index: int) -> np.ndarray:
+        rising = np.sort(rng.integers(len(values), size=length))
+        falling = rising[::-1]
+        valley, hill = (np.r_[order[::2], order[1::2][::-1]] for order in (falling, rising))
+        return (valley, hill, rising, falling)[index % 4]
+
+    patterns = constant, runs, two_values, in_order
+    return values[np.array([pattern(index) for pattern in patterns for index in range(count)])]
+
+
+def _lists_beyond(
+    rng: np.random.Generator, lists: np.ndarray, limits: ItemLimits
+) -> Iterator[np.ndarray]:
+    """Yields batches that break the limits. Each list breaks just one limit of one feature."""
+    count, length = lists.shape[:2]
+    items = lists.reshape(count, length, -1)
+    shares = np.resize([0.03, 0.3, 1.0], (count, 1))
+    distances = np.resize(_DISTANCES, (count, 1))
+
+    def with_values(feature: int, values: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
+        changed = items.astype(dtype)
+        chosen = rng.random((count, length)) < shares
+        changed[..., feature] = np.where(chosen, values, items[..., feature])
+        return changed.reshape(lists.shape)
+
+    wide = np.int64 if lists.dtype.kind in "iu" else np.float32
+    features = zip(limits.low, limits.high, limits.whole, strict=True)
+    for feature, (low, high, whole) in enumerate(list(features)[:_MOST_FEATURES_VARIED]):
+        excess = (high - low or 1) * distances * rng.random((count, length))
+        excess = np.ceil(excess) if whole else excess
+        yield with_values(feature, high + excess, wide)
+        yield with_values(feature, low - excess, wide)
+        if whole:
+            yield with_values(feature, rng.uniform(low, high, (count, length)), np.float32)
+
+
+def _answered(targets_of: Targets, lists: np.ndarray) -> list[Examples]:
+    """Returns each list with its targets, cut to the longest length at which it has them.
+
+    The length doubles for as long as the function gives answers, and gives them quickly enough.
+    A list that it refuses even when short is left out.
+    """
+    found: dict[int, Examples] = {}
+    growing, length = list(range(len(lists))), min(_FIRST_LENGTH, lists.shape[1])
+    started, last_cost = time.process_time(), 0.0
+    while growing:
+        before = time.process_time()
+        rows = zip(growing, _each_answered(targets_of, lists[growing, :length]), strict=True)
+        growing = []
+        for row, example in rows:
+            if example is not None:
+                growing.append(row)
+                found[row] = example
+        cost = time.process_time() - before
+        next_cost = cost * np.clip(cost / max(last_cost, 1e-6), 2, 8)
+        if length == lists.shape[1] or time.process_time() - started + next_cost > _MOST_SECONDS:
+            break
+        length, last_cost = min(2 * length, lists.shape[1]), cost
+    return list(found.values())
+
+
+def _each_answered(targets_of: Targets, lists: np.ndarray) -> list[Examples | None]:
+    try:
+        targets = targets_of(lists)
+    except InputError:
+        if len(lists) == 1:
+            return [None]
+        halves = np.array_split(lists, 2)
+        return [example for half in halves for example in _each_answered(targets_of, half)]
+    length = np.array([lists.shape[1]], np.int32)
+    return [Examples(x[None], y[None], length) for x, y in zip(lists, targets, strict=True)]
