@@ -1,1 +1,1 @@
-"""What the code costs: timings here, and compilation for accelerators that are not here."""
+"""Benchmarks: timings, memory, ahead-of-time compilation for TPUs, and suites of algorithms."""

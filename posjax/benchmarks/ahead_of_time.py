@@ -1,4 +1,4 @@
-"""Stand-ins for accelerators that are not here, to compile the real training step for."""
+"""Simulated TPU devices, for compiling the real training step on a machine with no TPU."""
 
 import importlib.util
 import os
@@ -13,12 +13,13 @@ from posjax.errors import InputError
 
 
 def tpu_devices(topology: str) -> Sequence[Any]:
-    """Stand-ins for the chips of a topology such as "v5e:2x2". Call before JAX touches a device."""
+    """Returns simulated devices for a topology such as "v5e:2x2". Call it before JAX starts."""
     if not re.fullmatch(r"\w+:\d+(x\d+){1,2}", topology):
         raise InputError(f"--topology={topology}: must be VERSION:SHAPE, like v5e:2x2 or v4:2x2x1")
     if importlib.util.find_spec("libtpu") is None:
         raise InputError("compiling for a TPU needs libtpu: install the `tpu` extra")
-    # libtpu reads these as it loads. Without them it asks the cloud's metadata server.
+    # libtpu reads these variables when it loads. Without them, it queries the cloud's metadata
+    # server.
     os.environ |= {
         "TPU_SKIP_MDS_QUERY": "1",
         "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",

@@ -1,4 +1,4 @@
-"""A sweep to a bucket that is slow to answer, against the same sweep to a local folder."""
+"""Times a sweep that writes to a simulated bucket with latency, against one that writes locally."""
 
 import statistics
 import tempfile
@@ -7,13 +7,13 @@ from posjax.benchmarks.bucket_server import Bucket, serving
 from posjax.benchmarks.whole_runs import OURS, measure
 
 RUNS, LATENCY = 32, 0.05
-# The default model, for a tenth of its steps: longer runs would hide what their writes cost.
+# Train the default model for a tenth of its steps. Longer runs would hide the cost of their writes.
 STEPS = 500
 ROUNDS = 2
 
 
 def time_sweeps() -> list[list[str]]:
-    """Returns a row for each place: its mean seconds, their ratio to local, and its requests."""
+    """Returns a row for each workdir: mean seconds, ratio to local, and number of requests."""
     seeds = ",".join(map(str, range(RUNS)))
     sweep = ["sweep", "--tasks=cummin", f"--seeds={seeds}", f"--steps={STEPS}"]
     local, remote, requests = [], [], []

@@ -1,4 +1,4 @@
-"""A Cloud Storage bucket on this machine, which gcsfs reaches over HTTP as it does a real one."""
+"""A local imitation of a Cloud Storage bucket, which gcsfs reaches over HTTP like a real one."""
 
 import contextlib
 import http.server
@@ -22,14 +22,16 @@ _Answer = tuple[int, Json | bytes]
 
 
 class Bucket:
-    """It has a flat bucket's rules, for an account that may use objects but not the bucket itself.
+    """A bucket with a flat namespace, as seen by an account with object-level permissions only.
 
     Attributes:
         latency: the seconds that each request takes.
-        rewrite_seconds: an object that is written again sooner is refused with 429.
-        page_size: the most names in one answer to a listing.
-        permissions: those of "list", "get", "create" and "delete" that the account has.
-        fails: given a request's verb and its object or prefix, whether the answer is 503.
+        rewrite_seconds: the least time between two writes of one object. An earlier one gets HTTP
+            429.
+        page_size: the most names in one page of a listing.
+        permissions: which of "list", "get", "create" and "delete" the account may do.
+        fails: takes a request's verb and its object or prefix, and returns whether to answer with
+            HTTP 503.
         requests: the verb and the object or prefix of each request so far.
     """
 
@@ -99,7 +101,7 @@ class Bucket:
 
 @contextlib.contextmanager
 def serving(bucket: Bucket) -> Iterator[str]:
-    """Yields the bucket's URL. Meanwhile this process and its children reach no other bucket."""
+    """Serves the bucket and yields its URL. All `gs://` requests, children's too, then go to it."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
@@ -114,7 +116,8 @@ def serving(bucket: Bucket) -> Iterator[str]:
             self.wfile.write(content)
 
         def handle(self) -> None:
-            with contextlib.suppress(ConnectionError):  # gcsfs drops a request that it can spare.
+            # gcsfs abandons a request whose answer it no longer needs.
+            with contextlib.suppress(ConnectionError):
                 super().handle()
 
         do_GET = do_POST = do_DELETE = respond
@@ -123,10 +126,11 @@ def serving(bucket: Bucket) -> Iterator[str]:
         request_queue_size = 256
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        # gcsfs seeks no credentials for "anon", and asks nothing by gRPC of a plain HTTP endpoint.
+        # With the token "anon", gcsfs looks for no credentials. With a plain HTTP endpoint, it
+        # makes no gRPC calls.
         options = {"token": "anon", "endpoint_url": f"http://127.0.0.1:{server.server_port}"}
         variables = dict.fromkeys(("FSSPEC_GS", "FSSPEC_GCS"), json.dumps(options))
-        # Its telemetry would otherwise ask the cloud's metadata server where it runs.
+        # Otherwise gcsfs's telemetry would query the cloud's metadata server.
         variables |= {"GCSFS_NO_TELEMETRY": "true", "NO_GCE_CHECK": "true"}
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         with (

@@ -1,4 +1,4 @@
-"""Learned shortest paths beside SciPy's: time, memory, and the predecessors on CLRS's graphs."""
+"""Compares learned shortest paths with SciPy's, in time and memory, and with CLRS's labels."""
 
 import functools
 import tracemalloc
@@ -17,7 +17,7 @@ _CLRS_GRAPHS, _CLRS_VERTICES = 32, 64
 
 
 def time_sizes(predictor: Predictor, algorithm: PairAlgorithm, rounds: int) -> list[list[str]]:
-    """Returns rows of: who, n, ms, peak MB, for one complete graph."""
+    """Returns rows of: implementation, n, ms, peak MB, for one complete graph."""
     rows, rng = [], np.random.default_rng(0)
     solvers = {"predictor": predictor, "algorithm": algorithm, "SciPy": floyd_warshall}
     for n in _VERTICES:
@@ -35,9 +35,10 @@ def time_sizes(predictor: Predictor, algorithm: PairAlgorithm, rounds: int) -> l
 
 
 def right_predecessors(algorithm: PairAlgorithm, seed: int = 0) -> list[str]:
-    """Returns their share off the diagonal, and with it.
+    """Returns the percentage of predecessors that match CLRS's, without and with the diagonal.
 
-    CLRS starts d[i, i] at a self-loop's weight, so its label there may be a shorter cycle's.
+    CLRS initialises d[i, i] to the self-loop's weight, so its label there may follow a shorter
+    cycle.
     """
     rng, n, right = np.random.default_rng(seed), _CLRS_VERTICES, []
     vertices = np.arange(n)
@@ -56,7 +57,7 @@ def right_predecessors(algorithm: PairAlgorithm, seed: int = 0) -> list[str]:
 
 
 def _peak_bytes(call: Callable[[], object]) -> int:
-    """Counts NumPy's arrays, and not JAX's."""
+    """Measures a call's peak memory with tracemalloc, which sees NumPy's arrays but not JAX's."""
     tracemalloc.start()
     try:
         call()

@@ -1,4 +1,4 @@
-"""How the looped model's inference grows with the length of the list."""
+"""Measures how the looped model's inference time and memory grow with the list's length."""
 
 import functools
 

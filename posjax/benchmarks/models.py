@@ -110,13 +110,16 @@ def _prepared(**choices: object) -> Run:
 
 
 def _paper_run(model: str, n: int, batch_size: int) -> Run:
-    """It validates on one list, as PyTorch's step is timed with no validation."""
+    """Prepares a run of the paper's model.
+
+    It validates on one list, as PyTorch's does not validate.
+    """
     sizes = {"batch_size": batch_size, "train_samples": 30 * batch_size, "eval_samples": 1}
     return _prepared(preset="paper", model=model, n=n, **sizes)
 
 
 def _unfolded(model: Model) -> Model:
-    """Returns the same model through the module's plain formula."""
+    """Returns the same model without folding, so that it uses the plain formula."""
     module: Any = model.module
     return Model(
         module.clone(network=module.network.clone(folded=False)), model.spec, model.footprint
@@ -129,7 +132,7 @@ def _advancing(
     devices: Sequence[jax.Device] | None = None,
     trainer: Trainer | None = None,
 ) -> Callable[[], object]:
-    """Returns a function that takes the next dispatch, as a run does."""
+    """Returns a function that takes the next `steps` training steps each time it is called."""
     trainer = trainer or run.trainer
     dispatcher = Dispatcher(trainer, run.replicas(), run.initial_state(), steps, devices)
     first_steps = itertools.count(0, steps)

@@ -1,4 +1,4 @@
-"""Whole commands, from the start of their process to its exit, beside another checkout's."""
+"""Times whole commands, from process start to exit, optionally against another checkout."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from posjax.tasks.lists.task import LIST_TASKS
 
 OURS = pathlib.Path(__file__).parents[2]
 _COMMAND = "import sys; from posjax.cli.main import main; sys.exit(main())"
-_ANSWERS = {"--help": 0, "run --no_such_flag": 2}  # With the status that each must end in.
+_ANSWERS = {"--help": 0, "run --no_such_flag": 2}  # Each command's expected exit status.
 
 
 class _Cost(NamedTuple):
@@ -70,7 +70,7 @@ def measure(source: pathlib.Path, arguments: list[str], status: int = 0) -> _Cos
     start = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, "-c", _COMMAND, *arguments],
-        cwd=source,  # Where `-c` looks first for a package.
+        cwd=source,  # `python -c` imports from its working directory first.
         env=cold,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,

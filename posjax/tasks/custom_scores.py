@@ -112,9 +112,7 @@ def _on_each(loss: Score) -> Score:
 
 
 def _detect_reduction(loss: Score, outputs: Array, targets: Array) -> BatchLoss:
-    """Detects how the loss reduces over a batch, by comparing with the losses of single
-    examples.
-    """
+    """Detects how the loss reduces over a batch, by comparing with single examples' losses."""
     whole = [np.mean(jax.jit(loss)(outputs[::order], targets[::order])) for order in (1, -1)]
     with contextlib.suppress(*USERS_ERRORS):
         alone = np.asarray(jax.jit(_on_each(loss))(outputs, targets)).reshape(len(outputs), -1)

@@ -41,7 +41,7 @@ class Examples(NamedTuple):
         return self._replace(inputs=self.inputs[:, :n], targets=targets)
 
     def with_unit_mean_weights(self) -> "Examples":
-        """Rescales any weights, so that a random batch's mean loss estimates that of them all."""
+        """Rescales any weights to mean 1, so that a batch's mean loss is an unbiased estimate."""
         if self.weights is None:
             return self
         return self._replace(weights=np.float32(self.weights / self.weights.mean(dtype=np.float64)))
@@ -51,7 +51,8 @@ class Splits(NamedTuple):
     train: Examples
     validation: Examples
     tests: dict[float, Examples]  # By scale.
-    others: dict[str, Examples]  # Further tests, by their path in the metrics: "ood/skewed".
+    # Further tests, keyed by their path in the metrics, such as "ood/skewed_letters".
+    others: dict[str, Examples]
 
     def map(self, change: Callable[[Examples], Examples]) -> "Splits":
         return jax.tree.map(change, self, is_leaf=lambda node: isinstance(node, Examples))
@@ -64,11 +65,11 @@ class Splits(NamedTuple):
 
 
 class StoredData(NamedTuple):
-    """Examples that are read, not sampled."""
+    """Examples that are read from arrays or files, instead of sampled."""
 
-    settings: Values  # Those that the examples decide.
+    settings: Values  # The settings that the examples determine.
     read: Callable[[], Splits]
-    holds_out: bool = False  # Whether posjax chose the validation examples, and may choose again.
+    holds_out: bool = False  # Whether posjax chose the validation split, and so may redo it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +87,7 @@ class SplitPlan:
     unseen_names: bool = False
 
     def rng(self, split: int, scale: float = 1, *labels: str) -> np.random.Generator:
-        """Each split has a random stream of its own, so changing one leaves the others alone."""
+        """Returns a split's own random generator, so that resizing one split changes no other."""
         scale_bits = int(np.float64(scale).view(np.uint64))
         digests = (zlib.crc32(label.encode()) for label in labels)
         return np.random.default_rng([self.seed, split, scale_bits, *digests])

@@ -34,9 +34,7 @@ def canonical_name(name: str) -> str:
 
 
 def stored_task(name: str | None, settings: Values) -> BaseTask:
-    """Returns a stored run's task if it is built in, and otherwise a placeholder with no
-    examples.
-    """
+    """Returns a stored run's task if it is built in, and else a placeholder with no examples."""
     return TASKS.get(name or "") or (GraphTask if settings.get("of_graphs") else BaseTask)(
         name=name
     )

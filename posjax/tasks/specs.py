@@ -1,4 +1,4 @@
-"""What a task's examples look like. This is all that a model knows of a task."""
+"""Input specs, which describe a task's examples. A model sees a task only through its spec."""
 
 import abc
 import dataclasses
@@ -21,12 +21,12 @@ MOST_SYMBOLS = 256
 
 
 class Query(NamedTuple):
-    """What a predictor was given, as a plain batch."""
+    """A predictor's input, flattened to one batch axis."""
 
     inputs: Tree  # [count, ...]
-    shape: tuple[int, ...]  # The batch dimensions that the caller had.
+    shape: tuple[int, ...]  # The caller's original batch dimensions.
     lengths: Array = None
-    ragged: bool = False  # Whether the caller gave lists of different lengths, unpadded.
+    ragged: bool = False  # Whether the caller passed unpadded lists of different lengths.
 
 
 class InputFlag(NamedTuple):
@@ -43,15 +43,17 @@ VALUES_FLAG = InputFlag(
 
 
 class InputSpec(abc.ABC):
-    """One kind of input: its sizes, how it is parsed, and what the figures call its size.
+    """Describes one kind of input: its shapes, how to parse it, and how to label its size.
 
-    An input has a *size*, which is `n` in training: a list's length, or a graph's number of
-    vertices. The targets are for each of its nodes, or for the whole of it. The defaults here are
-    those of a list.
+    An input has a *size*, such as a list's length or a graph's number of vertices. The size in
+    training is `n`. The targets are either for each node or for the whole input.
+
+    To add a kind of input, subclass this, and name the subclass as a task's `SpecType` and a
+    `ModelKind`'s `reads`. The defaults here are those of a list.
 
     Attributes:
-        size_label: labels the axis of sizes in a figure.
-        flags: those of `posjax predict` that `parse` needs.
+        size_label: the axis label for the input size in a figure.
+        flags: the flags of `posjax predict` whose values `parse` takes.
         may_be_infinite: whether an input or a target can be infinite, as a missing edge is.
     """
 
@@ -71,7 +73,7 @@ class InputSpec(abc.ABC):
 
     @abc.abstractmethod
     def read(self, given: Array, lengths: Array = None) -> Query:
-        """Raises InputError, with the cause, for what no model of this task can take."""
+        """Converts a user's input to a batch. Raises InputError if it is invalid for the task."""
 
     def parse(self, *given: Any) -> Any:
         """Turns the values of `flags` into one input, as a predictor takes it."""
@@ -82,7 +84,7 @@ class InputSpec(abc.ABC):
         return jax.tree.leaves(inputs)[0].shape[1]
 
     def nodes_shape(self, size: int) -> tuple[int, ...]:
-        """Returns the axes along which the nodes of one input lie."""
+        """Returns the shape of the node axes of one input: (n,) for a list, (n, n) for a graph."""
         return (size,)
 
     def count_nodes(self, size: int) -> int:
@@ -100,7 +102,7 @@ class InputSpec(abc.ABC):
 
     @property
     def answer_names(self) -> tuple[Label, ...]:
-        """The name of each place on the outputs' last axis, or none if they have no names."""
+        """The class labels or target column names, in output order. Empty if there are none."""
         return self.labels or tuple(range(self.num_classes or 0))
 
     @property
@@ -123,19 +125,20 @@ class ArraySpec(InputSpec):
     """The inputs and targets are numbers at each node.
 
     Attributes:
-        pad_with_max: whether filling a list up with its largest value changes no target.
+        pad_with_max: whether padding a list with its largest value leaves its targets unchanged.
         in_features: the size of the input's last axis; None if a node has one plain number.
         out_features: the size of the targets' last axis, likewise.
-        num_symbols: if given, a node's number is a symbol, from 0 to one less than this.
+        num_symbols: if given, each node holds an integer symbol from 0 to `num_symbols - 1`.
         transitions: an automaton's table, if it forbids some strings.
-        detrend: whether the network is to read each input less its own mean.
-        labels: what the user calls the classes, if not by their numbers from 0.
+        detrend: whether each input's own mean is subtracted before the network reads it.
+        labels: the user's class labels, unless they are simply 0, 1, and so on.
         columns: the names by which a table's columns are picked.
         target_columns: the names of the targets' columns, if they were a table of numbers.
-        column_order: for each of the network's inputs, the column that it reads. Fine-tuning
-            sets this if its table has the columns in another order than the weights do.
+        column_order: for each of the network's inputs, the index of the column that it reads.
+            Fine-tuning sets this when the new table's columns are in a different order.
         item_limits: what `read` accepts, if the model is known to be wrong on other items.
-        scaling: `read` applies it to the inputs, and its caller to the network's outputs.
+        scaling: the standardisation. `read` applies it to the inputs, and the predictor applies it
+            to the network's outputs.
     """
 
     n: int
@@ -222,15 +225,15 @@ class ArraySpec(InputSpec):
 
 
 def answer_places(old: InputSpec, new: InputSpec) -> np.ndarray | None:
-    """Returns where each of the new classes or target columns is among the old ones, or -1.
+    """Returns the index of each new class or target column among the old ones, or -1.
 
-    It returns None if there is nothing to match, as they are the same or have no names.
+    It returns None if no matching is needed, because the names are the same or absent.
     """
     named_alike = bool(old.num_classes) == bool(new.num_classes) and old.answer_names
     if not (named_alike and new.answer_names) or old.answer_names == new.answer_names:
         return None
     places = places_in(old.answer_names, new.answer_names)
-    # Unlike other labels, other column names are no sign that the targets mean something else.
+    # A renamed target column is assumed to keep its meaning. A renamed class is not.
     is_renamed = not new.num_classes and all(at in (-1, i) for i, at in enumerate(places))
     return None if is_renamed and len(places) == len(old.answer_names) else places
 
@@ -246,7 +249,9 @@ def node_features(inputs: Array, are_vectors: bool, num_symbols: int | None) -> 
 
 def as_ids(values: Array, num_symbols: int) -> Array:
     known = (values >= 0) & (values < num_symbols) & (values % 1 == 0)
-    if is_traced(values):  # Nothing can be raised, but an id past the last is read as NaN.
+    # A compiled program cannot raise, so use an out-of-range id, which `node_features` turns into
+    # NaN.
+    if is_traced(values):
         return jnp.where(known, values, num_symbols).astype(np.int32)
     if not known.all():
         raise InputError(
@@ -261,7 +266,10 @@ def table_as_text(table: np.ndarray) -> str:
 
 
 def visited_states(table: np.ndarray, strings: Array) -> Array:
-    """Returns an automaton's state after each symbol, which is -1 from a forbidden one on."""
+    """Returns an automaton's state after each symbol.
+
+    It is -1 from any forbidden symbol onwards.
+    """
     moves = np.vstack([table, np.full(table.shape[1], -1)]).astype(np.int32)
     states: Array = np.zeros(len(strings), np.int32)
     if is_traced(strings):
@@ -273,7 +281,10 @@ def visited_states(table: np.ndarray, strings: Array) -> Array:
 
 
 def _allowed(strings: Array, lengths: Array, transitions: str) -> Array:
-    """Refuses a string that takes a forbidden transition. Traced, that symbol is read as NaN."""
+    """Refuses a string with a forbidden transition.
+
+    Under tracing, the symbol becomes NaN instead.
+    """
     table = np.array([row.split() for row in transitions.split(";")], np.int32)
     forbidden = visited_states(table, strings) < 0
     forbidden = forbidden if lengths is None else forbidden & real_nodes(lengths, forbidden)

@@ -1,1 +1,1 @@
-"""Two outside suites of algorithms, which the looped model is to learn, and `prove` to prove."""
+"""Two published suites of algorithms, for the looped model to learn and `prove` to prove."""

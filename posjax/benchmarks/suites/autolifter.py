@@ -1,8 +1,8 @@
 """AutoLifter's 36 divide-and-conquer tasks (Ji et al., 2024, arXiv:2202.12193), restated as folds.
 
-Most come from Parsynt (Farzan and Nicolet, 2017). The target is the answer for every prefix. Items
-are symbols where the task tests, compares or multiplies them, and flags as targets are classes.
-The largest item, 5, stands in for infinity.
+Most come from Parsynt (Farzan and Nicolet, 2017). There is a target for every prefix. Items are
+symbols if the task tests, compares or multiplies them, and otherwise numbers. Boolean targets are
+classes. The largest item, 5, stands in for infinity.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,9 @@ def _kth_smallest(k: int) -> SuiteTask:
 
 
 def _greatest(step: Step) -> dict[str, Any]:
-    """The target is the greatest value that one number has had, which begins at 0."""
+    """Returns a fold whose target is the running maximum of a register that `step` updates from
+    0.
+    """
 
     def both(state: State, x: Any) -> State:
         current = step(state[0], x)
@@ -82,7 +84,7 @@ def _longest_ones_start(state: State, bit: int) -> State:
 
 
 def _longest_match(state: State, x: int) -> State:
-    """The first number is the length of 1 0* so far, or 0."""
+    """Tracks the longest match of `1 0* 2`. The state is (length of the open match, longest)."""
     length, best = state
     longer = length + 1 if length > 0 else 0
     return [(longer, best), (1, best), (0, max(best, longer))][x]
@@ -105,7 +107,7 @@ def _odd_repeats(state: State, bit: int) -> State:
 
 
 def _products(step: Step, output: Callable[[State], Any] = last) -> SuiteTask:
-    """The symbols stand for -3 to 3."""
+    """Returns a task on products, whose seven symbols stand for the numbers -3 to 3."""
     return on_symbols(7, lambda s, x: step(s, x - 3), start=lambda x: (x - 3,) * 3, output=output)
 
 
@@ -150,7 +152,8 @@ def problems() -> dict[str, SuiteTask]:
             2, lambda s, x: (x, s[1] + (s[0] and not x)), start=(0, 0), output=last
         ),
         "count10s2": on_symbols(6, **_matches(1, 0, 2)),
-        "count1s2s3s": on_symbols(3, **_matches(0, 1, 2)),  # The items less 1.
+        # Symbols 0 to 2 stand for the items 1 to 3.
+        "count1s2s3s": on_symbols(3, **_matches(0, 1, 2)),
         "dropwhile": on_symbols(
             2,
             lambda s, x: (1, s[1] + 1) if s[0] and not x else (0, s[1]),

@@ -1,7 +1,8 @@
 """The 62 tasks of MIPS (Michaud et al., 2024, arXiv:2402.05110), restated as folds.
 
-Items before the start are 0. Bits, digits that are added or compared, and items that are only
-tested are symbols, and a pair of them is one symbol. Flags and digits as targets are classes.
+Items before the start of the list count as 0. Inputs are symbols if they are bits, digits that are
+added or compared, or items that are only tested. A pair of such inputs is one symbol. Targets that
+are booleans or digits are classes.
 """
 
 import math
@@ -14,7 +15,7 @@ PUBLISHED = "MIPS solves 32, by testing on sequences of 10 or 20"
 
 
 def _window(size: int, output: Callable[..., Any]) -> dict[str, Any]:
-    """The state is the latest items, with the newest first."""
+    """Returns a fold whose state is a sliding window of the latest items, newest first."""
     return {
         "step": lambda window, x: (x, *window[:-1]),
         "start": (0,) * size,

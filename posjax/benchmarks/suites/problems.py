@@ -1,4 +1,4 @@
-"""A suite's problem: its meaning, and the types of its inputs and targets."""
+"""Helpers that define a suite's task from a fold and the types of its inputs and targets."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class SuiteTask(NamedTuple):
 
 
 def on_numbers(low: int, high: int, step: Step, **fold: Any) -> SuiteTask:
-    """The examples are whole numbers from `low` to `high`, and the proof is of all in between."""
+    """Returns a task that trains on integers from `low` to `high`, and is proved on that range."""
     meaning = Fold(step, **fold)
     features = (meaning.in_features,) if meaning.in_features else ()
 

@@ -1,4 +1,4 @@
-"""Learning, reading back and proving each problem, in a folder from which that resumes."""
+"""Learns, extracts and proves each task of the suites, in a folder so that it can resume."""
 
 import contextlib
 import csv
@@ -22,7 +22,10 @@ TABLE = "suites.csv"
 
 
 class Outcome(NamedTuple):
-    """`learned` is exact on validation, and `proved` is for every length."""
+    """One task's result.
+
+    `learned` means exact in its tests, and `proved` means for every length.
+    """
 
     suite: str
     task: str
@@ -74,7 +77,7 @@ def _attempt(
     started = time.monotonic()
     predictor = fit(problem.task, model="looped", seed=seed, workdir=workdir, progress=False)
     assert predictor.results is not None
-    # A run that was resumed has also spent time before this call.
+    # For a resumed run, `wall_seconds` also includes the time before this call.
     training = max(time.monotonic() - started, predictor.results["wall_seconds"])
     started, verdict = time.monotonic(), None
     try:
@@ -90,7 +93,7 @@ def _attempt(
 
 
 def _stored(folder: Store, seed: int, suite: str, task: str) -> Outcome | None:
-    """An outcome that cannot be read is worked out again, from its run."""
+    """Returns a stored outcome, or None if it is missing or unreadable and must be recomputed."""
     name = f"{_stem(seed, suite, task)}.json"
     with contextlib.suppress(ValueError, TypeError):
         return Outcome(**json.loads(folder.read(name))) if folder.has(name) else None

@@ -1,4 +1,4 @@
-"""A function of a graph as a task, and the path problems, which a prover can read."""
+"""Tasks whose targets are a function of a graph, including the path problems that can be proved."""
 
 import dataclasses
 import numbers
@@ -22,20 +22,22 @@ from posjax.tasks.numbers import real_numbers
 from posjax.types import Array, Json
 
 Sampler = Callable[[np.random.Generator, int, int], Array]
-# The least and the greatest chance of an edge among n vertices. Sparse graphs are rarely connected.
+# The range of edge probabilities for each family of random graphs on n vertices. Sparse graphs are
+# rarely connected.
 _DENSITIES = {
     "any": lambda n: (min(0.1, 1 / n), 1),
     "sparse": lambda n: (1 / n, 3 / n),
     "dense": lambda n: (0.5, 1),
 }
-_MORE_VERTICES = 3  # In the graphs that judge a search.
+# A search's result is validated on graphs with this many more vertices than in training.
+_MORE_VERTICES = 3
 _OPERATIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _NEUTRAL = {"sum": 0.0, "min": np.inf, "max": -np.inf}
 
 
 @dataclasses.dataclass(frozen=True)
 class Paths:
-    """Gives each pair the `best` value of a path, which combines the edges `along` it."""
+    """A path problem. `along` combines a path's edges, and `best` chooses among the paths."""
 
     along: str
     best: str
@@ -92,7 +94,7 @@ class GraphTask(BaseTask):
         return GraphSpec(self.settings.n)
 
     def draw(self, rng: np.random.Generator, count: int, n: int, family: str = "any") -> np.ndarray:
-        """Returns matrices as the function takes them, with weights that float32 holds."""
+        """Samples weight matrices in float64, rounded to values that float32 represents exactly."""
         if self.sampler is None:
             density = rng.uniform(*_DENSITIES[family](n), (count, 1, 1))
             weights = np.where(
@@ -116,7 +118,7 @@ class GraphTask(BaseTask):
         size, targets = f"a graph of {matrices.shape[-1]} vertices", np.empty(matrices.shape)
         with users_code(f"{named('task', self.name)}: failed on {size}"), on_the_cpu():
             for index, weights in enumerate(matrices):
-                # A copy, as such functions often work in place.
+                # Pass a copy, since such functions often modify the matrix in place.
                 target = real_numbers(self.function(weights.copy()), "its targets")
                 if target.shape != weights.shape or np.isnan(target).any():
                     got = "NaN" if target.shape == weights.shape else f"shape {target.shape}"
@@ -150,12 +152,12 @@ class GraphTask(BaseTask):
         return self.examples(given[None])
 
     def loss(self, outputs: Array, batch: Examples) -> jax.Array:
-        """Only finite targets count."""
+        """Returns the MSE, in which infinite targets contribute no error."""
         errors = without_infinities(outputs) - without_infinities(batch.targets)
         return jnp.where(jnp.isfinite(batch.targets), errors**2, 0).mean()
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
-        """The errors count infinity as 0, so the share of wrong infinities stands beside them."""
+        """Returns the errors, with infinity counted as 0, and the fraction of wrong infinities."""
         wrong = (np.isinf(outputs) | np.isinf(examples.targets)) & (outputs != examples.targets)
         errors = error_metrics(*map(without_infinities, (outputs, examples.targets)))
         return errors | {"wrong_infinities": float(wrong.mean())}

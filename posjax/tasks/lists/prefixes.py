@@ -1,4 +1,4 @@
-"""Lists in the order in which a scan would read them, with the target of every prefix."""
+"""Puts lists in the order in which a scan reads them, and computes every prefix's target."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from posjax.tasks.lists.task import ListTask
 from posjax.tasks.numbers import real_nodes
 from posjax.types import Array
 
-# The items that the target at position i depends on: 0 to i, the last back to i, or all.
+# The items that the target at position i depends on: 0 to i, i to the end, or all of them.
 RANGES = PREFIX, SUFFIX, ALL = "prefix", "suffix", "all"
 _PROBED_LISTS = 64
 
@@ -23,7 +23,7 @@ class Prefixes(NamedTuple):
 
 
 def find_range(task: ListTask) -> str | None:
-    """Learns from examples which way a scan must run, or returns None if no scan will do."""
+    """Detects which of `RANGES` the task's targets depend on. Returns None if none fits."""
     settings = task.settings
     if settings.per_example:
         return ALL
