@@ -2,14 +2,20 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from posjax.benchmarks.timing import HAS_TORCH, compiled_peak_bytes, median_seconds
+from posjax.benchmarks.timing import (
+    HAS_TORCH,
+    compiled_peak_bytes,
+    matmul_probe,
+    median_seconds,
+    outpaced,
+)
 from posjax.layers.attention import PositionalAttention
 from posjax.layers.encodings import one_hot_positions, sinusoidal_positions
 from posjax.layers.transformer import PositionalTransformer
@@ -18,7 +24,7 @@ from posjax.types import Array, Tree, Values, Variables
 BATCH, WIDTH, HEADS, P_FEATURES = 16, 64, 4, 16
 _SHAPES = (64, 128), (16, 1024), (8, 4096), (1, 8192)
 _SETTINGS: Values = {"num_heads": HEADS, "qkv_features": WIDTH, "precision": "highest"}
-_RUNS, _DECODED_NODES = 3, 32
+_DECODED_NODES = 32
 _WEIGHTS_PER_TURN = 2**25  # A short call is repeated, so that it need not wait for its threads.
 
 
@@ -28,22 +34,47 @@ class _Program(NamedTuple):
     megabytes: float
 
 
-def time_against_torch(max_nodes: int, rounds: int) -> list[list[str]]:
-    """Returns a table of the gradient's time and memory, each the median of three runs."""
-    shapes = [(batch, min(nodes, max_nodes)) for batch, nodes in _SHAPES]
-    runs = [[_time_shape(*shape, rounds) for shape in shapes] for _ in range(_RUNS)]
-    medians = jax.tree.map(lambda *figures: statistics.median(figures), *runs)
-    rows = [
-        [f"{batch}, {nodes:,}, {kind}", *(f"{figure:.2f}" for figure in cases[kind])]
-        for (batch, nodes), cases in zip(shapes, medians, strict=True)
-        for kind in ("full", "causal")
-    ]
-    header = ["batch, N", "ms", "over full", "peak MB"]
-    if not HAS_TORCH:
-        return [header, *rows]
-    mean = statistics.geometric_mean(row[-1] for cases in medians for row in cases.values())
-    header += ["fused ms", "shared ms", "speed over the faster"]
-    return [header, *rows, ["geometric mean", *[""] * 5, f"{mean:.2f}"]]
+def time_against_torch(max_nodes: int, rounds: int) -> Iterator[list[str]]:
+    """Yields a header, each row as soon as it is measured, and last the geometric means.
+
+    The share of the peak is the rate of `gradient_flops` over that of a large matrix product. A
+    time marked "~" is from a single call of a PyTorch form that is far slower than the other.
+    """
+    header = ["batch, nodes, mask", "posjax ms", "peak MB", "share of peak"]
+    yield header + ["fused ms", "shared ms", "speed over the faster"] * HAS_TORCH
+    probe, probe_flops = matmul_probe()
+    shares, speeds = [], []
+    for batch, nodes in ((batch, min(nodes, max_nodes)) for batch, nodes in _SHAPES):
+        for mask, is_causal in ("none", False), ("causal", True):
+            seconds, megabytes, far_slower = _time_gradients(batch, nodes, is_causal, rounds)
+            # The machine's speed drifts, so its peak is measured again for each row.
+            peak = probe_flops / median_seconds({"probe": probe}, rounds)["probe"]
+            ours = seconds.pop("ours")
+            shares.append(gradient_flops(batch, nodes, is_causal) / ours / peak)
+            row = [f"{batch}, {nodes:,}, {mask}", f"{1e3 * ours:.1f}", f"{megabytes:.1f}"]
+            row.append(f"{shares[-1]:.0%}")
+            if HAS_TORCH:
+                speeds.append(min(seconds.values()) / ours)
+                times = {form: f"{1e3 * time:.1f}" for form, time in seconds.items()}
+                times |= {form: f"~{1e3 * time:.0f}" for form, time in far_slower.items()}
+                row += [times["fused"], times["shared"], f"{speeds[-1]:.2f}"]
+            yield row
+    means = ["geometric mean", "", "", f"{statistics.geometric_mean(shares):.0%}"]
+    yield [*means, "", "", f"{statistics.geometric_mean(speeds):.2f}"] if HAS_TORCH else means
+
+
+def gradient_flops(batch: int, num_nodes: int, is_causal: bool) -> int:
+    """Counts the operations in the matrix products that the layer's gradient needs.
+
+    It counts one weight matrix for the batch, and nothing that is masked, padded or recomputed.
+    Each product of the forward pass has two more in the backward pass, except for the projections
+    of P, whose own gradient is not asked for.
+    """
+    pairs = num_nodes * (num_nodes + 1) // 2 if is_causal else num_nodes**2
+    logits, mixing = pairs * WIDTH, pairs * batch * WIDTH
+    values_and_output = 2 * batch * num_nodes * WIDTH**2
+    queries_and_keys = 2 * num_nodes * P_FEATURES * WIDTH
+    return 2 * (3 * (logits + mixing + values_and_output) + 2 * queries_and_keys)
 
 
 def time_against_flax(num_nodes: int, rounds: int) -> list[str]:
@@ -89,27 +120,25 @@ def time_network(batch_size: int, rounds: int) -> list[list[str]]:
     return _rows({name: _gradient(network, x, p) for name, network in networks.items()}, rounds)
 
 
-def _time_shape(batch: int, num_nodes: int, rounds: int) -> dict[str, list[float]]:
-    """Returns the figures of the full and of the causal row, from one run."""
-    x, p = _inputs(batch, num_nodes)
-    layer, calls, programs = PositionalAttention(**_SETTINGS), {}, {}
-    for kind, is_causal in ("full", False), ("causal", True):
-        programs[kind] = program = _gradient(layer, x, p, is_causal=is_causal)
-        calls[kind, "ours"] = program.call
-        if HAS_TORCH:
-            from posjax.benchmarks.torch_baselines import layer_gradients
+def _time_gradients(
+    batch: int, num_nodes: int, is_causal: bool, rounds: int
+) -> tuple[dict[str, float], float, dict[str, float]]:
+    """Times our gradient and PyTorch's forms of it in turns.
 
-            forms = layer_gradients(program.variables["params"], HEADS, x, p, is_causal)
-            calls |= {(kind, name): call for name, call in forms.items()}
-    repeats = min(32, max(1, _WEIGHTS_PER_TURN // (batch * num_nodes**2)))
-    seconds = median_seconds(calls, max(1, rounds // _RUNS), repeats)
-    figures = {}
-    for kind, program in programs.items():
-        ours, *theirs = (1e3 * time for (case, _), time in seconds.items() if case == kind)
-        over_full = seconds[kind, "ours"] / seconds["full", "ours"]
-        speed = [min(theirs) / ours] if theirs else []
-        figures[kind] = [ours, over_full, program.megabytes, *theirs, *speed]
-    return figures
+    Returns:
+        The median seconds of each, our peak MB, and the seconds of any form that was `outpaced`.
+    """
+    x, p = _inputs(batch, num_nodes)
+    ours = _gradient(PositionalAttention(**_SETTINGS), x, p, is_causal=is_causal)
+    calls, far_slower = {"ours": ours.call}, {}
+    if HAS_TORCH:
+        from posjax.benchmarks.torch_baselines import layer_gradients
+
+        forms = layer_gradients(ours.variables["params"], HEADS, x, p, is_causal)
+        far_slower = outpaced(forms)
+        calls |= {form: call for form, call in forms.items() if form not in far_slower}
+    repeats = min(16, max(1, _WEIGHTS_PER_TURN // (batch * num_nodes**2)))
+    return median_seconds(calls, rounds, repeats), ours.megabytes, far_slower
 
 
 def _inputs(batch: int, num_nodes: int) -> tuple[jax.Array, jax.Array]:

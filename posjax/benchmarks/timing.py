@@ -14,6 +14,7 @@ import jax.numpy as jnp
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 _Name = TypeVar("_Name")
 _WARM_UP_TURNS = 2
+_SHORT_CALL_SECONDS = 0.25
 
 
 def median_seconds(
@@ -26,11 +27,29 @@ def median_seconds(
     samples: dict[_Name, list[float]] = {name: [] for name in calls}
     for _ in range(_WARM_UP_TURNS + rounds):
         for name, call in calls.items():
-            start = time.perf_counter()
-            for _ in range(repeats):
-                jax.block_until_ready(call())
-            samples[name].append((time.perf_counter() - start) / repeats)
+            samples[name].append(_seconds(call, repeats))
     return {name: statistics.median(times[_WARM_UP_TURNS:]) for name, times in samples.items()}
+
+
+def outpaced(calls: Mapping[_Name, Callable[[], Any]]) -> dict[_Name, float]:
+    """Returns the seconds of the calls that are too slow to be worth timing round after round.
+
+    Those take over four times as long as the fastest in a first, cold turn, or over 1.5 times as
+    long in a second. A short call is never among them, as a single timing of it says little.
+    """
+    far_slower: dict[_Name, float] = {}
+    for margin in (4, 1.5):
+        seconds = {name: _seconds(call) for name, call in calls.items() if name not in far_slower}
+        limit = max(margin * min(seconds.values()), _SHORT_CALL_SECONDS)
+        far_slower |= {name: taken for name, taken in seconds.items() if taken > limit}
+    return far_slower
+
+
+def _seconds(call: Callable[[], Any], repeats: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        jax.block_until_ready(call())
+    return (time.perf_counter() - start) / repeats
 
 
 def compiled_peak_bytes(compiled: Any) -> int:

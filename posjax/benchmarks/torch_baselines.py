@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import joblib
 import numpy as np
 import torch
 
@@ -13,6 +14,12 @@ from posjax.tasks.examples import Examples
 from posjax.types import Array, Params, Values
 
 _Calls = dict[str, Callable[[], object]]
+# The shared weights are computed for this many queries at a time, so that they fit in a CPU's cache
+# and most of what a causal mask hides is skipped.
+_STRIP_HEIGHTS = {"cpu": 256, "cuda": 2048}
+
+# XLA uses every core whatever OMP_NUM_THREADS says, so PyTorch must not be held to fewer.
+torch.set_num_threads(max(torch.get_num_threads(), joblib.cpu_count(only_physical_cores=True)))
 
 
 def training_steps(config: Values, batch: Examples, steps: int) -> _Calls:
@@ -52,7 +59,8 @@ def layer_gradients(params: Params, num_heads: int, x: Array, p: Array, is_causa
         lambda array: torch.tensor(np.asarray(array), device=_device()), (params, x, p)
     )
     leaves = [leaf.requires_grad_() for leaf in jax.tree.leaves((weights, x))]
-    future = p.new_full((len(p), len(p)), -torch.inf).triu(1) if is_causal else p.new_zeros(())
+    height = min(_STRIP_HEIGHTS[_device()], len(p))
+    future = p.new_full((height, len(p) + height), -torch.inf).triu(len(p) + 1)
 
     def dense(name: str, nodes: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(nodes, weights[name]["kernel"].T, weights[name]["bias"])
@@ -63,9 +71,21 @@ def layer_gradients(params: Params, num_heads: int, x: Array, p: Array, is_causa
         return attend(query, key, value, is_causal=is_causal).transpose(1, 2)
 
     def shared(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        logits = torch.einsum("ihd,jhd->hij", query * query.shape[-1] ** -0.5, key)
-        logits = logits.add_(future) if is_causal else logits
-        return torch.einsum("hij,bjhd->bihd", logits.softmax(-1), value)
+        batch, _, _, features = value.shape
+        query, key = query.transpose(0, 1) * features**-0.5, key.transpose(0, 1)
+        value = value.permute(2, 1, 0, 3).flatten(2)  # [H, N, batch d]: one wide product per head.
+        strips = []
+        for index, rows in enumerate(query.split(height, dim=1)):
+            if is_causal:
+                start = index * height
+                end = start + rows.shape[1]
+                hidden = future[: rows.shape[1], len(p) - start :][:, :end]
+                logits = torch.baddbmm(hidden, rows, key[:, :end].mT)
+                strips.append(logits.softmax(-1) @ value[:, :end])
+            else:
+                strips.append((rows @ key.mT).softmax(-1) @ value)
+        mixed = torch.cat(strips, dim=1) if len(strips) > 1 else strips[0]
+        return mixed.unflatten(-1, (batch, features)).permute(2, 1, 0, 3)
 
     def gradient(attend: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
         sources = ("query", p), ("key", p), ("value", x)

@@ -33,30 +33,58 @@ def test_a_tiny_benchmark_prints_its_tables(monkeypatch, capsys):
     assert len(re.findall(r"posjax, unfolded +\d+\.\d+", capsys.readouterr().out)) == 4
 
 
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_both_pytorch_layers_compute_our_gradient(is_causal):
-    pytest.importorskip("torch")
-    from posjax.benchmarks.torch_baselines import layer_gradients
+def test_only_long_calls_far_behind_the_fastest_are_outpaced(monkeypatch):
+    clock = [0.0]
 
+    def lasting(*durations):
+        remaining = list(durations)
+        return lambda: clock.__setitem__(0, clock[0] + remaining.pop(0))
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    calls = {"best": lasting(1, 1), "cold": lasting(3, 1.25), "slow": lasting(3, 2)}
+    assert timing.outpaced(calls | {"hopeless": lasting(5)}) == {"slow": 2, "hopeless": 5}
+    assert timing.outpaced({"best": lasting(0.01, 0.01), "short": lasting(0.1, 0.1)}) == {}
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_both_pytorch_layers_compute_our_gradient(is_causal, monkeypatch):
+    pytest.importorskip("torch")
+    from posjax.benchmarks import torch_baselines
+
+    monkeypatch.setitem(torch_baselines._STRIP_HEIGHTS, "cpu", 2)
     x, p = layer._inputs(2, 5)
     ours = layer._gradient(layer.PositionalAttention(**layer._SETTINGS), x, p, is_causal=is_causal)
-    forms = layer_gradients(ours.variables["params"], layer.HEADS, x, p, is_causal)
+    forms = torch_baselines.layer_gradients(ours.variables["params"], layer.HEADS, x, p, is_causal)
     for name in ("fused", "shared"):
         theirs = list(map(np.asarray, forms[name]()))
         assert relative_distance(theirs, jax.tree.leaves(ours.call())) < 1e-5
 
 
-def test_the_layers_table_holds_the_medians_of_three_runs(monkeypatch, capsys):
-    speeds = iter([1] * 4 + [9] * 4 + [2, 2, 8, 8])
+def test_the_operations_counted_are_those_of_the_plain_formula():
+    module, (x, p) = layer.PositionalAttention(**layer._SETTINGS), layer._inputs(2, 5)
+    variables = jax.eval_shape(module.init, jax.random.key(0), x, p)
+    gradient = jax.grad(lambda variables, x: module.apply(variables, x, p).sum(), argnums=(0, 1))
+    assert layer.gradient_flops(2, 5, False) == timing.matmul_flops(gradient, variables, x)
+    assert layer.gradient_flops(2, 1, True) == layer.gradient_flops(2, 1, False)
+    assert layer.gradient_flops(1, 8192, True) / layer.gradient_flops(1, 8192, False) < 0.51
 
-    def time_shape(*_):
-        return dict.fromkeys(["full", "causal"], [1] * 5 + [next(speeds)])
+
+def test_each_row_of_the_layers_table_is_printed_before_the_next_is_measured(monkeypatch, capsys):
+    printed = []
+
+    def time_gradients(batch, num_nodes, is_causal, rounds):
+        printed.append(capsys.readouterr().out)
+        ours = layer.gradient_flops(batch, num_nodes, is_causal) / 50e9
+        return {"ours": ours, "shared": ours * (8 if is_causal else 2)}, 1, {"fused": 99}
 
     monkeypatch.setattr(layer, "HAS_TORCH", True)
-    monkeypatch.setattr(layer, "_time_shape", time_shape)
+    monkeypatch.setattr(layer, "_time_gradients", time_gradients)
+    monkeypatch.setattr(layer, "matmul_probe", lambda: (None, 200e9))
+    monkeypatch.setattr(layer, "median_seconds", lambda *_: {"probe": 1})
     assert main(["benchmark", "--only=layer"]) == 0
-    column = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-9:]]
-    assert column == [2] * 4 + [8] * 4 + [4]
+    assert [text.count("\n") for text in printed[1:]] == [1] * 7
+    assert re.fullmatch(r" *64, 128, none +[\d.]+ +1.0 +25% +~99000 +[\d.]+ +2.00\n", printed[1])
+    assert capsys.readouterr().out.split()[-4:] == ["geometric", "mean", "25%", "4.00"]
 
 
 @pytest.mark.slow
@@ -73,7 +101,7 @@ def test_the_layers_table_holds_the_medians_of_three_runs(monkeypatch, capsys):
 def test_the_layers_tables(part, row, capsys):
     flags = ["--batch_size=64", "--rounds=1", "--max_nodes=64", "--long_nodes=64"]
     assert main(["benchmark", *flags, f"--only={part}"]) == 0
-    assert re.search(rf"{row}( +[\d.]+){{2,6}}\n", capsys.readouterr().out)
+    assert re.search(rf"{row}( +[\d.%~]+){{2,6}}\n", capsys.readouterr().out)
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Times the training step, inference and the attention layer, each against its baselines."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from posjax.algorithms.extract import extract
 from posjax.algorithms.paths.algorithm import PairAlgorithm
@@ -106,7 +106,7 @@ def _time_layers(plan: _Plan) -> None:
     shape = f"width {layer.WIDTH}, {layer.HEADS} heads, a P of {layer.P_FEATURES}"
     if plan.only in (None, "layer"):
         table = layer.time_against_torch(plan.max_nodes, plan.rounds)
-        _show(f"The layer's gradient beside PyTorch's, {shape}", table)
+        _show_row_by_row(f"The layer's gradient beside PyTorch's, {shape}", table)
     shape = f"batch {layer.BATCH}, {shape}"
     if plan.only in (None, "flax"):
         rows = [layer.time_against_flax(size, plan.rounds) for size in sizes]
@@ -126,3 +126,11 @@ def _time_layers(plan: _Plan) -> None:
 
 def _show(title: str, rows: list[list[str]]) -> None:
     print(f"\n{title}\n{format_table(rows)}", flush=True)
+
+
+def _show_row_by_row(title: str, rows: Iterator[list[str]]) -> None:
+    """Prints each row as it comes. The header's cells set the widths of the columns."""
+    header = next(rows)
+    _show(title, [header])
+    for row in rows:
+        print(format_table([header, row]).splitlines()[-1], flush=True)
