@@ -12,15 +12,18 @@ from posjax.benchmarks.bucket_server import Bucket, serving
 from posjax.cli.main import main
 from support import TINY
 
-# XLA's plain emitters compile tiny kernels much sooner. A version that lacks them ignores this.
+# XLA's older emitters compile tiny kernels much faster. Versions of XLA that lack them ignore this
+# flag.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 )
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)  # Tiny programs: compiling is the cost.
+# The programs are tiny, so compiling takes longer than running.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.devices()  # Fixes their count, so that no test can change it for those after it.
+# Initialise the backend now, so that no test can change the device count for later tests.
+jax.devices()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,11 +39,12 @@ def compilation_cache(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def release_compiled_programs():
-    """JAX keeps every one, which over the whole suite comes to gigabytes."""
+    """Clears JAX's compiled programs, which would add up to gigabytes over the whole suite."""
     yield
     jax.clear_caches()
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":  # It keeps what is freed, unless it is asked.
+    # glibc keeps freed memory unless it is asked to release it.
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
@@ -68,7 +72,7 @@ def refusal(capsys):
 
 @pytest.fixture
 def bucket(monkeypatch):
-    """An empty `gs://bucket` on loopback. gcsfs tries a failed request again without its pause."""
+    """An empty `gs://bucket` on loopback, with gcsfs patched to retry without pausing."""
     at_once = types.SimpleNamespace(sleep=lambda seconds: asyncio.sleep(0))
     with serving(served := Bucket()):
         monkeypatch.setattr("gcsfs.retry.asyncio", at_once)

@@ -49,7 +49,7 @@ def config_of(task, **choices):
 
 
 def training_of(task, **choices):
-    """The objective and any search, with no data."""
+    """Returns a task's objective and search (or None), without sampling any data."""
     request = request_of(task, **choices)
     return build_training(request, request.resolve())
 
@@ -72,7 +72,7 @@ def random_normal(seed, *shape):
 
 
 def random_variables(module, *inputs, seed=0):
-    """Weights with no zeros in them, unlike the initial biases."""
+    """Returns random variables with no zeros, unlike freshly initialised biases."""
     rng = np.random.default_rng(seed)
     shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)
     return jax.tree.map(
@@ -91,7 +91,7 @@ def results_of(workdir):
 
 
 def contents_of(folder):
-    """Every file's bytes and time of change."""
+    """Returns every file's bytes and modification time."""
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
@@ -104,7 +104,7 @@ def assert_same_run(workdir, reference):
 
 
 def start_run(*flags, command="run"):
-    """A script of `experiments/` as a real process, on the CPU."""
+    """Starts a script of `experiments/` as a real process, on the CPU."""
     cache = jax.config.values["jax_compilation_cache_dir"]
     script = ROOT / "experiments" / f"{command}.py"
     return subprocess.Popen(
@@ -136,7 +136,7 @@ def wait_for_checkpoint(workdir, process):
 
 
 def tiny_fit(task, **changes):
-    """A few steps of a small model. The sizes that arrays decide are left to them."""
+    """Trains a small model for a few steps. For arrays, it omits the sizes that the data fixes."""
     sizes = ("n", "train_samples", "eval_samples")
     sampled = (
         callable(task)
@@ -156,7 +156,7 @@ def validation(predictor, metric="relative_error"):
 
 
 def run_python(script, *arguments, status=0):
-    """In a process of its own, which must end with this status. Returns what it printed."""
+    """Runs a script in a subprocess, asserts its exit status, and returns its output."""
     process = subprocess.Popen(
         [sys.executable, "-c", script, *map(str, arguments)],
         env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},

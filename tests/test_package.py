@@ -78,7 +78,7 @@ def test_the_flags_are_those_of_the_tables_that_they_cannot_import():
 
 
 def imported_names(source, package):
-    """The dotted names that this source imports, in whichever way."""
+    """Returns the dotted names that this source imports, by any form of import."""
     names = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -133,7 +133,7 @@ def test_no_import_goes_in_a_circle():
         owners = {each if each in modules else each.rpartition(".")[0] for each in imported}
         graph[name.removesuffix(".__init__")] = owners & modules.keys()
     assert "posjax.training.run" in graph["posjax.training.loop"]
-    graphlib.TopologicalSorter(graph).prepare()  # It raises CycleError, with the circle.
+    graphlib.TopologicalSorter(graph).prepare()  # It raises CycleError, which lists the cycle.
 
 
 def test_the_trainer_knows_nothing_of_algorithms():

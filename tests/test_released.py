@@ -1,4 +1,4 @@
-"""What users stored with a release opens, and their commands still mean the same."""
+"""Files that earlier releases stored still load, and their commands still mean the same."""
 
 import dataclasses
 import json
@@ -24,7 +24,7 @@ EXAMPLES = {
     for page, blocks in json.loads((DATA / f"release_{release}_examples.json").read_text()).items()
 }
 RUNS, HALF_FINISHED, STOPPED_SEARCHES = {}, [], []
-OF_THE_HEADS_BLOCK = ("looped", "looped_trials")  # They open, and are not trained further.
+OF_THE_HEADS_BLOCK = ("looped", "looped_trials")  # These runs load, but cannot be trained further.
 for release in (1, 3, 4):
     with tarfile.open(DATA / f"release_{release}.tar.xz") as archive:
         for name, run in json.load(archive.extractfile("answers.json")).items():
@@ -37,7 +37,7 @@ SAVED = [key for key, run in RUNS.items() if run["release"] == 4 and "looped" in
 
 @pytest.fixture
 def unpack(tmp_path, monkeypatch):
-    """Makes a release's files the working directory. Figures take long, and are left out."""
+    """Unpacks a release's files as the working directory, and turns off the slow figures."""
     monkeypatch.setattr("posjax.cli.training.draw_figures", lambda predictor: None)
 
     def extract(release):
@@ -61,12 +61,12 @@ def run(request, unpack):
 
 def scores(workdir):
     flat = traverse_util.flatten_dict(results_of(workdir)["metrics"])
-    # A looped run's training score may be of fewer lists than in format 1.
+    # Skip training scores, as a looped run may now compute them on fewer lists than format 1 did.
     return {path: score for path, score in flat.items() if score is not None and path[0] != "train"}
 
 
 def weights(workdir):
-    """A key's bias changes no output, so only rounding moves it."""
+    """Returns the weights without the keys' biases, which affect no output and only drift."""
     flat = traverse_util.flatten_dict(posjax.load(workdir).variables)
     return [array for path, array in sorted(flat.items()) if path[-2:] != ("key", "bias")]
 
@@ -78,7 +78,7 @@ def test_a_run_opens_with_the_same_answers_and_its_command_finds_it(run, tmp_pat
     assert contents_of(tmp_path) == before
     if run.name in OF_THE_HEADS_BLOCK:
         assert posjax.load(f"half_finished/{run.name}")(run.inputs).shape == np.shape(run.outputs)
-        model = posjax.load(stored)._model  # Filling could change the answer of a user's task.
+        model = posjax.load(stored)._model  # Padding could change the answer of a user's task.
         custom = dataclasses.replace(
             model, spec=dataclasses.replace(model.spec, pad_with_max=False)
         )
@@ -89,7 +89,8 @@ def test_a_run_opens_with_the_same_answers_and_its_command_finds_it(run, tmp_pat
     workdir = shutil.copytree(stored, tmp_path / "runs" / run.run_name)
     (workdir / "results.json").unlink()
     assert main(["run", *run.flags.split()]) == 0
-    assert f"step {results_of(stored)['steps']}/" not in capsys.readouterr().err  # No training.
+    # It did not train.
+    assert f"step {results_of(stored)['steps']}/" not in capsys.readouterr().err
     assert results_of(workdir)["steps"] == results_of(stored)["steps"]
     assert results_of(workdir).get("exact") == results_of(stored).get("exact") or run.release < 4
     assert (workdir / "config.json").read_bytes() == (stored / "config.json").read_bytes()
@@ -110,7 +111,8 @@ def test_a_half_finished_run_ends_where_the_release_ended_it(run, capsys):
 @pytest.mark.parametrize("run", STOPPED_SEARCHES, indirect=True)
 def test_a_stopped_search_goes_on_as_the_release_did_and_finishes(run, capsys, monkeypatch):
     half, whole = f"half_finished/{run.name}", posjax.load(f"runs/{run.name}")
-    if not whole.results.get("exact"):  # Snapping weights that are still random only takes time.
+    # Skip snapping, which would only waste time on weights that are still random.
+    if not whole.results.get("exact"):
         monkeypatch.setattr("posjax.algorithms.recurrences.family.exact_weights", lambda *_: None)
     if run.release == 4:
         np.testing.assert_allclose(posjax.load(half)(run.inputs), run.half_outputs, 1e-4, 1e-5)

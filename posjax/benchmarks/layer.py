@@ -25,7 +25,8 @@ BATCH, WIDTH, HEADS, P_FEATURES = 16, 64, 4, 16
 _SHAPES = (64, 128), (16, 1024), (8, 4096), (1, 8192)
 _SETTINGS: Values = {"num_heads": HEADS, "qkv_features": WIDTH, "precision": "highest"}
 _DECODED_NODES = 32
-_WEIGHTS_PER_TURN = 2**25  # A short call is repeated, so that it need not wait for its threads.
+# Short calls are repeated up to this much work, to amortise waking the thread pool.
+_WEIGHTS_PER_TURN = 2**25
 
 
 class _Program(NamedTuple):
@@ -147,7 +148,7 @@ def _inputs(batch: int, num_nodes: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _gradient(module: nn.Module, *inputs: Array, **options: Tree) -> _Program:
-    """Compiles the gradient of the mean squared output, by the parameters and the first input."""
+    """Compiles the gradient of the mean squared output with respect to the parameters and x."""
 
     def loss(variables: Variables, *inputs: Array) -> jax.Array:
         outputs: Array = module.apply(variables, *inputs, **options)

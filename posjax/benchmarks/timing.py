@@ -20,9 +20,10 @@ _SHORT_CALL_SECONDS = 0.25
 def median_seconds(
     calls: Mapping[_Name, Callable[[], Any]], rounds: int, repeats: int = 1
 ) -> dict[_Name, float]:
-    """Times each call in turn, round after round, so that a machine's drift hits all alike.
+    """Returns each call's median time. Calls are interleaved, so machine drift affects all alike.
 
-    A turn `repeats` its call, since the idle threads of the one before spin through the first.
+    Each call is timed over `repeats` repetitions, because the previous call's idle threads keep
+    spinning through the first one.
     """
     samples: dict[_Name, list[float]] = {name: [] for name in calls}
     for _ in range(_WARM_UP_TURNS + rounds):
@@ -77,7 +78,7 @@ def matmul_flops(function: Callable[..., Any], *args: Any) -> int:
 
 
 def matmul_probe() -> tuple[Callable[[], Any], int]:
-    """Returns a large float32 product on every local device, and its operation count."""
+    """Returns a large matmul on every local device and its FLOPs, to measure the peak rate."""
     size = 1536 if jax.default_backend() == "cpu" else 8192
     multiply = jax.pmap(lambda matrix: jnp.matmul(matrix, matrix, precision="highest"))
     matrices = multiply(jnp.full((jax.local_device_count(), size, size), 1 / size))

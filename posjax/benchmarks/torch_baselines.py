@@ -54,7 +54,9 @@ def inferences(config: Values, lists: np.ndarray) -> _Calls:
 
 
 def layer_gradients(params: Params, num_heads: int, x: Array, p: Array, is_causal: bool) -> _Calls:
-    """Returns `PositionalAttention`'s gradient by fused attention, and by one shared matrix."""
+    """Returns two PyTorch versions of the layer's gradient: fused attention, and a shared
+    matrix.
+    """
     weights, x, p = jax.tree.map(
         lambda array: torch.tensor(np.asarray(array), device=_device()), (params, x, p)
     )
@@ -102,7 +104,8 @@ def _device() -> str:
 
 
 def _models(config: Values) -> dict[str, Any]:
-    torch.compiler.reset()  # Or a second size would be compiled for dynamic shapes, and be slower.
+    # Otherwise a second size would compile with dynamic shapes, which is slower.
+    torch.compiler.reset()
 
     def build() -> TorchTransformer:
         torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Looped models that look trained, and algorithms as `extract` gives them."""
+"""Builds looped models and algorithms from given weights, so that tests need no training."""
 
 import jax
 import numpy as np
@@ -32,7 +32,9 @@ def automaton(name, per_example=False):
 
 
 def max_plus(first, step, readout, over="prefix", classes=False, symbols=None):
-    """Each register has a dict of terms. A key is a register, or "u" or "v" for a fresh term.
+    """Builds a (max, +) recurrence. Each register is a dict of the terms of its maximum.
+
+    A term's key is the register that it reads, or "u" or "v" if it reads none.
 
     A weight is (slope, constant), or one number for each symbol.
     """
@@ -46,7 +48,7 @@ def max_plus(first, step, readout, over="prefix", classes=False, symbols=None):
 
 
 def plus_times(matrix, of_x, readout):
-    """The state starts at 0."""
+    """Builds a linear recurrence whose state starts at 0."""
     k = len(matrix)
     step = np.zeros((k, k + 2, 2))
     step[:, :k, 1], step[:, k, 0] = matrix, of_x
@@ -95,10 +97,10 @@ def logits(wiring):
 
 
 def on_numbers(wiring, lower, upper, scale=-1.7, offset=0.0, task="cummin", **choices):
-    """A step (a, b, c) adds a * own + b * partner + c * relu(own - partner).
+    """Builds a partner network. A step (a, b, c) adds a*own + b*partner + c*relu(own - partner).
 
-    The ReLU is shared among a unit, its duplicate and its mirror image, and the rest are noise.
-    The state is `scale` times the output, plus `offset`.
+    To imitate trained weights, the ReLU is spread over a unit, its duplicate and its mirror image,
+    and the other units are noise. The state is `scale` times the output, plus `offset`.
     """
     predictor = untrained(task, inner_loop=len(wiring) > 1, use_bias=bool(offset), **choices)
     rng = np.random.default_rng(1)
@@ -124,7 +126,7 @@ def on_numbers(wiring, lower, upper, scale=-1.7, offset=0.0, task="cummin", **ch
 
 
 def holding(task, candidate, **choices):
-    """A looped model of this task that answers with the candidate's network."""
+    """Returns a looped model of this task that holds the candidate's network."""
     request = request_of(task, model="looped", **choices)
     config = request.resolve()
     model = build_model(config, request.task, architecture=candidate.architecture)

@@ -21,7 +21,7 @@ def digits(rng, count, n):
 
 
 def scrutiny_of_a_running_sum(task, symbols=None):
-    """Tries to refute the plain running sum, which these tasks are on their training lists."""
+    """Tries to refute the plain running sum, which these tasks equal on their training lists."""
     item = np.arange(symbols) if symbols else np.array([1, 0])
     one = np.ones(symbols) if symbols else np.array([0, 1])
     params = {

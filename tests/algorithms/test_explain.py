@@ -1,4 +1,4 @@
-"""`posjax explain`, and the whole way from training to a proof."""
+"""`posjax explain`, and end-to-end tests from training to a proof."""
 
 import re
 import shutil
@@ -133,10 +133,10 @@ def test_a_default_run_ends_in_a_proof(task, seed, tmp_path, explained, capsys):
     rng, shape = np.random.default_rng(seed), (1, 10**5)
     if algorithm.num_symbols:
         x = rng.integers(algorithm.num_symbols, size=shape)
-    else:  # A task's own sampler would draw a thousand lists of this length.
+    else:  # The task's own splits would have a thousand lists of this length.
         x = np.float32(rng.uniform(-2, 2, shape))
     expected = TASKS[task].function(x)
-    if task == "cumsum":  # Its sums are rounded in another order.
+    if task == "cumsum":  # Its additions happen in another order, so they round differently.
         np.testing.assert_allclose(algorithm(np.float64(x)), np.cumsum(np.float64(x), 1), atol=1e-6)
     else:
         assert algorithm(x).astype(expected.dtype).tobytes() == expected.tobytes()

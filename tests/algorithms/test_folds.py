@@ -1,4 +1,4 @@
-"""A fold does what its Python does, on floats and on fractions."""
+"""A fold computes the same as its plain Python function, on floats and on fractions."""
 
 import collections
 import functools
@@ -39,7 +39,8 @@ def test_it_gives_what_a_loop_over_its_step_gives(step, num_symbols):
         for row in lists.tolist()
     ]
     assert fold(np.frompyfunc(Fraction, 1, 1)(lists.astype(object))).tolist() == expected
-    if step is not STEPS["guarded division"]:  # A remainder can jump on a rounding.
+    # A remainder is discontinuous, so float rounding can change it a lot.
+    if step is not STEPS["guarded division"]:
         np.testing.assert_allclose(fold(lists), np.array(expected, float))
 
 

@@ -1,4 +1,4 @@
-"""The prover says yes, no, or neither, and each only when it should."""
+"""The prover gives a proof, a counterexample or no verdict, and each only when it should."""
 
 import dataclasses
 import functools
@@ -92,7 +92,7 @@ def test_only_one_wiring_sorts():
 @pytest.mark.parametrize("over", ["prefix", "suffix", "all"])
 @pytest.mark.parametrize("per_example", [False, True])
 def test_a_scan_is_proved_just_if_it_is_right(over, per_example):
-    """Against running it, for every wiring and every half that may add."""
+    """Compares the verdict with running the scan, for every wiring and every choice of halves."""
     fold, proved = Fold(lambda total, x: total + x, over=over), 0
     lists = [3.0 ** np.arange(n) for n in range(1, 10)]
     for place, *steps in itertools.product(PLACES, (STATE, SUM), (STATE, SUM)):
@@ -173,7 +173,7 @@ def test_a_method_that_wrongly_claims_a_proof_is_caught_by_running_the_task(monk
 
 
 def test_a_step_is_as_large_as_it_was_written():
-    """Written out as a tree, this one would have 2^40 leaves."""
+    """Expanded as a tree, this step's expression would have 2^40 leaves."""
     fold = Fold(lambda s, x: s + functools.reduce(lambda v, _: abs(v) - 1, range(40), x))
     assert fold([0, 50]).tolist() == [0, 10]
     assert not prove(RIGHT["cumsum"], fold, seconds=0.2)
@@ -181,7 +181,7 @@ def test_a_step_is_as_large_as_it_was_written():
 
 @pytest.fixture
 def endless_question(monkeypatch):
-    """Z3 is asked to put 30 pigeons in 29 holes. The event is set as it begins."""
+    """Gives Z3 a pigeonhole problem that it cannot finish. The event is set when Z3 starts."""
     began, check = threading.Event(), z3.Solver.check
 
     def endless(solver):
@@ -205,7 +205,8 @@ def test_ctrl_c_stops_the_solver_and_is_not_taken_for_a_time_out(endless_questio
         threading.Event().wait(0.1)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    # A shell's background job starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=press, daemon=True).start()
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""A recurrence's network, its printed Python, its protocol and its proof are of one function."""
+"""A recurrence's network, printed Python, protocol and proof all describe the same function."""
 
 import dataclasses
 import textwrap
@@ -12,7 +12,7 @@ from posjax.protocols.domains import as_fractions
 from posjax.theory import Fold
 
 NEGATED = (-1, 0)
-LONGEST_MATCH = max_plus(  # Of 1 0* 2.
+LONGEST_MATCH = max_plus(  # The longest match of the pattern 1 0* 2.
     [{"u": [NEVER, 1, NEVER]}, {"u": [0, 0, 0]}],
     [{0: [1, NEVER, NEVER], "u": [NEVER, 1, NEVER]}, {0: [NEVER, NEVER, 1], 1: [0, 0, 0]}],
     [0, 1, 0],
@@ -34,7 +34,7 @@ def second(state):
     return state[1]
 
 
-# Each has the fold that a person would write for it.
+# Each case pairs a recurrence with the fold that a person would write for it.
 CASES = {
     "kadane": (
         KADANE,
@@ -85,7 +85,7 @@ CASES = {
             num_symbols=2,
         ),
     ),
-    "greatest product": (  # Of a suffix, where the symbols stand for -2 and 3.
+    "greatest product": (  # The greatest product of a suffix. The symbols stand for -2 and 3.
         dataclasses.replace(
             max_plus(
                 [{"u": [-2, 3]}, {"u": [2, -3]}],

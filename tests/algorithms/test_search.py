@@ -41,7 +41,8 @@ def test_a_users_function_that_looks_ahead_is_learned_for_any_length(tmp_path, c
     np.testing.assert_allclose(predictor(values), largest_from_here_on(values), atol=0.02)
     for same in (jax.jit(predictor), lambda x: predictor.model.apply(predictor.variables, x)):
         np.testing.assert_allclose(same(np.float32([1, 3, 2])), [3, 3, 2], atol=0.01)
-    # The last level of 5 values: all read node 4, the first of the upper half, and it node 0.
+    # At the last level for 5 values, nodes 0 to 3 read node 4, the first of the upper half, and
+    # node 4 reads node 0.
     assert predictor.attention(values[:5])[-1, 0].argmax(axis=-1).tolist() == [4, 4, 4, 4, 0, 5]
 
     further = posjax.fit(largest_from_here_on, init_from=predictor, steps=0, lengths=(), **FEW)
@@ -51,7 +52,8 @@ def test_a_users_function_that_looks_ahead_is_learned_for_any_length(tmp_path, c
 def test_each_seed_keeps_its_best_candidate_and_stops_when_exact_even_across_a_resume(
     tmp_path, monkeypatch, caplog
 ):
-    # Seed 0 is exact after its second stage. Seed 1 never is, and its first stage stays best.
+    # Seed 0 is exact after its second stage. Seed 1 is never exact, and its first stage is its
+    # best.
     errors = {(0, "small"): 0.5, (0, "nested"): 1e-3}
     errors |= {(1, "small"): 0.1, (1, "nested"): 0.2, (1, "large"): 0.3}
     judged = {}
@@ -61,7 +63,7 @@ def test_each_seed_keeps_its_best_candidate_and_stops_when_exact_even_across_a_r
         name = "large" if network.features > 1 else "nested" if network.inner_loop else "small"
         judged.setdefault(
             (self._seed, name), checksum(params)
-        )  # Of equal restarts, the first wins.
+        )  # Among equally good restarts, the first wins.
         return Judgement(errors[self._seed, name], exact=(self._seed, name) == (0, "nested"))
 
     def check():
@@ -89,7 +91,7 @@ def test_each_seed_keeps_its_best_candidate_and_stops_when_exact_even_across_a_r
     with pytest.warns(UserWarning, match="not exact, and was tested on sizes up to 2; at 3"):
         posjax.load(tmp_path, 1)([1, 2, 3])
 
-    for step in ("9", "8"):  # Back to the middle of the last stage, and then to its start.
+    for step in ("9", "8"):  # Rewind to the middle of the last stage, and then to its start.
         shutil.rmtree(tmp_path / "checkpoints" / "9", ignore_errors=True)
         shutil.rmtree(tmp_path / "checkpoints" / step, ignore_errors=True)
         posjax.fit("sort", **choices)

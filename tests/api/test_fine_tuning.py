@@ -19,7 +19,11 @@ ADAM = {"optimizer": "adam", "learning_rate": 0.03}
 
 
 class Classifier(nn.Module):
-    """Its hidden layer is as wide as its last, and its softmax ties each output to every weight."""
+    """A module whose last layer is hard to identify.
+
+    Its hidden layer is as wide as its last, and its softmax makes each output depend on every
+    weight.
+    """
 
     classes: int
 
@@ -55,7 +59,7 @@ def test_classes_and_columns_in_another_order_give_the_same_answers(kind, reques
     source, table = request.getfixturevalue(kind), TABLE[list("cadb")]
     start = start_of(table, pd.Categorical(Y, ["cat", "ant", "bee"]), source)
     assert start.classes.tolist() == ["cat", "ant", "bee"]
-    # An array has no names, so it is in the order of the new table.
+    # An array has no column names, so it is read in the new table's order.
     for given in TABLE, table.to_numpy():
         np.testing.assert_allclose(
             logits_of(start, given)[source.classes], source(TABLE), atol=1e-4

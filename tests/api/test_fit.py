@@ -1,4 +1,4 @@
-"""`posjax.fit`, as a call among others in someone else's process."""
+"""`posjax.fit` as a library call, which must not disturb the program that calls it."""
 
 import json
 import signal
@@ -70,7 +70,7 @@ def test_it_leaves_logging_signals_and_jax_as_they_were_and_imports_no_theory(tm
 
 @pytest.fixture
 def usual_ctrl_c():
-    """A shell's background job starts with SIGINT ignored."""
+    """Installs the default Ctrl-C handler, since a shell's background job ignores SIGINT."""
     former = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, former)
@@ -89,7 +89,8 @@ def test_ctrl_c_saves_and_is_still_a_keyboard_interrupt(finished_run, tmp_path, 
         patch.setattr(Dispatcher, "advance", interrupted)
         with pytest.raises(KeyboardInterrupt, match="saved at step 30; the same call resumes"):
             tiny_fit("cummin", workdir=tmp_path, **AS_THE_COMMAND)
-        with pytest.raises(KeyboardInterrupt, match=r"^$"):  # There is nothing to save.
+        # With no workdir, nothing is saved, so there is no message.
+        with pytest.raises(KeyboardInterrupt, match=r"^$"):
             tiny_fit("cummin", **AS_THE_COMMAND)
     assert posjax.load(tmp_path).results is None
     tiny_fit("cummin", workdir=tmp_path, **AS_THE_COMMAND)

@@ -65,7 +65,7 @@ def test_metrics_of_two_classes_are_about_the_class_that_pos_label_names(kind):
             (sk.brier_score_loss, chance),
         ]:
             assert score(partial(metric, pos_label=label)) == pytest.approx(metric(is_it, given))
-    # With no pos_label it is the label 1, as in scikit-learn, and failing that the second class.
+    # By default the positive class is the label 1, as in scikit-learn, or else the second class.
     positive = labels.index(1) if 1 in labels else 1
     recall = np.mean(chances.argmax(axis=1)[positive == TWO] == positive)
     assert score(sk.recall_score) == pytest.approx(recall)
@@ -185,7 +185,7 @@ def test_a_run_whose_metrics_got_class_numbers_resumes_unless_its_loss_has_chang
     def squares(logits, one_hot):
         return ((logits - one_hot) ** 2).sum(axis=-1)
 
-    # Release 0.2.0 stored the scores alone, and took the second class for the label 1.
+    # Release 0.2.0 stored only the scores, and treated the second class as the label 1.
     as_before = fingerprint_with(loss=squares, metrics={"m": partial(sk.f1_score, pos_label=2)})
     stored = {key: as_before[key] for key in ("data", "loss", "model")}
     today = fingerprint_with(loss=squares, metrics={"m": sk.f1_score})

@@ -11,7 +11,7 @@ import posjax
 from support import DATA, run_python
 
 VALUES = np.float32([1, 2, 3])
-OUTPUTS = [1.2531392574310303, 2.058474540710449, 1.6703102588653564]  # Under JAX 0.12.1.
+OUTPUTS = [1.2531392574310303, 2.058474540710449, 1.6703102588653564]  # As computed by JAX 0.12.1.
 REMEDY = r"Use the JAX that wrote it, or pass the module, a flax\.linen\.linear:Dense, to"
 
 LINEN_WITHOUT_NNX = """

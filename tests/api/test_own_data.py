@@ -1,4 +1,4 @@
-"""Data as it comes: in any unit, with labels and column names, short or long."""
+"""Training on raw data: in any unit, with labels and column names, short or long."""
 
 import logging
 
@@ -148,7 +148,8 @@ def test_n_leaves_room_for_longer_lists_and_the_refusal_says_so():
 @pytest.mark.slow
 def test_a_series_of_4096_values_is_learned_in_patches():
     loud = np.arange(90) % 2 == 0
-    waves = np.sin(0.3 * np.arange(4096) + 9 * Z[:90, :1])  # No linear rule sees past the phase.
+    # The random phase defeats any linear model.
+    waves = np.sin(0.3 * np.arange(4096) + 9 * Z[:90, :1])
     x = waves * np.where(loud, 2, 1)[:, None]
     predictor = posjax.fit((x[:60], loud[:60]), steps=120, num_layers=1, progress=False)
     assert np.mean(predictor.predict(x[60:]) == loud[60:]) > 0.9

@@ -36,7 +36,7 @@ class Mine(nn.Module):
 
 
 class Module(nn.Module):
-    """Whatever `body` does."""
+    """A module whose forward pass is the function `body`."""
 
     body: object
 
@@ -111,7 +111,7 @@ def test_it_can_be_trained_further(trained):
 
 
 class Mean(nnx.Module):
-    """It is right only if it gets the lengths, and if its dropout is off in evaluation."""
+    """Computes the right mean only if it is given the lengths, and dropout is off in evaluation."""
 
     def __init__(self, rngs):
         self.linear = nnx.Linear(1, 1, rngs=rngs)
@@ -123,7 +123,9 @@ class Mean(nnx.Module):
 
 
 class Net(nnx.Module):
-    """It has numbered layers, one of ours, two kinds of dropout and three of state."""
+    """An NNX module with a list of layers, a posjax layer, two kinds of dropout and three of
+    state.
+    """
 
     def __init__(self, seed=0, momentum=0.8):
         rngs = nnx.Rngs(seed)
@@ -302,7 +304,7 @@ def test_a_module_that_cannot_work_is_refused_before_training(model, message, tm
 
 
 class Numbered(nnx.Module):
-    """As text, the number of its last layer would sort before that of its second."""
+    """A module whose last layer's index would sort before its second's if compared as text."""
 
     def __init__(self, rngs):
         kinds = [

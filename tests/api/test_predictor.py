@@ -1,4 +1,4 @@
-"""The one predictor, on every kind of model."""
+"""`Predictor`, on every kind of model."""
 
 import pickle
 import tarfile
@@ -158,7 +158,7 @@ def test_a_plot_has_the_curves_of_each_predictor(runs):
     assert "fast preset" in presets[0]
     assert "paper preset" in presets[1]
     assert axes.lines[1].get_ydata()[-1] == rival.results["metrics"]["scale"]["10"]["mse"]
-    assert len(axes.collections) == 1  # The band of the two seeds.
+    assert len(axes.collections) == 1  # The shaded range of the two seeds.
     assert figure._repr_png_().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match="has no such curve"):
         ours.plot(of="length")

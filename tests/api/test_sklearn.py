@@ -18,7 +18,7 @@ import posjax
 from posjax.sklearn import PositionalClassifier, PositionalRegressor
 from support import random_normal
 
-# Each new shape of data is compiled anew, and that is nearly all that these tests cost.
+# Each new shape of data triggers a compilation, which is nearly the whole cost of these tests.
 SIZES = {"num_layers": 1, "width": 4, "num_heads": 1, "batch_size": 1}
 SETTINGS = {"optimizer": "adam", "mlp_width": 4, "patience": 0}
 TINY = SIZES | {"max_steps": 2, "settings": SETTINGS}

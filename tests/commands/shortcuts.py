@@ -1,4 +1,4 @@
-"""For test files that make the `TINY` run over and over, and care only for its folder."""
+"""Speeds up test files that repeat the `TINY` run many times, and check only its folder."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from posjax.training import dispatch
 
 @pytest.fixture(scope="module", autouse=True)
 def shortcuts(finished_run):
-    """Draws no figures, and traces the step of a built-in task once."""
+    """Skips the figures, and traces a built-in task's training step only once."""
     make_program, programs = dispatch.make_program, {}
 
     def cached(trainer, placement):

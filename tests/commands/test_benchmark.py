@@ -131,7 +131,7 @@ def main():
 
 @pytest.fixture
 def other_checkout(tmp_path):
-    """Its command succeeds at anything."""
+    """A fake checkout of posjax, whose command always succeeds."""
     (tmp_path / "posjax" / "cli").mkdir(parents=True)
     (tmp_path / "posjax" / "__init__.py").touch()
     (tmp_path / "posjax" / "cli" / "main.py").write_text(OTHER_CHECKOUT)

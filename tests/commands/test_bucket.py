@@ -29,7 +29,7 @@ COMMAND = ["run", *TINY, f"--workdir={URL}"]
 
 @pytest.fixture
 def filled(bucket, finished_run):
-    """With a finished run as Orbax itself writes one, placeholders and all."""
+    """A bucket with a finished run as Orbax would write it, including folder placeholders."""
     for path in finished_run.rglob("*"):
         name = f"{RUN}/{path.relative_to(finished_run).as_posix()}"
         bucket.objects |= {name: path.read_bytes()} if path.is_file() else {f"{name}/": b""}
@@ -38,7 +38,7 @@ def filled(bucket, finished_run):
 
 @pytest.fixture
 def tensorflow(monkeypatch):
-    """Stands in for an installed TensorFlow, which etils has already noticed."""
+    """Simulates an installed TensorFlow that etils has already detected."""
 
     def refuse(path):
         raise LookupError("TensorFlow's file system was used")
@@ -48,9 +48,10 @@ def tensorflow(monkeypatch):
     module.io = types.SimpleNamespace(gfile=types.SimpleNamespace(exists=refuse))
     monkeypatch.setitem(sys.modules, "tensorflow", module)
     monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: True)
-    monkeypatch.setattr(epath.gpath, "_is_zonal_gcs_bucket", lambda name: False)  # It asks Google.
+    # The real function would query Google.
+    monkeypatch.setattr(epath.gpath, "_is_zonal_gcs_bucket", lambda name: False)
     yield
-    with pytest.raises(LookupError):  # The host program's own paths are as they were.
+    with pytest.raises(LookupError):  # The calling program's own etils paths are unaffected.
         epath.Path(URL).exists()
 
 
@@ -84,7 +85,7 @@ def failing(bucket, verb, ending):
 
 
 def fails_in_one_line(bucket, verb, ending, capsys):
-    """Returns the lines before that one."""
+    """Asserts that a failing request gives a one-line error. Returns the lines before it."""
     capsys.readouterr()
     with failing(bucket, verb, ending):
         assert main(COMMAND) == 1
@@ -105,7 +106,8 @@ def test_a_whole_run_with_damage_and_passing_errors(bucket, tensorflow, finished
 
     truncate(bucket, 60)
     corrupt = under(bucket, f"{RUN}/checkpoints/60/")
-    said = fails_in_one_line(bucket, "delete", "60/record/metadata", capsys)  # As it is moved.
+    # The delete fails while the checkpoint is being quarantined.
+    said = fails_in_one_line(bucket, "delete", "60/record/metadata", capsys)
     assert "checkpoint 60 is damaged" in said
     assert main(COMMAND) == 0
     assert "resuming from step 40" in capsys.readouterr().err
@@ -143,7 +145,7 @@ def test_errors_that_pass_within_a_few_tries_go_unnoticed(bucket, finished_run, 
 
 
 def test_a_group_writes_side_by_side_and_is_scored_while_the_next_trains(bucket, monkeypatch):
-    """Each step below waits for another, so the sweep fails unless they overlap."""
+    """Each step below waits for another, so the sweep fails unless they run concurrently."""
     answer, advance, finish = bucket.answer, Dispatcher.advance, Run.score
     together, first_steps = threading.Barrier(4, timeout=60), []
     next_trains, scored = threading.Event(), threading.Event()

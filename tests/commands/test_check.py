@@ -1,4 +1,4 @@
-"""Each line of `posjax check` can fail, and leaves the others to be tried."""
+"""Each check of `posjax check` can fail, and the other checks still run."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ on_the_cpu = functools.cache(check.on_the_cpu)
 
 @pytest.fixture
 def run_check(tmp_path, capsys, monkeypatch):
-    """Returns the lines that failed, by name. Of the two slow trials, it makes those asked for."""
+    """Runs `posjax check` and returns the failed lines by name. Slow checks run only on request."""
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     monkeypatch.setattr(check, "on_the_cpu", on_the_cpu)
 

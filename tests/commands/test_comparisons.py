@@ -182,7 +182,7 @@ def test_no_figure_has_type_3_fonts(form, type_3):
     for figure in (maps, network_figure({"sends": np.zeros((1, 2), int)}, ["step"], "title")):
         figure.savefig(file := io.BytesIO(), format=form)
         assert type_3 not in file.getvalue()
-    assert matplotlib.rcParams["pdf.fonttype"] == 3  # The caller's settings are as they were.
+    assert matplotlib.rcParams["pdf.fonttype"] == 3  # The caller's rcParams are unchanged.
     matplotlib.figure.Figure.savefig(maps, file := io.BytesIO(), format=form)
     assert type_3 in file.getvalue()
 

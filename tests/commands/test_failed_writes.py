@@ -1,4 +1,4 @@
-"""Each write of an action fails in turn, and what was there before always still opens."""
+"""Makes each write of an action fail in turn, and checks that the old contents still load."""
 
 import errno
 import os
@@ -18,14 +18,17 @@ from support import TINY, assert_same_run, tiny_fit
 
 
 class Disk:
-    """Sees all that Python opens for writing, renames or removes, whichever code does it."""
+    """Intercepts every file that Python opens for writing, renames or removes, from any code."""
 
     def __init__(self):
         self.folder = None
         sys.addaudithook(self._notice)
 
     def during(self, action, folder, failing=()):
-        """Returns the action's error, if any. `failing` has the numbers of the writes that fail."""
+        """Runs the action and returns its error, if any.
+
+        `failing` has the indices of failing writes.
+        """
         self.folder, self.failing, self.writes = str(folder), failing, 0
         try:
             action(folder)
@@ -42,7 +45,8 @@ class Disk:
             self.writes += 1
             if self.writes in self.failing:
                 if flags & os.O_TRUNC and os.path.exists(arguments[0]):
-                    os.truncate(arguments[0], 0)  # The file opens, and then takes nothing.
+                    # The open succeeds and truncates the file, and then the write fails.
+                    os.truncate(arguments[0], 0)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
@@ -55,7 +59,7 @@ def disk():
 def failures(disk, tmp_path):
     """Yields a copy of `before` on which the action has met a failure, and the action's error.
 
-    By a seeded choice, the failure passes or lasts. One that lasts is like a kill.
+    A seeded choice makes each failure temporary or permanent. A permanent one acts like a kill.
     """
 
     def each(before, action, most=None):

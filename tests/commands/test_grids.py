@@ -60,7 +60,7 @@ def swept(tmp_path_factory):
 
 @pytest.fixture
 def traced(monkeypatch):
-    """Has an item for each training step that is traced, and so compiled."""
+    """A list that gains an item each time a training step is traced, and therefore compiled."""
     calls, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *args: calls.append(1) or step(*args))
     return calls
@@ -149,7 +149,7 @@ def test_a_report_compares_a_grid_and_runs_made_one_by_one(swept, tmp_path):
         ("positional, 5 steps", 4),
     ]
 
-    shutil.rmtree(workdir / "by <hand>")  # The table keeps it.
+    shutil.rmtree(workdir / "by <hand>")  # results.csv must keep the deleted run's rows.
     assert main(["report", f"--workdir={workdir}"]) == 0
     assert table_of(workdir, "validation") == rows
 
@@ -226,7 +226,7 @@ def test_a_bad_grid_is_refused_in_python(grid, message, tmp_path):
 
 
 def start_sweep(count, *flags):
-    """Real processes of one CPU device each, joined on loopback."""
+    """Starts a sweep in real processes with one CPU device each, connected over loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

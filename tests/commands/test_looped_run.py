@@ -44,7 +44,8 @@ def test_the_baselines_are_tested_at_other_lengths(baseline, tmp_path):
     by_length = results_of(tmp_path)["metrics"]["length"]
     assert sorted(by_length) == ["2", "4", "9"]
 
-    # The same scores from the bare network, with P as wide as in training and a scratch node last.
+    # The bare network gives the same scores, given a P as wide as in training and a final scratch
+    # node.
     predictor = posjax.load(tmp_path)
     network, params = predictor.model.network, predictor.variables["params"]["network"]
     plan = SplitPlan(train_samples=1, eval_samples=20, seed=0)
@@ -71,7 +72,7 @@ def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, mon
         return {"mse": errors[len(judged) - 1]}
 
     monkeypatch.setattr(Objective, "score", judge)
-    # At a rate of zero, each trial ends on the weights that it began with.
+    # With a learning rate of zero, each trial ends with its initial weights.
     flags = [
         "run",
         "--task=cummin",
@@ -87,7 +88,7 @@ def test_the_best_trial_is_the_one_trained_on_even_across_a_resume(tmp_path, mon
     )
 
     (tmp_path / "results.json").unlink()
-    for step in ("9", "10"):  # Back to the end of the last trial.
+    for step in ("9", "10"):  # Rewind to the end of the last trial.
         shutil.rmtree(tmp_path / "checkpoints" / step)
     assert main([*flags, f"--workdir={tmp_path}"]) == 0
     jax.tree.map(

@@ -1,4 +1,4 @@
-"""Machines that lack a package, lend only a part of their cores, or belong to a cluster."""
+"""Machines that lack a package, allow the use of only some cores, or belong to a cluster."""
 
 import builtins
 import io

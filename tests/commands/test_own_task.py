@@ -53,7 +53,8 @@ def test_it_trains_and_then_loads_without_its_module(tmp_path):
     del sys.modules["own_tasks"]
     predictor = posjax.load("relative path")
     np.testing.assert_allclose(predictor([[1, 3, 2]]), [[1, 3, 3]], atol=0.05)
-    with pytest.raises(ValueError, match="takes exactly 3"):  # No padding is known to be safe.
+    # For a user's task, no padding is known to be safe.
+    with pytest.raises(ValueError, match="takes exactly 3"):
         predictor([1, 3])
 
 

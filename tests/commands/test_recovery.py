@@ -1,4 +1,4 @@
-"""After damage, or a change to the user's code, a run is never stale and never stuck."""
+"""After damage or an edit to the user's code, a run recovers or is refused, and is never stale."""
 
 import asyncio
 import json
@@ -38,7 +38,9 @@ def copy(finished_run, tmp_path):
 
 @pytest.fixture
 def rerun(copy, finished_run, capsys):
-    """Runs the command on the copy, which must end whole. Returns what it said."""
+    """Reruns the command on the copy, checks that the folder is repaired, and returns the
+    output.
+    """
 
     def run():
         capsys.readouterr()
@@ -53,7 +55,7 @@ def rerun(copy, finished_run, capsys):
 
 @pytest.fixture
 def define(tmp_path, monkeypatch):
-    """Writes a module anew, as a user does between two commands."""
+    """Rewrites a module's source file, as a user might between two commands."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -71,7 +73,7 @@ def define(tmp_path, monkeypatch):
 
 @pytest.fixture
 def refusal(capsys):
-    """The last line of a command that is refused. An edited function may get other defaults too."""
+    """Returns a refused command's last line. An edit may also log a note about changed defaults."""
 
     def run(*arguments):
         assert main(list(arguments)) == 2
@@ -224,7 +226,7 @@ class Scaled(nn.Module):
     [(jnp.bfloat16, 1.01, True), (jnp.bfloat16, 1.2, False), (jnp.float32, 1.01, False)],
 )
 def test_another_machines_rounding_is_allowed_for_by_dtype(dtype, factor, same, tmp_path):
-    """A factor of 1.01 is one rounding of bfloat16."""
+    """A factor of 1.01 is about one rounding error of bfloat16."""
     tiny_fit("cummin", model=Scaled(dtype, 1), steps=0, workdir=tmp_path)
     moved = Scaled(dtype, factor)
     for open_again in (

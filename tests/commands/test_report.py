@@ -106,7 +106,7 @@ def test_a_seed_whose_error_overflowed_counts_in_the_median(tmp_path):
         metrics = {"validation": {"mse": 1.0}, "scale": {"1": {"mse": 1.0}, "9": {"mse": error}}}
         store_run(tmp_path, str(seed), config_of("sort", seed=seed), metrics)
     posjax.report(tmp_path)
-    shutil.rmtree(tmp_path / "2")  # The table keeps it.
+    shutil.rmtree(tmp_path / "2")  # results.csv must keep the deleted run's rows.
     (curve,) = ranked_curves(SweepFolder(tmp_path).outcomes().finished)[1]
     assert curve.points["scale/9"] == (1, 2, np.inf)
 

@@ -24,7 +24,7 @@ from posjax.storage.folder import RunFolder
 from posjax.training.dispatch import Dispatcher
 from support import TINY, assert_same_run, contents_of, finish, start_run, wait_for_checkpoint
 
-# The plateau schedule adds state of its own, which a resumed run must also get back.
+# The plateau schedule has its own state, which a resumed run must restore too.
 LONG = [*TINY, "--steps=1500", "--log_every=30", "--checkpoint_every=500", "--schedule=plateau"]
 
 
@@ -70,13 +70,13 @@ def test_a_stopped_process_finishes_bit_identical(number, status, unbroken, tmp_
 
 @pytest.mark.slow
 def test_twenty_kills_at_random_moments(tmp_path):
-    # So many checkpoints that most kills land in the middle of one.
+    # Checkpoint so often that most kills land in the middle of a save.
     flags = [*LONG, "--steps=15000", "--checkpoint_every=60", "--cpu_devices=1"]
     finish(start_run(*flags, f"--workdir={tmp_path / 'unbroken'}"))
     workdir, rng = tmp_path / "killed", np.random.default_rng(0)
     for kill in range(20):
         process = start_run(*flags, f"--workdir={workdir}")
-        if kill % 5:  # The others come during start-up.
+        if kill % 5:  # Every fifth kill comes during start-up instead.
             next(line for line in process.stderr if line.startswith("step"))
         time.sleep(rng.uniform(0, 1 if kill % 5 else 4))
         process.send_signal(signal.SIGTERM if kill % 3 == 2 else signal.SIGKILL)
@@ -206,7 +206,8 @@ def test_a_failed_tensorboard_write_is_an_error_and_no_step_is_then_logged_twice
     shown = []
     for path in sorted((tmp_path / "tensorboard").iterdir()):
         for event in events_in(path.read_bytes()):
-            if event.HasField("session_log"):  # TensorBoard then forgets this step and later ones.
+            # TensorBoard then discards this step and all later ones.
+            if event.HasField("session_log"):
                 shown = [(step, loss) for step, loss in shown if step < event.step]
             shown += [(event.step, v.simple_value) for v in event.summary.value if v.tag == "loss"]
     history = posjax.load(tmp_path).history
@@ -214,7 +215,10 @@ def test_a_failed_tensorboard_write_is_an_error_and_no_step_is_then_logged_twice
 
 
 def events_in(records):
-    """Each record has its length in 8 bytes, and a checksum of 4 before and after its event."""
+    """Parses TFRecords.
+
+    Each has an 8-byte length, and a 4-byte checksum on each side of its event.
+    """
     while records:
         end = 12 + int.from_bytes(records[:8], "little")
         yield Event.FromString(records[12:end])

@@ -1,4 +1,4 @@
-"""`posjax suites`, and that its folds are the tasks as the suites define them."""
+"""Tests `posjax suites`, and that its folds match the tasks' published definitions."""
 
 import itertools
 import math

@@ -179,6 +179,6 @@ def test_a_printed_command_pastes_into_a_shell(tmp_path, monkeypatch):
     del sys.modules["my $tasks"]
     assert entry.command.startswith("posjax run --task='my $tasks:f' --model=standard")
 
-    folder = SweepFolder(tmp_path)  # A plan of format 1 may have it unquoted.
+    folder = SweepFolder(tmp_path)  # In a plan of format 1, the task's name may be unquoted.
     folder.write_plan([entry._replace(command=" ".join(shlex.split(entry.command)))], worker=0)
     assert folder.outcomes().missing == [entry]

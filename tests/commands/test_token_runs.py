@@ -34,7 +34,8 @@ def test_khop_trains_and_predicts(tmp_path, capsys, refusal):
 def test_mixed_learns_to_read_the_query_and_answers_a_prompt(
     tmp_path, capsys, refusal, monkeypatch
 ):
-    # With fixed names and values far apart, the query matters most, and is learned in seconds.
+    # With fixed names and widely spread values, the query dominates the loss and is learned in
+    # seconds.
     subsets = mixed._subsets
 
     def fixed_but_for_the_query(rng, count, population, size):

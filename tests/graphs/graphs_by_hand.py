@@ -7,7 +7,8 @@ from posjax.storage.saved import Origin
 from support import config_of, objective_of
 
 OWN, FIRST, SECOND, BOTH = (1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 1, 1)
-# The forms; then an edge's slope and intercept, a missing edge, and the diagonal.
+# For each task: the step's linear forms, and then the initial values (an edge's slope and
+# intercept, a missing edge, and the diagonal).
 WEIGHTS = {
     "shortest_paths": ([[OWN, BOTH], [OWN, BOTH]], (1, 0, np.inf, 0)),
     "widest_paths": ([[OWN, OWN], [FIRST, SECOND]], (1, 0, 0, np.inf)),
@@ -27,6 +28,6 @@ def predictor_of(task, params=None):
 
 
 def random_graph(n, density, seed=0, draw=lambda rng, shape: rng.uniform(0.1, 2, shape)):
-    """With 0 for a missing edge, and some self-loops."""
+    """Returns a weight matrix with 0 for a missing edge, and some self-loops."""
     rng = np.random.default_rng(seed)
     return np.where(rng.random((n, n)) < density, draw(rng, (n, n)), 0)

@@ -170,7 +170,8 @@ THROUGH_K = linear((Fraction(1), "d[i, k]"), (Fraction(1), "d[k, j]"))
                 linear((Fraction(1), "d[i, k]"), (Fraction(1001, 1000), "d[k, j]")),
             )
         },
-        # Random graphs show neither of these: one needs a negative weight, and one a huge weight.
+        # Random graphs expose neither of these wrong steps. One needs a negative weight, and the
+        # other a huge one.
         {"step": Extreme("min", "d[i, j]", Extreme("max", THROUGH_K, "d[i, k]"))},
         {
             "step": Extreme(
@@ -189,7 +190,7 @@ def test_a_changed_algorithm_is_refuted(change):
 
 
 def test_the_same_step_proves_nothing_where_the_laws_fail():
-    """The lightest edge of any walk: no path, which is infinite, does not absorb an edge."""
+    """In a (min, min) problem, "no path" is infinity but does not absorb an edge's weight."""
     task = GraphTask(function=Paths("min", "min", Start(1, 0, INF, INF)))
     step = Extreme("min", "d[i, j]", Extreme("min", "d[i, k]", "d[k, j]"))
     algorithm = dataclasses.replace(

@@ -84,7 +84,8 @@ def test_a_graph_is_read_as_scipy_reads_it(given):
         ("shortest_paths", [[0, 2**24 - 1], [-(2**24), 0]], "negative cycle"),
         ("shortest_paths", [[0, 1, 1e12], [-1.00000001, 0, 0], [0, 0, 0]], "negative cycle"),
         ("shortest_paths", [sparse.eye_array(2), sparse.eye_array(3)], "graphs of one size"),
-        ("shortest_paths", -np.ones((200, 200)), "negative cycle"),  # It overflows on the way.
+        # Its distances overflow during the check.
+        ("shortest_paths", -np.ones((200, 200)), "negative cycle"),
         ("widest_paths", [[0, 1, 0], [0, 0, -1], [0, 0, 0]], r"weight -1 at \[1, 2\] is outside"),
         ("shortest_paths", [[0, 1e308], [0, 0]], "overflow"),
         ("shortest_paths", [1, 2, 3], "square matrix"),
@@ -125,7 +126,7 @@ def test_a_cycle_of_weight_zero_is_not_negative_however_it_rounds(dtype):
 
 @pytest.mark.parametrize("kind", [nx.Graph, nx.DiGraph, nx.MultiGraph, nx.MultiDiGraph])
 def test_a_graph_of_networkx_gets_its_answers(kind):
-    graph = kind([((0, 1), (2, 3))])  # NumPy would take these names for a matrix.
+    graph = kind([((0, 1), (2, 3))])  # NumPy would mistake these vertex names for a matrix.
     graph.add_weighted_edges_from([((2, 3), "a", 2), ((2, 3), "a", 5), ("a", "b", 0)])
     graph.add_node("alone")
     for solve in solvers_of("shortest_paths"):

@@ -15,7 +15,7 @@ every_attention = pytest.mark.parametrize("attention", ATTENTION_TYPES)
 
 
 def run_layer(attention, x, mask=None):
-    """The output and the sown weights, with the same parameters on every call."""
+    """Returns the output and the sown weights. Every call uses the same parameters."""
     layer = ATTENTION_TYPES[attention](num_heads=2)
     apply = jax.jit(layer.apply, static_argnames="mutable")
     output, state = apply(random_variables(layer, X, P), x, P, mask, mutable="intermediates")

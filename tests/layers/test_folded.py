@@ -22,7 +22,8 @@ SETTINGS = [
 @pytest.mark.parametrize(
     ("attention", "settings", "visible"),
     [
-        # The default suite has each kind and each setting, and the slow one every pair.
+        # The default suite covers each kind and each setting once, and the slow suite covers every
+        # pair.
         pytest.param(kind, *case, marks=[] if row in (0, column) else [pytest.mark.slow])
         for row, kind in enumerate(KINDS)
         for column, case in enumerate(SETTINGS)

@@ -13,7 +13,8 @@ from support import random_normal, random_variables, relative_distance
 X, P = random_normal(0, 8, 4, 4), random_normal(1, 4, 3)
 REAL = np.arange(4) < np.array([1, 2, 3, 4, 2, 2, 3, 3])[:, None]
 MODULES = {
-    "layer": posjax.PositionalAttention(2, qkv_features=2),  # Narrow, so it shares its weights.
+    # Narrow enough to take the fast path that shares attention weights.
+    "layer": posjax.PositionalAttention(2, qkv_features=2),
     "block": posjax.TransformerBlock(attention="hybrid", residual=True),
     "folded network": posjax.PositionalTransformer(num_layers=1, features=4),
     "plain network": posjax.PositionalTransformer(num_layers=1, features=4, folded=False),

@@ -1,4 +1,4 @@
-"""Partitioned parameters and sharded inputs give what one device gives."""
+"""Partitioned parameters and sharded inputs give the same results as a single device."""
 
 import functools
 

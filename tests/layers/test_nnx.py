@@ -14,7 +14,7 @@ SMALL = {"num_layers": 1, "features": 4}
 
 
 def twins(name, sizes, settings):
-    """The Linen module, its variables, and the NNX module with them."""
+    """Returns a Linen module, its variables, and the NNX module loaded with those variables."""
     linen = getattr(posjax, name)(**settings)
     variables = random_variables(linen, *(X, P)[: len(sizes)])
     module = nnx.eval_shape(lambda: getattr(posjax.nnx, name)(*sizes, **settings, rngs=nnx.Rngs(0)))

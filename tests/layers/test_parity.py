@@ -1,4 +1,4 @@
-"""Against what the authors' PyTorch code computed; see `tests/data/README.md`."""
+"""Compares with the outputs of the authors' PyTorch code. See `tests/data/README.md`."""
 
 import jax
 import numpy as np

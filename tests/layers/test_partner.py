@@ -13,7 +13,7 @@ def with_wiring(params, *wiring):
 
 
 def comparators(lower, upper):
-    """Weights under which a half adds `factor * relu(sign * (partner - own))` to its state."""
+    """Returns weights with which each half adds `factor * relu(sign * (partner - own))`."""
     params = {name: {"kernel": np.ones((1, 1), np.float32)} for name in ("encoder", "decoder")}
     for half, (factor, sign) in {"lower": lower, "upper": upper}.items():
         params[f"{half}_0"] = {"kernel": np.float32([[-sign], [sign]])}

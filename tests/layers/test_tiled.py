@@ -1,4 +1,4 @@
-"""Attention in tiles against the plain formula, with tiles so small that 40 nodes take nine."""
+"""Tiled attention against the plain formula, with tiles so small that 40 nodes need nine."""
 
 import functools
 
@@ -120,7 +120,8 @@ def test_flaxs_masks_are_known_for_padding_and_causality(mask):
 
 @pytest.mark.parametrize("causality", [{"is_causal": True}, {"mask": FLAX_CAUSAL[:1]}])
 def test_tiles_above_the_diagonal_are_left_out(causality):
-    value = np.where(np.arange(N)[:, None, None] < 32, VALUE, np.nan)  # Even 0 times it is NaN.
+    # NaN would spread even through a weight of 0.
+    value = np.where(np.arange(N)[:, None, None] < 32, VALUE, np.nan)
     mixed = posjax.positional_attention(QUERY, KEY, value, **causality)
     assert np.isfinite(mixed[:, :32]).all()
 

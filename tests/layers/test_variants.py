@@ -10,7 +10,8 @@ from flax import nnx
 import posjax
 from support import random_normal, random_variables
 
-X, P = random_normal(0, 40, 5, 3), np.eye(5, dtype=np.float32)  # Enough nodes to be folded.
+# Enough nodes that the network would be folded.
+X, P = random_normal(0, 40, 5, 3), np.eye(5, dtype=np.float32)
 SIZES = {"num_layers": 2, "features": 8}
 DISTANCES = np.abs(np.arange(5) - np.arange(5)[:, None])
 

@@ -24,7 +24,7 @@ RUN = ["run", "--task=mixed_min", "--model=gpt2", "--train_samples=64", "--eval_
 
 @pytest.fixture(scope="module")
 def tiny_gpt2(tmp_path_factory):
-    """A folder laid out as a published GPT-2 is, with random weights and a token a character."""
+    """A folder laid out like a published GPT-2, with random weights and one token per character."""
     folder = tmp_path_factory.mktemp("gpt2")
     characters = ["<end>", *map(chr, range(32, 127))]
     vocabulary = {character: index for index, character in enumerate(characters)}
@@ -180,5 +180,5 @@ def test_logits_match_transformers_on_the_real_weights(name):
     pairs = {"ours to float32": (ours, single), "their float32 to float64": (single, double)}
     for label, (first, second) in {"ours to float64": (ours, double), **pairs}.items():
         print(f"{name}, {label}: {np.abs(np.asarray(first) - second).max():.1e}")
-    # Their float32 logits of gpt2 are themselves more than 1e-3 from their float64 ones.
+    # The float32 logits of `transformers` for gpt2 are themselves over 1e-3 from its float64 ones.
     np.testing.assert_allclose(ours, double, rtol=0, atol=1e-3)

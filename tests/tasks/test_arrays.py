@@ -24,7 +24,7 @@ def settled(task, **choices):
 
 
 def labels_read(task):
-    """Those of the training examples' first nodes, in the order of X."""
+    """Returns the label that was read for each training example's first node, in the order of X."""
     facts, train = task.stored.settings, task.stored.read().train
     assert np.array_equal(train.inputs[:, 0], X[:, 0])
     return np.array(facts["labels"] or range(facts["num_classes"]))[train.targets]

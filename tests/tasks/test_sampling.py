@@ -27,7 +27,8 @@ def draw(*args, **kwargs):
 def test_training_lists_have_the_papers_moments():
     lists = draw(200_000, 2)
     assert np.abs(lists).max() <= 2
-    # With ends of variance 4/3: E x^2 = 2/3 of that, and E x y = 1/2 of it.
+    # The interval's ends have variance 4/3. So E[x^2] is 2/3 of that, and E[x y] for two values of
+    # a list is 1/2 of it.
     np.testing.assert_allclose(
         lists.T @ lists / len(lists), [[8 / 9, 2 / 3], [2 / 3, 8 / 9]], rtol=0.01
     )

@@ -52,7 +52,8 @@ def test_no_slope_exceeds_the_bound_and_positive_weights_attain_it(settings):
         predictor = random_predictor(seed, **settings)
         assert 0 < steepest_slope(predictor, rounds=3) <= lipschitz_bound(predictor)
 
-    # With every ReLU open and no cancellation, only attention to the scratch node is lost.
+    # With positive weights, every ReLU is active and nothing cancels. The bound is then loose only
+    # by the attention to the scratch node.
     predictor.variables = jax.tree.map(np.abs, predictor.variables)
     p = predictor.variables["params"].get("positions", {}).get("table")
     if p is not None:
@@ -65,7 +66,7 @@ def test_no_slope_exceeds_the_bound_and_positive_weights_attain_it(settings):
 
 
 def one_path(*kernels, biases=None, **wrapper):
-    """A model whose MLP has these kernels, and reads the node's own value alone."""
+    """Returns a model whose MLP has these kernels, and reads only the node's own value."""
     hidden = tuple(len(kernel) for kernel in kernels[1:])
     sizes = {"num_layers": 1, "features": 1, "num_heads": 1, "mlp_features": hidden}
     predictor = random_predictor(wrapper=wrapper, **sizes)
@@ -80,7 +81,7 @@ def one_path(*kernels, biases=None, **wrapper):
 
 
 def test_the_bound_is_tight_through_a_rotation():
-    """Here products of absolute values give 2.4, and only spectral norms give 2."""
+    """Here products of absolute values give a bound of 2.4, and only spectral norms give 2."""
     cos, sin = math.cos(0.5), math.sin(0.5)
     rotation = np.array([[cos, sin], [-sin, cos]])
     predictor = one_path([[1, 1]], rotation, rotation.sum(axis=0)[:, None])
@@ -90,7 +91,7 @@ def test_the_bound_is_tight_through_a_rotation():
 
 @pytest.mark.parametrize(("shift", "slope", "bound"), [(INVARIANT, 4.5, 6), (EQUIVARIANT, 5, 7)])
 def test_the_bound_counts_the_mean_that_a_model_subtracts(shift, slope, bound):
-    """An output is -3 relu(x - mean) of four values, plus the mean if that is put back."""
+    """Each output is -3 relu(x - mean) on four values, plus the mean if that is added back."""
     predictor = one_path([[1]], [[-3]], symmetries=Symmetries(shift_symmetry=shift))
     assert steepest_slope(predictor, rounds=1) == pytest.approx(slope)
     assert lipschitz_bound(predictor) == pytest.approx(bound)

@@ -13,7 +13,7 @@ import posjax
 from posjax.cli.main import main
 from posjax.tasks.lists.targets import maxsubarray
 
-# Written by the first release with `compile --task=maxsubarray --n=3`. Never write it again.
+# The first release wrote this with `compile --task=maxsubarray --n=3`. Never regenerate it.
 FIRST_FORMAT = pathlib.Path(__file__).parent / "compiled_v1"
 TINY = ["--task=cummin", "--n=3", "--num_layers=1", "--steps=5", "--train_samples=200"]
 

@@ -23,7 +23,7 @@ def compiled():
     (left,) = protocol.round((x, [(0, 0), (0, 1), (1, 2)]))
     protocol.output(x / (protocol.index + 1), theory.minimum(left, 10 * k + 3) / 10)
     compiled = compile_protocol(protocol)
-    protocol.output(x)  # Too late to change it.
+    protocol.output(x)  # This must not affect what was already compiled.
     return compiled
 
 
@@ -34,7 +34,8 @@ def test_it_is_saved_and_loaded_with_its_checks(compiled, tmp_path):
     assert (loaded.model, loaded.temperature, loaded.error) == (compiled.model, 400, 0)
     np.testing.assert_array_equal(loaded.encode(X, K)[0], compiled.encode(X, K)[0])
     assert isinstance(loaded(X, K), tuple)
-    with jax.enable_x64(True):  # Float32 weights alone would miss a third and a tenth.
+    # Float32 weights alone could not represent a third or a tenth precisely enough.
+    with jax.enable_x64(True):
         np.testing.assert_allclose(loaded(X, K), EXPECTED, rtol=1e-13)
     with pytest.raises(ValueError, match=r"round 0, machine 1: is negative .at index 1 of"):
         loaded(X, [K, [0, -1, 0]])

@@ -32,7 +32,7 @@ def hard_lists(n, count=40):
 
 
 def worst_error(task, lists, outputs):
-    """Over each list's largest input or output magnitude."""
+    """Returns the largest error, relative to each list's largest input or output magnitude."""
     assert outputs.dtype == np.float32
     targets = LIST_TASKS[task].function(lists.astype(np.float64))
     sizes = np.abs(np.hstack([lists, targets])).max(axis=1, keepdims=True)

@@ -1,4 +1,4 @@
-"""Numbers of very different sizes: the right answer, or else an error or NaN."""
+"""On numbers of very different sizes, a model gives the right answer, an error or NaN."""
 
 import pathlib
 

@@ -27,7 +27,9 @@ def test_random_protocols_compile_to_what_the_interpreter_does(seed):
     assert expected.std(axis=1).max() > 0.1
     compiled, tolerance = compile_protocol(protocol), 1e-6 * np.abs(expected).max()
     np.testing.assert_allclose(compiled(*inputs), expected, rtol=0, atol=tolerance)
-    if seed < 2:  # Only a traced call goes through the Flax module, which takes a compile.
+    # Also test a traced call, which goes through the Flax module, but only twice as it must
+    # compile.
+    if seed < 2:
         np.testing.assert_allclose(jax.jit(compiled)(*inputs), expected, rtol=0, atol=tolerance)
 
 
@@ -165,7 +167,8 @@ def test_compiled_weights_can_be_fine_tuned():
     for _ in range(300):
         variables, state, value = step(variables, state)
         losses.append(value)
-    assert losses[-1] < losses[0] / 100  # Only a new message, from the last machine, does that.
+    # That requires learning a new message, from the last machine.
+    assert losses[-1] < losses[0] / 100
 
 
 def test_colliding_messages_are_refused_with_the_round_and_the_machine():

@@ -26,7 +26,7 @@ def benes_protocol(machines, words=1):
 
 
 def self_routed_protocol(machines, messages, capacity):
-    """Its inputs are each message's destination, then each one's value."""
+    """Returns a protocol whose inputs are all the destinations, and then all the values."""
     protocol = Protocol(machines)
     destinations = [protocol.input("to", machines, whole=True) for _ in range(messages)]
     values = [protocol.input("x", 1000) for _ in range(messages)]
@@ -36,7 +36,7 @@ def self_routed_protocol(machines, messages, capacity):
 
 
 def random_traffic(rng, count, machines, messages, capacity):
-    """Destinations and values [messages, count, machines]. Some lists fill every inbox."""
+    """Returns destinations and values [messages, count, machines]. Some rows fill every inbox."""
     places = [*range(machines)] * capacity + [-1] * max(0, machines * (messages - capacity))
     drawn = np.array([rng.permutation(places)[: machines * messages] for _ in range(count)])
     drawn[rng.random(drawn.shape) < rng.choice([0, 0.3, 0.8], (count, 1))] = -1
@@ -45,7 +45,7 @@ def random_traffic(rng, count, machines, messages, capacity):
 
 
 def delivered(destinations, values, capacity):
-    """[capacity, count, machines]: each inbox in the order of its senders, then zeros."""
+    """Returns the expected inboxes [capacity, count, machines], in sender order and zero-padded."""
     inboxes = np.zeros((capacity, *values.shape[1:]))
     for row, machine in np.ndindex(values.shape[1:]):
         arrived = values[:, row].T[(destinations[:, row] == machine).T]
@@ -114,7 +114,8 @@ def test_self_routing_takes_any_number_of_machines_and_messages(messages, capaci
 
 def test_compiled_self_routing_delivers_or_raises_a_flag():
     compiled = compile_protocol(self_routed_protocol(3, messages=2, capacity=2))
-    # One layer makes the tags, 6 sort 6 wires, 1 addresses, 3 spread, and 1 is the caller's.
+    # The layers: 1 makes the tags, 6 sort the 6 wires, 1 computes addresses, 3 deliver, and 1 is
+    # the caller's.
     assert (compiled.model.num_layers, compiled.model.num_heads) == (12, 4)
     destinations, values = random_traffic(np.random.default_rng(0), 100, 3, 2, 2)
     expected = np.sort(delivered(destinations, values, 2), axis=0)
@@ -153,7 +154,7 @@ def test_self_routing_refuses_malformed_messages():
 def test_list_ranking_by_pointer_jumping(n):
     rng = np.random.default_rng(n)
     successors, distances = np.full((300, n), -1), np.zeros((300, n))
-    for row in range(300):  # One list, or every third time two.
+    for row in range(300):  # Each row is one linked list, or two in every third row.
         for nodes in np.split(rng.permutation(n), [] if row % 3 else [rng.integers(n)]):
             successors[row, nodes[:-1]] = nodes[1:]
             distances[row, nodes] = np.arange(len(nodes))[::-1]
@@ -170,7 +171,7 @@ def test_list_ranking_by_pointer_jumping(n):
 
 
 def test_a_standard_attention_layer_runs_on_n_squared_machines():
-    """Machine (i, j) scores key j for query i, and each row holds a knockout."""
+    """Machine (i, j) scores key j for query i, and each row finds its best by a tournament."""
     n, features, largest = 4, 2, 3
     rng = np.random.default_rng(0)
     w_query, w_key = rng.integers(-1, 2, (2, features, features))
@@ -181,7 +182,7 @@ def test_a_standard_attention_layer_runs_on_n_squared_machines():
     def project(weights):
         return sum(weight * word for weight, word in zip(weights, token, strict=True))
 
-    def square(z):  # Exact for whole z, which here is at most 2 x features x largest.
+    def square(z):  # Exact for an integer z, which here is at most 2 * features * largest.
         size = abs(z)
         return size + 2 * sum(maximum(size - t, 0) for t in range(1, 2 * features * largest))
 

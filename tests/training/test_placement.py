@@ -69,7 +69,7 @@ def moves(devices, **choices):
 )
 def test_a_seed_moves_as_it_does_alone_on_one_device(seeds, devices, side_by_side, monkeypatch):
     alone = moves(1, seed=7)
-    if side_by_side:  # As on an accelerator.
+    if side_by_side:  # Map over seeds with vmap, as on an accelerator.
         of = Placement.of
         monkeypatch.setattr(Placement, "of", lambda *args: of(*args)._replace(at_once=2))
     together = moves(devices, seed=8 - seeds, num_seeds=seeds)

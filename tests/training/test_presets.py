@@ -54,7 +54,7 @@ def test_the_rate_falls_after_51_flat_epochs_down_to_a_floor():
 
     _, rates = jax.lax.scan(step, optimizer.init(jnp.zeros(())), length=2 * 3200)
     at_end_of_epoch = np.asarray(rates)[1::2]
-    # The first epoch sets the best loss, and the 52nd is the 51st without a better one.
+    # The first epoch sets the best loss, so the 52nd is the 51st without improvement.
     np.testing.assert_allclose(at_end_of_epoch[[50, 51, -1]], [5e-4, 4.5e-4, 1e-6], rtol=1e-5)
 
 

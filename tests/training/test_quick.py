@@ -14,7 +14,7 @@ def test_each_block_starts_as_the_identity_with_opposite_units():
     layer = params["network"]["layer_1"]
     first, second = np.split(layer["hidden_0"]["kernel"], 2, axis=-1)
     np.testing.assert_array_equal(first, -second)
-    assert not np.allclose(*first)  # Of the two seeds.
+    assert not np.allclose(*first)  # The two seeds differ.
     assert not layer["out"]["kernel"].any()
     assert layer["attention"]["out"]["kernel"].all()
 

@@ -18,7 +18,7 @@ from support import (
     training_of,
 )
 
-# One step of this moves the weights by minus the gradient.
+# With this recipe, one step changes the weights by exactly minus the gradient.
 PLAIN_SGD = {
     "optimizer": "sgd",
     "learning_rate": 1,
@@ -94,14 +94,15 @@ def test_every_epoch_is_a_new_permutation_whatever_the_batch():
     + [pytest.param(name, marks=pytest.mark.slow) for name in ("rope", "hybrid", "normalized")],
 )
 def test_every_model_learns_every_task(model):
-    # A task only supplies data, so all five go through one program, in the places of five seeds.
+    # A task only supplies data, so all five tasks train in one program, as if they were five seeds.
     sizes = {"model": model, "num_layers": 2, "train_samples": 1000, "learning_rate": 0.03}
     run = tiny(task="cumsum", num_seeds=len(LIST_TASKS), steps=300, **sizes)
     data, trainer = [tiny(task=task, **sizes).data[0] for task in LIST_TASKS], run.trainer
     replicas = list(map(trainer.replica, data, run.seeds))
     losses, errors, _ = Dispatcher(trainer, replicas, run.initial_state(), 300).advance(0, 300)
     assert (losses[:, -10:].mean(axis=1) < 0.15 * losses[:, :3].mean(axis=1)).all()
-    # Most of that fall is open to a linear map, so these two must also beat the best one.
+    # A linear map could achieve most of that decrease, so two of the tasks must also beat the best
+    # linear map.
     for task, splits, error in zip(LIST_TASKS, data, errors[:, -1], strict=True):
         if task in ("cummin", "maxsubarray"):
             weights = np.linalg.lstsq(splits.train.inputs, splits.train.targets)[0]

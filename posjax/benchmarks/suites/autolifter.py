@@ -33,9 +33,7 @@ def _kth_smallest(k: int) -> SuiteTask:
 
 
 def _greatest(step: Step) -> dict[str, Any]:
-    """Returns a fold whose target is the running maximum of a register that `step` updates from
-    0.
-    """
+    """Returns a fold that outputs the running maximum of a register that `step` updates."""
 
     def both(state: State, x: Any) -> State:
         current = step(state[0], x)

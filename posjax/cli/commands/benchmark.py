@@ -17,22 +17,26 @@ from posjax.training.fit import fit
 
 _OF_MODELS = ("step", "inference", "samples", "seeds", "looped")
 _OF_LAYERS = ("layer", "flax", "decode", "network", "long")
-_OF_COMMANDS = ("runs", "answers", "bucket")  # Slow, and only on request.
+_OF_COMMANDS = ("runs", "answers", "bucket")  # These are slow, so they run only with --only.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Plan(Settings):
     only: str | None = setting(
-        "one part",
+        "run only this part",
         choices=(*_OF_MODELS, *_OF_LAYERS, *_OF_COMMANDS, "graphs"),
         default=None,
     )
-    rival: str | None = setting("another checkout of posjax, for runs and answers", default=None)
-    rounds: int = setting("timings per median", between=(1, 1000), default=9)
+    rival: str | None = setting(
+        "another checkout of posjax to compare with, for --only=runs or answers", default=None
+    )
+    rounds: int = setting("timings to take the median of", between=(1, 1000), default=9)
     n: int | None = setting("one list length, in place of 8 and 32", between=(1, 256), default=None)
-    batch_size: int = setting("lists a step", between=(1, 2**20), default=1000)
-    max_nodes: int = setting("the layer's largest N", between=(64, 8192), default=8192)
-    long_nodes: int = setting("N of the masked batch", between=(64, 65_536), default=1024)
+    batch_size: int = setting("lists in a batch", between=(1, 2**20), default=1000)
+    max_nodes: int = setting(
+        "the most nodes to time the layer on", between=(64, 8192), default=8192
+    )
+    long_nodes: int = setting("nodes when timing masks", between=(64, 65_536), default=1024)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -41,13 +45,14 @@ def main(arguments: Sequence[str]) -> None:
     flags.add_settings(Cluster, ["cpu_devices"])
     flags.parse(arguments)
     plan = _Plan(**flags.given(_Plan))
-    if plan.only in _OF_COMMANDS:  # Before this process takes an accelerator from them.
+    # These time subprocesses, so return before this process claims the accelerator.
+    if plan.only in _OF_COMMANDS:
         return _time_commands(plan)
     if plan.rival is not None:
         raise InputError("--rival: must be given with --only=runs or --only=answers")
     hosts.start(Cluster(**flags.given(Cluster)), plan.batch_size)
     print(", ".join(f"{name} {value}" for name, value in environment().items()))
-    if plan.only == "graphs":  # Only on request, as it trains a model.
+    if plan.only == "graphs":  # It trains a model, so it runs only with --only.
         return _time_graphs(plan)
     if not timing.HAS_TORCH:
         print("PyTorch is left out: install the `benchmark` extra to compare with it.")
