@@ -54,9 +54,7 @@ def inferences(config: Values, lists: np.ndarray) -> _Calls:
 
 
 def layer_gradients(params: Params, num_heads: int, x: Array, p: Array, is_causal: bool) -> _Calls:
-    """Returns two PyTorch versions of the layer's gradient: fused attention, and a shared
-    matrix.
-    """
+    """Returns two PyTorch versions of the layer's gradient: fused, and with a shared matrix."""
     weights, x, p = jax.tree.map(
         lambda array: torch.tensor(np.asarray(array), device=_device()), (params, x, p)
     )

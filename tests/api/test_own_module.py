@@ -123,9 +123,7 @@ class Mean(nnx.Module):
 
 
 class Net(nnx.Module):
-    """An NNX module with a list of layers, a posjax layer, two kinds of dropout and three of
-    state.
-    """
+    """An NNX module with a list of layers, a posjax layer, dropout and several kinds of state."""
 
     def __init__(self, seed=0, momentum=0.8):
         rngs = nnx.Rngs(seed)

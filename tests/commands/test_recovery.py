@@ -38,9 +38,7 @@ def copy(finished_run, tmp_path):
 
 @pytest.fixture
 def rerun(copy, finished_run, capsys):
-    """Reruns the command on the copy, checks that the folder is repaired, and returns the
-    output.
-    """
+    """Reruns the command on the copy, checks that it is repaired, and returns the output."""
 
     def run():
         capsys.readouterr()

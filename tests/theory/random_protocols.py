@@ -2,9 +2,7 @@ from posjax.theory import Protocol, if_positive, maximum, minimum
 
 
 def random_protocol(rng, bound=10):
-    """Returns a protocol of a few rounds that uses every operation, on a real and an integer
-    input.
-    """
+    """Returns a protocol of a few rounds of every operation, on a real and an integer input."""
     machines = int(rng.integers(1, 10))
     protocol = Protocol(machines)
     reals = [protocol.input("x", bound=bound), protocol.constant(rng.normal(size=machines))]
