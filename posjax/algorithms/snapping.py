@@ -72,10 +72,16 @@ def snapped(
 
 
 def as_fraction(weight: float) -> Fraction:
-    """Returns the simple number that a float32 weight stands for."""
+    """Returns the simple number that a float32 weight stands for: a fraction or a decimal."""
     single = np.float32(weight)
-    simple = Fraction(float(single)).limit_denominator(_DENOMINATORS[-1])
-    return simple if np.float32(simple) == single else Fraction(str(single))
+    places = len(np.format_float_positional(single).partition(".")[2])
+    for denominator in _DENOMINATORS:
+        simple = Fraction(float(single)).limit_denominator(denominator)
+        # Fractions with denominators up to q lie about as densely as decimals of q^2 parts. A
+        # denser kind would round to a large weight, such as 1234.56, by mere chance.
+        if np.float32(simple) == single and simple.denominator**2 <= 10**places:
+            return simple
+    return Fraction(str(single))
 
 
 def as_simple_floats(weights: np.ndarray) -> np.ndarray:

@@ -105,6 +105,18 @@ def test_a_limit_that_was_reached_once_is_found():
     assert fits(found, np.array([[900, 1], [900, 1]]), np.array([900, 901])).tolist() == [1, 0]
 
 
+def test_decimals_that_are_no_simple_fractions_are_found_as_they_were_written():
+    rng = np.random.default_rng(0)
+    operands = np.float32(rng.uniform(-1, 1, (2000, 2)) * 10 ** rng.uniform(0, 5, (2000, 1)))
+    targets = np.clip(operands @ [0.9999, 1] - 0.0001, -9000.1, 1234.56)
+    weights = {
+        float(weight)
+        for form in fit_max_min(operands, np.float32(targets)).forms
+        for weight in (*form.factors, *form.constants)
+    }
+    assert weights == {0, 0.9999, 1, -0.0001, -9000.1, 1234.56}
+
+
 @pytest.mark.parametrize(
     "step", [np.multiply, np.hypot, lambda s, x: s + (x > 0), lambda s, x: (s + x) % 2]
 )

@@ -5,19 +5,26 @@ on that example. The maximum over all groups is right everywhere if no group's m
 a target.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from posjax.algorithms.steps.max_min import Form, MaxMin
 from posjax.algorithms.steps.pieces import MOST_FORMS, SAMPLE_SIZE, Points, commonest_form
 
 
-def fit_lattice(rng: np.random.Generator, points: Points, cases: np.ndarray) -> MaxMin | None:
-    """Each case but the first is one more operand, so this suits only a few cases."""
+def fit_lattice(
+    rng: np.random.Generator, points: Points, cases: np.ndarray, likely: Sequence[Form]
+) -> MaxMin | None:
+    """Begins with the `likely` pieces.
+
+    Each case but the first is one more operand, so this suits only a few cases.
+    """
     width = points.operands.shape[1] - 1
     indicators = cases[:, None] == np.arange(1, cases.max() + 1)
     points = Points.of(np.c_[points.operands[:, :-1], indicators], points.targets)
-    pieces: list[np.ndarray] = []
-    sides = np.zeros((0, len(points)), np.int8)
+    pieces = [_weights(form, cases.max() + 1) for form in likely]
+    sides = points.sides(np.reshape(pieces, (-1, points.operands.shape[1])))
     while len(pieces) <= MOST_FORMS:
         if (missed := sides.all(axis=0)).any():
             piece = commonest_form(rng, points.rows(missed))
@@ -31,6 +38,11 @@ def fit_lattice(rng: np.random.Generator, points: Points, cases: np.ndarray) -> 
         pieces.append(piece)
         sides = np.vstack([sides, points.sides(piece)])
     return None
+
+
+def _weights(form: Form, num_cases: int) -> np.ndarray:
+    first, *others = (form.constant(case) for case in range(num_cases))
+    return np.array([*form.factors, *(other - first for other in others), first], float)
 
 
 def _patterns(sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

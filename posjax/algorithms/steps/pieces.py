@@ -6,11 +6,13 @@ a form is an array of weights, of which the last is the constant.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from posjax.algorithms.snapping import NOISE_FLOOR, as_fraction, root_mean_square, snapped
+
+Filter: TypeAlias = Callable[[np.ndarray], np.ndarray]  # Says which of some forms will do.
 
 MOST_FORMS = 12
 SAMPLE_SIZE = 256  # Points on which a proposed form is judged.
@@ -18,6 +20,7 @@ SAMPLE_SIZE = 256  # Points on which a proposed form is judged.
 # float32. A form that was put through a few nearby points magnifies that, and gets the second.
 ROUNDING, ROUGH = 2e-6, 1e-4
 _LEAST_NOISE = 3e-8  # A snapped form may always be this far off, as a root mean square.
+SIMPLE_DENOMINATOR, FLOAT32_DIGITS = 1000, 6
 _PROPOSALS_PER_WEIGHT, _MOST_PROPOSALS = 96, 768
 
 
@@ -59,15 +62,23 @@ class Points:
 
 
 def commonest_form(
-    rng: np.random.Generator,
-    points: Points,
-    is_wanted: Callable[[np.ndarray], np.ndarray] | None = None,
+    rng: np.random.Generator, points: Points, is_wanted: Filter | None = None
 ) -> np.ndarray | None:
     """Returns the form that fits the most points, among those for which `is_wanted` holds.
 
     It returns None if that form fits too few of them to be one of `MOST_FORMS` pieces.
     """
-    sample = points.sample(rng)
+    # The more operands there are, the less likely it is that a form's points are all on one piece.
+    for _ in range(max(points.operands.shape[1] - 2, 1)):
+        if (rough := _best_proposal(rng, points.sample(rng), is_wanted)) is not None:
+            inliers = points.rows(points.sides(rough, ROUGH) == 0)
+            return refitted_form(rough, inliers.sample(rng))
+    return None
+
+
+def _best_proposal(
+    rng: np.random.Generator, sample: Points, is_wanted: Filter | None
+) -> np.ndarray | None:
     proposals = _proposals(rng, sample)
     proposals = proposals[is_wanted(proposals)] if is_wanted else proposals
     if not len(proposals):
@@ -77,10 +88,7 @@ def commonest_form(
     fitted = (sample.sides(proposals, ROUGH) == 0).sum(axis=1)
     evidence = np.where(fitted, fitted - np.count_nonzero(proposals, axis=1), -np.inf)
     best = np.lexsort((np.count_nonzero(proposals[:, :-1], axis=1), -evidence))[0]
-    if evidence[best] < len(sample) // (2 * MOST_FORMS) - 1:
-        return None
-    inliers = points.rows(points.sides(proposals[best], ROUGH) == 0)
-    return refitted_form(proposals[best], inliers.sample(rng))
+    return proposals[best] if evidence[best] >= len(sample) // (2 * MOST_FORMS) - 1 else None
 
 
 def refitted_form(
@@ -103,8 +111,25 @@ def refitted_form(
         form = form + change * is_free / units
         tolerance /= 4
     gain = NOISE_FLOOR / max(2 * root_mean_square(design @ form - targets), _LEAST_NOISE)
-    simple = snapped(lambda w: (gain * (design @ w - targets), gain * design), form, is_free)
-    return None if simple is None else np.array([float(as_fraction(w)) for w in simple])
+    return _simplest(gain * design, gain * targets, form, is_free)
+
+
+def _simplest(
+    design: np.ndarray, targets: np.ndarray, form: np.ndarray, is_free: np.ndarray
+) -> np.ndarray | None:
+    """Snaps the weights. One that is no simple fraction gets as few decimal digits as will do."""
+    simple = snapped(lambda weights: (design @ weights - targets, design), form, is_free)
+    if simple is None:
+        return None
+    for at, weight in enumerate(simple.tolist()):
+        if is_free[at] and as_fraction(weight).denominator > SIMPLE_DENOMINATOR:
+            for digits in range(1, FLOAT32_DIGITS + 1):
+                rounded = simple.copy()
+                rounded[at] = float(f"{weight:.{digits}g}")
+                if root_mean_square(design @ rounded - targets) <= NOISE_FLOOR:
+                    simple = rounded
+                    break
+    return np.array([float(as_fraction(weight)) for weight in simple])
 
 
 def _proposals(rng: np.random.Generator, points: Points) -> np.ndarray:
@@ -114,10 +139,10 @@ def _proposals(rng: np.random.Generator, points: Points) -> np.ndarray:
     """
     count, width = points.operands.shape
     number = min(_PROPOSALS_PER_WEIGHT * width, _MOST_PROPOSALS)
-    spread = points.operands.std(axis=0)
-    scaled = points.operands / np.where(spread > 0, spread, 1)
-    norms = (scaled**2).sum(axis=1)
-    nearest = np.argsort(norms[:, None] + norms - 2 * scaled @ scaled.T, axis=1)
+    # Nearness goes by rank, so that a few huge operands do not make all the others look alike.
+    places = np.float64([np.searchsorted(np.sort(each), each) for each in points.operands.T]).T
+    norms = (places**2).sum(axis=1)
+    nearest = np.argsort(norms[:, None] + norms - 2 * places @ places.T, axis=1)
     reach = count ** rng.uniform(0.4, 1, (number, 1))
     ranks = (reach * rng.random((number, width))).astype(int)
     through = nearest[rng.integers(count, size=(number, 1)), ranks]

@@ -1,5 +1,7 @@
 """Fitting a maximum of minima to exact examples, with no gradient step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from posjax.algorithms.steps.envelopes import fit_envelope
@@ -11,7 +13,11 @@ _MOST_CASES_OF_A_LATTICE = 6
 
 
 def fit_max_min(
-    operands: np.ndarray, targets: np.ndarray, cases: np.ndarray | None = None, seed: int = 0
+    operands: np.ndarray,
+    targets: np.ndarray,
+    cases: np.ndarray | None = None,
+    seed: int = 0,
+    likely: Sequence[Form] = (),
 ) -> MaxMin | None:
     """Returns a step of few forms that gives every target, or None if it finds none.
 
@@ -21,6 +27,7 @@ def fit_max_min(
         cases: whole numbers [count] on which the constants may depend. Every number from 0 to the
             largest must occur. With many cases, only a plain maximum or minimum is found.
         seed: for the choice of examples to put forms through.
+        likely: forms that it may well have, such as those of a step that fits most examples.
     """
     cases = np.zeros(len(targets), int) if cases is None else np.asarray(cases, int)
     if not len(targets) or not np.bincount(cases).all():
@@ -28,7 +35,7 @@ def fit_max_min(
     rng, points = np.random.default_rng(seed), Points.of(operands, targets)
     steps = [fit_envelope(rng, points, cases, is_maximum) for is_maximum in (True, False)]
     if not any(steps) and cases.max() < _MOST_CASES_OF_A_LATTICE:
-        steps = [fit_lattice(rng, points, cases)]
+        steps = [fit_lattice(rng, points, cases, likely)]
     exact = [step for step in steps if step and fits(step, operands, targets, cases).all()]
     return min(exact, key=lambda step: len(step.forms), default=None)
 
