@@ -96,11 +96,13 @@ class Stage(abc.ABC):
         description: says what it tries, in words that follow "tried", as in "a finite automaton".
         descent: the gradient descent that it needs first, or None if it takes no gradient step.
             The search may give it fewer steps than its recipe asks for.
+        uses_counterexamples: whether `candidates` reads them, and so is worth calling again.
     """
 
     name: str
     description: str
     descent: Descent | None = None
+    uses_counterexamples: bool = True
 
     @property
     def rank(self) -> int:

@@ -28,6 +28,8 @@ TOLERANCE = 1e-3
 _LARGEST_COUNT = 2**20  # Up to here, float32 rounds a whole number by much less than a half.
 _ROUNDING_PER_ITEM = 2.0**-22  # Float32's errors can add up along an input, as they do in a sum.
 _TINY = 1e-20
+_RARELY = 0.01
+MOST_FED_BACK = 3  # Of a network's counterexamples. The shortest are the easiest to learn from.
 
 
 class Judgement(NamedTuple):
@@ -63,9 +65,29 @@ class Judge:
     def __call__(self, model: Model, params: Params) -> Judgement:
         return judgement_on(self._tests, model, params)
 
+    def near_misses(self, model: Model, params: Params) -> tuple[Examples, ...]:
+        """Returns the shortest inputs that a network gets wrong, each as a batch of one.
+
+        One that is often wrong at the size that it trained on has none, as it would learn nothing
+        from them that its training examples do not show.
+        """
+        misses = []
+        for examples in sorted(self._tests, key=functools.partial(_size, spec=model.spec)):
+            outputs = np.asarray(model.predict(params, examples.inputs, examples.lengths), float)
+            with np.errstate(all="ignore"):
+                wrong = wrong_examples(outputs, examples, model.spec)
+            if _size(examples, model.spec) <= model.spec.n and wrong.mean() > _RARELY:
+                return ()
+            misses += [examples.rows(row[None]) for row in np.flatnonzero(wrong)[:MOST_FED_BACK]]
+        return tuple(each.unpadded(model.spec.per_example) for each in misses[:MOST_FED_BACK])
+
     @functools.cached_property
     def _tests(self) -> list[Examples]:
         return list(self._task.larger_validation_sets(self._seed, self._count))
+
+
+def _size(examples: Examples, spec: InputSpec) -> int:
+    return spec.size_of(examples.unpadded(spec.per_example).inputs)
 
 
 def judgement_on(tests: Iterable[Examples], model: Model, params: Params) -> Judgement:

@@ -51,24 +51,26 @@ class Learner:
                 if (identity := (str(candidate.sizes), checksum(candidate.params))) in seen:
                     continue
                 seen.add(identity)
-                attempt = self.examined(candidate)
+                attempt = self.examined(candidate, stage.uses_counterexamples)
                 _logger.info("seed %d: %s %s", self.seed, stage.description, _outcome(attempt))
                 yield attempt
                 found += attempt.counterexamples
                 if is_exact := attempt.judgement.exact:
                     break
-            if not found or had_an_exact_one:
+            if had_an_exact_one or not (found and stage.uses_counterexamples):
                 return
             had_an_exact_one = is_exact
             known = self._evidence.counterexamples + found
             self._evidence = dataclasses.replace(self._evidence, counterexamples=known)
 
-    def examined(self, candidate: Candidate) -> Attempt:
+    def examined(self, candidate: Candidate, wants_near_misses: bool = False) -> Attempt:
         """Judges a network on validation, and tries to refute it if it passes."""
         architecture, evidence = candidate.architecture, self._evidence
-        judgement = self._judge(model_for(architecture, evidence.task.spec), candidate.params)
+        model = model_for(architecture, evidence.task.spec)
+        judgement = self._judge(model, candidate.params)
         if not judgement.exact:
-            return Attempt(Weights.of(candidate.params, architecture), judgement)
+            misses = self._judge.near_misses(model, candidate.params) if wants_near_misses else ()
+            return Attempt(Weights.of(candidate.params, architecture), judgement, misses)
         refutation, counterexamples, limits = self._refuter(candidate, evidence.counterexamples)
         if limits:
             architecture |= {"limits": limits.as_json()}

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from posjax.algorithms.family import Candidate, Evidence
-from posjax.algorithms.judge import wrong_examples
+from posjax.algorithms.judge import MOST_FED_BACK, wrong_examples
 from posjax.algorithms.proving.claims import ENOUGH, shown
 from posjax.algorithms.proving.verdicts import Budget
 from posjax.algorithms.registry import family_named, model_for
@@ -26,7 +26,6 @@ from posjax.types import Params
 
 PROVER_SECONDS = 10.0
 _LARGEST_INT64 = 2.0**63
-_MOST_KEPT = 3  # Of the counterexamples in one test. The shortest are the easiest to learn from.
 
 
 class Scrutiny(NamedTuple):
@@ -73,7 +72,7 @@ class _Failures:
 
     def scrutiny(self) -> Scrutiny:
         examples = [each.example for each in self.inside or self.outside if each.example]
-        shortest = tuple(sorted(examples, key=lambda each: np.size(each.targets))[:_MOST_KEPT])
+        shortest = tuple(sorted(examples, key=lambda each: np.size(each.targets))[:MOST_FED_BACK])
         if self.inside:
             return Scrutiny(self.inside[0].text, shortest)
         return Scrutiny(None, shortest, self.limits)

@@ -8,6 +8,7 @@ from posjax import Task, theory
 from posjax.algorithms.automata.state_merging import fit_automaton
 from posjax.algorithms.recurrences.linear import fit_linear
 from posjax.algorithms.recurrences.pruning import Sample, exact_weights
+from posjax.algorithms.refuting import Refuter, Scrutiny
 from posjax.algorithms.scans.model import item_features
 from posjax.algorithms.snapping import as_fraction, snapped
 from posjax.tasks.lists.prefixes import find_range, prefixes_of
@@ -106,7 +107,8 @@ def test_a_fold_on_symbols_is_learned_stored_and_proved_with_no_steps(tmp_path):
     assert theory.prove(theory.extract(predictor), fold).every_length
 
 
-def test_a_fault_that_only_a_test_shows_is_not_called_exact():
+def test_a_fault_that_only_a_test_shows_is_not_called_exact(monkeypatch):
+    monkeypatch.setattr(Refuter, "__call__", lambda *_: Scrutiny())
     capped = Fold(lambda count, x: min(count + x, 20), start=0, num_symbols=2)
     predictor = posjax.fit(capped, **FEW | {"n": 4, "lengths": (32,)})
     assert predictor.results["metrics"]["validation"]["mse"] == 0

@@ -1,5 +1,6 @@
 """The family of finite automata."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.algorithms.automata.algorithm import Automaton
-from posjax.algorithms.automata.state_merging import fit_automaton
+from posjax.algorithms.automata.queries import learn_automaton
+from posjax.algorithms.automata.state_merging import Machine, fit_automaton
 from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
 from posjax.algorithms.model import count_outputs
 from posjax.algorithms.proving.lists import prove_on_lists
@@ -20,6 +22,8 @@ from posjax.tasks.lists.task import ListTask
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Params
 
+_CHECKED_STRINGS = 2000  # Of the training strings, against which an automaton is checked.
+
 
 class Automata(Family[ArraySpec, ScanModel, Automaton]):
     """Its sizes are the number of `states`, and the direction `over`."""
@@ -31,7 +35,9 @@ class Automata(Family[ArraySpec, ScanModel, Automaton]):
 
     def stages(self, problem: SearchProblem) -> list[Stage]:
         over = scan_direction(problem)
-        return [_StateMerging(problem.task, over)] if over and problem.task.spec.num_symbols else []
+        if not (over and problem.task.spec.num_symbols):
+            return []
+        return [_AutomatonLearning(problem.task, over, problem.can_query)]
 
     def model(self, sizes: Json, spec: ArraySpec) -> ScanModel:
         if not spec.num_symbols:
@@ -53,18 +59,17 @@ class Automata(Family[ArraySpec, ScanModel, Automaton]):
 
 
 @dataclasses.dataclass(frozen=True)
-class _StateMerging(Stage):
+class _AutomatonLearning(Stage):
     task: ListTask
     over: str
+    can_query: bool
 
     name = "automaton"
     description = "a finite automaton"
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
         spec = self.task.spec
-        assert spec.num_symbols is not None
-        prefixes = prefixes_of(self.task, evidence.train, self.over)
-        if table := fit_automaton(prefixes, spec.num_symbols):
+        if table := self._machine(evidence):
             transitions, outputs = table
             if spec.num_classes:
                 outputs = outputs[:, None] == np.arange(spec.num_classes)
@@ -73,3 +78,14 @@ class _StateMerging(Stage):
                 "outputs": np.float32(outputs.reshape(len(outputs), -1)),
             }
             yield Candidate(Automata.name, {"states": len(outputs), "over": self.over}, params)
+
+    def _machine(self, evidence: Evidence) -> Machine | None:
+        """Makes do with the examples if there is no function, or if it rejects a question."""
+        if self.can_query:
+            known = evidence.train.rows(slice(_CHECKED_STRINGS)), *evidence.counterexamples
+            with contextlib.suppress(InputError):
+                samples = [prefixes_of(self.task, examples, self.over) for examples in known]
+                return learn_automaton(self.task, self.over, samples)
+        assert self.task.spec.num_symbols is not None
+        prefixes = prefixes_of(self.task, evidence.train, self.over)
+        return fit_automaton(prefixes, self.task.spec.num_symbols)

@@ -76,6 +76,7 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
 
 class _PartnerTraining(Stage):
     rank = 4  # They come last, as they are the slowest to train and to run.
+    uses_counterexamples = False
 
     def __init__(self, problem: SearchProblem, name: str, restarts: int, steps: int) -> None:
         self.name, self.description, self._problem = name, _DESCRIPTIONS[name], problem

@@ -48,6 +48,7 @@ class PathAlgorithms(Family[GraphSpec, PairModel, PairAlgorithm]):
 class _PairTraining(Stage):
     name = "pairs"
     description = "a network on pairs of vertices"
+    uses_counterexamples = False
 
     def __init__(self, problem: SearchProblem) -> None:
         task, restarts = problem.task, problem.settings.restarts

@@ -117,7 +117,8 @@ class _SoftMaximum(Stage):
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
         """Offers the simplest of the restarts that snap and are exact, or else the nearest one."""
         objective = self._objective
-        validation, training = map(objective.sample_of, (evidence.validation, evidence.train))
+        validation = objective.sample_of(evidence.validation)
+        training = objective.sample_of(evidence.train, evidence.counterexamples)
         hardened = sorted(map(objective.hardened, restarts), key=validation.error)[:_MOST_SNAPPED]
         exact: list[tuple[float, Candidate]] = []
         for params in hardened:

@@ -6,6 +6,7 @@ the same function. Arrays end in the batch, as there are too few registers to fi
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
@@ -23,12 +24,15 @@ from posjax.models.objective import Objective
 from posjax.tasks.examples import TRAIN, Examples
 from posjax.tasks.lists.prefixes import Prefixes, prefixes_of
 from posjax.tasks.lists.task import ListTask
+from posjax.tasks.numbers import pad_nodes
 from posjax.tasks.specs import ArraySpec, node_features
 from posjax.types import Array, Params
 
 _COOLING = 4.0  # The temperature falls by e to this power.
 _INITIAL_SCALE, GATE_GAIN, _LOGIT_GAIN = 0.3, 4.0, 3.0
 _SIZE_PENALTY, _CLOSING, _CLOSED = 1e-3, 1e-3, -30.0
+_MEASURED_LISTS = 64
+_MOST_SNAPPED_ITEMS = 40  # Of each list, as snapping takes time for every item.
 _HARD = 1e-4  # The temperature at which a soft maximum is as good as a hard one.
 
 
@@ -110,15 +114,22 @@ class MaxPlusObjective(Objective):
     @functools.cached_property
     def units(self) -> tuple[float, float]:
         """The sizes of an item, and of a change in a target."""
-        lists = self.task.draw(self.task.split_plan(0).rng(TRAIN, 1, "units"), 64, self._items)
-        examples = Examples(lists, self.task.targets(lists), np.full(len(lists), self._items))
-        targets = np.float64(prefixes_of(self.task, examples, self.over).targets)
-        of_items = 1.0 if self.model.spec.num_symbols else _size(lists.astype(float))
+        lists, targets, scored = self.training_arrays(self._measured_examples())
+        changes = np.diff(np.float64(targets), axis=1)[scored[:, 1:]]
+        of_items = 1.0 if self.model.spec.num_symbols else _size(lists[scored].astype(float))
         if self.model.spec.num_classes:
             return of_items, _LOGIT_GAIN
         # Where the two are alike, one unit keeps the weights near whole numbers.
-        ratio = _size(np.diff(targets, axis=1)) / of_items
+        ratio = _size(changes) / of_items
         return of_items, of_items * (1 if 0.1 < ratio < 4 else ratio)
+
+    def _measured_examples(self) -> Examples:
+        """All seeds must have the same units, so these are not any one seed's examples."""
+        if self.task.has_own_data:
+            return self.task.splits(0).train.rows(slice(_MEASURED_LISTS))
+        rng = self.task.split_plan(0).rng(TRAIN, 1, "units")
+        lists = self.task.draw(rng, _MEASURED_LISTS, self._items)
+        return Examples(lists, self.task.targets(lists), np.full(len(lists), self._items))
 
     def training_arrays(self, examples: Examples) -> Prefixes:
         prefixes = prefixes_of(self.task, examples, self.over)
@@ -151,10 +162,16 @@ class MaxPlusObjective(Objective):
         powers = np.round(np.log10(self.units))
         return 10.0 ** np.where(np.abs(powers) > 2, powers, 0)
 
-    def sample_of(self, examples: Examples) -> Sample:
-        """Returns the first few examples, as snapping takes them."""
-        few = examples.rows(slice(self.snapped_lists))
-        return self.sample(prefixes_of(self.task, few, self.over))
+    def sample_of(self, examples: Examples, counterexamples: Sequence[Examples] = ()) -> Sample:
+        """Returns the first few examples, and the counterexamples, as snapping takes them."""
+        batches = examples.rows(slice(self.snapped_lists)), *counterexamples
+        parts = [prefixes_of(self.task, batch, self.over) for batch in batches]
+        n = min(max(part.scored.shape[1] for part in parts), _MOST_SNAPPED_ITEMS)
+
+        def joined(*arrays: np.ndarray) -> np.ndarray:
+            return np.concatenate([pad_nodes(array[:, :n], n) for array in arrays])
+
+        return self.sample(jax.tree.map(joined, *parts))
 
     def sample(self, prefixes: Prefixes) -> Sample:
         spec, (of_items, of_targets) = self.model.spec, self.snapping_units

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.spatial
 
 from posjax.tasks.examples import TRAIN, Examples
 from posjax.tasks.lists.task import ListTask
@@ -11,7 +12,9 @@ from posjax.types import Array
 
 # The items that the target at position i depends on: 0 to i, i to the end, or all of them.
 RANGES = PREFIX, SUFFIX, ALL = "prefix", "suffix", "all"
-_PROBED_LISTS = 64
+_PROBED_LISTS, _COMPARED_LISTS = 64, 2000
+_CLEARLY = 2  # Logs are read backwards only if that fits so many times better.
+_MOST_PREFIXES_ASKED = 1024
 
 
 class Prefixes(NamedTuple):
@@ -25,6 +28,8 @@ class Prefixes(NamedTuple):
 def find_range(task: ListTask) -> str | None:
     """Detects which of `RANGES` the task's targets depend on. Returns None if none fits."""
     settings = task.settings
+    if task.has_own_data:
+        return _range_of_logs(task.splits(0).train.rows(slice(_COMPARED_LISTS)))
     if settings.per_example:
         return ALL
     lists = task.draw(task.split_plan(0).rng(TRAIN, 1, "range"), _PROBED_LISTS, settings.n)
@@ -40,7 +45,28 @@ def find_range(task: ListTask) -> str | None:
     return ALL if agree(targets, targets[:, :1]) else None
 
 
+def _range_of_logs(examples: Examples) -> str:
+    """The target of the item that a scan reads first depends on that item alone.
+
+    So at that end of the lists, similar items have similar targets, and at the other they need not.
+    """
+    inputs, targets, lengths, _ = examples
+    rows = np.arange(len(inputs))
+
+    def disagreement(at: Array) -> float:
+        items, answers = (np.float64(a[rows, at]).reshape(len(rows), -1) for a in (inputs, targets))
+        items = items / np.where(items.std(axis=0) > 0, items.std(axis=0), 1)
+        nearest = scipy.spatial.KDTree(items).query(items, k=2)[1]
+        neighbours = np.where(nearest[:, 0] == rows, nearest[:, 1], nearest[:, 0])
+        return float(np.abs(answers - answers[neighbours]).mean())
+
+    if len(rows) < 2:
+        return PREFIX
+    return SUFFIX if _CLEARLY * disagreement(lengths - 1) < disagreement(0) else PREFIX
+
+
 def prefixes_of(task: ListTask, examples: Examples, over: str) -> Prefixes:
+    """Where every prefix costs a call of the function, only the start of a long list is kept."""
     inputs, targets, lengths, _ = examples
     scored = real_nodes(lengths, inputs[..., 0] if inputs.ndim == 3 else inputs)
     if over == SUFFIX:
@@ -48,6 +74,7 @@ def prefixes_of(task: ListTask, examples: Examples, over: str) -> Prefixes:
         return Prefixes(inputs[order], targets[order], scored)
     if over == PREFIX:
         return Prefixes(inputs, targets, scored)
+    inputs, scored = inputs[:, :_MOST_PREFIXES_ASKED], scored[:, :_MOST_PREFIXES_ASKED]
     answer = targets.shape[1 if task.settings.per_example else 2 :]
     targets = np.zeros(scored.shape + answer, targets.dtype)
     for at, rows in enumerate(scored.T):

@@ -1,0 +1,168 @@
+"""Learning a finite automaton by asking for the targets of chosen strings.
+
+This is Angluin's L* (1987), with Rivest and Schapire's use of counterexamples (1993). Two strings
+lead to the same state if they get the same targets along every *suffix* of a growing set. A string
+on which the resulting automaton is wrong gives one more suffix, and so at least one more state.
+"""
+
+import itertools
+import time
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from posjax.algorithms.automata.state_merging import MOST_STATES, Machine, minimised
+from posjax.tasks.lists.prefixes import ALL, SUFFIX, Prefixes
+from posjax.tasks.lists.task import UNDEFINED, ListTask
+from posjax.tasks.specs import visited_states
+
+String: TypeAlias = tuple[int, ...]
+
+# A counter has a new state at every depth, so there must be a limit. It is raised to the length of
+# any string that the automaton must fit, as a counterexample may show where the counter stops.
+_MOST_DEPTH = 128
+_MOST_ITEMS_ASKED = 4_000_000
+_MOST_SECONDS = 5.0  # Of processor time, for a function that is slow on long strings.
+
+
+class _OverBudget(Exception):
+    pass
+
+
+def learn_automaton(task: ListTask, over: str, samples: Sequence[Prefixes]) -> Machine | None:
+    """Returns a minimal automaton that gives all the samples' targets, if a small one does.
+
+    It raises InputError if the task's function fails on a string that it asks about.
+    """
+    if any(len(np.unique(each.targets[each.scored], axis=0)) > MOST_STATES for each in samples):
+        return None
+    deepest = max(_MOST_DEPTH, *(each.inputs.shape[1] for each in samples))
+    table = _ObservationTable(_Teacher(task, over), deepest)
+    try:
+        while (string := _shortest_mistake(machine := table.closed(), samples)) is not None:
+            if not table.learn_from(string, machine):
+                return None
+    except _OverBudget:
+        return None
+    return minimised(_without_forbidden_states(machine) if task.spec.num_classes else machine)
+
+
+class _Teacher:
+    """Answers questions about strings, which are in the order in which a scan reads them."""
+
+    def __init__(self, task: ListTask, over: str) -> None:
+        assert task.spec.num_symbols is not None
+        self.num_symbols, self._task, self._over = task.spec.num_symbols, task, over
+        self._items_asked, self._deadline = 0, time.process_time() + _MOST_SECONDS
+
+    def targets_along(self, strings: Sequence[String], suffix: String) -> list[np.ndarray]:
+        """Returns each string's target, and those of its extensions by more and more of `suffix`.
+
+        Where a call gives only the target of the whole, that is all that it returns.
+        """
+        whole = [string + suffix for string in strings]
+        self._items_asked += len(whole) * max(map(len, whole))
+        if self._items_asked > _MOST_ITEMS_ASKED or time.process_time() > self._deadline:
+            raise _OverBudget
+        if self._over == ALL:
+            return self._of_the_whole(whole)
+        longest = max(map(len, whole))
+        padded = np.array([each + each[-1:] * (longest - len(each)) for each in whole])
+        order = slice(None, None, -1 if self._over == SUFFIX else 1)
+        targets = self._task.targets(padded[:, order])[:, order]
+        return [
+            row[len(string) - 1 : len(string) + len(suffix)]
+            for row, string in zip(targets, strings, strict=True)
+        ]
+
+    def _of_the_whole(self, strings: Sequence[String]) -> list[np.ndarray]:
+        found = {}
+        for _, alike in itertools.groupby(sorted(strings, key=len), key=len):
+            targets = self._task.targets(np.array(group := list(alike)))
+            last = targets[:, None] if self._task.spec.per_example else targets[:, -1:]
+            found |= dict(zip(group, last, strict=True))
+        return [found[string] for string in strings]
+
+
+class _ObservationTable:
+    """Holds a string that leads to each state, and the suffixes that tell the states apart.
+
+    The empty string has no target, so it is a state of its own, to which no other string leads.
+    """
+
+    def __init__(self, teacher: _Teacher, deepest: int) -> None:
+        self._teacher, self._deepest = teacher, deepest
+        self._states: list[String] = [()]
+        self._suffixes: list[String] = [()]
+        self._rows: dict[String, list[np.ndarray]] = {}
+
+    def closed(self) -> Machine:
+        """Adds states until every symbol leads from each of them to a known one."""
+        symbols = range(self._teacher.num_symbols)
+        numbers = {self._row(state): at for at, state in enumerate(self._states) if state}
+        successors: list[int] = []
+        while level := self._states[len(successors) // len(symbols) :]:
+            strings = [(*state, symbol) for state in level for symbol in symbols]
+            self._fill([string for string in strings if string not in self._rows])
+            for string in strings:
+                successors.append(numbers.setdefault(self._row(string), len(self._states)))
+                if successors[-1] == len(self._states):
+                    self._states.append(string)
+            if len(self._states) > MOST_STATES or len(self._states[-1]) > self._deepest:
+                raise _OverBudget
+        outputs = [self._rows[state or (0,)][0][0] for state in self._states]
+        return Machine(np.reshape(successors, (-1, len(symbols))), np.array(outputs))
+
+    def learn_from(self, mistake: String, machine: Machine) -> bool:
+        """Adds the suffix at which going on from the machine's state stops giving the target.
+
+        It returns False if there is none, as the function then gave two answers for one string.
+        """
+        states = visited_states(machine.transitions, np.array([mistake]))[0]
+
+        def target_after(read: int) -> bytes:
+            """The target, with the first symbols replaced by the string of their state."""
+            start = self._states[states[read - 1]] if read else ()
+            return self._teacher.targets_along([start + mistake[read:]], ())[0].tobytes()
+
+        right, wrong, wanted = 0, len(mistake), target_after(0)
+        while wrong - right > 1:
+            middle = (right + wrong) // 2
+            right, wrong = (middle, wrong) if target_after(middle) == wanted else (right, middle)
+        if (suffix := mistake[wrong:]) in self._suffixes:
+            return False
+        self._suffixes.append(suffix)
+        self._add_column(list(self._rows), suffix)
+        return True
+
+    def _fill(self, strings: Sequence[String]) -> None:
+        self._rows |= {string: [] for string in strings}
+        for suffix in self._suffixes if strings else ():
+            self._add_column(strings, suffix)
+
+    def _add_column(self, strings: Sequence[String], suffix: String) -> None:
+        columns = self._teacher.targets_along(strings, suffix)
+        for string, targets in zip(strings, columns, strict=True):
+            self._rows[string].append(targets + 0)  # Adding zero turns -0.0 into 0.0.
+
+    def _row(self, string: String) -> bytes:
+        return b"".join(targets.tobytes() for targets in self._rows[string])
+
+
+def _shortest_mistake(machine: Machine, samples: Iterable[Prefixes]) -> String | None:
+    for strings, targets, scored in samples:
+        outputs = machine.outputs[visited_states(machine.transitions, strings)]
+        wrong = (outputs != targets).reshape(*scored.shape, -1).any(axis=-1) & scored
+        if wrong.any():
+            at, row = np.argwhere(wrong.T)[0]
+            return tuple(strings[row, : at + 1].astype(int).tolist())
+    return None
+
+
+def _without_forbidden_states(machine: Machine) -> Machine:
+    """A symbol that the task forbids leaves the state as it is, since no input may have it."""
+    transitions, outputs = machine
+    is_forbidden = (outputs == UNDEFINED)[transitions]
+    staying = np.arange(len(transitions))[:, None]
+    return Machine(np.where(is_forbidden, staying, transitions), np.maximum(outputs, 0))
