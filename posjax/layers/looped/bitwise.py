@@ -33,9 +33,11 @@ from posjax.layers.looped.wiring import count_levels
 from posjax.layers.sharding import auto_sharded, gather, replicate, spec_of
 from posjax.types import Array, Params
 
-# This many bits are applied in one product, which makes better use of a core than one at a time.
+# The tables of this many bits are combined into one matrix product, which uses a core better than
+# one bit at a time.
 _BITS_PER_FACTOR = 4
-# Any weight that strays is multiplied up by a long list. With this gain the softmaxes saturate.
+# A long list amplifies any attention weight on a wrong node. This gain makes the softmaxes
+# saturate.
 _LOGIT_GAIN = 4.0
 _COLUMNS = {"at_level": 3, "below": 2}
 TABLE_INIT = nn.initializers.normal(1 / _LOGIT_GAIN)
@@ -61,7 +63,7 @@ class Tables(NamedTuple):
 
 
 def table_shapes(num_heads: int, loops: int = 1) -> dict[str, tuple[int]]:
-    """The logits are stored as vectors, whose entries optimisers leave unmixed and undecayed."""
+    """Returns the logits' shapes. They are vectors, so optimisers neither mix nor decay them."""
     if num_heads < 1:
         raise ValueError(f"num_heads={num_heads} must be at least 1")
     return {name: (loops * num_heads * 2 * columns,) for name, columns in _COLUMNS.items()}
@@ -125,11 +127,12 @@ def bitwise_attention(
     the next power of two, hold zero.
 
     Args:
-        at_level: [H, 2, 2]. Whatever a row lacks of one goes to a node that holds zero.
+        at_level: [H, 2, 2]. If a row sums to less than one, the remaining weight goes to a node
+            that holds zero.
         below: [H, 2, 2].
         value: [..., N, H, d_v].
         level: a bit of the index, which may be traced; the highest by default.
-        precision: of every product.
+        precision: the precision of every matrix product.
 
     Returns:
         [..., N, H, d_v].
@@ -181,9 +184,9 @@ class BitwiseAttention(nn.Module):
         qkv_features: width of the values over all heads; that of x by default.
         out_features: width of the output; that of x by default.
         use_bias: without biases the layer is linear in x.
-        dtype: of the products and the output; that of x by default.
-        param_dtype: of the parameters.
-        precision: of every product.
+        dtype: the dtype of the computation and the output. By default, that of x.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product.
         kernel_init: for Wv and Wo; Xavier uniform by default.
 
     Example:

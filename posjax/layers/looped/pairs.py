@@ -1,7 +1,8 @@
 """The network for graphs: a node for each pair of vertices (i, j), and a round for each vertex k.
 
-The step is a maximum of minima of linear forms, and not a stack of ReLUs. A minimum picks one of
-its operands, so it keeps every bit, and an infinite state stays infinite. A ReLU would subtract it.
+The step is a maximum of minima of linear forms, instead of a ReLU network. A minimum selects one of
+its operands, so it adds no rounding error, and an infinite state stays infinite. A ReLU network
+would compute infinity minus infinity.
 """
 
 import functools
@@ -16,13 +17,13 @@ import numpy as np
 from posjax.errors import InputError
 from posjax.types import Array, Params
 
-PAIRS = tuple((row, column) for row in "ijk" for column in "ijk")  # What a head may read.
+PAIRS = tuple((row, column) for row in "ijk" for column in "ijk")  # The pairs that a head may read.
 OWN, INTO_PIVOT, FROM_PIVOT = ("i", "j"), ("i", "k"), ("k", "j")
-_TABLE_GAIN = 4.0  # Tables must settle sooner than the weights do.
+_TABLE_GAIN = 4.0  # Makes the wiring tables converge sooner than the other weights.
 
 
 class Start(NamedTuple):
-    """Gives each pair its first state. An edge of weight w gets `slope * w + intercept`."""
+    """The initial state of each pair. An edge of weight w gets `slope * w + intercept`."""
 
     slope: Array
     intercept: Array
@@ -90,12 +91,14 @@ class PairNetwork(nn.Module):
         return jax.lax.fori_loop(0, states.shape[-1], relax, states)
 
     def soft(self, weights: Array, sharpness: Array, temperature: Array) -> jax.Array:
-        """The same for training, with soft attention and rounded corners. States must be finite.
+        """A differentiable version for training, with soft attention and soft maxima.
+
+        The states must be finite.
 
         Args:
             weights: [batch, n, n].
             sharpness: multiplies the tables' logits.
-            temperature: how far from a tie a maximum is rounded.
+            temperature: the softness of each maximum, in the units of the states.
         """
         rows, columns = jax.nn.softmax(_TABLE_GAIN * sharpness * self.tables).swapaxes(0, 1)
         shares = rows[:, :, None] * columns[:, None, :]
@@ -104,7 +107,7 @@ class PairNetwork(nn.Module):
             return (a + b + jnp.sqrt((a - b) ** 2 + temperature**2)) / 2
 
         def relax(states: jax.Array, k: Array) -> tuple[jax.Array, None]:
-            # The batch is last, as so few vertices would not fill a CPU's vectors.
+            # Put the batch axis last, as so few vertices would not fill a CPU's SIMD lanes.
             loops, row, column = jnp.einsum("iib->ib", states), states[k], states[:, k]
             heads = [
                 ij * states
@@ -120,12 +123,14 @@ class PairNetwork(nn.Module):
 
 
 def wiring(tables: Array) -> Array:
-    """Returns the place in `PAIRS` of what each head reads."""
+    """Returns the index in `PAIRS` of the pair that each head reads."""
     return 3 * tables[:, 0].argmax(axis=-1) + tables[:, 1].argmax(axis=-1)
 
 
 def read(pair: tuple[str, str], states: Array, k: Array) -> Array:
-    """Returns what each (i, j) finds at this pair in round k. It broadcasts to the states."""
+    """Returns the state that each (i, j) reads from `pair` in round k, broadcastable to
+    `states`.
+    """
     row, column = pair
     if row != column and "k" not in pair:
         return states if pair == OWN else states.swapaxes(-1, -2)
@@ -139,12 +144,12 @@ def read(pair: tuple[str, str], states: Array, k: Array) -> Array:
 
 
 def senders(pair: tuple[str, str], n: int, k: int) -> np.ndarray:
-    """Returns the node that each reads in round k, with the pairs numbered row by row."""
+    """Returns the node that each node reads in round k, with the pairs numbered row by row."""
     return np.broadcast_to(read(pair, np.arange(n * n).reshape(n, n), k), (n, n)).ravel()
 
 
 def _times(factor: Array, value: Array) -> jax.Array:
-    """A factor of 0 leaves its operand out, even an infinite one."""
+    """Multiplies, except that 0 times infinity is 0."""
     return jnp.where(factor == 0, 0, factor * value)
 
 

@@ -1,11 +1,12 @@
-"""The own-and-partner network: one small block, applied once for each bit of the index.
+"""The partner network: one small block, applied once for each bit of the index.
 
-Each node reads one partner in the other half of its group, and its half's MLP adds to its state.
-A learned 2 x 2 table maps each of the node's lower bits to the partner's, so the partner is the
-other half's first node, its last, the one in the same place, or the mirror image. A node whose
-partner lies past the end of the list keeps its state.
+At each level the nodes form groups, and each group has a lower and an upper half. Each node reads
+one partner in the other half, and a residual MLP, one for each half, updates its state. A learned 2
+x 2 table maps each lower bit of the node's index to the partner's. So the partner is the other
+half's first node, its last, the one in the same place, or the mirror image. A node whose partner
+lies past the end of the list keeps its state.
 
-States are [features, ...], as products with so few features are then much faster.
+States have the feature axis first, which makes products with so few features much faster.
 """
 
 import dataclasses
@@ -22,10 +23,12 @@ from posjax.layers.looped.wiring import count_levels, loop_steps, same_group
 from posjax.types import Array, Params, Tree
 
 HALVES = ("lower", "upper")
-_TABLE_GAIN = 4.0  # Tables must settle sooner than the weights do.
-_TABLE_SCALE, _UPDATE_SCALE = 0.125, 0.1  # At first, so that the block is near the identity.
+_TABLE_GAIN = 4.0  # Makes the wiring tables converge sooner than the other weights.
+# Initial scales. They are small, so that the block starts near the identity.
+_TABLE_SCALE, _UPDATE_SCALE = 0.125, 0.1
 
-# From a half's states [features, N / 2, batch] and a step, what each node of the other half reads.
+# Maps one half's states [features, N / 2, batch] and a step to what each node of the other half
+# reads.
 _Reader: TypeAlias = Callable[[jax.Array, Tree], jax.Array]
 
 
@@ -34,11 +37,13 @@ class PartnerNetwork:
     """The network, as its sizes and pure functions. No parameter depends on the number of nodes.
 
     Attributes:
-        mlp_features: the hidden layers of each half's MLP. Every layer reads all before it, so a
-            sum needs no ReLU and a maximum needs one.
-        inner_loop: whether level l is followed by levels l - 1 down to 0, with a table of theirs.
-        discrete: whether the states are to be a finite set. They then keep a mean square of 1,
-            and a hidden unit is a product of two sums, which is how matrices compose, not a ReLU.
+        mlp_features: the widths of each half's hidden layers. Every layer reads all earlier ones,
+            so a sum needs no ReLU and a maximum needs one.
+        inner_loop: whether level l is followed by levels l - 1 down to 0, which have their own
+            wiring table.
+        discrete: whether the states should form a finite set, like an automaton's. They are then
+            normalised to a mean square of 1. Each hidden unit is a product of two linear forms
+            instead of a ReLU, because composing transition matrices needs products.
     """
 
     in_features: int
@@ -58,7 +63,7 @@ class PartnerNetwork:
                 known += width
             shapes[f"{half}_out"] = (known, self.features)
         shapes["decoder"] = (self.features, self.out_features)
-        # One draw, as each takes a while to compile.
+        # Draw all the noise at once, since each random op is slow to compile.
         ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
         noise = jax.random.normal(key, (ends[-1] + 4 * (1 + self.inner_loop),), np.float32)
         *kernels, tables = jnp.split(noise, ends)
@@ -68,7 +73,8 @@ class PartnerNetwork:
             params[name] = {"kernel": kernel.reshape(shape) * scale / math.sqrt(shape[0])}
             params[name] |= {"bias": jnp.zeros(shape[1], np.float32)} if self.use_bias else {}
         for name in ("encoder", "decoder"):
-            if shapes[name] == (1, 1):  # A lone random factor would only be something to undo.
+            # A single random factor would only have to be undone in training.
+            if shapes[name] == (1, 1):
                 params[name]["kernel"] = jnp.ones((1, 1), np.float32)
         return params
 
@@ -90,7 +96,9 @@ class PartnerNetwork:
         return _dense(params["decoder"], states)
 
     def wiring(self, params: Params) -> jax.Array:
-        """Returns [loops, 2]: a partner's lower bit where the node's is 0, and where it is 1."""
+        """Returns [loops, 2]: the partner's bit where a lower bit of the node's index is 0, and
+        1.
+        """
         return jnp.argmax(params["tables"].reshape(-1, 2, 2), axis=-1)
 
     def steps(self, num_nodes: int) -> np.ndarray:
@@ -100,7 +108,7 @@ class PartnerNetwork:
     def apply(self, params: Params, x: Array, lengths: Array = None) -> jax.Array:
         """Maps x [batch, N, in_features] to [batch, N, out_features], with hard attention.
 
-        Each example gets what its first `lengths` nodes would get alone.
+        With `lengths`, each example gets the same outputs as it would without its padding.
         """
         wiring = self.wiring(params)
 
@@ -124,15 +132,16 @@ class PartnerNetwork:
     ) -> jax.Array:
         """Returns [batch, all levels + 1, N, out_features] with soft attention, for training.
 
-        Row l is the output for each group of 2^l nodes, taken as a list by itself.
+        Row l holds the outputs for each group of 2^l nodes, treated as a separate list.
 
         Args:
             params: the weights.
             x: as in `apply`.
             lengths: as in `apply`, or None.
-            levels: the number to run. Later rows repeat the last of those.
+            levels: the number of levels to run. Later rows repeat the last of them.
             sharpness: multiplies the tables' logits.
-            jitter: broadcasts to [features, 2^levels, batch], and is added before each step.
+            jitter: noise that is added to the states before each step. It broadcasts to
+                [features, 2^levels, batch].
         """
         logits = _TABLE_GAIN * sharpness * params["tables"].reshape(-1, 2, 2)
         schedule = self.steps(x.shape[1])
@@ -181,7 +190,7 @@ class PartnerNetwork:
                 if lengths is None:
                     updated.append(self.update(params, half, own, read(other, step)))
                     continue
-                # Alone, a list would also stop at its own last level.
+                # A padded list must skip the levels that it would not have without padding.
                 is_real = places.reshape(2, -1, 1)[1 - side] < lengths[None]
                 is_real &= lengths[None] > 1 << outer_level
                 present = read(is_real[None].astype(own.dtype), step)
@@ -207,7 +216,8 @@ class PartnerTransformer(nn.Module):
     Args:
         features: the size of a node's state.
         out_features: the size of its output.
-        mlp_features: the hidden layers of the MLP of lower halves, and of that of upper halves.
+        mlp_features: the widths of the hidden layers. Lower and upper halves each have their own
+            MLP.
         inner_loop: whether each level is followed by all the lower ones again, as sorting needs.
         use_bias: whether each Dense has a bias.
 
@@ -256,7 +266,7 @@ def _dense(layer: Params, x: Array) -> jax.Array:
 
 
 def _product(sums: jax.Array) -> jax.Array:
-    """Multiplies two factors that saturate, as plain ones would pass every error on."""
+    """Multiplies pairs of units. The tanh saturates, so that small errors are not passed on."""
     return 2 * jnp.multiply(*jnp.split(jnp.tanh(sums), 2))
 
 
@@ -273,7 +283,7 @@ def _permuted(states: jax.Array, order: jax.Array) -> jax.Array:
 
 
 def _soft_attention(log_tables: jax.Array, steps: np.ndarray) -> jax.Array:
-    """Returns [steps, N / 2, N / 2]: in a group, the table's product over the lower bits."""
+    """Returns soft attention [steps, N / 2, N / 2]: the table's product over the lower bits."""
     bits = np.arange(steps[:, 0].max())
     nodes = np.arange(2 ** len(bits))
     sides = np.eye(2, dtype=np.float32)[nodes[:, None] >> bits & 1]

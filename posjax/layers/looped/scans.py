@@ -18,18 +18,18 @@ from posjax.layers.looped.wiring import LAST, count_levels, partners
 from posjax.types import Array, Tree
 
 MAX_PLUS, PLUS_TIMES, MAX_TIMES = "max_plus", "plus_times", "max_times"
-FRESH_TERMS = 2  # Of a register's terms, those that read no register. An absolute value takes two.
+FRESH_TERMS = 2  # The terms of a register that read no other register. An absolute value needs two.
 
 
 class Semiring(NamedTuple):
-    """How a register's terms are joined, and how a weight acts on the register that it reads."""
+    """How a register's terms are combined, and how a weight acts on the register that it reads."""
 
     maximises: bool
     multiplies: bool
 
     @property
     def zero(self) -> float:
-        """The weight of a term that is not there."""
+        """The semiring's zero, which is the weight of an absent term."""
         return -np.inf if self.maximises else 0
 
     @property
@@ -70,17 +70,17 @@ def prefix_scan(merge: Callable[[Tree, Tree], Tree], items: Tree) -> Tree:
 class SemiringScan(nn.Module):
     """A recurrence on a few registers, run in logarithmic depth on a list of any length.
 
-    Each item becomes a matrix, and the merge is their product. Over (max, +), item x sets
-    `h[i] = max(h[j] + w[i, j] for all j, u[i], v[i])`, which is a dynamic program. Over
-    (+, x) the maximum is a sum and each + a product, which is a linear recurrence or a weighted
-    automaton. The weights w, u and v are affine in x, or looked up for a symbol. The first item has
-    a u and a v of its own, and the output is affine in the registers.
+    Each item becomes a matrix, and merging is matrix multiplication. Over (max, +), item x sets
+    `h[i] = max(h[j] + w[i, j] for all j, u[i], v[i])`, which is a dynamic program. Over (+, x), the
+    maximum becomes a sum and each + becomes a product, which gives a linear recurrence or a
+    weighted automaton. The weights w, u and v are affine in x, or are looked up if x is a symbol.
+    The first item has its own u and v, and the output is affine in the registers.
 
     Args:
-        registers: the numbers in the state.
+        registers: the size of the state h.
         out_features: the size of each node's output.
         semiring: "max_plus", "plus_times", or "max_times", for which no w may be negative.
-        num_symbols: if given, the inputs are symbols from 0 to one less than this.
+        num_symbols: if given, the inputs are symbols from 0 to `num_symbols - 1`.
 
     Example:
         >>> scan = SemiringScan(registers=3, out_features=2)
@@ -117,7 +117,8 @@ class SemiringScan(nn.Module):
         matrices = step[:, :k].at[..., 0].set(zero)
         fresh = total(step[:, k:], axis=1).at[..., :1].set(total(first, axis=1))
         _, registers = prefix_scan(merge, (matrices, fresh))
-        registers = jnp.where(registers == zero, 0, registers)  # One at -inf adds nothing.
+        # A register at -inf contributes nothing to the output.
+        registers = jnp.where(registers == zero, 0, registers)
         y = jnp.einsum("kbn,ko->bno", registers, readout[:k], precision="highest")
         return (y + readout[None, k:]).reshape(*shape, self.out_features)
 
@@ -131,13 +132,14 @@ class SemiringScan(nn.Module):
 class AutomatonScan(nn.Module):
     """A finite automaton, run in logarithmic depth on a string of any length.
 
-    It is a `SemiringScan` over (+, x) whose matrices have one 1 in each column. They are kept as
-    the numbers of those rows, so nothing rounds. The parameter `transitions[state, symbol]` is the
-    next state, from state 0 on, and gets no gradient. `outputs[state]` is that state's output.
+    It is equivalent to a `SemiringScan` over (+, x) with one-hot transition matrices, but it stores
+    state indices, so there is no rounding. The automaton starts in state 0. The parameter
+    `transitions[state, symbol]` is the next state, and gets no gradient. `outputs[state]` is that
+    state's output.
 
     Args:
-        num_states: the automaton's states.
-        num_symbols: the inputs are symbols from 0 to one less than this.
+        num_states: the number of states.
+        num_symbols: the inputs are symbols from 0 to `num_symbols - 1`.
         out_features: the size of each node's output.
 
     Example:
@@ -166,7 +168,7 @@ class AutomatonScan(nn.Module):
 
 
 def _looked_up(table: jax.Array, symbols: jax.Array) -> jax.Array:
-    """An unknown symbol gives NaN."""
+    """Looks up each symbol in the table's last axis. An unknown symbol gives NaN."""
     return jnp.asarray(table).at[..., symbols].get(mode="fill", wrap_negative_indices=False)
 
 

@@ -28,20 +28,20 @@ _MOST_UNROLLED = 10
 # Small, so that the block starts near the identity.
 _UPDATE_INIT = nn.initializers.variance_scaling(0.01, "fan_in", "truncated_normal")
 
-# `jax.lax.scan`, or one that a Linen module may make its parameters in.
+# `jax.lax.scan`, or a variant inside which a Linen module can create its parameters.
 Scan: TypeAlias = Callable[..., tuple[jax.Array, jax.Array]]
 
 
 class LoopedTransformer(nn.Module):
-    """Dense, one residual block at each level 0, 1, ..., ceil(log2 N) - 1, Dense.
+    """A Dense layer, one residual block repeated at each of ceil(log2 N) levels, and a Dense layer.
 
     P is the bits of the index, and attention is a learned product over them. At level l a node
     attends within its aligned group of 2^(l + 1) nodes, or to a scratch node that holds zero.
     One set of weights takes any N, in O(N log N) a level. Unless N is a power of two, x is
     padded with zeros.
 
-    The block's MLP reads the heads alone, and each of its layers reads all that came before it,
-    so a sum needs no ReLU and a maximum needs one.
+    The block's MLP reads only the heads' outputs. Each of its layers reads all earlier ones, so a
+    sum needs no ReLU and a maximum needs one.
 
     Args:
         features: width of the stream. Each head mixes all of it.
@@ -51,9 +51,9 @@ class LoopedTransformer(nn.Module):
         inner_loop: whether each level l is followed by levels l - 1 down to 0, as in a bitonic
             sorting network. Those steps have tables of their own.
         use_bias: without biases, f(c x) = c f(x) for every c > 0.
-        dtype: of the products and the output; that of x by default.
-        param_dtype: of the parameters.
-        precision: of every product.
+        dtype: the dtype of the computation and the output. By default, that of x.
+        param_dtype: the dtype of the parameters.
+        precision: the precision of every matrix product.
         kernel_init: for every matrix. By default the block starts near the identity.
 
     Example:
@@ -84,8 +84,8 @@ class LoopedTransformer(nn.Module):
             x: the nodes.
             every_level: whether to give [..., levels + 1, N, out_features]. Its row l is what
                 the model gives for each group of 2^l nodes, taken as an input by itself.
-            lengths: integers [...]. Each example then gets what its first nodes would get
-                alone, and zeros after them.
+            lengths: integers [...]. Each example then gets the same outputs as it would without its
+                padding, followed by zeros.
         """
         x = read_nodes(self, x)
 
@@ -161,7 +161,8 @@ def apply_looped(
     steps = loop_steps(num_levels, model.inner_loop)
     needed = None
     if lengths is not None:
-        # Alone, a list would stop at its own last level. It needs level l if it has a node 2^l.
+        # A padded list must skip the levels that it would not have without padding. It needs level
+        # l if it has a node 2^l.
         needed = jnp.moveaxis(real, -2, 0)[2 ** np.maximum.accumulate(steps[:, 0])]
     unroll = max(1, len(steps)) if len(steps) <= _MOST_UNROLLED else 1
     last, streams = scan(block, first, (tuple(jnp.asarray(steps.T)), needed), unroll=unroll)

@@ -1,7 +1,8 @@
 """The steps of a looped network, and the partner that a node reads in each.
 
-At level l, the nodes whose bit l is 0 are the lower half of their group of 2^(l + 1), and the rest
-the upper half. A wiring is the partner's lower bit where a node's own is 0, and where it is 1.
+At level l, the nodes form groups of 2^(l + 1). Those whose index has bit l clear are the group's
+lower half, and the rest are its upper half. A wiring maps each lower bit of a node's index to the
+same bit of its partner's, as the pair (result for 0, result for 1).
 """
 
 import operator
