@@ -51,6 +51,11 @@ def _check_list_task(task: BaseTask) -> None:
             f"it takes a function or an automaton, with no loss of its own, and {named('n')} of 2 "
             "or more"
         )
+    if not task.spec.scaling.changes_nothing:
+        raise InputError(
+            f"{named('model', 'looped')}: learns an algorithm in the task's own units; drop "
+            f"{named('standardize_inputs')} and {named('standardize_targets')}"
+        )
 
 
 ON_LISTS = ModelKind(

@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 
-from posjax.config.symmetry import EQUIVARIANT, Symmetries
+from posjax.config.symmetry import EQUIVARIANT, Standardization, Symmetries
 from posjax.config.tasks import SCALINGS
 from posjax.types import Values
 
@@ -35,11 +35,13 @@ class Problem:
     Attributes:
         given: the settings that the user chose or the task fixes.
         find_symmetries: tests the task, which may mean many calls of a user's function.
+        standardization: measures a sampler's values, for a model with the given symmetries.
     """
 
     model: str
     given: Values
     find_symmetries: Callable[[], Symmetries]
+    standardization: Callable[[Symmetries], Standardization]
     stored: bool
     custom_loss: bool
     has_papers_lists: bool
@@ -70,8 +72,14 @@ class Problem:
 
     @property
     def list_symmetries(self) -> Values:
-        """The plain baselines get none. Positional attention scales by having no biases."""
+        """A Transformer's symmetries, and the standardization that must agree with them.
+
+        The plain baselines get no symmetry. Positional attention gets that of scale by having no
+        biases.
+        """
         row = self.symmetries(by_default=self.model in ("positional", "normalized"))
+        needed = self.standardization(self.found if row["symmetries"] else Symmetries())
+        row |= needed.symmetries._asdict() | needed.settings
         scales_alone = self.model == "positional" and row.get("scale_symmetry") == EQUIVARIANT
         return row | {"use_bias": not scales_alone}
 
@@ -353,9 +361,13 @@ GRAPHS: Presets = {
     }
 }
 
-CUSTOM: Presets = {
-    "fast": lambda problem: {
-        **_on_own_data(problem, most_steps=10_000),
-        **({"standardize_inputs": False} if problem.inputs_may_be_ids else {}),
-    }
-}
+
+def _for_a_users_module(problem: Problem) -> Values:
+    """Inputs that may be ids stay as they are, since the module may embed them."""
+    needed = problem.standardization(Symmetries())
+    row = needed.settings | _on_own_data(problem, most_steps=10_000)
+    may_be_ids = problem.inputs_may_be_ids or needed.inputs_may_be_ids
+    return row | ({"standardize_inputs": False} if may_be_ids else {})
+
+
+CUSTOM: Presets = {"fast": _for_a_users_module}

@@ -24,6 +24,26 @@ class Symmetries(NamedTuple):
         return " and ".join(laws)
 
 
+class Standardization(NamedTuple):
+    """What a task that draws its own examples needs, for a network to get values of unit size.
+
+    Attributes:
+        symmetries: the laws that a model can keep with this standardization around it.
+        inputs: whether the inputs need to be standardized.
+        targets: whether the targets do.
+        inputs_may_be_ids: whether a user's module might look the inputs up in a table.
+    """
+
+    symmetries: Symmetries
+    inputs: bool = False
+    targets: bool = False
+    inputs_may_be_ids: bool = False
+
+    @property
+    def settings(self) -> dict[str, bool]:
+        return {"standardize_inputs": self.inputs, "standardize_targets": self.targets}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SymmetrySettings(Settings):
     symmetries: bool = setting("test the task for symmetries, and build in those that hold", False)

@@ -6,7 +6,8 @@ from posjax.config.fields import Settings, setting
 from posjax.errors import InputError, named
 
 MOST_NODES, _MOST_TOKENS = 16_384, 256
-SCALINGS = ("standardize_inputs", "standardize_targets", "linear_path", "detrend")
+STANDARDIZATIONS = ("standardize_inputs", "standardize_targets")
+SCALINGS = (*STANDARDIZATIONS, "linear_path", "detrend")
 _MOST_TESTS = 100
 # Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
 MIN_OOD_SCALE = 1.05
@@ -70,7 +71,7 @@ class ArraySettings(ScaleSettings):
         None,  # A random tenth of the rows, whatever they hold.
         between=(0, 0.9),
     )
-    standardize_inputs: bool = setting("bring your inputs to mean 0 and deviation 1", False)
+    standardize_inputs: bool = setting("bring the inputs to unit size", False)
     standardize_targets: bool = setting("let the network answer in the targets' deviations", False)
     linear_path: bool = setting("add a ridge regression's answer to the network's", False)
     detrend: bool = setting("give a built-in network each input less its own mean", False)

@@ -78,7 +78,7 @@ class AutomatonTask(ListTask):
     def has_papers_lists(self) -> bool:
         return False
 
-    def draw(
+    def draw_unrounded(
         self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
     ) -> np.ndarray:
         """Draws each symbol uniformly among those that may come next."""

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from posjax.config.symmetry import EQUIVARIANT, Symmetries
+from posjax.config.symmetry import EQUIVARIANT, Standardization, Symmetries
 from posjax.config.tasks import ArraySettings, DataSettings
 from posjax.errors import InputError
 from posjax.tasks.custom_metrics import Answers, score_of
@@ -68,6 +68,10 @@ class BaseTask:
         """Examples alone cannot be tested, so they have only what was declared."""
         return Symmetries(EQUIVARIANT if self.scale_equivariant else None)
 
+    def standardization(self, laws: Symmetries) -> Standardization:
+        """Says what must be scaled in the examples that it draws, for a model with these laws."""
+        return Standardization(laws)
+
     def with_settings(self, values: Values) -> Self:
         return dataclasses.replace(self, settings=self.Settings.of(values))
 
@@ -114,7 +118,10 @@ class BaseTask:
     @property
     def loss_unit(self) -> float:
         """The loss is divided by this for its gradient, so that the targets' unit has no say."""
-        return 1.0
+        gain = self.spec.scaling.gain
+        unit = 1.0 if gain is None else float(np.mean(np.float64(gain) ** 2))
+        # A custom loss may grow more slowly than a square, and clipping tames a large gradient.
+        return min(unit, 1.0) if self.custom_loss else unit
 
     def loss(self, outputs: Array, batch: Examples) -> jax.Array:
         outputs = self.spec.scaling.outputs(outputs, batch.inputs)
@@ -124,6 +131,15 @@ class BaseTask:
         classes = optax.softmax_cross_entropy_with_integer_labels
         each = classes if self.spec.num_classes else optax.squared_error
         return mean_loss(each(outputs, batch.targets), self._padding(batch), batch.weights)
+
+    def loss_is_least_at_targets(self, examples: Examples, deviation: np.ndarray) -> bool:
+        """Tries answers around the targets. A loss on logits or on a log scale fails this."""
+        unscaled = BaseTask(custom_loss=self.custom_loss, settings=self.settings)
+        if not self.custom_loss or unscaled.spec.num_classes:
+            return True
+        guesses = (examples.targets + step * deviation for step in (-0.1, 0, 0.1))
+        below, at, above = (unscaled.loss(np.float32(guess), examples) for guess in guesses)
+        return bool(at <= min(below, above))
 
     def training_loss(self, outputs: Array, batch: Examples) -> jax.Array:
         return self.loss(outputs, batch)

@@ -127,11 +127,11 @@ class FunctionTask(ListTask):
     def has_papers_lists(self) -> bool:
         return self.sampler is None
 
-    def draw(
+    def draw_unrounded(
         self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
     ) -> np.ndarray:
         if self.sampler is None:
-            return super().draw(rng, count, n, scale, strict)
+            return super().draw_unrounded(rng, count, n, scale, strict)
         with users_code(f"sampler(rng, {count}, {n}) failed"), on_the_cpu():
             drawn = self.sampler(rng, count, n)
         inputs = real_numbers(drawn, "the sampler's inputs")
@@ -141,6 +141,10 @@ class FunctionTask(ListTask):
                 f"but gave {inputs.shape}; the setting n picks the length"
             )
         return self._as_inputs(inputs if scale == 1 else scale * inputs, "the sampler's inputs")
+
+    def tested_lengths(self) -> set[int]:
+        shapes = (padded_batch(given, path)[0].shape for path, given in self.tests.items())
+        return super().tested_lengths() | {shape[1] for shape in shapes if len(shape) > 1}
 
     def other_tests(self, plan: SplitPlan) -> dict[str, Examples]:
         return super().other_tests(plan) | self._custom_tests()
@@ -186,21 +190,19 @@ class FunctionTask(ListTask):
             if lengths is not None and not settings.variable_length:
                 raise InputError(f"{path} is ragged, so it needs {named('variable_length', True)}")
             cuts = [None] * len(inputs) if lengths is None else lengths
-            rows = [row[:cut] for row, cut in zip(self._as_inputs(inputs, path), cuts, strict=True)]
+            inputs = self.rounded(self._as_inputs(inputs, path))
+            rows = [row[:cut] for row, cut in zip(inputs, cuts, strict=True)]
             targets = [self.targets(row[None])[0] for row in rows]
             x, y, lengths, _ = reader.examples(path, (rows, targets))[0]
-            tests[path] = Examples(np.float32(x), y.astype(targets[0].dtype), lengths)
+            tests[path] = Examples(x, y.astype(targets[0].dtype), lengths)
         return tests
 
     def _as_inputs(self, inputs: np.ndarray, name: str) -> np.ndarray:
-        """Rounds them as the model will see them, before their targets are worked out."""
         if not fits_float32(inputs).all():
             raise InputError(f"{name} must be finite in float32")
         if self.num_symbols and inputs.ndim > 2:
             raise InputError(f"{name} must be symbols [count, n], but have shape {inputs.shape}")
-        if self.num_symbols:
-            return as_ids(inputs, self.num_symbols)
-        return inputs if inputs.dtype.kind in "iu" else inputs.astype(np.float32)
+        return as_ids(inputs, self.num_symbols) if self.num_symbols else inputs
 
     def _wrong_shape(self, shape: tuple[int, ...], n: int) -> InputError:
         return self._refusal(

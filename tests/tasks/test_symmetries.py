@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,8 @@ running_maximum = np.maximum.accumulate
 
 
 def built_in(task, **choices):
-    return config_of(task, **choices).model.built_in
+    few = {} if isinstance(task, tuple) else {"train_samples": 300}
+    return config_of(task, **few | choices).model.built_in
 
 
 def clipped_sum(values):
@@ -57,6 +60,109 @@ def whole_numbers(rng, count, n):
 )
 def test_what_holds_at_every_size_is_found(task, scale, shift):
     assert built_in(task) == (scale, shift)
+
+
+def digits(rng, count, n):
+    return rng.integers(10, size=(count, n))
+
+
+def latitudes(rng, count, n):
+    return rng.uniform(48.845, 48.855, (count, n))
+
+
+def amounts_and_rates(rng, count, n):
+    return rng.uniform(0, [1000, 0.2], (count, n, 2))
+
+
+def heavy_tails(rng, count, n):
+    return rng.lognormal(0, 4, (count, n))
+
+
+def on_a_log_scale(outputs, targets):
+    return (jnp.exp(outputs) - targets) ** 2
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "scale", "shift"),
+    [
+        (np.max, {"sampler": digits, "num_classes": 10}, None, None),
+        (np.max, {"sampler": digits}, EQUIVARIANT, EQUIVARIANT),
+        (np.max, {"sampler": digits, "loss": on_a_log_scale}, None, None),
+        (np.ptp, {"sampler": latitudes}, EQUIVARIANT, INVARIANT),
+        (lambda x: min(np.ptp(x), 100), {"sampler": latitudes}, None, INVARIANT),
+        (lambda x: x[:, 0] * x[:, 1], {"sampler": amounts_and_rates}, None, None),
+        (np.min, {"sampler": heavy_tails}, EQUIVARIANT, None),
+        (lambda x: 1e9 + np.tanh(x), {}, None, None),
+        (lambda x: [1e9 * x.sum(), np.tanh(x[0])], {"per_example": True}, None, None),
+        (lambda x: x.max() > 1e12, {"num_classes": 2}, None, None),
+    ],
+)
+def test_only_what_the_model_can_represent_is_built_in(function, options, scale, shift):
+    assert built_in(posjax.Task.from_function(function, **options)) == (scale, shift)
+
+
+def test_a_rare_event_in_the_training_lists_counts():
+    def sorted_unless_rare(values):
+        return np.sort(values) * (values.sum() != 15)
+
+    for task in (
+        posjax.Task.from_function(lambda x: x.sum() == 15, sampler=digits, num_classes=2),
+        posjax.Task.from_function(sorted_unless_rare, sampler=digits),
+    ):
+        assert built_in(task, train_samples=5000) == (None, None)
+
+
+@dataclasses.dataclass
+class RandomSampler:
+    """Has a random offset, unit, distribution and mix of columns."""
+
+    seed: int
+
+    def __post_init__(self):
+        rng = np.random.default_rng(self.seed)
+        self.features = () if rng.random() < 0.6 else (2,)
+        columns = [(), self.features, (4, *self.features)][rng.integers(3)]
+        self.unit = 10 ** rng.uniform(-6, 6, columns)
+        self.offset = rng.choice([0, 1, -1]) * 10 ** rng.uniform(0, 7, columns) * self.unit
+        self.distribution = rng.integers(4)
+
+    def __call__(self, rng, count, n):
+        shape = count, n, *self.features
+        draws = rng.random(shape), rng.normal(size=shape), rng.lognormal(0, 4, shape)
+        return self.offset + self.unit * [*draws, rng.integers(10, size=shape)][self.distribution]
+
+
+def functions_with_known_laws(lists):
+    """Returns (function, options, scale, shift), with constants that suit these lists."""
+    rare, spread = np.quantile(lists.max(axis=1), 0.99), np.median(np.ptp(lists, axis=1))
+    return [
+        (np.min, {}, EQUIVARIANT, EQUIVARIANT),
+        (np.ptp, {}, EQUIVARIANT, INVARIANT),
+        (np.sum, {}, EQUIVARIANT, None),
+        (np.var, {}, None, INVARIANT),
+        (lambda x: x.max() + spread, {}, None, EQUIVARIANT),
+        (lambda x: x.flat[0] * x.flat[-1], {}, None, None),
+        (lambda x: min(np.ptp(x), 1000 * spread), {}, None, INVARIANT),
+        (lambda x: [x.sum(), np.ptp(x) > spread], {"per_example": True}, None, None),
+        (np.argmax, {"num_classes": 8}, INVARIANT, INVARIANT),
+        (lambda x: x.max() >= rare, {"num_classes": 2}, None, None),
+        (lambda x: np.ptp(x) > spread, {"num_classes": 2}, None, INVARIANT),
+    ]
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24))]
+)
+def test_no_sampler_shows_a_law_that_the_function_lacks(seed):
+    sampler, kept = RandomSampler(seed), set()
+    lists = sampler(np.random.default_rng(seed), 500, 4).reshape(500, -1)
+    for index, (function, options, *laws) in enumerate(functions_with_known_laws(lists)):
+        task = posjax.Task.from_function(function, sampler=sampler, **options)
+        found = task.with_settings(task.facts({"n": 4}) | {"n": 4, "train_samples": 300})
+        for law, true in zip(found.find_symmetries(), laws, strict=True):
+            assert law in (None, true), index
+            kept.add(law)
+    assert EQUIVARIANT in kept  # It does not pass by finding nothing.
 
 
 def test_the_shortest_lists_count_only_if_the_model_takes_them():

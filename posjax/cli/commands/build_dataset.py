@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
 from posjax.config.process import Options
+from posjax.config.tasks import SCALINGS
 from posjax.errors import InputError, named
 from posjax.tasks.examples import SplitPlan
 from posjax.tasks.graphs.task import GraphTask
@@ -25,7 +26,9 @@ def main(arguments: Sequence[str]) -> None:
     options = Options(**flags.given(Options))
     request = Request.of(flags.choices(), options)
     config = request.resolve()
-    task, seed = request.task.with_settings(config.values), config.run.seed
+    # A dataset holds the sampler's own values. The run that reads it scales them.
+    task = request.task.with_settings(config.values | dict.fromkeys(SCALINGS, False))
+    seed = config.run.seed
     if isinstance(task, GraphTask):
         raise InputError(f"{named('task', task.name)}: no dataset can be built from a graph task")
     check_data_memory(config, task, options)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from posjax.errors import InputError, describe, named
+from posjax.tasks.examples import Examples
 from posjax.tasks.numbers import broadcastable, is_traced, real_nodes
 from posjax.types import Array, StoredPath, Values
 
@@ -15,6 +16,7 @@ _FILE = "scaling.npz"
 _FAR = 2**14
 # Columns share their statistics unless one varies this many times more than another.
 _UNLIKE = 4
+_MOST_IDS = 2**20
 
 
 class Spread(NamedTuple):
@@ -64,6 +66,12 @@ class Spread(NamedTuple):
     @property
     def is_lost_in_float32(self) -> bool:
         return bool((np.abs(self.mean) > _FAR * self.deviation).any())
+
+
+def may_be_ids(values: np.ndarray, spread: Spread) -> bool:
+    """Whether a column has only such numbers as a module may look up in a table."""
+    ids = ((values % 1 == 0) & (values >= 0) & (values < _MOST_IDS)).all(axis=0)
+    return bool((ids & values.any(axis=0)).any()) and not spread.is_lost_in_float32
 
 
 class Scaling(NamedTuple):
@@ -143,6 +151,18 @@ class Scaling(NamedTuple):
         if self.bias is None:
             return outputs
         return outputs + self.bias[tuple(map(slice, outputs.shape))]
+
+    def examples(self, raw: Examples) -> Examples:
+        """Returns examples for training: the inputs as z, and the targets less the origin."""
+        targets = raw.targets
+        if targets.dtype.kind == "f":
+            targets = np.float32(targets if self.origin is None else targets - self.origin)
+        return raw._replace(inputs=self.inputs(raw.inputs, raw.lengths), targets=targets)
+
+    def network_targets(self, scaled: Examples) -> np.ndarray:
+        """Returns the outputs that the network must give, for the result of `examples`."""
+        left = scaled.targets - self.outputs(0 * scaled.targets, scaled.inputs)
+        return left if self.gain is None else left / self.gain
 
     def absolute(self, answers: Array) -> Array:
         """Adds the origin to answers or to targets, in float64."""

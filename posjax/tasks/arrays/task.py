@@ -11,14 +11,13 @@ from posjax.config.tasks import ArraySettings
 from posjax.errors import InputError, named
 from posjax.tasks.arrays.holdout import hold_out
 from posjax.tasks.arrays.ridge import Ridge, fit_ridge
-from posjax.tasks.arrays.scaling import Scaling, Spread
+from posjax.tasks.arrays.scaling import Scaling, Spread, may_be_ids
 from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples, Splits, StoredData
 from posjax.tasks.metrics import mean_loss
 from posjax.tasks.specs import ArraySpec, InputSpec, answer_places
 from posjax.types import Array, Json, Values
 
-_MOST_IDS = 2**20
 _PROBED_EXAMPLES = 1000
 
 
@@ -70,10 +69,7 @@ class ArrayTask(BaseTask):
 
     @property
     def inputs_may_be_ids(self) -> bool:
-        """Whether a column has only such numbers as a module may look up in a table."""
-        x = self.stored.read().train.inputs
-        ids = ((x % 1 == 0) & (x >= 0) & (x < _MOST_IDS)).all(axis=0) & x.any(axis=0)
-        return bool(ids.any()) and not self._spreads[0].is_lost_in_float32
+        return may_be_ids(self.stored.read().train.inputs, self._spreads[0])
 
     @property
     def follows_a_trend(self) -> bool:
@@ -92,13 +88,6 @@ class ArrayTask(BaseTask):
         """Whether some held-out examples have another number of nodes than those of training."""
         splits = self.stored.read()
         return len({part.inputs.shape[1] for part in (splits.train, *splits.held_out.values())}) > 1
-
-    @property
-    def loss_unit(self) -> float:
-        gain = self.spec.scaling.gain
-        unit = 1.0 if gain is None else float(np.mean(np.float64(gain) ** 2))
-        # A custom loss may grow more slowly than a square, and clipping tames a large gradient.
-        return min(unit, 1.0) if self.custom_loss else unit
 
     def training_loss(self, outputs: Array, batch: Examples) -> jax.Array:
         loss, share = self.loss(outputs, batch), self.settings.label_smoothing
@@ -144,7 +133,7 @@ class ArrayTask(BaseTask):
             in_order = ArraySpec.of(settings).in_network_order
             splits = splits.map(lambda part: part._replace(inputs=in_order(part.inputs)))
             scaling = self._inherited(splits.train) or self._fit(splits.train)
-            self.memo[key] = _Prepared(scaling, splits.map(functools.partial(_scaled, scaling)))
+            self.memo[key] = _Prepared(scaling, splits.map(scaling.examples))
         return self.memo[key]
 
     def _split(self, share: float | None) -> Splits:
@@ -189,8 +178,9 @@ class ArrayTask(BaseTask):
             mean, gain = of_targets.mean, np.float32(of_targets.deviation)
             constant = {"origin": mean} if of_targets.is_lost_in_float32 else {"bias": mean}
             scaling = scaling._replace(gain=gain, **constant)
-        train = _scaled(scaling, train)
-        if not self._rewards_the_targets(train, of_targets.deviation):
+        train = scaling.examples(train)
+        few = train.rows(slice(_PROBED_EXAMPLES))
+        if not self.loss_is_least_at_targets(few, of_targets.deviation):
             return of_inputs_only
         if settings.linear_path and self.has_other_lengths:
             raise InputError(f"{named('linear_path', True)}: needs all splits of one length")
@@ -202,25 +192,14 @@ class ArrayTask(BaseTask):
                 scaling = scaling._replace(gain=np.float32(np.clip(errors, 1e-6 * gain, gain)))
         return scaling._replace(bias=None if scaling.bias is None else np.float32(scaling.bias))
 
-    def _rewards_the_targets(self, train: Examples, step: np.ndarray) -> bool:
-        """Whether the loss is least at the targets. One on logits or on a log scale is not."""
-        if not self.custom_loss or self.settings.num_classes:
-            return True
-        few = train.rows(slice(_PROBED_EXAMPLES))
-        plain = BaseTask(custom_loss=self.custom_loss, settings=self.settings)
-        guesses = few.targets - step / 10, few.targets, few.targets + step / 10
-        below, at, above = (plain.loss(guess.astype(np.float32), few) for guess in guesses)
-        return bool(at <= min(below, above))
-
     def _inherited(self, train: Examples) -> Scaling | None:
         """Returns the source's scaling, if it brings these examples to about unit size too."""
         if (scaling := self._sources_scaling(train)) is None:
             return None
-        few = _scaled(scaling, train.rows(slice(_PROBED_EXAMPLES)))
+        few = scaling.examples(train.rows(slice(_PROBED_EXAMPLES)))
         sizes = [] if scaling.mean is None or self.settings.detrend else [few.inputs]
         if self.settings.standardize_targets and not self.settings.num_classes:
-            gain = 1 if scaling.gain is None else scaling.gain
-            sizes.append((few.targets - scaling.outputs(0 * few.targets, few.inputs)) / gain)
+            sizes.append(scaling.network_targets(few))
         return scaling if all(np.median(np.abs(each)) < 10 for each in sizes) else None
 
     def _sources_scaling(self, train: Examples) -> Scaling | None:
@@ -254,10 +233,3 @@ class ArrayTask(BaseTask):
     def _ridge(self, train: Examples) -> Ridge:
         padded_targets = self.settings.variable_length and not self.settings.per_example
         return fit_ridge(train, self.settings.num_classes, padded_targets)
-
-
-def _scaled(scaling: Scaling, examples: Examples) -> Examples:
-    inputs, targets, lengths, weights = examples
-    if targets.dtype.kind == "f":
-        targets = np.float32(targets if scaling.origin is None else targets - scaling.origin)
-    return Examples(scaling.inputs(inputs, lengths), targets, lengths, weights)

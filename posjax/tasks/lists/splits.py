@@ -1,6 +1,6 @@
 """The seeded splits of a list task."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -16,26 +16,42 @@ Targets = Callable[[np.ndarray], np.ndarray]  # It takes a batch of lists.
 Sampler = Callable[[np.random.Generator, int, int, float, bool], np.ndarray]  # As `sample_lists`.
 
 
+def draw_lists(
+    plan: SplitPlan, split: int, count: int, scale: float = 1, sample: Sampler = sample_lists
+) -> Iterator[np.ndarray]:
+    """Draws the lists of a split, as one batch for each length, the shortest first.
+
+    Only training and validation ever mix in the other families.
+    """
+    rng = plan.rng(split, scale)
+    lengths, counts = np.unique(_lengths(plan, count), return_counts=True)
+    for length, of_this_length in zip(lengths.tolist(), counts.tolist(), strict=True):
+        lists = sample(rng, of_this_length, length, scale, plan.strict_ood)
+        if plan.families and split != TEST:
+            for index, family in enumerate(FAMILIES[1:], start=1):
+                share = lists[index :: len(FAMILIES)]
+                share[:] = sample_family(rng, family, len(share), length)
+        yield lists
+
+
+def as_examples(
+    targets_of: Targets, batches: Iterable[np.ndarray], plan: SplitPlan, per_example: bool
+) -> Examples:
+    """Labels the batches of `draw_lists`, pads them to n, and interleaves their lengths."""
+    groups = [Examples(lists, targets_of(lists)).padded(plan.n, per_example) for lists in batches]
+    by_length = jax.tree.map(lambda *arrays: np.concatenate(arrays), *groups)
+    lengths = _lengths(plan, len(by_length.inputs))
+    return by_length.rows(lengths.argsort(kind="stable").argsort())._replace(lengths=lengths)
+
+
 def sample_splits(
     targets_of: Targets, plan: SplitPlan, sample: Sampler = sample_lists, per_example: bool = False
 ) -> Splits:
-    """Draws every split. Only training and validation ever mix in the other families."""
+    """Draws the training, validation and scale splits. The inputs keep the sampler's type."""
 
     def draw(split: int, count: int, scale: float = 1) -> Examples:
-        rng, groups = plan.rng(split, scale), []
-        lengths = np.full(count, plan.n, np.int32)
-        if plan.variable_length:
-            lengths -= np.arange(count, dtype=np.int32) % plan.n
-        for length in map(int, np.unique(lengths)):
-            lists = sample(rng, int((lengths == length).sum()), length, scale, plan.strict_ood)
-            if plan.families and split != TEST:
-                for index, family in enumerate(FAMILIES[1:], start=1):
-                    share = lists[index :: len(FAMILIES)]
-                    share[:] = sample_family(rng, family, len(share), length)
-            group = Examples(np.asarray(lists, np.float32), targets_of(lists))
-            groups.append(group.padded(plan.n, per_example))
-        by_length = jax.tree.map(lambda *arrays: np.concatenate(arrays), *groups)
-        return by_length.rows(lengths.argsort(kind="stable").argsort())._replace(lengths=lengths)
+        batches = draw_lists(plan, split, count, scale, sample)
+        return as_examples(targets_of, batches, plan, per_example)
 
     return Splits(
         train=draw(TRAIN, plan.train_samples),
@@ -72,3 +88,8 @@ def lists_at_length(eval_samples: int, length: int) -> int:
     """Counts a test's lists. Longer ones are fewer, so that each test has about as many values."""
     fair_share = eval_samples * _FULLY_SAMPLED_LENGTH // length
     return min(eval_samples, max(_FEWEST_LISTS, fair_share))
+
+
+def _lengths(plan: SplitPlan, count: int) -> np.ndarray:
+    lengths = np.full(count, plan.n, np.int32)
+    return lengths - np.arange(count, dtype=np.int32) % plan.n if plan.variable_length else lengths

@@ -1,79 +1,174 @@
-"""Testing how a function of lists answers to a change of unit, and to a change of origin.
+"""Finding out how a function of lists responds to a change of unit, and to a change of origin.
 
-Every probe is exact in float32, so that no rounding breaks a tie. Mild ones come first, so a
-function with no symmetry is never called on extreme values.
+A law must pass two tests. Probes apply it to lists of every size, mild ones first, so that a
+function with no symmetry is never called on extreme values. Then it is checked on the training
+lists themselves: each target must follow from the function's value on the normal form of its list,
+which is all that the network will see.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from posjax.config.symmetry import EQUIVARIANT, INVARIANT, Symmetries
+from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.errors import InputError
 
+LISTS_IN_A_PROBE = 30
+
 _UNITS = [2.0**power for size in (0, 3, 8, 14, 22, 32) for power in {size, -size}]
-_FACTORS = [0.75 * unit for unit in _UNITS]
-_OFFSETS = (0.375, -1.25, 13, -97, 1024)  # In sizes of the largest value.
-_BITS = 11  # That a probe keeps of its values, which leaves room for the largest offset.
+_OFFSETS = (0.375, -1.25, 13, -97, 1024)  # In multiples of a list's largest magnitude.
+# Probes are exact in float32, so that a function which computes in it breaks no tie by rounding.
+# Its 24 bits must hold a value times 0.75, and a value plus the largest offset.
+_BITS_FOR_SCALING, _BITS_FOR_SHIFTING = 22, 11
 _TOLERANCE = 1e-5
+# However large the targets are, an error may not exceed this share of their standard deviation.
+_MOST_OF_THE_DEVIATION = 1e-3
+_FLOAT32_NOISE, _FLOAT64_NOISE = 1e-6, 1e-14
+# How many times more a target less its list's mean may vary than the target itself.
+_MOST_CANCELLATION = 10
 
 Function = Callable[[np.ndarray], np.ndarray]  # It takes a batch of lists.
-Draw = Callable[[], Iterator[np.ndarray]]  # Gives new batches, one for each length to be tested.
+Draw = Callable[[], Iterable[np.ndarray]]  # Gives batches of lists, each of one length.
 
 
-def find_symmetries(function: Function, draw: Draw) -> Symmetries:
-    """Returns those that hold on every probe. An error in the function counts against them."""
+def find_symmetries(
+    function: Function, draw_probes: Draw, draw_training: Draw, kinds: Sequence[str]
+) -> Symmetries:
+    """Returns the laws that pass both tests. An error in the function counts against a law.
 
-    def scales(kind: str) -> Iterator[bool]:
-        for factor in _FACTORS:
-            yield from (follows_scale(function, _coarse(lists), factor, kind) for lists in draw())
+    Args:
+        function: the task's function.
+        draw_probes: gives a few new lists at each call.
+        draw_training: gives the training lists. It is called only if some law passes the probes.
+        kinds: which of `INVARIANT` and `EQUIVARIANT` the model's outputs can have.
+    """
+    scales, shifts = (
+        [kind for kind in kinds if _passes(probes(function, draw_probes, kind))]
+        for probes in (_scale_probes, _shift_probes)
+    )
+    if not (scales or shifts):
+        return Symmetries()
+    training = [(np.float64(lists), function(lists)) for lists in draw_training()]
+    if not all(np.isfinite(targets).all() for _, targets in training):
+        return Symmetries()  # Drawing the examples will report this.
+    if all((targets == targets[0]).all() for _, targets in training):
+        return Symmetries()  # Constant targets obey any law, and so are evidence for none.
 
-    def shifts(kind: str) -> Iterator[bool]:
-        for unit in _UNITS:
-            for lists in draw():
-                yield _follows_shift(function, unit * _coarse(lists), kind)
+    # The random probes may all have missed a rare event.
+    unusual = functools.partial(_most_unusual, *max(training, key=lambda batch: batch[0].size))
+    scales = [kind for kind in scales if _passes(_scale_probes(function, unusual, kind))]
+    shifts = [kind for kind in shifts if _passes(_shift_probes(function, unusual, kind))]
+    if EQUIVARIANT in shifts and _mean_swamps_the_targets(training):
+        shifts.remove(EQUIVARIANT)
 
-    return Symmetries(_first_kind(scales), _first_kind(shifts))
-
-
-def follows_scale(
-    function: Function, lists: np.ndarray, factor: float, kind: str, tolerance: float = _TOLERANCE
-) -> bool:
-    gain = factor if kind == EQUIVARIANT else 1
-    return _agree(function(factor * lists), gain * function(lists), tolerance)
-
-
-def _follows_shift(function: Function, lists: np.ndarray, kind: str) -> bool:
-    offsets = np.resize(_OFFSETS, len(lists)) * _size(lists)
-    expected = function(lists).T + (offsets if kind == EQUIVARIANT else 0)
-    return _agree(function((lists.T + offsets).T), expected.T)
-
-
-def _first_kind(probes: Callable[[str], Iterator[bool]]) -> str | None:
-    def holds(kind: str) -> bool:
-        try:
-            return all(probes(kind))
-        except InputError:
-            return False
-
-    return next(filter(holds, (INVARIANT, EQUIVARIANT)), None)
+    for laws in itertools.starmap(Symmetries, itertools.product([*scales, None], [*shifts, None])):
+        checks = (_normal_form_suffices(function, *batch, laws) for batch in training)
+        if any(laws) and _passes(checks):
+            return laws
+    return Symmetries()
 
 
-def _agree(actual: np.ndarray, expected: np.ndarray, tolerance: float = _TOLERANCE) -> bool:
-    """Each answer may be off by a share of its own size, or of the median one's."""
+def is_nearly_equivariant(function: Function, lists: np.ndarray, factor: float) -> bool:
+    """The lenient test of f(c x) = c f(x), for a function that is declared to have that law."""
+    actual, expected = function(factor * lists), factor * function(lists)
     errors, sizes = (
         np.abs(each).reshape(len(each), -1).max(axis=1) for each in (actual - expected, expected)
     )
-    return bool(np.isfinite(errors).all()) and all(
-        errors <= tolerance * np.maximum(sizes, np.median(sizes))
+    return bool((errors <= 10 * _TOLERANCE * np.maximum(sizes, np.median(sizes))).all())
+
+
+def _passes(checks: Iterable[bool]) -> bool:
+    try:
+        return all(checks)
+    except InputError:
+        return False
+
+
+def _scale_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
+    for unit in _UNITS:
+        factor = 0.75 * unit  # Powers of two alone would miss a function of the mantissa.
+        gain = factor if kind == EQUIVARIANT else 1
+        for drawn in draw():
+            lists = np.float64(drawn)
+            if (lists == np.float32(lists)).all():
+                lists = _rounded(lists, _power_of_two_above(lists) / 2**_BITS_FOR_SCALING)
+            yield _agree(function(factor * lists) / gain, function(lists))
+
+
+def _shift_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
+    for unit in _UNITS:
+        for drawn in draw():
+            # Each list is centred before it is rounded, or one far from zero would become flat.
+            lists = np.float64(drawn)
+            if lists[0].size > 1:
+                lists = lists - _like(lists, _means(lists))
+            sizes = unit * _power_of_two_above(_magnitudes(lists))
+            lists = _rounded(unit * lists, _like(lists, sizes) / 2**_BITS_FOR_SHIFTING)
+            offsets = np.resize(_OFFSETS, len(lists)) * sizes
+            shifted, expected = function(lists + _like(lists, offsets)), function(lists)
+            added = _like(shifted, offsets) if kind == EQUIVARIANT else 0
+            yield _agree(shifted - added, expected, _FLOAT32_NOISE * np.abs(added))
+
+
+def _normal_form_suffices(
+    function: Function, lists: np.ndarray, targets: np.ndarray, laws: Symmetries
+) -> bool:
+    """Whether a model with these laws gives the targets, if its network is the function itself."""
+    scale, shift = laws
+    means = _means(lists) if shift else np.zeros(len(lists))
+    lists = lists - _like(lists, means)
+    sizes = _magnitudes(lists) if scale else np.ones(len(lists))
+    answers = function(lists / _like(lists, np.where(sizes > 0, sizes, 1)))
+    if scale == EQUIVARIANT:
+        answers = answers * _like(answers, sizes)
+    if shift == EQUIVARIANT:
+        answers = answers + _like(answers, means)
+    return _agree(answers, targets)
+
+
+def _mean_swamps_the_targets(training: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
+    """Whether the network would have to cancel each list's mean more precisely than it can.
+
+    The minimum of heavy-tailed values is an example: it is tiny beside their mean.
+    """
+    of_network = sum(np.var(y - _like(y, _means(x))) for x, y in training)
+    return bool(of_network > _MOST_CANCELLATION**2 * sum(np.var(y) for _, y in training))
+
+
+def _most_unusual(lists: np.ndarray, targets: np.ndarray) -> list[np.ndarray]:
+    """Returns one batch, of the lists whose targets lie furthest from the median."""
+    distances = _magnitudes(targets - np.median(targets, axis=0))
+    return [lists[np.argsort(distances)[-LISTS_IN_A_PROBE:]]]
+
+
+def _agree(actual: np.ndarray, expected: np.ndarray, slack: np.ndarray | float = 0) -> bool:
+    """Judges each output on its own scale, so that no large column or constant hides an error."""
+    deviations = expected.std(axis=0)
+    allowed = np.minimum(
+        _TOLERANCE * (np.abs(expected) + deviations), _MOST_OF_THE_DEVIATION * deviations
     )
+    allowed = allowed + _FLOAT64_NOISE * np.abs(expected).max() + slack
+    return bool((np.abs(actual - expected) <= allowed).all())  # NaN compares as False.
 
 
-def _size(lists: np.ndarray) -> float:
-    """Returns the first power of two above every magnitude."""
-    return 2.0 ** np.frexp(np.abs(lists).max())[1]
+def _means(lists: np.ndarray) -> np.ndarray:
+    return lists.reshape(len(lists), -1).mean(axis=1)
 
 
-def _coarse(lists: np.ndarray) -> np.ndarray:
-    grid = _size(lists) / 2**_BITS
-    return grid * np.round(lists.astype(np.float64) / grid)
+def _magnitudes(lists: np.ndarray) -> np.ndarray:
+    return np.abs(lists).reshape(len(lists), -1).max(axis=1)
+
+
+def _like(batch: np.ndarray, for_each_row: np.ndarray) -> np.ndarray:
+    """Adds axes to one number for each row, so that it broadcasts against the batch."""
+    return for_each_row.reshape(-1, *(1,) * (batch.ndim - 1))
+
+
+def _power_of_two_above(values: np.ndarray) -> np.ndarray:
+    return 2.0 ** np.frexp(values)[1]
+
+
+def _rounded(values: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    return grid * np.round(values / grid)

@@ -2,29 +2,45 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator
+from typing import Self
 
 import numpy as np
 
-from posjax.config.symmetry import EQUIVARIANT, Symmetries
+from posjax.config.symmetry import (
+    EQUIVARIANT,
+    INVARIANT,
+    Standardization,
+    Symmetries,
+    SymmetrySettings,
+)
 from posjax.config.tasks import ArraySettings
 from posjax.errors import InputError, named
+from posjax.tasks.arrays.scaling import Scaling
 from posjax.tasks.base import BaseTask
-from posjax.tasks.examples import TEST, VALIDATION, Examples, SplitPlan, Splits
+from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.item_limits import ItemLimits
-from posjax.tasks.lists import stress, targets
+from posjax.tasks.lists import stress, symmetries, targets
 from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
-from posjax.tasks.lists.splits import length_tests, lists_at_length, sample_splits
-from posjax.tasks.lists.symmetries import find_symmetries, follows_scale
+from posjax.tasks.lists.splits import (
+    as_examples,
+    draw_lists,
+    length_tests,
+    lists_at_length,
+    sample_splits,
+)
+from posjax.tasks.lists.units import Units
 from posjax.tasks.numbers import real_nodes
-from posjax.tasks.specs import ArraySpec
+from posjax.tasks.specs import ArraySpec, InputSpec
 from posjax.types import Values
 
 UNDEFINED = -1  # In place of a class, for an input that the task does not allow.
-_LISTS_IN_A_PROBE = 30
-_TOLERANCE_IF_DECLARED = 1e-4  # A declaration is for a function that is only nearly equivariant.
+_CHECKED_VALUES = 2**23  # Symmetries are checked on the training lists, up to so many values.
+_MEASURED_LISTS, _MEASURED_VALUES = 1000, 2**20  # Sizes are measured on at most so many.
+_FEWEST_LISTS = 100  # For either purpose.
 _VALIDATION_STRETCH, _SHORT_LENGTHS = 4, (3, 6, 13)
 
 _logger = logging.getLogger(__name__)
@@ -41,18 +57,30 @@ class ListTask(BaseTask):
     Attributes:
         function: maps float64 [count, n] to [count, n].
         pad_with_max: whether filling a list up with its largest value changes no target.
+        built_in: the symmetries of the run's model, which the scaling must not break.
+        source: the spec of the model that training starts from, whose scaling it keeps if it can.
+        memo: the examples on which the sizes are measured, which all copies of the task share.
     """
 
     function: Callable[[np.ndarray], np.ndarray]
     pad_with_max: bool = False
+    built_in: Symmetries = dataclasses.field(default=Symmetries(), repr=False)
+    source: InputSpec | None = dataclasses.field(default=None, repr=False)
+    memo: dict[object, Examples] = dataclasses.field(default_factory=dict, repr=False)
     settings: ArraySettings = dataclasses.field(default_factory=ArraySettings, repr=False)
 
     def facts(self, choices: Values) -> Values:
         return {"num_classes": None, "per_example": False} | super().facts(choices)
 
+    def with_settings(self, values: Values) -> Self:
+        laws = SymmetrySettings.of(values).built_in
+        if not values.get("use_bias", True):  # Such a network has the law of scale in any case.
+            laws = laws._replace(scale_symmetry=laws.scale_symmetry or EQUIVARIANT)
+        return dataclasses.replace(super().with_settings(values), built_in=laws)
+
     @property
     def spec(self) -> ArraySpec:
-        spec = ArraySpec.of(self.settings)
+        spec = ArraySpec.of(self.settings, scaling=self._scaling)
         fills = self.pad_with_max and spec.maps_lists_to_lists
         return dataclasses.replace(spec, pad_with_max=fills)
 
@@ -63,7 +91,18 @@ class ListTask(BaseTask):
     def draw(
         self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
     ) -> np.ndarray:
+        """Draws lists as the model will see them, so that their targets are worked out on that."""
+        return self.rounded(self.draw_unrounded(rng, count, n, scale, strict))
+
+    def draw_unrounded(
+        self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
+    ) -> np.ndarray:
         return sample_lists(rng, count, n, scale, strict)
+
+    def rounded(self, lists: np.ndarray) -> np.ndarray:
+        """Rounds floats to float32, unless the scaling must subtract their mean before that."""
+        is_kept = lists.dtype.kind in "iu" or self._scaling.needs_float64
+        return lists if is_kept else lists.astype(np.float32)
 
     def find_symmetries(self) -> Symmetries:
         settings, rng = self.settings, np.random.default_rng(0)
@@ -72,19 +111,57 @@ class ListTask(BaseTask):
         # A function often treats its shortest lists as special cases.
         shortest = range(1, min(4, settings.n)) if settings.variable_length else ()
 
-        def draw() -> Iterator[np.ndarray]:
-            return (self.draw(rng, _LISTS_IN_A_PROBE, n) for n in (settings.n, *shortest))
+        def in_float32_if_it_fits(lists: np.ndarray) -> np.ndarray:
+            return lists if self._units.inputs.is_lost_in_float32 else np.float32(lists)
 
+        def draw_probes() -> Iterator[np.ndarray]:
+            for n in (settings.n, *shortest):
+                yield in_float32_if_it_fits(
+                    self.draw_unrounded(rng, symmetries.LISTS_IN_A_PROBE, n)
+                )
+
+        def draw_training() -> Iterator[np.ndarray]:
+            count = max(min(settings.train_samples, _CHECKED_VALUES // settings.n), _FEWEST_LISTS)
+            batches = draw_lists(self.split_plan(0), TRAIN, count, sample=self.draw_unrounded)
+            return map(in_float32_if_it_fits, batches)
+
+        # Adding a list's mean to logits, or multiplying them by its size, does not move a class.
+        kinds = (INVARIANT, EQUIVARIANT) if self._outputs_are_quantities else (INVARIANT,)
         with np.errstate(all="ignore"):
-            found = find_symmetries(self.evaluate, draw)
-        return found._replace(scale_symmetry=EQUIVARIANT) if self.scale_equivariant else found
+            found = symmetries.find_symmetries(self.evaluate, draw_probes, draw_training, kinds)
+        is_declared = self.scale_equivariant and EQUIVARIANT in kinds
+        return found._replace(scale_symmetry=EQUIVARIANT) if is_declared else found
+
+    def standardization(self, laws: Symmetries) -> Standardization:
+        if self.settings.num_symbols and self.settings.num_classes:
+            return Standardization(laws)
+        # The paper's lists are of unit size, and so a sum or a mean of their n values counts too.
+        needed = self._units.standardization(laws, self.settings.n if self.has_papers_lists else 1)
+        return needed._replace(targets=needed.targets and self._outputs_are_quantities)
+
+    def splits(self, seed: int) -> Splits:
+        """Returns the examples as the network gets them. Those of `sample` are unscaled."""
+        splits = super().splits(seed)
+        return splits if self._scaling.changes_nothing else splits.map(self._scaled)
+
+    def _scaled(self, examples: Examples) -> Examples:
+        scaled = self._scaling.examples(examples)
+        return scaled._replace(inputs=examples.inputs) if self.settings.num_symbols else scaled
 
     def sample(self, plan: SplitPlan) -> Splits:
         splits = sample_splits(self.targets, plan, self.draw, self.settings.per_example)
         if self.scale_equivariant:
             self._check_declaration(self.draw(plan.rng(VALIDATION), 100, plan.n))
-        splits = splits._replace(others=self.other_tests(plan))
-        return splits.map(_with_ids) if self.settings.num_symbols else splits
+        return splits._replace(others=self.other_tests(plan)).map(self._with_typed_inputs)
+
+    def _with_typed_inputs(self, examples: Examples) -> Examples:
+        floats = np.float64 if self._scaling.needs_float64 else np.float32
+        dtype = np.int32 if self.settings.num_symbols else floats
+        return examples._replace(inputs=examples.inputs.astype(dtype, copy=False))
+
+    def tested_lengths(self) -> set[int]:
+        """Returns the lengths of the lists in `other_tests`."""
+        return set(self.settings.lengths)
 
     def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
         """All are padded to one length, so that a model is compiled only once for them."""
@@ -151,13 +228,20 @@ class ListTask(BaseTask):
             return length_tests(self.targets, plan, [n])
         inputs = self.draw(plan.rng(TEST, 1, str(n)), lists_at_length(plan.eval_samples, n), n)
         lengths = np.full(len(inputs), n, np.int32)
-        return {f"tests/length {n}": Examples(np.float32(inputs), self.targets(inputs), lengths)}
+        return {f"tests/length {n}": Examples(inputs, self.targets(inputs), lengths)}
 
     def evaluate(self, lists: np.ndarray) -> np.ndarray:
         return self.function(lists.astype(np.float64))
 
     def targets(self, lists: np.ndarray) -> np.ndarray:
-        """Works out the targets in float64, and rounds them once, to float32."""
+        """Works out the targets in float64, and rounds them once, to float32.
+
+        Targets so far from zero that the scaling has an origin are rounded only after that.
+        """
+        precise = self._precise_targets(lists)
+        return precise.astype(np.float32) if self._scaling.origin is None else precise
+
+    def _precise_targets(self, lists: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
             result = (precise := self.evaluate(lists)).astype(np.float32)
         finite = np.isfinite(result).reshape(len(lists), -1).all(axis=1)
@@ -166,11 +250,63 @@ class ListTask(BaseTask):
             text = f"targets must be finite in float32, but not for {lists[culprit].tolist()}"
             outgrows = np.isinf(result[culprit][np.isfinite(precise[culprit])]).any()
             raise (Overflow if outgrows else InputError)(str(self._refusal(text)))
-        return result
+        return precise
+
+    @functools.cached_property
+    def _scaling(self) -> Scaling:
+        if not (self.settings.standardize_inputs or self.settings.standardize_targets):
+            return Scaling()
+        if (source := self.source) and self._can_keep_scaling_of(source):
+            return source.scaling
+
+        def target_of(lists: np.ndarray) -> np.ndarray | None:
+            if self.stored or self.settings.num_symbols:
+                return None
+            try:
+                return np.float64(self._precise_targets(lists))
+            except InputError:
+                return None
+
+        return self._units.scaling(self.built_in, target_of)
+
+    def _can_keep_scaling_of(self, source: InputSpec) -> bool:
+        """A linear path is never kept, as it was fitted to the source's own arrays."""
+        is_alike = source == ArraySpec.of(self.settings) and source.scaling.weights is None
+        return is_alike and self._units.can_keep(source.scaling)
+
+    @functools.cached_property
+    def _units(self) -> Units:
+        if self.stored:
+            splits = self.stored.read()
+            examples = splits.train.rows(slice(_MEASURED_LISTS))
+            lengths = {test.inputs.shape[1] for test in splits.others.values()}
+        else:
+            examples, lengths = self._measured_examples(), self.tested_lengths()
+        x, y = np.float64(examples.inputs), np.float64(examples.targets)
+        has_other_lengths = bool(lengths - {self.settings.n})
+        return Units(Examples(x, y, examples.lengths), self.settings, has_other_lengths)
+
+    def _measured_examples(self) -> Examples:
+        """Draws them only once, so that all copies of the task and all seeds share one scaling."""
+        settings = self.settings
+        key = settings.n, settings.variable_length, settings.per_example
+        if key not in self.memo:
+            count = max(min(_MEASURED_LISTS, _MEASURED_VALUES // settings.n), _FEWEST_LISTS)
+            plan = dataclasses.replace(self.split_plan(0), families=False)
+            batches = draw_lists(plan, TRAIN, count, sample=self.draw_unrounded)
+            self.memo[key] = as_examples(self._precise_targets, batches, plan, settings.per_example)
+        return self.memo[key]
+
+    @functools.cached_property
+    def _outputs_are_quantities(self) -> bool:
+        """Whether the model answers in the targets' units, and not with logits or logarithms."""
+        if self.settings.num_classes or not self.custom_loss:
+            return not self.settings.num_classes
+        return self.loss_is_least_at_targets(self._units.examples, self._units.targets.deviation)
 
     def _check_declaration(self, lists: np.ndarray) -> None:
         for factor in (0.25, 8.0):
-            if not follows_scale(self.targets, lists, factor, EQUIVARIANT, _TOLERANCE_IF_DECLARED):
+            if not symmetries.is_nearly_equivariant(self.targets, lists, factor):
                 raise self._refusal(
                     f"is declared scale_equivariant, but f({factor:g} x) is not {factor:g} f(x); "
                     "remove the declaration"
@@ -178,10 +314,6 @@ class ListTask(BaseTask):
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"{named('task', self.name)}: {reason}")
-
-
-def _with_ids(examples: Examples) -> Examples:
-    return examples._replace(inputs=examples.inputs.astype(np.int32))
 
 
 LIST_TASKS = {

@@ -12,7 +12,7 @@ from posjax.config.recipe import Recipe
 from posjax.config.run import RunSettings, run_flags
 from posjax.config.schema import Config, differences
 from posjax.config.symmetry import Symmetries
-from posjax.config.tasks import SCALINGS
+from posjax.config.tasks import SCALINGS, STANDARDIZATIONS
 from posjax.errors import InputError, named
 from posjax.kinds import build_model, kind_for, read_config
 from posjax.models import custom
@@ -25,6 +25,7 @@ from posjax.tasks.base import BaseTask
 from posjax.tasks.custom import Task
 from posjax.tasks.examples import Examples
 from posjax.tasks.io.opening import dataset_task
+from posjax.tasks.lists.task import ListTask
 from posjax.tasks.registry import TASKS, find_task
 from posjax.training.preparation import warm_start
 from posjax.trees import checksum
@@ -66,7 +67,7 @@ class Request:
         if "task" not in choices and choices.get("dataset") is None:
             choices["task"] = inherited.get("task")
         task = _task_of(choices, options)
-        if source is not None and isinstance(task, ArrayTask):
+        if source is not None and isinstance(task, ArrayTask | ListTask):
             task, scalings = warm_start.scaled_like(source, task, choices)
             inherited |= scalings
         model = (inherited | choices).get("model", RunSettings.model)
@@ -158,12 +159,14 @@ class Request:
         traits = [field.name for field in dataclasses.fields(Problem) if field.type is bool]
         of_task = {trait: bool(getattr(self.task, trait, False)) for trait in traits}
 
+        task = self.task.with_settings(given)
+
         def find_symmetries() -> Symmetries:
             if not self._found:  # A request is resolved once for each stored run that it may mean.
-                self._found.append(self.task.with_settings(given).find_symmetries())
+                self._found.append(task.find_symmetries())
             return self._found[0]
 
-        problem = Problem(self.model, given, find_symmetries, **of_task)
+        problem = Problem(self.model, given, find_symmetries, task.standardization, **of_task)
         preset = {"preset": name} | kind.presets[name](problem)
         if self.source is None:
             return preset
@@ -182,7 +185,8 @@ class Request:
                 raise InputError(f"{named(name)}: unknown setting (nearest: {named(nearest)})")
             if name not in config.values:
                 raise InputError(f"{named(name, value)}: {_why_unused(config)}")
-            if name in _OF_OWN_DATA and value and not self.task.has_own_data:
+            is_of_lists = name in STANDARDIZATIONS and isinstance(self.task, ListTask)
+            if name in _OF_OWN_DATA and value and not (self.task.has_own_data or is_of_lists):
                 raise InputError(f"{named(name, value)}: applies only to arrays of your own")
             if name in facts and name in wished and wished[name] != config.values[name]:
                 fixer = "data" if self.task.stored else "task"

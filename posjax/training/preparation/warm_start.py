@@ -11,7 +11,7 @@ import numpy as np
 from posjax.config.recipe import Recipe
 from posjax.config.schema import Config
 from posjax.config.symmetry import EQUIVARIANT, Symmetries, SymmetrySettings
-from posjax.config.tasks import SCALINGS
+from posjax.config.tasks import SCALINGS, STANDARDIZATIONS
 from posjax.errors import InputError, named
 from posjax.kinds import model_names, read_config
 from posjax.loading import load
@@ -20,6 +20,7 @@ from posjax.models.variant import VariantModel
 from posjax.predictor import Predictor, ScaledModule, parts_of
 from posjax.tasks.arrays.names import places_in
 from posjax.tasks.arrays.task import ArrayTask
+from posjax.tasks.lists.task import ListTask
 from posjax.tasks.registry import TASKS
 from posjax.tasks.specs import InputSpec, answer_places
 from posjax.trees import by_path, from_paths, random_like
@@ -60,12 +61,16 @@ def inherited_from(source: Predictor) -> Values:
     return inherited | {"model": module if callable(module) else settings["model"]}
 
 
-def scaled_like(source: Predictor, task: ArrayTask, choices: Values) -> tuple[ArrayTask, Values]:
+def scaled_like(
+    source: Predictor, task: ArrayTask | ListTask, choices: Values
+) -> tuple[ArrayTask | ListTask, Values]:
     """Returns the task and the defaults with which the source's weights keep their meaning."""
     model, origin = parts_of(source)
-    scalings = {name: origin.settings.get(name, False) for name in SCALINGS}
-    kept = all(choices.get(name, value) == value for name, value in scalings.items())
-    defaults = scalings | {"column_order": _column_order(model.spec, task.stored.settings)}
+    names = SCALINGS if isinstance(task, ArrayTask) else STANDARDIZATIONS
+    defaults = {name: origin.settings.get(name, False) for name in names}
+    kept = all(choices.get(name, value) == value for name, value in defaults.items())
+    if isinstance(task, ArrayTask):
+        defaults["column_order"] = _column_order(model.spec, task.stored.settings)
     return dataclasses.replace(task, source=model.spec if kept else None, memo={}), defaults
 
 
