@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, PrecisionLike
 
+from posjax.layers.fast.splash import can_use_splash, splash_attention
 from posjax.layers.formula import plain_attention
 from posjax.layers.masks import DROPOUT_GROUP, Rules
 from posjax.layers.sharding import auto_sharded, spec_of
@@ -31,24 +32,45 @@ class TileSize(NamedTuple):
     shortest_side: int
 
 
-# On a CPU, a tile should fit in cache and still be large enough to share among threads. On an
-# accelerator, it should be large enough to hide the overhead of one loop iteration.
-_TILE_SIZES = {"cpu": TileSize(2**19, 64), "accelerator": TileSize(2**25, 128)}
+# On a CPU, a few tiles should fit in the last-level cache, and a pass over one should outlast the
+# waking of the threads that share it. On an accelerator, a tile should be large enough to hide the
+# overhead of one loop iteration.
+_TILE_SIZES = {"cpu": TileSize(2**20, 64), "accelerator": TileSize(2**25, 128)}
 
 
 def tiled_attention(
     query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules, precision: PrecisionLike
 ) -> jax.Array:
-    """A replacement for `plain_attention`, which it calls if the input fits in one tile."""
+    """A replacement for `plain_attention`, which it calls if the input fits in one tile.
+
+    On a TPU, a fused kernel takes the place of the tiles where it can.
+    """
     size = _TILE_SIZES.get(jax.default_backend(), _TILE_SIZES["accelerator"])
+    arrays = query, key, value
+    is_tiled = _has_entries(*arrays) and _tile_side(query, key, rules, size) is not None
+    if is_tiled and can_use_splash(*arrays, rules, precision):
+        return _attend_on_tpu(*arrays, rules, size)
     spec = spec_of(value)[: -2 if query.shape[-3] == value.shape[-3] else -3]
     attend = functools.partial(_attend_sharing_weights, precision=precision, size=size)
-    return auto_sharded(attend, spec, query, key, value, rules)
+    return auto_sharded(attend, spec, *arrays, rules)
 
 
 def has_symbolic_size(*arrays: jax.Array) -> bool:
     """Says whether any size is symbolic under `jax.export`, and so cannot select a code path."""
     return any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape)
+
+
+def _has_entries(*arrays: jax.Array) -> bool:
+    """Says whether all sizes are known, and none is zero."""
+    return not has_symbolic_size(*arrays) and all(array.size for array in arrays)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _attend_on_tpu(
+    query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules, size: TileSize
+) -> jax.Array:
+    in_tiles = functools.partial(_attend_sharing_weights, precision=None, size=size)
+    return splash_attention(in_tiles, query, key, value, rules)
 
 
 @functools.partial(jax.jit, static_argnames=("precision", "size"))
@@ -66,7 +88,7 @@ def _attend_sharing_weights(
     keys. That example's output is then A (r V) / (A r), which renormalises each row over its real
     keys.
     """
-    if has_symbolic_size(query, key, value) or 0 in (query.size, value.size):
+    if not _has_entries(query, key, value):
         return plain_attention(query, key, value, rules, precision)
     attend = functools.partial(_attend, query, key, precision=precision, size=size)
     masked, unmasked = (
@@ -104,13 +126,11 @@ def _attend(
     size: TileSize,
 ) -> jax.Array:
     """Rearranges the arrays and attends in tiles, unless the whole matrix fits in one tile."""
-    *examples, _ = matrices = _weights_batch_shape(query, key, rules)
-    side = max(math.isqrt(size.weights // math.prod(matrices)), size.shortest_side)
-    lengths = query.shape[-3], key.shape[-3]
-    if math.prod(lengths) <= side**2 or min(lengths) <= size.shortest_side:
+    if (side := _tile_side(query, key, rules, size)) is None:
         return plain_attention(query, key, value, rules, precision)
 
-    height, width = (_balanced_side(length, side) for length in lengths)
+    *examples, _ = _weights_batch_shape(query, key, rules)
+    height, width = (_balanced_side(array.shape[-3], side) for array in (query, key))
     tiling = _Tiling(height, width, value.dtype, precision)
     # Gradients are summed over the tiles, which needs at least float32.
     dtype = jnp.promote_types(jnp.result_type(query, value), jnp.float32)
@@ -252,6 +272,14 @@ def _cut(array: jax.Array, axis: int, side: int) -> jax.Array:
         array = jnp.pad(array, padding, "edge" if axis == -2 else "constant")
     shape = (*array.shape[:axis], -1, side, *array.shape[axis:][1:])
     return jnp.moveaxis(array.reshape(shape), axis - 1, 0)
+
+
+def _tile_side(query: jax.Array, key: jax.Array, rules: Rules, size: TileSize) -> int | None:
+    """Returns the longest side of a tile, or None if the weights are not worth cutting up."""
+    matrices = math.prod(_weights_batch_shape(query, key, rules))
+    side = max(math.isqrt(size.weights // matrices), size.shortest_side)
+    lengths = query.shape[-3], key.shape[-3]
+    return None if math.prod(lengths) <= side**2 or min(lengths) <= size.shortest_side else side
 
 
 def _balanced_side(length: int, longest: int) -> int:

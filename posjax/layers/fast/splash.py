@@ -1,0 +1,180 @@
+"""Long attention on a TPU through Splash Attention, the fused Pallas kernel that JAX ships.
+
+The kernel computes a matrix of weights for each example, so it is used only where none is shared.
+It has a first derivative in reverse mode and no other. Every other derivative is taken from the
+tiled implementation, so that the layers work under the same transformations on every backend.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from flax.typing import PrecisionLike
+from jax.flatten_util import ravel_pytree
+
+from posjax.layers.masks import Rules
+from posjax.types import Tree
+
+_Attention: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array, Rules], jax.Array]
+
+# The kernel is called only with TPUs, head widths and blocks that JAX's own tests of it cover.
+_OLD_TPUS = "TPU v2", "TPU v3"
+_LANES = 128  # The width of a TPU's vector registers. Each head's features are padded to it.
+_BLOCK_SIDES, _LONGEST_BACKWARD_SIDE = (512, 256, _LANES), 256
+_MAX_LENGTH = 2**16  # The kernel keeps a table of all its blocks in the TPU's small scalar memory.
+
+
+def can_use_splash(
+    query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules, precision: PrecisionLike
+) -> bool:
+    """Says whether the kernel computes this attention, and repeats no work that could be shared."""
+    num_queries, num_keys = query.shape[-3], key.shape[-3]
+    weights_batch = jnp.broadcast_shapes(query.shape[:-3], key.shape[:-3])
+    return (
+        jax.default_backend() == "tpu"
+        and not jax.local_devices()[0].device_kind.startswith(_OLD_TPUS)
+        and math.prod(weights_batch) == math.prod(value.shape[:-3])
+        and query.dtype == key.dtype == value.dtype in (jnp.float32, jnp.bfloat16)
+        and max(key.shape[-1], value.shape[-1]) <= _LANES
+        and max(num_queries, num_keys) <= _MAX_LENGTH
+        and rules.bias is None
+        and rules.dropout is None
+        and (rules.mask is None or rules.mask.shape[-3:-1] == (1, 1))
+        # The kernel's first query is node 0, but fewer queries may follow the nodes in a cache.
+        and (num_queries == num_keys or not rules.is_causal)
+        # The kernel has no setting for precision, and a TPU has no 64-bit types for its indices.
+        and precision is None
+        and jax.config.values["jax_default_matmul_precision"] is None
+        and not jax.config.values["jax_enable_x64"]
+        and _runs_on_one_device()
+    )
+
+
+def splash_attention(
+    in_tiles: _Attention, query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules
+) -> jax.Array:
+    """Returns what `in_tiles` does. That is still used if the call is compiled for no TPU."""
+    fused = functools.partial(_fused_attention, in_tiles)
+    return jax.lax.platform_dependent(query, key, value, rules, tpu=fused, default=in_tiles)
+
+
+def _runs_on_one_device() -> bool:
+    """Says whether XLA is sure not to partition this code, as it cannot split a Pallas kernel."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return jax.device_count() == 1
+    if set(mesh.manual_axes) != set(mesh.axis_names):
+        return False
+    # The kernel does not say along which axes its outputs vary, so `shard_map` must not be checking
+    # that, as it does not for `pmap`. Only then does this cast leave a type unchanged.
+    zero = jnp.zeros(())
+    return jax.typeof(jax.lax.pcast(zero, mesh.axis_names, to="varying")) == jax.typeof(zero)
+
+
+def _fused_attention(
+    in_tiles: _Attention, query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules
+) -> jax.Array:
+    arrays = query, key, value
+    kernel = functools.partial(_call_kernel, rules=rules)
+    mixed, pull_back = jax.vjp(kernel, *jax.lax.stop_gradient(arrays))
+    return _with_derivatives(in_tiles, mixed, pull_back, arrays, rules)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_derivatives(
+    in_tiles: _Attention, mixed: jax.Array, pull_back: Tree, arrays: Tree, rules: Rules
+) -> jax.Array:
+    """Returns the kernel's output, `mixed`, as a function of the query, key and value `arrays`."""
+    return mixed
+
+
+@_with_derivatives.defjvp
+def _derivative(in_tiles: _Attention, primals: Tree, tangents: Tree) -> Tree:
+    """The JVP of `in_tiles`, whose transpose is the kernel's backward pass.
+
+    `custom_linear_solve` is JAX's public way to give a linear map a transpose of one's own, and it
+    differentiates only the system, never the solvers. So with J the Jacobian, the tangent J t is
+    written as the solution y of the triangular system x = t, y - J x = 0.
+    """
+    mixed, pull_back, arrays, rules = primals
+
+    def attend(arrays: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+        return in_tiles(*arrays, rules)
+
+    # With the checkpoint, the tiles cost nothing unless `push_forward` is really run.
+    _, push_forward = jax.linearize(jax.checkpoint(attend), arrays)
+
+    # The solve can be transposed only if each of its arrays depends on the tangent, so it gets one.
+    sides, unravel = ravel_pytree((tangents[2], jnp.zeros_like(mixed)))
+
+    def shear(vector: jax.Array, sign: int) -> jax.Array:
+        x, y = unravel(vector)
+        return ravel_pytree((x, y + sign * push_forward(x)))[0]
+
+    def solve_transposed(_: Tree, vector: jax.Array) -> jax.Array:
+        x, y = unravel(vector)
+        return ravel_pytree((jax.tree.map(jnp.add, x, pull_back(y)), y))[0]
+
+    solution = jax.lax.custom_linear_solve(
+        matvec=lambda vector: shear(vector, -1),
+        b=sides,
+        solve=lambda _, vector: shear(vector, +1),
+        transpose_solve=solve_transposed,
+    )
+    return _with_derivatives(in_tiles, *primals), unravel(solution)[1]
+
+
+def _call_kernel(query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules) -> jax.Array:
+    """Pads the arrays to whole blocks, and calls the kernel on each example."""
+    # It is imported here because that is slow, and only a TPU needs it.
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    *batch, num_keys, heads, features = value.shape
+    num_queries = query.shape[-3]
+    height, width = _block_side(num_queries), _block_side(num_keys)
+    lengths = num_queries + -num_queries % height, num_keys + -num_keys % width
+
+    if rules.mask is None:
+        rules = rules.replace(mask=jnp.ones((1, 1, 1), bool))
+    _, real_keys, attends, _ = rules.split_off_padding()
+    real_keys = jnp.broadcast_to(real_keys[..., 0, 0, :], (*batch, num_keys)).reshape(-1, num_keys)
+
+    def by_head(array: jax.Array, length: int) -> jax.Array:
+        array = jnp.broadcast_to(array, (*batch, *array.shape[-3:])).reshape(-1, *array.shape[-3:])
+        padding = (0, 0), (0, length - array.shape[1]), (0, 0), (0, _LANES - array.shape[3])
+        return jnp.pad(array, padding).swapaxes(1, 2)
+
+    # A query sees the keys of its own segment. All queries and the real keys are in segment 1.
+    segments = splash.SegmentIds(
+        q=jnp.ones((len(real_keys), lengths[0]), jnp.int32),
+        kv=jnp.pad(real_keys, [(0, 0), (0, lengths[1] - num_keys)]).astype(jnp.int32),
+    )
+    query = by_head(query / math.sqrt(query.shape[-1]), lengths[0])
+    # The kernel gives a query that sees nothing the mean of hidden values, which must be finite.
+    is_real = segments.kv[:, None, :, None] == 1
+    key, value = (jnp.where(is_real, by_head(array, lengths[1]), 0) for array in (key, value))
+
+    mask = (splash.CausalMask if rules.is_causal else splash.FullMask)(lengths)
+    backward_height, backward_width = (min(s, _LONGEST_BACKWARD_SIDE) for s in (height, width))
+    blocks = splash.BlockSizes(
+        block_q=height,
+        block_kv=width,
+        block_q_dkv=backward_height,
+        block_kv_dkv=backward_width,
+        block_q_dq=backward_height,
+        block_kv_dq=backward_width,
+    )
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads), block_sizes=blocks
+    )
+    mixed = jax.vmap(kernel)(query, key, value, segments)[:, :, :num_queries, :features]
+    mixed = mixed.swapaxes(1, 2).reshape(*batch, num_queries, heads, features)
+    return jnp.where(jnp.broadcast_to(attends.swapaxes(-2, -3), mixed.shape), mixed, 0)
+
+
+def _block_side(length: int) -> int:
+    """Returns the largest side whose padding adds at most an eighth to `length`, or the least."""
+    return next((side for side in _BLOCK_SIDES if -length % side <= length / 8), _LANES)
