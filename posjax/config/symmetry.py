@@ -1,4 +1,4 @@
-"""How a task's answer follows a change of unit or of origin, and the settings that build it in."""
+"""A task's symmetries under scaling and shifting its input, and the settings that enforce them."""
 
 import dataclasses
 from typing import NamedTuple
@@ -9,7 +9,9 @@ EQUIVARIANT, INVARIANT = "equivariant", "invariant"
 
 
 class Symmetries(NamedTuple):
-    """Under each change, the answer changes alike (equivariant), stays (invariant), or is None."""
+    """Each is "equivariant" (the output changes likewise), "invariant" (it is unchanged) or
+    None.
+    """
 
     scale_symmetry: str | None = None
     shift_symmetry: str | None = None
@@ -46,7 +48,9 @@ class Standardization(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SymmetrySettings(Settings):
-    symmetries: bool = setting("test the task for symmetries, and build in those that hold", False)
+    symmetries: bool = setting(
+        "detect the task's scale and shift symmetries, and enforce them", False
+    )
     scale_symmetry: str | None = setting(None, None, choices=(EQUIVARIANT, INVARIANT))
     shift_symmetry: str | None = setting(None, None, choices=(EQUIVARIANT, INVARIANT))
 

@@ -21,20 +21,26 @@ from posjax.tasks.metrics import class_metrics, error_metrics, mean_loss
 from posjax.tasks.specs import ArraySpec, InputSpec, fields_of
 from posjax.types import Array, Json, Values
 
-# Reports and the verdict on exactness read these scores by name, whatever the task.
+# Reports and the exactness check read these scores by name, so a custom metric cannot use the
+# names.
 _RESERVED_METRICS = ("relative_error", "wrong_infinities", "floor_mse", "unparsed", "worst_error")
 _logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class BaseTask:
-    """The base of every task. A new kind overrides `sample`, and whatever else differs for it.
+    """The base class of every task.
+
+    To add a kind of task, subclass it, override `sample` and whatever else differs, and list an
+    instance in `registry.TASKS`.
 
     Attributes:
-        scores_all_training: whether the training score is of all examples, or of `eval_samples`.
-        has_own_data: whether the examples are a user's arrays, and not those of a known task.
-        stored: the examples, if they are read and not sampled.
-        settings: the defaults, until `with_settings` gives those of a run.
+        scores_all_training: whether the final training score uses every training example, or only
+            the first `eval_samples`.
+        has_own_data: whether the examples are a user's arrays, rather than samples of a known
+            function.
+        stored: the examples, if they are read from arrays or files instead of sampled.
+        settings: the task's settings. They are defaults until `with_settings` supplies a run's.
     """
 
     Settings: ClassVar[type[DataSettings]] = ArraySettings
@@ -57,15 +63,15 @@ class BaseTask:
             raise InputError("metrics must be a dict from names to functions")
 
     def facts(self, choices: Values) -> Values:
-        """Returns the settings that the examples decide, given those that the caller chose."""
+        """Returns the settings that the task's data determines, given those that the user chose."""
         return self.stored.settings if self.stored else {}
 
     def sizes(self, values: Values) -> Values:
-        """Returns the sizes of the splits, if a run's other settings decide them."""
+        """Returns the sizes of the splits, if they follow from the run's other settings."""
         return {}
 
     def find_symmetries(self) -> Symmetries:
-        """Examples alone cannot be tested, so they have only what was declared."""
+        """Returns only the declared symmetry, since stored examples cannot be tested for one."""
         return Symmetries(EQUIVARIANT if self.scale_equivariant else None)
 
     def standardization(self, laws: Symmetries) -> Standardization:
@@ -89,7 +95,9 @@ class BaseTask:
         raise InputError("a Task must be made by from_function, from_arrays or from_automaton")
 
     def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
-        """Yields the sets that judge a search: `count` examples each, some of a larger size."""
+        """Yields the sets on which a search validates: `count` examples each, some longer than
+        n.
+        """
         yield self.splits(seed).validation
 
     def stress_tests(self, seed: int) -> Iterator[Examples]:
@@ -117,7 +125,9 @@ class BaseTask:
 
     @property
     def loss_unit(self) -> float:
-        """The loss is divided by this for its gradient, so that the targets' unit has no say."""
+        """Training divides the loss by this, so the gradient is independent of the targets'
+        unit.
+        """
         gain = self.spec.scaling.gain
         unit = 1.0 if gain is None else float(np.mean(np.float64(gain) ** 2))
         # A custom loss may grow more slowly than a square, and clipping tames a large gradient.
@@ -156,19 +166,21 @@ class BaseTask:
         arrays = answers, targets, self._padding(examples), examples.weights
         scores = (class_metrics if self.spec.num_classes else error_metrics)(*arrays)
         for name, metric in (self.custom_metrics or {}).items():
-            if name in scores:  # `check_metrics` found that it is the built-in score.
+            if name in scores:  # `check_metrics` has verified that it equals the built-in score.
                 continue
             try:
                 scores[name] = score_of(name, metric, Answers.of(*arrays, self.spec.classes))
             except InputError as error:
-                # A Poisson deviance has no value at a negative answer, for one. That must not
-                # cost the user a trained model.
+                # For example, Poisson deviance is undefined for a negative output. Such a failure
+                # must not lose the trained model.
                 _logger.warning("%s, so it has no value for these answers", error)
                 scores[name] = np.nan
         return scores | ({"loss": float(self.loss(outputs, examples))} if self.custom_loss else {})
 
     def check_metrics(self, splits: Splits) -> None:
-        """Raises InputError if a user's metric cannot be called, or takes another score's name."""
+        """Raises InputError if a custom metric fails, or if it shadows a different built-in
+        score.
+        """
         for name, metric in (self.custom_metrics or {}).items():
             is_taken = name in _RESERVED_METRICS or bool(name == "loss" and self.custom_loss)
             for examples in (*splits.held_out.values(), splits.train):
@@ -177,7 +189,8 @@ class BaseTask:
                 built_in = (class_metrics if self.spec.num_classes else error_metrics)(*arrays)
                 if name not in built_in:
                     break
-                # {"accuracy": accuracy_score} replaces nothing, if it is the same on every split.
+                # A metric like {"accuracy": accuracy_score} is allowed if it equals the built-in
+                # score on every split.
                 is_taken |= not np.isclose(score, built_in[name], rtol=1e-4, atol=0)
             if is_taken:
                 raise InputError(
@@ -186,7 +199,7 @@ class BaseTask:
                 )
 
     def baselines(self) -> dict[str, Json]:
-        """Returns the metrics of simple rules to beat, by the rule and by the split's path."""
+        """Returns the metrics of simple baselines, keyed by baseline and then by split."""
         return {}
 
     @functools.cached_property
@@ -194,11 +207,14 @@ class BaseTask:
         return batch_loss(self.custom_loss, self.spec) if self.custom_loss else None
 
     def _trial_answers(self, examples: Examples) -> tuple[Array, Array, Array, Array]:
-        """Returns made-up answers that any metric should accept, and what else it is given."""
+        """Returns dummy outputs that any metric should accept, with targets, lengths and
+        weights.
+        """
         rng, targets = np.random.default_rng(0), self.spec.scaling.absolute(examples.targets)
         if self.spec.num_classes:
             answers = rng.standard_normal((*targets.shape, self.spec.num_classes), np.float32)
-        else:  # They lie within the targets' range, so they are positive if those are counts.
+        # Stay within the targets' range, so that the outputs are positive if the targets are.
+        else:
             low, high = np.float64(targets.min()), np.float64(targets.max())
             high = high if high > low else low + max(abs(low), 1)
             answers = low + (high - low) * rng.uniform(0.1, 0.9, targets.shape)

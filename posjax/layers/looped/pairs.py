@@ -128,9 +128,7 @@ def wiring(tables: Array) -> Array:
 
 
 def read(pair: tuple[str, str], states: Array, k: Array) -> Array:
-    """Returns the state that each (i, j) reads from `pair` in round k, broadcastable to
-    `states`.
-    """
+    """Returns the state that each (i, j) reads from `pair` in round k. It is not broadcast."""
     row, column = pair
     if row != column and "k" not in pair:
         return states if pair == OWN else states.swapaxes(-1, -2)

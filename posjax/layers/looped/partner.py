@@ -96,9 +96,7 @@ class PartnerNetwork:
         return _dense(params["decoder"], states)
 
     def wiring(self, params: Params) -> jax.Array:
-        """Returns [loops, 2]: the partner's bit where a lower bit of the node's index is 0, and
-        1.
-        """
+        """Returns [loops, 2]: the partner's bit where a node's lower bit is 0, and is 1."""
         return jnp.argmax(params["tables"].reshape(-1, 2, 2), axis=-1)
 
     def steps(self, num_nodes: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What stands between a user's units and a network, which works best on numbers of size 1."""
+"""Standardises a user's inputs, and converts the network's outputs back to the user's units."""
 
 import io
 from typing import NamedTuple
@@ -12,15 +12,17 @@ from posjax.tasks.numbers import broadcastable, is_traced, real_nodes
 from posjax.types import Array, StoredPath, Values
 
 _FILE = "scaling.npz"
-# With a mean this many deviations from zero, float32 rounds by a thousandth of a deviation.
-_FAR = 2**14
-# Columns share their statistics unless one varies this many times more than another.
-_UNLIKE = 4
+# When a mean is this many standard deviations from zero, float32's rounding error reaches a
+# thousandth of a standard deviation.
+_MAX_MEAN_IN_DEVIATIONS = 2**14
+# Columns share one mean and standard deviation, unless one column's deviation is this many times
+# another's, or their means differ widely.
+_MAX_DEVIATION_RATIO = 4
 _MOST_IDS = 2**20
 
 
 class Spread(NamedTuple):
-    """A mean and a standard deviation, with the axes of a batch."""
+    """A mean and a standard deviation, shaped to broadcast against a batch."""
 
     mean: np.ndarray
     deviation: np.ndarray
@@ -33,7 +35,11 @@ class Spread(NamedTuple):
         by_column: bool | None = None,
         weights: Array = None,
     ) -> "Spread":
-        """Measures [S, n, ...]. By default the nodes of a series share, and a table's do not."""
+        """Measures values [examples, n, ...].
+
+        By default, nodes with similar statistics, as in a time series, share one mean and
+        deviation. Dissimilar ones, like a table's columns, each get their own.
+        """
         real = True if lengths is None else real_nodes(lengths, values)
 
         def over(*axes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -42,18 +48,19 @@ class Spread(NamedTuple):
                 return values.mean(**options), values.std(**options)
             each = np.broadcast_to(broadcastable(np.float64(weights), values), values.shape)
             total = each.sum(**options)
-            # Offsets from one of the values are exactly zero in a column that is constant.
+            # Subtract one of the values first, so that a constant column gets exactly zero
+            # deviation.
             first = np.float64(values[(slice(1),) * len(axes)])
             mean = first + (each * (values - first)).sum(**options) / total
             return mean, np.sqrt((each * (values - mean) ** 2).sum(**options) / total)
 
         if by_column is None:
             means, deviations = over(0)
-            unlike = deviations.max(axis=1) > _UNLIKE * deviations.min(axis=1)
+            unlike = deviations.max(axis=1) > _MAX_DEVIATION_RATIO * deviations.min(axis=1)
             by_column = (unlike | (means.std(axis=1) > deviations.mean(axis=1))).any()
         mean, deviation = over(0) if by_column else over(0, 1)
         constant = deviation <= 1e-15 * np.abs(mean)
-        # Both are rounded, so that another machine's sums give the same examples.
+        # Round both, so that another machine's summation order gives the same scaled examples.
         deviation = np.where(constant, np.maximum(np.abs(mean), 1), deviation).astype(np.float32)
         deviation = np.maximum(deviation, np.finfo(np.float32).tiny).astype(np.float64)
         return cls(np.round(1024 * mean / deviation) / 1024 * deviation, deviation)
@@ -65,7 +72,7 @@ class Spread(NamedTuple):
 
     @property
     def is_lost_in_float32(self) -> bool:
-        return bool((np.abs(self.mean) > _FAR * self.deviation).any())
+        return bool((np.abs(self.mean) > _MAX_MEAN_IN_DEVIATIONS * self.deviation).any())
 
 
 def may_be_ids(values: np.ndarray, spread: Spread) -> bool:
@@ -75,15 +82,16 @@ def may_be_ids(values: np.ndarray, spread: Spread) -> bool:
 
 
 class Scaling(NamedTuple):
-    """The network reads z = (x - mean) / deviation, and the answer is the sum of these terms.
+    """The affine maps around a network.
 
-    Each array has the axes of a batch, and one that is None is left out.
+    The network reads z = (x - mean) / deviation. The answer is gain * network(z) + z @ weights +
+    bias + origin. Each array broadcasts against a batch, and a term that is None is omitted.
 
     Attributes:
         gain: multiplies the network's outputs.
-        weights: [numbers in z, numbers in an answer], the linear path.
+        weights: the linear skip connection, [flattened input size, flattened output size].
         bias: the constant term.
-        origin: a constant too large to add in float32. Training has the targets less this.
+        origin: a constant too large to add in float32. It is subtracted from the training targets.
     """
 
     mean: Array = None
@@ -98,7 +106,7 @@ class Scaling(NamedTuple):
         try:
             with np.load(io.BytesIO((folder / _FILE).read_bytes())) as archive:
                 return cls(**archive)
-        except Exception as error:  # It is missing, or corrupt in one of many ways.
+        except Exception as error:  # The file is missing or corrupt, which raises many types.
             raise InputError(
                 f"{folder / _FILE} cannot be read ({describe(error)}); "
                 "the call that wrote the folder writes it again"
@@ -106,7 +114,7 @@ class Scaling(NamedTuple):
 
     @property
     def files(self) -> dict[str, bytes]:
-        """What `read` needs in a folder."""
+        """The file to store, so that `read` can restore this scaling."""
         arrays = {name: array for name, array in self._asdict().items() if array is not None}
         np.savez(archive := io.BytesIO(), **arrays)
         return {_FILE: archive.getvalue()} if arrays else {}
@@ -117,11 +125,11 @@ class Scaling(NamedTuple):
 
     @property
     def needs_float64(self) -> bool:
-        """Whether float32 would lose what tells the inputs apart, as it does for timestamps."""
+        """Whether float32 would round away the differences between inputs, as for timestamps."""
         return self.mean is not None and Spread(self.mean, self.deviation).is_lost_in_float32
 
     def inputs(self, x: Array, lengths: Array) -> Array:
-        """Returns z in float32, which it rounds to only after subtracting the mean."""
+        """Returns the standardised inputs z. It subtracts the mean before casting to float32."""
         self._check_length(x.shape[1])
         if self.mean is None:
             return x.astype(np.float32)
@@ -130,19 +138,19 @@ class Scaling(NamedTuple):
                 f"this model's inputs are too far from zero for {x.dtype}, so under a "
                 "transformation they must be float64; use jax.enable_x64(True)"
             )
-        with np.errstate(over="ignore"):  # The predictor refuses the answer that this gives.
+        with np.errstate(over="ignore"):  # The predictor reports the overflow later.
             z = ((x - self.mean) / self.deviation).astype(np.float32)
         return z if lengths is None else z * real_nodes(lengths, z)
 
     def outputs(self, network_outputs: Array, z: Array) -> Array:
-        """Returns the answers in the user's units, less the origin."""
+        """Returns the answers in the user's units, without adding `origin`."""
         outputs = network_outputs if self.gain is None else self.gain * network_outputs
         if self.weights is not None:
             rows = z.reshape(len(z), np.prod(z.shape[1:], dtype=int))
             weights = self.weights[: rows.shape[1]]  # Shorter lists need no padding.
             with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
                 if isinstance(rows, np.ndarray):
-                    # In float32, NumPy rounds a row differently in batches of other sizes.
+                    # Use float64, since NumPy's float32 result for a row depends on the batch size.
                     linear = (rows.astype(np.float64) @ weights).astype(weights.dtype)
                 else:
                     linear = rows @ weights
@@ -169,15 +177,15 @@ class Scaling(NamedTuple):
         return answers if self.origin is None else answers + self.origin
 
     def with_answers(self, places: np.ndarray, fresh: "Scaling") -> "Scaling":
-        """Returns the scaling of other classes or target columns, for the same inputs.
+        """Returns this scaling adapted to other classes or target columns, for fine-tuning.
 
         Args:
-            places: for each new answer, its place among the present ones, or -1 if it has none.
-            fresh: a scaling that was fitted to the new answers, from which those with -1 come.
+            places: for each new output, its index among the current outputs, or -1 if it is new.
+            fresh: a scaling fitted to the new targets, which supplies the outputs marked -1.
         """
 
         def chosen(old: Array, new: Array, count: int) -> Array:
-            if np.ndim(old) == 0:  # It is left out, or is the same for all answers.
+            if np.ndim(old) == 0:  # It is None, or a scalar that all outputs share.
                 return old
             kept = old.reshape(len(old), -1, count)[..., places]
             if (places < 0).any():

@@ -1,4 +1,4 @@
-"""The task of a user's own examples, which it splits and scales as its settings say."""
+"""`ArrayTask`: a task made of a user's own examples, which it splits and standardises."""
 
 import dataclasses
 import functools
@@ -23,16 +23,17 @@ _PROBED_EXAMPLES = 1000
 
 class _Prepared(NamedTuple):
     scaling: Scaling
-    splits: Splits  # As the network gets them.
+    splits: Splits  # With the scaling applied.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ArrayTask(BaseTask):
-    """Its splits hold scaled inputs, but its loss and metrics are in the user's units.
+    """A task on stored examples. Its splits are scaled, but its metrics are in the user's units.
 
     Attributes:
-        source: the spec of the model that training starts from, whose scaling it keeps if it can.
-        memo: what is worked out from the examples, which all copies of the task share.
+        source: when fine-tuning, the input spec of the starting model. Its scaling is reused if it
+            suits the new examples.
+        memo: a cache of splits and scalings, which all copies of the task share.
     """
 
     has_own_data = True
@@ -43,7 +44,7 @@ class ArrayTask(BaseTask):
     memo: dict[object, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def facts(self, choices: Values) -> Values:
-        """Where the lengths differ, a choice of n may leave room for longer lists."""
+        """Returns the settings that the data fixes. With variable lengths, the user may raise n."""
         facts = self.stored.settings
         room = choices.get("n", 1) if facts["variable_length"] else 1
         return facts | {"n": max(facts["n"], room)}
@@ -73,7 +74,7 @@ class ArrayTask(BaseTask):
 
     @property
     def follows_a_trend(self) -> bool:
-        """Whether the inputs and the targets mostly just move with each example's mean."""
+        """Whether each example's mean explains most of the variance of its inputs and targets."""
         facts, (x, y, *_) = self.stored.settings, self.stored.read().train
         if facts["num_classes"] or facts["variable_length"] or (facts["in_features"] or 1) > 1:
             return False
@@ -85,7 +86,7 @@ class ArrayTask(BaseTask):
 
     @property
     def has_other_lengths(self) -> bool:
-        """Whether some held-out examples have another number of nodes than those of training."""
+        """Whether some held-out examples have a different length from the training examples."""
         splits = self.stored.read()
         return len({part.inputs.shape[1] for part in (splits.train, *splits.held_out.values())}) > 1
 
@@ -98,7 +99,7 @@ class ArrayTask(BaseTask):
         return (1 - share) * loss + share * of_all_classes
 
     def baselines(self) -> dict[str, Json]:
-        """Scores the best constant and a ridge regression on the held-out splits of length n."""
+        """Scores the best constant and a ridge regression, on the held-out splits of length n."""
         splits, spec = self.splits(0), self.spec
         ridge, scaling = self._ridge(splits.train), spec.scaling
         rules = {"constant": Scaling(bias=ridge.constant)}
@@ -106,7 +107,7 @@ class ArrayTask(BaseTask):
             rules["linear"] = Scaling(weights=ridge.weights, bias=ridge.bias)
 
         def score(rule: Scaling, examples: Examples) -> Json:
-            # The metrics take a network's outputs, so find those that would give this answer.
+            # The metrics take raw network outputs, so invert the scaling to get those.
             z, zeros = examples.inputs, np.zeros((len(examples.inputs), *spec.output_shape(spec.n)))
             gap = rule.outputs(zeros, z) - scaling.outputs(zeros, z)
             return self.metrics(gap if scaling.gain is None else gap / scaling.gain, examples)
@@ -156,12 +157,13 @@ class ArrayTask(BaseTask):
         return of_inputs, Spread.of(train.targets, lengths, by_column, train.weights)
 
     def _fit(self, train: Examples, inputs_like: Scaling | None = None) -> Scaling:
-        """Fits what the settings ask for, but keeps the scaling of the inputs if one is given."""
+        """Fits the scaling that the settings ask for. Reuses the input scaling of `inputs_like`."""
         settings = self.settings
         if not any(settings.scalings.values()):
             return Scaling()
         of_inputs, of_targets = self._measure(train)
-        if settings.detrend:  # What is left for the network must be of unit size.
+        # Standardise by the spread that remains after each example's mean is removed.
+        if settings.detrend:
             left = train.inputs - train.inputs.mean(axis=1, keepdims=True)
             shared_spread = functools.partial(
                 Spread.of, lengths=None, by_column=False, weights=train.weights
@@ -169,7 +171,8 @@ class ArrayTask(BaseTask):
             of_inputs = Spread(shared_spread(train.inputs).mean, shared_spread(left).deviation)
         if inputs_like is not None:
             of_inputs = Spread(inputs_like.mean, inputs_like.deviation)
-        # It always has a part, so that a run with any of these settings has a file.
+        # Never leave the scaling empty, because loading expects its file whenever one of these
+        # settings is on.
         scaling = (
             Scaling(*of_inputs) if settings.standardize_inputs else Scaling(gain=np.float32(1))
         )
@@ -186,14 +189,15 @@ class ArrayTask(BaseTask):
             raise InputError(f"{named('linear_path', True)}: needs all splits of one length")
         if settings.linear_path and (ridge := self._ridge(train)).weights is not None:
             scaling = scaling._replace(weights=np.float32(ridge.weights), bias=ridge.bias)
-            if scales_targets:  # The network has only the errors left to learn.
+            # The network learns only the ridge's residuals, so scale its outputs to their size.
+            if scales_targets:
                 shared = tuple(np.flatnonzero(np.equal(gain.shape, 1)))
                 errors = np.sqrt(np.mean(ridge.errors**2, axis=shared, keepdims=True))
                 scaling = scaling._replace(gain=np.float32(np.clip(errors, 1e-6 * gain, gain)))
         return scaling._replace(bias=None if scaling.bias is None else np.float32(scaling.bias))
 
     def _inherited(self, train: Examples) -> Scaling | None:
-        """Returns the source's scaling, if it brings these examples to about unit size too."""
+        """Returns the starting model's scaling, if it also roughly standardises these examples."""
         if (scaling := self._sources_scaling(train)) is None:
             return None
         few = scaling.examples(train.rows(slice(_PROBED_EXAMPLES)))
@@ -203,7 +207,9 @@ class ArrayTask(BaseTask):
         return scaling if all(np.median(np.abs(each)) < 10 for each in sizes) else None
 
     def _sources_scaling(self, train: Examples) -> Scaling | None:
-        """Returns the source's scaling with this task's answers, or None if it does not fit."""
+        """Adapts the starting model's scaling to this task's outputs, or returns None if it
+        cannot.
+        """
         source, spec = self.source, ArraySpec.of(self.settings)
         if not isinstance(source, ArraySpec):
             return None
@@ -213,7 +219,7 @@ class ArrayTask(BaseTask):
             return None
         places = answer_places(source, spec)
         if places is not None and not (source.answer_shape and spec.answer_shape):
-            return None  # The targets' columns are the nodes, which share their scaling.
+            return None  # The target columns are the nodes here, and nodes share one scaling.
         names = ["columns", "column_order", "labels"]
         names += [] if places is None else ["num_classes", "out_features"]
         if dataclasses.replace(source, **{name: getattr(spec, name) for name in names}) != spec:
@@ -224,8 +230,9 @@ class ArrayTask(BaseTask):
         if (places < 0).all() or [it is None for it in old] != [it is None for it in fresh]:
             return fresh
         if spec.num_classes and old.weights is not None:
-            # A ridge's logits add up to the gain that it chose. New classes take the source's
-            # gain, or they could outvote the old classes on those classes' own examples.
+            # A ridge's logits sum to the gain that it chose. Rescale the new classes to the
+            # starting model's gain, or they could outscore the old classes on those classes' own
+            # examples.
             ratio = np.float32(abs(old.bias.sum() / fresh.bias.sum()))
             fresh = fresh._replace(weights=ratio * fresh.weights, bias=ratio * fresh.bias)
         return old.with_answers(places, fresh)

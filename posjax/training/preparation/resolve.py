@@ -1,4 +1,7 @@
-"""From what a user chose to a config. `run`, `fit` and `sweep` all get their defaults here."""
+"""Resolves a user's choices into a full config.
+
+`run`, `fit` and `sweep` get their defaults here.
+"""
 
 import dataclasses
 import difflib
@@ -40,14 +43,15 @@ _NAMES = ("labels", "columns", "target_columns", "transitions")
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What a user asks for.
+    """The arguments of one call of `fit`, before defaults are applied.
 
     Attributes:
-        choices: the settings that they gave, with the task and the model by name.
-        module: their Flax module, if that is the model.
-        source: the predictor whose weights to start from.
-        inherited: the source's settings, which come between the preset and the choices.
-        variant: the attention layer that they chose or inherited, if any.
+        choices: the settings that the user gave, with the task and the model replaced by their
+            names.
+        module: the user's Flax module, if that is the model.
+        source: the `init_from` predictor, whose weights to start from.
+        inherited: the source's settings. They override the preset, and the choices override them.
+        variant: the chosen or inherited attention layer, if any.
     """
 
     task: BaseTask
@@ -86,9 +90,9 @@ class Request:
         return (self.inherited | self.choices).get("model", RunSettings.model)
 
     def resolve(self, defaults: Values | None = None) -> Config:
-        """Returns the preset's settings, with the choices in place of its own.
+        """Returns the config: the preset's settings, overridden by the user's choices.
 
-        `defaults` are those of a stored run, which then take the preset's place.
+        When resuming, `defaults` holds the stored run's settings, which replace the preset.
         """
         task, asked = self.task, self.inherited | self.choices
         asked |= {"task": task.name, "model": self.model}
@@ -99,9 +103,9 @@ class Request:
         if defaults is None:
             defaults = self._defaults(kind, asked | facts)
         facts = facts | task.sizes(defaults | asked)
-        # A stored run that has no record of its names goes on without them.
+        # An older stored run did not record its labels or column names, so it resumes without them.
         facts |= {k: None for k in _NAMES if defaults.get(k, ()) is None and k in facts}
-        # No default says where the examples or the first weights come from.
+        # The source of the data and of the initial weights must never come from a default.
         origins = dict.fromkeys(("dataset", "dataset_checksum", "init_checksum"))
         chosen = {name: asked[name] for name in ("task", "model", *self.choices)}
         values = defaults | origins | chosen | facts
@@ -114,17 +118,17 @@ class Request:
         )
         kind.check_task(task.with_settings(config.values))
         config.task.check_sampling(sampled=task.stored is None)
-        self._check_heeded(config, facts)
+        self._check_choices_apply(config, facts)
         if self.source is None:
             return config
         run = dataclasses.replace(config.run, init_checksum=checksum(self.start(config)[0]))
         return dataclasses.replace(config, run=run)
 
     def continuing(self, stored: Json) -> Config | None:
-        """Returns the stored run's config if this request means that run, whatever the defaults.
+        """Returns the stored run's config if this request would resume that run, and else None.
 
-        It does if each choice agrees with the run, and if the run had no other choice but ones
-        that are the default today.
+        The presets may have changed since the run began. A request resumes the run if each of its
+        choices agrees with the run, and if any choice that it omits equals the current default.
         """
         try:
             before, _ = read_config(stored)
@@ -138,12 +142,12 @@ class Request:
         return dataclasses.replace(config, chosen=before.chosen)
 
     def build_model(self, config: Config, task: BaseTask) -> Model:
-        """If a search chose the network of `init_from`, the run begins with that same network."""
+        """Builds the model. If a search chose the network of `init_from`, it has that network."""
         architecture = None if self.source is None else parts_of(self.source)[0].architecture
         return build_model(config, task, self.module, None, self.variant, architecture)
 
     def start(self, config: Config) -> tuple[Params, list[str]]:
-        """Returns the weights to begin with, if any, and the paths of those that start afresh."""
+        """Returns the initial weights from `init_from`, and the paths of any reinitialised ones."""
         if self.source is None:
             return None, []
         model = self.build_model(config, self.task)
@@ -162,7 +166,9 @@ class Request:
         task = self.task.with_settings(given)
 
         def find_symmetries() -> Symmetries:
-            if not self._found:  # A request is resolved once for each stored run that it may mean.
+            # Cache the result, as a request is resolved once for each stored run that it might
+            # resume.
+            if not self._found:
                 self._found.append(task.find_symmetries())
             return self._found[0]
 
@@ -172,13 +178,13 @@ class Request:
             return preset
         return warm_start.fine_tuning_defaults(preset, self.inherited, problem.found)
 
-    def _check_heeded(self, config: Config, facts: Values) -> None:
+    def _check_choices_apply(self, config: Config, facts: Values) -> None:
         """Refuses a choice that would have no effect."""
         known = {
             *run_flags(),
             *(f.name for f in dataclasses.fields(config.task) if f.metadata["help"]),
         }
-        wished = vars(self.task.Settings.of(config.values | self.choices))
+        requested = vars(self.task.Settings.of(config.values | self.choices))
         for name, value in self.choices.items():
             if name not in known:
                 (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
@@ -188,7 +194,7 @@ class Request:
             is_of_lists = name in STANDARDIZATIONS and isinstance(self.task, ListTask)
             if name in _OF_OWN_DATA and value and not (self.task.has_own_data or is_of_lists):
                 raise InputError(f"{named(name, value)}: applies only to arrays of your own")
-            if name in facts and name in wished and wished[name] != config.values[name]:
+            if name in facts and name in requested and requested[name] != config.values[name]:
                 fixer = "data" if self.task.stored else "task"
                 raise InputError(
                     f"{named(name, value)}: the {fixer} fixes it at {config.values[name]}; drop it"
@@ -197,7 +203,7 @@ class Request:
 
 def _variant_of(choices: Values, inherited: Values) -> Variant | None:
     attention = choices.get("attention", inherited.get("attention"))
-    # A name that comes from a stored run is never imported, as the user did not ask for that code.
+    # Never import a name that came from a stored run: the user did not ask to run that code.
     if "attention" not in choices and isinstance(attention, str) and is_custom(attention):
         raise InputError(
             f"{named('init_from')}: it was trained with your own layer, {attention}; "
@@ -212,7 +218,7 @@ def _why_unused(config: Config) -> str:
 
 
 def _task_of(choices: Values, options: Options) -> BaseTask:
-    """Stored examples are read now, since their checksum is part of what a run is."""
+    """Returns the task. Stored examples are read now, as their checksum is part of the config."""
     task = _find_task(choices, options)
     if task.stored is None:
         return task

@@ -1,4 +1,4 @@
-"""Starting from another model's weights."""
+"""Fine-tuning: initialising a run from another model's weights (`init_from`, the "source")."""
 
 import collections
 import dataclasses
@@ -26,9 +26,12 @@ from posjax.tasks.specs import InputSpec, answer_places
 from posjax.trees import by_path, from_paths, random_like
 from posjax.types import Params, Values
 
-_LEARNING_RATE_FACTOR = 0.3  # The preset's own would undo what the weights have learned.
-_OF_TRAINING = ("paired_init", "root_loss")  # Model settings that do not describe the network.
-# Of the spread of the outputs. Half precision rounds by less, and a wrong layer errs by far more.
+# The preset's full learning rate would undo what the weights have learned.
+_LEARNING_RATE_FACTOR = 0.3
+# Model settings that affect only training, and so are not inherited.
+_OF_TRAINING = ("paired_init", "root_loss")
+# For `_head_paths`, relative to the spread of the outputs. Half-precision rounding is smaller than
+# this, and picking the wrong layer gives far more.
 _TOLERANCE = 0.02
 
 
@@ -47,7 +50,8 @@ def inherited_from(source: Predictor) -> Values:
     settings = origin.settings
     inherited: Values = {"n": model.spec.n, "variable_length": model.spec.variable_length}
     inherited |= {"trials": 0, "matched_by_name": True}
-    # A name does not bring back a user's sampler or loss, so their task must be given again.
+    # Only a built-in task is inherited. A user's task cannot be rebuilt from its name, so it must
+    # be passed again.
     if settings.get("task") in TASKS and not settings.get("dataset"):
         inherited["task"] = settings["task"]
     if "kind" not in settings and settings["model"] in model_names():
@@ -56,7 +60,7 @@ def inherited_from(source: Predictor) -> Values:
         if isinstance(model, VariantModel):
             network["attention"] = model.variant
         return inherited | network | {"model": settings["model"]}
-    # No settings describe it, so it is trained as any module is.
+    # No settings describe this model, so it is trained as a user's module.
     module = source.model.module if isinstance(source.model, ScaledModule) else source.model
     return inherited | {"model": module if callable(module) else settings["model"]}
 
@@ -64,7 +68,7 @@ def inherited_from(source: Predictor) -> Values:
 def scaled_like(
     source: Predictor, task: ArrayTask | ListTask, choices: Values
 ) -> tuple[ArrayTask | ListTask, Values]:
-    """Returns the task and the defaults with which the source's weights keep their meaning."""
+    """Returns the task and the defaults that reuse the source's scaling and column order."""
     model, origin = parts_of(source)
     names = SCALINGS if isinstance(task, ArrayTask) else STANDARDIZATIONS
     defaults = {name: origin.settings.get(name, False) for name in names}
@@ -75,9 +79,10 @@ def scaled_like(
 
 
 def fine_tuning_defaults(preset: Values, inherited: Values, found: Symmetries) -> Values:
-    """The learning rate starts lower, and the model loses each symmetry that the new task lacks.
+    """Returns the defaults for fine-tuning: a lower learning rate, and only the shared symmetries.
 
-    It gains none, as its weights would then compute something else.
+    The model loses each symmetry that the new task lacks. It gains none, because enforcing a new
+    one would change the function that its weights compute.
     """
     offered, had = (SymmetrySettings.of(values).built_in for values in (preset, inherited))
     changes: Values = offered.shared_with(had)._asdict()
@@ -88,11 +93,11 @@ def fine_tuning_defaults(preset: Values, inherited: Values, found: Symmetries) -
 
 
 def starting_params(source: Predictor, model: Model, config: Config) -> tuple[Params, list[str]]:
-    """Returns the source's weights in the new model, and the paths of those that start afresh.
+    """Returns the source's weights adapted to the new model, and the paths of reinitialised ones.
 
-    A bias that it lacks starts at zero, which keeps its function. Classes and target columns keep
-    their weights by name. The first Dense starts afresh if the task has another number of
-    features, and the last if its answers have nothing in common with the source's.
+    A bias that the source lacks starts at zero, which preserves its function. Classes and target
+    columns keep their weights by name. The first Dense is reinitialised if the number of input
+    features has changed, and the last one if no class or target column is shared.
     """
     fresh, afresh = jax.device_get(model.init(jax.random.key(config.run.seed))), []
     old_model = parts_of(source)[0]
@@ -124,9 +129,11 @@ def _misfit(has: str, source: Model, model: Model) -> InputError:
 
 
 def _column_order(source: InputSpec, facts: Values) -> tuple[int, ...] | None:
-    """Returns the new table's column for each input of the source's network, unless none moves.
+    """Returns the new table's column index for each input of the source's network.
 
-    A column with a new name takes the place of one that is gone.
+    It returns None if no column has moved.
+
+    A column with a new name takes the place of one that is missing.
     """
     old, new = _network_columns(source), facts["columns"]
     if len(old) != len(new):
@@ -150,10 +157,10 @@ def _column_changes(source: InputSpec, spec: InputSpec) -> str:
 
 
 def _matched_head(source: Model, params: Params, model: Model) -> Mapping[str, np.ndarray | None]:
-    """Returns the arrays of the source's last layer by path, with the new model's answers.
+    """Returns the arrays of the source's last layer by path, rearranged for the new outputs.
 
-    A new class gets the mean of the kept classes' weights, so at first it outvotes none of them.
-    An array is None if no name is kept, so that it must start afresh.
+    A new class gets the mean of the kept classes' weights, so that it never has the top logit at
+    first. If no class or column is kept, each array is None, and must be reinitialised.
     """
     places, count = answer_places(source.spec, model.spec), len(source.spec.answer_names)
     if places is None:
@@ -172,7 +179,8 @@ def _matched_head(source: Model, params: Params, model: Model) -> Mapping[str, n
     def matched(array: np.ndarray) -> np.ndarray:
         by_answer = array.reshape(*array.shape[:-1], -1, count)
         mean = by_answer[..., kept].mean(axis=-1, keepdims=True)
-        # A new column of numbers starts at zero, which leaves it to the linear path.
+        # A new regression output starts at zero, so that the linear skip connection predicts it at
+        # first.
         chosen = np.where(places < 0, mean if model.spec.num_classes else 0, by_answer[..., places])
         return chosen.reshape(*array.shape[:-1], -1)
 
@@ -180,15 +188,17 @@ def _matched_head(source: Model, params: Params, model: Model) -> Mapping[str, n
 
 
 def _head_paths(model: Model, params: Params, count: int) -> list[str]:
-    """Finds the last layer, which in a user's module may have any name.
+    """Returns the parameter paths of the last layer, which in a user's module may have any name.
 
-    It is the layer whose arrays rotate the model's answers if their last axes are rotated.
+    The last layer is found by experiment: rolling its arrays along their last axis rolls the
+    model's outputs.
     """
     arrays, layers = by_path(params), collections.defaultdict(list)
     for path, array in arrays.items():
         if array.ndim and array.shape[-1] % count == 0:
             layers[path.rpartition(".")[0]].append(path)
-    # Several layers may write the answers, such as a Dense and a normalisation after it.
+    # Also try all arrays of the outputs' width together, as for a Dense followed by a
+    # normalisation.
     as_wide = [path for path, array in arrays.items() if array.shape[-1:] == (count,)]
 
     def rotated(array: np.ndarray) -> np.ndarray:
@@ -198,7 +208,8 @@ def _head_paths(model: Model, params: Params, count: int) -> list[str]:
         return model.predict(from_paths(arrays | dict(changed), params), model.spec.example())
 
     for paths in [*layers.values(), as_wide]:
-        # Trained weights may treat two answers alike. These are positive, as a variance must be.
+        # Probe with random weights, since trained ones may treat two outputs alike. Keep them
+        # positive, in case one is a variance.
         probe = {k: abs(v) for k, v in random_like({path: arrays[path] for path in paths}).items()}
         before, after = outputs(probe), outputs({k: rotated(v) for k, v in probe.items()})
         spread = np.abs(rotated(before) - before).max()
