@@ -9,9 +9,7 @@ EQUIVARIANT, INVARIANT = "equivariant", "invariant"
 
 
 class Symmetries(NamedTuple):
-    """Each is "equivariant" (the output changes likewise), "invariant" (it is unchanged) or
-    None.
-    """
+    """Each is "equivariant" (the output changes likewise), "invariant" (unchanged) or None."""
 
     scale_symmetry: str | None = None
     shift_symmetry: str | None = None

@@ -95,9 +95,7 @@ class BaseTask:
         raise InputError("a Task must be made by from_function, from_arrays or from_automaton")
 
     def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
-        """Yields the sets on which a search validates: `count` examples each, some longer than
-        n.
-        """
+        """Yields the sets on which a search validates, of `count` examples each."""
         yield self.splits(seed).validation
 
     def stress_tests(self, seed: int) -> Iterator[Examples]:
@@ -125,9 +123,7 @@ class BaseTask:
 
     @property
     def loss_unit(self) -> float:
-        """Training divides the loss by this, so the gradient is independent of the targets'
-        unit.
-        """
+        """Training divides the loss by this, so the gradient ignores the targets' unit."""
         gain = self.spec.scaling.gain
         unit = 1.0 if gain is None else float(np.mean(np.float64(gain) ** 2))
         # A custom loss may grow more slowly than a square, and clipping tames a large gradient.
@@ -178,9 +174,7 @@ class BaseTask:
         return scores | ({"loss": float(self.loss(outputs, examples))} if self.custom_loss else {})
 
     def check_metrics(self, splits: Splits) -> None:
-        """Raises InputError if a custom metric fails, or if it shadows a different built-in
-        score.
-        """
+        """Raises InputError if a custom metric fails, or shadows a different built-in score."""
         for name, metric in (self.custom_metrics or {}).items():
             is_taken = name in _RESERVED_METRICS or bool(name == "loss" and self.custom_loss)
             for examples in (*splits.held_out.values(), splits.train):
@@ -207,9 +201,7 @@ class BaseTask:
         return batch_loss(self.custom_loss, self.spec) if self.custom_loss else None
 
     def _trial_answers(self, examples: Examples) -> tuple[Array, Array, Array, Array]:
-        """Returns dummy outputs that any metric should accept, with targets, lengths and
-        weights.
-        """
+        """Returns dummy outputs that any metric should accept, and its other arguments."""
         rng, targets = np.random.default_rng(0), self.spec.scaling.absolute(examples.targets)
         if self.spec.num_classes:
             answers = rng.standard_normal((*targets.shape, self.spec.num_classes), np.float32)

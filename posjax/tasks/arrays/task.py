@@ -207,9 +207,7 @@ class ArrayTask(BaseTask):
         return scaling if all(np.median(np.abs(each)) < 10 for each in sizes) else None
 
     def _sources_scaling(self, train: Examples) -> Scaling | None:
-        """Adapts the starting model's scaling to this task's outputs, or returns None if it
-        cannot.
-        """
+        """Adapts the starting model's scaling to this task's outputs, or returns None."""
         source, spec = self.source, ArraySpec.of(self.settings)
         if not isinstance(source, ArraySpec):
             return None
