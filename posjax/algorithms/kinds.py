@@ -45,15 +45,21 @@ def _search(objective: Objective, start: Params) -> AlgorithmSearch:
 
 
 def _check_list_task(task: BaseTask) -> None:
-    if not isinstance(task, ListTask) or task.custom_loss or task.spec.n == 1:
+    looped = named("model", "looped")
+    if task.custom_loss:
+        raise InputError(f"{looped}: seeks exact answers, so the task must have no loss of its own")
+    if task.spec.n == 1:
+        raise InputError(f"{looped}: learns from lists of {named('n')} of 2 or more")
+    if not (isinstance(task, ListTask) or task.has_own_data):
+        raise InputError(f"{looped}: takes a function, an automaton or arrays")
+    if task.has_own_data and task.spec.per_example:
         raise InputError(
-            f"{named('model', 'looped')}: cuts lists into shorter ones and needs their targets, so "
-            f"it takes a function or an automaton, with no loss of its own, and {named('n')} of 2 "
-            "or more"
+            f"{looped}: needs a target for every prefix of a list, but y has one for each whole "
+            "list; give y the shape [examples, items], or give the function that makes it"
         )
     if not task.spec.scaling.changes_nothing:
         raise InputError(
-            f"{named('model', 'looped')}: learns an algorithm in the task's own units; drop "
+            f"{looped}: learns an algorithm in the task's own units; drop "
             f"{named('standardize_inputs')} and {named('standardize_targets')}"
         )
 

@@ -328,6 +328,7 @@ PARTNER: Presets = {
         "warmup_steps": 50,
         **(_PARTNER_ON_CLASSES if problem.has_classes else _PARTNER_ON_NUMBERS),
         **({"lengths": ()} if problem.stored else {}),
+        **({"holdout": _HOLDOUT} if problem.has_own_data else {}),
     }
 }
 

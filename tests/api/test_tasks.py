@@ -214,7 +214,7 @@ def test_arrays_that_cannot_be_meant_are_refused(x, y, more, message):
         (lambda x: x[x > 0], {}, "must return one value per input"),
         (lambda x: None, {}, "its targets must be real numbers"),
         ((LISTS, LISTS), {"n": 4}, "n=4: the data fixes it at 3"),
-        ((LISTS, LISTS), {"model": "looped"}, "it takes a function or an automaton"),
+        ((LISTS, LISTS[:, 0]), {"model": "looped"}, "a target for every prefix"),
         (Task.from_function(abs, loss=optax.l2_loss), {"model": "looped"}, "no loss of its own"),
     ],
 )
