@@ -25,13 +25,13 @@ class Symmetries(NamedTuple):
 
 
 class Standardization(NamedTuple):
-    """What a task that draws its own examples needs, for a network to get values of unit size.
+    """Which of a sampled task's values must be standardised for a network to learn them.
 
     Attributes:
-        symmetries: the laws that a model can keep with this standardization around it.
+        symmetries: the symmetries that survive this standardisation.
         inputs: whether the inputs need to be standardized.
         targets: whether the targets do.
-        inputs_may_be_ids: whether a user's module might look the inputs up in a table.
+        inputs_may_be_ids: whether a user's module might use the inputs as embedding indices.
     """
 
     symmetries: Symmetries

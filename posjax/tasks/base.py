@@ -75,7 +75,9 @@ class BaseTask:
         return Symmetries(EQUIVARIANT if self.scale_equivariant else None)
 
     def standardization(self, laws: Symmetries) -> Standardization:
-        """Says what must be scaled in the examples that it draws, for a model with these laws."""
+        """Returns which of the sampled values need standardising, for a model with these
+        symmetries.
+        """
         return Standardization(laws)
 
     def with_settings(self, values: Values) -> Self:
@@ -103,7 +105,9 @@ class BaseTask:
         yield from ()
 
     def long_tests(self, seed: int) -> Iterator[Examples]:
-        """Yields more of them, which are so large that only an unproved algorithm meets them."""
+        """Yields much larger stress tests, which are run only on an algorithm that is not
+        proved.
+        """
         yield from ()
 
     def example_of(self, given: np.ndarray) -> Examples | None:
@@ -111,7 +115,7 @@ class BaseTask:
         return None
 
     def sampled_limits(self, train: Examples) -> ItemLimits | None:
-        """Returns the range of the items if a sampler confines them, so that a model may too."""
+        """Returns the range of a sampler's items, to which a model's inputs may then be limited."""
         return None
 
     @property
@@ -126,7 +130,8 @@ class BaseTask:
         """Training divides the loss by this, so the gradient ignores the targets' unit."""
         gain = self.spec.scaling.gain
         unit = 1.0 if gain is None else float(np.mean(np.float64(gain) ** 2))
-        # A custom loss may grow more slowly than a square, and clipping tames a large gradient.
+        # A custom loss may grow more slowly than a square, so never scale it down. If its gradient
+        # is too large as a result, clipping handles that.
         return min(unit, 1.0) if self.custom_loss else unit
 
     def loss(self, outputs: Array, batch: Examples) -> jax.Array:
@@ -139,7 +144,11 @@ class BaseTask:
         return mean_loss(each(outputs, batch.targets), self._padding(batch), batch.weights)
 
     def loss_is_least_at_targets(self, examples: Examples, deviation: np.ndarray) -> bool:
-        """Tries answers around the targets. A loss on logits or on a log scale fails this."""
+        """Returns whether the loss is smallest when the outputs equal the targets.
+
+        That is false for a loss that expects logits or logarithms, whose outputs must not be
+        rescaled.
+        """
         unscaled = BaseTask(custom_loss=self.custom_loss, settings=self.settings)
         if not self.custom_loss or unscaled.spec.num_classes:
             return True

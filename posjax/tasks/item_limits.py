@@ -60,7 +60,8 @@ class ItemLimits:
     def needed_to_exclude(self, lists: Iterable[np.ndarray]) -> Self:
         """Keeps only the limits that these lists break.
 
-        A list that is out of range is excluded by that, whether or not its items are whole.
+        A list that is out of range needs only the range limit, even if its items are also
+        fractional.
         """
         needed = np.zeros((3, len(self.low)), bool)
         for items in lists:
@@ -81,7 +82,7 @@ class ItemLimits:
         return excluded if lengths is None else excluded & real_nodes(lengths, excluded)
 
     def enforced(self, inputs: Array, lengths: Array = None) -> Array:
-        """Refuses a list with an excluded item. Nothing can be raised when traced, so it is NaN."""
+        """Refuses a list with an excluded item. Under tracing, the item becomes NaN instead."""
         excluded = self.excludes(inputs, lengths)
         if is_traced(excluded):
             return jnp.where(broadcastable(excluded, inputs), jnp.nan, inputs)

@@ -136,7 +136,8 @@ class ArraySpec(InputSpec):
         target_columns: the names of the targets' columns, if they were a table of numbers.
         column_order: for each of the network's inputs, the index of the column that it reads.
             Fine-tuning sets this when the new table's columns are in a different order.
-        item_limits: what `read` accepts, if the model is known to be wrong on other items.
+        item_limits: the range of items that `read` accepts, if the model is known to be wrong
+            outside it.
         scaling: the standardisation. `read` applies it to the inputs, and the predictor applies it
             to the network's outputs.
     """

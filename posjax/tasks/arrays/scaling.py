@@ -76,7 +76,7 @@ class Spread(NamedTuple):
 
 
 def may_be_ids(values: np.ndarray, spread: Spread) -> bool:
-    """Whether a column has only such numbers as a module may look up in a table."""
+    """Returns whether some column holds only non-negative integers, like embedding indices."""
     ids = ((values % 1 == 0) & (values >= 0) & (values < _MOST_IDS)).all(axis=0)
     return bool((ids & values.any(axis=0)).any()) and not spread.is_lost_in_float32
 
@@ -161,7 +161,7 @@ class Scaling(NamedTuple):
         return outputs + self.bias[tuple(map(slice, outputs.shape))]
 
     def examples(self, raw: Examples) -> Examples:
-        """Returns examples for training: the inputs as z, and the targets less the origin."""
+        """Returns examples for training, with standardised inputs, and `origin` off the targets."""
         targets = raw.targets
         if targets.dtype.kind == "f":
             targets = np.float32(targets if self.origin is None else targets - self.origin)

@@ -13,7 +13,7 @@ from posjax.types import Array
 # The items that the target at position i depends on: 0 to i, i to the end, or all of them.
 RANGES = PREFIX, SUFFIX, ALL = "prefix", "suffix", "all"
 _PROBED_LISTS, _COMPARED_LISTS = 64, 2000
-_CLEARLY = 2  # Logs are read backwards only if that fits so many times better.
+_CLEARLY = 2  # Stored examples are scanned backwards only if that fits this many times better.
 _MOST_PREFIXES_ASKED = 1024
 
 
@@ -46,9 +46,10 @@ def find_range(task: ListTask) -> str | None:
 
 
 def _range_of_logs(examples: Examples) -> str:
-    """The target of the item that a scan reads first depends on that item alone.
+    """Guesses a scan's direction from stored examples, when there is no function to call.
 
-    So at that end of the lists, similar items have similar targets, and at the other they need not.
+    The target of the first item that a scan reads depends on that item alone. So at the starting
+    end of the lists, similar items have similar targets, which need not hold at the other end.
     """
     inputs, targets, lengths, _ = examples
     rows = np.arange(len(inputs))
@@ -66,7 +67,7 @@ def _range_of_logs(examples: Examples) -> str:
 
 
 def prefixes_of(task: ListTask, examples: Examples, over: str) -> Prefixes:
-    """Where every prefix costs a call of the function, only the start of a long list is kept."""
+    """Returns every prefix's target. If each needs its own call, long lists are truncated."""
     inputs, targets, lengths, _ = examples
     scored = real_nodes(lengths, inputs[..., 0] if inputs.ndim == 3 else inputs)
     if over == SUFFIX:

@@ -24,7 +24,8 @@ _LARGE_FACTORS = (8, 1024, 64)
 _FIRST_LENGTH = 8
 _MOST_SECONDS = 2.0  # Of processor time, for the targets of one batch.
 _MOST_FEATURES_VARIED = 16
-_DISTANCES = (0.5, 1, 10, 1000)  # Past a sampler's range, in multiples of its width.
+# How far beyond a sampler's range to go, in multiples of its width.
+_DISTANCES = (0.5, 1, 10, 1000)
 
 
 def short_lists(
@@ -124,7 +125,8 @@ def _lists_beyond(
 
 
 def _answered(targets_of: Targets, lists: np.ndarray) -> list[Examples]:
-    """Returns each list with its targets, cut to the longest length at which it has them.
+    """Returns each list with its targets, truncated to the longest length that the function
+    handles.
 
     The length doubles for as long as the function gives answers, and gives them quickly enough.
     A list that it refuses even when short is left out.

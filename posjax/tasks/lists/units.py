@@ -1,7 +1,7 @@
-"""Bringing a function's inputs and targets to unit size, without breaking the model's symmetries.
+"""Standardises a function's inputs and targets, without breaking the model's symmetries.
 
-A model with the law of scale needs a scaling that subtracts nothing. A model with the law of
-shift needs one that divides all columns by the same number.
+A model with a scale symmetry needs a scaling that subtracts nothing. A model with a shift symmetry
+needs one that divides all columns by the same number.
 """
 
 import dataclasses
@@ -18,8 +18,8 @@ from posjax.tasks.examples import Examples
 from posjax.tasks.numbers import real_nodes
 from posjax.types import Array
 
-# Columns are measured apart if their widths differ by this factor, or their medians by this many
-# widths. Values are far from zero if their mean is this many standard deviations away.
+# Columns get separate statistics if their spreads differ by this factor, or their medians by this
+# many spreads. Values count as far from zero if their mean is this many standard deviations away.
 _FAR = 10
 
 
@@ -37,7 +37,7 @@ class Units:
     has_other_lengths: bool
 
     def standardization(self, laws: Symmetries, leeway: float) -> Standardization:
-        """Says what needs scaling, and drops any law with which the inputs would all look alike.
+        """Decides what to standardise, and drops any symmetry that would hinder learning.
 
         Args:
             laws: the symmetries of the function.
@@ -45,9 +45,11 @@ class Units:
         """
         x, (scale, shift) = self.examples.inputs, laws
         if _has_mixed_columns(x, self._lengths):
-            shift = None  # The mean of an amount and a rate is of no use to subtract.
+            # A mean over different quantities, such as an amount and a rate, is meaningless.
+            shift = None
         if not shift and _is_far_from_zero(self.inputs):
-            scale = None  # The network learns far better from such values less their mean.
+            # Such values must be centred to be learned well, which would break the symmetry.
+            scale = None
         spreads = [self.inputs, self._centred_inputs] if shift else [self.inputs]
         inputs = not (self.settings.num_symbols or all(each.is_of_unit_size for each in spreads))
         return Standardization(
@@ -64,7 +66,8 @@ class Units:
             laws: the symmetries that the model has.
             target_of: gives the targets of a batch of lists, or None if it cannot.
         """
-        scaling = Scaling(gain=np.float32(1))  # It always has a part, so that it has a file.
+        # Never leave the scaling empty, because loading expects its file.
+        scaling = Scaling(gain=np.float32(1))
         if self.settings.standardize_inputs:
             scaling = Scaling(*self._input_scaling(laws))
         if laws.shift_symmetry == EQUIVARIANT:  # The targets are then in the inputs' own units.
@@ -80,7 +83,7 @@ class Units:
         centre = self._centre(target_of(zero if scaling.mean is None else zero + scaling.mean))
         size = self._size_of_targets_less(centre)
         scaling = scaling._replace(gain=np.float32(size))
-        # Only a bias is cut down to the length of a shorter list.
+        # Unlike `origin`, a bias is truncated to the length of a shorter list.
         must_be_cut = self._lengths_of_targets is not None and centre.shape[1] > 1
         if Spread(centre, size).is_lost_in_float32 and not must_be_cut:
             return scaling._replace(origin=centre)
@@ -123,7 +126,9 @@ class Units:
         return at_zero if is_near.all() else mean
 
     def _size_of_targets_less(self, centre: Array) -> np.ndarray:
-        """Returns their root mean square, which the nodes share unless they are unlike."""
+        """Returns the centred targets' root mean square: shared by the nodes, unless they
+        differ.
+        """
         left, lengths = self.examples.targets - centre, self._lengths_of_targets
         may_differ = lengths is None and not self.has_other_lengths
         by_column = self.settings.per_example or (may_differ and _has_mixed_nodes(left, None))
@@ -131,7 +136,8 @@ class Units:
 
     def _input_scaling(self, laws: Symmetries) -> Spread:
         if laws.shift_symmetry:
-            # The model subtracts each list's own mean, provided that float32 still holds the list.
+            # The model subtracts each list's own mean, so subtract one here only if float32 needs
+            # it.
             overall = Spread(self.inputs.mean.mean(keepdims=True), self._centred_inputs.deviation)
             mean = overall.mean if overall.is_lost_in_float32 else 0 * overall.mean
             return Spread(mean, _nearest_power_of_two(overall.deviation))
@@ -142,7 +148,7 @@ class Units:
 
     @functools.cached_property
     def _centred_inputs(self) -> Spread:
-        """The spread of all values less the mean of their own list."""
+        """The spread of all values, after subtracting each list's own mean."""
         x = _with_nan_for_padding(self.examples.inputs, self._lengths)
         centred = x - np.nanmean(x, axis=tuple(range(1, x.ndim)), keepdims=True)
         real = centred[~np.isnan(centred)]
