@@ -292,7 +292,7 @@ class Predictor:
         return self, batch
 
     def _read(self, values: Array, lengths: Array = None) -> Query:
-        if lengths is not None and not self._model.spec.variable_length:
+        if lengths is not None and not self._model.takes_mixed_lengths:
             raise InputError("lengths: this model was not trained on lists of different lengths")
         query = self._model.read(self._params, values, lengths)
         self._model.check_length(length := self._model.spec.size_of(query.inputs))

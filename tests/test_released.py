@@ -95,7 +95,8 @@ def test_a_run_opens_with_the_same_answers_and_its_command_finds_it(run, tmp_pat
     assert results_of(workdir).get("exact") == results_of(stored).get("exact") or run.release < 4
     assert (workdir / "config.json").read_bytes() == (stored / "config.json").read_bytes()
     ours, theirs = scores(workdir), scores(stored)
-    assert {path: ours[path] for path in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-6)
+    # An exact scan's errors are rounding alone, which depends on the order of its sums.
+    assert {path: ours[path] for path in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-5)
 
 
 @pytest.mark.parametrize("run", HALF_FINISHED, indirect=True)

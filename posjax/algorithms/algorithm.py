@@ -2,15 +2,19 @@
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING
+import functools
+import types
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
-from posjax.algorithms.symbolic.fold import Fold
+from posjax.algorithms.symbolic.fold import Fold, checked_lists
 from posjax.errors import InputError
-from posjax.protocols.domains import Domain, as_fractions
+from posjax.protocols.domains import Domain, as_fractions, domain_of
 from posjax.protocols.protocol import Protocol
+from posjax.tasks.numbers import padded_batch, real_numbers, zero_past
+from posjax.types import Array, Tree
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,11 +24,30 @@ BLOCKS = "Cut the list into blocks, and each block in half."
 
 
 class Algorithm(abc.ABC):
-    """What `extract` returns. It prints as pseudo-code."""
+    """What `extract` returns. It prints as pseudo-code, and is a function of JAX arrays."""
 
     @abc.abstractmethod
-    def __call__(self, values: ArrayLike) -> np.ndarray:
-        """Computes the outputs for one input of any size, or for a batch."""
+    def __call__(self, values: Array) -> Array:
+        """Computes the outputs for one input of any size, or for a batch.
+
+        A JAX array, traced or not, goes through `module.run` in its own floating-point type. Any
+        other input is checked, and gives NumPy.
+        """
+
+    def source(self) -> str:
+        """Returns the text of a module that imports only JAX, and defines it as `run`."""
+        raise InputError("this kind of algorithm cannot be written as a module")
+
+    @functools.cached_property
+    def module(self) -> types.ModuleType:
+        """The module whose text is `source()`."""
+        return executed(self.source())
+
+    def scan(
+        self, x: Array, state: Tree = None, parallel: bool | None = None, lengths: Array = None
+    ) -> tuple[jax.Array, Tree]:
+        """Returns the answers and a state to go on from, if it is a loop along a list."""
+        raise InputError("this algorithm carries no state along a list; call it on whole inputs")
 
     def protocol(self, n: int) -> Protocol:
         """Writes it as a parallel protocol for inputs of size n, if its family can."""
@@ -39,6 +62,12 @@ class Algorithm(abc.ABC):
 
     def __repr__(self) -> str:
         return str(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what is cached, such as `module`, which cannot be pickled."""
+        cached = functools.cached_property
+        owner = type(self)
+        return {k: v for k, v in vars(self).items() if not isinstance(getattr(owner, k, 0), cached)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -64,6 +93,58 @@ class ListAlgorithm(Algorithm):
         """The algorithm as a loop along the list, if it is one. Proofs for every length use it."""
         return None
 
+    def __call__(self, values: Array, lengths: Array = None) -> Array:
+        """Computes the answers for one list, a batch, or a Python list of lists of any lengths.
+
+        `lengths` are those of a padded batch. The answers past them are 0.
+        """
+        on_device, is_ragged = is_on_device((values, lengths)), False
+        if lengths is None and isinstance(values, list | tuple):
+            values, lengths = padded_batch(values, "values")
+            is_ragged = lengths is not None
+        if on_device:
+            answers = self.module.run(*self.checked(values, lengths))
+        elif lengths is None:
+            answers = self._on_host(checked_lists(values, self.num_symbols, self.in_features))
+        else:
+            answers = self._by_length(*self.checked(values, lengths))
+        if is_ragged and not self.per_example:
+            return [row[:length] for row, length in zip(answers, lengths, strict=True)]
+        return answers
+
+    def checked(self, values: Array, lengths: Array, shortest: int = 1) -> tuple[Array, Array]:
+        """Returns both as arrays, or raises InputError. Of JAX arrays it checks only the shapes."""
+        x = values if isinstance(values, jax.Array) else real_numbers(values)
+        features = (self.in_features,) if self.in_features else ()
+        axis = x.ndim - len(features) - 1
+        if axis < 0 or x.shape[axis + 1 :] != features or x.shape[axis] == 0:
+            wanted = ", ".join(map(str, ("...", "n", *features)))
+            raise InputError(f"expected shape [{wanted}] with at least one value, got {x.shape}")
+        if np.issubdtype(x.dtype, np.complexfloating):
+            raise InputError(f"values must be real numbers, got {x.dtype}")
+        if lengths is not None:
+            if (lengths := real_numbers(lengths, "lengths")).shape != x.shape[:axis]:
+                raise InputError(f"got lengths {lengths.shape} for a batch {x.shape[:axis]}")
+            x, lengths = zero_past(x, lengths, "values", shortest)
+        if isinstance(x, np.ndarray):
+            checked_lists(x, self.num_symbols, self.in_features)
+        return x, lengths
+
+    def _on_host(self, x: np.ndarray) -> np.ndarray:
+        """Computes the answers for checked lists of one length, of floats or of fractions."""
+        x = x if x.dtype.kind in "fO" else x.astype(float)
+        return self.answer(self.outputs(x, domain_of(x)))
+
+    def _by_length(self, x: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        rows, flat = x.reshape(-1, *x.shape[lengths.ndim :]), lengths.ravel()
+        parts = {n: self._on_host(rows[flat == n, :n]) for n in np.unique(flat)}
+        nodes = () if self.per_example else rows.shape[1:2]
+        shape = *nodes, *parts[flat[0]].shape[1 + len(nodes) :]
+        answers = np.zeros((len(rows), *shape), np.result_type(*parts.values()))
+        for n, part in parts.items():
+            answers[flat == n, *[slice(n)] * len(nodes)] = part
+        return answers.reshape(*lengths.shape, *shape)
+
     @abc.abstractmethod
     def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
         """Computes every node's output, on any kind of number."""
@@ -76,3 +157,15 @@ class ListAlgorithm(Algorithm):
         if not self.per_example:
             return outputs
         return outputs[..., -1, :] if are_vectors else outputs[..., -1]
+
+
+def is_on_device(values: Tree) -> bool:
+    """Whether an input is, or holds, a JAX array. A tracer is one."""
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
+
+
+@functools.lru_cache(maxsize=64)  # Equal algorithms then share their compiled programs.
+def executed(source: str) -> types.ModuleType:
+    module = types.ModuleType("algorithm")
+    exec(compile(source, "<algorithm.source()>", "exec"), vars(module))
+    return module

@@ -1,6 +1,7 @@
 """The Flax module and the model that the families on lists build on."""
 
 import abc
+import dataclasses
 import math
 
 import flax.linen as nn
@@ -11,8 +12,8 @@ import numpy as np
 from posjax.layers.looped.wiring import count_levels
 from posjax.models.looped.base import LoopedModel
 from posjax.tasks.numbers import pad_nodes
-from posjax.tasks.specs import ArraySpec
-from posjax.types import Array
+from posjax.tasks.specs import ArraySpec, Query
+from posjax.types import Array, Params
 
 
 class ListNetwork(nn.Module, abc.ABC):
@@ -36,6 +37,13 @@ class ListNetwork(nn.Module, abc.ABC):
 
 class AnyLengthModel(LoopedModel):
     """Runs a `ListNetwork`."""
+
+    @property
+    def takes_mixed_lengths(self) -> bool:
+        return True
+
+    def read(self, params: Params, given: Array, lengths: Array = None) -> Query:
+        return dataclasses.replace(self.spec, variable_length=True).read(given, lengths)
 
     def filled(self, inputs: Array, lengths: Array) -> tuple[Array, Array]:
         """Pads to a power of two, so that many lengths share one compiled program."""

@@ -167,6 +167,16 @@ class Model:
         n = self.spec.n
         check_between(length, 1 if self.spec.variable_length else n, n, self._room_for(length))
 
+    @property
+    def takes_mixed_lengths(self) -> bool:
+        """Whether the inputs of one batch may differ in length."""
+        return self.spec.variable_length
+
+    @property
+    def has_open_length(self) -> bool:
+        """Whether one traced program serves inputs of every length."""
+        return False
+
     def _room_for(self, length: int) -> str:
         too_long = self.spec.variable_length and length > self.spec.n
         return f"; train it with {named('n', length)} or more, to leave room" if too_long else ""

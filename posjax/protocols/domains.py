@@ -22,7 +22,7 @@ class Domain(NamedTuple):
     number: Callable[[Any], Any]  # Converts a constant, or an array of them, to this type.
     min: Callable[[Any, Any], Any]
     max: Callable[[Any, Any], Any]
-    divide: Callable[[Any, Any], Any] = np.divide
+    divide: Callable[[Any, Any], Any] = lambda a, b: np.where(b == 0, 0, a / np.where(b == 0, 1, b))
     floor: Callable[[Any], Any] = np.floor
     if_less: Callable[..., Any] = lambda a, b, then, otherwise: np.where(a < b, then, otherwise)
     look_up: Callable[..., Any] = lambda table, index: table[_positions(index)].astype(float)

@@ -103,16 +103,22 @@ def as_term(value: Operand) -> Term:
     raise InputError(f"expected a finite number, got {value!r}")
 
 
+def constant(value: Operand) -> Term:
+    """Unlike `as_term`, it also takes inf and -inf."""
+    return Term(CONSTANT, value=float(value)) if _is_infinite(value) else as_term(value)  # type: ignore[arg-type]
+
+
 def largest(*values: Any) -> Any:
-    """Returns the maximum as a `max` term. Python's own `max` would branch on each comparison."""
-    first, *rest = values
-    if not any(isinstance(value, Term) for value in values):
-        return max(values)
-    return Term("max", as_term(first), as_term(largest(*rest))) if rest else first
+    """Unlike Python's `max`, it is one operation, and not a branch for each value."""
+    return _extreme(max, values)
+
+
+def smallest(*values: Any) -> Any:
+    return _extreme(min, values)
 
 
 def if_less(a: Operand, b: Operand, then: Operand, otherwise: Operand) -> Term:
-    return Term("if_less", *map(as_term, (a, b, then, otherwise)))
+    return Term("if_less", *map(constant, (a, b, then, otherwise)))
 
 
 def choose(test: Operand, then: Operand, otherwise: Operand) -> Term:
@@ -127,7 +133,8 @@ def choose(test: Operand, then: Operand, otherwise: Operand) -> Term:
 
 
 def look_up(table: Sequence[Any], index: Term) -> Term:
-    entries: list[Any] = [int(entry) if entry % 1 == 0 else as_written(entry) for entry in table]
+    entries: list[Any] = [constant(entry).value for entry in table]
+    entries = [int(entry) if entry % 1 == 0 else entry for entry in entries]
     fit_int64 = all(abs(entry) < 2**63 for entry in entries)
     return Term("look_up", index, value=np.array(entries, None if fit_int64 else object))
 
@@ -147,6 +154,17 @@ def on_path(outcomes: Sequence[bool], function: Callable[[], Sequence[Any]]) -> 
         _divisors.reset(divisors_token)
     flag = largest(*(divisor == 0 for divisor in divisors)) if divisors else NEVER
     return [*map(as_term, results), flag]
+
+
+def _extreme(pick: Callable[..., Any], values: Sequence[Any]) -> Any:
+    if not any(isinstance(value, Term) for value in values):
+        return pick(values)
+    first, *rest = values
+    return Term(pick.__name__, constant(first), constant(_extreme(pick, rest))) if rest else first
+
+
+def _is_infinite(value: Operand) -> bool:
+    return isinstance(value, float | np.floating) and math.isinf(value)
 
 
 def _quotient(dividend: Term, divisor: Term) -> Term:

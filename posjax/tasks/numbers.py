@@ -52,19 +52,22 @@ def padded_batch(values: Array, name: str) -> tuple[Array, np.ndarray | None]:
     return real_numbers([pad_nodes(row[None], lengths.max())[0] for row in rows], name), lengths
 
 
-def zero_past(values: Array, lengths: Array, name: str) -> tuple[Array, Array]:
+def zero_past(values: Array, lengths: Array, name: str, shortest: int = 1) -> tuple[Array, Array]:
     """Returns a padded batch with its padding set to zero, and its validated lengths."""
-    values, lengths = real_numbers(values, name), real_numbers(lengths, "lengths")
+    values = values if isinstance(values, jax.Array) else real_numbers(values, name)
+    lengths = real_numbers(lengths, "lengths")
     if values.ndim <= lengths.ndim or values.shape[: lengths.ndim] != lengths.shape:
         raise InputError(f"lengths {lengths.shape} must have one entry for each example of {name}")
     n = values.shape[lengths.ndim]
-    valid = (lengths >= 1) & (lengths <= n) & (lengths % 1 == 0)
-    xp = jnp if is_traced((values, lengths)) else np
+    valid = (lengths >= shortest) & (lengths <= n) & (lengths % 1 == 0)
+    xp = jnp if isinstance(values, jax.Array) or is_traced(lengths) else np
     if is_traced(lengths):  # A compiled program cannot raise, so an invalid length gives NaN.
         values = jnp.where(broadcastable(valid, values), values, jnp.nan)
         lengths = jnp.where(valid, lengths, n)
     elif not valid.all():
-        raise InputError(f"lengths must be whole numbers from 1 to {n}, got {lengths[~valid][0]}")
+        raise InputError(
+            f"lengths must be whole numbers from {shortest} to {n}, got {lengths[~valid][0]}"
+        )
     return xp.where(real_nodes(lengths, values), values, 0), lengths.astype(np.int32)
 
 

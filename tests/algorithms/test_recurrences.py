@@ -157,11 +157,7 @@ def test_kadane_prints_in_three_lines_and_then_in_parallel():
         "    b = max(b, a)",
         "    yield b",
         "",
-        "In parallel:",
-        "state = the step of x, as a matrix",
-        "for size in 2, 4, 8, ...:",
-        "    partner = the state of the other half's last node",
-        "    upper half: state = state @ partner",
+        "In parallel: each item is a matrix over (max, +), and a scan merges them.",
     ]
     assert "b = min(b, x)" in str(CASES["range"][0])
 

@@ -5,17 +5,51 @@ import functools
 
 import numpy as np
 
-from posjax.algorithms.algorithm import PARTNER, STATE, X
-from posjax.algorithms.scans.algorithm import Entries, ScanAlgorithm, looked_up
+from posjax.algorithms.algorithm import STATE, X
+from posjax.algorithms.scans.base import Scan
+from posjax.algorithms.scans.printing import PrintedLoop
+from posjax.algorithms.scans.protocols import Entries, WordMaps, looked_up
+from posjax.algorithms.scans.source import COSTS_MUCH, Definitions
 from posjax.algorithms.symbolic.fold import BuiltFold, Fold
+from posjax.algorithms.symbolic.writing import wrapped
 from posjax.limits import check_size
 from posjax.protocols.words import Sum, Word, maximum
 
 _MOST_PRINTED_ENTRIES, _MOST_STATES_IN_A_PROTOCOL = 512, 256
+_MOST_STATES_IN_PARALLEL = 64  # By default. Each item's map has an entry for each state.
+
+_STEP = '''
+def start(shape, dtype):
+    return (jnp.zeros(shape, jnp.int32),)
+
+
+def step(state, x):
+    """An unknown symbol leads to a state past the last, which is never left."""
+    moves = jnp.array(TRANSITIONS, jnp.int32).at[state[0], x]
+    return (moves.get(mode="fill", fill_value=len(TRANSITIONS), wrap_negative_indices=False),)
+'''
+_OUTPUT = """
+def output(state):
+    return jnp.array(ANSWERS, jnp.{dtype}).at[state[0]].get(mode="fill", fill_value={unknown})
+"""
+_MAPS = '''
+def element(x, like):
+    """A map lists the state that each state leads to."""
+    states = jnp.broadcast_to(jnp.arange(len(TRANSITIONS)), (*x.shape, len(TRANSITIONS)))
+    return step((states,), x[..., None])[0]
+
+
+def merge(earlier, later):
+    return jnp.take_along_axis(later, earlier, -1, mode="fill", fill_value=len(TRANSITIONS))
+
+
+def apply(maps, state):
+    return (merge(state[0][..., None], maps)[..., 0],)
+'''
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Automaton(ScanAlgorithm):
+class Automaton(Scan):
     """It starts in state 0.
 
     Attributes:
@@ -30,31 +64,68 @@ class Automaton(ScanAlgorithm):
     def fold(self) -> Fold:
         return BuiltFold.of_automaton(self.transitions, self.answers, self.over)
 
-    def _loop(self) -> tuple[list[str], list[str], str]:
-        answers = self.answers[:, 0] if self.answers.shape[1] == 1 else self.answers
-        answers = answers if (answers % 1).any() else answers.astype(int)
-        tables = [_table_text("transitions", self.transitions), _table_text("answers", answers)]
+    @property
+    def num_symbols(self) -> int:
+        return self.transitions.shape[1]
+
+    @property
+    def num_outputs(self) -> int:
+        return self.answers.shape[1]
+
+    @property
+    def _kind_of_map(self) -> str:
+        return "a column of the transitions"
+
+    @property
+    def _plain_answers(self) -> np.ndarray:
+        answers = self.answers[:, 0] if self.num_outputs == 1 else self.answers
         return (
-            [*tables, f"{STATE} = 0"],
+            answers if (answers % 1).any() or abs(answers).max() >= 2**31 else answers.astype(int)
+        )
+
+    def _printed(self) -> PrintedLoop:
+        tables = {"transitions": self.transitions, "answers": self._plain_answers}
+        return PrintedLoop(
+            [*(_table_text(*named) for named in tables.items()), f"{STATE} = 0"],
             [f"{STATE} = transitions[{STATE}][{X}]"],
             f"answers[{STATE}]",
         )
 
-    def _merge(self) -> tuple[str, str]:
-        return f"[row[{X}] for row in transitions]", f"[{STATE}[s] for s in {PARTNER}]"
+    def _loop_definitions(self) -> Definitions:
+        tables = [
+            *wrapped("TRANSITIONS = ", str(self.transitions.tolist())),
+            *wrapped("ANSWERS = ", str(self._plain_answers.tolist())),
+        ]
+        dtype, unknown = ("int32", "-1") if self.gives_classes else ("float32", "jnp.nan")
+        output = _OUTPUT.format(dtype=dtype, unknown=unknown)
+        return Definitions(["\n".join(tables), _STEP, output], marks_unknown=True)
 
-    def _of_item(self, item: list[Word], n: int) -> tuple[Entries, Entries]:
+    def _with_maps(self, definitions: Definitions) -> Definitions:
+        is_large = len(self.transitions) > _MOST_STATES_IN_PARALLEL
+        why = COSTS_MUCH if is_large else ""
+        return definitions._replace(maps=[_MAPS], why_sequential=why)
+
+    def _word_maps(self) -> WordMaps:
         check_size(len(self.transitions), "states in a protocol", _MOST_STATES_IN_A_PROTOCOL)
+        return _WordTables(self.transitions, self.answers)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WordTables(WordMaps):
+    transitions: np.ndarray
+    answers: np.ndarray
+
+    def of_item(self, item: list[Word], n: int) -> tuple[Entries, Entries]:
         window = [looked_up(row, *item) for row in self.transitions]
         return window[:1], window
 
-    def _applied(self, window: Entries, state: Entries) -> Entries:
-        return self._composed(window, state)
+    def applied(self, window: Entries, state: Entries) -> Entries:
+        return self.composed(window, state)
 
-    def _composed(self, later: Entries, earlier: Entries) -> Entries:
+    def composed(self, later: Entries, earlier: Entries) -> Entries:
         return [_selected(later, index) for index in earlier]
 
-    def _output_words(self, state: list[Word]) -> Entries:
+    def outputs(self, state: list[Word]) -> Entries:
         return [looked_up(column, *state) for column in self.answers.T]
 
 

@@ -5,15 +5,14 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from posjax.algorithms.automata.algorithm import Automaton
 from posjax.algorithms.automata.queries import learn_automaton
 from posjax.algorithms.automata.state_merging import Machine, fit_automaton
-from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
+from posjax.algorithms.family import Candidate, Evidence, SearchProblem, Stage
 from posjax.algorithms.model import count_outputs
-from posjax.algorithms.proving.lists import prove_on_lists
-from posjax.algorithms.scans.model import ScanModel, ScanNetwork, scan_direction
+from posjax.algorithms.scans.family import ScanFamily
+from posjax.algorithms.scans.model import scan_direction
 from posjax.algorithms.snapping import as_simple_floats
 from posjax.errors import InputError
 from posjax.layers.looped.scans import AutomatonScan
@@ -25,13 +24,11 @@ from posjax.types import Json, Params
 _CHECKED_STRINGS = 2000  # Of the training strings, against which an automaton is checked.
 
 
-class Automata(Family[ArraySpec, ScanModel, Automaton]):
+class Automata(ScanFamily[Automaton]):
     """Its sizes are the number of `states`, and the direction `over`."""
 
     name = "automata"
-    reads = ArraySpec
     algorithm_type = Automaton
-    prove = staticmethod(prove_on_lists)
 
     def stages(self, problem: SearchProblem) -> list[Stage]:
         over = scan_direction(problem)
@@ -39,18 +36,19 @@ class Automata(Family[ArraySpec, ScanModel, Automaton]):
             return []
         return [_AutomatonLearning(problem.task, over, problem.can_query)]
 
-    def model(self, sizes: Json, spec: ArraySpec) -> ScanModel:
+    def shapes(self, sizes: Json, spec: ArraySpec) -> dict[str, tuple[int, ...]]:
         if not spec.num_symbols:
             raise InputError("a finite automaton reads symbols, and this task has numbers")
-        layer = AutomatonScan(sizes["states"], spec.num_symbols, count_outputs(spec))
-        return ScanModel.of(ScanNetwork(spec, layer, sizes["over"]))
+        states = sizes["states"]
+        return {"transitions": (states, spec.num_symbols), "outputs": (states, count_outputs(spec))}
 
-    def read(self, model: ScanModel, params: Params, inputs: ArrayLike | None) -> Automaton:
-        spec, outputs = model.spec, params["outputs"]
+    def layer(self, sizes: Json, spec: ArraySpec) -> AutomatonScan:
+        return AutomatonScan(*self.shapes(sizes, spec)["transitions"], count_outputs(spec))
+
+    def algorithm(self, sizes: Json, params: Params, spec: ArraySpec) -> Automaton:
+        outputs = params["outputs"]
         return Automaton(
-            per_example=spec.per_example,
-            over=model.module.over,
-            gives_classes=bool(spec.num_classes),
+            **self.common_fields(sizes, spec),
             transitions=params["transitions"].astype(int),
             answers=outputs.argmax(axis=1)[:, None]
             if spec.num_classes

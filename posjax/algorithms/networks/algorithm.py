@@ -5,11 +5,10 @@ import functools
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from posjax.algorithms.algorithm import BLOCKS, PARTNER, STATE, ListAlgorithm, X
+from posjax.algorithms.networks.source import partner_source
 from posjax.algorithms.symbolic.expressions import Expression, value_of
-from posjax.algorithms.symbolic.fold import checked_lists
 from posjax.algorithms.wiring import (
     PLACES,
     SIDES,
@@ -19,7 +18,7 @@ from posjax.algorithms.wiring import (
     wiring_figure,
 )
 from posjax.layers.looped.partner import HALVES
-from posjax.protocols.domains import FLOATS, Domain, domain_of
+from posjax.protocols.domains import FLOATS, Domain
 from posjax.protocols.protocol import Protocol
 from posjax.protocols.words import maximum, minimum
 from posjax.types import Array
@@ -43,10 +42,8 @@ class PartnerAlgorithm(ListAlgorithm):
     start: Expression
     steps: tuple[Expression, ...]
 
-    def __call__(self, values: ArrayLike) -> np.ndarray:
-        x = checked_lists(values)
-        x = x if x.dtype.kind in "fO" else x.astype(float)
-        return self.answer(self.outputs(x, domain_of(x)))
+    def source(self) -> str:
+        return partner_source(self.wiring, self.start, self.steps, self.per_example)
 
     def first(self, x: Array, domain: Domain) -> Array:
         return value_of(self.start, {X: x}, domain)

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
-from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.algorithm import Algorithm, is_on_device
 from posjax.algorithms.paths.model import PairModel
+from posjax.algorithms.paths.source import paths_source
 from posjax.algorithms.steps.max_min import Form, MaxMin
 from posjax.algorithms.symbolic.expressions import Expression, linear, value_of
 from posjax.errors import InputError
@@ -22,7 +24,7 @@ from posjax.limits import check_count
 from posjax.protocols.domains import FLOATS, Domain
 from posjax.protocols.protocol import Protocol
 from posjax.protocols.words import maximum, minimum
-from posjax.tasks.graphs.matrices import read_graphs
+from posjax.tasks.graphs.matrices import check_square, read_graphs
 from posjax.tasks.graphs.problems import PathProblem
 from posjax.types import Array, Params
 
@@ -45,9 +47,17 @@ class PairAlgorithm(Algorithm):
     start: Start
     step: Expression
 
-    def __call__(self, weights: ArrayLike) -> np.ndarray:
+    def __call__(self, weights: Array) -> Array:
         """Computes the answers for one graph of any size, or for a batch [..., n, n]."""
-        return self._run(self._read(weights))
+        if not is_on_device(weights):
+            return self._run(self._read(weights))
+        weights = jnp.asarray(weights)
+        check_square(weights.shape)
+        return self.module.run(weights)
+
+    def source(self) -> str:
+        names = {pair: NAMES[pair] for pair in (OWN, *self.reads)}
+        return paths_source(self._problem, self.step, names)
 
     def predecessors(self, weights: ArrayLike) -> np.ndarray:
         """Returns at [i, j] the vertex before j on a best path from i, or else SciPy's -9999."""

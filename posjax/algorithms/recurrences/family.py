@@ -7,24 +7,25 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
-from posjax.algorithms.proving.lists import prove_on_lists
+from posjax.algorithms.family import Candidate, Evidence, SearchProblem, Stage
+from posjax.algorithms.model import count_outputs
 from posjax.algorithms.recurrences.algorithm import Recurrence
 from posjax.algorithms.recurrences.linear import fit_linear
 from posjax.algorithms.recurrences.max_plus import MaxPlusObjective, SoftModel, rescaled
 from posjax.algorithms.recurrences.max_times import MaxTimesObjective
-from posjax.algorithms.recurrences.model import FAMILY_NAME, recurrence_candidate, recurrence_model
+from posjax.algorithms.recurrences.model import FAMILY_NAME, recurrence_candidate
 from posjax.algorithms.recurrences.pruning import exact_weights
+from posjax.algorithms.scans.family import ScanFamily
 from posjax.algorithms.scans.model import ScanModel, item_features, scan_direction
 from posjax.algorithms.snapping import as_simple_floats
 from posjax.errors import InputError
-from posjax.layers.looped.scans import PLUS_TIMES
+from posjax.layers.looped.scans import FRESH_TERMS, PLUS_TIMES, SemiringScan
 from posjax.models.base import Footprint
 from posjax.models.search import Descent
 from posjax.tasks.lists.prefixes import prefixes_of
 from posjax.tasks.lists.task import ListTask
 from posjax.tasks.specs import ArraySpec
-from posjax.types import Params, Values
+from posjax.types import Json, Params, Values
 
 # What is trained by gradient descent, in this order: the objective, its registers, and its steps.
 _DESCENTS = [
@@ -48,14 +49,11 @@ _MOST_SNAPPED, _ENOUGH_SNAPPED = 8, 2  # Restarts to try, and exact ones to choo
 _COST_OF_A_FRACTION = 9
 
 
-class Recurrences(Family[ArraySpec, ScanModel, Recurrence]):
+class Recurrences(ScanFamily[Recurrence]):
     """Its sizes are the `semiring`, the `registers`, the direction `over`, and `snapped`."""
 
     name = FAMILY_NAME
-    reads = ArraySpec
     algorithm_type = Recurrence
-    prove = staticmethod(prove_on_lists)
-    model = staticmethod(recurrence_model)
 
     def stages(self, problem: SearchProblem) -> list[Stage]:
         if (over := scan_direction(problem)) is None:
@@ -71,16 +69,30 @@ class Recurrences(Family[ArraySpec, ScanModel, Recurrence]):
                 stages.append(_SoftMaximum(objective))
         return stages
 
+    def shapes(self, sizes: Json, spec: ArraySpec) -> dict[str, tuple[int, ...]]:
+        k, features = sizes["registers"], spec.num_symbols or (spec.in_features or 1) + 1
+        return {
+            "first": (k, FRESH_TERMS, features),
+            "step": (k, k + FRESH_TERMS, features),
+            "readout": (k + 1, count_outputs(spec)),
+        }
+
+    def layer(self, sizes: Json, spec: ArraySpec) -> SemiringScan:
+        outputs = count_outputs(spec)
+        return SemiringScan(sizes["registers"], outputs, sizes["semiring"], spec.num_symbols)
+
+    def is_sure(self, sizes: Json) -> bool:
+        return sizes["snapped"]
+
     def read(self, model: ScanModel, params: Params, inputs: ArrayLike | None) -> Recurrence:
-        """The weights were snapped when they were found, so nothing is left to round."""
         assert model.architecture is not None
-        spec, sizes = model.spec, model.architecture["sizes"]
-        if not sizes["snapped"]:
+        if not model.architecture["sizes"]["snapped"]:
             raise InputError("its recurrence would not snap to weights that are exact")
+        return super().read(model, params, inputs)
+
+    def algorithm(self, sizes: Json, params: Params, spec: ArraySpec) -> Recurrence:
         return Recurrence(
-            per_example=spec.per_example,
-            over=sizes["over"],
-            gives_classes=bool(spec.num_classes),
+            **self.common_fields(sizes, spec),
             semiring=sizes["semiring"],
             reads="symbol" if spec.num_symbols else "vector" if spec.in_features else "number",
             **{name: as_simple_floats(weights) for name, weights in params.items()},
@@ -124,7 +136,7 @@ class _SoftMaximum(Stage):
         for params in hardened:
             if len(exact) < _ENOUGH_SNAPPED and (simple := exact_weights(params, training)):
                 candidate = self._candidate(simple, snapped=True)
-                model = recurrence_model(candidate.sizes, objective.model.spec)
+                model = Recurrences().model(candidate.sizes, objective.model.spec)
                 if evidence.judge(model, candidate.params).exact:
                     exact.append((_complexity(simple), candidate))
         if exact:

@@ -1,171 +1,124 @@
-"""What the algorithms that are read from scans share: a loop, and how it runs in parallel."""
+"""A scan on registers, all of which is derived from one `Loop`."""
 
 import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from posjax.algorithms.algorithm import BLOCKS, PARTNER, STATE, ListAlgorithm, X
+from posjax.algorithms.scans.base import Scan
+from posjax.algorithms.scans.composition import Composition
+from posjax.algorithms.scans.definitions import LoopWriter
+from posjax.algorithms.scans.linearity import LinearStep, linear_step
+from posjax.algorithms.scans.loop import Loop, Numbers, RecordedLoop
+from posjax.algorithms.scans.printing import PrintedLoop, printed_loop
+from posjax.algorithms.scans.protocols import WordMaps, WordMatrices
+from posjax.algorithms.scans.source import COSTS_MUCH, GROWS, Definitions
 from posjax.algorithms.symbolic.fold import Fold
-from posjax.algorithms.wiring import LOWER, PLACES, UPPER, wiring_figure
-from posjax.layers.looped.partner import HALVES
-from posjax.layers.looped.wiring import FIRST, LAST, count_levels
-from posjax.protocols.domains import Domain
-from posjax.protocols.protocol import Protocol
-from posjax.protocols.words import Sum, Word, maximum
-from posjax.tasks.lists.prefixes import ALL, SUFFIX
+from posjax.errors import InputError
+from posjax.protocols.terms import if_less, largest
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-# Words and plain numbers, which are the same on every machine. None stands for -inf.
-Entries = list[Any]
+# Past either of these, a merge over (+, x) is written as a product of whole matrices.
+_MOST_REGISTERS_SPELLED_OUT, _MOST_OPERATIONS_SPELLED_OUT = 16, 200
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ScanAlgorithm(ListAlgorithm):
-    """Each item is a map of the state. Maps compose, so the loop has logarithmic depth.
+class ScanAlgorithm(Scan):
+    """A subclass implements `describe`, and gets its text, its JAX code and its fold from that.
 
-    Attributes:
-        over: which items the output at a position depends on, as for a `Fold`.
-        gives_classes: whether an output is the number of a class.
+    With `gives_classes`, the loop's output is either the class's number, or a score for each class.
     """
 
-    over: str
-    gives_classes: bool
-
-    @property
     @abc.abstractmethod
-    def fold(self) -> Fold:
-        """The loop, which is what is run and what is proved."""
+    def describe(self) -> Loop: ...
 
     @property
     def num_symbols(self) -> int | None:
-        return self.fold.num_symbols
+        return self._recorded.loop.num_symbols
 
     @property
     def in_features(self) -> int | None:
-        return self.fold.in_features
-
-    def __call__(self, values: ArrayLike) -> np.ndarray:
-        outputs = self.answer(self.fold(values), self.fold.num_outputs > 1)
-        return outputs.astype(int) if self.gives_classes else outputs
-
-    def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
-        return self.fold.outputs(x, domain)
-
-    def __str__(self) -> str:
-        before, body, output = self._loop()
-        items = "reversed(items)" if self.over == SUFFIX else "items"
-        head = f"for at, {X} in enumerate({items}):" if not before else f"for {X} in {items}:"
-        end = f"return {output}" if self.over == ALL else f"    yield {output}"
-        (place, side), (first, merge) = self._wiring, self._merge()
-        parallel = [
-            f"{STATE} = {first}",
-            f"for size in 2, 4, 8, ...:  # {BLOCKS}",
-            f"    {PARTNER} = the state of the other half's {PLACES[place]}",
-            f"    {HALVES[side]} half: {STATE} = {merge}",
-        ]
-        loop = [*before, head, *(f"    {line}" for line in body), end]
-        return "\n".join([*loop, "", "In parallel:", *parallel])
-
-    def diagram(self, task_name: str) -> "Figure":
-        (place, side), merge = self._wiring, self._merge()[1].partition("  #")[0]
-        return wiring_figure((place,), {side: f"{HALVES[side]} half: {merge}"}, [side], task_name)
-
-    def protocol(self, n: int) -> Protocol:
-        """Writes it for lists of n. Class scores of a recurrence come as one output each.
-
-        At level l, a machine has the map of the 2^l items that end at its own. The first 2^l have
-        their states too, and hand them on to the next 2^l.
-        """
-        protocol = Protocol(n)
-        machines = np.arange(n)[:: -1 if self.over == SUFFIX else 1]
-        first, window = self._of_item(self._items(protocol), n)
-        states = [first]  # For each place, the words in which its machine has its state.
-        for reach in 2 ** np.arange(count_levels(n)):
-            state = _gathered(protocol, states, machines)
-            routes = list(zip(machines, machines[reach:], strict=False))
-            arrived = _sent(protocol, [*state, *(window if 2 * reach < n else ())], routes)
-            # Places differ only in which registers are at -inf, and there are few such patterns.
-            patterns = [tuple(word is None for word in each) for each in states]
-            handing = patterns[: n - reach]
-            moved = {p: self._applied(window, _masked(arrived, p)) for p in dict.fromkeys(handing)}
-            states = [*(_masked(state, p) for p in patterns), *(moved[p] for p in handing)]
-            if 2 * reach < n:
-                window = self._composed(window, arrived[len(state) :])
-        state = _gathered(protocol, states, machines)
-        if self.over == ALL:
-            state = _sent(protocol, state, [(n - 1, machine) for machine in range(n)])
-        protocol.output(*map(protocol.trace.word, self._output_words(state)))
-        return protocol
+        return self._recorded.loop.in_features
 
     @property
-    def _wiring(self) -> tuple[tuple[int, int], int]:
-        """The place that a node reads, and the half whose nodes read it."""
-        return (FIRST, LOWER) if self.over == SUFFIX else (LAST, UPPER)
+    def num_outputs(self) -> int:
+        return len(self._recorded.outputs)
 
-    def _items(self, protocol: Protocol) -> list[Word]:
-        if not self.num_symbols:
-            return [protocol.input("values") for _ in range(self.in_features or 1)]
-        symbols = protocol.input("symbols", bound=max(self.num_symbols - 1, 0.5), whole=True)
-        protocol.flag(-symbols, "has a negative symbol")
-        return [symbols]
+    @functools.cached_property
+    def fold(self) -> Fold:
+        recorded = self._recorded
+        if self._gives_scores:
+            outputs = recorded.simplifier.simplified([_first_largest(recorded.outputs)])
+            return recorded.as_fold(outputs, self.over)
+        return recorded.as_fold(recorded.outputs, self.over)
 
-    @abc.abstractmethod
-    def _loop(self) -> tuple[list[str], list[str], str]:
-        """Returns Python for what comes before the loop, for its body, and for the output.
+    @functools.cached_property
+    def _recorded(self) -> RecordedLoop:
+        return RecordedLoop(self.describe())
 
-        If nothing comes before it, the body tells the first item by its index, `at`.
-        """
+    @functools.cached_property
+    def _linear(self) -> LinearStep | None:
+        return linear_step(self._recorded)
 
-    @abc.abstractmethod
-    def _merge(self) -> tuple[str, str]:
-        """Returns pseudo-code for a node's first state, and for its next."""
+    @property
+    def _gives_scores(self) -> bool:
+        return self.gives_classes and self.num_outputs > 1
 
-    @abc.abstractmethod
-    def _of_item(self, item: list[Word], n: int) -> tuple[Entries, Entries]:
-        """Returns the state after an item if it is the first, and its map otherwise."""
+    @property
+    def _kind_of_map(self) -> str:
+        if self._recorded.maps or not self._linear:
+            return "a map of the state"
+        ring, signs = self._linear.ring, self._linear.signs
+        total = ("max" if 1 in signs else "min") if ring.maximises else "+"
+        return f"a matrix over ({total}, {'*' if ring.multiplies else '+'})"
 
-    @abc.abstractmethod
-    def _applied(self, window: Entries, state: Entries) -> Entries: ...
+    def _printed(self) -> PrintedLoop:
+        return printed_loop(self._recorded, self.gives_classes)
 
-    @abc.abstractmethod
-    def _composed(self, later: Entries, earlier: Entries) -> Entries: ...
+    def _loop_definitions(self) -> Definitions:
+        recorded = self._recorded
+        # A matrix of look-ups is the cheapest way to tell symbols apart.
+        linear = self._linear if self.num_symbols else None
+        step = linear.step() if linear else recorded.joined(recorded.steps)
+        return Definitions(
+            LoopWriter(recorded).loop(step),
+            first_differs=recorded.start is None,
+            gives_scores=self._gives_scores,
+        )
 
-    @abc.abstractmethod
-    def _output_words(self, state: list[Word]) -> Entries: ...
+    def _with_maps(self, definitions: Definitions) -> Definitions:
+        recorded, writer = self._recorded, LoopWriter(self._recorded)
+        if recorded.maps:
+            composition = Composition(recorded, recorded.maps)
+            composition.check()
+        elif (linear := self._linear) is None:
+            return definitions
+        elif (spelled_out := _spelled_out(linear)) is None:
+            why = GROWS if linear.grows else COSTS_MUCH
+            return definitions._replace(maps=writer.matrices(linear), why_sequential=why)
+        else:
+            composition = spelled_out
+        why = GROWS if composition.grows else ""
+        return definitions._replace(maps=writer.maps(composition), why_sequential=why)
+
+    def _word_maps(self) -> WordMaps:
+        if self._linear is None:
+            raise InputError("only a loop that is linear over a semiring has a protocol")
+        return WordMatrices(self._linear)
 
 
-def looked_up(table: np.ndarray, index: Word) -> Word | float:
-    """Builds the line through the table's entries: a ReLU wherever its slope changes."""
-    bends = np.diff(np.diff(table), prepend=0)
-    relus = [(float(bend), maximum(index - at, 0)) for at, bend in enumerate(bends) if bend]
-    return Sum(index.trace, relus) + float(table[0]) if relus else float(table[0])
+def _spelled_out(linear: LinearStep) -> Composition | None:
+    """Returns the merge entry by entry, unless a product of whole matrices would be simpler."""
+    if linear.ring.maximises:
+        return Composition(linear.recorded, linear.maps())
+    if len(linear.signs) > _MOST_REGISTERS_SPELLED_OUT:
+        return None
+    composition = Composition(linear.recorded, linear.maps())
+    return composition if composition.operations <= _MOST_OPERATIONS_SPELLED_OUT else None
 
 
-def _sent(protocol: Protocol, entries: Entries, routes: Sequence[tuple[int, int]]) -> Entries:
-    words = [entry for entry in entries if isinstance(entry, Word)]
-    arrived = iter(protocol.round(*((word, routes) for word in words)))
-    return [next(arrived) if isinstance(entry, Word) else entry for entry in entries]
-
-
-def _masked(words: Entries, is_absent: Sequence[bool]) -> Entries:
-    return [None if absent else word for absent, word in zip(is_absent, words, strict=False)]
-
-
-def _gathered(protocol: Protocol, states: list[Entries], machines: np.ndarray) -> list[Word]:
-    """Returns one word for each register, in which every place that has a state holds it."""
-    held: dict[tuple[int, int], tuple[Word, list[tuple[int, int]]]] = {}
-    for machine, state in zip(machines, states, strict=False):
-        for register, entry in enumerate(state):
-            if entry is not None:
-                _, routes = held.setdefault((register, id(entry)), (protocol.trace.word(entry), []))
-                routes.append((machine, machine))
-    parts: list[list[tuple[float, Word]]] = [[] for _ in states[0]]
-    for (register, _), word in zip(held, protocol.round(*held.values()), strict=True):
-        parts[register].append((1, word))
-    return [Sum(protocol.trace, terms) for terms in parts]
+def _first_largest(scores: Numbers) -> Any:
+    best = scores[0]
+    number: Any = 0
+    for index, score in enumerate(scores[1:], start=1):
+        best, number = largest(best, score), if_less(best, score, index, number)
+    return number

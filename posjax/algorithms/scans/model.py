@@ -1,6 +1,10 @@
-"""A scan as a model of a task: the order in which it reads a list, and how it gives classes."""
+"""A scan as a model of a task. It answers through the same code as the extracted algorithm."""
 
+import abc
+import dataclasses
 import functools
+import json
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -8,55 +12,142 @@ import jax.numpy as jnp
 import numpy as np
 
 from posjax.algorithms.family import SearchProblem
-from posjax.algorithms.model import AnyLengthModel, ListNetwork
+from posjax.algorithms.model import AnyLengthModel, ListNetwork, count_outputs
+from posjax.algorithms.scans.base import Scan
+from posjax.algorithms.scans.tiles import in_tiles
+from posjax.errors import InputError
 from posjax.layers.looped.wiring import LAST, count_levels, loop_steps
-from posjax.models.base import Footprint
 from posjax.models.looped.base import attention_of, step_names
 from posjax.tasks.lists.prefixes import ALL, SUFFIX, find_range, reversal
+from posjax.tasks.numbers import is_traced
 from posjax.tasks.specs import ArraySpec
-from posjax.types import Array, Params
+from posjax.types import Array, Json, Params
 
 # The right class of an exact scan may lead by only 0.02, which a softmax would read as doubt.
-EXACT_LOGIT_SCALE = 1000.0
+_EXACT_LOGIT_SCALE = 1000.0
+
+
+class ScanReader(abc.ABC):
+    """Says what the stored weights of one family of scans mean."""
+
+    @abc.abstractmethod
+    def shapes(self, sizes: Json, spec: ArraySpec) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each of a candidate's float32 params."""
+
+    @abc.abstractmethod
+    def algorithm(self, sizes: Json, params: Params, spec: ArraySpec) -> Any:
+        """Returns the `Scan` that these NumPy params stand for."""
+
+    def layer(self, sizes: Json, spec: ArraySpec) -> nn.Module | None:
+        """Returns a layer that computes the same from traced params, so that they can be trained.
+
+        It maps symbols [count, n] or numbers [count, n, features] to [count, n, outputs].
+        """
+        return None
+
+    def is_sure(self, sizes: Json) -> bool:
+        """Whether the class with the best score is certain, however small its lead."""
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
 
 
 class ScanNetwork(ListNetwork):
-    """Runs a scan layer in the task's direction. Its parameters are the layer's own.
+    """Runs the algorithm that its parameters stand for, or the family's layer if they are traced.
 
     Attributes:
-        layer: maps symbols [count, n] or numbers [count, n, features] to [count, n, outputs].
-        over: which items the output at a position depends on: "prefix", "suffix" or "all".
-        logit_scale: multiplies the outputs, if the task has classes.
+        sizes_text: the candidate's sizes as JSON, since a module must have a hash.
     """
 
-    layer: nn.Module
-    over: str
-    logit_scale: float = EXACT_LOGIT_SCALE
+    reader: ScanReader
+    sizes_text: str
+
+    @property
+    def sizes(self) -> Json:
+        return json.loads(self.sizes_text)
+
+    @property
+    def over(self) -> str:
+        return self.sizes["over"]
 
     def setup(self) -> None:
-        nn.share_scope(self, self.layer)
+        shapes = self.reader.shapes(self.sizes, self.spec)
+        zeros = nn.initializers.zeros
+        self.weights = {name: self.param(name, zeros, shape) for name, shape in shapes.items()}
+
+    def __call__(self, inputs: Array, lengths: Array = None) -> jax.Array:
+        if is_traced(self.weights) or self.is_initializing():
+            return super().__call__(inputs, lengths)
+        scan = self.scan_of(self.weights)
+        return self.shaped(scan, scan.module.run(inputs, lengths))
 
     def outputs(self, inputs: jax.Array, lengths: jax.Array) -> jax.Array:
+        if self.is_initializing():
+            return jnp.zeros((*inputs.shape[:2], count_outputs(self.spec)), np.float32)
+        if (layer := self.reader.layer(self.sizes, self.spec)) is None:
+            raise InputError(
+                "this model's weights are an algorithm's constants, so they cannot be traced; "
+                "close over them, as in jax.jit(predictor)"
+            )
+        scan = functools.partial(layer.clone(parent=None).apply, {"params": dict(self.weights)})
         are_plain_numbers = not (self.spec.num_symbols or self.spec.in_features)
         items = inputs[..., None] if are_plain_numbers else inputs
         rows = np.arange(len(inputs))[:, None]
         if self.over == SUFFIX:
             order = reversal(lengths, inputs.shape[1])
-            y = self.layer(items[rows, order])[rows, order]
+            y = scan(items[rows, order])[rows, order]
         elif self.over == ALL:
-            y = self.layer(items)
+            y = scan(items)
             y = jnp.broadcast_to(y[rows, lengths[:, None] - 1], y.shape)
         else:
-            y = self.layer(items)
-        return self.logit_scale * y if self.spec.num_classes else y
+            y = scan(items)
+        return self._logit_scale * y if self.spec.num_classes else y
+
+    @nn.nowrap
+    def scan_of(self, params: Params) -> Scan:
+        """Returns the algorithm, but with the numbers that pick a class in place of the class."""
+        arrays = {name: np.asarray(array, np.float32) for name, array in sorted(params.items())}
+        key = tuple((name, array.shape, array.tobytes()) for name, array in arrays.items())
+        return _cached_scan(self.reader, self.sizes_text, self.spec, key)
+
+    @nn.nowrap
+    def shaped(self, scan: Scan, answers: Array) -> Array:
+        """Turns the answers of `scan_of` into the model's outputs."""
+        classes, xp = self.spec.num_classes, answers.__array_namespace__()
+        if scan.num_outputs == 1 and self.spec.answer_shape:
+            answers = answers[..., None]
+        if scan.num_outputs == 1 and classes:  # The answer is the class's number.
+            numbers = np.arange(classes, dtype=np.float32).reshape(*[1] * (answers.ndim - 1), -1)
+            answers = xp.where(xp.isnan(answers), answers, (answers == numbers).astype(np.float32))
+        return self._logit_scale * answers if classes else answers
+
+    @property
+    def _logit_scale(self) -> float:
+        return _EXACT_LOGIT_SCALE if self.reader.is_sure(self.sizes) else 1.0
 
 
 class ScanModel(AnyLengthModel):
     module: ScanNetwork
 
-    @classmethod
-    def of(cls, network: ScanNetwork) -> "ScanModel":
-        return cls(network, network.spec, Footprint.of(network.spec.n, 1))
+    def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
+        if is_traced(params):
+            return super().predict(params, inputs, lengths)
+        if any(np.isnan(leaf).any() for leaf in params.values()):  # Its training diverged.
+            return np.full((len(inputs), *self.spec.output_shape(inputs.shape[1])), np.inf)
+        scan = self.module.scan_of(params)
+        if is_traced((inputs, lengths)):
+            return self.module.shaped(scan, scan.module.run(inputs, lengths))
+        with np.errstate(all="ignore"):
+            outputs = self.module.shaped(scan, in_tiles(scan, np.asarray(inputs), lengths))
+        return np.where(np.isnan(outputs), np.inf, outputs)
+
+    @property
+    def has_open_length(self) -> bool:
+        return True
 
     def count_parameters(self, params: Params) -> int:
         """A weight of -inf stands for a term that is not there."""
@@ -71,6 +162,13 @@ class ScanModel(AnyLengthModel):
 
     def layer_names(self, params: Params) -> list[str]:
         return step_names(loop_steps(count_levels(self.spec.n), False))
+
+
+@functools.lru_cache(maxsize=16)
+def _cached_scan(reader: ScanReader, sizes_text: str, spec: ArraySpec, arrays: Any) -> Scan:
+    params = {name: np.frombuffer(data, np.float32).reshape(shape) for name, shape, data in arrays}
+    algorithm = reader.algorithm(json.loads(sizes_text), params, spec)
+    return dataclasses.replace(algorithm, gives_classes=False)
 
 
 def scan_direction(problem: SearchProblem) -> str | None:

@@ -4,11 +4,14 @@ One expression runs on floats, on fractions, on a protocol's words and on a solv
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Literal, TypeAlias
 
+from posjax.algorithms.symbolic.simplifying import Simplifier
+from posjax.algorithms.symbolic.writing import assignments, function_text
 from posjax.protocols.domains import Domain
+from posjax.protocols.terms import constant, largest, smallest
 from posjax.types import Array
 
 Expression: TypeAlias = "str | Linear | Extreme"  # A string is a variable.
@@ -56,3 +59,18 @@ def value_of(expression: Expression, variables: Mapping[str, Array], domain: Dom
     first, *rest = (value_of(term, variables, domain) * domain.number(f) for f, term in terms)
     total = sum(rest, first)
     return total + domain.number(expression.constant) if expression.constant else total
+
+
+def jax_function(
+    name: str, expression: Expression, variables: Sequence[str] | Mapping[str, str]
+) -> str:
+    """Writes a function of arrays of one shape. A mapping gives each variable another name."""
+    arguments = list(variables.values() if isinstance(variables, Mapping) else variables)
+    simplifier = Simplifier()
+    terms = [simplifier.variable() for _ in arguments]
+    on_terms = Domain(constant, smallest, largest)
+    value = value_of(expression, dict(zip(variables, terms, strict=True)), on_terms)
+    known = dict(zip(arguments, terms, strict=True))
+    lines = assignments({"result": simplifier.simplified([value])[0]}, known, like=arguments[0])
+    body = [line.replace("result =", "return") for line in lines]
+    return function_text(f"{name}({', '.join(arguments)})", *body)

@@ -16,6 +16,7 @@ from posjax.protocols.terms import (
     VARIABLE,
     Branch,
     Term,
+    as_term,
     choose,
     look_up,
     on_path,
@@ -37,6 +38,8 @@ class Program:
         known: dict[object, int] = {}
 
         def place_of(term: Term) -> int:
+            if term.operation == CONSTANT:
+                as_term(term.value)  # This refuses an infinite one.
             operands = [places[id(operand)] for operand in term.operands]
             if term.operation == "if_less" and operands[2] == operands[3]:
                 return operands[2]
@@ -154,7 +157,8 @@ def by_symbol(symbol: Term, results: Sequence[list[Term]]) -> list[Term]:
         first = next(iter(terms.values()))
         if first.operands:
             columns = zip(*(term.operands for term in terms.values()), strict=True)
-            return Term(first.operation, *(join(dict(zip(terms, c, strict=True))) for c in columns))
+            operands = (join(dict(zip(terms, column, strict=True))) for column in columns)
+            return Term(first.operation, *operands, value=first.value)
         if all(term.value == first.value for term in terms.values()):
             return first
         return look_up([terms.get(number, first).value for number in range(len(results))], symbol)
@@ -166,6 +170,8 @@ def _form(term: Term) -> object:
     """Terms of one form can be joined. A factor stays a constant, which keeps a proof linear."""
     if term.operation in ("multiply", "divide"):
         return term.operation, *(operand.value for operand in term.operands)
+    if term.operation == "look_up":
+        return term.operation, *term.value.tolist()
     return id(term) if term.operation == VARIABLE else term.operation
 
 

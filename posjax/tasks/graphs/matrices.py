@@ -60,7 +60,7 @@ def _entries(given: Array, better: np.ufunc) -> tuple[Array, Array]:
     If it does, a 0 is an edge of weight zero. Otherwise a 0 means no edge.
     """
     if scipy.sparse.issparse(given):
-        _check_shape(given.shape)
+        check_square(given.shape)
         # As in csgraph, duplicate COO entries are summed, and duplicate CSR entries are parallel
         # edges.
         stored = given.tocoo(copy=True)
@@ -77,7 +77,7 @@ def _entries(given: Array, better: np.ufunc) -> tuple[Array, Array]:
         return _stacked(given, better)
     masked = np.ma.isMaskedArray(given)
     values = real_numbers(given.data if masked else given, "weights")
-    _check_shape(values.shape)
+    check_square(values.shape)
     values = values.astype(np.float32 if is_traced(values) else np.float64)
     return np.where(given.mask, np.inf, values) if masked else values, masked
 
@@ -113,7 +113,7 @@ def _is_of_networkx(given: object) -> bool:
     return networkx is not None and isinstance(given, networkx.Graph)
 
 
-def _check_shape(shape: tuple[int, ...]) -> None:
+def check_square(shape: tuple[int, ...]) -> None:
     if len(shape) < 2 or shape[-1] != shape[-2]:
         raise InputError(f"a graph must be a square matrix of weights, got shape {shape}")
     check_vertices(shape[-1])

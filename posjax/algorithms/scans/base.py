@@ -1,0 +1,136 @@
+"""What every algorithm that carries a state along the list can do."""
+
+import abc
+import dataclasses
+import functools
+import types
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from posjax.algorithms.algorithm import PARTNER, STATE, ListAlgorithm, X, executed
+from posjax.algorithms.scans.printing import PrintedLoop
+from posjax.algorithms.scans.protocols import WordMaps, scan_protocol
+from posjax.algorithms.scans.source import Definitions, Layout, scan_source
+from posjax.algorithms.symbolic.fold import Fold
+from posjax.algorithms.symbolic.writing import indented
+from posjax.algorithms.wiring import LOWER, UPPER, wiring_figure
+from posjax.errors import InputError
+from posjax.layers.looped.partner import HALVES
+from posjax.layers.looped.wiring import FIRST, LAST
+from posjax.protocols.domains import Domain
+from posjax.protocols.protocol import Protocol
+from posjax.tasks.lists.prefixes import ALL, SUFFIX
+from posjax.types import Array, Tree
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Scan(ListAlgorithm):
+    """A loop along the list. If the items' maps of the state compose, it has logarithmic depth.
+
+    Attributes:
+        over: which items the output at a position depends on, as for a `Fold`.
+        gives_classes: whether an answer is the number of a class.
+    """
+
+    over: str
+    gives_classes: bool
+
+    @property
+    @abc.abstractmethod
+    def fold(self) -> Fold:
+        """The loop on real numbers, which is what is proved."""
+
+    @property
+    @abc.abstractmethod
+    def num_outputs(self) -> int:
+        """How many numbers an answer has, before any class is picked by them."""
+
+    @property
+    def has_parallel_form(self) -> bool:
+        return bool(self._definitions.maps)
+
+    def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
+        return self.fold.outputs(x, domain)
+
+    def scan(
+        self, x: Array, state: Tree = None, parallel: bool | None = None, lengths: Array = None
+    ) -> tuple[jax.Array, Tree]:
+        """Returns the answers and the state, from which a later call goes on with the same lists.
+
+        Args:
+            x: the next items of each list. An algorithm on suffixes takes the last items first.
+            state: from the call before, or None at the start.
+            parallel: whether to take the form of logarithmic depth. By default an accelerator
+                takes it, unless it is less accurate or far more work than the loop.
+            lengths: how many items of each list are real, which may be none.
+        """
+        if parallel and not self.has_parallel_form:
+            raise InputError("parallel=True: this algorithm has no parallel form")
+        x, lengths = self.checked(x, lengths, shortest=0)
+        return self.module.scan(x, state, None if parallel is None else bool(parallel), lengths)
+
+    def source(self) -> str:
+        return scan_source(self._definitions, self._layout)
+
+    @functools.cached_property
+    def sequential_module(self) -> types.ModuleType:
+        """`module` without the parallel form, which takes far longer to derive than the loop."""
+        return executed(scan_source(self._loop_definitions(), self._layout))
+
+    def __str__(self) -> str:
+        before, body, output = self._printed()
+        items = "reversed(items)" if self.over == SUFFIX else "items"
+        head = f"for at, {X} in enumerate({items}):" if not before else f"for {X} in {items}:"
+        end = f"return {output}" if self.over == ALL else f"    yield {output}"
+        lines = [*before, head, *indented(body), end]
+        if self.has_parallel_form:
+            lines += ["", f"In parallel: each item is {self._kind_of_map}, and a scan merges them."]
+            if why := self._definitions.why_sequential:
+                lines.append(f"That is never the default, as {why}.")
+        return "\n".join(lines)
+
+    def diagram(self, task_name: str) -> "Figure | None":
+        if not self.has_parallel_form:
+            return None
+        place, side = (FIRST, LOWER) if self.over == SUFFIX else (LAST, UPPER)
+        label = f"{HALVES[side]} half: merge({PARTNER}, {STATE})"
+        return wiring_figure((place,), {side: label}, [side], task_name)
+
+    def protocol(self, n: int) -> Protocol:
+        """Writes it for lists of n. Class scores come as one output each."""
+        return scan_protocol(self._word_maps(), n, self.over, self.num_symbols, self.in_features)
+
+    def _on_host(self, x: np.ndarray) -> np.ndarray:
+        outputs = self.answer(self.fold(x), self.fold.num_outputs > 1)
+        return outputs.astype(int) if self.gives_classes else outputs
+
+    @functools.cached_property
+    def _definitions(self) -> Definitions:
+        return self._with_maps(self._loop_definitions())
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(*(getattr(self, name) for name in Layout._fields))
+
+    @property
+    @abc.abstractmethod
+    def _kind_of_map(self) -> str:
+        """Words that follow "each item is"."""
+
+    @abc.abstractmethod
+    def _printed(self) -> PrintedLoop: ...
+
+    @abc.abstractmethod
+    def _loop_definitions(self) -> Definitions: ...
+
+    @abc.abstractmethod
+    def _with_maps(self, definitions: Definitions) -> Definitions:
+        """Adds the parallel form, if there is one."""
+
+    @abc.abstractmethod
+    def _word_maps(self) -> WordMaps: ...

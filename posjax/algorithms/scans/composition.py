@@ -1,0 +1,92 @@
+"""A parallel form as terms, with only the entries that it needs."""
+
+import random
+from fractions import Fraction
+
+from posjax.algorithms.scans.loop import Maps, RecordedLoop
+from posjax.algorithms.symbolic.simplifying import EITHER, is_constant, subterms
+from posjax.errors import RunError
+from posjax.protocols.terms import Term
+
+_CHECKED_LISTS, _CHECKED_LENGTH = 12, 4
+
+
+class Composition:
+    """Entries that no merge changes become constants, and those that stay equal become one.
+
+    Attributes:
+        names: of the entries that are left.
+        element: an item's entries.
+        earlier: the variables of one map's entries.
+        later: those of another's.
+        merged: the entries of those two maps, one after the other.
+        applied: the state that `later` leads to from the loop's.
+    """
+
+    def __init__(self, recorded: RecordedLoop, maps: Maps) -> None:
+        self._recorded, self.grows = recorded, maps.grows
+        element = recorded.joined(recorded.for_each_case(maps.element))
+        # Every entry is first taken to keep all that is true of it in a single item's map. What a
+        # merge does not keep is dropped, until the rest is an invariant.
+        kinds: list[object] = [id(entry) for entry in element]
+        fixed = [is_constant(entry) for entry in element]
+        while True:
+            earlier, later = (self._entries(element, kinds, fixed) for _ in range(2))
+            merged = recorded.record(maps.merge, earlier, later)
+            finer: list[object] = list(zip(kinds, map(id, merged), strict=True))
+            still = [was and a is b for was, a, b in zip(fixed, merged, element, strict=True)]
+            if len(set(finer)) == len(set(kinds)) and still == fixed:
+                break
+            kinds, fixed = finer, still
+
+        self.applied = recorded.record(maps.apply, later, recorded.state)
+        # If no entry varies, the first one stays, as a scan must have something to carry.
+        kept = [at for at, kind in enumerate(kinds) if not fixed[at] and kinds.index(kind) == at]
+        if not kept:
+            kept, earlier, later = [0], *([recorded.simplifier.variable()] for _ in range(2))
+        self.names = [maps.names[at] if maps.names else f"m{at}" for at in kept]
+        self.element, self.earlier, self.later, self.merged = (
+            [entries[at] for at in kept] for entries in (element, earlier, later, merged)
+        )
+
+    @property
+    def operations(self) -> int:
+        """How many one merge takes."""
+        return sum(bool(term.operands) for term in subterms(self.merged))
+
+    def check(self) -> None:
+        """Compares maps that a family wrote itself with its loop, on lists of exact fractions."""
+        recorded, rng = self._recorded, random.Random(0)
+        simplified, symbols = recorded.simplifier.simplified, recorded.loop.num_symbols
+
+        def case_and_item(scale: int) -> tuple[int, list[Fraction]]:
+            if symbols:
+                return (symbol := rng.randrange(symbols)), [Fraction(symbol)]
+            return 0, [Fraction(rng.randint(-scale, scale), 8) for _ in recorded.item]
+
+        def after(step: list[Term], state: list[Term], item: list[Fraction]) -> list[Term]:
+            return simplified(step, [*recorded.state, *recorded.item], [*state, *item])
+
+        for trial in range(_CHECKED_LISTS):
+            (case, item), *rest = (
+                case_and_item(8 ** (1 + trial % 4)) for _ in range(_CHECKED_LENGTH)
+            )
+            state = first = simplified(recorded.firsts[case], recorded.item, item)
+            entries: list[Term] = []
+            for case, item in rest:
+                state, latest = (
+                    after(recorded.steps[case], state, item),
+                    after(self.element, first, item),
+                )
+                if entries:
+                    latest = simplified(self.merged, self.earlier + self.later, entries + latest)
+                entries = latest
+                given = simplified(self.applied, self.later + recorded.state, entries + first)
+                if any(ours is not theirs for ours, theirs in zip(given, state, strict=True)):
+                    raise RunError("this algorithm's parallel form does not agree with its loop")
+
+    def _entries(self, element: list[Term], kinds: list[object], fixed: list[bool]) -> list[Term]:
+        """Returns a general map. Any entry may become infinite."""
+        variables = {kind: self._recorded.simplifier.variable(EITHER) for kind in kinds}
+        parts = zip(element, kinds, fixed, strict=True)
+        return [entry if is_fixed else variables[kind] for entry, kind, is_fixed in parts]
