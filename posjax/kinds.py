@@ -24,10 +24,9 @@ from posjax.types import Json, Module, StoredPath, Values
 # If several kinds share a name, the first is the default.
 KINDS: list[ModelKind] = [
     transformer.KIND,
-    looped.ON_LISTS,
+    *looped.KINDS,
     heads.KIND,
     graph_transformer.KIND,
-    looped.ON_GRAPHS,
     khop.KIND,
     prompt_transformer.KIND,
     gpt2.KIND,

@@ -1,9 +1,12 @@
 """The looped model, as a kind of model for each kind of input."""
 
+import functools
+
 from posjax.algorithms.family import Candidate, SearchProblem
 from posjax.algorithms.registry import families_for, model_for
 from posjax.algorithms.search import AlgorithmSearch
 from posjax.config import presets
+from posjax.config.fields import Settings
 from posjax.config.models import PairSettings, PartnerSettings
 from posjax.errors import InputError, named
 from posjax.models.base import Model
@@ -13,6 +16,7 @@ from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples
 from posjax.tasks.graphs.matrices import GraphSpec
 from posjax.tasks.lists.task import ListTask
+from posjax.tasks.pairs.spec import SequencePairSpec
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Params
 
@@ -64,23 +68,17 @@ def _check_list_task(task: BaseTask) -> None:
         )
 
 
-ON_LISTS = ModelKind(
-    names=["looped"],
-    reads=ArraySpec,
-    settings=PartnerSettings,
-    build=_build,
-    presets=presets.PARTNER,
-    objective=LoopedObjective,
-    search=_search,
-    check_task=_check_list_task,
-    block="partner",
+_looped = functools.partial(
+    ModelKind, names=["looped"], build=_build, objective=LoopedObjective, search=_search
 )
-ON_GRAPHS = ModelKind(
-    names=["looped"],
-    reads=GraphSpec,
-    settings=PairSettings,
-    build=_build,
-    presets=presets.PAIRS,
-    objective=LoopedObjective,
-    search=_search,
-)
+KINDS: list[ModelKind] = [
+    _looped(
+        reads=ArraySpec,
+        settings=PartnerSettings,
+        presets=presets.PARTNER,
+        check_task=_check_list_task,
+        block="partner",
+    ),
+    _looped(reads=GraphSpec, settings=PairSettings, presets=presets.PAIRS),
+    _looped(reads=SequencePairSpec, settings=Settings, presets=presets.TABLES),
+]

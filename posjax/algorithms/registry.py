@@ -8,6 +8,8 @@ from posjax.algorithms.family import Family
 from posjax.algorithms.networks.family import PartnerNetworks
 from posjax.algorithms.paths.family import PathAlgorithms
 from posjax.algorithms.recurrences.family import Recurrences
+from posjax.algorithms.tables.pairs.family import PairTables
+from posjax.algorithms.tables.quantiles.family import Quantiles
 from posjax.errors import InputError
 from posjax.models.base import Model
 from posjax.tasks.item_limits import ItemLimits
@@ -15,7 +17,14 @@ from posjax.tasks.specs import ArraySpec, InputSpec
 from posjax.types import Json
 
 # Stages are tried by their `rank`, and those of one rank in this order.
-FAMILIES: list[Family] = [Recurrences(), Automata(), PartnerNetworks(), PathAlgorithms()]
+FAMILIES: list[Family] = [
+    Recurrences(),
+    Automata(),
+    Quantiles(),
+    PartnerNetworks(),
+    PathAlgorithms(),
+    PairTables(),
+]
 
 
 def families_for(spec: InputSpec) -> list[Family]:

@@ -371,4 +371,14 @@ def _for_a_users_module(problem: Problem) -> Values:
     return row | ({"standardize_inputs": False} if may_be_ids else {})
 
 
+# A table is fitted to the prefixes of pairs that it draws itself, so these examples only score it.
+TABLES: Presets = {
+    "fast": lambda problem: {
+        "train_samples": 200,
+        "eval_samples": 200,
+        "scales": (1, 10, 1000),
+        "lengths": (64, 256),
+    }
+}
+
 CUSTOM: Presets = {"fast": _for_a_users_module}

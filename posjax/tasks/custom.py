@@ -12,6 +12,7 @@ from posjax.tasks.base import BaseTask
 from posjax.tasks.custom_scores import Score
 from posjax.tasks.functions import FunctionTask, name_of
 from posjax.tasks.graphs.task import GraphTask, Paths, Sampler
+from posjax.tasks.pairs.task import SequencePairTask
 from posjax.types import Array
 
 
@@ -139,6 +140,28 @@ class Task(BaseTask):
         return CustomAutomaton.of(transitions, outputs)
 
     @staticmethod
+    def from_pair_function(
+        f: Callable[[np.ndarray, np.ndarray], float],
+        num_symbols: int | None = None,
+        sampler: Sampler | None = None,
+    ) -> "Task":
+        """The task of imitating a function of two sequences. It trains with `model="looped"`.
+
+        Args:
+            f: maps two NumPy arrays of any lengths to one number. It may refuse an empty one.
+            num_symbols: if given, the items are symbols from 0 to `num_symbols - 1`. Otherwise they
+                are real numbers.
+            sampler: `sampler(rng, count, n)` gives sequences [count, n], for any n. Consecutive
+                ones are paired. By default numbers lie in [-2, 2], and in half of the pairs one
+                sequence is a mutated copy of the other.
+
+        Example:
+            >>> from rapidfuzz.distance import Indel
+            >>> task = Task.from_pair_function(Indel.distance, num_symbols=4)
+        """
+        return CustomPairs.of(f, num_symbols, sampler)
+
+    @staticmethod
     def from_graph_function(
         f: Callable[[np.ndarray], Array], sampler: Sampler | None = None
     ) -> "Task":
@@ -195,6 +218,10 @@ class CustomFunction(FunctionTask, Task):
 
 class CustomArrays(ArrayTask, Task):
     """What `Task.from_arrays` returns."""
+
+
+class CustomPairs(SequencePairTask, Task):
+    """What `Task.from_pair_function` returns."""
 
 
 class CustomGraphs(GraphTask, Task):

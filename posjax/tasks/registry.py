@@ -1,5 +1,6 @@
 """The built-in tasks, and the names that pick a task."""
 
+import dataclasses
 import difflib
 
 from posjax.errors import InputError, named
@@ -7,6 +8,7 @@ from posjax.tasks.base import BaseTask
 from posjax.tasks.functions import imported_task
 from posjax.tasks.graphs.task import GRAPH_TASKS, GraphTask
 from posjax.tasks.lists.task import LIST_TASKS
+from posjax.tasks.pairs.task import PAIR_TASKS, SequencePairTask
 from posjax.tasks.regular import REGULAR_TASKS
 from posjax.tasks.tokens.khop import KHOP
 from posjax.tasks.tokens.mixed_task import MIXED_TASKS
@@ -18,7 +20,10 @@ TASKS: dict[str, BaseTask] = {
     **MIXED_TASKS,
     **REGULAR_TASKS,
     **GRAPH_TASKS,
+    **PAIR_TASKS,
 }
+# A stored run of a user's task is of the first of these that has all its settings.
+_KINDS_OF_TASK: tuple[type[BaseTask], ...] = GraphTask, SequencePairTask
 _ALIASES = {"sum": "cumsum", "min": "cummin", "median": "cummedian", "maxsub": "maxsubarray"}
 
 
@@ -35,9 +40,12 @@ def canonical_name(name: str) -> str:
 
 def stored_task(name: str | None, settings: Values) -> BaseTask:
     """Returns a stored run's task if it is built in, and else a placeholder with no examples."""
-    return TASKS.get(name or "") or (GraphTask if settings.get("of_graphs") else BaseTask)(
-        name=name
-    )
+    if name in TASKS:
+        return TASKS[name]
+    for kind in _KINDS_OF_TASK:
+        if settings.keys() <= {field.name for field in dataclasses.fields(kind.Settings)}:
+            return kind(name=name)
+    return BaseTask(name=name)
 
 
 def find_task(name: str, scale_equivariant: bool | None = None) -> BaseTask:

@@ -142,6 +142,8 @@ class Claim:
 
 def shown(values: np.ndarray, most: int = 32) -> str:
     """Writes an input or an answer for a message. A long one loses its middle."""
+    if isinstance(values, tuple):  # An input of several parts.
+        return " and ".join(shown(part, most) for part in values)
     texts = [_number_text(value) for value in np.ravel(values).tolist()]
     if len(texts) > most:
         texts[most // 2 : -most // 2] = ["..."]

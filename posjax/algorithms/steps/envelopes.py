@@ -19,13 +19,22 @@ from posjax.algorithms.steps.pieces import (
 
 
 def fit_envelope(
-    rng: np.random.Generator, points: Points, cases: np.ndarray, is_maximum: bool
+    rng: np.random.Generator,
+    points: Points,
+    cases: np.ndarray,
+    is_maximum: bool,
+    factors: np.ndarray | None = None,
 ) -> MaxMin | None:
-    """`cases` [count] must have every number from 0 up to its largest."""
+    """`cases` [count] must have every number from 0 up to its largest.
+
+    If `factors` [forms, operands] are given, it uses only forms with those.
+    """
     sign = 1 if is_maximum else -1  # A minimum is a maximum of negated forms, negated.
     points = Points(points.operands, sign * points.targets)
-    supports: list[_Support] = []
+    supports = [] if factors is None else [_Support(sign * row, points, cases) for row in factors]
     while not (covered := _covered(supports, len(points))).all():
+        if factors is not None:
+            return None
         in_case = cases == np.bincount(cases[~covered]).argmax()
         others = points.rows(in_case).sample(rng)
 

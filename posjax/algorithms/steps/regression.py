@@ -40,6 +40,25 @@ def fit_max_min(
     return min(exact, key=lambda step: len(step.forms), default=None)
 
 
+def fit_best_operand(
+    operands: np.ndarray, targets: np.ndarray, cases: np.ndarray | None = None
+) -> MaxMin | None:
+    """Fits the step of a best path: the best of a constant, and of each operand plus a constant.
+
+    That needs no search. Where other steps give the same targets, it is the one that people write.
+    The arguments are as for `fit_max_min`.
+    """
+    cases = np.zeros(len(targets), int) if cases is None else np.asarray(cases, int)
+    if not len(targets) or not np.bincount(cases).all():
+        return None
+    rng, points = np.random.default_rng(0), Points.of(operands, targets)
+    factors = np.eye(operands.shape[1] + 1)[:, 1:]
+    steps = (fit_envelope(rng, points, cases, is_maximum, factors) for is_maximum in (True, False))
+    return next(
+        (step for step in steps if step and fits(step, operands, targets, cases).all()), None
+    )
+
+
 def fits(
     step: MaxMin, operands: np.ndarray, targets: np.ndarray, cases: np.ndarray | None = None
 ) -> np.ndarray:

@@ -1,0 +1,62 @@
+"""A table as the model of a task. It answers through the algorithm's own generated code."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from posjax.errors import InputError
+from posjax.models.base import Footprint, Model
+from posjax.tasks.numbers import is_traced
+from posjax.tasks.specs import InputSpec
+from posjax.types import Array, Json, Params, Tree, Variables
+
+
+@dataclasses.dataclass(frozen=True)
+class TableNetwork:
+    """Stands where other models have a Flax module. Its one parameter is the array `weights`.
+
+    Attributes:
+        build: makes the algorithm from the sizes, the parameters and the spec.
+        sizes: as JSON text, so that the network can be hashed.
+    """
+
+    build: Callable[[Json, Params, Any], Any]
+    sizes: str
+    spec: InputSpec
+
+    def algorithm(self, params: Params) -> Any:
+        if is_traced(params):
+            raise InputError("a table's weights are constants of its code, so cannot be traced")
+        return _built(self, np.asarray(params["weights"], np.float32).tobytes())
+
+    def apply(self, variables: Variables, *inputs: Any) -> Array:
+        return self.algorithm(variables["params"])(*inputs)
+
+
+@functools.lru_cache(maxsize=32)
+def _built(network: TableNetwork, weights: bytes) -> Any:
+    """Equal weights share an algorithm, and so its compiled programs."""
+    params = {"weights": np.frombuffer(weights, np.float32)}
+    return network.build(json.loads(network.sizes), params, network.spec)
+
+
+class TableModel(Model):
+    """Its sizes hold the structure of the rules, and the number of `weights` that they take."""
+
+    module: TableNetwork
+
+    @classmethod
+    def of(cls, build: Callable[[Json, Params, Any], Any], sizes: Json, spec: InputSpec) -> Self:
+        network = TableNetwork(build, json.dumps(sizes, sort_keys=True), spec)
+        return cls(network, spec, Footprint.unsplit(spec.n, spec.n))
+
+    def init(self, key: jax.Array) -> Params:
+        return {"weights": np.zeros(json.loads(self.module.sizes)["weights"], np.float32)}
+
+    def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
+        raise InputError("a table has no attention maps; its algorithm's diagram shows the wiring")

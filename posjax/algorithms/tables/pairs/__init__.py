@@ -1,0 +1,1 @@
+"""Dynamic programs on two sequences, such as edit distance and time warping."""

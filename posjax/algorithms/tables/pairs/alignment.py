@@ -1,0 +1,105 @@
+"""Reading an optimal alignment off a filled table, by following each cell's choice backwards."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from posjax.algorithms.symbolic.expressions import Expression, Extreme, Linear
+from posjax.algorithms.tables.pairs.table import (
+    CORNER,
+    FIRST_COLUMN,
+    FIRST_ROW,
+    INNER,
+    MAIN,
+    OFFSETS,
+    PairTable,
+    read_from,
+)
+from posjax.algorithms.tables.rules import evaluate, operands_of, parts_in, variables_in
+from posjax.errors import InputError
+from posjax.protocols.domains import FLOATS
+
+Column: TypeAlias = tuple[int | None, int | None]  # A place in a and one in b. None is a gap.
+
+
+def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Column]:
+    """Aligns two unpadded sequences. Of moves that tie, the one that pairs two items is taken."""
+    choices, cells = _Choices(table), table.filled(a[None], b[None])
+    if not table.num_symbols:
+        a, b = a.astype(float), b.astype(float)
+    i, j = len(a), len(b)
+
+    def known_at(i: int, j: int) -> tuple[str, dict[str, float]]:
+        region = (INNER if j else FIRST_COLUMN) if i else (FIRST_ROW if j else CORNER)
+        known = table.operands(region, cells, a[None], b[None], i, j)
+        known |= dict(zip(table.names, cells[:, :, i, j], strict=True))
+        return region, {name: value.item() for name, value in known.items()}
+
+    _, last = known_at(i, j)
+    if not np.isfinite(evaluate(table.answer, last, FLOATS)):
+        raise InputError("these two sequences have no alignment, as their answer is infinite")
+    # With infinite borders no item can be left out, so a step along one side reuses an item.
+    has_gaps = bool(np.isfinite([cells[0, 0, -1, 0], cells[0, 0, 0, -1]]).any())
+    columns: list[Column] = []
+    source, has_begun = choices.source(table.answer, last), False
+    while source is not None:
+        register, down, across = choices.moves[source]
+        # Until d is reached, the moves only look for the cell at which the alignment ends.
+        if has_begun and (down or across):
+            columns.append(
+                (i - 1 if down or not has_gaps else None, j - 1 if across or not has_gaps else None)
+            )
+        i, j, has_begun = i - down, j - across, has_begun or register == MAIN
+        region, known = known_at(i, j)
+        source = choices.source(table.rules(region)[register], known)
+    if table.answer == MAIN and has_gaps and not choices.can_restart:  # Leading gaps were free.
+        columns += [(at, None) for at in reversed(range(i))]
+        columns += [(None, at) for at in reversed(range(j))]
+    return columns[::-1]
+
+
+class _Choices:
+    """Tells which register a rule's value came from.
+
+    Attributes:
+        moves: for each variable that is a register, its name and how many rows and columns back.
+        can_restart: whether an inner cell can take a constant, and so begin an alignment.
+    """
+
+    def __init__(self, table: PairTable) -> None:
+        self.moves = {name: (name, 0, 0) for name in table.names}
+        for name in table.names:
+            self.moves |= {read_from(name, side): (name, *back) for side, back in OFFSETS.items()}
+        parts = list(parts_in(table.rules(INNER)[MAIN]))
+        extremes = [part for part in parts if isinstance(part, Extreme)]
+        self._picks = {e.pick for e in extremes if len(self._reading_cells(operands_of(e))) > 1}
+        self.can_restart = any(not variables_in(o) for e in extremes for o in operands_of(e))
+        sums = ([term for _, term in part.terms] for part in parts if isinstance(part, Linear))
+        if len(self._picks) > 1 or any(len(self._reading_cells(terms)) > 1 for terms in sums):
+            raise InputError("this table's answer is not that of one best path through it")
+
+    def source(self, rule: Expression, known: Mapping[str, Any]) -> str | None:
+        """Returns the variable that the rule chose, or None if the path begins here."""
+        if isinstance(rule, str):
+            return rule if rule in self.moves else None
+        if isinstance(rule, Linear):
+            paths = self._reading_cells([term for _, term in rule.terms])
+            return self.source(paths[0], known) if paths else None
+        options = operands_of(rule)
+        if self._picks and rule.pick not in self._picks:
+            # This one only combines the costs along a path, as in the Fréchet distance.
+            options = self._reading_cells(options) or options
+        value = evaluate(rule, known, FLOATS)
+        winners = [option for option in options if evaluate(option, known, FLOATS) == value]
+        sources = [self.source(option, known) for option in winners or options]
+        return min(sources, key=self._preference)
+
+    def _preference(self, source: str | None) -> int:
+        """Ties go to a fresh start, then to the cell's own d, and then to the diagonal."""
+        if source is None:
+            return 0
+        return {(0, 0): 1, (1, 1): 2}.get(self.moves[source][1:], 3)
+
+    def _reading_cells(self, rules: list[Expression]) -> list[Expression]:
+        return [rule for rule in rules if variables_in(rule) & self.moves.keys()]

@@ -1,0 +1,152 @@
+"""Fitting the rule of d in one region of a table, from its observed operands and results."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from posjax.algorithms.steps.max_min import Form, MaxMin, Numbers
+from posjax.algorithms.steps.regression import fit_best_operand, fit_max_min, fits
+from posjax.algorithms.symbolic.expressions import Expression
+from posjax.algorithms.tables.pairs.items import (
+    EQUALITY,
+    FEATURES,
+    OF_A,
+    OF_B,
+    OF_BOTH,
+    SymbolScore,
+    cases_of,
+)
+from posjax.algorithms.tables.pairs.observing import MOST_SCORED_SYMBOLS
+from posjax.algorithms.tables.pairs.table import FIRST_COLUMN, FIRST_ROW, INNER, simple_number
+from posjax.algorithms.tables.rules import constant_rule
+from posjax.protocols.domains import FLOATS
+
+# What each region's rule may read of numbers, and of symbols. The simplest comes first.
+_FEATURES_TO_TRY: dict[str, list[tuple[str, ...]]] = {
+    FIRST_COLUMN: [(), ("size_of_a",), ("a",)],
+    FIRST_ROW: [(), ("size_of_b",), ("b",)],
+    INNER: [
+        ("distance",),
+        ("squared_distance",),
+        ("distance", "size_of_a", "size_of_b"),
+        ("a", "b"),
+        ("product", "a", "b"),
+    ],
+}
+_KINDS_TO_TRY: dict[str, list[str | None]] = {
+    FIRST_COLUMN: [None, OF_A],
+    FIRST_ROW: [None, OF_B],
+    INNER: [EQUALITY, OF_BOTH],
+}
+_FORBIDDING = Fraction(2**100)  # It stands for an infinite score, which a form cannot hold.
+_RARE = 0.02
+
+
+class Rows(NamedTuple):
+    """Observed cells of one region. Every array is [count]."""
+
+    neighbours: Mapping[str, np.ndarray]
+    a: np.ndarray
+    b: np.ndarray
+    targets: np.ndarray
+
+
+def fit_rule(
+    region: str, rows: Rows, num_symbols: int | None, scores: dict[str, SymbolScore]
+) -> "Expression | None":
+    """Returns a rule that gives every finite cell, and adds the scores it reads to `scores`."""
+    if len(distinct := np.unique(rows.targets)) == 1 and not np.isnan(distinct[0]):
+        return constant_rule(simple_number(distinct[0]))
+    is_finite = np.isfinite([rows.targets, *rows.neighbours.values()]).all(axis=0)
+    neighbours = {name: values[is_finite] for name, values in rows.neighbours.items()}
+    rows = Rows(neighbours, *(array[is_finite] for array in rows[1:]))
+    if num_symbols:
+        return _rule_on_symbols(region, rows, num_symbols, scores)
+    a, b = rows.a.astype(float), rows.b.astype(float)
+    for names in _FEATURES_TO_TRY[region]:
+        operands = neighbours | {name: FEATURES[name].compute(a, b, FLOATS) for name in names}
+        if step := fit_max_min(np.stack([*operands.values()], axis=1), rows.targets):
+            return step.expression([*operands])
+    return None
+
+
+def _rule_on_symbols(
+    region: str, rows: Rows, num_symbols: int, scores: dict[str, SymbolScore]
+) -> "Expression | None":
+    operands = np.stack([*rows.neighbours.values()], axis=1)
+    for fit, kind in itertools.product((fit_best_operand, fit_max_min), _KINDS_TO_TRY[region]):
+        if kind == OF_BOTH and num_symbols > MOST_SCORED_SYMBOLS:
+            continue
+        cases = None if kind is None else cases_of(kind, rows.a, rows.b, num_symbols)
+        expected = {None: 1, EQUALITY: 2, OF_BOTH: num_symbols**2}.get(kind, num_symbols)
+        if cases is not None and len(np.unique(cases)) < expected:
+            continue
+        if step := fit(operands, rows.targets, cases):
+            break
+    else:
+        return None
+    if cases is not None:
+        step = _simplified(step, kind, num_symbols, operands, rows.targets, cases)
+
+    def look_up(constants: Numbers) -> str:
+        assert kind is not None
+        score = _score_of(constants, kind, num_symbols)
+        for name, known in scores.items():
+            if known == score:
+                return name
+        name = f"score_{len(scores) + 1}" if scores else "score"
+        scores[name] = score
+        return name
+
+    return step.expression([*rows.neighbours], look_up)
+
+
+def _simplified(
+    step: MaxMin,
+    kind: str | None,
+    num_symbols: int,
+    operands: np.ndarray,
+    targets: np.ndarray,
+    cases: np.ndarray,
+) -> MaxMin:
+    """Moves the scores that the cells leave open to the values that are likeliest to generalise.
+
+    The fit gives a move that never wins the best score that the cells allow, and a longer pair
+    might then take that move. So a gap's score depends on one symbol only if that is enough, and a
+    pairing that is never needed is forbidden.
+    """
+    worst = min if len(step.groups) > 1 else max
+    for form in step.forms:
+        if len(form.constants) == 1:
+            continue
+        options: list[Numbers] = []
+        if kind == OF_BOTH:
+            table = np.reshape(np.array(form.constants), (num_symbols, num_symbols))
+            by_a, by_b = ([worst(line) for line in lines] for lines in (table, table.T))
+            options = [tuple(np.repeat(by_a, num_symbols)), tuple(by_b * num_symbols)]
+        elif kind == EQUALITY:
+            wins = fits(MaxMin.of([[form]]), operands, targets, cases)
+            if wins[cases == 1].mean() < _RARE:
+                options = [(form.constants[0], worst(-_FORBIDDING, _FORBIDDING))]
+        for constants in options:
+            other = Form(form.factors, constants)
+            trial = MaxMin.of([other if f == form else f for f in group] for group in step.groups)
+            if fits(trial, operands, targets, cases).all():
+                step = trial
+                break
+    return step
+
+
+def _score_of(constants: Numbers, kind: str, num_symbols: int) -> SymbolScore:
+    if kind == OF_BOTH:
+        by_a, by_b = constants[::num_symbols], constants[:num_symbols]
+        if constants == by_b * num_symbols:
+            return SymbolScore(OF_B, by_b)
+        if constants == tuple(value for value in by_a for _ in range(num_symbols)):
+            return SymbolScore(OF_A, by_a)
+    values = (math.copysign(math.inf, c) if abs(c) > _FORBIDDING / 2 else c for c in constants)
+    return SymbolScore(kind, tuple(values))

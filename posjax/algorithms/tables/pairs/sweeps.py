@@ -1,0 +1,131 @@
+"""Two ways to fill a table in JAX. Both keep only a row or two of it.
+
+This file's code is copied into every generated module, so it must import nothing from posjax.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Cell = tuple[jax.Array, ...]  # An array for each register.
+# On a CPU, a batch this large fills the vector units by itself, and rows waste no work.
+LARGE_BATCH = 256
+
+
+class CellRules(NamedTuple):
+    corner: Callable[..., Any]  # ()
+    first_column: Callable[..., Any]  # (above, a)
+    first_row: Callable[..., Any]  # (left, b)
+    inner: Callable[..., Any]  # (above, left, diagonal, a, b)
+
+    def transposed(self) -> "CellRules":
+        def inner(above: Cell, left: Cell, diagonal: Cell, a: jax.Array, b: jax.Array) -> Cell:
+            return self.inner(left, above, diagonal, b, a)
+
+        return CellRules(self.corner, self.first_row, self.first_column, inner)
+
+
+def batch_last(items: jax.Array, length: Any, batch: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    """Returns the items [size, count] with their padding set to 0, and the lengths [count]."""
+    size = items.shape[-1]
+    length = jnp.broadcast_to(size if length is None else length, batch).ravel()
+    items = jnp.broadcast_to(items, (*batch, size)).reshape(len(length), size).T
+    items = jnp.where(jnp.arange(size)[:, None] < length[None], items, jnp.zeros_like(items))
+    length = jnp.where(length > size, -1, length)
+    return items if size else jnp.zeros((1, len(length)), items.dtype), length
+
+
+def last_cell(
+    rules: CellRules,
+    a: jax.Array,
+    b: jax.Array,
+    a_length: jax.Array,
+    b_length: jax.Array,
+    dtype: Any,
+    parallel: bool | None,
+) -> Cell:
+    """Returns cell (a_length, b_length) of each table, for sides from `batch_last`."""
+    if len(a) > len(b):  # An anti-diagonal is as long as a.
+        return last_cell(rules.transposed(), b, a, b_length, a_length, dtype, parallel)
+    if parallel is None:
+        parallel = jax.default_backend() != "cpu" or len(a_length) < LARGE_BATCH
+    corner = tuple(jnp.full(len(a_length), value, dtype) for value in rules.corner())
+    column, row = _border(rules.first_column, corner, a), _border(rules.first_row, corner, b)
+    ends = (_by_antidiagonals if parallel else _by_rows)(rules.inner, column, row, a, b, b_length)
+    return tuple(
+        jnp.where(
+            a_length == 0,
+            _at(top, b_length),
+            jnp.where(b_length == 0, _at(side, a_length), _at(end, a_length - 1)),
+        )
+        for side, top, end in zip(column, row, ends, strict=True)
+    )
+
+
+def _border(rule: Callable[..., Any], corner: Cell, items: jax.Array) -> Cell:
+    def step(previous: Cell, item: jax.Array) -> tuple[Cell, Cell]:
+        cell = _like(previous, rule(previous, item))
+        return cell, cell
+
+    _, cells = lax.scan(step, corner, items)
+    return jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), corner, cells)
+
+
+def _by_rows(
+    rule: Callable[..., Any], column: Cell, row: Cell, a: Any, b: Any, b_length: jax.Array
+) -> Cell:
+    """Visits one cell at a time, of all tables at once. Returns column `b_length` from row 1 on."""
+
+    def next_row(previous: Cell, start: tuple[Cell, Cell, jax.Array]) -> tuple[Cell, Cell]:
+        left, diagonal, a_item = start
+
+        def next_cell(carried: tuple[Cell, Cell], read: tuple[Cell, jax.Array]) -> Any:
+            (left, diagonal), (above, b_item) = carried, read
+            cell = _like(left, rule(above, left, diagonal, a_item, b_item))
+            return (cell, above), cell
+
+        _, cells = lax.scan(next_cell, (left, diagonal), (previous, b))
+        return cells, tuple(_at(values, b_length - 1) for values in cells)
+
+    starts = _sliced(column, 1, None), _sliced(column, 0, -1), a
+    return lax.scan(next_row, _sliced(row, 1, None), starts)[1]
+
+
+def _by_antidiagonals(
+    rule: Callable[..., Any], column: Cell, row: Cell, a: Any, b: Any, b_length: jax.Array
+) -> Cell:
+    """Does the same in m + n - 1 steps. Each row runs one cell behind the row above it."""
+    m, n = len(a), len(b)
+    reversed_b = jnp.pad(b[::-1], ((m, m), (0, 0)))
+
+    def step(carried: tuple[Cell, Cell], read: tuple[jax.Array, Cell]) -> Any:
+        (left, diagonal), (time, top) = carried, read
+        above = jax.tree.map(
+            lambda first, rest: jnp.concatenate([first[None], rest[:-1]]), top, left
+        )
+        b_items = lax.dynamic_slice_in_dim(reversed_b, m + n - 1 - time, m)
+        place = time - jnp.arange(m, dtype=time.dtype)[:, None]
+        # A row waits in its first column until its turn, and then stays in its last.
+        is_active = (place >= 0) & (place < b_length[None])
+        cells = _like(left, rule(above, left, diagonal, a, b_items))
+        return (jax.tree.map(lambda *both: jnp.where(is_active, *both), cells, left), above), None
+
+    tops = tuple(jnp.pad(values[1:], ((0, m - 1), (0, 0))) for values in row)
+    start = _sliced(column, 1, None), _sliced(column, 0, -1)
+    return lax.scan(step, start, (jnp.arange(m + n - 1, dtype=jnp.int32), tops))[0][0]
+
+
+def _like(cell: Cell, values: Any) -> Cell:
+    """A rule may give a plain number, which must take the shape and the type of its register."""
+    return tuple(jnp.full_like(old, new) for old, new in zip(cell, values, strict=True))
+
+
+def _sliced(cells: Cell, start: int, stop: int | None) -> Cell:
+    return tuple(values[start:stop] for values in cells)
+
+
+def _at(values: jax.Array, places: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(values, places[None], axis=0, mode="clip")[0]

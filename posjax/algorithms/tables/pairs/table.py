@@ -1,0 +1,213 @@
+"""The one description of a dynamic program on two sequences.
+
+Cell (i, j) is about the first i items of a and the first j of b. It holds a few *registers*. The
+first, d, is the program's own. Any others are running maxima or minima of d, which is what affine
+gaps and local alignment need.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from posjax.algorithms.snapping import as_fraction
+from posjax.algorithms.symbolic.expressions import Expression, Linear
+from posjax.algorithms.tables.pairs.items import EQUALITY, FEATURES, SCORE_KINDS, SymbolScore
+from posjax.algorithms.tables.rules import (
+    decoded,
+    encoded,
+    evaluate,
+    parts_in,
+    variables_in,
+    without,
+)
+from posjax.errors import InputError
+from posjax.protocols.domains import FLOATS, Domain
+from posjax.tasks.pairs.reading import Alphabet
+from posjax.types import Json, Params
+
+MAIN = "d"
+ABOVE, LEFT, DIAGONAL = "above", "left", "diagonal"
+OFFSETS = {ABOVE: (1, 0), LEFT: (0, 1), DIAGONAL: (1, 1)}  # How many rows and columns back.
+REGIONS = CORNER, FIRST_COLUMN, FIRST_ROW, INNER = "corner", "first_column", "first_row", "inner"
+NEIGHBOURS = {CORNER: (), FIRST_COLUMN: (ABOVE,), FIRST_ROW: (LEFT,), INNER: tuple(OFFSETS)}
+
+
+def read_from(register: str, neighbour: str) -> str:
+    """Names the variable for a neighbour's register. The cell's own has the register's name."""
+    return f"{register}_{neighbour}"
+
+
+def on_border(rule: Expression, region: str) -> "Expression | None":
+    """Returns an inner cell's rule without the moves from neighbours that a region lacks."""
+    lacking = tuple(f"_{neighbour}" for neighbour in OFFSETS.keys() - set(NEIGHBOURS[region]))
+    return without(rule, [name for name in variables_in(rule) if name.endswith(lacking)])
+
+
+class TableRegister(NamedTuple):
+    """A rule for each region. It may read neighbours, items, and the cell's earlier registers."""
+
+    name: str
+    corner: Expression
+    first_column: Expression
+    first_row: Expression
+    inner: Expression
+
+    @classmethod
+    def from_inner(cls, name: str, inner: Expression) -> "TableRegister":
+        """Derives the borders' rules, for an inner rule that also reads the cell's own d."""
+        return cls(name, *(on_border(inner, region) or MAIN for region in REGIONS))
+
+
+@dataclasses.dataclass(frozen=True)
+class PairTable:
+    """The rules of every cell, and how the last cell gives the answer.
+
+    Attributes:
+        scores: the scores of symbols that the rules read, by name.
+        answer: in terms of the last cell's registers.
+        takes_root: whether the square root of that is returned.
+        if_empty: the answer if either sequence is empty, where the borders do not give it.
+    """
+
+    num_symbols: int | None
+    registers: tuple[TableRegister, ...]
+    scores: Mapping[str, SymbolScore] = dataclasses.field(default_factory=dict)
+    answer: Expression = MAIN
+    takes_root: bool = False
+    if_empty: Fraction | float | None = None
+
+    @property
+    def alphabet(self) -> Alphabet:
+        only_compares = all(score.kind == EQUALITY for score in self.scores.values())
+        return Alphabet(self.num_symbols, is_open=bool(self.num_symbols) and only_compares)
+
+    @property
+    def names(self) -> list[str]:
+        return [register.name for register in self.registers]
+
+    def rules(self, region: str) -> dict[str, Expression]:
+        return {register.name: getattr(register, region) for register in self.registers}
+
+    def variables(self, region: str) -> set[str]:
+        return self._variables[region]
+
+    def cell(self, region: str, known: Mapping[str, Any], domain: Domain) -> list[Any]:
+        """Computes a cell's registers from its neighbours' and from what it reads of the items."""
+        values = dict(known)
+        for name, rule in self.rules(region).items():
+            values[name] = evaluate(rule, values, domain)
+        return [values[name] for name in self.names]
+
+    def features(self, region: str, a: Any, b: Any, domain: Domain) -> dict[str, Any]:
+        wanted = sorted(self.variables(region) & FEATURES.keys())
+        return {name: FEATURES[name].compute(a, b, domain) for name in wanted}
+
+    def operands(self, region: str, cells: np.ndarray, a: Any, b: Any, i: Any, j: Any) -> dict:
+        """Returns all that the cells (i, j) read, given filled `cells` and the two sides."""
+        a_item = a[:, i - 1] if ABOVE in NEIGHBOURS[region] else None
+        b_item = b[:, j - 1] if LEFT in NEIGHBOURS[region] else None
+        known = self.features(region, a_item, b_item, FLOATS)
+        for name in self.variables(region) & self.scores.keys():
+            known[name] = self.scores[name].of(a_item, b_item, self.num_symbols or 0)
+        for neighbour in NEIGHBOURS[region]:
+            down, across = OFFSETS[neighbour]
+            for name, values in zip(self.names, cells, strict=True):
+                known[read_from(name, neighbour)] = values[:, i - down, j - across]
+        return known
+
+    def filled(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Returns every cell [registers, count, m + 1, n + 1] for unpadded sides, in float64."""
+        if not self.num_symbols:
+            a, b = a.astype(float), b.astype(float)
+        (count, m), n = a.shape, b.shape[1]
+        cells = np.empty((len(self.registers), count, m + 1, n + 1))
+
+        def fill(region: str, i: Any, j: Any) -> None:
+            results = self.cell(region, self.operands(region, cells, a, b, i, j), FLOATS)
+            for values, result in zip(cells, results, strict=True):
+                values[:, i, j] = result
+
+        with np.errstate(all="ignore"):
+            fill(CORNER, 0, 0)
+            for i in range(1, m + 1):
+                fill(FIRST_COLUMN, i, 0)
+            for j in range(1, n + 1):
+                fill(FIRST_ROW, 0, j)
+            for total in range(2, m + n + 1):
+                rows = np.arange(max(1, total - n), min(m + 1, total))
+                fill(INNER, rows, total - rows)
+        return cells
+
+    @functools.cached_property
+    def largest_whole_step(self) -> float:
+        """Bounds what a cell adds to a neighbour. It is infinite unless that is a whole number."""
+        rules = [rule for region in REGIONS for rule in self.rules(region).values()]
+        sums = [part for rule in rules for part in parts_in(rule) if isinstance(part, Linear)]
+        numbers: list[Any] = [each.constant for each in sums] + [self.if_empty or 0]
+        numbers += [value for score in self.scores.values() for value in score.values]
+        finite = [abs(number) for number in numbers if math.isfinite(number)]
+        grows = any(
+            sum(abs(factor) for factor, term in each.terms if term not in self.scores) > 1
+            or any(abs(factor) != 1 for factor, _ in each.terms)
+            for each in sums
+        )
+        if grows or any(number % 1 for number in finite):
+            return math.inf
+        return float(max(finite) * (1 + len(self.scores)))
+
+    def stored(self) -> tuple[Json, Params]:
+        """Returns its structure as JSON, and all its numbers as one float32 array."""
+        weights: list[Any] = [] if self.if_empty is None else [self.if_empty]
+        weights += [value for score in self.scores.values() for value in score.values]
+        sizes = {
+            "has_if_empty": self.if_empty is not None,
+            "scores": [[name, s.kind, len(s.values)] for name, s in self.scores.items()],
+            "registers": [
+                [name, *(encoded(rule, weights) for rule in rules)]
+                for name, *rules in self.registers
+            ],
+            "answer": encoded(self.answer, weights),
+            "takes_root": self.takes_root,
+        }
+        return sizes | {"weights": len(weights)}, {"weights": np.array(weights, np.float32)}
+
+    @classmethod
+    def from_stored(cls, sizes: Json, params: Params, num_symbols: int | None) -> Self:
+        """Undoes `stored`. Its names become code, so anything but an identifier is refused."""
+        weights: Any = map(simple_number, np.asarray(params["weights"]).tolist())
+        try:
+            if_empty = next(weights) if sizes["has_if_empty"] else None
+            scores = {
+                name: SymbolScore(kind, tuple(next(weights) for _ in range(count)))
+                for name, kind, count in sizes["scores"]
+            }
+            names = [name for name, *_ in sizes["registers"]]
+            _check_names([*names, *scores], [score.kind for score in scores.values()])
+            known = {*FEATURES, *scores, *names}
+            known |= {read_from(name, neighbour) for name in names for neighbour in OFFSETS}
+            registers = tuple(
+                TableRegister(name, *(decoded(rule, weights, known) for rule in rules))
+                for name, *rules in sizes["registers"]
+            )
+            answer = decoded(sizes["answer"], weights, known)
+        except (LookupError, TypeError, ValueError, RuntimeError, StopIteration) as error:
+            raise InputError(f"the stored table is damaged ({error})") from None
+        return cls(num_symbols, registers, scores, answer, bool(sizes["takes_root"]), if_empty)
+
+    @functools.cached_property
+    def _variables(self) -> dict[str, set[str]]:
+        return {region: variables_in(*self.rules(region).values()) for region in REGIONS}
+
+
+def simple_number(value: float) -> Fraction | float:
+    return value if math.isinf(value) else as_fraction(value)
+
+
+def _check_names(names: Iterable[str], kinds: Iterable[str]) -> None:
+    if not (all(map(str.isidentifier, names)) and set(kinds) <= set(SCORE_KINDS)):
+        raise ValueError("it has a name that is not one of posjax's")

@@ -1,0 +1,187 @@
+"""The algorithm that is read from a looped model of a running quantile."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from posjax.algorithms.algorithm import ListAlgorithm, X
+from posjax.algorithms.snapping import as_fraction
+from posjax.algorithms.symbolic.expressions import Expression
+from posjax.algorithms.tables import running
+from posjax.algorithms.tables.diagram import table_figure
+from posjax.algorithms.tables.quantiles.positions import ROUNDINGS, QuantilePosition
+from posjax.algorithms.tables.quantiles.writing import (
+    ABOVE,
+    CELL_NAMES,
+    DIAGONAL,
+    module_text,
+    pseudocode,
+)
+from posjax.algorithms.tables.rounds import WORDS, Held, Job, Value, gathered, run_round
+from posjax.algorithms.tables.rules import decoded, encoded, evaluate, is_unbounded, variables_in
+from posjax.errors import InputError
+from posjax.limits import check_count
+from posjax.models.base import check_between
+from posjax.protocols.domains import FRACTIONS, Domain, as_fractions
+from posjax.protocols.protocol import Protocol
+from posjax.tasks.numbers import finite_lists, is_traced, padded_batch, real_nodes, zero_past
+from posjax.types import Array, Json, Params
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+LONGEST_LIST = 65_536
+_ITEMS_AT_ONCE = 2**14  # Their rows fit a core's cache.
+_LARGEST_PROTOCOL, _DRAWN_ITEMS = 128, 6
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantileAlgorithm(ListAlgorithm):
+    """Keeps a row with a cell for each item so far, and reads the answer at a position in it.
+
+    Attributes:
+        step: a cell's next value, from its own, its left neighbour's and the new item.
+        ends: what lies before the row's first cell, and after its last. Both are infinite.
+    """
+
+    step: Expression
+    ends: tuple[float, float]
+    position: QuantilePosition
+
+    def __call__(self, values: ArrayLike, lengths: Array = None) -> Array:
+        """Computes the answers for one list, or for a batch that may be ragged or have `lengths`.
+
+        It also runs under `jit`, `vmap` and `grad`, where a bad item gives NaN from there on.
+        """
+        is_ragged = False
+        if lengths is None:
+            lists, lengths = padded_batch(values, "values")
+            is_ragged = lengths is not None
+        else:
+            lists, lengths = zero_past(values, lengths, "values")
+        lists = finite_lists(lists, rounded=False)
+        check_between(n := lists.shape[-1], 1, LONGEST_LIST)
+        if lengths is not None and lengths.shape != lists.shape[:-1]:
+            raise InputError(f"got lengths {lengths.shape} for a batch {lists.shape[:-1]}")
+        answers = self.answers(lists.reshape(-1, n), None if lengths is None else lengths.ravel())
+        if is_ragged and not self.per_example:
+            return [row[:length] for row, length in zip(answers, lengths, strict=True)]
+        answers = answers.reshape(lists.shape[:-1] + answers.shape[1:])
+        return jnp.asarray(answers) if isinstance(values, jax.Array) else answers[()]
+
+    def answers(self, lists: Array, lengths: Array = None) -> Array:
+        """Computes the answers for lists [count, n] that have been checked."""
+        run = self.module.run if is_traced((lists, lengths)) else self._concrete_outputs
+        outputs = run(lists)
+        xp = outputs.__array_namespace__()
+        if lengths is None:
+            return self.answer(outputs)
+        if self.per_example:
+            return xp.take_along_axis(outputs, lengths[:, None] - 1, axis=1)[:, 0]
+        return xp.where(real_nodes(lengths, outputs), outputs, 0)
+
+    def exactly(self, x: np.ndarray) -> np.ndarray:
+        return self.answer(self.outputs(as_fractions(x), FRACTIONS))
+
+    def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
+        row: list[Any] = []
+        answers = []
+        for n, item in enumerate(np.split(x, x.shape[-1], axis=-1), start=1):
+            neighbours = itertools.pairwise([self.ends[0], *row, self.ends[1]])
+            row = [
+                self.next({DIAGONAL: low, ABOVE: own, X: item}, domain) for low, own in neighbours
+            ]
+            answer = _interpolated(row, self.position(n), domain)
+            answers.append(
+                np.full(item.shape, answer) if is_unbounded(answer) else answer + 0 * item
+            )
+        return np.concatenate(answers, axis=-1)
+
+    def next(self, operands: Mapping[str, Any], domain: Domain) -> Any:
+        return evaluate(self.step, operands, domain)
+
+    def source(self) -> str:
+        """Returns the text of a module that imports only JAX and defines `run(x)`."""
+        return module_text(self.step, self.ends, self.position)
+
+    @functools.cached_property
+    def module(self) -> Any:
+        return running.executed(self.source())
+
+    def protocol(self, n: int) -> Protocol:
+        """Writes it for lists of n. Machine k holds cell k, and a round inserts one item."""
+        protocol = Protocol(check_count("n", n, _LARGEST_PROTOCOL))
+        items, row = protocol.input("values"), list[Value]()
+        lower, upper, weights = {}, {}, np.zeros(n)
+        for at in range(n):
+            neighbours = itertools.pairwise([self.ends[0], *row, self.ends[1]])
+            jobs = {
+                k: Job(self._next_words, {DIAGONAL: low, ABOVE: own, X: Held(items, at)})
+                for k, (low, own) in enumerate(neighbours)
+            }
+            row = [cell for _, (cell,) in sorted(run_round(protocol, jobs).items())]
+            position = self.position(at + 1)
+            lower[at], upper[at] = row[math.floor(position)], row[math.ceil(position)]
+            weights[at] = position % 1
+        if any(map(is_unbounded, [*lower.values(), *upper.values()])):
+            raise InputError("some of this table's answers are infinite, which no word can be")
+        low, high = gathered(protocol, {"lower": lower, "upper": upper}).values()
+        protocol.output(low + (high - low) * protocol.constant(weights))
+        return protocol
+
+    def diagram(self, task_name: str) -> "Figure":
+        offsets, read = {ABOVE: (1, 0), DIAGONAL: (1, 1)}, variables_in(self.step)
+        reads = {CELL_NAMES[name]: offset for name, offset in offsets.items() if name in read}
+        is_inner = np.pad(np.tri(_DRAWN_ITEMS, dtype=bool), (1, 0))
+        labels = "items read; each cell also reads the newest", "k + 1, along the row"
+        return table_figure(is_inner, reads, labels, f"{task_name}: the cells that each cell reads")
+
+    def __str__(self) -> str:
+        return pseudocode(self.step, self.ends, self.position, self.per_example)
+
+    def stored(self) -> tuple[Json, Params]:
+        """Returns its structure as JSON, and all its numbers as one float32 array."""
+        weights: list[Any] = [*self.ends, self.position.quantile, self.position.offset]
+        sizes = {"step": encoded(self.step, weights), "rounding": self.position.rounding}
+        return sizes | {"weights": len(weights)}, {"weights": np.array(weights, np.float32)}
+
+    @classmethod
+    def from_stored(cls, sizes: Json, params: Params, per_example: bool) -> Self:
+        try:
+            before, after, *finite = np.asarray(params["weights"]).tolist()
+            quantile, offset, *others = map(as_fraction, finite)
+            step = decoded(sizes["step"], iter(others), {ABOVE, DIAGONAL, X})
+            if sizes["rounding"] not in ROUNDINGS or not all(map(math.isinf, (before, after))):
+                raise ValueError("its rounding or its borders are not ones that posjax writes")
+        except (LookupError, TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise InputError(f"the stored table is damaged ({error})") from None
+        position = QuantilePosition(quantile, offset, sizes["rounding"])
+        return cls(per_example, step, (before, after), position)
+
+    def _next_words(self, operands: Mapping[str, Any]) -> list[Any]:
+        return [self.next(operands, WORDS)]
+
+    def _concrete_outputs(self, lists: np.ndarray) -> np.ndarray:
+        (count, n), is_single = lists.shape, lists.dtype == np.float32
+        outputs = np.empty(lists.shape, np.float32 if is_single else float)
+        with running.concretely(in_float64=not is_single):
+            for rows in running.in_batches_of(-(-_ITEMS_AT_ONCE // n), np.arange(count)):
+                shape = running.padded_shape(len(rows), n, n)[:2]
+                padded = running.resized(np.asarray(lists, outputs.dtype)[rows], *shape)
+                outputs[rows] = np.asarray(self.module.run(padded))[: len(rows), :n]
+        return outputs
+
+
+def _interpolated(row: list[Any], position: Any, domain: Domain) -> Any:
+    low, high, weight = row[math.floor(position)], row[math.ceil(position)], position % 1
+    if unbounded := [cell for cell in (low, high) if is_unbounded(cell)]:
+        return sum(unbounded)
+    return low + (high - low) * domain.number(weight) if weight else low

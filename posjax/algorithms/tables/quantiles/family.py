@@ -1,0 +1,130 @@
+"""The family of running quantiles, and the one stage that learns them.
+
+The table is hidden, so its step cannot be regressed on. But a quantile only compares its items, and
+there are just 18 maxima of minima of a cell's three operands. The stage reads the answer's position
+off the examples, and then tries each of those steps with each sign of the two borders.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from posjax.algorithms.algorithm import X
+from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
+from posjax.algorithms.scans.model import scan_direction
+from posjax.algorithms.steps.max_min import Form, MaxMin
+from posjax.algorithms.symbolic.expressions import Expression
+from posjax.algorithms.tables.model import TableModel
+from posjax.algorithms.tables.quantiles import positions
+from posjax.algorithms.tables.quantiles.algorithm import LONGEST_LIST, QuantileAlgorithm
+from posjax.algorithms.tables.quantiles.proof import prove_quantile
+from posjax.algorithms.tables.quantiles.writing import ABOVE, DIAGONAL
+from posjax.errors import InputError
+from posjax.models.base import check_between
+from posjax.protocols.domains import FLOATS
+from posjax.tasks.examples import Examples
+from posjax.tasks.lists.prefixes import ALL, PREFIX, Prefixes, prefixes_of
+from posjax.tasks.specs import ArraySpec
+from posjax.types import Array, Json, Params
+
+_LISTS = 128
+_ITEMS_TO_TELL_STEPS = 12
+_ITEMS_TO_TELL_ROUNDINGS = 1024
+_OPERANDS = DIAGONAL, ABOVE, X
+
+
+class QuantileModel(TableModel):
+    spec: ArraySpec
+
+    def check_length(self, length: int, in_a_test: bool = False) -> None:
+        check_between(length, 1, LONGEST_LIST)
+
+    def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
+        return self.module.algorithm(params).answers(inputs.astype(np.float32), lengths)
+
+
+class Quantiles(Family[ArraySpec, QuantileModel, QuantileAlgorithm]):
+    """Its sizes are those of `QuantileAlgorithm.stored`."""
+
+    name = "quantiles"
+    reads = ArraySpec
+    algorithm_type = QuantileAlgorithm
+    prove = staticmethod(prove_quantile)
+
+    def stages(self, problem: SearchProblem) -> list[Stage]:
+        spec = problem.task.spec
+        if spec.num_symbols or spec.in_features or spec.answer_shape:
+            return []
+        over = scan_direction(problem)
+        return [_SortedRow(problem, over)] if over == (ALL if spec.per_example else PREFIX) else []
+
+    def model(self, sizes: Json, spec: ArraySpec) -> QuantileModel:
+        return QuantileModel.of(_algorithm, sizes, spec)
+
+    def read(
+        self, model: QuantileModel, params: Params, inputs: ArrayLike | None
+    ) -> QuantileAlgorithm:
+        return model.module.algorithm(params)
+
+
+def _algorithm(sizes: Json, params: Params, spec: ArraySpec) -> QuantileAlgorithm:
+    return QuantileAlgorithm.from_stored(sizes, params, spec.per_example)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SortedRow(Stage):
+    problem: SearchProblem
+    over: str
+
+    name = "quantile"
+    description = "a running quantile"
+    uses_counterexamples = False
+
+    def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
+        prefixes = prefixes_of(self.problem.task, evidence.train.rows(slice(_LISTS)), self.over)
+        if (position := self._position(prefixes)) is None:
+            return
+        lists, targets, scored = (array[:, :_ITEMS_TO_TELL_STEPS] for array in prefixes)
+        tolerance, per_example = 1e-5 * np.abs(lists).max(), self.problem.task.spec.per_example
+        borders = list(itertools.product((-math.inf, math.inf), repeat=2))
+        for ends, step in itertools.product(borders, _comparing_steps()):
+            algorithm = QuantileAlgorithm(per_example, step, ends, position)  # type: ignore[arg-type]
+            errors = np.abs(algorithm.outputs(lists.astype(float), FLOATS) - targets)
+            if (errors[scored] <= tolerance).all():
+                yield Candidate(Quantiles.name, *algorithm.stored())
+
+    def _position(self, prefixes: Prefixes) -> positions.QuantilePosition | None:
+        if not (bounds := positions.position_bounds(prefixes)):
+            return None
+        if position := next(positions.interpolating_positions(bounds), None):
+            return position
+        # On short lists many roundings pick the same items, and a low quantile is the minimum.
+        if self.problem.can_query:
+            with contextlib.suppress(InputError):  # The function need not take this list.
+                if longer := positions.position_bounds(self._of_a_long_list()):
+                    return next(positions.rounding_positions(longer), None)
+        return None
+
+    def _of_a_long_list(self) -> Prefixes:
+        task, n = self.problem.task, _ITEMS_TO_TELL_ROUNDINGS
+        items = np.arange(n, dtype=np.float32)[None]
+        return prefixes_of(task, Examples(items, task.targets(items), np.array([n])), self.over)
+
+
+def _comparing_steps() -> list[Expression]:
+    """Lists every maximum of minima of the operands, those with the fewest terms first."""
+    forms = [Form.of(factors) for factors in np.eye(len(_OPERANDS))]
+    steps = {MaxMin.of(groups) for groups in _subsets(list(_subsets(forms)))}
+    by_size = sorted(steps, key=lambda step: (sum(map(len, step.groups)), step.groups))
+    return [step.expression(_OPERANDS) for step in by_size]
+
+
+def _subsets(items: Sequence) -> Iterator[tuple]:
+    """Yields those that are not empty."""
+    for size in range(1, len(items) + 1):
+        yield from itertools.combinations(items, size)

@@ -1,0 +1,78 @@
+"""Writing a table as a protocol: each round computes at most one cell on each machine."""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from posjax.algorithms.tables.rules import is_unbounded
+from posjax.protocols.domains import Domain
+from posjax.protocols.protocol import Protocol
+from posjax.protocols.words import Sum, Word, maximum, minimum
+
+WORDS = Domain(float, minimum, maximum)
+
+
+class Held(NamedTuple):
+    """A value that one machine holds in one of its words."""
+
+    word: Word
+    machine: int
+
+
+Value: TypeAlias = Held | float  # A plain number is known in advance, and may be infinite.
+
+
+class Job(NamedTuple):
+    """A cell to compute. `compute` maps its operands, as words or numbers, to its results."""
+
+    compute: Callable[[Mapping[str, Any]], Sequence[Any]]
+    operands: Mapping[str, Value]
+
+
+def run_round(protocol: Protocol, jobs: Mapping[int, Job]) -> dict[int, list[Value]]:
+    """Brings each machine the operands of its job, and returns the results by machine.
+
+    A word cannot be infinite. So cells that read an infinite border get a local step of their own,
+    from which those operands have been dropped. Jobs that read no word take no round.
+    """
+    results: dict[int, list[Value]] = {}
+    wanted: dict[str, dict[int, Value]] = collections.defaultdict(dict)
+    for machine, job in jobs.items():
+        if not any(isinstance(value, Held) for value in job.operands.values()):
+            results[machine] = [float(result) for result in job.compute(job.operands)]
+            continue
+        for name, value in job.operands.items():
+            if not is_unbounded(value):
+                wanted[name][machine] = value
+    words = gathered(protocol, wanted) if wanted else {}
+    computed: dict[object, Sequence[Any]] = {}
+    for machine, job in jobs.items():
+        if machine not in results:
+            unbounded = {name: value for name, value in job.operands.items() if is_unbounded(value)}
+            if (step := (job.compute, *unbounded.items())) not in computed:
+                computed[step] = job.compute(words | unbounded)
+            results[machine] = [
+                Held(result, machine) if isinstance(result, Word) else float(result)
+                for result in computed[step]
+            ]
+    return results
+
+
+def gathered(protocol: Protocol, wanted: Mapping[str, Mapping[int, Value]]) -> dict[str, Word]:
+    """Takes a round to build, for each name, a word that has each machine's wanted value."""
+    messages: dict[tuple[str, int], tuple[Word, list[tuple[int, int]]]] = {}
+    constants = {name: np.zeros(protocol.machines) for name in wanted}
+    for name, values in wanted.items():
+        for machine, value in values.items():
+            if isinstance(value, Held):
+                _, routes = messages.setdefault((name, id(value.word)), (value.word, []))
+                routes.append((value.machine, machine))
+            else:
+                constants[name][machine] = value
+    # A machine that is sent nothing gets 0, so the parts of a word can simply be added.
+    parts = {name: [protocol.constant(c)] if c.any() else [] for name, c in constants.items()}
+    for (name, _), word in zip(messages, protocol.round(*messages.values()), strict=True):
+        parts[name].append(word)
+    return {name: Sum(protocol.trace, [(1, word) for word in parts[name]]) for name in wanted}

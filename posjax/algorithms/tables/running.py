@@ -1,0 +1,58 @@
+"""Running a table's generated code on concrete inputs, in a few shapes that many calls share."""
+
+import contextlib
+import types
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+_CELLS_WORTH_A_COMPILE = 2**25
+_SHORTEST = 64
+
+
+def executed(source: str) -> types.ModuleType:
+    module = types.ModuleType("generated")
+    exec(compile(source, "<generated>", "exec"), vars(module))
+    return module
+
+
+@contextlib.contextmanager
+def concretely(in_float64: bool) -> Iterator[None]:
+    """Within it, concrete inputs get a concrete answer, even inside a caller's `jit`."""
+    with jax.enable_x64(in_float64), jax.core.eval_context():
+        yield
+
+
+def size_class(lengths: np.ndarray) -> np.ndarray:
+    """Rounds lengths up to a power of four."""
+    return _power_of_four(np.maximum(lengths, _SHORTEST))
+
+
+def is_little_work(*sizes: int) -> bool:
+    return bool(np.prod(sizes, dtype=float) <= _CELLS_WORTH_A_COMPILE)
+
+
+def padded_shape(count: int, rows: int, columns: int) -> Sequence[int]:
+    """Rounds a batch of tables up: a long way if the work is small, else by an eighth at most."""
+    coarse = [_power_of_four(np.array(count)), *size_class(np.array([rows, columns]))]
+    if is_little_work(*coarse):
+        return [int(size) for size in coarse]
+    units = (
+        (int(size), 2 ** max(int(size).bit_length() - 4, 0)) for size in (count, rows, columns)
+    )
+    return [-(-size // unit) * unit for size, unit in units]
+
+
+def resized(array: np.ndarray, *sizes: int) -> np.ndarray:
+    """Cuts an array down to these sizes, or pads it with zeros."""
+    kept = array[tuple(slice(size) for size in sizes)]
+    return np.pad(kept, [(0, size - has) for size, has in zip(sizes, kept.shape, strict=True)])
+
+
+def in_batches_of(most: int, rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, -(-len(rows) // most)) if len(rows) else []
+
+
+def _power_of_four(sizes: np.ndarray) -> np.ndarray:
+    return 4 ** np.ceil(np.log2(sizes, dtype=float) / 2).astype(np.int64)

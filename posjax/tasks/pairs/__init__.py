@@ -1,0 +1,1 @@
+"""Tasks that give one number for a pair of sequences."""
