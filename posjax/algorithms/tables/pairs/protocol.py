@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from posjax.algorithms.scans.algorithm import looked_up
+from posjax.algorithms.scans.protocols import looked_up
 from posjax.algorithms.tables.pairs.items import EQUALITY, SymbolScore, cases_of
 from posjax.algorithms.tables.pairs.table import (
     ABOVE,
