@@ -107,7 +107,8 @@ def _derivative(in_tiles: _Attention, primals: Tree, tangents: Tree) -> Tree:
     # With the checkpoint, the tiles cost nothing unless `push_forward` is really run.
     _, push_forward = jax.linearize(jax.checkpoint(attend), arrays)
 
-    # The solve can be transposed only if each of its arrays depends on the tangent, so it gets one.
+    # JAX can transpose the solve only if every array in `b` depends on the tangents. The zeros do
+    # not, so all are joined into one vector.
     sides, unravel = ravel_pytree((tangents[2], jnp.zeros_like(mixed)))
 
     def shear(vector: jax.Array, sign: int) -> jax.Array:
