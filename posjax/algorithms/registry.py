@@ -4,6 +4,7 @@ import dataclasses
 
 from posjax.algorithms.algorithm import Algorithm
 from posjax.algorithms.automata.family import Automata
+from posjax.algorithms.clamps.family import ClampedRecurrences
 from posjax.algorithms.family import Family
 from posjax.algorithms.networks.family import PartnerNetworks
 from posjax.algorithms.paths.family import PathAlgorithms
@@ -20,6 +21,7 @@ from posjax.types import Json
 FAMILIES: list[Family] = [
     Recurrences(),
     Automata(),
+    ClampedRecurrences(),
     Quantiles(),
     PartnerNetworks(),
     PathAlgorithms(),

@@ -11,7 +11,7 @@ from posjax.algorithms.scans.definitions import LoopWriter
 from posjax.algorithms.scans.linearity import LinearStep, linear_step
 from posjax.algorithms.scans.loop import Loop, Numbers, RecordedLoop
 from posjax.algorithms.scans.printing import PrintedLoop, printed_loop
-from posjax.algorithms.scans.protocols import WordMaps, WordMatrices
+from posjax.algorithms.scans.protocols import WordComposition, WordMaps, WordMatrices
 from posjax.algorithms.scans.source import COSTS_MUCH, GROWS, Definitions
 from posjax.algorithms.symbolic.fold import Fold
 from posjax.errors import InputError
@@ -101,8 +101,10 @@ class ScanAlgorithm(Scan):
         return definitions._replace(maps=writer.maps(composition), why_sequential=why)
 
     def _word_maps(self) -> WordMaps:
+        if maps := self._recorded.maps:
+            return WordComposition(self._recorded, Composition(self._recorded, maps))
         if self._linear is None:
-            raise InputError("only a loop that is linear over a semiring has a protocol")
+            raise InputError("this loop has no parallel form, so it has no protocol")
         return WordMatrices(self._linear)
 
 

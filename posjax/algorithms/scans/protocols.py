@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from posjax.algorithms.scans.composition import Composition
 from posjax.algorithms.scans.linearity import LinearStep
+from posjax.algorithms.scans.loop import RecordedLoop
 from posjax.algorithms.symbolic.simplifying import is_constant, subterms
 from posjax.errors import InputError
 from posjax.layers.looped.wiring import count_levels
@@ -98,6 +100,30 @@ class WordMatrices(WordMaps):
         if self._ring.maximises:
             return maximum(*terms) if terms else None
         return sum(terms)
+
+
+class WordComposition(WordMaps):
+    """The maps that a family wrote itself. Their entries and the registers must be finite."""
+
+    def __init__(self, recorded: RecordedLoop, composition: Composition) -> None:
+        self._recorded, self._composition = recorded, composition
+
+    def of_item(self, item: list[Word], n: int) -> tuple[Entries, Entries]:
+        recorded = self._recorded
+        terms = recorded.joined(recorded.firsts), self._composition.element
+        first, element = (_evaluated(each, recorded.item, item) for each in terms)
+        return first, element
+
+    def applied(self, window: Entries, state: Entries) -> Entries:
+        variables = self._composition.later + self._recorded.state
+        return _evaluated(self._composition.applied, variables, window + state)
+
+    def composed(self, later: Entries, earlier: Entries) -> Entries:
+        variables = self._composition.later + self._composition.earlier
+        return _evaluated(self._composition.merged, variables, later + earlier)
+
+    def outputs(self, state: list[Word]) -> Entries:
+        return _evaluated(self._recorded.outputs, self._recorded.state, state)
 
 
 def scan_protocol(

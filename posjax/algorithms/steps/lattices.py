@@ -12,6 +12,9 @@ import numpy as np
 from posjax.algorithms.steps.max_min import Form, MaxMin
 from posjax.algorithms.steps.pieces import MOST_FORMS, SAMPLE_SIZE, Points, commonest_form
 
+# On a few whole numbers, forms that are no true pieces fit many points, and may lead astray.
+_ATTEMPTS = 2
+
 
 def fit_lattice(
     rng: np.random.Generator, points: Points, cases: np.ndarray, likely: Sequence[Form]
@@ -23,21 +26,33 @@ def fit_lattice(
     width = points.operands.shape[1] - 1
     indicators = cases[:, None] == np.arange(1, cases.max() + 1)
     points = Points.of(np.c_[points.operands[:, :-1], indicators], points.targets)
-    pieces = [_weights(form, cases.max() + 1) for form in likely]
-    sides = points.sides(np.reshape(pieces, (-1, points.operands.shape[1])))
+    known = [_weights(form, cases.max() + 1) for form in likely]
+    for _ in range(_ATTEMPTS):
+        pieces, sides = _pieces(rng, points, known)
+        if sides.all(axis=0).any():
+            break  # Some point is on no piece, so the function is hardly piecewise linear.
+        if not _conflicts(*_patterns(sides)).size:
+            forms = [Form.of(w[:width], w[-1] + np.r_[0, w[width:-1]]) for w in pieces]
+            return MaxMin.of([forms[at] for at in group] for group in _groups(sides))
+    return None
+
+
+def _pieces(
+    rng: np.random.Generator, points: Points, known: list[np.ndarray]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Adds pieces until they suffice or no more are found. Returns them, and their `sides`."""
+    pieces, sides = known.copy(), points.sides(np.reshape(known, (-1, points.operands.shape[1])))
     while len(pieces) <= MOST_FORMS:
+        piece = None
         if (missed := sides.all(axis=0)).any():
             piece = commonest_form(rng, points.rows(missed))
         elif (conflicts := _conflicts(*_patterns(sides))).size:
             piece = _separating_form(rng, points, conflicts)
-        else:
-            forms = [Form.of(w[:width], w[-1] + np.r_[0, w[width:-1]]) for w in pieces]
-            return MaxMin.of([forms[at] for at in group] for group in _groups(sides))
         if piece is None:
             break
         pieces.append(piece)
         sides = np.vstack([sides, points.sides(piece)])
-    return None
+    return pieces, sides
 
 
 def _weights(form: Form, num_cases: int) -> np.ndarray:

@@ -20,7 +20,7 @@ SAMPLE_SIZE = 256  # Points on which a proposed form is judged.
 # float32. A form that was put through a few nearby points magnifies that, and gets the second.
 ROUNDING, ROUGH = 2e-6, 1e-4
 _LEAST_NOISE = 3e-8  # A snapped form may always be this far off, as a root mean square.
-SIMPLE_DENOMINATOR, FLOAT32_DIGITS = 1000, 6
+_SIMPLE_DENOMINATOR, _FLOAT32_DIGITS = 1000, 6
 _PROPOSALS_PER_WEIGHT, _MOST_PROPOSALS = 96, 768
 
 
@@ -122,8 +122,8 @@ def _simplest(
     if simple is None:
         return None
     for at, weight in enumerate(simple.tolist()):
-        if is_free[at] and as_fraction(weight).denominator > SIMPLE_DENOMINATOR:
-            for digits in range(1, FLOAT32_DIGITS + 1):
+        if is_free[at] and as_fraction(weight).denominator > _SIMPLE_DENOMINATOR:
+            for digits in range(1, _FLOAT32_DIGITS + 1):
                 rounded = simple.copy()
                 rounded[at] = float(f"{weight:.{digits}g}")
                 if root_mean_square(design @ rounded - targets) <= NOISE_FLOOR:

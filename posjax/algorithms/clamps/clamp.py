@@ -1,0 +1,58 @@
+"""A step of one register that scales it, shifts it, and clips it. Such steps compose."""
+
+from fractions import Fraction
+from typing import NamedTuple, Self
+
+from posjax.algorithms.steps.max_min import Form, MaxMin
+
+
+class Clamp(NamedTuple):
+    """The step `max(min(slope * state + shift, high), low)`, with a slope of 0 or more.
+
+    The state is a step's first operand, and the item's numbers are the others. The shift and the
+    limits take the same operands, but depend on the item alone. A limit may be absent.
+    """
+
+    slope: Fraction
+    shift: MaxMin
+    low: MaxMin | None
+    high: MaxMin | None
+
+    @classmethod
+    def of(cls, step: MaxMin) -> Self | None:
+        """Returns the clamp that is this very step, if there is one."""
+        clamp = cls.like(step)
+        return clamp if clamp and clamp.step == step else None
+
+    @classmethod
+    def like(cls, step: MaxMin) -> Self | None:
+        """Returns a clamp with the step's forms, or None if they have no single slope.
+
+        It applies an upper limit to every shift, where the step may apply it only to some.
+        """
+        slopes = {form.factors[0] for form in step.forms} - {0}
+        if not slopes:
+            return cls(Fraction(0), step, None, None)
+        if len(slopes) > 1 or min(slopes) < 0:
+            return None
+        shifts, lows, highs = [], [], []
+        for group in step.groups:
+            limits = [form for form in group if not form.factors[0]]
+            if len(limits) == len(group):
+                lows.append(limits)
+            else:
+                shifts.append([_with_slope(form, Fraction(0)) for form in group if form.factors[0]])
+                highs += [limits] if limits else []
+        low, high = (MaxMin.of(groups) if groups else None for groups in (lows, highs))
+        return cls(slopes.pop(), MaxMin.of(shifts), low, high)
+
+    @property
+    def step(self) -> MaxMin:
+        moves = [[_with_slope(form, self.slope) for form in group] for group in self.shift.groups]
+        highs = self.high.groups if self.high else [()]
+        capped = [[*move, *high] for move in moves for high in highs]
+        return MaxMin.of([*capped, *(self.low.groups if self.low else ())])
+
+
+def _with_slope(form: Form, slope: Fraction) -> Form:
+    return form._replace(factors=(slope, *form.factors[1:]))

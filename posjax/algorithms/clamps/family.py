@@ -1,0 +1,134 @@
+"""The family of clamped recurrences, and the stage that learns them."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+from posjax.algorithms.clamps.algorithm import ClampedRecurrence
+from posjax.algorithms.clamps.learn import fit_rules
+from posjax.algorithms.clamps.rules import MEMORIES, Rules
+from posjax.algorithms.clamps.transitions import (
+    Transitions,
+    counterexample_prefixes,
+    scaled_prefixes,
+)
+from posjax.algorithms.family import Candidate, Evidence, SearchProblem, Stage
+from posjax.algorithms.model import count_outputs
+from posjax.algorithms.scans.family import ScanFamily
+from posjax.algorithms.scans.model import scan_direction
+from posjax.tasks.lists.prefixes import Prefixes, prefixes_of
+from posjax.tasks.specs import ArraySpec
+from posjax.types import Json, Params
+
+_MOST_OPERANDS = 6
+_SAMPLED_ITEMS, _SAMPLED_ITEMS_PER_SYMBOL, _MOST_LOGGED_ITEMS = 2**12, 2**8, 2**20
+_FEWEST_LISTS = 16
+
+
+class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
+    """Its sizes are the direction `over`, and those of its `Rules`."""
+
+    name = "clamps"
+    algorithm_type = ClampedRecurrence
+
+    def stages(self, problem: SearchProblem) -> list[Stage]:
+        spec, over = problem.task.spec, scan_direction(problem)
+        return [_Regression(problem, over)] if over and _memories(spec) else []
+
+    def shapes(self, sizes: Json, spec: ArraySpec) -> dict[str, tuple[int, ...]]:
+        return Rules.shapes(sizes, _item_size(spec))
+
+    def algorithm(self, sizes: Json, params: Params, spec: ArraySpec) -> ClampedRecurrence:
+        return ClampedRecurrence(
+            **self.common_fields(sizes, spec),
+            rules=Rules.from_stored(sizes, params),
+            symbols=spec.num_symbols,
+            features=spec.in_features,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Regression(Stage):
+    problem: SearchProblem
+    over: str
+
+    name = "clamp"
+    description = "a clamped recurrence"
+
+    def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
+        for rules in itertools.islice(_Fitting(self.problem, evidence, self.over).rules(), 1):
+            sizes, params = rules.stored()
+            yield Candidate(ClampedRecurrences.name, sizes | {"over": self.over}, params)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fitting:
+    problem: SearchProblem
+    evidence: Evidence
+    over: str
+
+    def rules(self) -> Iterator[Rules]:
+        """Yields first the rules that hold at every scale, and then those that hold unscaled.
+
+        The task is asked nothing further unless some rules fit its training lists.
+        """
+        rough = []
+        for memory in _memories(self.problem.task.spec):
+            if rules := self._fitted(memory, []):
+                rough.append(rules)
+                yield from self._refitted([rules], self._required + self._scaled)
+        if rough and self._scaled:
+            yield from self._refitted(rough, self._required)
+
+    def _refitted(self, rough: Sequence[Rules], more: Sequence[Prefixes]) -> Iterator[Rules]:
+        return filter(None, (self._fitted(rules.memory, more, rules) for rules in rough))
+
+    def _fitted(
+        self, memory: str | None, more: Sequence[Prefixes], earlier: Rules | None = None
+    ) -> Rules | None:
+        spec = self.problem.task.spec
+        data = Transitions.of([self._sample, *more], spec, memory)
+        return fit_rules(data, spec.num_symbols or 1, memory, self.evidence.seed, earlier)
+
+    @functools.cached_property
+    def _sample(self) -> Prefixes:
+        symbols = self.problem.task.spec.num_symbols or 1
+        return self._training_prefixes(max(_SAMPLED_ITEMS, _SAMPLED_ITEMS_PER_SYMBOL * symbols))
+
+    @functools.cached_property
+    def _required(self) -> list[Prefixes]:
+        if not self.problem.can_query:  # A limit may show on just one of the logged lists.
+            return [self._training_prefixes(_MOST_LOGGED_ITEMS)]
+        return [
+            prefixes
+            for example in self.evidence.counterexamples
+            for prefixes in counterexample_prefixes(self.problem.task, example, self.over)
+        ]
+
+    @functools.cached_property
+    def _scaled(self) -> list[Prefixes]:
+        """A task with a sampler of its own may mean nothing by its answers for these."""
+        task = self.problem.task
+        if task.spec.num_symbols or not self.problem.can_query:
+            return []
+        return [*scaled_prefixes(task, self.evidence.train, self.over)]
+
+    def _training_prefixes(self, items: int) -> Prefixes:
+        train = self.evidence.train
+        lists = max(items // train.inputs.shape[1], _FEWEST_LISTS)
+        return prefixes_of(self.problem.task, train.rows(slice(lists)), self.over)
+
+
+def _memories(spec: ArraySpec) -> list[str | None]:
+    """Lists the hidden registers to try, which is none at all if the task does not suit."""
+    if spec.num_classes:
+        return []
+    options = [None] if spec.num_symbols else [None, *MEMORIES]
+    room = _MOST_OPERANDS - count_outputs(spec)
+    return [memory for memory in options if _item_size(spec) * (2 if memory else 1) <= room]
+
+
+def _item_size(spec: ArraySpec) -> int:
+    """Counts an item's numbers among the operands. A symbol picks the step instead."""
+    return 0 if spec.num_symbols else spec.in_features or 1

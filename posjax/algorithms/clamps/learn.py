@@ -1,0 +1,138 @@
+"""Fitting the rules of a clamped recurrence to examples of its step.
+
+The state is the answer itself, so this is plain regression, with no recurrence to train through.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from posjax.algorithms.clamps.clamp import Clamp
+from posjax.algorithms.clamps.rules import Rules, Start, Steps
+from posjax.algorithms.clamps.transitions import Transitions
+from posjax.algorithms.snapping import as_fraction
+from posjax.algorithms.steps.max_min import Form, MaxMin
+from posjax.algorithms.steps.pieces import Points, refitted_form
+from posjax.algorithms.steps.regression import fit_max_min, fits
+
+_MOST_STARTS = 256
+_FAR = 1e30  # Stands for infinity while a start is tried.
+
+
+def fit_rules(
+    data: Transitions, num_symbols: int, memory: str | None, seed: int, earlier: Rules | None = None
+) -> Rules | None:
+    """Returns rules that give every answer, or None if it finds none.
+
+    Args:
+        data: the examples.
+        num_symbols: 1 if the items are numbers.
+        memory: what the hidden registers among the operands hold.
+        seed: for the choice of examples to put forms through.
+        earlier: rules that fit some of the examples, and whose forms are likely to stay.
+    """
+    if earlier and _explains(earlier, data):
+        return earlier
+    firsts, others = data.rows(data.is_first), data.rows(~data.is_first)
+    if (steps := _fit_steps(others, num_symbols, seed, earlier and earlier.steps)) is None:
+        return None
+    if data.answers.shape[1] == 1 and not memory:
+        steps = _as_clamps([step for (step,) in steps], others)
+    starts = _likely_starts(np.random.default_rng(seed), steps, firsts)
+    for start in itertools.islice(starts, _MOST_STARTS):
+        if _explains(rules := Rules(steps, memory, start, None), firsts):
+            return rules
+    first = _fit_steps(firsts, num_symbols, seed, earlier and earlier.first)
+    return Rules(steps, memory, None, first) if first else None
+
+
+def _explains(rules: Rules, data: Transitions) -> bool:
+    firsts = data.rows(data.is_first)
+    if rules.start:
+        firsts.operands[:, : len(rules.start)] = np.array(rules.start, float).clip(-_FAR, _FAR)
+    return _give(rules.first or rules.steps, firsts) and _give(
+        rules.steps, data.rows(~data.is_first)
+    )
+
+
+def _give(steps: Steps, data: Transitions) -> bool:
+    return all(_give_for(row, data.rows(data.symbols == at)) for at, row in enumerate(steps))
+
+
+def _give_for(steps: Sequence[MaxMin], data: Transitions) -> bool:
+    pairs = zip(steps, data.answers.T, strict=True)
+    return all(fits(step, data.operands, answers).all() for step, answers in pairs)
+
+
+def _fit_steps(
+    data: Transitions, num_symbols: int, seed: int, earlier: Steps | None
+) -> Steps | None:
+    steps: list[list[MaxMin]] = [[] for _ in range(num_symbols)]
+    for symbol, row in enumerate(steps):
+        own = data.rows(data.symbols == symbol)
+        for at, answers in enumerate(own.answers.T):
+            likely = earlier[symbol][at].forms if earlier else ()
+            if (step := fit_max_min(own.operands, answers, seed=seed, likely=likely)) is None:
+                return None
+            row.append(step)
+    return steps
+
+
+def _as_clamps(steps: Sequence[MaxMin], data: Transitions) -> Steps:
+    """Puts back the limits that the fit left out because the state never passes them.
+
+    A counter that falls needs no cap, for example. But with the same limits everywhere, the steps
+    compose, and are what a person would write.
+    """
+    clamps = [Clamp.like(step) for step in steps]
+    moving = [clamp for clamp in clamps if clamp and clamp.slope]
+    lows = list(dict.fromkeys(clamp.low for clamp in moving if clamp.low))
+    highs = list(dict.fromkeys(clamp.high for clamp in moving if clamp.high))
+
+    def completed(symbol: int, step: MaxMin, clamp: Clamp | None) -> MaxMin:
+        if not (clamp and clamp.slope):
+            return step
+        own = data.rows(data.symbols == symbol)
+        limits = itertools.product(
+            [clamp.low] if clamp.low else [*lows, None],
+            [clamp.high] if clamp.high else [*highs, None],
+        )
+        fuller = (clamp._replace(low=low, high=high).step for low, high in limits)
+        return next((each for each in fuller if _give_for([each], own)), step)
+
+    return [[completed(at, *pair)] for at, pair in enumerate(zip(steps, clamps, strict=True))]
+
+
+def _likely_starts(rng: np.random.Generator, steps: Steps, firsts: Transitions) -> Iterator[Start]:
+    """Each answer may start at 0, where its step would give its first value, or at infinity."""
+
+    def of_answer(answer: int) -> list[Fraction | float]:
+        solved = [
+            _solved_start(rng, form, answer, firsts.rows(firsts.symbols == symbol))
+            for symbol, row in enumerate(steps)
+            for form in row[answer].forms
+        ]
+        # A factor other than 1 may underflow to 0 in the parallel form, and 0 * inf is NaN.
+        factors = {form.factors[answer] for row in steps for step in row for form in step.forms}
+        infinite = [-math.inf, math.inf] if factors <= {0, 1} else []
+        starts = dict.fromkeys([Fraction(0), *solved, *infinite])
+        return [start for start in starts if start is not None]
+
+    return itertools.product(*map(of_answer, range(len(steps[0]))))
+
+
+def _solved_start(
+    rng: np.random.Generator, form: Form, answer: int, firsts: Transitions
+) -> Fraction | None:
+    """Returns the start from which this form gives the first answer of the most lists."""
+    if not (form.factors[answer] and len(firsts.answers)):
+        return None
+    factor, rest = float(form.factors[answer]), MaxMin.of([[form]])(firsts.operands)
+    points = Points.of(rest / factor, firsts.answers[:, answer] / factor).sample(rng)
+    guesses = np.c_[np.ones(len(points)), points.targets - points.operands[:, 0]]
+    best = guesses[(points.sides(guesses) == 0).sum(axis=1).argmax()]
+    refitted = refitted_form(best, points, only_constant=True)
+    return None if refitted is None else as_fraction(refitted[-1])

@@ -1,0 +1,80 @@
+"""Examples of a step, which come from the answers for a list's prefixes."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from posjax.algorithms.clamps.rules import PREVIOUS
+from posjax.errors import InputError
+from posjax.tasks.examples import Examples
+from posjax.tasks.lists.prefixes import ALL, Prefixes, prefixes_of
+from posjax.tasks.lists.task import ListTask
+from posjax.tasks.specs import ArraySpec
+
+# A limit far from the training data shows on a short list, once its items are large enough.
+_SCALES = [sign * 8**power for power in range(12) for sign in (1, -1)][1:]
+_LISTS_AT_A_SCALE = 4
+_MOST_ITEMS_ASKED, _FEWEST_PREFIXES = 2**15, 3  # For the prefixes of one counterexample.
+
+
+class Transitions(NamedTuple):
+    """A row for each item. The answers before a list's first item are unknown, and stand as 0."""
+
+    operands: np.ndarray  # [count, operands], in the order that `Rules` gives.
+    answers: np.ndarray  # [count, answers]
+    symbols: np.ndarray  # [count], which are all 0 if the items are numbers.
+    is_first: np.ndarray  # [count]
+
+    @classmethod
+    def of(cls, batches: Iterable[Prefixes], spec: ArraySpec, memory: str | None) -> Self:
+        parts = [_transitions(batch, spec, memory) for batch in batches]
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def rows(self, chosen: np.ndarray) -> "Transitions":
+        return Transitions(*(array[chosen] for array in self))
+
+
+def _transitions(prefixes: Prefixes, spec: ArraySpec, memory: str | None) -> Transitions:
+    shape = prefixes.scored.shape
+    answers = np.asarray(prefixes.targets, float).reshape(*shape, -1)
+    if spec.num_symbols:
+        symbols, items = prefixes.inputs, np.zeros((*shape, 0))
+    else:
+        symbols, items = np.zeros(shape, int), np.float64(prefixes.inputs).reshape(*shape, -1)
+    hidden = [items if memory == PREVIOUS else items.cumsum(axis=1)] if memory else []
+    operands = np.concatenate([*map(_delayed, [answers, *hidden]), items], axis=-1)
+    is_first = np.broadcast_to(np.arange(shape[1]) == 0, shape)
+    is_known = prefixes.scored & (_delayed(prefixes.scored) | is_first)
+    return Transitions(operands, answers, symbols, is_first).rows(is_known)
+
+
+def _delayed(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.zeros_like(values[:, :1]), values[:, :-1]], axis=1)
+
+
+def scaled_prefixes(task: ListTask, examples: Examples, over: str) -> Iterator[Prefixes]:
+    """Asks the task about multiples of some lists, except those that it refuses."""
+    longest = examples.inputs[examples.lengths == examples.inputs.shape[1]]
+    for index, scale in enumerate(_SCALES if len(longest) else ()):
+        chosen = (index * _LISTS_AT_A_SCALE + np.arange(_LISTS_AT_A_SCALE)) % len(longest)
+        lists = np.float32(scale) * np.float32(longest[chosen])
+        lengths = np.full(len(lists), lists.shape[1])
+        with contextlib.suppress(InputError):
+            yield prefixes_of(task, Examples(lists, task.targets(lists), lengths), over)
+
+
+def counterexample_prefixes(task: ListTask, example: Examples, over: str) -> Iterator[Prefixes]:
+    """Where each prefix costs a call of the task, only a long list's last ones are asked for."""
+    n = example.inputs.shape[1] if example.lengths is None else int(example.lengths[0])
+    if over != ALL:
+        yield prefixes_of(task, example._replace(lengths=np.array([n])), over)
+        return
+    asked = np.arange(n) >= n - max(_MOST_ITEMS_ASKED // n, _FEWEST_PREFIXES)
+    with contextlib.suppress(InputError):
+        found = [task.targets(example.inputs[:, : at + 1])[0] for at in np.flatnonzero(asked)]
+        answers = np.array([each if task.spec.per_example else each[-1] for each in found])
+        targets = np.zeros((1, n, *answers.shape[1:]))
+        targets[0, asked] = answers
+        yield Prefixes(example.inputs[:, :n], targets, asked[None])
