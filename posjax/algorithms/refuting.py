@@ -1,6 +1,6 @@
 """Trying to refute a network that has passed validation.
 
-It meets stress tests, then the prover, and then long inputs unless it was proved for every size.
+It meets stress tests, a test for drift, the prover, and long inputs unless it was proved.
 Whatever it gets wrong is a counterexample, which the search hands back to the learner.
 """
 
@@ -13,15 +13,18 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.drift import drift_of
 from posjax.algorithms.family import Candidate, Evidence
 from posjax.algorithms.judge import MOST_FED_BACK, wrong_examples
 from posjax.algorithms.proving.claims import ENOUGH, shown
 from posjax.algorithms.proving.verdicts import Budget
-from posjax.algorithms.registry import family_named, model_for
+from posjax.algorithms.registry import family_named, family_of, model_for
 from posjax.errors import InputError
 from posjax.models.base import Model
 from posjax.tasks.examples import Examples
 from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.stress import POOLED_LISTS
 from posjax.types import Params
 
 PROVER_SECONDS = 10.0
@@ -96,20 +99,23 @@ class Refuter:
         for examples in self._stress_tests:
             if failures.add(_failures_on(examples, model, params)):
                 return failures.scrutiny()
-        is_proved = self._is_proved(candidate, model, failures)
+        algorithm = _algorithm_of(candidate, model)
+        if algorithm and (drift := self._drift(algorithm, failures.limits)):
+            return Scrutiny(drift)
+        is_proved = algorithm and self._is_proved(algorithm, failures)
         if not (is_proved or failures.inside):
             for examples in (*known, *self._long_tests):
                 if failures.add(_failures_on(examples, model, params)):
                     break
         return failures.scrutiny()
 
-    def _is_proved(self, candidate: Candidate, model: Model, failures: _Failures) -> bool:
+    def _drift(self, algorithm: Algorithm, limits: ItemLimits | None) -> str | None:
+        inputs = self._train.rows(slice(POOLED_LISTS)).inputs
+        return drift_of(algorithm, inputs, may_be_fractions=not (limits and any(limits.whole)))
+
+    def _is_proved(self, algorithm: Algorithm, failures: _Failures) -> bool:
         """Asks the prover, and asks again within limits if it refutes only outside those."""
-        family, deadline = family_named(candidate.family), time.monotonic() + PROVER_SECONDS
-        try:
-            algorithm = family.read(model, candidate.params, None)
-        except InputError:  # The network is no clean algorithm, so only tests can refute it.
-            return False
+        family, deadline = family_of(algorithm), time.monotonic() + PROVER_SECONDS
         while True:
             limits = failures.limits
             verdict = family.prove(algorithm, self._task, Budget(ENOUGH, deadline, limits))
@@ -131,6 +137,13 @@ class Refuter:
     @functools.cached_property
     def _long_tests(self) -> list[Examples]:
         return list(self._task.long_tests(self._seed))
+
+
+def _algorithm_of(candidate: Candidate, model: Model) -> Algorithm | None:
+    try:
+        return family_named(candidate.family).read(model, candidate.params, None)
+    except InputError:  # The network is no clean algorithm, so only tests can refute it.
+        return None
 
 
 def _failures_on(examples: Examples, model: Model, params: Params) -> list[_Failure]:

@@ -1,0 +1,69 @@
+"""Finding scans that are right over the reals, but drift in float32.
+
+A sum that is clipped to [0, 5] can be written as the difference of two registers that both grow
+without bound. That can be proved, yet its rounding errors grow with the list, while those of the
+plain loop do not. Such a form is not exact.
+"""
+
+import jax
+import numpy as np
+
+from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.judge import TOLERANCE
+from posjax.algorithms.scans.base import Scan
+from posjax.tasks.functions import on_the_cpu
+from posjax.tasks.lists.prefixes import ALL, SUFFIX
+
+_LENGTH = 2**20
+# An answer is bounded if it is at most `_GROWTH` times as large as within the first 1/`_EARLY`.
+_EARLY, _GROWTH = 64, 2
+_LARGE_STATE = 100  # Relative to the largest answer. A smaller state has too little to cancel.
+
+
+def drift_of(algorithm: Algorithm, inputs: np.ndarray, may_be_fractions: bool) -> str | None:
+    """Says how far a scan drifts on long lists, in words that follow "it", or returns None.
+
+    It compares the scan in float32 with itself in float64, so it needs no targets. An answer that
+    grows is not checked, as any loop would round it.
+
+    Args:
+        algorithm: anything but a scan on numbers, with numbers for answers, passes.
+        inputs: lists [count, n, ...] from which the items are drawn.
+        may_be_fractions: whether items may be moved off the whole numbers, which float32 adds
+            without rounding.
+    """
+    if not isinstance(algorithm, Scan) or algorithm.gives_classes or algorithm.num_symbols:
+        return None
+    lists, scan = _long_lists(inputs, may_be_fractions), algorithm.sequential_module.scan
+    with on_the_cpu():
+        rounded, state = jax.device_get(scan(lists))
+        if algorithm.per_example or algorithm.over == ALL:
+            early = jax.device_get(scan(lists[:, : _LENGTH // _EARLY])[0])
+        else:
+            early = rounded[:, :: -1 if algorithm.over == SUFFIX else 1][:, : _LENGTH // _EARLY]
+        size = _largest(rounded)
+        is_suspect = size <= _GROWTH * _largest(early).max()
+        is_suspect &= _largest(np.stack(state, axis=1)) > _LARGE_STATE * size
+        if not is_suspect.any():
+            return None
+        with jax.enable_x64():
+            precise = jax.device_get(scan(lists.astype(np.float64))[0])
+    error = _largest(rounded - precise)[is_suspect].max()
+    if not error > TOLERANCE * _largest(precise)[is_suspect].max():
+        return None
+    return f"drifts in float32, by {error:.2g} on a list of {_LENGTH:,}"
+
+
+def _long_lists(inputs: np.ndarray, may_be_fractions: bool) -> np.ndarray:
+    """Draws one list from all the items, one from the upper half and one from the lower half."""
+    rng, items = np.random.default_rng(0), inputs.reshape(-1, *inputs.shape[2:])
+    ranked = items[np.argsort(items.reshape(len(items), -1)[:, 0])]
+    lists = np.array([rng.choice(pool, _LENGTH) for pool in (items, *np.array_split(ranked, 2))])
+    if may_be_fractions and (items % 1 == 0).all():
+        lists = lists + rng.random(lists.shape) * (np.roll(lists, 1, axis=1) - lists)
+    return lists.astype(np.float32)
+
+
+def _largest(array: np.ndarray) -> np.ndarray:
+    """Returns each list's largest magnitude. A register may rest at infinity, which is ignored."""
+    return np.abs(np.nan_to_num(array, posinf=0, neginf=0)).reshape(len(array), -1).max(axis=1)
