@@ -49,7 +49,7 @@ def test_ties_ragged_lists_and_padding(median):
     assert median([2, 2, 1, 2, 1, 1]).tolist() == [2, 2, 2, 2, 2, 1.5]
     assert [row.tolist() for row in median([[3, 1, 8], [5]])] == [[3, 2, 3], [5]]
     assert median([[3, 1], [5, np.nan]], lengths=[2, 1]).tolist() == [[3, 2], [5, 0]]
-    for bad, message in [([], "0 values"), ([np.nan], "finite"), (np.zeros(65_537), "65,536")]:
+    for bad, message in [([], "at least one"), ([np.nan], "finite"), (np.zeros(65_537), "65,536")]:
         with pytest.raises(ValueError, match=message):
             median(bad)
 

@@ -1,7 +1,6 @@
 """Running a table's generated code on concrete inputs, in a few shapes that many calls share."""
 
 import contextlib
-import types
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -9,12 +8,6 @@ import numpy as np
 
 _CELLS_WORTH_A_COMPILE = 2**25
 _SHORTEST = 64
-
-
-def executed(source: str) -> types.ModuleType:
-    module = types.ModuleType("generated")
-    exec(compile(source, "<generated>", "exec"), vars(module))
-    return module
 
 
 @contextlib.contextmanager

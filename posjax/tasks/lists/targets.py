@@ -1,5 +1,8 @@
 """The paper's five list tasks. Each maps [..., n] to [..., n] along the last axis."""
 
+import bisect
+from collections.abc import Iterator
+
 import numpy as np
 
 
@@ -27,7 +30,17 @@ def cummedian(x: np.ndarray) -> np.ndarray:
     >>> cummedian(np.array([3.0, 1.0, 8.0])).tolist()
     [3.0, 2.0, 3.0]
     """
-    return np.stack([np.median(x[..., : end + 1], axis=-1) for end in range(x.shape[-1])], axis=-1)
+    medians = [list(_running_median(items)) for items in x.reshape(-1, x.shape[-1]).tolist()]
+    return np.array(medians, x.dtype if x.dtype.kind in "fO" else float).reshape(x.shape)
+
+
+def _running_median(items: list[float]) -> Iterator[float]:
+    """Keeps the items sorted, which on long lists is far faster than a median of each prefix."""
+    ordered: list[float] = []
+    for count, item in enumerate(items, start=1):
+        bisect.insort(ordered, item)
+        middle = count // 2
+        yield ordered[middle] if count % 2 else (ordered[middle - 1] + ordered[middle]) / 2
 
 
 def sort(x: np.ndarray) -> np.ndarray:

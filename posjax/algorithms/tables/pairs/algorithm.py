@@ -1,7 +1,6 @@
 """The algorithm that is read from a looped model of two sequences."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -89,10 +88,6 @@ class TableAlgorithm(Algorithm):
     def source(self) -> str:
         """Returns the text of a module that imports only JAX and defines `run(a, b)`."""
         return module_text(self.table)
-
-    @functools.cached_property
-    def module(self) -> Any:
-        return running.executed(self.source())
 
     def protocol(self, n: int) -> Protocol:
         """Writes it for a and b of n items each. The last machine's output is the answer."""

@@ -1,16 +1,12 @@
 """The algorithm that is read from a looped model of a running quantile."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
 
 from posjax.algorithms.algorithm import ListAlgorithm, X
 from posjax.algorithms.snapping import as_fraction
@@ -30,9 +26,8 @@ from posjax.algorithms.tables.rules import decoded, encoded, evaluate, is_unboun
 from posjax.errors import InputError
 from posjax.limits import check_count
 from posjax.models.base import check_between
-from posjax.protocols.domains import FRACTIONS, Domain, as_fractions
+from posjax.protocols.domains import Domain
 from posjax.protocols.protocol import Protocol
-from posjax.tasks.numbers import finite_lists, is_traced, padded_batch, real_nodes, zero_past
 from posjax.types import Array, Json, Params
 
 if TYPE_CHECKING:
@@ -56,40 +51,21 @@ class QuantileAlgorithm(ListAlgorithm):
     ends: tuple[float, float]
     position: QuantilePosition
 
-    def __call__(self, values: ArrayLike, lengths: Array = None) -> Array:
-        """Computes the answers for one list, or for a batch that may be ragged or have `lengths`.
+    def checked(self, values: Array, lengths: Array, shortest: int = 1) -> tuple[Array, Array]:
+        x, lengths = super().checked(values, lengths, shortest)
+        check_between(x.shape[-1], 1, LONGEST_LIST)
+        return x, lengths
 
-        It also runs under `jit`, `vmap` and `grad`, where a bad item gives NaN from there on.
-        """
-        is_ragged = False
-        if lengths is None:
-            lists, lengths = padded_batch(values, "values")
-            is_ragged = lengths is not None
-        else:
-            lists, lengths = zero_past(values, lengths, "values")
-        lists = finite_lists(lists, rounded=False)
-        check_between(n := lists.shape[-1], 1, LONGEST_LIST)
-        if lengths is not None and lengths.shape != lists.shape[:-1]:
-            raise InputError(f"got lengths {lengths.shape} for a batch {lists.shape[:-1]}")
-        answers = self.answers(lists.reshape(-1, n), None if lengths is None else lengths.ravel())
-        if is_ragged and not self.per_example:
-            return [row[:length] for row, length in zip(answers, lengths, strict=True)]
-        answers = answers.reshape(lists.shape[:-1] + answers.shape[1:])
-        return jnp.asarray(answers) if isinstance(values, jax.Array) else answers[()]
-
-    def answers(self, lists: Array, lengths: Array = None) -> Array:
-        """Computes the answers for lists [count, n] that have been checked."""
-        run = self.module.run if is_traced((lists, lengths)) else self._concrete_outputs
-        outputs = run(lists)
-        xp = outputs.__array_namespace__()
-        if lengths is None:
-            return self.answer(outputs)
-        if self.per_example:
-            return xp.take_along_axis(outputs, lengths[:, None] - 1, axis=1)[:, 0]
-        return xp.where(real_nodes(lengths, outputs), outputs, 0)
-
-    def exactly(self, x: np.ndarray) -> np.ndarray:
-        return self.answer(self.outputs(as_fractions(x), FRACTIONS))
+    def on_rows(self, lists: np.ndarray) -> np.ndarray:
+        """Computes every prefix's answer for finite lists [count, n], in float32 or float64."""
+        (count, n), is_single = lists.shape, lists.dtype == np.float32
+        outputs = np.empty(lists.shape, np.float32 if is_single else float)
+        with running.concretely(in_float64=not is_single):
+            for rows in running.in_batches_of(-(-_ITEMS_AT_ONCE // n), np.arange(count)):
+                shape = running.padded_shape(len(rows), n, n)[:2]
+                padded = running.resized(lists[rows].astype(outputs.dtype), *shape)
+                outputs[rows] = np.asarray(self.module.of_prefixes(padded))[: len(rows), :n]
+        return outputs
 
     def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
         row: list[Any] = []
@@ -110,11 +86,7 @@ class QuantileAlgorithm(ListAlgorithm):
 
     def source(self) -> str:
         """Returns the text of a module that imports only JAX and defines `run(x)`."""
-        return module_text(self.step, self.ends, self.position)
-
-    @functools.cached_property
-    def module(self) -> Any:
-        return running.executed(self.source())
+        return module_text(self.step, self.ends, self.position, self.per_example)
 
     def protocol(self, n: int) -> Protocol:
         """Writes it for lists of n. Machine k holds cell k, and a round inserts one item."""
@@ -169,15 +141,11 @@ class QuantileAlgorithm(ListAlgorithm):
     def _next_words(self, operands: Mapping[str, Any]) -> list[Any]:
         return [self.next(operands, WORDS)]
 
-    def _concrete_outputs(self, lists: np.ndarray) -> np.ndarray:
-        (count, n), is_single = lists.shape, lists.dtype == np.float32
-        outputs = np.empty(lists.shape, np.float32 if is_single else float)
-        with running.concretely(in_float64=not is_single):
-            for rows in running.in_batches_of(-(-_ITEMS_AT_ONCE // n), np.arange(count)):
-                shape = running.padded_shape(len(rows), n, n)[:2]
-                padded = running.resized(np.asarray(lists, outputs.dtype)[rows], *shape)
-                outputs[rows] = np.asarray(self.module.run(padded))[: len(rows), :n]
-        return outputs
+    def _on_host(self, x: np.ndarray) -> np.ndarray:
+        check_between(n := x.shape[-1], 1, LONGEST_LIST)
+        if x.dtype == object:
+            return super()._on_host(x)
+        return self.answer(self.on_rows(x.reshape(-1, n)).reshape(x.shape))
 
 
 def _interpolated(row: list[Any], position: Any, domain: Domain) -> Any:

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from posjax.algorithms.algorithm import X
 from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
+from posjax.algorithms.model import AnyLengthModel
 from posjax.algorithms.scans.model import scan_direction
 from posjax.algorithms.steps.max_min import Form, MaxMin
 from posjax.algorithms.symbolic.expressions import Expression
@@ -29,6 +30,7 @@ from posjax.models.base import check_between
 from posjax.protocols.domains import FLOATS
 from posjax.tasks.examples import Examples
 from posjax.tasks.lists.prefixes import ALL, PREFIX, Prefixes, prefixes_of
+from posjax.tasks.numbers import is_traced
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Array, Json, Params
 
@@ -38,14 +40,18 @@ _ITEMS_TO_TELL_ROUNDINGS = 1024
 _OPERANDS = DIAGONAL, ABOVE, X
 
 
-class QuantileModel(TableModel):
-    spec: ArraySpec
-
+class QuantileModel(TableModel, AnyLengthModel):
     def check_length(self, length: int, in_a_test: bool = False) -> None:
         check_between(length, 1, LONGEST_LIST)
 
     def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
-        return self.module.algorithm(params).answers(inputs.astype(np.float32), lengths)
+        algorithm, lists = self.module.algorithm(params), inputs.astype(np.float32)
+        if is_traced((lists, lengths)):
+            return algorithm.module.run(lists, lengths)
+        outputs = algorithm.on_rows(np.asarray(lists))
+        if not self.spec.per_example:
+            return outputs
+        return outputs[np.arange(len(outputs)), -1 if lengths is None else lengths - 1]
 
 
 class Quantiles(Family[ArraySpec, QuantileModel, QuantileAlgorithm]):

@@ -33,9 +33,8 @@ def position(n):
 
 
 @jax.jit
-def run(x):
+def of_prefixes(x):
     """Returns the answer for each prefix of x [..., n]. A bad item gives NaN from there on."""
-    x = jnp.asarray(x)
     x = jnp.where(jnp.isfinite(x), x.astype(jnp.result_type(x, float)), jnp.nan)
     positions = [position(n) for n in range(1, x.shape[-1] + 1)]
     lower, upper = (jnp.array([side(p) for p in positions], jnp.int32) for side in (floor, ceil))
@@ -52,7 +51,19 @@ def run(x):
     low, high = (jnp.moveaxis(each, 0, -1) for each in cells)
     # Unlike low + weight * (high - low), this cannot overflow.
     return jnp.where(low == high, low, (1 - weight) * low + weight * high)
+
+
+@jax.jit
+def run(x, lengths=None):
+    """Returns the answers for lists x [..., n]. Give their `lengths` if they are padded."""
+    x = jnp.asarray(x)
+    lengths = jnp.broadcast_to(x.shape[-1] if lengths is None else lengths, x.shape[:-1])[..., None]
+    is_item = jnp.broadcast_to(jnp.arange(x.shape[-1]), x.shape) < lengths
+    answers = of_prefixes(jnp.where(is_item, x, 0))
+    return {answer}
 '''
+_AT_EACH_ITEM = "jnp.where(is_item, answers, 0)"
+_AT_THE_LAST_ITEM = "jnp.take_along_axis(answers, lengths - 1, axis=-1)[..., 0]"
 
 
 def pseudocode(
@@ -75,8 +86,10 @@ def pseudocode(
     return "\n".join(lines)
 
 
-def module_text(step: Expression, ends: tuple[float, float], position: QuantilePosition) -> str:
-    summary = pseudocode(step, ends, position, per_example=False)
+def module_text(
+    step: Expression, ends: tuple[float, float], position: QuantilePosition, per_example: bool
+) -> str:
+    summary = pseudocode(step, ends, position, per_example)
     before, after = (as_jax(constant_rule(end), {}) for end in ends)
     return _MODULE.format(
         summary="\n".join(f"    {line}" for line in summary.splitlines()),
@@ -87,6 +100,7 @@ def module_text(step: Expression, ends: tuple[float, float], position: QuantileP
         rounded=ROUNDINGS[position.rounding][0],
         before=before,
         after=after,
+        answer=_AT_THE_LAST_ITEM if per_example else _AT_EACH_ITEM,
     )
 
 
