@@ -12,6 +12,8 @@ from posjax.types import Array, Tree
 # Examples are processed in slices of about this many nodes, so that memory use does not grow with
 # the batch.
 _NODES_PER_SLICE_ON_CPU, _NODES_PER_SLICE_ELSEWHERE = 512, 65_536
+# An accelerator's slices come in a few sizes, from a CPU's up, each this many times the last.
+_SLICE_GROWTH = 4
 # One cache-sized slice is too little work to pay for a call, so each call loops over several.
 _NODES_PER_CALL = 8192
 
@@ -25,12 +27,13 @@ def map_in_slices(
 
     `nodes` is the number of nodes in each example.
 
-    Every call is padded to the same shape, so one compilation serves any number of examples.
+    On a CPU every call is padded to the same shape, so one compilation serves any number of
+    examples. On an accelerator five do.
     """
     on_cpu = jax.default_backend() == "cpu"
-    size = max(1, (_NODES_PER_SLICE_ON_CPU if on_cpu else _NODES_PER_SLICE_ELSEWHERE) // nodes)
-    max_slices = max(1, _NODES_PER_CALL // (size * nodes))
     count = len(jax.tree.leaves(examples)[0])
+    size = max(1, (_NODES_PER_SLICE_ON_CPU if on_cpu else _slice_to_hold(count * nodes)) // nodes)
+    max_slices = max(1, _NODES_PER_CALL // (size * nodes)) if on_cpu else 1
     slices = max(1, -(-count // size))
     devices = _devices_for(weights)[: -(-2 * slices // max_slices)] if on_cpu else [None]
     per_call = min(max_slices, -(-slices // len(devices)))
@@ -55,6 +58,14 @@ def map_in_slices(
     calls = [call(turn, first) for turn, first in enumerate(range(0, slices, per_call))]
     outputs = np.concatenate([np.asarray(output)[:used] for output, used in calls])
     return outputs.reshape(slices * size, *outputs.shape[2:])[:count]
+
+
+def _slice_to_hold(nodes: int) -> int:
+    """Returns the smallest of an accelerator's slices that holds these nodes, or the largest."""
+    size = _NODES_PER_SLICE_ON_CPU
+    while size < nodes:
+        size *= _SLICE_GROWTH
+    return min(size, _NODES_PER_SLICE_ELSEWHERE)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
