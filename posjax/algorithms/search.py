@@ -125,7 +125,8 @@ class AlgorithmSearch(Search):
 
     def _initial_params(self, stage: Stage, state: SearchState, index: int, seed: int) -> Params:
         key = jax.random.fold_in(jax.random.key(seed), state.steps_spent)
-        return stage.initial_params(key, self._candidate_of(state.best[index]))
+        # Or one device would hold the restarts of all seeds.
+        return jax.device_get(stage.initial_params(key, self._candidate_of(state.best[index])))
 
     def _after_stage(
         self,

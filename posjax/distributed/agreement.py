@@ -4,6 +4,7 @@ Hosts with different settings or data would raise no error by themselves. Their 
 be averaged, and the result would be wrong.
 """
 
+import io
 import json
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,8 +17,8 @@ from posjax.errors import InputError
 from posjax.types import Json
 
 _Jsonable = TypeVar("_Jsonable")
-# The most bytes that one all-gather may put on a device, from all hosts together.
-_MAX_GATHERED_BYTES = 2**26
+# The most bytes that one all-gather or broadcast may put on a device. Longer messages go in chunks.
+_MAX_DEVICE_BYTES = 2**26
 
 
 def from_all(value: _Jsonable) -> list[_Jsonable]:
@@ -36,17 +37,37 @@ def bytes_from_all(message: bytes) -> list[bytes]:
     """All-gathers byte strings, which may have different lengths on different hosts."""
 
     def gathered(chunk: bytes) -> np.ndarray:
-        return multihost_utils.process_allgather(np.frombuffer(chunk, np.uint8))
+        # On a CPU the result is a view, which would keep the device's buffer alive.
+        return multihost_utils.process_allgather(np.frombuffer(chunk, np.uint8)).copy()
 
     sizes = [int.from_bytes(row) for row in gathered(len(message).to_bytes(8))]
-    # Round the chunk size up to a power of two, since each new size compiles a program.
-    chunk_size = max(256, 1 << max(sizes).bit_length())
-    chunk_size = min(chunk_size, _MAX_GATHERED_BYTES // len(sizes))
-    chunks = [
-        gathered(message[at : at + chunk_size].ljust(chunk_size))
-        for at in range(0, max(sizes), chunk_size)
-    ]
-    return [b"".join(chunk[host] for chunk in chunks)[:size] for host, size in enumerate(sizes)]
+    chunk_size = _chunk_size(max(sizes), copies=len(sizes) + 1)
+    received = [io.BytesIO() for _ in sizes]
+    for at in range(0, max(sizes), chunk_size):
+        chunks = gathered(message[at : at + chunk_size].ljust(chunk_size))
+        for buffer, chunk, size in zip(received, chunks, sizes, strict=True):
+            buffer.write(chunk[: max(0, size - at)].tobytes())
+    return [buffer.getvalue() for buffer in received]
+
+
+def bytes_from_process_zero(message: bytes) -> bytes:
+    """Broadcasts process 0's byte string. What the other hosts pass is ignored."""
+    size = from_all(len(message))[0]
+    chunk_size = _chunk_size(size, copies=2)  # A device holds the input and the output.
+    is_source, received = jax.process_index() == 0, io.BytesIO()
+    for at in range(0, size, chunk_size):
+        # JAX broadcasts by adding zeros to the data, which keeps every bit only in integers.
+        words = np.frombuffer(message[at : at + chunk_size].ljust(chunk_size), np.uint32)
+        words = multihost_utils.broadcast_one_to_all(words)
+        if not is_source:
+            received.write(words.tobytes()[: size - at])
+    return message if is_source else received.getvalue()
+
+
+def _chunk_size(message_size: int, copies: int) -> int:
+    """Returns a power of two, since each new size compiles a program."""
+    exponent = min(message_size.bit_length(), (_MAX_DEVICE_BYTES // copies).bit_length() - 1)
+    return max(256, 1 << exponent)
 
 
 def check_agreement(facts: Callable[[], Json]) -> None:

@@ -11,12 +11,13 @@ from typing import TypeVar, cast
 import jax
 import numpy as np
 from flax import serialization
-from jax.experimental import multihost_utils
 
 from posjax.config.process import Cluster
-from posjax.distributed.agreement import bytes_from_all, from_all
+from posjax.distributed.agreement import bytes_from_process_zero, from_all
+from posjax.distributed.compilation_cache import cache_only_if_shared
 from posjax.distributed.launchers import own_gpus
 from posjax.errors import InputError, RunError, in_words
+from posjax.trees import by_path, from_paths
 from posjax.types import Tree
 
 _Result = TypeVar("_Result")
@@ -47,8 +48,9 @@ def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = F
         jax.config.update("jax_compilation_cache_dir", cluster.compilation_cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if cluster.distributed:
-        _join(cluster)
-        _connect_devices(cluster.peer_timeout)
+        with cache_only_if_shared():
+            _join(cluster)
+            _connect_devices(cluster.peer_timeout)
     else:
         _keep_to_this_host(cluster.peer_timeout)
 
@@ -97,13 +99,9 @@ def _connect_devices(timeout: int) -> None:
         if len(set(counts.values())) > 1:
             found = ", ".join(f"{count} on host {host}" for host, count in sorted(counts.items()))
             raise InputError(f"all hosts must have as many devices, and there are {found}")
-        if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
-            # With these versions, a CPU collective can hang after a host loads its program from the
-            # cache.
-            jax.config.update("jax_enable_compilation_cache", False)
         try:
             from_all(None)
-            from_process_zero(np.int32(0))
+            bytes_from_process_zero(b"hello")
             sum_over_devices(np.zeros(jax.local_device_count(), np.float32))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             _exit_now(f"{complaint} failed ({str(error)[:300]})")
@@ -208,13 +206,9 @@ def json_from_process_zero(value: _Result) -> _Result:
     return cast(_Result, from_all(value if is_process_zero() else None)[0])
 
 
-def from_process_zero(tree: Tree) -> Tree:
-    """Broadcasts arrays from process 0. Every host must pass a tree with the same shapes."""
-    if jax.process_count() == 1:
-        return tree
-    received = multihost_utils.broadcast_one_to_all(tree)
-    # The broadcast is implemented as a sum, which promotes small integer types.
-    return jax.tree.map(lambda new, old: new.astype(np.asarray(old).dtype), received, tree)
+def from_process_zero(tree: Tree, like: Tree) -> Tree:
+    """Broadcasts NumPy arrays with the shapes of `like`. The other hosts' `tree` is ignored."""
+    return from_paths(dicts_from_process_zero(by_path(tree)), like)
 
 
 def dicts_from_process_zero(arrays: Tree) -> Tree:
@@ -222,7 +216,7 @@ def dicts_from_process_zero(arrays: Tree) -> Tree:
     if jax.process_count() == 1:
         return arrays
     message = serialization.msgpack_serialize(arrays) if is_process_zero() else b""
-    return serialization.msgpack_restore(bytes_from_all(message)[0])
+    return serialization.msgpack_restore(bytes_from_process_zero(message))
 
 
 def sum_over_devices(values: np.ndarray) -> np.ndarray:

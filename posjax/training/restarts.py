@@ -20,7 +20,7 @@ from posjax.training.dispatch import Dispatcher, Program
 from posjax.training.loop import Loop
 from posjax.training.run import Run
 from posjax.training.step import Replica, Scores, Trainer
-from posjax.trees import by_path, from_paths, stack, stacked_shapes, unstack
+from posjax.trees import by_path, from_paths, stacked_shapes, unstack
 from posjax.types import Array, Params, Tree
 
 
@@ -33,7 +33,8 @@ def descend(
     start = _resumed(trainer, state, len(initial), run.step)
     if start is None:
         state = state._replace(steps_spent=run.step)
-        start = hosts.from_process_zero(stack(list(map(jax.jit(trainer.init), initial.values()))))
+        start = trainer.initial_states(initial.values())
+        start = hosts.from_process_zero(start, like=start)
 
     def keep(run: Run, restarts: TrainState) -> None:
         run.state = state._replace(restarts=by_path(restarts))

@@ -1,7 +1,6 @@
 """A run in progress: its state, its history, and what is written to its folder."""
 
 import contextlib
-import functools
 import logging
 import os
 import time
@@ -24,7 +23,7 @@ from posjax.storage.store import as_stored
 from posjax.tasks.examples import Splits
 from posjax.training.evaluate import final_results, fingerprint, median_validation_score
 from posjax.training.step import Replica, Scores, Trainer
-from posjax.trees import checksum, from_paths, stack, stacked_shapes
+from posjax.trees import checksum, from_paths, stacked_shapes
 from posjax.types import Json, Params
 from posjax.version import __version__
 
@@ -113,8 +112,7 @@ class Run:
             (self.step, self.finished, self.state is not None, self.results is not None)
         )
         if self.search is None:
-            zeros = functools.partial(jax.tree.map, lambda like: np.zeros(like.shape, like.dtype))
-            self.state = hosts.from_process_zero(self.state or zeros(self._shapes))
+            self.state = hosts.from_process_zero(self.state, self._shapes)
         elif has_state:
             self.state = decided_on_process_zero(lambda: self.search_state)
         if is_scored:
@@ -130,8 +128,9 @@ class Run:
 
     def initial_state(self) -> TrainState:
         """Initialises each seed exactly as it would be in a single-seed run."""
-        init, model = jax.jit(self.trainer.init), self.objective.model
-        return stack([init(self.start or model.init(jax.random.key(seed))) for seed in self.seeds])
+        init = self.objective.model.init
+        params = (self.start or init(jax.random.key(seed)) for seed in self.seeds)
+        return self.trainer.initial_states(params)
 
     def replicas(self) -> list[Replica]:
         return list(map(self.trainer.replica, self.data, self.seeds))

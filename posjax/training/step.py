@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,10 +18,12 @@ from posjax.optim.recipe import make_optimizer
 from posjax.optim.stacks import Stacking, Stacks
 from posjax.storage.state import Best, TrainState
 from posjax.tasks.examples import Splits
-from posjax.trees import by_path, from_paths
+from posjax.trees import by_path, from_paths, stack
 from posjax.types import Array, Params, Tree
 
 _VALIDATIONS_IN_PATIENCE = 10
+# A sweep prepares its runs in parallel threads, which all build their states on the same device.
+_one_state_at_a_time = threading.Lock()
 
 
 class Replica(NamedTuple):
@@ -58,6 +61,16 @@ class Trainer:
         recipe = self.objective.recipe
         best = Best(jnp.float32(np.inf), jnp.int32(0), params) if recipe.patience else None
         return TrainState(params, self.optimizer(recipe.learning_rate).init(params), best)
+
+    def initial_states(self, params: Iterable[Params]) -> TrainState:
+        """Returns the state of each of `params` as NumPy arrays, along a leading axis.
+
+        Each state leaves the device before the next is built, since a device may have room for only
+        its own seeds. So pass a generator, or NumPy arrays.
+        """
+        init = jax.jit(self.init)
+        with _one_state_at_a_time:
+            return stack(list(map(jax.device_get, map(init, params))))
 
     def step(
         self,

@@ -85,7 +85,7 @@ class Trials(Search):
         """Initialises a trial. The first gets the same weights as a run without trials."""
         key = jax.random.key(seed)
         key = jax.random.fold_in(key, trial.first_batch) if trial.first_batch else key
-        return self.objective.model.init(key)
+        return jax.device_get(self.objective.model.init(key))
 
     def _keep_best(
         self, state: SearchState, trained: Mapping[int, list[Params]], data: Mapping[int, Splits]

@@ -1,20 +1,25 @@
 """One of two hosts, which goes through several runs and prints what became of each as JSON."""
 
+import collections
 import contextlib
 import io
 import json
 import pathlib
+import re
 import shutil
 import signal
 import sys
+import threading
+from unittest import mock
 
+import flax.linen as nn
 import jax
 from jax.experimental import multihost_utils
 
 import posjax
 from posjax.cli.main import main
 from posjax.config.process import Cluster
-from posjax.distributed import hosts
+from posjax.distributed import agreement, hosts
 from posjax.storage.folder import RunFolder
 from posjax.training import dispatch
 from posjax.trees import checksum
@@ -22,6 +27,17 @@ from support import TINY, TINY_CHOICES
 
 SGD = TINY_CHOICES | {"optimizer": "sgd", "learning_rate": 0.1, "steps": 20}
 SEEDS = TINY_CHOICES | {"num_seeds": 3, "log_every": 10, "checkpoint_every": 40}
+# Eight seeds on four devices, of a model whose state far outweighs the data.
+WIDE = {"task": "cummin", "n": 3, "optimizer": "adam", "steps": 4, "batch_size": 4, "scales": [1]}
+WIDE |= {"train_samples": 16, "eval_samples": 4, "progress": False}
+WIDTH, PIECE_BYTES = 256, 2**19
+MOVES_ARRAYS = re.compile("posjax/(training|distributed|trees)|multihost_utils")
+
+
+class Wide(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3)(nn.Dense(WIDTH)(nn.Dense(WIDTH)(x)))
 
 
 def outcome(**choices):
@@ -101,9 +117,63 @@ def failed_write(folder):
         return outcome(**SGD, workdir=folder / "unwritten")
 
 
+def bytes_by_device():
+    """CPU devices keep no statistics, so this adds up the buffers of JAX's live arrays."""
+    buffers = {}  # Several arrays may share one.
+    for array in jax.live_arrays():
+        # Not `addressable_shards`, which makes a reference cycle and so keeps the array alive.
+        count = len(array.sharding.addressable_devices)
+        with contextlib.suppress(RuntimeError):  # Another thread has just donated it.
+            for shard in map(array.addressable_data, range(count)) if count > 1 else [array]:
+                buffers[*shard.devices(), shard.unsafe_buffer_pointer()] = shard.nbytes
+    totals = collections.Counter()
+    for (device, _), size in buffers.items():
+        totals[device] += size
+    return totals
+
+
+def peak_bytes(action, **choices):
+    """The most that each of this host's devices held, whenever code that moves arrays returned."""
+    peaks = collections.Counter()
+
+    def on_call(frame, *_):
+        code = frame.f_code
+        if code.co_name.isidentifier() and MOVES_ARRAYS.search(code.co_filename):
+            frame.f_trace_lines = False
+            return on_return
+        return None
+
+    def on_return(*_):
+        nonlocal peaks
+        peaks |= bytes_by_device()
+
+    with mock.patch.object(agreement, "_MAX_DEVICE_BYTES", PIECE_BYTES):
+        sys.settrace(on_call)
+        threading.settrace(on_call)
+        action(model=Wide(), **WIDE, **choices)
+        sys.settrace(None)
+        threading.settrace(None)
+    return [peaks[device] for device in jax.local_devices()]
+
+
+def memory(folder):
+    return {
+        "run": peak_bytes(posjax.fit, num_seeds=8),
+        "trials": peak_bytes(posjax.fit, num_seeds=8, trials=1),
+        "sweep": peak_bytes(posjax.sweep, grid={}, seeds=range(4), workdir=folder),
+    }
+
+
+def cache(folder):
+    """Compiles one more program, and says where it may be kept."""
+    agreement.from_all("a longer message than any before" * 100)
+    return jax.config.values["jax_compilation_cache_dir"]
+
+
 def plain(folder):
     host = jax.process_index()
     return {
+        "cache": cache(folder),
         "one seed": outcome(**SGD, workdir=folder / "one"),
         "traffic": traffic(folder),
         "stopped": stopped_and_resumed(folder),
@@ -127,7 +197,7 @@ def commands(folder):
 
 
 if __name__ == "__main__":
-    address, host, cache, scenario, folder = sys.argv[1:]
+    address, host, compiled, scenario, folder = sys.argv[1:]
     place = {"coordinator": address, "num_processes": 2, "process_id": int(host)}
-    hosts.start(Cluster(distributed=True, cpu_devices=2, compilation_cache=cache, **place))
+    hosts.start(Cluster(distributed=True, cpu_devices=2, compilation_cache=compiled, **place))
     print(json.dumps(globals()[scenario](pathlib.Path(folder))))

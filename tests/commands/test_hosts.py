@@ -10,7 +10,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from on_a_host import SEEDS, SGD
+from on_a_host import PIECE_BYTES, SEEDS, SGD, WIDTH
 
 import posjax
 from posjax.distributed.agreement import bytes_from_all
@@ -57,9 +57,10 @@ def start_hosts():
         process.kill()
 
 
-def on_two_hosts(scenario, folder):
+def on_two_hosts(scenario, folder, caches=None):
     """What each host gives for a function of `on_a_host.py`."""
-    address, cache = free_address(), jax.config.values["jax_compilation_cache_dir"]
+    address = free_address()
+    caches = caches or [jax.config.values["jax_compilation_cache_dir"]] * 2
     script = ROOT / "tests" / "commands" / "on_a_host.py"
     path = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
     processes = [
@@ -71,7 +72,7 @@ def on_two_hosts(scenario, folder):
             stderr=subprocess.PIPE,
             text=True,
         )
-        for host in "01"
+        for host, cache in zip("01", caches, strict=True)
     ]
     try:
         return [json.loads(finish(process)[0].splitlines()[-1]) for process in processes]
@@ -110,6 +111,27 @@ def test_between_checkpoints_only_the_losses_leave_a_device_or_a_host(pod):
         assert touched == [4, 6]  # Dispatches have 10 steps: the checkpoint of 40, and the end.
         between = [sent[dispatch] for dispatch in (1, 2, 3, 5)]
         assert max(between) < 2048 < 16_384 < sent[4]
+
+
+@pytest.mark.slow
+def test_no_device_holds_more_than_its_own_seeds_and_a_piece(tmp_path):
+    state_bytes = 3 * 4 * (WIDTH**2 + 8 * WIDTH)  # The weights and Adam's two moments, in float32.
+    for host in on_two_hosts("memory", tmp_path):
+        print({case: np.round(np.divide(peaks, state_bytes), 2) for case, peaks in host.items()})
+        assert max(map(max, host.values())) < 2 * state_bytes + PIECE_BYTES
+        assert min(host["run"]) > 2 * state_bytes  # The measurement does see its own two seeds.
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="CPU hosts then use no cache at all")
+def test_a_compilation_cache_that_the_hosts_share_is_used(pod):
+    assert set(pod["cache"]) == {jax.config.values["jax_compilation_cache_dir"]}
+
+
+def test_a_compilation_cache_on_each_hosts_own_disk_is_not_used(tmp_path):
+    """Only process 0 would write to it, so after a restart the others alone would compile."""
+    folders = on_two_hosts("cache", tmp_path, [tmp_path / "0", tmp_path / "1"])
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+    assert folders == [None, None]
 
 
 def test_a_dispatch_takes_over_the_buffers_of_the_state():
