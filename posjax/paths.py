@@ -14,6 +14,7 @@ import pathlib
 import posixpath
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -67,8 +68,16 @@ class Path:
     def __str__(self) -> str:
         return self.text
 
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.text)
+
     def exists(self) -> bool:
         return pathlib.Path(self).exists()
+
+    def file_size(self) -> int | None:
+        """Returns the number of bytes, or None if there is no such file."""
+        return os.path.getsize(self) if os.path.isfile(self) else None
 
     def read_bytes(self) -> bytes:
         return pathlib.Path(self).read_bytes()
@@ -125,9 +134,10 @@ class Path:
             for name in names
         )
 
-    def copy_to(self, target: "Path") -> None:
-        """Copies the files below this folder to the same relative paths below `target`."""
-        side_by_side(lambda n: (target / n).write_bytes((self / n).read_bytes()), self.files())
+    def copy_to(self, target: "Path", names: Iterable[str] | None = None) -> None:
+        """Copies these files below it, or all of them, to the same names below `target`."""
+        names = self.files() if names is None else names
+        side_by_side(lambda name: (target / name).write_bytes((self / name).read_bytes()), names)
 
 
 class _BucketPath(Path):
@@ -137,6 +147,13 @@ class _BucketPath(Path):
 
     def exists(self) -> bool:
         return _gcsfs().exists(self.text)
+
+    def file_size(self) -> int | None:
+        # gcsfs's own `isfile` would answer False to a refused or failed request.
+        with contextlib.suppress(FileNotFoundError):
+            if (found := _gcsfs().info(self.text))["type"] == "file":
+                return int(found["size"])
+        return None
 
     def read_bytes(self) -> bytes:
         return _gcsfs().cat_file(self.text)
@@ -170,6 +187,23 @@ class _BucketPath(Path):
         prefix = self.text.removeprefix(_BUCKET) + "/"
         found = _gcsfs().find(self.text)
         return sorted(name.removeprefix(prefix) for name in found if name.startswith(prefix))
+
+
+@contextlib.contextmanager
+def on_a_disk(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    """Yields a local folder that has these files, for a library that must not see a bucket.
+
+    A bucket's files are downloaded first. So an error of the bucket is a RunError, and is never
+    mistaken for an error in what it holds.
+    """
+    if folder.is_local:
+        yield folder
+        return
+    with contextlib.ExitStack() as cleanup:
+        with reading(folder):
+            copy = as_path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            folder.copy_to(copy, names)
+        yield copy
 
 
 def reading(path: Path) -> contextlib.AbstractContextManager[None]:

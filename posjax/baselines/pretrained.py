@@ -1,18 +1,19 @@
-"""Loads a pretrained GPT-2 from a local folder or from the Hugging Face Hub."""
+"""Loads a pretrained GPT-2 from a folder, local or `gs://`, or from the Hugging Face Hub."""
 
 import dataclasses
 import importlib.util
 import json
+import os
 import re
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 from flax import traverse_util
 
 from posjax.baselines.gpt2 import GPT2
 from posjax.errors import InputError, describe, named
+from posjax.paths import Path, as_path, reading
 from posjax.types import Params
 
 _CONFIG, _TOKENIZER, _WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
@@ -48,7 +49,7 @@ class Pretrained:
         import tokenizers
 
         self._source = source
-        self.files = {name: self._find(name).read_bytes() for name in (_CONFIG, _TOKENIZER)}
+        self.files = {name: _read(self._find(name)) for name in (_CONFIG, _TOKENIZER)}
         try:
             config = json.loads(self.files[_CONFIG])
             for name, assumed in _SUPPORTED_SETTINGS.items():
@@ -80,22 +81,22 @@ class Pretrained:
             params[path_in_tree] = stored[name].astype(np.float32, copy=False)
         return traverse_util.unflatten_dict(params)
 
-    def _weight_files(self) -> list[epath.Path]:
+    def _weight_files(self) -> list[Path]:
         path = self._find(_WEIGHTS, _SHARD_INDEX)
         if path.name == _WEIGHTS:
             return [path]
         try:
-            shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+            shards = sorted(set(json.loads(_read(path))["weight_map"].values()))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self._refusal(f"its {_SHARD_INDEX} cannot be read ({describe(error)})") from error
         return list(map(self._find, shards))
 
-    def _read_weights(self, path: epath.Path) -> dict[str, np.ndarray]:
+    def _read_weights(self, path: Path) -> dict[str, np.ndarray]:
         """Reads a file's float tensors. `safetensors.numpy` is not used, as it lacks bfloat16."""
         import safetensors
 
         try:
-            tensors = safetensors.deserialize(path.read_bytes())
+            tensors = safetensors.deserialize(_read(path))
         except safetensors.SafetensorError as error:
             raise self._refusal(f"its {path.name} cannot be read ({error})") from error
         return {
@@ -104,20 +105,21 @@ class Pretrained:
             if tensor["dtype"] in _FLOATS
         }
 
-    def _find(self, *names: str) -> epath.Path:
+    def _find(self, *names: str) -> Path:
         """Returns the first of these files that the source has."""
-        folder, wanted = epath.Path(self._source).expanduser(), " or ".join(names)
-        if folder.is_dir():
+        folder, wanted = as_path(self._source), " or ".join(names)
+        if not folder.is_local or os.path.isdir(folder):
             for name in names:
-                if (folder / name).exists():
-                    return folder / name
+                with reading(folder / name):
+                    if (folder / name).exists():
+                        return folder / name
             raise self._refusal(f"the folder has no {wanted}")
         from huggingface_hub import errors, hf_hub_download
 
         failures = []
         for name in names:
             try:
-                return epath.Path(hf_hub_download(self._source, name))
+                return as_path(hf_hub_download(self._source, name))
             except Exception as error:  # The Hub and its HTTP client raise many kinds of error.
                 absent = isinstance(error, errors.EntryNotFoundError)
                 if not absent or isinstance(error, errors.LocalEntryNotFoundError):
@@ -132,3 +134,8 @@ class Pretrained:
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"{named('pretrained', self._source)}: {reason}")
+
+
+def _read(path: Path) -> bytes:
+    with reading(path):
+        return path.read_bytes()

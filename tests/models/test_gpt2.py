@@ -148,6 +148,21 @@ def test_weights_may_be_sharded_and_in_bfloat16(on_the_hub, tiny_gpt2, tmp_path,
         load(source)
 
 
+def test_a_bucket_is_read_as_a_folder_and_its_errors_are_its_own(tiny_gpt2, bucket, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: pytest.fail("the Hub"))
+    url = "gs://bucket/gpt2"
+    with pytest.raises(ValueError, match=r"the folder has no config\.json"):
+        load(url)
+    bucket.objects |= {f"gpt2/{path.name}": path.read_bytes() for path in tiny_gpt2.iterdir()}
+    jax.tree.map(np.testing.assert_array_equal, load(url)[1], load(tiny_gpt2)[1])
+    bucket.fails = lambda verb, name: name.endswith("safetensors")
+    with pytest.raises(RuntimeError, match=f"503: could not read {url}/model.safetensors"):
+        load(url)
+    bucket.permissions = set()
+    with pytest.raises(RuntimeError, match=r"does not have storage\.objects\..* could not read"):
+        load(url)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -19,7 +19,12 @@ from posjax.training.preparation.resolve import Request
 
 def main(arguments: Sequence[str]) -> None:
     flags = Flags(__doc__)
-    flags.add("data_dir", str, "the TFDS root to write under; default data", default="data")
+    flags.add(
+        "data_dir",
+        str,
+        "the TFDS root, local or gs://; default data",
+        default="data",
+    )
     flags.add_config(only=["task", *(field.name for field in dataclasses.fields(SplitPlan))])
     flags.add_settings(Options, ["max_memory_gb"])
     flags.parse(arguments)

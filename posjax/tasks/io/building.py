@@ -2,19 +2,22 @@
 
 import dataclasses
 import json
+import os
+import posixpath
 import re
+import tempfile
 import zlib
 from collections.abc import Iterator
 
 import jax
 import tensorflow_datasets as tfds
-from etils import epath
 
-from posjax.errors import RunError
+from posjax.paths import Path, as_path, reading, writing
 from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples, Splits
 from posjax.tasks.io.schema import (
     DATASET_VERSION,
+    INFO_FILE,
     METADATA_KEY,
     as_record,
     other_split,
@@ -23,11 +26,8 @@ from posjax.tasks.io.schema import (
 from posjax.types import Tree
 
 
-def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> epath.Path:
-    """Writes the dataset, and returns its folder.
-
-    TFDS renames it into place once it is complete.
-    """
+def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> str:
+    """Writes the dataset unless it is already there, and returns its folder."""
     plan = task.split_plan(seed)
     shapes = {name: value for name, value in task.facts(vars(task.settings)).items() if value}
     metadata = {
@@ -66,15 +66,35 @@ def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> e
             for index in range(len(split.targets)):
                 yield index, as_record(split.rows(index))
 
-    Builder.BUILDER_CONFIGS = [
-        tfds.core.BuilderConfig(name=f"n{plan.n}_seed{plan.seed}_{digest:08x}")
-    ]
+    config = tfds.core.BuilderConfig(name=f"n{plan.n}_seed{plan.seed}_{digest:08x}")
+    Builder.BUILDER_CONFIGS = [config]
+    root, folder = as_path(data_dir), f"{Builder.name}/{config.name}/{DATASET_VERSION}"
+    if root.is_local:
+        with writing(root):
+            _prepare(Builder, root)
+    else:
+        _prepare_in_a_bucket(Builder, root, folder)
+    return posixpath.join(os.path.expanduser(data_dir), folder)
+
+
+def _prepare(builder: type[tfds.core.DatasetBuilder], local_root: Path) -> None:
+    """Builds on a disk. TFDS renames the folder into place once it is complete."""
     # Without these two settings TFDS looks for the dataset online.
     tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
     offline = tfds.download.DownloadConfig(try_download_gcs=False)
-    try:
-        builder = Builder(data_dir=data_dir, file_format="array_record")
-        builder.download_and_prepare(download_config=offline)
-    except OSError as error:
-        raise RunError(f"could not write to --data_dir={data_dir}: {error}") from error
-    return epath.Path(builder.data_dir)
+    instance = builder(data_dir=local_root.text, file_format="array_record")
+    instance.download_and_prepare(download_config=offline)
+
+
+def _prepare_in_a_bucket(builder: type[tfds.core.DatasetBuilder], root: Path, folder: str) -> None:
+    """ArrayRecord cannot write to a bucket, so the dataset is built on a disk and uploaded."""
+    target = root / folder
+    with reading(target):
+        if (target / INFO_FILE).exists():
+            return
+    with writing(target), tempfile.TemporaryDirectory() as staging:
+        _prepare(builder, as_path(staging))
+        built = as_path(staging) / folder
+        # A bucket cannot rename a folder, so the file that makes it a dataset is uploaded last.
+        built.copy_to(target, set(built.files()) - {INFO_FILE})
+        built.copy_to(target, [INFO_FILE])

@@ -1,13 +1,14 @@
 """Reads a dataset from one `.npz` file."""
 
 import contextlib
+import io
 import math
 from collections.abc import Iterator
 
 import numpy as np
-from etils import epath
 
 from posjax.errors import InputError, describe, named
+from posjax.paths import Path, reading
 from posjax.tasks.arrays.reader import TRAIN, VALIDATION, Reader, check_reading_memory, named_tests
 from posjax.tasks.examples import StoredData
 from posjax.types import Values
@@ -15,17 +16,27 @@ from posjax.types import Values
 _SPLITS = {"": TRAIN, "train": TRAIN, **dict.fromkeys(("validation", "valid", "val"), VALIDATION)}
 
 
-def read_npz(path: epath.Path, choices: Values, max_memory_gb: float) -> StoredData:
+def read_npz(path: Path, choices: Values, max_memory_gb: float) -> StoredData:
     """Reads `x` and `y` for training, `x_val` and `y_val` for validation, and other named tests."""
     x, y = choices.get("input_feature", "x"), choices.get("target_feature", "y")
-    with _archive(path) as archive:
+    source = path if path.is_local else _downloaded(path, max_memory_gb)
+    with _archive(source) as archive:
         names, numbers = archive.files, _count_numbers(archive)
     splits = _keys_by_split(names, x, y)
     check_reading_memory(numbers, max_memory_gb)
-    with _archive(path) as archive:
+    with _archive(source) as archive:
         parts = {split: tuple(archive[key] for key in keys) for split, keys in splits.items()}
     reader = Reader(choices.get("num_classes"), choices.get("per_example"), repr(x), repr(y))
     return reader.stored(parts)
+
+
+def _downloaded(path: Path, max_memory_gb: float) -> io.BytesIO:
+    """Fetches the file before it is parsed, so that a bucket's error is not taken for damage."""
+    with reading(path):
+        size = path.file_size() or 0
+    check_reading_memory(size / 8, max_memory_gb)  # It holds at least this many numbers.
+    with reading(path):
+        return io.BytesIO(path.read_bytes())
 
 
 def _keys_by_split(keys: list[str], x: str, y: str) -> dict[str, list[str]]:
@@ -72,9 +83,9 @@ def _count_numbers(archive: np.lib.npyio.NpzFile) -> float:
 
 
 @contextlib.contextmanager
-def _archive(path: epath.Path) -> Iterator[np.lib.npyio.NpzFile]:
+def _archive(source: Path | io.BytesIO) -> Iterator[np.lib.npyio.NpzFile]:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        with np.lib.npyio.NpzFile(source) as archive:
             yield archive
     except Exception as error:  # A corrupt archive can raise many types of error.
         raise InputError(

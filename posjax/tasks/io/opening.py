@@ -1,11 +1,11 @@
 """Opens the file or folder that the `dataset` setting names, as a task."""
 
 import dataclasses
-
-from etils import epath
+import functools
 
 from posjax.config.tasks import DataSettings
 from posjax.errors import InputError, named
+from posjax.paths import as_path, reading
 from posjax.tasks.arrays.task import ArrayTask
 from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples, Splits, StoredData
@@ -18,16 +18,20 @@ from posjax.types import Values
 def dataset_task(choices: Values, max_memory_gb: float) -> BaseTask:
     """Returns a task with the dataset's examples: the task it was built from, or the named one."""
     source = DataSettings.of(choices).dataset
-    path, equivariant = epath.Path(str(source)).expanduser(), None
+    equivariant = None
 
     def refusal(error: InputError) -> InputError:
         return InputError(f"{named('dataset', source)}: {error}")
 
     try:
-        if path.suffix.lower() == ".npz" or path.is_file():
-            stored = read_npz(path, choices, max_memory_gb)
-        elif not path.exists():
+        path = as_path(str(source))
+        with reading(path):
+            is_file = path.file_size() is not None
+            exists = is_file or path.exists()
+        if not exists:
             raise InputError("does not exist; must be an .npz file or a TFDS dataset's folder")
+        if is_file:
+            stored = read_npz(path, choices, max_memory_gb)
         else:
             check_tfds_installed()
             from posjax.tasks.io.reading import PreparedDataset  # TFDS is slow to import.
@@ -37,6 +41,7 @@ def dataset_task(choices: Values, max_memory_gb: float) -> BaseTask:
     except InputError as error:
         raise refusal(error) from error
 
+    @functools.cache  # Each seed asks, and a bucket's dataset must be downloaded only once.
     def read() -> Splits:
         try:
             return stored.read()

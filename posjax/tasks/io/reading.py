@@ -1,14 +1,16 @@
 """Reads a prepared TFDS dataset into memory, checking it on the way."""
 
 import contextlib
-from collections.abc import Iterator
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 import tensorflow_datasets as tfds
-from etils import epath
 
 from posjax.errors import InputError, named
+from posjax.paths import Path, on_a_disk, reading
 from posjax.tasks.arrays.holdout import last_tenth
 from posjax.tasks.arrays.reader import (
     TRAIN,
@@ -18,10 +20,10 @@ from posjax.tasks.arrays.reader import (
     stored_data,
 )
 from posjax.tasks.examples import Examples, Splits, StoredData
-from posjax.tasks.io.schema import METADATA_KEY, other_split, split_scale
+from posjax.tasks.io.schema import INFO_FILE, METADATA_KEY, other_split, split_scale
 from posjax.types import Array, Json, Values
 
-_INFO = "dataset_info.json"
+_SHARD = re.compile(r"-\d{5,}-of-\d{5,}$")
 _RECORDS_PER_READ = 4096
 
 
@@ -37,19 +39,21 @@ class PreparedDataset:
             not build it.
     """
 
-    def __init__(self, path: epath.Path, choices: Values) -> None:
+    def __init__(self, path: Path, choices: Values) -> None:
         self._choices = choices
         self._x = choices.get("input_feature", "inputs")
         self._y = choices.get("target_feature", "targets")
-        path = _locate(path)
-        with _reading("its description"):
-            self._builder = tfds.builder_from_directory(path)
-            self._info = self._builder.info
+        self._folder = _locate(path)
+        with reading(self._folder):
+            self._files = self._folder.glob("*")
+        with self._builder(shards=()) as builder, _damage_to("its description"):
+            self._info = builder.info
+            # TFDS reads the metadata on first use, so that must be before a download is deleted.
+            self._ours = (self._info.metadata or {}).get(METADATA_KEY, {})
         self._check_layout()
         self._sizes = {name: split.num_examples for name, split in self._info.splits.items()}
         scales = {split_scale(name): name for name in self._sizes}
         self._tests = {scale: name for scale, name in scales.items() if scale is not None}
-        self._ours = (self._info.metadata or {}).get(METADATA_KEY, {})
         self.scale_equivariant: bool | None = self._ours.get("scale_equivariant")
 
     def stored(self, max_memory_gb: float) -> StoredData:
@@ -78,7 +82,7 @@ class PreparedDataset:
         """Reads a user's own dataset now, since only its examples show whether lengths vary."""
         tests = ({1.0: "test"} if "test" in self._sizes else {}) | self._tests
         names = [name for name in (TRAIN, VALIDATION, *tests.values()) if name in self._sizes]
-        first, count = next(self._records(TRAIN)), sum(self._sizes[name] for name in names)
+        (first,), count = self._records(TRAIN, most=1), sum(self._sizes[name] for name in names)
         numbers = (np.size(first[self._x]) + np.size(first[self._y])) * count
         check_reading_memory(numbers, max_memory_gb)
 
@@ -113,14 +117,29 @@ class PreparedDataset:
         if TRAIN not in info.splits:
             raise InputError(f"must have a train split, but has {', '.join(info.splits)}")
 
-    def _records(self, split: str) -> Iterator[Json]:
-        with _reading(f"split {split!r}"):
-            source = self._builder.as_data_source(split=split, file_format="array_record")
-            size = self._sizes[split]
-            if not size:
+    def _records(self, split: str, most: int | None = None) -> Iterator[Json]:
+        what, size = f"split {split!r}", most or self._sizes.get(split, 0)
+        chosen = f"{split}[:{most}]" if most else split
+        with _damage_to(what):
+            if not self._sizes[split]:
                 raise ValueError("it is empty")
+            shards = [each.filename for each in self._info.splits[chosen].file_instructions]
+        # The same shards may be stored in several formats, of which only ArrayRecord is read.
+        suffix = f".{self._info.file_format.file_suffix}-"
+        names = [posixpath.basename(path).replace(suffix, ".array_record-") for path in shards]
+        with self._builder(names) as builder, _damage_to(what):
+            source = builder.as_data_source(split=chosen, file_format="array_record")
             for start in range(0, size, _RECORDS_PER_READ):
                 yield from source.__getitems__(range(start, min(start + _RECORDS_PER_READ, size)))
+
+    @contextlib.contextmanager
+    def _builder(self, shards: Sequence[str]) -> Iterator[tfds.core.DatasetBuilder]:
+        """Yields a builder that can read these shards. TFDS itself never touches a bucket."""
+        needed = [name for name in self._files if name in shards or not _SHARD.search(name)]
+        with on_a_disk(self._folder, needed) as local:
+            with _damage_to("its description"):
+                builder = tfds.builder_from_directory(local.text)
+            yield builder
 
 
 def _plain(feature: Array) -> np.ndarray:
@@ -129,24 +148,26 @@ def _plain(feature: Array) -> np.ndarray:
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
-def _locate(path: epath.Path) -> epath.Path:
-    """Returns the dataset's version folder: `path` itself, or the only one below it."""
-    candidates = [path] if (path / _INFO).exists() else []
-    if not candidates and path.is_dir():
-        patterns = ("*/" * depth + _INFO for depth in (1, 2, 3))
-        candidates = [info.parent for pattern in patterns for info in path.glob(pattern)]
-    whole = sorted(found for found in candidates if "incomplete" not in found.name)
+def _locate(path: Path) -> Path:
+    """Returns the folder of the dataset's version: `path` itself, or the only one below it."""
+    with reading(path):
+        if (path / INFO_FILE).exists():
+            candidates = [path]
+        else:
+            infos = [name for depth in (1, 2, 3) for name in path.glob("*/" * depth + INFO_FILE)]
+            candidates = [path / posixpath.dirname(name) for name in sorted(infos)]
+    whole = [found for found in candidates if "incomplete" not in found.name]
     if len(whole) > 1:
         raise InputError(f"holds several; must be one of {', '.join(map(str, whole))}")
     if not whole:
         raise InputError(
-            f"must be the folder of a fully built TFDS dataset, with {_INFO}, or an .npz file"
+            f"must be the folder of a fully built TFDS dataset, with {INFO_FILE}, or an .npz file"
         )
     return whole[0]
 
 
 @contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
+def _damage_to(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # TFDS and ArrayRecord raise many types for a damaged file.

@@ -7,6 +7,7 @@ from posjax.types import Tree
 
 # Increase this whenever the sampler's output for a given seed changes.
 DATASET_VERSION = "1.0.0"
+INFO_FILE = "dataset_info.json"  # A folder without this file is not a dataset.
 METADATA_KEY = "posjax"
 
 
