@@ -6,7 +6,10 @@ import pytest
 
 import posjax
 from posjax import theory
+from posjax.algorithms.clamps.family import ClampedRecurrences
+from posjax.algorithms.family import Evidence, SearchProblem
 from posjax.theory import Fold
+from support import objective_of
 
 FEW = {
     "model": "looped",
@@ -110,14 +113,27 @@ def test_a_limit_on_the_answer_alone_is_learned_with_a_hidden_total():
 
 @pytest.mark.slow
 def test_a_step_may_read_the_previous_item():
-    predictor = learned(lambda x: np.abs(np.diff(x, prepend=x[0])).cumsum())
-    assert predictor([5, 3, 7, 7]).tolist() == [0, 2, 6, 6]
+    predictor = learned(lambda x: np.maximum.accumulate(np.diff(x, prepend=x[0])))
+    assert predictor([5, 3, 7, 8]).tolist() == [0, 0, 4, 4]
+    assert theory.extract(predictor).has_parallel_form
+
+
+def test_hidden_registers_with_no_parallel_form_wait_until_after_the_descents():
+    task = posjax.Task.from_function(lambda x: np.abs(np.diff(x, prepend=x[0])).cumsum())
+    objective = objective_of(task, model="looped", train_samples=300, eval_samples=8, lengths=())
+    task, family = objective.task, ClampedRecurrences()
+    evidence = Evidence(0, *task.sample(task.split_plan(0))[:2], task)
+    early, late = family.stages(SearchProblem(task, objective.settings, objective.recipe))
+    assert not list(early.candidates(evidence, ()))
+    ((_, sizes, params),) = late.candidates(evidence, ())
+    assert family.algorithm(sizes, params, task.spec)([5, 3, 7, 7]).tolist() == [0, 2, 6, 6]
 
 
 @pytest.mark.slow
 def test_a_cap_that_only_a_long_run_reaches_is_learned_from_a_counterexample():
+    task = posjax.Task.from_function(lambda bits: np.minimum(bits.cumsum(), 5000), num_symbols=2)
+    predictor = learned(task)
     capped = Fold(lambda count, bit: min(count + bit, 5000), start=0, num_symbols=2)
-    predictor = learned(capped)
     assert predictor(np.ones(6000, int))[[4998, 5999]].tolist() == [4999, 5000]
     assert theory.prove(theory.extract(predictor), capped).every_length
 

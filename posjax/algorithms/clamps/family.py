@@ -1,8 +1,7 @@
-"""The family of clamped recurrences, and the stage that learns them."""
+"""The family of clamped recurrences, and the stages that learn them."""
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 
 from posjax.algorithms.clamps.algorithm import ClampedRecurrence
@@ -34,7 +33,10 @@ class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
 
     def stages(self, problem: SearchProblem) -> list[Stage]:
         spec, over = problem.task.spec, scan_direction(problem)
-        return [_Regression(problem, over)] if over and _memories(spec) else []
+        if not (over and (memories := _memories(spec))):
+            return []
+        late = [_LateRegression(problem, over)] if any(memories) else []
+        return [_Regression(problem, over), *late]
 
     def shapes(self, sizes: Json, spec: ArraySpec) -> dict[str, tuple[int, ...]]:
         return Rules.shapes(sizes, _item_size(spec))
@@ -50,16 +52,35 @@ class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
 
 @dataclasses.dataclass(frozen=True)
 class _Regression(Stage):
+    """Passes over rules with a hidden register that have no parallel form.
+
+    Gradient descent may find a recurrence over (max, +) for the same task, which has one.
+    """
+
     problem: SearchProblem
     over: str
 
     name = "clamp"
     description = "a clamped recurrence"
+    is_late = False
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        for rules in itertools.islice(_Fitting(self.problem, evidence, self.over).rules(), 1):
-            sizes, params = rules.stored()
-            yield Candidate(ClampedRecurrences.name, sizes | {"over": self.over}, params)
+        if rules := next(_Fitting(self.problem, evidence, self.over).rules(), None):
+            family, (sizes, params) = ClampedRecurrences(), rules.stored()
+            sizes |= {"over": self.over}
+            algorithm = family.algorithm(sizes, params, self.problem.task.spec)
+            must_wait = rules.memory is not None and not algorithm.has_parallel_form
+            if must_wait == self.is_late:
+                yield Candidate(family.name, sizes, params)
+
+
+class _LateRegression(_Regression):
+    """Offers what was passed over, once the descents of the other scans have failed."""
+
+    name = "sequential_clamp"
+    description = "a clamped recurrence with no parallel form"
+    rank = 2
+    is_late = True
 
 
 @dataclasses.dataclass(frozen=True)

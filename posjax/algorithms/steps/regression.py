@@ -7,7 +7,7 @@ import numpy as np
 from posjax.algorithms.steps.envelopes import fit_envelope
 from posjax.algorithms.steps.lattices import fit_lattice
 from posjax.algorithms.steps.max_min import Form, MaxMin
-from posjax.algorithms.steps.pieces import ROUNDING, Points
+from posjax.algorithms.steps.pieces import ROUGH, ROUNDING, Points
 
 _MOST_CASES_OF_A_LATTICE = 6
 
@@ -33,6 +33,8 @@ def fit_max_min(
     if not len(targets) or not np.bincount(cases).all():
         return None
     rng, points = np.random.default_rng(seed), Points.of(operands, targets)
+    if _has_two_answers(rng, points, cases):
+        return None
     steps = [fit_envelope(rng, points, cases, is_maximum) for is_maximum in (True, False)]
     if not any(steps) and cases.max() < _MOST_CASES_OF_A_LATTICE:
         steps = [fit_lattice(rng, points, cases, likely)]
@@ -57,6 +59,16 @@ def fit_best_operand(
     return next(
         (step for step in steps if step and fits(step, operands, targets, cases).all()), None
     )
+
+
+def _has_two_answers(rng: np.random.Generator, points: Points, cases: np.ndarray) -> bool:
+    """Whether the same inputs have clearly different targets, which quickly rules out any step."""
+    inputs = np.c_[points.operands, cases]
+    order = np.argsort((inputs * rng.random(inputs.shape[1])).sum(axis=1))
+    inputs, targets = inputs[order], points.targets[order]
+    are_same = (inputs[1:] == inputs[:-1]).all(axis=1)
+    sizes = np.abs(points.operands[order][1:, :-1]).sum(axis=1) + np.abs(targets[1:])
+    return bool((are_same & (np.abs(np.diff(targets)) > ROUGH * sizes)).any())
 
 
 def fits(
