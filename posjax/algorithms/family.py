@@ -97,12 +97,14 @@ class Stage(abc.ABC):
         descent: the gradient descent that it needs first, or None if it takes no gradient step.
             The search may give it fewer steps than its recipe asks for.
         uses_counterexamples: whether `candidates` reads them, and so is worth calling again.
+        reserves_steps: whether earlier descents must leave its descent a share of the steps.
     """
 
     name: str
     description: str
     descent: Descent | None = None
     uses_counterexamples: bool = True
+    reserves_steps: bool = True
 
     @property
     def rank(self) -> int:

@@ -3,25 +3,35 @@
 import dataclasses
 
 from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.alphabets.family import Alphabets
 from posjax.algorithms.automata.family import Automata
 from posjax.algorithms.clamps.family import ClampedRecurrences
 from posjax.algorithms.family import Family
 from posjax.algorithms.networks.family import PartnerNetworks
 from posjax.algorithms.paths.family import PathAlgorithms
 from posjax.algorithms.recurrences.family import Recurrences
+from posjax.algorithms.scans.family import ScanFamily
+from posjax.algorithms.statistics.family import Statistics
 from posjax.algorithms.tables.pairs.family import PairTables
 from posjax.algorithms.tables.quantiles.family import Quantiles
+from posjax.algorithms.weighted.family import WeightedAutomata
 from posjax.errors import InputError
 from posjax.models.base import Model
 from posjax.tasks.item_limits import ItemLimits
 from posjax.tasks.specs import ArraySpec, InputSpec
 from posjax.types import Json
 
-# Stages are tried by their `rank`, and those of one rank in this order.
-FAMILIES: list[Family] = [
+_SCANS: list[ScanFamily] = [
     Recurrences(),
     Automata(),
+    WeightedAutomata(),
+    Statistics(),
     ClampedRecurrences(),
+]
+# Stages are tried by their `rank`, and those of one rank in this order.
+FAMILIES: list[Family] = [
+    *_SCANS,
+    Alphabets(_SCANS),
     Quantiles(),
     PartnerNetworks(),
     PathAlgorithms(),

@@ -67,8 +67,10 @@ class AlgorithmSearch(Search):
                 state = state._replace(position=position, restarts=None)
             trained: Mapping[int, Sequence[Params]] = {learners[at].seed: () for at in searching}
             if stage.descent:
-                descents_left = sum(each.descent is not None for each in stages[index:])
-                steps = self._steps_for(stage.descent, state, descents_left)
+                later = [
+                    each for each in stages[index + 1 :] if each.descent and each.reserves_steps
+                ]
+                steps = self._steps_for(stage.descent, state, 1 + len(later))
                 if steps <= 0:
                     continue
                 initial = {

@@ -24,7 +24,7 @@ _COMMANDS = {
     "build_dataset": "write a task as a TFDS dataset",
     "check": "check the devices, the interconnect and the workdir of a new machine",
     "benchmark": "time the training step, inference and the layer",
-    "suites": "learn and prove the tasks of two outside suites of algorithms",
+    "suites": "learn and prove the tasks of three outside suites of algorithms",
     "compile_for_tpu": "compile the training step for a TPU topology, without one",
 }
 # These commands stay on the CPU. Initialising an accelerator could fail if a run is using it, or

@@ -27,12 +27,14 @@ class Descent:
         objective: what to minimise. Its recipe gives the optimiser and the number of steps.
         restarts: the number of initialisations.
         first_batch: the index of the first batch to use, in the seed's shuffled order of the data.
+        recode: turns the run's examples into those of the objective's task.
     """
 
     name: str
     objective: Objective
     restarts: int = 1
     first_batch: int = 0
+    recode: Callable[[Splits], Splits] = lambda splits: splits
 
     @property
     def steps(self) -> int:

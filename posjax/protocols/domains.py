@@ -12,6 +12,10 @@ import numpy as np
 from posjax.tasks.numbers import is_traced
 from posjax.types import Array
 
+# Unlike a quotient, a reciprocal is infinite at 0, so that a harmonic mean is 0 there.
+FUNCTIONS = {"reciprocal": np.reciprocal, "sqrt": np.sqrt, "exp": np.exp, "log": np.log}
+HUGE = 10**150  # Among fractions, it stands in for an infinite value of one of them.
+
 
 class Domain(NamedTuple):
     """The operations of one number type. The values themselves must support + and *.
@@ -26,6 +30,7 @@ class Domain(NamedTuple):
     floor: Callable[[Any], Any] = np.floor
     if_less: Callable[..., Any] = lambda a, b, then, otherwise: np.where(a < b, then, otherwise)
     look_up: Callable[..., Any] = lambda table, index: table[_positions(index)].astype(float)
+    function: Callable[[str, Any], Any] = lambda name, x: FUNCTIONS[name](x)
 
 
 @functools.lru_cache(typed=True)
@@ -38,6 +43,15 @@ def as_written(number: float | Fraction) -> Fraction:
     return simple if is_simpler else decimal
 
 
+def function_of_fraction(name: str, x: Fraction) -> Fraction:
+    """Applies one of `FUNCTIONS`. Only a reciprocal is exact, and an undefined value is 0."""
+    if name == "reciprocal":
+        return 1 / Fraction(x) if x else Fraction(HUGE)
+    with np.errstate(all="ignore"):
+        value = np.nan_to_num(FUNCTIONS[name](float(max(-HUGE, min(x, HUGE)))))
+    return Fraction(np.clip(value, -float(HUGE), float(HUGE)).item())
+
+
 as_fractions: Callable[[Any], Any] = np.frompyfunc(Fraction, 1, 1)
 FLOATS = Domain(lambda c: c if isinstance(c, np.ndarray) else float(c), np.minimum, np.maximum)
 FRACTIONS = FLOATS._replace(
@@ -46,6 +60,7 @@ FRACTIONS = FLOATS._replace(
     divide=np.frompyfunc(lambda a, b: Fraction(a) / b if b else b, 2, 1),
     floor=np.frompyfunc(math.floor, 1, 1),
     look_up=lambda table, index: table[_positions(index)].astype(object),
+    function=np.frompyfunc(function_of_fraction, 2, 1),
 )
 _TRACED = FLOATS._replace(min=jnp.minimum, max=jnp.maximum)
 

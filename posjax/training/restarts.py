@@ -45,7 +45,7 @@ def descend(
         hosts.on_process_zero(run.save)
     dispatcher = RestartDispatcher(
         trainer,
-        [trainer.replica(run.data_by_seed[seed], seed) for seed in initial],
+        [trainer.replica(descent.recode(run.data_by_seed[seed]), seed) for seed in initial],
         start,
         run.longest_dispatch(descent.steps),
         first_step=state.steps_spent,

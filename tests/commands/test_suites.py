@@ -3,11 +3,12 @@
 import itertools
 import math
 import re
+import statistics
 
 import numpy as np
 import pytest
 
-from posjax.benchmarks.suites import autolifter, mips, running
+from posjax.benchmarks.suites import autolifter, loops, mips, running
 from posjax.cli.main import main
 
 PROBLEMS = mips.problems() | autolifter.problems()
@@ -152,10 +153,69 @@ DEFINITIONS = {
 def test_each_fold_is_its_tasks_definition():
     assert (len(mips.problems()), len(autolifter.problems())) == (62, 36)
     assert DEFINITIONS.keys() == PROBLEMS.keys()
-    for name, (task, _) in PROBLEMS.items():
+    for name, (task, *_) in PROBLEMS.items():
         lists = task.draw(np.random.default_rng(0), 24, 10)
         expected = [[DEFINITIONS[name](x[: end + 1]) for end in range(10)] for x in lists.tolist()]
         np.testing.assert_array_equal(task.function(lists), expected, name)
+
+
+def longest_segment(holds):
+    return lambda x: max((len(s) for s in segments(x) if holds(s)), default=0)
+
+
+def best_weighting(factors, may_adjoin):
+    def best(x):
+        choices = itertools.product(factors, repeat=len(x))
+        allowed = (c for c in choices if all(map(may_adjoin, c, c[1:])))
+        return max(sum(map(math.prod, zip(choice, x, strict=True))) for choice in allowed)
+
+    return best
+
+
+def any_two_meet(x):
+    pairs = itertools.combinations({(start, start + width) for start, width in x}, 2)
+    return any(a[0] <= b[1] and b[0] <= a[1] for a, b in pairs)
+
+
+def trimmed_mean(x):
+    kept = [v for v in x if 25 <= v <= 75]
+    return sum(kept) / (len(kept) + 1)
+
+
+LOOPS = {
+    "best_no_neighbours": best_weighting((0, 1), lambda a, b: not (a and b)),
+    "best_signs": best_weighting((-1, 0, 1), lambda a, b: a != b),
+    "longest_first_is_least": longest_segment(lambda s: s[0] == min(s)),
+    "longest_sum_at_most_10": longest_segment(lambda s: sum(s) <= 10),
+    "longest_least_to_greatest": longest_segment(lambda s: (s[0], s[-1]) == (min(s), max(s))),
+    "longest_extremes_above_length": longest_segment(lambda s: min(s) + max(s) > len(s)),
+    "hamming": lambda x: sum(a != b for a, b in x),
+    "count_of_minimum": lambda x: x.count(min(x)),
+    "product": math.prod,
+    "sum_until_negative": lambda x: sum(itertools.takewhile(lambda v: v >= 0, x)),
+    "sum_of_evens": lambda x: sum(v for v in x if v % 2 == 0),
+    "sum_above": lambda x: sum(v for v in x if v > 2),
+    "last_index_of": lambda x: max((at for at, v in enumerate(x) if v == 2), default=0),
+    "run_length_sum": lambda x: sum(map(math.prod, x)),
+    "longest_1_2_3": longest("10*20*3"),
+    "longest_gap_after_one": lambda x: longest("0+")(text(x).partition("1")[2]),
+    "intervals_meet": any_two_meet,
+    "sum_of_products": lambda x: sum(math.prod(x[:end]) for end in range(len(x) + 1)),
+    "variance": np.var,
+    "kurtosis": lambda x: np.mean((x - np.mean(x)) ** 4) / np.var(x) ** 2 - 3 if x[1:] else 0,
+    "harmonic_mean": statistics.harmonic_mean,
+    "spread": np.ptp,
+    "trimmed_mean": trimmed_mean,
+}
+
+
+def test_each_loop_is_its_tasks_definition():
+    assert LOOPS.keys() == loops.problems().keys()
+    for name, (task, *_) in loops.problems().items():
+        n = 6 if name.startswith("best") else 14
+        lists = task.draw(np.random.default_rng(0), 12, n)
+        expected = [[LOOPS[name](x[: end + 1]) for end in range(n)] for x in lists.tolist()]
+        np.testing.assert_allclose(task.evaluate(lists), expected, atol=1e-8, err_msg=name)
 
 
 def test_it_resumes_and_writes_one_table(tmp_path, monkeypatch, capsys, refusal):
@@ -163,7 +223,7 @@ def test_it_resumes_and_writes_one_table(tmp_path, monkeypatch, capsys, refusal)
 
     def attempt(problem, workdir, seed):
         attempts.append(workdir.rpartition("/")[2])
-        return (True, True, "min" in workdir.rpartition("/")[2], 2.0), "the algorithm"
+        return ("automata", True, True, "min" in workdir.rpartition("/")[2], 2.0), "the algorithm"
 
     monkeypatch.setattr(running, "_attempt", attempt)
     assert main(["suites", f"--workdir={tmp_path}", "--only=min, Div_3"]) == 0
@@ -172,10 +232,10 @@ def test_it_resumes_and_writes_one_table(tmp_path, monkeypatch, capsys, refusal)
     assert attempts == ["Div_3", "min", "Div_3", "max"]
     assert "AutoLifter: 1 of 2 proved" in capsys.readouterr().out
     assert (tmp_path / "seed_0/suites.csv").read_text().splitlines() == [
-        "suite,task,learned,read_back,proved,seconds",
-        "MIPS,Div_3,True,True,False,2.0",
-        "AutoLifter,min,True,True,True,2.0",
-        "AutoLifter,max,True,True,False,2.0",
+        "suite,task,family,learned,read_back,proved,seconds",
+        "MIPS,Div_3,automata,True,True,False,2.0",
+        "AutoLifter,min,automata,True,True,True,2.0",
+        "AutoLifter,max,automata,True,True,False,2.0",
     ]
     assert "mni is neither" in refusal("suites", f"--workdir={tmp_path}", "--only=mni")
 
@@ -187,3 +247,10 @@ def test_a_task_of_each_kind_is_proved(tmp_path, capsys):
         == 0
     )
     assert capsys.readouterr().out.count("learned, read back, proved") == 5
+
+
+@pytest.mark.slow
+def test_a_plain_function_is_checked_on_long_lists(tmp_path, capsys):
+    assert main(["suites", f"--workdir={tmp_path}", "--only=hamming,variance"]) == 0
+    assert "Loops: 2 of 2 exact and right on long lists" in capsys.readouterr().out
+    assert "Loops,variance,statistics,True" in (tmp_path / "seed_0/suites.csv").read_text()

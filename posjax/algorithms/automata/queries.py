@@ -30,15 +30,17 @@ class _OverBudget(Exception):
     pass
 
 
-def learn_automaton(task: ListTask, over: str, samples: Sequence[Prefixes]) -> Machine | None:
+def learn_automaton(
+    task: ListTask, over: str, samples: Sequence[Prefixes], most_states: int = MOST_STATES
+) -> Machine | None:
     """Returns a minimal automaton that gives all the samples' targets, if a small one does.
 
     It raises InputError if the task's function fails on a string that it asks about.
     """
-    if any(len(np.unique(each.targets[each.scored], axis=0)) > MOST_STATES for each in samples):
+    if any(len(np.unique(each.targets[each.scored], axis=0)) > most_states for each in samples):
         return None
     deepest = max(_MOST_DEPTH, *(each.inputs.shape[1] for each in samples))
-    table = _ObservationTable(_Teacher(task, over), deepest)
+    table = _ObservationTable(_Teacher(task, over), deepest, most_states)
     try:
         while (string := _shortest_mistake(machine := table.closed(), samples)) is not None:
             if not table.learn_from(string, machine):
@@ -91,8 +93,8 @@ class _ObservationTable:
     The empty string has no target, so it is a state of its own, to which no other string leads.
     """
 
-    def __init__(self, teacher: _Teacher, deepest: int) -> None:
-        self._teacher, self._deepest = teacher, deepest
+    def __init__(self, teacher: _Teacher, deepest: int, most_states: int) -> None:
+        self._teacher, self._deepest, self._most_states = teacher, deepest, most_states
         self._states: list[String] = [()]
         self._suffixes: list[String] = [()]
         self._rows: dict[String, list[np.ndarray]] = {}
@@ -109,7 +111,7 @@ class _ObservationTable:
                 successors.append(numbers.setdefault(self._row(string), len(self._states)))
                 if successors[-1] == len(self._states):
                     self._states.append(string)
-            if len(self._states) > MOST_STATES or len(self._states[-1]) > self._deepest:
+            if len(self._states) > self._most_states or len(self._states[-1]) > self._deepest:
                 raise _OverBudget
         outputs = [self._rows[state or (0,)][0][0] for state in self._states]
         return Machine(np.reshape(successors, (-1, len(symbols))), np.array(outputs))

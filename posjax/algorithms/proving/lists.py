@@ -17,6 +17,7 @@ from posjax.algorithms.proving.invariants import by_invariant
 from posjax.algorithms.proving.pairs import LONG_SEARCH, SHORT_SEARCH, Pair, by_search
 from posjax.algorithms.proving.smt import Solver
 from posjax.algorithms.proving.specifications import Specification, specification_of
+from posjax.algorithms.proving.substitution import by_substitution
 from posjax.algorithms.proving.verdicts import Budget, Finding, Items, Verdict
 from posjax.algorithms.symbolic.fold import BuiltFold, DivisionByZero, Fold
 from posjax.errors import InputError, users_code
@@ -105,6 +106,8 @@ def _findings(
     def attempt(method: Callable[..., Iterator[Finding]], *arguments: object) -> Finding:
         return Solver(budget).attempt(method, *arguments)
 
+    if pair and not items.num_symbols and pair.algorithm.divides_by_a_variable:
+        yield attempt(by_substitution, pair, items)
     if pair:
         yield attempt(by_invariant, pair, items)
     yield from own_methods(specification)

@@ -14,7 +14,7 @@ import numpy as np
 import z3
 
 from posjax.algorithms.proving.verdicts import Budget, Finding, Items
-from posjax.protocols.domains import Domain, as_written
+from posjax.protocols.domains import HUGE, Domain, as_written
 
 _MOST_LISTED = 32
 
@@ -40,6 +40,7 @@ class Solver:
             lambda table, index: self._operation(functools.partial(_looked_up, table.tolist()), 1)(
                 index
             ),
+            self._operation(self._function),
         )
         self.bits = Domain(bool, self._operation(z3.And), self._operation(z3.Or))
 
@@ -107,6 +108,11 @@ class Solver:
             return build(*terms)
 
         return np.frompyfunc(in_time, operands, 1)
+
+    def _function(self, name: str, x: z3.ArithRef) -> z3.ArithRef:
+        if name != "reciprocal":  # Z3 has no theory of the others, so the method ends here.
+            raise _Stopped
+        return z3.If(x == 0, self.number(HUGE), 1 / x)
 
     def _check_time(self) -> None:
         if self._is_stopped or self.budget.seconds_left <= 0:

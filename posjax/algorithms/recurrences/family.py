@@ -15,11 +15,12 @@ from posjax.algorithms.recurrences.max_plus import MaxPlusObjective, SoftModel, 
 from posjax.algorithms.recurrences.max_times import MaxTimesObjective
 from posjax.algorithms.recurrences.model import FAMILY_NAME, recurrence_candidate
 from posjax.algorithms.recurrences.pruning import exact_weights
+from posjax.algorithms.recurrences.segments import fit_longest_segment
 from posjax.algorithms.scans.family import ScanFamily
 from posjax.algorithms.scans.model import ScanModel, item_features, scan_direction
 from posjax.algorithms.snapping import as_simple_floats
 from posjax.errors import InputError
-from posjax.layers.looped.scans import FRESH_TERMS, PLUS_TIMES, SemiringScan
+from posjax.layers.looped.scans import FRESH_TERMS, MAX_PLUS, PLUS_TIMES, SemiringScan
 from posjax.models.base import Footprint
 from posjax.models.search import Descent
 from posjax.tasks.lists.prefixes import prefixes_of
@@ -60,6 +61,8 @@ class Recurrences(ScanFamily[Recurrence]):
             return []
         spec = problem.task.spec
         stages: list[Stage] = [] if spec.num_classes else [_LeastSquares(problem.task, over)]
+        if spec.num_symbols and not spec.answer_shape and problem.can_query:
+            stages.append(_LongestSegment(problem.task, over))
         for objective_type, registers, steps in _DESCENTS:
             if objective_type.suits(spec):
                 recipe = dataclasses.replace(problem.recipe, **_RECIPE, steps=steps)
@@ -111,6 +114,19 @@ class _LeastSquares(Stage):
         prefixes = prefixes_of(self.task, evidence.train.rows(slice(_REGRESSED_LISTS)), self.over)
         if params := fit_linear(item_features(self.task.spec, prefixes.inputs), prefixes):
             yield recurrence_candidate(params, PLUS_TIMES, self.over, snapped=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _LongestSegment(Stage):
+    task: ListTask
+    over: str
+
+    name = "segments"
+    description = "the longest segment that an automaton accepts"
+
+    def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
+        if params := fit_longest_segment(self.task, self.over, evidence):
+            yield recurrence_candidate(params, MAX_PLUS, self.over, snapped=True)
 
 
 class _SoftMaximum(Stage):

@@ -28,7 +28,7 @@ def fit_linear(features: np.ndarray, prefixes: Prefixes) -> Params | None:
         lags = [(features, lag) for lag in range(order)] + [(y, lag + 1) for lag in range(order)]
         rows = prefixes.scored[:, order:]
         columns = np.hstack([of[:, order - lag : of.shape[1] - lag][rows] for of, lag in lags])
-        if (factors := _exact_fit(columns, y[:, order:][rows])) is not None:
+        if (factors := exact_fit(columns, y[:, order:][rows])) is not None:
             parts = np.split(factors, [order * features.shape[-1]])
             of_items, of_outputs = (part.reshape(order, -1, y.shape[-1]) for part in parts)
             whole = prefixes.scored[:, order]
@@ -49,7 +49,7 @@ def _as_registers(
         )
         after_the_first.append(y[:, at] - known)
     scale = np.abs(y[:, :order]).max(axis=(1, 2))
-    if (start := _exact_fit(features[:, 0], np.hstack(after_the_first), scale)) is None:
+    if (start := exact_fit(features[:, 0], np.hstack(after_the_first), scale)) is None:
         return None
     matrix = np.eye(size, k=width)
     matrix[:, :width] = np.hstack(list(of_outputs)).T
@@ -67,9 +67,7 @@ def _as_registers(
     return {"first": first, "step": step, "readout": np.eye(size + 1, width)}
 
 
-def _exact_fit(
-    columns: np.ndarray, y: np.ndarray, scale: np.ndarray | int = 0
-) -> np.ndarray | None:
+def exact_fit(columns: np.ndarray, y: np.ndarray, scale: np.ndarray | int = 0) -> np.ndarray | None:
     """Returns simple factors [columns, outputs]. Each row counts relative to its own size.
 
     `scale` is the size of what y is a difference of, as y itself may be nothing but its rounding.

@@ -26,6 +26,7 @@ class Definitions(NamedTuple):
         first_differs: whether the maps do not hold for the first item of a list.
         marks_unknown: whether `step` and `element` themselves deal with an unknown symbol.
         gives_scores: whether `output` gives a score for each class, and not the class.
+        has_alphabet: whether the input is numbers, and `loop` defines `symbols_of(x)` for them.
     """
 
     loop: Sequence[str]
@@ -34,6 +35,7 @@ class Definitions(NamedTuple):
     first_differs: bool = False
     marks_unknown: bool = False
     gives_scores: bool = False
+    has_alphabet: bool = False
 
 
 class Layout(NamedTuple):
@@ -80,14 +82,18 @@ def scan_source(definitions: Definitions, layout: Layout) -> str:
     if layout.over == SUFFIX:
         parts.append(_BACKWARDS)
     parts += [_scan(definitions, layout), _RUN]
-    return module_text(_docstring(layout), parts)
+    return module_text(_docstring(definitions, layout), parts)
 
 
-def _docstring(layout: Layout) -> str:
+def _docstring(definitions: Definitions, layout: Layout) -> str:
     items = f"vectors [..., n, {layout.in_features}]" if layout.in_features else "numbers [..., n]"
     notes = []
-    if layout.num_symbols:
-        items, mark = "symbols [..., n]", "-1" if layout.gives_classes else "NaN"
+    mark = "-1" if layout.gives_classes else "NaN"
+    if definitions.has_alphabet:
+        items = "lists of the items in ALPHABET"
+        notes.append(f"Any other item gives {mark} from there on.")
+    elif layout.num_symbols:
+        items = "symbols [..., n]"
         notes.append(f"A symbol outside 0 to {layout.num_symbols - 1} gives {mark} from there on.")
     if layout.over == SUFFIX:
         notes.append("It reads a list from its end, so the pieces of a stream go in last to first.")
@@ -129,18 +135,20 @@ def _in_parallel(definitions: Definitions, layout: Layout) -> str:
 def _scan(definitions: Definitions, layout: Layout) -> str:
     function = function_text(
         "scan(x, state=None, parallel=None, lengths=None)",
-        *_reading(layout),
+        *_reading(definitions, layout),
         *_choice_of_form(definitions),
         *_answering(definitions, layout),
     )
     return f'@jax.jit(static_argnames="parallel")\n{function}'
 
 
-def _reading(layout: Layout) -> list[str]:
+def _reading(definitions: Definitions, layout: Layout) -> list[str]:
     """Sets `items` [n, ...], their `shape` without any features, `is_real` and `state`."""
     dtype = "jnp.float32" if layout.num_symbols else "items.dtype"
     lines = ["x = jnp.asarray(x)"]
-    if layout.num_symbols:
+    if definitions.has_alphabet:
+        lines.append("x = symbols_of(x)")
+    elif layout.num_symbols:
         lines.append("x = jnp.where(x == x.astype(jnp.int32), x.astype(jnp.int32), -1)")
     else:
         lines.append("x = x.astype(jnp.result_type(x, float))")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from posjax.protocols.domains import FRACTIONS, as_written
+from posjax.protocols.domains import FRACTIONS, FUNCTIONS, as_written
 from posjax.tasks.lists.task import Overflow
 
 EXACT_IN_FLOAT64 = 2**53  # It holds every whole number up to this one.
@@ -37,6 +37,7 @@ PYTHON_NUMBERS = FRACTIONS._replace(
     number=_int_or_float,
     divide=np.frompyfunc(_quotient, 2, 1),
     floor=np.frompyfunc(lambda a: a // 1 if isinstance(a, float) else math.floor(a), 1, 1),
+    function=lambda name, x: FUNCTIONS[name](x.astype(float)).astype(object),
 )
 
 

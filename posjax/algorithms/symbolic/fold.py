@@ -162,6 +162,21 @@ class Fold(BatchFunction):
         """Whether whole items surely lead to states of whole numbers."""
         return self._start.keeps_whole and self._step.keeps_whole
 
+    @property
+    def divides_by_a_variable(self) -> bool:
+        return self._step.divides_by_a_variable or self._output.divides_by_a_variable
+
+    def on_alphabet(self, items: Sequence[Any]) -> "Fold":
+        """Returns the same fold on symbols, of which symbol i stands for `items[i]`."""
+        (step, start, output), values = self._python, [_as_reals(np.array(x)[()]) for x in items]
+        return Fold(
+            lambda state, symbol: step(state, values[symbol]),
+            start=lambda symbol: _first_state(step, start, values[symbol]),
+            output=output,
+            over=self.over,
+            num_symbols=len(values),
+        )
+
     def __call__(self, values: ArrayLike) -> np.ndarray:
         x = checked_lists(values, self.num_symbols, self.in_features)
         if self.zero_divisions is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from posjax.errors import InputError
-from posjax.protocols.domains import Domain
+from posjax.protocols.domains import FUNCTIONS, Domain
 from posjax.protocols.terms import (
     CONSTANT,
     VARIABLE,
@@ -69,9 +69,15 @@ class Program:
             if term.value is not None:
                 is_whole.append(bool(np.all(term.value % 1 == 0)))
             else:
-                passes_on = term.operation != "divide" and all(is_whole[at] for at in places[-2:])
+                may_break = term.operation in ("divide", *FUNCTIONS)
+                passes_on = not may_break and all(is_whole[at] for at in places[-2:])
                 is_whole.append(passes_on or term.operation == "floor")
         return all(is_whole[place] for place in self._results)
+
+    @property
+    def divides_by_a_variable(self) -> bool:
+        divisions = (term for term, _ in self._steps if term.operation == "divide")
+        return any(term.operands[1].operation != CONSTANT for term in divisions)
 
     def largest_number(self, bounds: Sequence[np.ndarray]) -> np.ndarray:
         """Bounds the size of every whole number that is met on the way, from the variables'."""
@@ -85,7 +91,7 @@ class Program:
                     constants[len(sizes)] = size
             elif term.operation == "divide":  # Any other whole divisor is at least 1.
                 size = operands[0] / constants.get(places[1], 1)
-            elif term.operation == "floor":
+            elif term.operation in ("floor", *FUNCTIONS):
                 size = operands[0] + 1
             else:
                 size = _ARITHMETIC.get(term.operation, np.maximum)(*operands[-2:])
@@ -101,6 +107,8 @@ class Program:
                 values.append(np.array([domain.number(term.value)], variables[0].dtype))
             elif term.value is not None:
                 values.append(domain.look_up(term.value, *operands))
+            elif term.operation in FUNCTIONS:
+                values.append(domain.function(term.operation, *operands))
             else:
                 function = _ARITHMETIC.get(term.operation) or getattr(domain, term.operation)
                 values.append(function(*operands))

@@ -1,11 +1,13 @@
 """Constant folding and common subexpression elimination, on terms that may be infinite."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
+from posjax.protocols.domains import FUNCTIONS, function_of_fraction
 from posjax.protocols.terms import CONSTANT, VARIABLE, Term, constant
 
 _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
@@ -15,6 +17,7 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     "floor": math.floor,
     "max": max,
     "min": min,
+    **{name: functools.partial(function_of_fraction, name) for name in FUNCTIONS},
 }
 # The constant that leaves the other operand as it is.
 _NEUTRAL = {"add": 0, "multiply": 1, "divide": 1, "max": -math.inf, "min": math.inf}
@@ -69,7 +72,7 @@ class Simplifier:
             simpler = self._chosen(*operands)
         elif all(map(is_constant, operands)):
             simpler = self.constant(_ON_CONSTANTS[operation](*(each.value for each in operands)))
-        elif operation == "floor":
+        elif len(operands) == 1:
             simpler = None
         else:
             simpler = self._of_two(operation, *operands)

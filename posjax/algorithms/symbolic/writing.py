@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from posjax.algorithms.symbolic.simplifying import is_constant, subterms
+from posjax.protocols.domains import FUNCTIONS
 from posjax.protocols.terms import VARIABLE, Term
 
 # How tightly an expression binds. An operand that binds less tightly than it must gets brackets.
@@ -180,6 +181,8 @@ class _Writer:
             return text, _PRODUCT if "/" in text else _ATOM
         if term.operation in ("max", "min"):
             return self._extreme(term), _ATOM
+        if term.operation in FUNCTIONS:
+            return self._function(term)
         return getattr(self, f"_{term.operation}")(term)
 
     def _add(self, term: Term) -> _Text:
@@ -207,6 +210,12 @@ class _Writer:
         if self._like is None:
             return f"{quotient} if {self.operand(b, _SUM)} else 0", _CHOICE
         return f"divide({self.operand(a)}, {self.operand(b)})", _ATOM
+
+    def _function(self, term: Term) -> _Text:
+        if term.operation == "reciprocal":
+            return f"1 / {self.operand(term.operands[0], _ATOM)}", _PRODUCT
+        module = "" if self._like is None else "jnp."
+        return f"{module}{term.operation}({self.operand(term.operands[0])})", _ATOM
 
     def _floor(self, term: Term) -> _Text:
         if self._like is None:

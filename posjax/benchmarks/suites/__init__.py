@@ -1,1 +1,1 @@
-"""Two published suites of algorithms, for the looped model to learn and `prove` to prove."""
+"""Three suites of algorithms, for the looped model to learn and `prove` to prove."""

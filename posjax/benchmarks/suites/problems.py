@@ -16,10 +16,13 @@ class SuiteTask(NamedTuple):
 
     Attributes:
         between: the range of the inputs, if they are numbers.
+        checked_length: for a plain function, which no prover can read, the length of the fresh
+            lists on which the predictor must be right.
     """
 
     task: Task
     between: tuple[int, int] | None = None
+    checked_length: int | None = None
 
 
 def on_numbers(low: int, high: int, step: Step, **fold: Any) -> SuiteTask:

@@ -10,25 +10,34 @@ import time
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from posjax import theory
-from posjax.benchmarks.suites import autolifter, mips
+from posjax.algorithms.judge import wrong_examples
+from posjax.benchmarks.suites import autolifter, loops, mips
 from posjax.benchmarks.suites.problems import SuiteTask
 from posjax.errors import InputError, named
+from posjax.predictor import Predictor
 from posjax.storage.store import Store
+from posjax.tasks.examples import Examples
+from posjax.tasks.functions import FunctionTask
 from posjax.training.fit import fit
 
-SUITES = {"MIPS": mips, "AutoLifter": autolifter}
+SUITES = {"MIPS": mips, "AutoLifter": autolifter, "Loops": loops}
 TABLE = "suites.csv"
+_CHECKED_LISTS = 64
 
 
 class Outcome(NamedTuple):
     """One task's result.
 
-    `learned` means exact in its tests, and `proved` means for every length.
+    `family` is that of the best network. `learned` means exact in its tests, and right on fresh
+    lists if the task has a `checked_length`. `proved` means for every length.
     """
 
     suite: str
     task: str
+    family: str
     learned: bool
     read_back: bool
     proved: bool
@@ -40,7 +49,7 @@ def run_suites(folder: Store, seed: int, only: Collection[str] = ()) -> Iterator
     problems = _all_problems()
     if strays := set(only).difference(*problems):
         raise InputError(
-            f"{named('only')}: {min(strays)} is neither {' nor '.join(SUITES)}, nor one's task"
+            f"{named('only')}: {min(strays)} is neither {', '.join(SUITES)} nor a task of theirs"
         )
     for (suite, task), problem in problems.items():
         if only and {suite, task}.isdisjoint(only):
@@ -63,9 +72,15 @@ def write_table(folder: Store, seed: int) -> list[str]:
     lines = []
     for name, suite in SUITES.items():
         if done := [outcome for outcome in outcomes if outcome.suite == name]:
-            proved, median = sum(o.proved for o in done), statistics.median(o.seconds for o in done)
+            median = statistics.median(outcome.seconds for outcome in done)
+            if keys[name, done[0].task].checked_length:
+                score = (
+                    f"{sum(o.learned for o in done)} of {len(done)} exact and right on long lists"
+                )
+            else:
+                score = f"{sum(o.proved for o in done)} of {len(done)} proved for every length"
             lines.append(
-                f"{name}: {proved} of {len(done)} proved for every length, in a median of "
+                f"{name}: {score}, in a median of "
                 f"{median:.0f} s. Of all {sum(key[0] == name for key in keys)}, {suite.PUBLISHED}."
             )
     return lines
@@ -73,7 +88,7 @@ def write_table(folder: Store, seed: int) -> list[str]:
 
 def _attempt(
     problem: SuiteTask, workdir: str, seed: int
-) -> tuple[tuple[bool, bool, bool, float], str]:
+) -> tuple[tuple[str, bool, bool, bool, float], str]:
     started = time.monotonic()
     predictor = fit(problem.task, model="looped", seed=seed, workdir=workdir, progress=False)
     assert predictor.results is not None
@@ -89,7 +104,22 @@ def _attempt(
         text = f"{algorithm}\n\n{verdict}\n"
     seconds = round(training + time.monotonic() - started, 1)
     proved = verdict is not None and verdict.every_length
-    return (predictor.results["exact"], verdict is not None, proved, seconds), text
+    learned = predictor.results["exact"] and _is_right_on_fresh_lists(predictor, problem, seed)
+    family = predictor.results["families"][str(seed)]
+    return (family, learned, verdict is not None, proved, seconds), text
+
+
+def _is_right_on_fresh_lists(predictor: Predictor, problem: SuiteTask, seed: int) -> bool:
+    task, n = problem.task, problem.checked_length
+    if n is None:
+        return True
+    assert isinstance(task, FunctionTask)
+    lists = task.draw(np.random.default_rng([seed, n]), _CHECKED_LISTS, n)
+    try:
+        outputs = np.asarray(predictor(lists), float)
+    except InputError:
+        return False
+    return not wrong_examples(outputs, Examples(lists, task.targets(lists)), task.spec).any()
 
 
 def _stored(folder: Store, seed: int, suite: str, task: str) -> Outcome | None:

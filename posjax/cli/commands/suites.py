@@ -1,4 +1,4 @@
-"""Learns, reads back and proves the tasks of MIPS and AutoLifter, and writes a table of them."""
+"""Learns, reads back and proves the tasks of three outside suites, and writes a table of them."""
 
 from collections.abc import Sequence
 

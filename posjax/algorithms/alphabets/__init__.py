@@ -1,0 +1,1 @@
+"""Items that take only a few values, read as symbols by the families that need symbols."""

@@ -1,0 +1,1 @@
+"""Calling a task's function on chosen lists, to find out how one item enters its answer."""

@@ -1,0 +1,136 @@
+"""A task's function as a black box that answers queries."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from posjax.algorithms.family import Evidence
+from posjax.errors import InputError
+from posjax.tasks.examples import TRAIN, Examples
+from posjax.tasks.lists.prefixes import ALL, SUFFIX, Prefixes, prefixes_of
+from posjax.tasks.lists.task import ListTask
+
+# The relative error below which a fit counts as exact, if the answers are float64 or float32.
+DOUBLE_TOLERANCE, SINGLE_TOLERANCE = 1e-9, 2e-5
+_DRAWN_LISTS = 64
+_LENGTH_STEP = 4  # Lists are padded to a multiple of this, so that they make few batches.
+_LONGEST_TEST = 64
+
+
+class OutOfQueries(Exception):
+    """A learner has used up its queries, and must give up."""
+
+
+class Oracle:
+    """Answers for lists in the order of reading. An item is always a vector of float64 here.
+
+    Attributes:
+        rng: the source of every random choice of the learner that asks.
+        drawn: [count, n, width], lists from the task's sampler.
+        has_whole_items: whether the sampler gives an integer type.
+    """
+
+    def __init__(self, task: ListTask, over: str, evidence: Evidence, most_queries: int) -> None:
+        self.spec, self.rng = task.spec, task.split_plan(evidence.seed).rng(TRAIN, 1, "queries")
+        self._task, self._over, self._evidence = task, over, evidence
+        self._queries_left = most_queries
+        drawn = task.draw(self.rng, _DRAWN_LISTS, self.spec.n)
+        self.drawn, self.has_whole_items = _with_last_axis(drawn), drawn.dtype.kind in "iu"
+
+    def __call__(self, lists: np.ndarray, lengths: np.ndarray | None = None) -> np.ndarray:
+        """Maps lists [count, n, width] to the answers [count, outputs] for the whole of each.
+
+        An answer is NaN where the function fails. What lies past a length must be valid items.
+        """
+        self._queries_left -= len(lists)
+        if self._queries_left < 0:
+            raise OutOfQueries
+        lengths = np.full(len(lists), lists.shape[1]) if lengths is None else lengths
+        step = 1 if self._over == ALL else _LENGTH_STEP
+        padded = np.minimum(-(-lengths // step) * step, lists.shape[1])
+        as_ints = self.has_whole_items & (lists % 1 == 0).all(axis=(1, 2))
+        answers = np.empty((len(lists), self.spec.out_features or 1))
+        for n, are_ints in sorted(set(zip(padded.tolist(), as_ints.tolist(), strict=True))):
+            rows = (padded == n) & (as_ints == are_ints)
+            batch = lists[rows, :n].astype(int if are_ints else float)
+            answers[rows] = self._answers(batch, lengths[rows])
+        return np.where(np.isfinite(answers), answers, np.nan)
+
+    @functools.cached_property
+    def tolerance(self) -> float:
+        """It is looser for a function that works in float32, as one in `jax.numpy` does."""
+        answers = self(self.drawn[:, :6])
+        with np.errstate(all="ignore"):
+            is_rounded = (np.float32(answers) == answers).all() and (answers * 64 % 1).any()
+        return SINGLE_TOLERANCE if is_rounded else DOUBLE_TOLERANCE
+
+    def ignores_order(self) -> bool:
+        lists, allowed = self.drawn[:, :6], 100 * self.tolerance
+        answers = self(lists)
+        others = [self(self.rng.permutation(lists, axis=1)), self(np.roll(lists, 1, axis=1))]
+        return np.allclose(others, answers, rtol=allowed, atol=allowed * np.abs(answers).mean())
+
+    def training_prefixes(self, count: int) -> Prefixes:
+        """Returns the first few training lists. Fewer, if each prefix takes a call of its own."""
+        count = count // 4 if self._over == ALL else count
+        return as_vectors(self._task, self._evidence.train.rows(slice(count)), self._over)
+
+    def with_runs(self, words: Sequence[np.ndarray]) -> list[Prefixes]:
+        """Joins words [length, width] at random into long lists, in which many items repeat."""
+        lists = []
+        for chance in np.linspace(1, 0.1, 8 if self._over == ALL else 48):
+            chosen = self.rng.integers(len(words), size=_LONGEST_TEST)
+            items = np.concatenate([words[at] for at in chosen])
+            repeats = self.rng.geometric(chance, len(items))
+            repeats[self.rng.random(len(items)) < 0.5] = 1
+            lists.append(items.repeat(repeats, axis=0)[:_LONGEST_TEST])
+        inputs = np.array(lists)[:, :: -1 if self._over == SUFFIX else 1]
+        inputs = inputs.astype(int) if self.has_whole_items and not (inputs % 1).any() else inputs
+        inputs = inputs if self.spec.in_features else inputs[..., 0]
+        with contextlib.suppress(InputError):  # A product may overflow.
+            return [
+                as_vectors(self._task, Examples(inputs, self._task.targets(inputs)), self._over)
+            ]
+        return []
+
+    @functools.cached_property
+    def counterexamples(self) -> list[Prefixes]:
+        """The start of each. A fault that shows only later takes more registers than are tried."""
+        starts = []
+        for examples in self._evidence.counterexamples:
+            if self._over != ALL or examples.inputs.shape[1] <= _LONGEST_TEST:
+                prefixes = as_vectors(self._task, examples, self._over)
+                starts.append(Prefixes(*(part[:, :_LONGEST_TEST] for part in prefixes)))
+        return starts
+
+    def _answers(self, lists: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        inputs = lists if self.spec.in_features else lists[..., 0]
+        try:
+            # These lists are not the user's, so what the function thinks of them is no news.
+            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+                targets = self._task.evaluate(inputs[:, :: -1 if self._over == SUFFIX else 1])
+        except InputError:
+            if len(lists) == 1:
+                return np.full((1, self.spec.out_features or 1), np.nan)
+            halves = zip(np.array_split(lists, 2), np.array_split(lengths, 2), strict=True)
+            return np.concatenate([self._answers(*half) for half in halves])
+        if not self.spec.per_example:
+            places = -lengths if self._over == SUFFIX else lengths - 1
+            targets = targets[np.arange(len(lists)), places]
+        return targets.reshape(len(lists), -1)
+
+
+def as_vectors(task: ListTask, examples: Examples, over: str) -> Prefixes:
+    """Returns every prefix with its target. Items and targets are vectors of float64."""
+    if examples.lengths is None:
+        count, n = examples.inputs.shape[:2]
+        examples = examples._replace(lengths=np.full(count, n))
+    inputs, targets, scored = prefixes_of(task, examples, over)
+    return Prefixes(_with_last_axis(inputs), _with_last_axis(targets), scored)
+
+
+def _with_last_axis(lists: np.ndarray) -> np.ndarray:
+    return np.asarray(lists, float).reshape(*lists.shape[:2], -1)

@@ -1,0 +1,210 @@
+"""Which features to try for a task's items, and on which items to tell them apart.
+
+On the few values that a sampler may draw, a polynomial of high degree fits anything. So the probes
+also lie between the drawn items and beyond them, wherever the function has an answer. A form that
+fits them all is then the function's own, and not just a table of what was seen.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from posjax.algorithms.probing.features import (
+    EXCEEDS,
+    FUNCTIONS,
+    MATCHES,
+    Factor,
+    Feature,
+    feature_values,
+    highest_degree,
+    monomials,
+    one_hot,
+)
+from posjax.algorithms.probing.oracle import Oracle
+from posjax.algorithms.probing.thresholds import Curve, find_thresholds
+from posjax.tasks.specs import ArraySpec
+
+_WIDEST_ITEM, _MOST_OUTPUTS = 32, 8
+_WIDEST_COMPARED = 4  # Thresholds and functions are sought only for items of so few numbers.
+_MOST_MONOMIALS = 48
+_PROBES_PER_FEATURE, _SPARE_PROBES = 2, 12
+_POOL = 192
+_WIDENING = 4  # Probes reach this many times as far from the middle as the drawn items do.
+_MOST_SUSPECTS = 32
+
+
+class Dictionary(NamedTuple):
+    """Features, and enough `items` [count, width] to fit a sum of them and to check the fit."""
+
+    features: list[Feature]
+    items: np.ndarray
+
+
+def can_probe(spec: ArraySpec) -> bool:
+    """Whether the answers are a few numbers, and an item is a symbol or a few numbers."""
+    is_small = (spec.in_features or 1) <= _WIDEST_ITEM and (spec.out_features or 1) <= _MOST_OUTPUTS
+    return is_small and not spec.num_classes
+
+
+class Probes:
+    def __init__(self, oracle: Oracle, contexts: Sequence[tuple[int, int]]) -> None:
+        """Thresholds are sought in `contexts`: the numbers of other items before and after one."""
+        self._contexts = contexts
+        self._oracle, self._rng, self._width = oracle, oracle.rng, oracle.drawn.shape[-1]
+        self._drawn = oracle.drawn.reshape(-1, self._width)
+        self._low, self._high = self._drawn.min(axis=0), self._drawn.max(axis=0)
+        refuting = [each.inputs[each.scored] for each in oracle.counterexamples]
+        self._refuting = np.concatenate([self._drawn[:0], *refuting])
+
+    @functools.cached_property
+    def typical(self) -> np.ndarray:
+        """Items [count, width] in the sampler's range. Every second one lies between its values."""
+        drawn = self._rng.permutation(self._drawn)[:_POOL]
+        if self._oracle.spec.num_symbols:
+            return drawn
+        between = self._uniform(self._low, self._high, len(drawn))
+        is_answered = self._is_answered(between[:8]).all()
+        return _interleaved(drawn, between) if is_answered else drawn
+
+    def dictionaries(self) -> Iterator[Dictionary]:
+        """Yields the simplest first. Each is worked out only when it is asked for."""
+        if symbols := self._oracle.spec.num_symbols:
+            yield Dictionary(one_hot(symbols), np.arange(symbols, dtype=float)[:, None])
+            return
+        for features, special in self._features():
+            items = np.concatenate([self._pool[: _enough_for(features)], special])
+            items = items[np.isfinite(feature_values(features, items)).all(axis=1)]
+            is_defined = np.isfinite(feature_values(features, self._drawn)).all()
+            if is_defined and len(np.unique(items, axis=0)) >= len(features) + 3:
+                yield Dictionary(features, items)
+        # The function may treat other items in a way of its own. The judge then sets limits.
+        features = monomials(self._width, highest_degree(self._width, _MOST_MONOMIALS, 2))
+        if len(items := np.unique(self._drawn[:_POOL], axis=0)) > _POOL / 2:
+            yield Dictionary(features, self._rng.permutation(items)[: _enough_for(features)])
+
+    @functools.cached_property
+    def comparisons(self) -> list[Factor] | None:
+        """The thresholds at which the answer jumps or bends, or None if there are too many."""
+        if self._width > _WIDEST_COMPARED:
+            return None
+        found = []
+        for place in range(self._width):
+            values = np.unique(self._drawn[:, place])
+            suspects = values if len(values) <= _MOST_SUSPECTS else values[:0]
+            curve, edges = self._curve(place), self._edges(place)
+            if (each := find_thresholds(curve, edges, suspects, self._oracle.tolerance)) is None:
+                return None
+            found += [Factor(operation, place, threshold) for operation, threshold in each]
+        return found
+
+    def _features(self) -> Iterator[tuple[list[Feature], np.ndarray]]:
+        """Yields sets of features, with any items that they need besides the pool's."""
+        width, none = self._width, self._drawn[:0]
+        degrees = sorted({highest_degree(width, _MOST_MONOMIALS, most) for most in (1, 2, 4)})
+        for degree in degrees:
+            yield monomials(width, degree), none
+        if width > _WIDEST_COMPARED:
+            return
+
+        def times(factors: list[Factor], degree: int) -> list[Feature]:
+            products = itertools.product(factors, monomials(width, degree))
+            return monomials(width, 2) + [(factor, *monomial) for factor, monomial in products]
+
+        for name, place in itertools.product(FUNCTIONS, range(width)):
+            yield times([Factor(name, place)], 1), none
+        for first, second in itertools.combinations(range(width), 2):
+            ties = self._rng.permutation(self.typical)[: 4 * width]
+            ties[:, first] = ties[:, second]
+            pair = [Factor(name, first, second) for name in (MATCHES, EXCEEDS)]
+            yield times(pair, 1), self._answered(ties)
+        if comparisons := self.comparisons:
+            yield times(comparisons, 2 if width <= 2 else 1), self._around(comparisons)
+
+    @functools.cached_property
+    def _pool(self) -> np.ndarray:
+        """Typical items, and every third one from further out."""
+        wide = self._uniform(*self._wide_range, len(self.typical) // 2)
+        if len(extremes := self._extremes):
+            low, high = np.fmin(self._low, extremes.min(0)), np.fmax(self._high, extremes.max(0))
+            wide[::2] = self._uniform(low, high, len(wide[::2]))
+        wide = wide.round() if self._oracle.has_whole_items else wide
+        far = _interleaved(wide[: len(extremes)], extremes)
+        far = np.concatenate([far, wide[len(extremes) :]])
+        return self._answered(_interleaved(self.typical[::2], self.typical[1::2], far))
+
+    @property
+    def _extremes(self) -> np.ndarray:
+        """Those items of the counterexamples that have the least or the greatest number."""
+        if not len(items := self._refuting):
+            return items
+        return items[np.unique([items.argmin(axis=0), items.argmax(axis=0)])]
+
+    @functools.cached_property
+    def _wide_range(self) -> tuple[np.ndarray, np.ndarray]:
+        middle, reach = (self._low + self._high) / 2, _WIDENING * (self._high - self._low) / 2
+        low = middle - reach
+        if self._oracle.has_whole_items:  # A loop over a number's digits may never end below 0.
+            low = np.where(self._low >= 0, np.maximum(low, np.minimum(self._low, 1)), low)
+        return low, middle + reach
+
+    def _edges(self, place: int) -> list[float]:
+        """Cuts the range of one number into intervals that grow with their distance."""
+        low, high = self._low[place], self._high[place]
+        ends = [*(end[place] for end in self._wide_range), *self._extremes[:, place]]
+        # No simple number may be an edge, or a bend there would lie inside no interval.
+        margin = (high - low or 1) / (10 * np.pi)
+        edges = [max(low - margin, min(ends) + margin / 100), high + margin / np.e]
+        while edges[-1] < max(ends):
+            edges.append(edges[-1] + 2 * (edges[-1] - low))
+        while edges[0] > min(ends) + margin:
+            edges.insert(0, max(edges[0] - 2 * (high - edges[0]), min(ends) + margin / 100))
+        return edges
+
+    def _curve(self, place: int) -> Curve:
+        """Returns the answers in a few fixed contexts, as a function of one number of one item."""
+        longest = 1 + max(map(sum, self._contexts))
+        contexts = self._rng.choice(self.typical, (len(self._contexts), longest))
+        return functools.partial(self._answers_in, contexts, place)
+
+    def _answers_in(self, contexts: np.ndarray, place: int, numbers: np.ndarray) -> np.ndarray:
+        before, after = np.transpose(self._contexts)
+        lists = np.tile(contexts, (len(numbers), 1, 1, 1))
+        lists[:, np.arange(len(contexts)), before, place] = numbers[:, None]
+        lengths = np.tile(before + 1 + after, len(numbers))
+        return self._oracle(np.concatenate(lists), lengths).reshape(len(numbers), -1)
+
+    def _around(self, comparisons: list[Factor]) -> np.ndarray:
+        """Returns items at each threshold, and between each two."""
+        items = []
+        for place in range(self._width):
+            edges = self._edges(place)
+            thresholds = sorted({each.argument for each in comparisons if each.place == place})
+            pieces = itertools.pairwise(sorted([edges[0], *thresholds, edges[-1]]))
+            count = 4 * self._width
+            numbers = [np.full(count, threshold) for threshold in thresholds]
+            numbers += [self._rng.uniform(*piece, count) for piece in pieces if thresholds]
+            for each in numbers:
+                items.append(self._rng.choice(self.typical, count))
+                items[-1][:, place] = each
+        return self._answered(np.concatenate(items))
+
+    def _uniform(self, low: np.ndarray, high: np.ndarray, count: int) -> np.ndarray:
+        return self._rng.uniform(low, high, (count, self._width)).astype(np.float32).astype(float)
+
+    def _is_answered(self, items: np.ndarray) -> np.ndarray:
+        return np.isfinite(self._oracle(items[:, None])).all(axis=1)
+
+    def _answered(self, items: np.ndarray) -> np.ndarray:
+        return items[self._is_answered(items)]
+
+
+def _enough_for(features: list[Feature]) -> int:
+    return _PROBES_PER_FEATURE * len(features) + _SPARE_PROBES
+
+
+def _interleaved(*parts: np.ndarray) -> np.ndarray:
+    count = min(map(len, parts))
+    return np.stack([part[:count] for part in parts], axis=1).reshape(-1, parts[0].shape[-1])

@@ -1,0 +1,95 @@
+"""A (max, +) recurrence for the longest segment with some property, learned with no gradient.
+
+A string has the property if its answer is its whole length. If a small automaton recognises such
+strings, the recurrence has a register for each of its states: the length of the longest suffix that
+leads there. A last register keeps the best that has reached an accepting state.
+"""
+
+import contextlib
+import functools
+
+import numpy as np
+
+from posjax.algorithms.automata.queries import learn_automaton
+from posjax.algorithms.automata.state_merging import Machine
+from posjax.algorithms.family import Evidence
+from posjax.errors import InputError
+from posjax.layers.looped.scans import FRESH_TERMS
+from posjax.tasks.examples import Examples
+from posjax.tasks.lists.prefixes import ALL, SUFFIX, Prefixes, prefixes_of
+from posjax.tasks.lists.task import ListTask
+from posjax.types import Params
+
+_MOST_STATES = 40
+_LISTS, _WITNESSES, _LONGEST_COUNTEREXAMPLE = 256, 64, 256
+_OFFSETS = (0, 1)  # A segment's score counts its items, or the steps between them.
+
+
+def fit_longest_segment(task: ListTask, over: str, evidence: Evidence) -> Params | None:
+    """Returns the weights of a `SemiringScan`, if the task is of this kind."""
+    with contextlib.suppress(InputError):  # The function may reject a string that is asked about.
+        return _fitted(task, over, evidence)
+    return None
+
+
+def _fitted(task: ListTask, over: str, evidence: Evidence) -> Params | None:
+    examples = prefixes_of(task, evidence.train.rows(slice(_LISTS)), over)
+    offset = next((each for each in _OFFSETS if _is_plausible(task, over, examples, each)), None)
+    if offset is None:
+        return None
+    is_whole = functools.partial(_scores_in_full, task, over, offset)
+    membership = ListTask(function=is_whole, settings=task.settings)
+    strings = [examples.inputs]
+    for each in evidence.counterexamples:
+        strings.append(each.inputs[:, :: -1 if over == SUFFIX else 1][:, :_LONGEST_COUNTEREXAMPLE])
+    samples = [_all_segments(membership, over, each) for each in strings]
+    machine = learn_automaton(membership, over, samples, _MOST_STATES)
+    return None if machine is None else _as_recurrence(machine, offset)
+
+
+def _is_plausible(task: ListTask, over: str, examples: Prefixes, offset: int) -> bool:
+    """Wherever the answer rises, a segment that ends there must reach it all by itself."""
+    strings, targets, scored = examples
+    rises = np.diff(targets, axis=1, prepend=0) * scored
+    lengths, room = targets.astype(int) + offset, np.arange(1, strings.shape[1] + 1)
+    if (targets % 1).any() or (rises < 0).any() or (lengths > room).any() or not rises.any():
+        return False
+    order = slice(None, None, -1 if over == SUFFIX else 1)
+    for row, end in np.argwhere(rises)[:_WITNESSES]:
+        segment = strings[row, end + 1 - lengths[row, end] : end + 1]
+        if task.targets(segment[None, order]).max() != targets[row, end]:
+            return False
+    return True
+
+
+def _scores_in_full(task: ListTask, over: str, offset: int, strings: np.ndarray) -> np.ndarray:
+    n = strings.shape[1]
+    lengths = n if over == ALL else np.arange(1, n + 1)[:: -1 if over == SUFFIX else 1]
+    return (task.targets(strings.astype(int)) == lengths - offset).astype(float)
+
+
+def _all_segments(membership: ListTask, over: str, strings: np.ndarray) -> Prefixes:
+    """Each segment of a string is a prefix of one of its rotations."""
+    n = strings.shape[1]
+    rotations = np.concatenate([np.roll(strings, -start, axis=1) for start in range(n)])
+    rotations = rotations[:, :: -1 if over == SUFFIX else 1]
+    examples = Examples(rotations, membership.targets(rotations), np.full(len(rotations), n))
+    return prefixes_of(membership, examples, over)
+
+
+def _as_recurrence(machine: Machine, offset: int) -> Params:
+    transitions, accepts = machine.transitions, machine.outputs.astype(bool)
+    is_live = accepts  # Whether a state can still lead to an accepting one.
+    for _ in transitions:
+        is_live = is_live | is_live[transitions].any(axis=1)
+    states = [state for state in np.unique(transitions) if is_live[transitions[state]].any()]
+    best = len(states)  # The register of the answer.
+    # A segment may begin at any item, which the first fresh term stands for.
+    sources = {**dict(enumerate(states)), best + 1: 0}
+    step = np.full((best + 1, best + 1 + FRESH_TERMS, transitions.shape[1]), -np.inf)
+    for column, source in sources.items():
+        step[:best, column] = np.where(transitions[source] == np.c_[states], 1, -np.inf)
+        step[best, column] = np.where(accepts[transitions[source]], 1 - offset, -np.inf)
+    step[best, best], first = 0, step[:, best + 1 :].copy()
+    first[best, 0] = first[best, 0].clip(0)
+    return {"first": first, "step": step, "readout": np.eye(best + 2, 1, k=-best)}

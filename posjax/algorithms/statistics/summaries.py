@@ -1,0 +1,137 @@
+"""Summaries of a list that do not depend on its order. A summary's first number is the count."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from posjax.algorithms.probing.features import (
+    Feature,
+    exponents,
+    feature_values,
+    features_as_json,
+    features_from_json,
+    weighted_sum,
+)
+from posjax.types import Json
+
+_Powers: TypeAlias = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sums:
+    """Sums over the items. Each row of `weights` mixes the features into one summand."""
+
+    features: Sequence[Feature]
+    weights: Sequence[Sequence[float]]
+
+    @classmethod
+    def of_each(cls, features: Sequence[Feature]) -> Self:
+        """The count takes the place of the first feature: 1, or a symbol that the others imply."""
+        return cls([(), *features[1:]], np.eye(len(features)).tolist())
+
+    @property
+    def names(self) -> list[str]:
+        totals = len(self.weights) - 1
+        return ["count", *(["total"] if totals == 1 else (f"total{k}" for k in range(totals)))]
+
+    def of_lists(self, lists: np.ndarray, is_item: np.ndarray) -> np.ndarray:
+        """Maps padded lists [count, n, width], whose items `is_item` marks, to [count, size]."""
+        values = np.where(is_item[..., None], feature_values(self.features, lists), 0)
+        return values.sum(axis=1) @ np.transpose(self.weights)
+
+    def of_item(self, item: Sequence[Any]) -> list[Any]:
+        return [weighted_sum(row, self.features, item) for row in self.weights]
+
+    def merged(self, earlier: Sequence[Any], later: Sequence[Any]) -> list[Any]:
+        return [a + b for a, b in zip(earlier, later, strict=True)]
+
+    def with_item(self, state: Sequence[Any], item: Sequence[Any]) -> list[Any]:
+        return self.merged(state, self.of_item(item))
+
+    def as_json(self) -> Json:
+        return {"features": features_as_json(self.features), "weights": self.weights}
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """The count, the means, and the sums of products of deviations from the means.
+
+    They are updated as Welford (1962) does, and merged as Chan et al. (1979) do, for any order
+    (Pébay, 2008). Sums of powers would lose the variance of values that lie far from zero.
+    """
+
+    width: int
+    order: int
+
+    @functools.cached_property
+    def powers(self) -> list[_Powers]:
+        """For each register, the power of each place's deviation."""
+        return exponents(self.width, self.order)
+
+    @property
+    def names(self) -> list[str]:
+        if self.width == 1:
+            return ["count", "mean", *(f"m{power}" for power in range(2, self.order + 1))]
+        places = ["".join(str(at) * power for at, power in enumerate(p)) for p in self.powers[1:]]
+        return ["count", *(f"mean{each}" if len(each) == 1 else f"m{each}" for each in places)]
+
+    def of_lists(self, lists: np.ndarray, is_item: np.ndarray) -> np.ndarray:
+        weights, counts = is_item[..., None], is_item.sum(axis=1, keepdims=True)
+        from_first = (lists - lists[:, :1]) * weights  # A constant list must give exactly 0.
+        offsets = from_first.sum(axis=1) / counts
+        products = ((from_first - offsets[:, None])[:, :, None] ** self.powers).prod(axis=-1)
+        summary = (products * weights).sum(axis=1)
+        summary[:, 1 : 1 + self.width] = lists[:, 0] + offsets
+        return summary
+
+    def of_item(self, item: Sequence[Any]) -> list[Any]:
+        return [1, *item, *[0] * (len(self.powers) - 1 - self.width)]
+
+    def merged(self, earlier: Sequence[Any], later: Sequence[Any]) -> list[Any]:
+        count, places = earlier[0] + later[0], range(1, 1 + self.width)
+        gaps = [later[at] - earlier[at] for at in places]
+        moves = [gap * later[0] / count for gap in gaps]
+        means = [earlier[at] + move for at, move in zip(places, moves, strict=True)]
+        before = self._about(earlier, [-move for move in moves])
+        after = self._about(later, [gap - move for gap, move in zip(gaps, moves, strict=True)])
+        return [count, *means, *(a + b for a, b in zip(before, after, strict=True))]
+
+    def with_item(self, state: Sequence[Any], item: Sequence[Any]) -> list[Any]:
+        merged = self.merged(state, self.of_item(item))
+        # For the second moments, Welford's step is the same sum with fewer operations.
+        for at, powers in enumerate(self.powers):
+            if sum(powers) == 2:
+                i, j = np.repeat(range(self.width), powers).tolist()
+                merged[at] = state[at] + (item[i] - state[1 + i]) * (item[j] - merged[1 + j])
+        return merged
+
+    def as_json(self) -> Json:
+        return {"width": self.width, "order": self.order}
+
+    def _about(self, summary: Sequence[Any], shifts: Sequence[Any]) -> list[Any]:
+        """Returns the higher moments once every deviation is shifted, by the binomial theorem."""
+        moments = dict(zip(self.powers, summary, strict=True))
+
+        def term(powers: _Powers, kept: _Powers) -> Any:
+            lost = [s for s, p, k in zip(shifts, powers, kept, strict=True) for _ in range(p - k)]
+            return math.prod(map(math.comb, powers, kept)) * math.prod(lost) * moments[kept]
+
+        def shifted(powers: _Powers) -> Any:
+            lower = itertools.product(*(range(power + 1) for power in powers))
+            return sum(term(powers, kept) for kept in lower if sum(kept) != 1)  # Those sum to 0.
+
+        return [shifted(powers) for powers in self.powers[1 + self.width :]]
+
+
+Summary: TypeAlias = Sums | Moments
+
+
+def summary_from_json(stored: Json) -> Summary:
+    if "features" in stored:
+        return Sums(features_from_json(stored["features"]), stored["weights"])
+    return Moments(**stored)

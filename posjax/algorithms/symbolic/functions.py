@@ -1,0 +1,14 @@
+"""Functions of one number that a learned loop may apply, to a term or to a NumPy array."""
+
+from collections.abc import Callable
+from typing import Any
+
+from posjax.protocols.domains import FUNCTIONS
+from posjax.protocols.terms import Term
+
+
+def _on_terms_too(name: str) -> Callable[[Any], Any]:
+    return lambda x: Term(name, x) if isinstance(x, Term) else FUNCTIONS[name](x)
+
+
+reciprocal, sqrt, exp, log = map(_on_terms_too, ("reciprocal", "sqrt", "exp", "log"))

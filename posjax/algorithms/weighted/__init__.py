@@ -1,0 +1,1 @@
+"""Weighted automata: the state is linear, and each item picks its matrix."""

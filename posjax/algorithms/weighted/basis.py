@@ -1,0 +1,191 @@
+"""Changing a weighted automaton to a basis in which it has few terms and simple numbers.
+
+The first registers are the constant 1 and the answers. Whatever else their steps read becomes a
+further register, and so on. Then a multiple of one register is added to another, or a register is
+rescaled, for as long as that makes the step simpler.
+"""
+
+import itertools
+
+import numpy as np
+
+from posjax.algorithms.probing.features import feature_values
+from posjax.algorithms.probing.regression import independent_columns, simplified
+from posjax.algorithms.weighted.machine import ItemMatrices
+
+_MOST_SWEEPS = 8
+_SLACK = 10  # A change of basis may magnify the weights' errors by about this much.
+_LEAST_GAIN = 1e-3
+
+
+def simplest_form(
+    weights: ItemMatrices, items: np.ndarray, tolerance: float
+) -> ItemMatrices | None:
+    """Returns an equivalent automaton whose register 0 is the constant 1, unless rounding forbids.
+
+    Args:
+        weights: a smallest automaton whose state is a mixture of prefixes, as it is learned.
+        items: [count, width], typical ones.
+        tolerance: the relative error of the weights.
+    """
+    tolerance *= _SLACK
+    sizes = np.abs(feature_values(weights.features, items)).max(axis=0)
+    sizes = np.where(sizes > 0, sizes, 1)
+    weights, constant = _with_constant(weights, sizes, tolerance)
+    forms = []
+    # A register that accumulates is simplest as its change, and one that is overwritten as itself.
+    for carried in weights.identity, 0 * weights.identity:
+        changes = weights._replace(step=weights.step - carried)
+        registers = _needed_registers(changes, constant, sizes, tolerance)
+        if len(registers) < len(constant):
+            continue
+        changes = _without_noise(changes.in_basis(registers), registers, sizes, tolerance)
+        changes = _Simplifier(changes, tolerance).simplest()
+        first, step = changes.first, _sum(changes.step, carried, tolerance)
+        first[:, 0], step[:, 0] = weights.unit, weights.identity[:, 0]
+        first, step, readout = (simplified(a, tolerance) for a in (first, step, changes.readout))
+        forms.append(weights._replace(first=first, step=step, readout=readout))
+    return min(forms, key=_complexity, default=None)
+
+
+def start_of(weights: ItemMatrices) -> np.ndarray | None:
+    """Returns a state before the first item from which `step` gives `first`, if there is one."""
+    matrix, wanted = np.concatenate(weights.step), weights.first.ravel()
+    start, used = np.zeros(matrix.shape[1]), independent_columns(matrix, 1e-6)
+    start[used] = np.linalg.lstsq(matrix[:, used], wanted)[0]
+    start = simplified(np.where(np.abs(start) < 1e-9, 0, start), 1e-6)
+    return start if np.allclose(matrix @ start, wanted, rtol=1e-9, atol=1e-12) else None
+
+
+def _with_constant(
+    weights: ItemMatrices, sizes: np.ndarray, tolerance: float
+) -> tuple[ItemMatrices, np.ndarray]:
+    """Returns the sum of registers that is always 1, adding a register if there is none."""
+    first, step, unit = weights.first, weights.step, weights.unit
+    totals = np.c_[first.sum(axis=1), step.sum(axis=1)]  # The shares of a mixture add up to 1.
+    scale = np.abs(step * sizes[:, None, None]).max()
+    if (np.abs(totals - unit[:, None]) * sizes[:, None]).max() <= tolerance * scale:
+        return weights, np.ones(first.shape[1])
+    step = np.pad(step, ((0, 0), (1, 0), (1, 0)))
+    step[:, 0, 0] = unit
+    readout = np.pad(weights.readout, ((0, 0), (1, 0)))
+    wider = weights._replace(first=np.c_[unit, first], step=step, readout=readout)
+    return wider, np.eye(step.shape[1])[0]
+
+
+def _needed_registers(
+    weights: ItemMatrices, constant: np.ndarray, sizes: np.ndarray, tolerance: float
+) -> np.ndarray:
+    """Returns the constant, the answers and all that they read, as rows of old registers."""
+    registers = [constant]
+
+    def add(register: np.ndarray, scale: float) -> None:
+        known = np.linalg.qr(np.transpose(registers)).Q
+        if np.linalg.norm(register - known @ (register @ known)) > tolerance * scale:
+            registers.append(register)
+
+    for answer in weights.readout:
+        add(answer, float(np.linalg.norm(answer)))
+    for register in registers:  # The list grows, so this is a search by breadth.
+        read = register @ weights.step
+        scale = max(np.linalg.norm(register), *np.linalg.norm(read, axis=1) * sizes)
+        for each, size in zip(read, sizes, strict=True):
+            add(each, scale / size)
+    return np.array(registers)
+
+
+def _without_noise(
+    weights: ItemMatrices, registers: np.ndarray, sizes: np.ndarray, tolerance: float
+) -> ItemMatrices:
+    """Drops each term that is tiny beside the register that it adds to."""
+    norms = np.linalg.norm(registers, axis=1)
+    of_first = np.abs(weights.first) * sizes[:, None]
+    of_step = np.abs(weights.step) * sizes[:, None, None] * norms
+    of_readout = np.abs(weights.readout) * norms
+    least = tolerance * np.maximum(norms, of_step.max(axis=(0, 2)))
+    return weights._replace(
+        first=weights.first * (of_first > least),
+        step=weights.step * (of_step > least[:, None]),
+        readout=weights.readout * (of_readout > tolerance * of_readout.max(axis=1, keepdims=True)),
+    )
+
+
+class _Simplifier:
+    """Greedy descent on the cost of the weights, by elementary changes of basis."""
+
+    def __init__(self, weights: ItemMatrices, tolerance: float) -> None:
+        self._weights, self._tolerance = weights, tolerance
+
+    def simplest(self) -> ItemMatrices:
+        size = self._weights.first.shape[1]
+        pairs = [(i, j) for i, j in itertools.permutations(range(size), 2) if i]
+        for _ in range(_MOST_SWEEPS):
+            gains = [self._rescale(register) for register in range(1, size)]
+            if not any([*gains, *[self._add_multiple(*pair) for pair in pairs]]):
+                break
+        return self._weights
+
+    def _rescale(self, i: int) -> bool:
+        """Multiplies register i by the best factor, and returns whether that was a gain."""
+        _, first, step, readout, _ = self._weights
+        others = np.arange(step.shape[1]) != i
+        written, read = step[:, i, others].ravel(), np.append(step[:, others, i], readout[:, i])
+        written, read = written[written != 0], read[read != 0]
+        factors = np.unique([1, -1, *1 / written, *read])[:, None]
+        if (factor := self._best(factors, np.c_[written * factors, read / factors], 1)) is None:
+            return False
+        first[:, i] *= factor
+        step[:, i] *= factor
+        step[:, :, i] /= factor
+        readout[:, i] /= factor
+        return True
+
+    def _add_multiple(self, i: int, j: int) -> bool:
+        """Adds the best multiple of register j to register i. That changes row i and column j."""
+        _, first, step, readout, _ = self._weights
+        rows, columns = np.arange(step.shape[1]) != i, np.arange(step.shape[1]) != j
+        now = np.r_[step[:, i, j], step[:, i, columns].ravel(), step[:, rows, j].ravel()]
+        slopes = np.r_[
+            _sum(step[:, j, j], -step[:, i, i], self._tolerance),
+            step[:, j, columns].ravel(),
+            -step[:, rows, i].ravel(),
+        ]
+        now, slopes = np.r_[now, readout[:, j]], np.r_[slopes, -readout[:, i]]
+        if not (cancels := (now != 0) & (slopes != 0)).any():
+            return False
+        bends = np.pad(-step[:, j, i], (0, len(now) - len(step)))
+        changes = (slopes != 0) | (bends != 0)
+        factors = np.unique([0, *-now[cancels] / slopes[cancels]])[:, None]
+        rates = slopes[changes] + factors * bends[changes]
+        moved = _sum(now[changes], factors * rates, self._tolerance)
+        if (factor := self._best(factors, moved, 0)) is None:
+            return False
+        first[:, i] = _sum(first[:, i], factor * first[:, j], self._tolerance)
+        step[:, i] = _sum(step[:, i], factor * step[:, j], self._tolerance)
+        step[:, :, j] = _sum(step[:, :, j], -factor * step[:, :, i], self._tolerance)
+        readout[:, j] = _sum(readout[:, j], -factor * readout[:, i], self._tolerance)
+        return True
+
+    def _best(self, factors: np.ndarray, outcomes: np.ndarray, unchanged: int) -> float | None:
+        costs = _costs(outcomes, self._tolerance).sum(axis=1)
+        gain = costs[factors[:, 0] == unchanged].min() - costs.min()
+        return float(factors[costs.argmin(), 0]) if gain > _LEAST_GAIN else None
+
+
+def _sum(a: np.ndarray, b: np.ndarray, tolerance: float) -> np.ndarray:
+    """Gives exactly 0 where the two cancel."""
+    total = a + b
+    return np.where(np.abs(total) <= tolerance * np.abs(a), 0, total)
+
+
+def _costs(weights: np.ndarray, tolerance: float = 1e-9) -> np.ndarray:
+    """Each term costs 1, and a little more if its weight is far from 1, long, or negative."""
+    sizes = np.abs(np.where(weights == 0, 1, weights))
+    digits = sum(np.abs(sizes - sizes.round(places)) > tolerance * sizes for places in (0, 4))
+    return (weights != 0) + 0.2 * np.abs(np.log(sizes)) + 0.4 * digits + 0.02 * (weights < 0)
+
+
+def _complexity(weights: ItemMatrices) -> float:
+    """A register that is carried over as it is costs nothing."""
+    step = np.minimum(_costs(weights.step), _costs(weights.step - weights.identity))
+    return float(step.sum() + _costs(weights.readout).sum())

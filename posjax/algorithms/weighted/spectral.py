@@ -1,0 +1,212 @@
+"""Spectral learning of a weighted automaton, from queries and counterexamples.
+
+The Hankel matrix H[u, v] = f(u v) has a row for each prefix u and a column for each suffix v. Its
+rank is the size of the smallest linear state that computes f. Take as many independent rows and
+columns. The row of any list is then a mixture of those rows, which serves as its state, and item x
+has the matrix that maps H[u, v] to H[u x, v]. Random words give the first rows and columns. Each
+counterexample adds one more, as in Angluin's L*.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import scipy.linalg
+from numpy.typing import ArrayLike
+
+from posjax.algorithms.probing.oracle import Oracle, OutOfQueries
+from posjax.algorithms.probing.probes import Dictionary, Probes
+from posjax.algorithms.probing.regression import sparse_fit
+from posjax.algorithms.weighted.machine import ItemMatrices
+from posjax.tasks.lists.prefixes import Prefixes
+
+MOST_QUERIES = 12_000
+MOST_ON_SYMBOLS, MOST_ON_NUMBERS = 24, 10  # The size of the state.
+_BLOCK_SIZES, _SPARE_ROWS = (8, 16, 28), 5  # The rank has settled once so many rows add nothing.
+_COUNT_POWERS = (0, 1, 2)
+_CONTEXTS = ((0, 0), (1, 0), (0, 1), (1, 2))  # Short, as any item may reset or end the state.
+_FEW_LISTS, _MANY_LISTS = 128, 2048
+
+_Word: TypeAlias = tuple[int, ...]  # A list, as the numbers of its items in the table's alphabet.
+
+
+class _NoAutomaton(Exception):
+    pass
+
+
+def learn_weights(oracle: Oracle) -> ItemMatrices | None:
+    """Returns a smallest automaton that gives the targets of the examples, if one is found.
+
+    The answer may be divided by a power of the count, unless the items' order has no say in it.
+    Such a mean or variance is left to the running statistics, which round less.
+    """
+    with contextlib.suppress(_NoAutomaton, OutOfQueries):
+        return _SpectralLearner(oracle, (0,) if oracle.ignores_order() else _COUNT_POWERS).learned()
+    return None
+
+
+class _Table:
+    """Asks the oracle for the entries of the Hankel matrix, and for each only once."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        self._oracle = oracle
+        self._numbers: dict[tuple[float, ...], int] = {}
+        self._answers: dict[_Word, list[float]] = {}
+
+    def word(self, items: np.ndarray) -> _Word:
+        numbers = self._numbers
+        return tuple(numbers.setdefault(tuple(item), len(numbers)) for item in items.tolist())
+
+    def items(self, words: ArrayLike) -> np.ndarray:
+        return np.array(list(self._numbers))[np.asarray(words)]
+
+    def block(self, prefixes: Sequence[_Word], suffixes: Sequence[_Word], power: int) -> np.ndarray:
+        """Returns [prefixes, suffixes * outputs], each answer times a power of its length."""
+        words = [prefix + suffix for prefix in prefixes for suffix in suffixes]
+        if new := [word for word in dict.fromkeys(words) if word not in self._answers]:
+            lengths = np.array(list(map(len, new)))
+            longest = lengths.max()
+            padded = np.array([word + word[-1:] * (longest - len(word)) for word in new])
+            answers = self._oracle(self.items(padded), lengths)
+            self._answers |= zip(new, answers.tolist(), strict=True)
+        counts = np.array(list(map(len, words)))[:, None]
+        entries = np.array([self._answers[word] for word in words]) * counts**power
+        return entries.reshape(len(prefixes), -1)
+
+
+class _SpectralLearner:
+    """`_prefixes` are independent rows. `_columns` pick as many from the block of `_suffixes`."""
+
+    def __init__(self, oracle: Oracle, powers: Sequence[int]) -> None:
+        self._oracle, self._probes, self._table = oracle, Probes(oracle, _CONTEXTS), _Table(oracle)
+        self._most = MOST_ON_SYMBOLS if oracle.spec.num_symbols else MOST_ON_NUMBERS
+        self._outputs = oracle.spec.out_features or 1
+        self._dictionaries = self._probes.dictionaries()
+        self._dictionary = self._next_dictionary()
+        prefixes: list[_Word] = []
+        suffixes: list[_Word] = [()]
+        for size in _BLOCK_SIZES:
+            prefixes += self._random_words(size - len(prefixes), longest=size // 3 + 1)
+            suffixes += self._random_words(size - len(suffixes), longest=size // 3 + 1)
+            ranks = [self._rank(self._table.block(prefixes, suffixes, k)) for k in powers]
+            if not self._most >= min(ranks) > size - _SPARE_ROWS:
+                break
+        self._power = powers[int(np.argmin(ranks))]
+        self._choose_basis(prefixes, suffixes)
+
+    def learned(self) -> ItemMatrices:
+        tolerance = self._oracle.tolerance
+        while True:
+            weights = self._hypothesis()
+            failures = (weights.shortest_failure(test, tolerance) for test in self._tests())
+            if (failure := next((each for each in failures if each is not None), None)) is None:
+                return weights
+            size = len(self._prefixes)
+            self._grow(failure, weights)
+            if len(self._prefixes) <= size:  # The state is right, so the features must be wrong.
+                self._dictionary = self._next_dictionary()
+
+    def _tests(self) -> Iterator[Prefixes]:
+        yield self._few_lists
+        # On short lists any function has a low rank. The prefixes hold whatever pattern matters.
+        if self._prefixes:
+            words = [*self._prefixes, *filter(None, self._suffixes)]
+            yield from self._oracle.with_runs([self._table.items(word) for word in words])
+        yield from self._oracle.counterexamples
+        yield self._many_lists
+
+    @functools.cached_property
+    def _few_lists(self) -> Prefixes:
+        return self._oracle.training_prefixes(_FEW_LISTS)
+
+    @functools.cached_property
+    def _many_lists(self) -> Prefixes:
+        return self._oracle.training_prefixes(_MANY_LISTS)
+
+    def _random_words(self, count: int, longest: int) -> list[_Word]:
+        rng, items = self._oracle.rng, self._probes.typical
+        lengths = rng.integers(1, longest + 1, count)
+        return [self._table.word(rng.choice(items, length)) for length in lengths]
+
+    def _next_dictionary(self) -> Dictionary:
+        if (dictionary := next(self._dictionaries, None)) is None:
+            raise _NoAutomaton
+        return dictionary
+
+    def _rank(self, block: np.ndarray) -> int:
+        if np.isnan(block).any():
+            raise _NoAutomaton
+        singular_values = np.linalg.svd(_balanced(block), compute_uv=False)
+        return int((singular_values > self._oracle.tolerance * singular_values[0]).sum())
+
+    def _choose_basis(self, prefixes: list[_Word], suffixes: list[_Word]) -> None:
+        """Keeps the rows and columns that are furthest from depending on each other."""
+        block = self._table.block(prefixes, suffixes, self._power)
+        if (rank := self._rank(block)) > self._most:
+            raise _NoAutomaton
+        block = _balanced(block)
+        rows = scipy.linalg.qr(block.T, mode="r", pivoting=True)[1][:rank]
+        columns = scipy.linalg.qr(block[rows], mode="r", pivoting=True)[1][:rank] if rank else rows
+        of_suffix, of_output = np.divmod(columns, self._outputs)
+        kept = sorted({0, *of_suffix.tolist()})  # The empty suffix gives the readout.
+        self._prefixes, self._suffixes = [prefixes[at] for at in rows], [suffixes[a] for a in kept]
+        self._columns = np.searchsorted(kept, of_suffix) * self._outputs + of_output
+        if not rank:
+            self._start_from_an_answer()
+
+    def _start_from_an_answer(self) -> None:
+        """If all random words have the answer 0, some example must show another."""
+        for lists, targets, scored in self._tests():
+            if (places := np.argwhere((targets.any(axis=2) & scored).T)).size:
+                at, row = places[0]
+                word = self._table.word(lists[row, : at + 1])
+                if self._table.block([word], [()], 0).any():
+                    return self._choose_basis([word], [()])
+        raise _NoAutomaton
+
+    def _rows(self, words: Sequence[_Word]) -> np.ndarray:
+        return self._table.block(words, self._suffixes, self._power)[:, self._columns]
+
+    def _hypothesis(self) -> ItemMatrices:
+        """Works out the matrix of each probe, and writes its entries as sums of features."""
+        size, rows = len(self._prefixes), self._rows(self._prefixes)
+        answers = self._table.block(self._prefixes, [()], self._power)
+        while True:
+            features, items = self._dictionary
+            starts = [(), *self._prefixes]
+            words = [(*start, item) for item in self._table.word(items) for start in starts]
+            entries = self._rows(words).reshape(len(items), -1)
+            if fit := sparse_fit(features, items, entries, self._oracle.tolerance):
+                break
+            self._dictionary = self._next_dictionary()
+        reached = fit.coefficients.reshape(len(fit.features), size + 1, size)
+        mixtures = np.linalg.solve(rows.T, reached.swapaxes(1, 2))
+        return ItemMatrices(
+            fit.features, mixtures[..., 0], mixtures[..., 1:], answers.T, self._power
+        )
+
+    def _grow(self, failure: np.ndarray, weights: ItemMatrices) -> None:
+        """Finds the item at which the hypothesis loses track (Rivest and Schapire, 1993).
+
+        After i items its state stands for a mixture of the prefixes. The true answer for that
+        mixture, followed by the rest of the list, is right for i = 0 and wrong at the end.
+        """
+        word = self._table.word(failure)
+        rests = [word[at:] for at in range(1, len(word) + 1)]
+        mixtures = weights.states(failure[None])[0]
+        block = self._table.block(self._prefixes, rests, self._power)
+        answers = np.einsum("ip,pio->io", mixtures, block.reshape(len(block), len(word), -1))
+        changes = np.diff(answers, axis=0, prepend=self._table.block([word], [()], self._power))
+        at = int(np.abs(np.nan_to_num(changes)).max(axis=1).argmax())
+        extended = [(*start, word[at]) for start in [(), *self._prefixes]]
+        self._choose_basis([*self._prefixes, *extended], [*self._suffixes, rests[at]])
+
+
+def _balanced(block: np.ndarray) -> np.ndarray:
+    """Scales large rows and columns down. Small ones stay small, as they may be only rounding."""
+    for axis in 0, 1:
+        sizes = np.abs(block).max(axis=axis, keepdims=True)
+        block = block / np.maximum(sizes, 1e-3 * np.median(sizes) + 1e-6 * sizes.max() + 1e-300)
+    return block
