@@ -35,6 +35,10 @@ def learned(task, **choices):
     return predictor
 
 
+def with_traced_weights(predictor, x):
+    return jax.jit(predictor.model.apply)(predictor.variables, x)
+
+
 def lists_for(fold, count=3, n=200):
     rng = np.random.default_rng(0)
     if fold.num_symbols:
@@ -70,6 +74,15 @@ def test_neither_form_drifts_or_passes_a_limit(tank, parallel):
     assert (levels.min(), levels.max()) == (-40, 900)
 
 
+def test_an_answer_has_a_gradient_in_the_limit_that_it_last_met(tank):
+    x = np.float32([-50, 1000, -3])
+    gradient = jax.grad(lambda variables: tank.model.apply(variables, x)[-1])(tank.variables)
+    pairs = zip(
+        *(each["params"]["constants"][:, 0] for each in (tank.variables, gradient)), strict=True
+    )
+    assert {float(constant): float(slope) for constant, slope in pairs} == {-40: 0, 0: 1, 900: 1}
+
+
 def test_the_protocol_computes_the_same(tank):
     x = lists_for(TANK, n=11)
     protocol = theory.extract(tank).protocol(11)
@@ -84,6 +97,7 @@ def test_the_protocol_computes_the_same(tank):
         (Fold(lambda s, x: clip(s + clip(min(0.8 * x, x / 0.8), -5, 3), 0, 13.5), start=6), True),
         (Fold(lambda s, x: max(min(s + 0.5, 10) - x, 0), start=10), True),
         (Fold(lambda s, x: clip(s, x - 0.5, x + 0.5), start=0), True),
+        (Fold(min), True),
         (Fold(lambda s, x: max(0.9 * s, x), over="suffix"), True),
         (Fold(lambda s, x: max(min(s + x[0], 50) - x[1], 0), start=0, in_features=2), True),
         (
@@ -94,27 +108,32 @@ def test_the_protocol_computes_the_same(tank):
         (Fold(lambda s, x: (clip(s[0] + x, 0, 3), max(s[1] + s[0] - 1, 0)), start=(0, 0)), False),
     ],
     ids=[
-        *("leaky tank", "battery", "token bucket", "backlash", "decaying peak"),
+        *("leaky tank", "battery", "token bucket", "backlash", "minimum", "decaying peak"),
         *("vectors", "symbols", "slew limit", "two tanks"),
     ],
 )
 def test_it_is_learned_and_proved_and_its_forms_agree(fold, composes):
-    algorithm, x = theory.extract(learned(fold)), lists_for(fold)
+    predictor, x = learned(fold), lists_for(fold)
+    algorithm = theory.extract(predictor)
     assert theory.prove(algorithm, fold).every_length
     assert algorithm.has_parallel_form == composes
     answers, _ = algorithm.scan(x, parallel=composes)
-    np.testing.assert_allclose(answers, fold(x), rtol=1e-4, atol=1e-3)
+    for given in (answers, with_traced_weights(predictor, x)):
+        np.testing.assert_allclose(given, fold(x), rtol=1e-4, atol=1e-3)
 
 
 def test_a_limit_on_the_answer_alone_is_learned_with_a_hidden_total():
     predictor = learned(lambda x: np.minimum(np.cumsum(x), 500))
-    assert predictor([400, 400, -200, -200]).tolist() == [400, 500, 500, 400]
+    x = np.float32([400, 400, -200, -200])
+    assert predictor(x).tolist() == [400, 500, 500, 400]
+    assert with_traced_weights(predictor, x).tolist() == [400, 500, 500, 400]
 
 
 @pytest.mark.slow
 def test_a_step_may_read_the_previous_item():
     predictor = learned(lambda x: np.maximum.accumulate(np.diff(x, prepend=x[0])))
     assert predictor([5, 3, 7, 8]).tolist() == [0, 0, 4, 4]
+    assert with_traced_weights(predictor, np.float32([5, 3, 7, 8])).tolist() == [0, 0, 4, 4]
     assert theory.extract(predictor).has_parallel_form
 
 

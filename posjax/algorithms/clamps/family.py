@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Iterator, Sequence
 
 from posjax.algorithms.clamps.algorithm import ClampedRecurrence
+from posjax.algorithms.clamps.layer import ClampLayer
 from posjax.algorithms.clamps.learn import fit_rules
 from posjax.algorithms.clamps.rules import MEMORIES, Rules
 from posjax.algorithms.clamps.transitions import (
@@ -48,6 +50,9 @@ class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
             symbols=spec.num_symbols,
             features=spec.in_features,
         )
+
+    def layer(self, sizes: Json, spec: ArraySpec) -> ClampLayer:
+        return ClampLayer(json.dumps(sizes), parent=None)
 
 
 @dataclasses.dataclass(frozen=True)
