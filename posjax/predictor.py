@@ -14,6 +14,7 @@ import numpy as np
 from posjax.errors import InputError
 from posjax.models.base import Model
 from posjax.models.exporting import PLATFORMS, export_for_any_batch
+from posjax.models.looped.base import LONGEST
 from posjax.paths import as_path
 from posjax.storage.pickling import pickled
 from posjax.storage.saved import Origin, write_saved
@@ -212,7 +213,8 @@ class Predictor:
 
         Args:
             path: a file to write it to, for `jax.export.deserialize`.
-            length: the length of its inputs. By default, the training length.
+            length: the length of its inputs. By default, an exact algorithm on lists takes
+                any length, and other models take the training length.
             platforms: the platforms that it must run on.
 
         Example:
@@ -224,6 +226,8 @@ class Predictor:
         inputs = self._model.spec.example()
         if not isinstance(inputs, np.ndarray):
             raise InputError("a model of prompts reads text, which an exported program cannot take")
+        is_open = length is None and not self._is_inexact
+        longest = LONGEST if is_open and self._model.has_open_length(self._params) else None
         length = inputs.shape[1] if length is None else length
         self._model.check_length(length)
         scaling = self._model.spec.scaling
@@ -234,7 +238,7 @@ class Predictor:
             batch.append(np.full(1, length, np.int32))
         function, batch = self._program(batch)
         with jax.enable_x64(precise):
-            exported = export_for_any_batch(function, (), batch, platforms)
+            exported = export_for_any_batch(function, (), batch, platforms, longest)
         if path is not None:
             as_path(path).write_bytes(bytes(exported.serialize(vjp_order=1)))
         return exported
@@ -287,6 +291,10 @@ class Predictor:
     def _params(self) -> Params:
         return self._model.packed(self.variables)
 
+    @property
+    def _is_inexact(self) -> bool:
+        return self._origin.seed in (self.results or {}).get("inexact_seeds", ())
+
     def _program(self, batch: list[np.ndarray]) -> tuple[Callable[..., jax.Array], list[Array]]:
         """Returns the function that `export` traces, and its arguments for this batch."""
         return self, batch
@@ -296,7 +304,7 @@ class Predictor:
             raise InputError("lengths: this model was not trained on lists of different lengths")
         query = self._model.read(self._params, values, lengths)
         self._model.check_length(length := self._model.spec.size_of(query.inputs))
-        if self._origin.seed in (self.results or {}).get("inexact_seeds", ()):
+        if self._is_inexact:
             settings = self._origin.settings
             if length > (tested := max([settings["n"], *settings["lengths"]])):
                 warnings.warn(

@@ -172,8 +172,7 @@ class Model:
         """Whether the inputs of one batch may differ in length."""
         return self.spec.variable_length
 
-    @property
-    def has_open_length(self) -> bool:
+    def has_open_length(self, params: Params) -> bool:
         """Whether one traced program serves inputs of every length."""
         return False
 

@@ -25,9 +25,16 @@ _logger = logging.getLogger(__name__)
 
 
 def export_for_any_batch(
-    function: Callable[..., jax.Array], fixed: Tree, batch: Tree, platforms: Sequence[str]
+    function: Callable[..., jax.Array],
+    fixed: Tree,
+    batch: Tree,
+    platforms: Sequence[str],
+    longest: int | None = None,
 ) -> jax.export.Exported:
-    """Exports `function(*fixed, *batch)` with a symbolic size for the first axis of `batch`."""
+    """Exports `function(*fixed, *batch)` with a symbolic size for the first axis of `batch`.
+
+    If `longest` is given, any second axis is symbolic too, up to that size.
+    """
 
     def on_any_batch(*arguments: Tree) -> jax.Array:
         # vmap over batches of one, so that the module never sees a symbolic dimension.
@@ -36,8 +43,15 @@ def export_for_any_batch(
 
         return jax.vmap(of_one)(*arguments[len(fixed) :])
 
-    (size,) = jax.export.symbolic_shape("batch")
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), batch)
+    if longest is None:
+        sizes = jax.export.symbolic_shape("batch")
+    else:
+        sizes = jax.export.symbolic_shape("batch, n", constraints=[f"n <= {longest}"])
+
+    def shape_of(array: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*sizes[: array.ndim], *array.shape[len(sizes) :]), array.dtype)
+
+    shapes = jax.tree.map(shape_of, batch)
     return jax.export.export(jax.jit(on_any_batch), platforms=platforms)(*fixed, *shapes)
 
 

@@ -19,7 +19,7 @@ from posjax.protocols.words import (
     if_positive,
     maximum,
 )
-from posjax.tasks.numbers import finite_lists, real_numbers
+from posjax.tasks.numbers import finite_lists, is_traced, real_numbers
 from posjax.types import Array
 
 MOST_MACHINES = 2**24
@@ -199,4 +199,5 @@ class Protocol:
 def precise_lists(values: Array) -> Array:
     """Checks values as `finite_lists` does, but does not round them to float32."""
     finite_lists(values)
-    return real_numbers(values).astype(float)
+    values = real_numbers(values)
+    return values.astype(np.float32 if is_traced(values) and values.dtype != np.float64 else float)

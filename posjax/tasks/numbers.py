@@ -73,7 +73,12 @@ def zero_past(values: Array, lengths: Array, name: str, shortest: int = 1) -> tu
 
 def real_nodes(lengths: Array, like: Array) -> Array:
     """Returns a mask that is False for padding, shaped to broadcast with `like` [..., n, ...]."""
-    nodes = np.arange(like.shape[lengths.ndim]).reshape((1,) * lengths.ndim + (-1,))
+    n = like.shape[lengths.ndim]
+    nodes = (
+        (jnp if jax.export.is_symbolic_dim(n) else np)
+        .arange(n)
+        .reshape((1,) * lengths.ndim + (-1,))
+    )
     return broadcastable(nodes < lengths[..., None], like)
 
 

@@ -1,8 +1,10 @@
 """What a trained model does, as text and a diagram."""
 
+import contextlib
 import re
 import textwrap
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from flax import traverse_util
@@ -30,8 +32,16 @@ _PROBED_STRINGS = 1000
 _MOST_DATASET_GB = 8.0
 
 
-def explain(predictor: Predictor, task: BaseTask | None, seconds: float) -> Iterator[str | Figure]:
-    """Yields the explanation's paragraphs and figures, each as soon as it is ready.
+class ModuleText(NamedTuple):
+    """The algorithm as a Python module that imports only JAX."""
+
+    text: str
+
+
+def explain(
+    predictor: Predictor, task: BaseTask | None, seconds: float
+) -> Iterator[str | Figure | ModuleText]:
+    """Yields the explanation's paragraphs, figures and code, each as soon as it is ready.
 
     `task` defaults to the model's own task, if that is built in.
     """
@@ -46,12 +56,24 @@ def explain(predictor: Predictor, task: BaseTask | None, seconds: float) -> Iter
         yield from _about_heads(predictor, task)
         return
     yield str(algorithm)
+    with contextlib.suppress(InputError):  # A user's own family may not write any code.
+        yield ModuleText(f"{algorithm.source()}\n\n{_provenance(origin.task_name, model.spec)}")
     if figure := algorithm.diagram(origin.task_name):
         yield figure
     if task is None:
         yield f"Not checked: give the task's meaning with {named('task', 'module:name')}."
     else:
         yield str(prove(algorithm, task, seconds=seconds))
+
+
+def _provenance(task_name: str, spec: InputSpec) -> str:
+    """Says what a module was learned from. A user's names go into it only as string literals."""
+    lines = [f"TASK = {str(task_name)!a}"]
+    if spec.labels:
+        lines.append(f"LABELS = {[str(label) for label in spec.labels]!a}  # Of the classes.")
+    if limits := getattr(spec, "item_limits", None):
+        lines.append(f"EXACT_ONLY_ON = {str(limits)!a}")
+    return "\n".join(lines) + "\n"
 
 
 def _allowed_strings(task: BaseTask | None, spec: InputSpec) -> np.ndarray | None:

@@ -1,6 +1,7 @@
 """`posjax explain`, and end-to-end tests from training to a proof."""
 
 import re
+import runpy
 import shutil
 
 import flax.linen as nn
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from built_by_hand import RIGHT, on_numbers, untrained
+from matplotlib.figure import Figure
 
 import posjax
 from posjax.algorithms.wiring import LAST
@@ -15,7 +17,7 @@ from posjax.cli.main import main
 from posjax.layers.attention import ATTENTION_TYPES
 from posjax.tasks.registry import TASKS
 from posjax.theory.compiler.execution import hardened
-from posjax.theory.explanation import attention_layers, explain, without_head
+from posjax.theory.explanation import ModuleText, attention_layers, explain, without_head
 from support import random_normal, random_variables, results_of
 
 RUNNING_MINIMUM = posjax.theory.Fold(posjax.theory.minimum)
@@ -39,13 +41,15 @@ def cummin():
 
 def test_it_prints_the_algorithm_and_the_verdict_on_any_task(cummin, tmp_path, explained):
     cummin.save(tmp_path)
-    assert f"{RIGHT['cummin']}\n\nProved for every length" in explained(tmp_path)
+    text = explained(tmp_path)
+    assert f"{RIGHT['cummin']}\n\n" in text
+    assert "Proved for every length" in text
     assert "Refuted" in explained(tmp_path, "--task=cumsum")
     assert "computes the fold" in explained(tmp_path, f"--task={__name__}:RUNNING_MINIMUM")
 
 
 def test_the_diagram_has_an_arrow_for_each_message_that_matters(cummin):
-    (figure,) = [part for part in explain(cummin, None, 60) if not isinstance(part, str)]
+    (figure,) = [part for part in explain(cummin, None, 60) if isinstance(part, Figure)]
     _, lower, upper = figure.axes[0].collections
     arrows = {(int(x), y, y + v) for x, y, v in zip(upper.X, upper.Y, upper.V, strict=True)}
     assert lower.N == 0
@@ -140,3 +144,21 @@ def test_a_default_run_ends_in_a_proof(task, seed, tmp_path, explained, capsys):
         np.testing.assert_allclose(algorithm(np.float64(x)), np.cumsum(np.float64(x), 1), atol=1e-6)
     else:
         assert algorithm(x).astype(expected.dtype).tobytes() == expected.tobytes()
+
+
+def test_a_users_names_are_only_text_in_the_module(cummin, monkeypatch):
+    name = 'a"""\nraise SystemExit  # \\'
+    monkeypatch.setattr(type(cummin._origin), "task_name", name)
+    module = next(part for part in explain(cummin, None, 1) if isinstance(part, ModuleText))
+    exec(module.text, defined := {})
+    assert defined["TASK"] == name
+
+
+def test_it_writes_the_module_but_not_over_a_users_file(cummin, tmp_path, explained):
+    cummin.save(tmp_path)
+    explained(tmp_path)
+    module = runpy.run_path(str(tmp_path / "algorithm.py"))
+    assert module["run"](np.array([3, 4, 1])).tolist() == [3, 3, 1]
+    (tmp_path / "algorithm.py").write_text("mine")
+    assert "a file of your own" in explained(tmp_path)
+    assert (tmp_path / "algorithm.py").read_text() == "mine"

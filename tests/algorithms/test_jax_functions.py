@@ -15,7 +15,9 @@ from built_by_hand import (
     RIGHT,
     SUM,
     arithmetic,
+    holding,
     max_plus,
+    on_numbers,
     plus_times,
     with_scan,
 )
@@ -23,13 +25,14 @@ from test_recurrences import CASES, inputs
 
 from posjax import Task
 from posjax.algorithms.algorithm import PARTNER
+from posjax.algorithms.family import Candidate
 from posjax.algorithms.paths.algorithm import NAMES, PairAlgorithm
 from posjax.algorithms.scans.algorithm import ScanAlgorithm
 from posjax.algorithms.scans.loop import Loop, Maps
 from posjax.algorithms.symbolic.expressions import Extreme, linear
 from posjax.errors import RunError
 from posjax.layers.looped.pairs import OWN, PAIRS, Start
-from posjax.layers.looped.wiring import FIRST, LAST
+from posjax.layers.looped.wiring import FIRST, LAST, MIRROR, SAME
 from posjax.protocols.terms import choose, largest, smallest
 from posjax.theory import Fold
 
@@ -232,3 +235,50 @@ def test_a_step_may_read_any_pair(pair):
     algorithm = PairAlgorithm(Start(1.0, 1.0, 9.0, 2.0), linear((1, NAMES[OWN]), (2, NAMES[pair])))
     graph = np.arange(9.0).reshape(3, 3)
     np.testing.assert_array_equal(algorithm(jnp.asarray(graph)), algorithm(graph))
+
+
+def snapped_sort():
+    predictor = on_numbers([MIRROR, SAME], (0, 0, 0), (0, 0, 0), scale=1, task="sort")
+    params = jax.device_get(predictor.variables["params"])
+    for half, (own, partner, relu) in {"lower": (0, 0, -1), "upper": (-1, 1, 1)}.items():
+        params[f"{half}_0"]["kernel"] = np.float32([[1, 0, 0, 0], [-1, 0, 0, 0]])
+        params[f"{half}_out"]["kernel"] = np.float32([[own, partner, relu, 0, 0, 0]]).T
+    sizes = predictor._model.architecture["sizes"] | {"snapped": True}
+    return holding("sort", Candidate("networks", sizes, params), use_bias=False)
+
+
+def stored(name, **choices):
+    algorithm, fold = CASES[name]
+    task = Task.from_function(fold, num_classes=2 if algorithm.gives_classes else None)
+    return with_scan(task, algorithm, **choices)
+
+
+@pytest.mark.parametrize(
+    "predictor",
+    [
+        lambda: stored("range", variable_length=True),
+        pytest.param(lambda: stored("majority"), marks=pytest.mark.slow),
+        pytest.param(snapped_sort, marks=pytest.mark.slow),
+    ],
+)
+def test_an_exact_predictor_is_exported_for_any_length(predictor):
+    predictor = predictor()
+    program = jax.export.deserialize(predictor.export().serialize(vjp_order=1))
+    for n in (1, 37):
+        x = np.float32(np.random.default_rng(0).integers(2, size=(3, n)))
+        lengths = [np.int32([n, 1, -(-n // 2)])] * predictor.variable_length
+        np.testing.assert_array_equal(program.call(x, *lengths), predictor(x, *lengths))
+    with jax.enable_x64(True):
+        assert "xf64" not in jax.jit(predictor).lower(x).as_text()
+
+
+@pytest.mark.slow
+def test_an_exact_sorting_network_moves_values_and_does_not_round_them():
+    assert [row.tolist() for row in snapped_sort()([[2**40, 3, 1], [2]])] == [[1, 3, 2**40], [2]]
+
+
+def test_a_predictors_weights_can_be_traced_and_give_the_same_answers():
+    predictor, x = stored("range"), np.float32(inputs(KADANE, 5))
+    traced = jax.jit(predictor.model.apply)(predictor.variables, x)
+    assert traced.tolist() == predictor.model.apply(predictor.variables, x).tolist()
+    assert traced.tolist() == predictor(x).tolist()

@@ -1,8 +1,10 @@
 """The public looped modules, against plain loops."""
 
+import chex
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import posjax
 from support import random_normal, random_variables
@@ -59,3 +61,33 @@ def test_a_partner_transformers_soft_attention_trains_its_tables_and_hardens():
 def test_bad_input_is_named(module, x, cause):
     with pytest.raises(ValueError, match=cause):
         module.init(jax.random.key(0), x)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "twins_sizes", "options", "x"),
+    [
+        ("SemiringScan", [2], [2], {"semiring": "plus_times"}, random_normal(0, 2, 5, 1)),
+        ("AutomatonScan", [1, 3], [1, 3], {"out_features": 2}, np.array([2, 0, 1])),
+        ("PartnerTransformer", [], [2], {"mlp_features": [3]}, random_normal(0, 3, 2)),
+    ],
+)
+def test_an_nnx_twin_takes_the_same_weights_and_can_be_trained(
+    name, sizes, twins_sizes, options, x
+):
+    module = getattr(posjax, name)(*sizes, **options)
+    twin = getattr(posjax.nnx, name)(*twins_sizes, **options, rngs=nnx.Rngs(0))
+    posjax.nnx.load_linen_variables(twin, variables := random_variables(module, x))
+    theirs = jax.jit(jax.value_and_grad(lambda v: (module.apply(v, x) ** 2).sum()))(variables)
+    ours = nnx.jit(nnx.value_and_grad(lambda twin: (twin(x) ** 2).sum()))(twin)
+    assert ours[0] > 0
+    chex.assert_trees_all_close((ours[0], {"params": nnx.to_pure_dict(ours[1])}), theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_on_an_accelerator_a_recurrence_is_as_accurate_as_its_loop(factor, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    step = np.float32([[[0, factor], [1, 0], [0, 0]]])
+    params = {"first": step[:, 1:], "step": step, "readout": np.float32([[1], [0]])}
+    x = np.float32([1] + [1 - factor] * 99)[:, None]
+    outputs = jax.jit(posjax.SemiringScan(1, semiring="plus_times").apply)({"params": params}, x)
+    np.testing.assert_allclose(outputs, 1, rtol=1e-6)

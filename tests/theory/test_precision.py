@@ -1,5 +1,6 @@
 """On numbers of very different sizes, a model gives the right answer, an error or NaN."""
 
+import copy
 import pathlib
 
 import jax
@@ -36,24 +37,44 @@ def test_an_exact_model_is_right_on_every_element_over_36_orders_of_magnitude(ta
 
 
 @pytest.mark.parametrize("task", LIST_TASKS)
-def test_traced_it_is_right_over_8_orders_of_magnitude_and_past_that_right_or_nan(task):
-    rng = np.random.default_rng(0)
-    lists = np.vstack([wide_lists(rng, (100, 3), largest) for largest in (2, 30)])
+def test_traced_it_is_right_over_36_orders_of_magnitude_up_to_the_rounding_of_sums(task):
+    lists = wide_lists(np.random.default_rng(0), (200, 3), largest=30)
     outputs, expected = np.array(jax.jit(exact_model(task, 3))(lists)), in_fractions(task, lists)
-    np.testing.assert_allclose(outputs[:100], expected[:100], rtol=1e-5)
-    answered = ~np.isnan(outputs)
-    np.testing.assert_allclose(outputs[answered], expected[answered], rtol=1e-5)
+    rounding = 2**-22 * np.abs(lists).cumsum(axis=1) * (task not in ("cummin", "sort"))
+    assert (np.abs(outputs - expected) <= rounding).all()
 
 
 def test_a_huge_value_leaves_a_small_one_whole_under_every_transformation(cummin):
-    lists, expected = np.float32([[1, 1e9], [1, 1e30]]), [[1, 1], [1, np.nan]]
-    assert cummin(lists).tolist() == [[1, 1], [1, 1]]
-    assert jax.jit(lambda: cummin(lists))().tolist() == [[1, 1], [1, 1]]
-    np.testing.assert_array_equal(jax.vmap(jax.jit(cummin))(lists), expected)
+    lists, expected = np.float32([[1, 1e9], [1, 1e30]]), [[1, 1], [1, 1]]
+    assert cummin(lists).tolist() == expected
+    assert jax.jit(lambda: cummin(lists))().tolist() == expected
+    assert jax.vmap(jax.jit(cummin))(lists).tolist() == expected
     program = jax.export.deserialize(cummin.export().serialize(vjp_order=1))
-    np.testing.assert_array_equal(program.call(lists), expected)
-    gradient = jax.grad(lambda x: program.call(x).sum())(lists)
-    np.testing.assert_array_equal(gradient, [[2, 0], [np.nan, np.nan]])
+    assert program.call(lists).tolist() == expected
+    assert jax.grad(lambda x: program.call(x).sum())(lists).tolist() == [[2, 0], [2, 0]]
+
+
+def test_traced_weights_that_were_changed_give_nan(cummin):
+    changed = copy.copy(cummin)
+    changed.variables = jax.tree.map(lambda kernel: 1.01 * kernel, cummin.variables)
+    assert np.isnan(jax.jit(changed)(np.float32([2, 1]))).all()
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_program_for_a_tpu_has_float64_only_if_its_input_has(cummin, x64):
+    protocol = Protocol(2)
+    protocol.output(protocol.input("x") / 3 + protocol.index)
+
+    def has_float64(model, dtype):
+        """With x64 enabled, a Python scalar is written as one, and XLA converts it."""
+        traced = jax.jit(jax.value_and_grad(lambda x: model(x).sum())).trace(np.ones(2, dtype))
+        return "xf64" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+    with jax.enable_x64(x64):
+        for model in (cummin, compile_protocol(protocol)):
+            assert not has_float64(model, np.float32)
+            assert has_float64(model, np.float64) == x64
+        assert "f64" not in cummin.export().mlir_module()
 
 
 def test_a_sum_that_cancels_is_not_refused_for_the_rounding_of_its_check():
@@ -73,7 +94,7 @@ def test_a_shortest_path_may_start_from_a_stand_in_for_infinity():
     assert np.array(compiled([0, 1e30])).tolist() == [[0, 1], [0, 1]]
     assert compiled.error == 0
     _, outputs = jax.jit(compiled)(np.float32([[0, 1e9], [0, 1e30]]))
-    np.testing.assert_array_equal(outputs, [[0, 1], [0, np.nan]])
+    np.testing.assert_array_equal(outputs, [[0, 1], [0, 1]])
 
 
 def test_weights_that_cannot_give_the_answer_are_an_error():

@@ -43,7 +43,9 @@ class Automata(ScanFamily[Automaton]):
         return {"transitions": (states, spec.num_symbols), "outputs": (states, count_outputs(spec))}
 
     def layer(self, sizes: Json, spec: ArraySpec) -> AutomatonScan:
-        return AutomatonScan(*self.shapes(sizes, spec)["transitions"], count_outputs(spec))
+        return AutomatonScan(
+            *self.shapes(sizes, spec)["transitions"], count_outputs(spec), parent=None
+        )
 
     def algorithm(self, sizes: Json, params: Params, spec: ArraySpec) -> Automaton:
         outputs = params["outputs"]

@@ -15,6 +15,7 @@ from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem,
 from posjax.algorithms.judge import Judge
 from posjax.algorithms.model import count_outputs
 from posjax.algorithms.networks.algorithm import PartnerAlgorithm
+from posjax.algorithms.networks.exact import SnappedPartnerModel
 from posjax.algorithms.networks.learn import PartnerObjective, snapped_network
 from posjax.algorithms.networks.model import PartnerModel
 from posjax.algorithms.networks.proof import prove_partner_algorithm
@@ -41,12 +42,11 @@ _OUTER_TABLE = slice(4)  # The logits that wire the outer loop come first in "ta
 
 
 class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
-    """Its sizes are `features`, `mlp_features`, `inner_loop` and `use_bias`."""
+    """Its sizes are `features`, `mlp_features`, `inner_loop`, `use_bias`, and maybe `snapped`."""
 
     name = "networks"
     reads = ArraySpec
     algorithm_type = PartnerAlgorithm
-    model = staticmethod(PartnerModel.of)
     read = staticmethod(read_network)
     prove = staticmethod(prove_partner_algorithm)
 
@@ -69,6 +69,9 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
         plain, nested = (4, 24) if settings.semirings else (8, 32)
         small = _PartnerTraining(problem, _SMALL, plain, 4000)
         return [small, _PartnerTraining(problem, _NESTED, nested, 2500), large]
+
+    def model(self, sizes: Json, spec: ArraySpec) -> PartnerModel:
+        return (SnappedPartnerModel if sizes.get("snapped") else PartnerModel).of(sizes, spec)
 
     def untrained_sizes(self, settings: PartnerSettings, spec: ArraySpec) -> Json:
         return _network_sizes(settings, spec)[_LARGE]
@@ -111,7 +114,7 @@ class _PartnerTraining(Stage):
         if min(errors) < _WORTH_SNAPPING and (
             simple := snapped_network(self._model, params, examples)
         ):
-            yield Candidate(PartnerNetworks.name, self._sizes, simple)
+            yield Candidate(PartnerNetworks.name, self._sizes | {"snapped": True}, simple)
         yield Candidate(PartnerNetworks.name, self._sizes, params)
 
 
@@ -141,7 +144,7 @@ def _network_sizes(settings: PartnerSettings, spec: ArraySpec) -> dict[str, Json
 def _name_of(start: Candidate, problem: SearchProblem) -> str:
     """Returns which of the three networks `init_from` holds."""
     for name, sizes in _network_sizes(problem.settings, problem.task.spec).items():
-        if sizes == start.sizes:
+        if sizes.items() <= start.sizes.items():
             return name
     raise InputError(
         f"{named('init_from')}: its network has other sizes than the settings give; keep its own"

@@ -20,11 +20,15 @@ _PROBED_NUMBERS, _PROBED_SYMBOLS = 2**12, 2**15
 _MOST_DRIFT = 0.05  # Between the algorithm's outputs and the network's, relative to their size.
 
 
-def read_network(model: PartnerModel, params: Params, inputs: ArrayLike | None) -> Algorithm:
+def read_network(
+    model: PartnerModel, params: Params, inputs: ArrayLike | None, most_drift: float = _MOST_DRIFT
+) -> Algorithm:
     x = _probes(model.spec, inputs)
     if not np.isfinite(model.predict(params, x)).all():
         raise InputError("its weights are not finite, or its states overflow")
-    return (_of_answers if model.spec.num_symbols else _of_partner)(model, params, x)
+    if model.spec.num_symbols:
+        return _of_answers(model, params, x)
+    return _of_partner(model, params, x, most_drift)
 
 
 def _of_answers(model: PartnerModel, weights: Params, x: np.ndarray) -> Automaton:
@@ -47,7 +51,9 @@ def _of_answers(model: PartnerModel, weights: Params, x: np.ndarray) -> Automato
     raise InputError(f"no automaton of up to {MOST_STATES:,} states gives all its answers")
 
 
-def _of_partner(model: PartnerModel, weights: Params, x: np.ndarray) -> PartnerAlgorithm:
+def _of_partner(
+    model: PartnerModel, weights: Params, x: np.ndarray, most_drift: float
+) -> PartnerAlgorithm:
     spec = model.spec
     if spec.in_features or spec.answer_shape:
         raise InputError("a partner network on numbers is read only if it maps one to one")
@@ -56,7 +62,7 @@ def _of_partner(model: PartnerModel, weights: Params, x: np.ndarray) -> PartnerA
         algorithm = rounded(model.network, weights, wiring, spec.per_example, x.astype(np.float64))
     outputs = model.predict(weights, x)
     drift, size = (np.linalg.norm(np.float64(y)) for y in (algorithm(x) - outputs, outputs))
-    if not drift <= _MOST_DRIFT * size:
+    if not drift <= most_drift * size:
         raise InputError(
             f"each step rounds, but over a whole list the result is off by {drift / size:.0%}"
         )

@@ -9,7 +9,7 @@ from posjax.algorithms.wiring import PLACES, Wiring
 from posjax.layers.looped.partner import HALVES
 
 _DOCSTRING = (
-    "A learned algorithm.\n\n`run(x)` maps numbers [..., n] to {answers}. `lengths` are those of "
+    "`run(x)` maps numbers [..., n] to {answers}. `lengths` are those of "
     "a padded batch. At level l the list is cut into blocks of 2^(l + 1), and each node reads one "
     "partner in the other half of its block."
 )

@@ -10,7 +10,7 @@ from posjax.protocols.domains import as_written
 from posjax.tasks.graphs.problems import PathProblem
 
 _DOCSTRING = (
-    "A learned algorithm.\n\n`run(weights)` maps graphs [..., n, n] to an answer for each pair of "
+    "`run(weights)` maps graphs [..., n, n] to an answer for each pair of "
     "vertices. As in SciPy, 0, inf and NaN all mean that there is no edge. A graph that has no "
     "answer gives NaN, as does one with both a 0 and an inf or NaN off its diagonal."
 )

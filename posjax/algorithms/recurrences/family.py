@@ -20,7 +20,12 @@ from posjax.algorithms.scans.family import ScanFamily
 from posjax.algorithms.scans.model import ScanModel, item_features, scan_direction
 from posjax.algorithms.snapping import as_simple_floats
 from posjax.errors import InputError
-from posjax.layers.looped.scans import FRESH_TERMS, MAX_PLUS, PLUS_TIMES, SemiringScan
+from posjax.layers.looped.scans import (
+    MAX_PLUS,
+    PLUS_TIMES,
+    SemiringScan,
+    semiring_shapes,
+)
 from posjax.models.base import Footprint
 from posjax.models.search import Descent
 from posjax.tasks.lists.prefixes import prefixes_of
@@ -73,16 +78,14 @@ class Recurrences(ScanFamily[Recurrence]):
         return stages
 
     def shapes(self, sizes: Json, spec: ArraySpec) -> dict[str, tuple[int, ...]]:
-        k, features = sizes["registers"], spec.num_symbols or (spec.in_features or 1) + 1
-        return {
-            "first": (k, FRESH_TERMS, features),
-            "step": (k, k + FRESH_TERMS, features),
-            "readout": (k + 1, count_outputs(spec)),
-        }
+        features = spec.num_symbols or (spec.in_features or 1) + 1
+        return semiring_shapes(sizes["registers"], features, count_outputs(spec))
 
     def layer(self, sizes: Json, spec: ArraySpec) -> SemiringScan:
         outputs = count_outputs(spec)
-        return SemiringScan(sizes["registers"], outputs, sizes["semiring"], spec.num_symbols)
+        return SemiringScan(
+            sizes["registers"], outputs, sizes["semiring"], spec.num_symbols, parent=None
+        )
 
     def is_sure(self, sizes: Json) -> bool:
         return sizes["snapped"]

@@ -41,7 +41,8 @@ class ScanReader(abc.ABC):
     def layer(self, sizes: Json, spec: ArraySpec) -> nn.Module | None:
         """Returns a layer that computes the same from traced params, so that they can be trained.
 
-        It maps symbols [count, n] or numbers [count, n, features] to [count, n, outputs].
+        It maps symbols [count, n] or numbers [count, n, features] to [count, n, outputs], and has
+        `parent=None`, as it is made within another module.
         """
         return None
 
@@ -93,7 +94,7 @@ class ScanNetwork(ListNetwork):
                 "this model's weights are an algorithm's constants, so they cannot be traced; "
                 "close over them, as in jax.jit(predictor)"
             )
-        scan = functools.partial(layer.clone(parent=None).apply, {"params": dict(self.weights)})
+        scan = functools.partial(layer.apply, {"params": dict(self.weights)})
         are_plain_numbers = not (self.spec.num_symbols or self.spec.in_features)
         items = inputs[..., None] if are_plain_numbers else inputs
         rows = np.arange(len(inputs))[:, None]
@@ -145,8 +146,7 @@ class ScanModel(AnyLengthModel):
             outputs = self.module.shaped(scan, in_tiles(scan, np.asarray(inputs), lengths))
         return np.where(np.isnan(outputs), np.inf, outputs)
 
-    @property
-    def has_open_length(self) -> bool:
+    def has_open_length(self, params: Params) -> bool:
         return True
 
     def count_parameters(self, params: Params) -> int:

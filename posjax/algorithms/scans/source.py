@@ -100,7 +100,7 @@ def _docstring(definitions: Definitions, layout: Layout) -> str:
     answers = "one answer for each list" if layout.per_example else "an answer for each item"
     return " ".join(
         [
-            f"A learned algorithm.\n\n`run(x)` maps {items} to {answers}.",
+            f"`run(x)` maps {items} to {answers}.",
             "`scan` also takes and returns the state, to go on with the same lists.",
             "`lengths` are those of a padded batch, and `parallel` picks the form.",
             *notes,

@@ -19,6 +19,8 @@ _Text = tuple[str, int]
 _WIDTH = 96  # Of a line in a function's body.
 _MOST_REPEATED = 2  # A subterm of more operations than this is named, if it is used twice.
 
+MODULE_OPENING = '"""A learned algorithm.'  # Tells a generated module from a file of the user's.
+
 # What JAX code may call, besides `jnp`.
 _HELPERS = {
     "divide": '''
@@ -81,7 +83,7 @@ def module_text(docstring: str, definitions: Sequence[str]) -> str:
     """Joins definitions into a module that imports only JAX, with the helpers that they call."""
     helpers = [text for name, text in _HELPERS.items() if any(f"{name}(" in d for d in definitions)]
     paragraphs = "\n\n".join(textwrap.fill(part, _WIDTH) for part in docstring.split("\n\n"))
-    head = f'"""{paragraphs}\n"""\n\nimport jax\nimport jax.numpy as jnp'
+    head = f'{MODULE_OPENING}\n\n{paragraphs}\n"""\n\nimport jax\nimport jax.numpy as jnp'
     return "\n\n\n".join(part.strip() for part in (head, *helpers, *definitions)) + "\n"
 
 
@@ -107,7 +109,7 @@ def _one_by_one(
     """Orders the assignments so that each reads a name while that has the value that it needs."""
     results = list(targets.values())
     wanted = {**targets, **_shared(results, named=results)}
-    new_names = {id(term): name for name, term in reversed(wanted.items()) if term.operands}
+    new_names = {id(term): name for name, term in wanted.items() if term.operands}
     writer = _Writer(old_names | new_names, like)
     order = graphlib.TopologicalSorter[str](dict.fromkeys(wanted, ()))
     texts = {}

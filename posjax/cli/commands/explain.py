@@ -1,18 +1,19 @@
-"""Prints a looped model's algorithm and proof, or analyses another model's attention heads."""
+"""Prints, proves and writes out a looped model's algorithm, or analyses attention heads."""
 
 import math
 from collections.abc import Sequence
 
 from posjax.algorithms.prove import DEFAULT_SECONDS
+from posjax.algorithms.symbolic.writing import MODULE_OPENING
 from posjax.cli.flags import Flags
 from posjax.errors import InputError, named
 from posjax.loading import load
 from posjax.reporting.figures import as_png
 from posjax.storage.folder import RunFolder
 from posjax.tasks.registry import find_task
-from posjax.theory.explanation import explain
+from posjax.theory.explanation import ModuleText, explain
 
-_DIAGRAM = "network.png"
+_DIAGRAM, _MODULE = "network.png", "algorithm.py"
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -36,8 +37,19 @@ def main(arguments: Sequence[str]) -> None:
     for part in explain(load(flags["workdir"], flags["seed"]), task, flags["seconds"]):
         if isinstance(part, str):
             print(part, end="\n\n", flush=True)
+        elif isinstance(part, ModuleText):
+            print(_write_module(folder, part.text), end="\n\n", flush=True)
         else:
             figures.append(part)
     for figure in figures:
         folder.write(_DIAGRAM, as_png(figure))
         print(f"The diagram is {folder.path / _DIAGRAM}")
+
+
+def _write_module(folder: RunFolder, text: str) -> str:
+    """Writes the module unless that would replace a file of the user's, and says what it did."""
+    path = folder.path / _MODULE
+    if folder.has(_MODULE) and not folder.read(_MODULE).startswith(MODULE_OPENING.encode()):
+        return f"The JAX function was not written, as {path} is a file of your own."
+    folder.write(_MODULE, text.encode())
+    return f"The JAX function is `run` in {path}"

@@ -241,21 +241,30 @@ class PartnerTransformer(nn.Module):
             sharpness: makes the attention soft, so that the tables get a gradient, at a cost that
                 grows as n^2. Raise it from 1 to about 1,000 in training, and then leave it out.
         """
-        x = jnp.asarray(x)
-        if x.ndim < 2 or not x.shape[-2]:
-            raise ValueError(
-                f"x must have shape [..., n, features] with n at least 1, got {x.shape}"
-            )
+        x = read_lists(x)
         sizes = x.shape[-1], self.features, self.out_features, tuple(self.mlp_features)
         network = PartnerNetwork(*sizes, self.inner_loop, self.use_bias)
-        params, lists = self.param("network", network.init), x.reshape(-1, *x.shape[-2:])
-        if sharpness is None or not (levels := count_levels(x.shape[-2])):
-            y = network.apply(params, lists)
-        else:
-            y = network.every_level(
-                params, lists, None, levels=levels, sharpness=sharpness, jitter=0
-            )[:, -1]
-        return y.reshape(*x.shape[:-1], self.out_features)
+        return apply_partner(network, self.param("network", network.init), x, sharpness)
+
+
+def read_lists(x: Array) -> jax.Array:
+    x = jnp.asarray(x)
+    if x.ndim < 2 or not x.shape[-2]:
+        raise ValueError(f"x must have shape [..., n, features] with n at least 1, got {x.shape}")
+    return x
+
+
+def apply_partner(
+    network: PartnerNetwork, params: Params, x: jax.Array, sharpness: Array
+) -> jax.Array:
+    """The forward pass of `PartnerTransformer`, which its Linen and NNX versions share."""
+    lists = x.reshape(-1, *x.shape[-2:])
+    if sharpness is None or not (levels := count_levels(x.shape[-2])):
+        y = network.apply(params, lists)
+    else:
+        y = network.every_level(params, lists, None, levels=levels, sharpness=sharpness, jitter=0)
+        y = y[:, -1]
+    return y.reshape(*x.shape[:-1], network.out_features)
 
 
 def _dense(layer: Params, x: Array) -> jax.Array:

@@ -13,6 +13,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.typing import Initializer
 
 from posjax.layers.looped.wiring import LAST, count_levels, partners
 from posjax.types import Array, Tree
@@ -68,13 +69,16 @@ def prefix_scan(merge: Callable[[Tree, Tree], Tree], items: Tree) -> Tree:
 
 
 class SemiringScan(nn.Module):
-    """A recurrence on a few registers, run in logarithmic depth on a list of any length.
+    """A recurrence on a few registers, for lists of any length.
 
     Each item becomes a matrix, and merging is matrix multiplication. Over (max, +), item x sets
     `h[i] = max(h[j] + w[i, j] for all j, u[i], v[i])`, which is a dynamic program. Over (+, x), the
     maximum becomes a sum and each + becomes a product, which gives a linear recurrence or a
     weighted automaton. The weights w, u and v are affine in x, or are looked up if x is a symbol.
     The first item has its own u and v, and the output is affine in the registers.
+
+    On an accelerator it runs in logarithmic depth, unless products of the matrices could grow and
+    lose precision. Then, and on a CPU, it takes one item after another.
 
     Args:
         registers: the size of the state h.
@@ -97,36 +101,12 @@ class SemiringScan(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> jax.Array:
         """Maps numbers [..., n, features] or symbols [..., n] to [..., n, out_features]."""
-        if self.semiring not in SEMIRINGS:
-            raise ValueError(f"semiring={self.semiring!r} must be one of {', '.join(SEMIRINGS)}")
-        ring, k = SEMIRINGS[self.semiring], self.registers
-        total, times, zero = ring.total, ring.times, ring.zero
-        x, shape = _as_batch(x, self.num_symbols is None)
+        ring, x = semiring_named(self.semiring), read_items(x, self.num_symbols is None)
         features = self.num_symbols or x.shape[-1] + 1
-        normal = nn.initializers.normal(0.5 / math.sqrt(k))
-        first = self._entries(self.param("first", normal, (k, FRESH_TERMS, features)), x[:, :1])
-        step = self._entries(self.param("step", normal, (k, k + FRESH_TERMS, features)), x)
-        readout = self.param("readout", normal, (k + 1, self.out_features))
-
-        def merge(later: Tree, earlier: Tree) -> Tree:
-            (matrix, fresh), (matrix_before, fresh_before) = later, earlier
-            carried = total(times(matrix, fresh_before[None]), axis=1)
-            product = total(times(matrix[:, :, None], matrix_before[None]), axis=1)
-            return product, total(jnp.stack([carried, fresh]), axis=0)
-
-        matrices = step[:, :k].at[..., 0].set(zero)
-        fresh = total(step[:, k:], axis=1).at[..., :1].set(total(first, axis=1))
-        _, registers = prefix_scan(merge, (matrices, fresh))
-        # A register at -inf contributes nothing to the output.
-        registers = jnp.where(registers == zero, 0, registers)
-        y = jnp.einsum("kbn,ko->bno", registers, readout[:k], precision="highest")
-        return (y + readout[None, k:]).reshape(*shape, self.out_features)
-
-    def _entries(self, weights: jax.Array, x: jax.Array) -> jax.Array:
-        if self.num_symbols:
-            return _looked_up(weights, x)
-        slopes = jnp.einsum("ijf,bnf->ijbn", weights[..., :-1], x, precision="highest")
-        return slopes + weights[..., -1, None, None]
+        shapes = semiring_shapes(self.registers, features, self.out_features)
+        initializer = semiring_initializer(self.registers)
+        first, step, readout = (self.param(name, initializer, shapes[name]) for name in shapes)
+        return apply_semiring(ring, first, step, readout, x, bool(self.num_symbols))
 
 
 class AutomatonScan(nn.Module):
@@ -155,28 +135,103 @@ class AutomatonScan(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> jax.Array:
         """Maps symbols [..., n] to [..., n, out_features]."""
-        x, shape = _as_batch(x, are_vectors=False)
         zeros = nn.initializers.zeros
         transitions = self.param("transitions", zeros, (self.num_states, self.num_symbols))
         outputs = self.param("outputs", zeros, (self.num_states, self.out_features))
-        maps = _looked_up(transitions.astype(np.float32), x)
-        compose = functools.partial(jnp.take_along_axis, axis=0, mode="clip")
-        states = prefix_scan(compose, maps.astype(np.int32))[0]
-        is_unknown = jnp.isnan(maps[0]).cumsum(axis=1)[..., None] > 0
-        y = jnp.where(is_unknown, jnp.nan, jnp.asarray(outputs)[states])
-        return y.reshape(*shape, self.out_features)
+        return apply_automaton(transitions, outputs, read_items(x, are_vectors=False))
 
 
-def _looked_up(table: jax.Array, symbols: jax.Array) -> jax.Array:
-    """Looks up each symbol in the table's last axis. An unknown symbol gives NaN."""
-    return jnp.asarray(table).at[..., symbols].get(mode="fill", wrap_negative_indices=False)
+def semiring_named(name: str) -> Semiring:
+    if name not in SEMIRINGS:
+        raise ValueError(f"semiring={name!r} must be one of {', '.join(SEMIRINGS)}")
+    return SEMIRINGS[name]
 
 
-def _as_batch(x: Array, are_vectors: bool) -> tuple[jax.Array, tuple[int, ...]]:
-    """Returns the inputs with one batch axis, and the shape [..., n] that they had."""
+def semiring_shapes(registers: int, features: int, outputs: int) -> dict[str, tuple[int, ...]]:
+    """`features` counts the symbols, or an item's numbers and a 1."""
+    return {
+        "first": (registers, FRESH_TERMS, features),
+        "step": (registers, registers + FRESH_TERMS, features),
+        "readout": (registers + 1, outputs),
+    }
+
+
+def semiring_initializer(registers: int) -> Initializer:
+    return nn.initializers.normal(0.5 / math.sqrt(registers))
+
+
+def read_items(x: Array, are_vectors: bool) -> jax.Array:
     x = jnp.asarray(x)
     shape = x.shape[:-1] if are_vectors else x.shape
     if not shape or not shape[-1]:
         wanted = "[..., n, features]" if are_vectors else "[..., n]"
         raise ValueError(f"x must have shape {wanted} with n at least 1, got {x.shape}")
-    return x.reshape(math.prod(shape[:-1]), *x.shape[len(shape) - 1 :]), shape
+    return x
+
+
+def apply_semiring(
+    ring: Semiring, first: Array, step: Array, readout: Array, x: jax.Array, are_symbols: bool
+) -> jax.Array:
+    """The forward pass of `SemiringScan`, which its Linen and NNX versions share."""
+    shape, k = x.shape if are_symbols else x.shape[:-1], len(step)
+    x = x.reshape(math.prod(shape[:-1]), *x.shape[len(shape) - 1 :])
+
+    def entries(weights: Array, items: jax.Array) -> jax.Array:
+        if are_symbols:
+            return _looked_up(weights, items)
+        slopes = jnp.einsum("ijf,bnf->ijbn", weights[..., :-1], items, precision="highest")
+        return slopes + weights[..., -1, None, None]
+
+    terms = entries(step, x)
+    matrices = terms[:, :k].at[..., 0].set(ring.zero)
+    fresh = ring.total(terms[:, k:], axis=1)
+    fresh = fresh.at[..., :1].set(ring.total(entries(first, x[:, :1]), axis=1))
+    registers = _registers(ring, matrices, fresh)
+    # A register at -inf contributes nothing to the output.
+    registers = jnp.where(registers == ring.zero, 0, registers)
+    y = jnp.einsum("kbn,ko->bno", registers, readout[:k], precision="highest")
+    return (y + readout[None, k:]).reshape(*shape, readout.shape[1])
+
+
+def apply_automaton(transitions: Array, outputs: Array, x: jax.Array) -> jax.Array:
+    """The forward pass of `AutomatonScan`, which its Linen and NNX versions share."""
+    maps = _looked_up(transitions.astype(np.float32), x.reshape(-1, x.shape[-1]))
+    compose = functools.partial(jnp.take_along_axis, axis=0, mode="clip")
+    states = prefix_scan(compose, maps.astype(np.int32))[0]
+    is_unknown = jnp.isnan(maps[0]).cumsum(axis=1)[..., None] > 0
+    y = jnp.where(is_unknown, jnp.nan, jnp.asarray(outputs)[states])
+    return y.reshape(*x.shape, outputs.shape[1])
+
+
+def _registers(ring: Semiring, matrices: jax.Array, fresh: jax.Array) -> jax.Array:
+    """Returns the state [k, batch, n] after each item's matrix [k, k] and fresh terms [k]."""
+
+    def applied(matrix: jax.Array, fresh: jax.Array, state: jax.Array) -> jax.Array:
+        carried = ring.total(ring.times(matrix, state[None]), axis=1)
+        return ring.total(jnp.stack([carried, fresh]), axis=0)
+
+    def merge(later: Tree, earlier: Tree) -> Tree:
+        product = ring.total(ring.times(later[0][:, :, None], earlier[0][None]), axis=1)
+        return product, applied(*later, earlier[1])
+
+    def in_parallel() -> jax.Array:
+        return prefix_scan(merge, (matrices, fresh))[1]
+
+    def in_sequence() -> jax.Array:
+        items = jnp.moveaxis(matrices, -1, 0), jnp.moveaxis(fresh, -1, 0)
+        start = jnp.full_like(fresh[..., 0], ring.one)  # The first matrix is zero, and ignores it.
+        _, states = jax.lax.scan(lambda state, item: (applied(*item, state),) * 2, start, items)
+        return jnp.moveaxis(states, 0, -1)
+
+    def on_an_accelerator() -> jax.Array:
+        if not ring.multiplies:
+            return in_parallel()
+        sizes = jnp.where(matrices == ring.zero, 0, abs(matrices))
+        return jax.lax.cond((ring.total(sizes, axis=1) <= 1).all(), in_parallel, in_sequence)
+
+    return jax.lax.platform_dependent(cpu=in_sequence, default=on_an_accelerator)
+
+
+def _looked_up(table: jax.Array, symbols: jax.Array) -> jax.Array:
+    """Looks up each symbol in the table's last axis. An unknown symbol gives NaN."""
+    return jnp.asarray(table).at[..., symbols].get(mode="fill", wrap_negative_indices=False)

@@ -10,7 +10,7 @@ from posjax.tasks.specs import ArraySpec
 from posjax.types import Array
 
 LONGEST_PICTURE = 256
-_LONGEST = 2**20
+LONGEST = 2**20
 
 
 class LoopedModel(Model):
@@ -19,7 +19,7 @@ class LoopedModel(Model):
     spec: ArraySpec
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
-        check_between(length, 1, _LONGEST)
+        check_between(length, 1, LONGEST)
 
 
 def attention_of(

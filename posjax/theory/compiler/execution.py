@@ -4,14 +4,14 @@ A ReLU network computes min(a, b) as a - relu(a - b), and rounding loses b if a 
 the network runs in float64, and its outputs are compared with the expected ones.
 
 Concrete inputs run in NumPy, which needs no device and no compilation. Rows that fail the check are
-run again in exact fractions. Traced inputs run through the Flax module, and outputs that fail the
-check become NaN.
+run again in exact fractions. Traced inputs stay in their own type, as a TPU only emulates float64.
+They get the expected outputs where the Flax module agrees with those up to its own rounding, and
+otherwise NaN.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from fractions import Fraction
 
 import jax
@@ -30,6 +30,8 @@ from posjax.types import Array, Params
 # An output's tolerance is the first factor times its expected magnitude, plus the second factor
 # times the smallest nonzero input or constant.
 _RELATIVE_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 1e-7
+# A traced network may be off by this many roundings of the largest number that it can meet.
+_ROUNDINGS = 256
 # Multiplying the logits by this factor turns softmax into argmax. A much larger factor could
 # overflow in float32: XLA may round a row's largest logit in two ways before it subtracts one from
 # the other.
@@ -114,7 +116,8 @@ class CheckedModel(Model):
             outputs = self.unchecked(params, inputs)
             return outputs.reshape(inputs.shape[:2] + outputs.shape[2 : inputs.ndim])
         if is_traced(inputs):
-            return _traced(self, params, inputs)
+            with jax.enable_x64(inputs.dtype == np.float64):
+                return _checked(self, params, inputs)
         kernels, x = self.kernels(jax.device_get(params)), self.encode(inputs)
         with np.errstate(all="ignore"):
             expected = self.expected(inputs)
@@ -179,49 +182,24 @@ def _product(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return result
 
 
-def _traced(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array:
-    """Runs the checked network in float64 inside a float32 program.
-
-    JAX would cast the computation down to float32 when it transforms the program, so this function
-    defines its own rules for `vmap` and for differentiation.
-    """
-
-    def in_float64(function: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
-        @jax.custom_batching.custom_vmap
-        def call(rows: jax.Array) -> jax.Array:
-            with jax.enable_x64(True):
-                return function(model, params, rows)
-
-        @call.def_vmap
-        def batched(size: int, _: object, batches: jax.Array) -> tuple[jax.Array, bool]:
-            results = call(jax.lax.collapse(batches, 0, 2))
-            return results.reshape(batches.shape[:2] + results.shape[1:]), True
-
-        return call
-
-    run = jax.custom_jvp(lambda rows: in_float64(_checked)(rows))
-
-    @run.defjvp
-    def derivative(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Array, Array]:
-        outputs = run(*primals)
-        # The Jacobian is piecewise constant, so its own derivative is zero.
-        slopes = in_float64(_jacobians)(jax.lax.stop_gradient(*primals))
-        moved = (slopes * jax.lax.collapse(*tangents, 1)[:, None]).sum(axis=-1)
-        return outputs, moved.reshape(outputs.shape) * jnp.where(jnp.isnan(outputs), jnp.nan, 1)
-
-    return run(inputs)
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _checked(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array:
-    wide = inputs.astype(float)
-    expected = model.expected(wide)
-    outputs = model.unchecked(params, wide).reshape(expected.shape).astype(inputs.dtype)
-    return jnp.where(model.is_off(wide, outputs, expected), jnp.nan, outputs)
+    """Returns a traced call's outputs. Their gradient is the network's."""
+    expected = model.expected(jax.lax.stop_gradient(inputs))
+    outputs = model.unchecked(params, inputs).reshape(expected.shape)
+    rounded = jax.lax.stop_gradient(outputs)
+
+    row = {"axis": tuple(range(1, inputs.ndim)), "keepdims": True}
+    largest = abs(inputs).max(**row, initial=np.abs(model.constants()).max(initial=0))
+    largest = largest * _largest_gain(model.kernels(params)) + abs(expected).max(**row)
+    is_rounding = abs(rounded - expected) <= _ROUNDINGS * jnp.finfo(inputs.dtype).eps * largest
+    is_right = is_rounding | ~model.is_off(inputs, rounded, expected)
+    answers = rounded if model.error else expected  # Soft attention changes the answers.
+    return (answers + (outputs - rounded)) * jnp.where(is_right, 1, jnp.nan)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _jacobians(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array:
-    """Returns the Jacobian of each row's flattened outputs with respect to its flattened inputs."""
-    of_row = jax.jacfwd(lambda row: model.unchecked(params, row[None]).ravel())
-    return jax.lax.collapse(jax.lax.map(of_row, inputs.astype(float)), 2).astype(inputs.dtype)
+def _largest_gain(kernels: Params) -> jax.Array:
+    """Returns the largest weight outside the attention logits."""
+    by_path = traverse_util.flatten_dict(kernels).items()
+    sizes = [abs(kernel).max() for path, kernel in by_path if path[-2] not in ("query", "key")]
+    return jnp.stack(sizes).max()

@@ -1,0 +1,57 @@
+"""A partner network whose weights were snapped, and which answers through its algorithm."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.networks.model import PartnerModel
+from posjax.algorithms.networks.reading import read_network
+from posjax.errors import InputError
+from posjax.models.slices import map_in_slices
+from posjax.tasks.numbers import is_traced
+from posjax.types import Array, Params, Tree
+
+_ROUNDING = 1e-5  # A network that differs from its algorithm by more than this is another function.
+
+
+class SnappedPartnerModel(PartnerModel):
+    """The network computes a minimum as a - relu(a - b), which rounds. The algorithm does not."""
+
+    def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
+        if (algorithm := self._algorithm(params)) is None:
+            return super().predict(params, inputs, lengths)
+        if is_traced((inputs, lengths)):
+            return algorithm.module.run(inputs, lengths)
+        batch = self.filled(np.asarray(inputs, np.float32), lengths)
+        outputs = map_in_slices(_run, algorithm, {}, batch, batch[0].shape[1])
+        outputs = np.where(np.isnan(outputs), np.inf, outputs)
+        return outputs if self.spec.per_example else outputs[:, : inputs.shape[1]]
+
+    def has_open_length(self, params: Params) -> bool:
+        return self._algorithm(params) is not None
+
+    def _algorithm(self, params: Params) -> Algorithm | None:
+        if is_traced(params) or self.spec.num_symbols:
+            return None
+        leaves, structure = jax.tree.flatten(jax.device_get(params))
+        arrays = tuple((leaf.shape, np.float32(leaf).tobytes()) for leaf in leaves)
+        network = PartnerModel(self.module, self.spec, self.footprint)
+        return _algorithm_of(network, structure, arrays)
+
+
+@functools.lru_cache(maxsize=4)
+def _algorithm_of(network: PartnerModel, structure: Any, arrays: Any) -> Algorithm | None:
+    leaves = [np.frombuffer(data, np.float32).reshape(shape) for shape, data in arrays]
+    try:
+        # The weights are known, even if the caller is being traced.
+        with jax.core.eval_context():
+            return read_network(network, structure.unflatten(leaves), None, most_drift=_ROUNDING)
+    except InputError:
+        return None
+
+
+def _run(algorithm: Any, _: Tree, batch: tuple[Array, Array]) -> jax.Array:
+    return algorithm.module.run(*batch)
