@@ -1,4 +1,6 @@
-"""Counterexample-guided learning: a stage proposes networks, and learns from what refutes them."""
+"""Counterexample-guided learning: a stage proposes networks, and is given the inputs they fail
+on.
+"""
 
 import dataclasses
 import logging
@@ -14,7 +16,7 @@ from posjax.tasks.examples import Examples
 from posjax.trees import checksum
 from posjax.types import Params
 
-_MOST_ROUNDS = 6  # In which one stage may learn from counterexamples.
+_MOST_ROUNDS = 6  # The most rounds of counterexamples for one stage.
 
 _logger = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ class Attempt(NamedTuple):
 
 
 class Learner:
-    """One seed's side of a search. It gathers counterexamples as the stages go by."""
+    """The search for one seed. It accumulates counterexamples from stage to stage."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.seed, self._evidence = evidence.seed, evidence
@@ -40,7 +42,8 @@ class Learner:
         A network that is exact only within the sampler's range has counterexamples too. The stage
         learns from those once, as it may then find a network that needs no limits.
         """
-        # A run resumes at a descent, and checkpoints hold no counterexamples.
+        # Drop the counterexamples before a descent. A run can resume there, and checkpoints do not
+        # store them, so keeping them would make a resumed run differ.
         if stage.descent and self._evidence.counterexamples:
             self._evidence = dataclasses.replace(self._evidence, counterexamples=())
         seen, had_an_exact_one = set(), False

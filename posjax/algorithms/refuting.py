@@ -32,11 +32,12 @@ _LARGEST_INT64 = 2.0**63
 
 
 class Scrutiny(NamedTuple):
-    """What came of trying to refute a network.
+    """The outcome of trying to refute a network.
 
     Attributes:
-        refutation: says where it fails, in words that follow "it", or is None if it does not.
-        counterexamples: the inputs on which it fails, each alone with its right targets.
+        refutation: a phrase that completes "it ..." with how the network fails, or None if it does
+            not.
+        counterexamples: the inputs on which it fails, each as a batch of one with its true targets.
         limits: if it fails only on items that the task's sampler never draws, it is not refuted.
             These limits then exclude such items.
     """
@@ -68,7 +69,7 @@ class _Failures:
 
     @property
     def limits(self) -> ItemLimits | None:
-        """Those of the sampler's limits that a failure breaks."""
+        """Returns those of the sampler's limits that are needed to exclude the failures."""
         if self.sampled is None or not self.outside:
             return None
         return self.sampled.needed_to_exclude([each.items for each in self.outside])
@@ -114,7 +115,7 @@ class Refuter:
         return drift_of(algorithm, inputs, may_be_fractions=not (limits and any(limits.whole)))
 
     def _is_proved(self, algorithm: Algorithm, failures: _Failures) -> bool:
-        """Asks the prover, and asks again within limits if it refutes only outside those."""
+        """Runs the prover. If it fails only outside the sampler's limits, retries within them."""
         family, deadline = family_of(algorithm), time.monotonic() + PROVER_SECONDS
         while True:
             limits = failures.limits
@@ -162,10 +163,10 @@ def _failures_on(examples: Examples, model: Model, params: Params) -> list[_Fail
 
 
 def _excusing_wraparound(outputs: np.ndarray, examples: Examples) -> np.ndarray:
-    """Takes the target for an answer that is too large for int64, if the items are integers.
+    """Replaces any output beyond the range of int64 with its target, if the items are integers.
 
-    A function that multiplies NumPy's integers wraps around there without a word, so its target
-    says nothing against the network.
+    A function on NumPy integers silently wraps around there, so its target is not evidence against
+    the network.
     """
     items, targets = jax.tree.leaves(examples.inputs)[0], examples.targets
     if items.dtype.kind not in "iu" or outputs.shape != targets.shape:

@@ -1,8 +1,8 @@
-"""Moving the weights of a nearly exact fit to simple numbers, so that it is right at any size.
+"""Snapping: rounding the weights of a nearly exact fit to simple numbers that are exactly right.
 
-Gradient descent ends near an algorithm, in whichever units and offsets it came upon. Gauss-Newton
-steps make the fit exact. Then each weight in turn is fixed at a simple number, if the weights that
-are still free can make up for it.
+Gradient descent ends near an algorithm, but with arbitrary scales and offsets in its weights.
+Gauss-Newton steps first make the fit exact. Each weight in turn is then fixed at a simple number,
+if refitting the remaining free weights keeps the fit exact.
 """
 
 import itertools
@@ -13,13 +13,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-# From float64 weights [P], the residuals [N], relative to the targets, and their Jacobian [N, P].
+# Maps float64 weights [P] to the relative residuals [N] and their Jacobian [N, P].
 Linearization: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-# Targets are rounded to float32, so a relative RMSE this small is all that any fit can reach.
+# Targets are rounded to float32, so no fit can get its relative RMSE much below this.
 NOISE_FLOOR = 2e-6
 _MOST_STEPS, _LEAST_GAIN = 30, 0.95
-_DAMPINGS = (1e-10, 1e-4, 1e-2, 1)  # Each is tried if the step with the one before is no gain.
+# Levenberg-Marquardt dampings, tried in turn until a step lowers the error.
+_DAMPINGS = (1e-10, 1e-4, 1e-2, 1)
 _DENOMINATORS = (1, 2, 4, 10, 100, 1000)
 
 
@@ -54,8 +55,8 @@ def snapped(
 ) -> np.ndarray | None:
     """Returns the simplest exact weights near these, or None if there are no exact ones.
 
-    Zero is simplest, then whole numbers, then fractions. A weight that is none of them stays real.
-    Those that `first` marks are all settled before the others.
+    Zero is simplest, then integers, then fractions. A weight that can be none of those keeps its
+    fitted value. The weights that the mask `first` marks are snapped before the others.
     """
     fit, free = refitted(linearize, weights, free), free.copy()
     if fit.error > NOISE_FLOOR:
@@ -77,15 +78,17 @@ def as_fraction(weight: float) -> Fraction:
     places = len(np.format_float_positional(single).partition(".")[2])
     for denominator in _DENOMINATORS:
         simple = Fraction(float(single)).limit_denominator(denominator)
-        # Fractions with denominators up to q lie about as densely as decimals of q^2 parts. A
-        # denser kind would round to a large weight, such as 1234.56, by mere chance.
+        # Fractions with denominators up to q are about as dense as decimals with steps of 1 / q^2.
+        # Allowing larger denominators would match a weight such as 1234.56 by chance.
         if np.float32(simple) == single and simple.denominator**2 <= 10**places:
             return simple
     return Fraction(str(single))
 
 
 def as_simple_floats(weights: np.ndarray) -> np.ndarray:
-    """Widens float32 weights to float64, so that 0.1 is again as near to a tenth as it can be."""
+    """Converts float32 weights to float64 via their fractions, so that 0.1 stays nearest a
+    tenth.
+    """
     simple = [float(as_fraction(w)) if np.isfinite(w) else w for w in weights.ravel().tolist()]
     return np.reshape(simple, weights.shape)
 
@@ -95,7 +98,7 @@ def _with_weight_at(
 ) -> Fit | None:
     expected = fit.residuals + fit.jacobian[:, index] * (value - fit.weights[index])
     step = _step(expected, fit.jacobian, free, _DAMPINGS[0])
-    # The linear model rules out most values, without running the network again.
+    # The linearisation rules out most values without running the network again.
     if root_mean_square(expected + fit.jacobian @ step) > 10 * NOISE_FLOOR:
         return None
     weights = fit.weights + step
@@ -119,7 +122,7 @@ def _nearest_first(weights: np.ndarray, indices: Iterable[int], denominator: int
 
 
 def _simple(weight: float, denominator: int) -> list[float]:
-    """Lists the fractions on either side, the nearest first. A denominator of 0 asks for 0."""
+    """Lists the nearby fractions with this denominator, nearest first. Denominator 0 gives [0]."""
     if not denominator or abs(weight) < NOISE_FLOOR:
         return [0.0]
     sides = (side(weight * denominator) / denominator for side in (math.floor, math.ceil))

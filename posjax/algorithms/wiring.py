@@ -1,4 +1,7 @@
-"""Who reads whom in an extracted algorithm. `layers/looped/partner.py` defines the pattern."""
+"""The wiring of an extracted algorithm: which partner each node reads at each step.
+
+`layers/looped/partner.py` defines the pattern.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -19,7 +22,8 @@ from posjax.models.looped.base import step_names
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# For the outer loop and any inner one: a partner's lower bit where the node's is 0, and is 1.
+# One pair for the outer loop, and one for any inner loop. A pair maps each bit of a node's index
+# within its half to the partner's bit: (the result for 0, the result for 1).
 Wiring: TypeAlias = tuple[tuple[int, int], ...]
 Links: TypeAlias = tuple[np.ndarray, np.ndarray]  # Senders, receivers.
 
@@ -48,7 +52,7 @@ def communicate(
     update: Callable[[int, np.ndarray, np.ndarray], np.ndarray],
     steps: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Takes states [..., n] through the steps, with `update(side, own, partner)`."""
+    """Runs the steps on states [..., n]. `update(side, own, partner)` gives the new states."""
     for links in links_of(wiring, states.shape[-1], steps):
         before, states = states, states.copy()
         for side, (senders, receivers) in enumerate(links):
@@ -57,7 +61,11 @@ def communicate(
 
 
 def sides_that_matter(wiring: Wiring, per_example: bool) -> tuple[int, ...]:
-    """A last node that reads only last nodes never hears from one that was in a lower half."""
+    """Returns the halves whose step can affect the output.
+
+    If only the last node's output counts and nodes read only last nodes, the lower half's step
+    cannot.
+    """
     return (UPPER,) if per_example and wiring == (LAST,) else SIDES
 
 

@@ -75,9 +75,7 @@ class BaseTask:
         return Symmetries(EQUIVARIANT if self.scale_equivariant else None)
 
     def standardization(self, laws: Symmetries) -> Standardization:
-        """Returns which of the sampled values need standardising, for a model with these
-        symmetries.
-        """
+        """Returns which sampled values need standardising, for a model with these symmetries."""
         return Standardization(laws)
 
     def with_settings(self, values: Values) -> Self:
@@ -105,9 +103,7 @@ class BaseTask:
         yield from ()
 
     def long_tests(self, seed: int) -> Iterator[Examples]:
-        """Yields much larger stress tests, which are run only on an algorithm that is not
-        proved.
-        """
+        """Yields much larger stress tests, which are run only on an unproved algorithm."""
         yield from ()
 
     def example_of(self, given: np.ndarray) -> Examples | None:

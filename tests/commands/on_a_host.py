@@ -1,4 +1,4 @@
-"""One of two hosts, which goes through several runs and prints what became of each as JSON."""
+"""The script of one of two hosts. It makes several runs, and prints their outcomes as JSON."""
 
 import collections
 import contextlib
@@ -62,7 +62,7 @@ def replaced(owner, name, wrapper):
 
 
 def traffic(folder):
-    """The dispatches after which the host touched the state, and the bytes sent after each."""
+    """Returns the dispatches after which the host read the state, and the bytes sent after each."""
     touched, sent = set(), [0]
 
     @jax.tree_util.register_pytree_node_class

@@ -21,7 +21,7 @@ from posjax.tasks.lists.task import ListTask
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Params
 
-_CHECKED_STRINGS = 2000  # Of the training strings, against which an automaton is checked.
+_CHECKED_STRINGS = 2000  # How many training strings an automaton is checked against.
 
 
 class Automata(ScanFamily[Automaton]):
@@ -80,7 +80,10 @@ class _AutomatonLearning(Stage):
             yield Candidate(Automata.name, {"states": len(outputs), "over": self.over}, params)
 
     def _machine(self, evidence: Evidence) -> Machine | None:
-        """Makes do with the examples if there is no function, or if it rejects a question."""
+        """Learns by querying the function.
+
+        Falls back on the examples if there is none, or it raises.
+        """
         if self.can_query:
             known = evidence.train.rows(slice(_CHECKED_STRINGS)), *evidence.counterexamples
             with contextlib.suppress(InputError):

@@ -61,7 +61,7 @@ class _Teacher:
     def targets_along(self, strings: Sequence[String], suffix: String) -> list[np.ndarray]:
         """Returns each string's target, and those of its extensions by more and more of `suffix`.
 
-        Where a call gives only the target of the whole, that is all that it returns.
+        If the task has only a per-example target, it returns just that of the full extension.
         """
         whole = [string + suffix for string in strings]
         self._items_asked += len(whole) * max(map(len, whole))
@@ -117,14 +117,16 @@ class _ObservationTable:
         return Machine(np.reshape(successors, (-1, len(symbols))), np.array(outputs))
 
     def learn_from(self, mistake: String, machine: Machine) -> bool:
-        """Adds the suffix at which going on from the machine's state stops giving the target.
+        """Adds a suffix that distinguishes two states, found by binary search in a counterexample.
 
-        It returns False if there is none, as the function then gave two answers for one string.
+        It returns False if there is none, which means that the function is not deterministic.
         """
         states = visited_states(machine.transitions, np.array([mistake]))[0]
 
         def target_after(read: int) -> bytes:
-            """The target, with the first symbols replaced by the string of their state."""
+            """Returns the target after replacing the first `read` symbols by their state's
+            string.
+            """
             start = self._states[states[read - 1]] if read else ()
             return self._teacher.targets_along([start + mistake[read:]], ())[0].tobytes()
 
@@ -163,7 +165,7 @@ def _shortest_mistake(machine: Machine, samples: Iterable[Prefixes]) -> String |
 
 
 def _without_forbidden_states(machine: Machine) -> Machine:
-    """A symbol that the task forbids leaves the state as it is, since no input may have it."""
+    """Turns each forbidden transition into a self-loop, since no valid input takes it."""
     transitions, outputs = machine
     is_forbidden = (outputs == UNDEFINED)[transitions]
     staying = np.arange(len(transitions))[:, None]

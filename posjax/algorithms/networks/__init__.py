@@ -1,1 +1,4 @@
-"""Partner networks, in which each node merges its state with one other's. They learn to sort."""
+"""Partner networks, in which each node merges its state with one partner's.
+
+They can learn to sort.
+"""

@@ -1,4 +1,4 @@
-"""The algorithm that is read from a partner network on numbers."""
+"""The algorithm that is extracted from a partner network whose inputs are numbers."""
 
 import dataclasses
 import functools
@@ -31,11 +31,12 @@ _WORDS = Domain(float, minimum, maximum)
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PartnerAlgorithm(ListAlgorithm):
-    """Each node holds one number, and at each step reads one partner, if that exists.
+    """Each node holds one number. At each step it reads its partner's, if the partner exists.
 
     Attributes:
-        start: the first state, in terms of `X`.
-        steps: the next state in the lower and the upper half, in terms of `STATE` and `PARTNER`.
+        start: the initial state, as an expression in `X`.
+        steps: the next state of a node in the lower half of a block, and of one in the upper half,
+            as expressions in `STATE` and `PARTNER`.
     """
 
     wiring: Wiring
@@ -57,17 +58,18 @@ class PartnerAlgorithm(ListAlgorithm):
 
     @property
     def active_sides(self) -> list[int]:
-        """The halves whose step does something."""
+        """The halves whose step changes the state."""
         return [side for side in SIDES if self.steps[side] != STATE]
 
     def protocol(self, n: int) -> Protocol:
-        """Writes it for lists of n. An answer for the whole list is the last machine's."""
+        """Returns it as a protocol on n machines. A per-example answer is on the last machine."""
         protocol = Protocol(n)
         state, nodes = self.first(protocol.input("values"), _WORDS), np.arange(protocol.machines)
         for links in links_of(self.wiring, protocol.machines):
             moving = {side: links[side] for side in self.active_sides if links[side][0].size}
             still = np.setdiff1d(nodes, [node for _, to in moving.values() for node in to])
-            # Its role decides in which words a machine gets anything. The others hold 0.
+            # All machines run the same arithmetic, so each role (idle, lower, upper) gets its own
+            # words. A machine receives 0 in the words of the other roles.
             routes = [(still, still)]
             for senders, receivers in moving.values():
                 routes += [(receivers, receivers), (senders, receivers)]

@@ -12,11 +12,11 @@ from posjax.models.looped.base import attention_of, step_names
 from posjax.tasks.specs import ArraySpec, node_features
 from posjax.types import Array, Json, Params
 
-_FLOATS_KEPT_PER_UNIT = 4  # By the backward pass, in each step.
+_FLOATS_KEPT_PER_UNIT = 4  # What the backward pass saves for each unit and step.
 
 
 class PartnerModule(ListNetwork):
-    """Its parameters are those of the `PartnerNetwork`, under the same names."""
+    """Wraps a `PartnerNetwork` as a Flax module, with the same parameter names."""
 
     network: PartnerNetwork
 
@@ -40,7 +40,7 @@ class PartnerModel(AnyLengthModel):
 
     @classmethod
     def of(cls, sizes: Json, spec: ArraySpec, restarts: int = 1) -> "PartnerModel":
-        """`restarts` is how many are trained at once, which the estimate of memory needs."""
+        """Builds the model. `restarts` is the number trained at once, for the memory estimate."""
         network = PartnerNetwork(
             in_features=spec.num_symbols or spec.in_features or 1,
             features=sizes["features"],

@@ -31,9 +31,13 @@ def prove_partner_algorithm(algorithm: PartnerAlgorithm, task: object, budget: B
 
 
 def by_associativity(solver: Solver, algorithm: PartnerAlgorithm, fold: Fold) -> Iterator[Finding]:
-    """After each level, a node holds the merge of the values in its range and its block.
+    """Proves that the algorithm computes a fold, by showing that its merge is associative.
 
-    The wiring must bring it the merge of all the other half, from a node that surely exists.
+    The induction hypothesis is that after each level, a node holds the merge of those values of its
+    block that its target depends on.
+
+    For the step, the wiring must bring it the merge of the whole other half, from a node that
+    exists at every length.
     """
     reader, other = (LOWER, UPPER) if fold.over == SUFFIX else (UPPER, LOWER)
     (a, b, c, x, *state), reals = real_variables(solver, 4 + fold.size, 1), solver.reals

@@ -1,4 +1,4 @@
-"""Reading a partner network as an algorithm."""
+"""Extracts an algorithm from the weights of a partner network."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,8 @@ from posjax.tasks.specs import ArraySpec
 from posjax.types import Params
 
 _PROBED_NUMBERS, _PROBED_SYMBOLS = 2**12, 2**15
-_MOST_DRIFT = 0.05  # Between the algorithm's outputs and the network's, relative to their size.
+# The largest relative difference allowed between the algorithm's outputs and the network's.
+_MOST_DRIFT = 0.05
 
 
 def read_network(
@@ -27,12 +28,12 @@ def read_network(
     if not np.isfinite(model.predict(params, x)).all():
         raise InputError("its weights are not finite, or its states overflow")
     if model.spec.num_symbols:
-        return _of_answers(model, params, x)
-    return _of_partner(model, params, x, most_drift)
+        return _automaton_from_outputs(model, params, x)
+    return _algorithm_from_weights(model, params, x, most_drift)
 
 
-def _of_answers(model: PartnerModel, weights: Params, x: np.ndarray) -> Automaton:
-    """A partner network's states have no preferred basis, so an automaton is fitted to it."""
+def _automaton_from_outputs(model: PartnerModel, weights: Params, x: np.ndarray) -> Automaton:
+    """Fits an automaton to the network's outputs, since its states cannot be read directly."""
     spec, (count, n) = model.spec, x.shape
     if not (spec.num_symbols and spec.num_classes):
         raise InputError("a partner network on symbols is read only if it answers with classes")
@@ -51,7 +52,7 @@ def _of_answers(model: PartnerModel, weights: Params, x: np.ndarray) -> Automato
     raise InputError(f"no automaton of up to {MOST_STATES:,} states gives all its answers")
 
 
-def _of_partner(
+def _algorithm_from_weights(
     model: PartnerModel, weights: Params, x: np.ndarray, most_drift: float
 ) -> PartnerAlgorithm:
     spec = model.spec

@@ -1,7 +1,7 @@
-"""From a network whose state is one number, to expressions with simple fractions.
+"""Rounds a network whose state is one number to expressions with simple fractions.
 
-The unit of the state is taken to be the output's, which folds away the scale and the offset that
-the encoder and the decoder carry.
+The state is first expressed in the output's units, which cancels the arbitrary scale and offset
+that the encoder and the decoder have learned.
 """
 
 import itertools
@@ -19,15 +19,15 @@ from posjax.layers.looped.partner import HALVES, PartnerNetwork
 from posjax.types import Params
 
 LARGEST_DENOMINATOR = 10
-TOLERANCE = 0.005  # Of the root mean square of a step's operands.
+TOLERANCE = 0.005  # Relative to the root mean square of a step's operands.
 
-_Row = tuple[Fraction, ...]  # The factors of the state, of the partner and of 1.
+_Row = tuple[Fraction, ...]  # The coefficients of the state and the partner, and a constant.
 
 
 def rounded(
     network: PartnerNetwork, params: Params, wiring: Wiring, per_example: bool, x: np.ndarray
 ) -> PartnerAlgorithm:
-    """Rounds each step, judging it on the operands that it meets on the lists x."""
+    """Rounds each step, and checks it on the operands that occur when the network runs on x."""
     if network.features != 1 or len(network.mlp_features) != 1:
         raise InputError(
             f"its steps would not round: they are {len(network.mlp_features)} hidden layers on a "
@@ -73,12 +73,13 @@ def _start(x: np.ndarray, slope: float, intercept: float) -> Expression:
 
 
 def _step(half: str, operands: np.ndarray, results: np.ndarray, kinks: np.ndarray) -> Expression:
-    """Finds a step that is near enough, with the fewest ReLUs and then the least denominators."""
+    """Returns a step within tolerance, with the fewest ReLUs and then the smallest denominators."""
     kinks = _by_importance(kinks, operands, results)
     size, nearest = root_mean_square(operands[:, :2]), (np.inf, STATE)
     denominators = range(1, LARGEST_DENOMINATOR + 1)
     for count, denominator in itertools.product(range(len(kinks) + 1), denominators):
-        # Duplicates and mirror images are now equal. A refit gives their sum to the one left.
+        # After rounding, duplicate and mirrored ReLUs are equal. Keep one of each, and refit its
+        # coefficient.
         rows = list(dict.fromkeys(_fractions(kink, denominator) for kink in kinks[:count]))
         columns = _columns(operands, np.array(rows, float))
         factors = _fractions(np.linalg.lstsq(columns, results)[0], denominator)
@@ -94,9 +95,10 @@ def _step(half: str, operands: np.ndarray, results: np.ndarray, kinks: np.ndarra
 
 
 def _by_importance(kinks: np.ndarray, operands: np.ndarray, results: np.ndarray) -> np.ndarray:
-    """Orders the ReLUs' inputs by what each adds to a fit, with 1 as their largest factor.
+    """Orders the ReLUs greedily by how much each improves the fit, and normalises their inputs.
 
-    As relu(-z) = relu(z) - z, a sign costs nothing. It is set so that the first factor is positive.
+    Each input is scaled so that its largest coefficient is 1 in magnitude. Since relu(-z) = relu(z)
+    - z, its sign is arbitrary, and is chosen to make the first coefficient positive.
     """
     largest = np.abs(kinks[:, :2]).max(axis=1, keepdims=True)
     kinks = (kinks / np.where(largest > 0, largest, 1))[largest[:, 0] > 0]
@@ -113,7 +115,7 @@ def _by_importance(kinks: np.ndarray, operands: np.ndarray, results: np.ndarray)
 
 
 def _expression(line: _Row, relus: dict[_Row, Fraction]) -> Expression:
-    """With one ReLU, line + c relu(z) is the larger or the smaller of line and line + c z."""
+    """Builds the step's expression. One ReLU, `line + c relu(z)`, is written as a max or a min."""
 
     def of(row: _Row, *more: tuple[Fraction, Expression]) -> Expression:
         return linear((row[0], STATE), (row[1], PARTNER), *more, constant=row[2])

@@ -1,8 +1,8 @@
-"""Proofs that a network of comparisons sorts. It does if it sorts every list of 0s and 1s.
+"""Proves that a comparator network sorts, by the 0-1 principle: it suffices to sort all bit lists.
 
-Each comparison puts the smaller value first. So a level leaves a sorted half as it is, and it is
-enough that each level merges two sorted halves. A missing node acts as one that holds a 1, so a
-power of two covers the lengths below it.
+Each comparator puts the smaller value first, so a level leaves a sorted half unchanged. It is
+therefore enough that each level merges two sorted halves. A missing node acts like one that holds a
+1, so a proof for a power of two covers all shorter lengths.
 """
 
 import functools
@@ -23,21 +23,22 @@ from posjax.layers.looped.wiring import MIRROR, SAME
 
 _COMPARATOR = Extreme("min", STATE, PARTNER), Extreme("max", STATE, PARTNER)
 
-_Bits = Callable[[z3.ArithRef], z3.BoolRef]  # The bit at each place of a half.
+_Bits = Callable[[z3.ArithRef], z3.BoolRef]  # Gives the bit at each index of one half of a block.
 
 
 def only_compares(algorithm: PartnerAlgorithm) -> bool:
-    """Whether pairs of nodes read each other, and put their values in order."""
+    """Returns whether it is a comparator network: nodes pair up and sort their two values."""
     is_paired = set(algorithm.wiring) <= {SAME, MIRROR}
     return is_paired and (algorithm.start, algorithm.steps) == (X, _COMPARATOR)
 
 
 def by_bitonic_induction(solver: Solver, algorithm: PartnerAlgorithm) -> Iterator[Finding]:
-    """Bits are bitonic if they change at most twice. Z3 shows two lemmas for halves of any size.
+    """Proves sorting for every length, from two lemmas that Z3 checks for halves of any size.
 
-    The outer step takes two sorted halves, and the inner step a bitonic block, to two bitonic
-    halves with no 1 in the lower unless the upper has no 0. By induction on the size, the inner
-    loop sorts a bitonic block. So each level merges two sorted halves.
+    A list of bits is bitonic if it changes value at most twice. The lemmas say that the outer step,
+    given two sorted halves, and the inner step, given a bitonic block, each produce two bitonic
+    halves, with every bit of the lower at most every bit of the upper. By induction on the size,
+    the inner loop then sorts a bitonic block, so each level merges two sorted halves.
     """
     size, a, b = z3.Ints("size a b", solver.context)
     flipped = z3.Bool("flipped", solver.context)

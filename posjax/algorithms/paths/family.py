@@ -18,12 +18,12 @@ from posjax.models.search import Descent
 from posjax.tasks.graphs.matrices import GraphSpec
 from posjax.types import Json, Params
 
-_FLOATS_KEPT_PER_NODE_AND_ROUND = 16  # By the backward pass.
-_MOST_SNAPPED = 8  # Restarts.
+_FLOATS_KEPT_PER_NODE_AND_ROUND = 16  # What the backward pass saves.
+_MOST_SNAPPED = 8  # The number of best restarts to try snapping.
 
 
 class PathAlgorithms(Family[GraphSpec, PairModel, PairAlgorithm]):
-    """Its network has one size, so its sizes are empty."""
+    """The family of path algorithms. Its network has a fixed size, so `sizes` is always empty."""
 
     name = "paths"
     reads = GraphSpec
@@ -57,12 +57,17 @@ class _PairTraining(Stage):
         self.descent = Descent(self.name, self._objective, restarts)
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Offers each of the best restarts that snaps, or the best one as it is if none does."""
+        """Yields each of the best restarts that snaps.
+
+        If none does, yields the best one unchanged.
+        """
         examples = evidence.validation
         trained = [self._objective.in_the_tasks_units(params) for params in restarts]
         off_diagonal = ~np.eye(examples.inputs.shape[1], dtype=bool)
         if np.isfinite(examples.inputs[:, off_diagonal]).all():
-            for params in trained:  # Training saw no missing edge, so the model must refuse one.
+            # Training had no missing edge, so mark its value as unknown, which makes the model
+            # refuse one.
+            for params in trained:
                 params["start"]["bias"][1] = np.nan
         trained.sort(key=lambda params: error_of(params, examples))
         any_snapped = False

@@ -13,21 +13,28 @@ from posjax.tasks.graphs.task import GraphTask, without_infinities
 from posjax.types import Array, Params
 
 _SMALL_GRAPH = 3  # Vertices.
-# The wiring hardens between these shares of the steps, and the corners all along.
+# The soft wiring is annealed to a hard one between these fractions of the steps. The soft maxima
+# are annealed throughout.
 _HARDENING, _HARDEST = (0.3, 0.7), 20.0
 _FIRST_TEMPERATURE, _COOLING = 0.5, 6.0
-_FAR = 5.0  # What stands for infinity in the loss, in mean targets.
+_FAR = 5.0  # The hinge loss's margin for an infinite target, in units of the mean target.
 
 
 class PathObjective(Objective):
-    """Trains on smaller graphs too. At one size, a step that scales every state would also fit."""
+    """Trains on two graph sizes.
+
+    At a single size, a step that rescales every state could also fit.
+    """
 
     model: PairModel
     task: GraphTask
 
     @functools.cached_property
     def units(self) -> tuple[float, ...]:
-        """Training sees weights and targets over their mean sizes, so one recipe suits any unit."""
+        """The mean weight and mean target.
+
+        Training divides by them, so one recipe suits any unit.
+        """
         drawn = self.task.draw(np.random.default_rng(0), 100, self.model.spec.n)
         sizes = (np.abs(x[np.isfinite(x) & (x != 0)]) for x in self.task.examples(drawn)[:2])
         return tuple(float(each.mean()) if each.size else 1.0 for each in sizes)
@@ -46,7 +53,7 @@ class PathObjective(Objective):
         return params | {"start": scaled}
 
     def loss(self, weights: Params, batch: list[Examples], key: Array, step: Array = 0) -> Array:
-        """Sums each size's mean RMSE. Unlike the MSE, its gradient stays large near a fit."""
+        """Sums the mean RMSE of each size. Unlike the MSE, it keeps a large gradient near a fit."""
         progress = step / max(self.recipe.steps, 1)
         sharpness = _HARDEST ** jnp.interp(progress, np.array(_HARDENING), np.array([0.0, 1.0]))
         softness = sharpness, _FIRST_TEMPERATURE * jnp.exp(-_COOLING * progress)
@@ -55,9 +62,10 @@ class PathObjective(Objective):
             outputs: Array = self.model.module.apply(
                 {"params": weights}, graphs.inputs, *softness, method="soft"
             )
-            # Infinite targets use a hinge loss. On the diagonal it would distort the paths.
-            apart = ~np.eye(outputs.shape[-1], dtype=bool)[None]
-            short = apart * jax.nn.relu(_FAR - jnp.sign(graphs.targets) * outputs)
+            # Infinite targets use a hinge loss, except on the diagonal, where it would distort the
+            # paths.
+            off_diagonal = ~np.eye(outputs.shape[-1], dtype=bool)[None]
+            short = off_diagonal * jax.nn.relu(_FAR - jnp.sign(graphs.targets) * outputs)
             near = outputs - without_infinities(graphs.targets)
             errors = jnp.where(jnp.isinf(graphs.targets), short, near)
             return jnp.sqrt((errors**2).mean(axis=(1, 2)) + 1e-12).mean()

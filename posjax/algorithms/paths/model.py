@@ -27,9 +27,9 @@ class PairModel(Model):
         check_vertices(length)
 
     def read(self, params: Params, given: Array, lengths: Array = None) -> Query:
-        """Keeps float64 for `vetted`, as rounding can make or hide a negative cycle."""
+        """Reads graphs in float64 for `vetted`, as rounding can create or hide a negative cycle."""
         problem = _problem(params)
-        # Traced weights cannot say which of two parallel edges is better.
+        # With traced weights, it is unknown which of two parallel edges is better.
         prefers_heavy = not is_traced(problem) and problem.prefers_heavy_edges
         graphs = read_graphs(given, np.float32, prefers_heavy, rounded=False)
         return as_rows(graphs, graphs.ndim - 2)
@@ -52,7 +52,7 @@ class PairModel(Model):
 
 
 def _problem(params: Params) -> PathProblem:
-    with jax.ensure_compile_time_eval():  # Fixed weights stay known under a user's `jit`.
+    with jax.ensure_compile_time_eval():  # Keep constant weights concrete inside a user's `jit`.
         problem = _traced_problem(params)
     return problem if is_traced(problem) else jax.device_get(problem)
 

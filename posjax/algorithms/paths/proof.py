@@ -1,8 +1,8 @@
 """Proofs about algorithms on graphs, for every number of vertices.
 
-Let the paths' values form a semiring, in which no cycle is better than the empty path. Then after
-round k, Floyd and Warshall's step leaves in d[i, j] the best path through vertices up to k, by
-induction on k. So it is enough that the algorithm takes that step, and that the laws hold.
+Suppose that the path values form a semiring, and that no cycle is better than the empty path. Then,
+by induction on k, round k of Floyd-Warshall leaves in d[i, j] the best path through vertices up to
+k. So it is enough to show that the algorithm takes that step, and that the semiring laws hold.
 """
 
 import itertools
@@ -17,7 +17,8 @@ from posjax.algorithms.proving.verdicts import Budget, Finding, Verdict
 from posjax.errors import InputError
 from posjax.tasks.graphs.task import GraphTask, Paths
 
-_SAMPLED = {1: 1, 2: 16, 3: 64, 5: 32, 8: 8, 24: 2}  # The number of graphs, by their vertices.
+# How many graphs to sample, by their number of vertices.
+_SAMPLED = {1: 1, 2: 16, 3: 64, 5: 32, 8: 8, 24: 2}
 _ROUNDING, _FLOAT32_ROUNDING = 1e-12, 1e-4
 
 
@@ -31,7 +32,7 @@ def prove_on_graphs(algorithm: PairAlgorithm, task: object, budget: Budget) -> V
     name, paths, found = task.name or "the task", task.function, Finding("")
     if isinstance(paths, Paths) and algorithm.relaxes:
         found = semirings.check(algorithm, paths, budget)
-    # No method is taken at its word.
+    # Test on samples even after a proof, in case the proof method has a bug.
     for graph in itertools.chain(_samples(task), _triangles(found.failing)):
         if (refutation := _refutation(algorithm, task, name, graph)) is not None:
             return refutation
@@ -66,7 +67,7 @@ def _samples(task: GraphTask) -> Iterator[np.ndarray]:
 
 
 def _triangles(values: np.ndarray | None) -> Iterator[np.ndarray]:
-    """Yields the graphs in which one step may meet these d[i, j], d[i, k] and d[k, j]."""
+    """Yields three-vertex graphs in which a step may see these d[i, j], d[i, k] and d[k, j]."""
     for i, j, k in () if values is None else itertools.permutations(range(3)):
         graph = np.where(np.eye(3), 0, np.inf)
         graph[[i, i, k], [j, k, j]] = values
@@ -78,7 +79,7 @@ def _refutation(
 ) -> Verdict | None:
     try:
         (wanted,) = task.evaluate(graph[None])
-    except InputError:  # A graph that the task does not take refutes nothing.
+    except InputError:  # A graph that the task refuses is not a counterexample.
         return None
     try:
         given = algorithm(graph)

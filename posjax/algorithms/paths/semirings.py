@@ -1,4 +1,4 @@
-"""Asking Z3 whether a path problem is a semiring, and whether an algorithm takes its step."""
+"""Checks with Z3 that a path problem is a semiring, and that an algorithm takes its step."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from posjax.tasks.graphs.task import Paths
 
 
 def check(algorithm: PairAlgorithm, paths: Paths, budget: Budget) -> Finding:
-    """If the step is another, `failing` holds a d[i, j], d[i, k] and d[k, j] that show it."""
+    """Checks the step and the laws. On failure, `failing` holds a d[i, j], d[i, k] and d[k, j]."""
     return Solver(budget).attempt(_by_the_laws, algorithm, paths)
 
 
@@ -71,7 +71,7 @@ def _by_the_laws(solver: Solver, algorithm: PairAlgorithm, paths: Paths) -> Iter
 
 @dataclasses.dataclass(frozen=True)
 class _Extended:
-    """A term for a real number, unless `infinite` is inf, -inf or NaN in place of 0."""
+    """An extended real. It is the Z3 term `real` if `infinite` is 0, and else inf, -inf or NaN."""
 
     infinite: float
     real: Any

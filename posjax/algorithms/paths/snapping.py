@@ -1,7 +1,8 @@
-"""Moving a nearly exact `PairNetwork` to simple numbers, with which it stays exact at any size.
+"""Snaps a nearly exact `PairNetwork` to simple weights, which stay exact at any graph size.
 
-Rounding alone is not enough. No gradient takes a state to infinity, and a form that never wins on
-small graphs may win on large ones. So single changes follow, for as long as one is a gain.
+Rounding is not enough. Gradient descent never reaches an infinite initial value, and a linear form
+that is never the maximum on small graphs may be on large ones. So rounding is followed by a greedy
+local search, which makes one change at a time as long as that lowers the cost.
 """
 
 import itertools
@@ -40,7 +41,9 @@ def snapped(params: Params, examples: Examples) -> Params | None:
 
 
 def error_of(params: Params, examples: Examples) -> float:
-    """Returns the relative MSE, in which one wrong answer, such as an infinity, counts up to 1."""
+    """Returns the relative MSE, with each entry's error capped at 1 so that infinities count
+    too.
+    """
     return float(_error(params, examples.inputs, examples.targets))
 
 
@@ -59,7 +62,7 @@ def _neighbours(params: Params) -> Iterator[Params]:
         array[at] = value
         return array
 
-    for group in (0, 1):  # To copy its twin over a form or a minimum is to drop it.
+    for group in (0, 1):  # Drop a form or a minimum by overwriting it with its sibling.
         yield params | {"forms": changed(forms, group, forms[1 - group])}
         for form in (0, 1):
             yield params | {"forms": changed(forms, (group, form), forms[group, 1 - form])}
@@ -70,7 +73,7 @@ def _neighbours(params: Params) -> Iterator[Params]:
 
 
 def _terms(params: Params) -> float:
-    """Measures how long the algorithm would be to write down."""
+    """Measures the algorithm's complexity: roughly its number of terms and constants."""
     groups = {frozenset(map(tuple, group)) for group in params["forms"]}
     constants = np.isfinite(params["start"]["bias"]) & (params["start"]["bias"] != 0)
     return sum(1 + np.abs(form).sum() for group in groups for form in group) + constants.sum()

@@ -1,4 +1,4 @@
-"""The claim that an algorithm on lists computes a task, and what is made of the findings."""
+"""A claim that an algorithm on lists computes a task, and the verdict drawn from proof attempts."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -15,7 +15,9 @@ from posjax.tasks.lists.sampling import sample_symbols
 from posjax.tasks.lists.task import UNDEFINED, ListTask
 from posjax.tasks.specs import axis_of
 
-ENOUGH = 16  # A check of fewer lengths than this is not called a proof, unless no more was asked.
+# A bounded check counts as a proof only if it reaches this length, or the length that was asked
+# for.
+ENOUGH = 16
 _SAMPLED_LENGTHS, _SAMPLED_SYMBOLS, _SAMPLED_NUMBERS = (5, 9, 16, 27, 64, 250), 512, 128
 _CHECKED_LENGTH, _CHECKED_SCALES = 12, (1.0,) * 8 + (1e-6, 1e-3, 1e1, 1e2, 1e3, 1e4, 1e6, 1e12)
 _GRID_POINTS = 81
@@ -26,9 +28,10 @@ class Claim:
     """The claim that an algorithm gives the `targets` of every batch of lists.
 
     Attributes:
-        task: what draws the inputs, if the task allows only some.
-        targets: calls the very object that the user gave, and not the prover's reading of it.
-        tolerance: the share of their size by which they may differ.
+        task: the task, which samples the test inputs if it allows only some.
+        targets: computes the targets with the user's own function, and not with the prover's
+            symbolic copy.
+        tolerance: the relative difference that is allowed between outputs and targets.
     """
 
     algorithm: ListAlgorithm
@@ -45,7 +48,8 @@ class Claim:
                 return self.refutation(finding.failing)
             if (best := max(best, finding, key=lambda each: each.longest)).longest >= enough:
                 break
-        # No method is taken at its word, and some try only short lists.
+        # Test on samples even after a proof, since a method may have a bug or cover only short
+        # lists.
         if (failing := self.failing_sample()) is not None:
             return self.refutation(failing)
         if best.longest < enough:
@@ -63,11 +67,13 @@ class Claim:
         return Verdict(text, True, best.longest)
 
     def asked(self, targets: np.ndarray) -> np.ndarray:
-        """Returns those of the targets [count, n, ...] that the algorithm is to give."""
+        """Selects the targets that the algorithm must give: all of them, or only the last."""
         return targets[:, -1] if self.algorithm.per_example else targets
 
     def misfit(self) -> np.ndarray | None:
-        """Returns a failing list if the algorithm's items or outputs are of another kind."""
+        """Returns a counterexample if the algorithm's input or output type differs from the
+        task's.
+        """
         ours, theirs = self.algorithm.num_symbols, self.items.num_symbols
         if self.algorithm.in_features != self.items.in_features:
             return self._draw(np.random.default_rng(0), 1, 1)[0]
@@ -87,7 +93,9 @@ class Claim:
         return None
 
     def near_and_far_lists(self) -> np.ndarray:
-        """Returns short lists of fractions. Unless their range is limited, some are far out."""
+        """Returns short lists of fractions, at a wide range of scales unless the items are
+        limited.
+        """
         lists = self._draw(np.random.default_rng(0), len(_CHECKED_SCALES), _CHECKED_LENGTH)
         if not (self.items.num_symbols or self.items.limits):
             lists = np.array([x * scale for x, scale in zip(lists, _CHECKED_SCALES, strict=True)])
@@ -98,7 +106,7 @@ class Claim:
         return Verdict(text, counterexample=x)
 
     def first_failing(self, lists: np.ndarray) -> np.ndarray | None:
-        """Passes over strings that the task forbids."""
+        """Returns the first list on which the algorithm is wrong, skipping forbidden strings."""
         targets = self.targets(lists)
         if isinstance(self.task, AutomatonTask):
             lists, targets = (each[targets[:, -1] != UNDEFINED] for each in (lists, targets))
@@ -141,7 +149,7 @@ class Claim:
 
 
 def shown(values: np.ndarray, most: int = 32) -> str:
-    """Writes an input or an answer for a message. A long one loses its middle."""
+    """Formats an input or an output for a message. The middle of a long one is elided."""
     if isinstance(values, tuple):  # An input of several parts.
         return " and ".join(shown(part, most) for part in values)
     texts = [_number_text(value) for value in np.ravel(values).tolist()]
@@ -151,7 +159,7 @@ def shown(values: np.ndarray, most: int = 32) -> str:
 
 
 def _number_text(value: float | Fraction) -> str:
-    """Writes a decimal where that loses nothing, and otherwise a fraction."""
+    """Formats a number as a decimal if that is exact, and otherwise as a fraction."""
     if isinstance(value, Fraction) and (abs(value) > 1e300 or Fraction(str(float(value))) != value):
         return str(value)
     return str(float(value)).removesuffix(".0")

@@ -12,10 +12,10 @@ from posjax.algorithms.symbolic.fold import BuiltFold, Fold
 
 
 def where_defined(fold: Fold, items: Items, budget: Budget) -> Finding:
-    """Returns the lengths on which it surely has a value, or a list on which it has none."""
+    """Finds the lengths at which the fold never divides by zero, or a list on which it does."""
     if (flags := fold.zero_divisions) is None:
         return Finding("", math.inf)
-    # The proof itself needs the other half of the time.
+    # Use at most half of the remaining time. The main proof needs the rest.
     budget = budget._replace(deadline=time.monotonic() + budget.seconds_left / 2)
     never = BuiltFold(lambda *_: 0, start=0, in_features=fold.in_features)
     pair = Pair(flags, never)

@@ -1,8 +1,9 @@
-"""Proving that two folds agree at every length, though their states may differ.
+"""Proves that two folds agree at every length, by finding an inductive invariant of their states.
 
-A relation between the states is fitted to runs on random lists. Z3 is asked for states in it from
-which an item leads out, and the relation takes in the new state, until there are none. Then it is
-inductive, and the proof is complete if the outputs agree throughout it.
+A candidate relation between the two states is fitted to runs on random lists. Z3 then looks for a
+counterexample to induction: a state inside the relation from which one item leads outside it. The
+relation is widened to include the new state, until no counterexample remains. It is then inductive,
+and the proof is complete if the outputs agree everywhere in it.
 """
 
 import itertools
@@ -28,13 +29,15 @@ _MOST_QUESTIONS, _MOST_PROBES = 100, 4
 
 
 class _Attempt(NamedTuple):
-    """The kind of relation to fit. It also has the latest item, which a register may depend on.
+    """A template for the relation. Its variables are both states and the latest item.
 
     Attributes:
-        most_values: a variable with no more values than this picks the relation's cell.
-        looks_ahead: whether it also has the states that a few fixed items would lead to. Two
-            machines can differ in when they do something, such as cutting a sum off at 0.
-        with_signs: whether it also has the sign of each number, and of each two's difference.
+        most_values: a variable with at most this many distinct values is treated as discrete, and
+            the relation has a separate cell for each of its values.
+        looks_ahead: whether the variables include the states that a few fixed items would lead to.
+            This helps when two folds do the same thing a step apart, such as clipping a sum at 0.
+        with_signs: whether the variables include the sign of each register, and of each difference
+            of two.
     """
 
     most_values: int = 0
@@ -114,7 +117,7 @@ def _becomes_inductive(
     before, agreed = described(state, item)
     base = described(pair.first(item, reals), item)
     step = described(pair.next(state, next_item, reals), next_item)
-    # The base stays true as the relation grows, so it is settled first.
+    # Settle the base case first, since it stays true as the relation is widened.
     for case in base, step:
         point, agree = case
         for questions in itertools.count():
@@ -131,7 +134,7 @@ def _becomes_inductive(
 
 
 def _random_lists(items: Items) -> np.ndarray:
-    """Draws fractions [length, features, lists]. Each list of numbers has a range of its own."""
+    """Draws fractions [length, features, lists]. Each list of numbers has its own random range."""
     rng = np.random.default_rng(0)
     if items.num_symbols:
         strings = sample_symbols(rng, _LISTS, _LENGTH, items.num_symbols)

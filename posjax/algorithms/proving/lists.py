@@ -1,4 +1,4 @@
-"""Which methods are tried on an algorithm on lists, and in which order."""
+"""Chooses and orders the proof methods for an algorithm on lists."""
 
 import contextlib
 import dataclasses
@@ -26,18 +26,20 @@ from posjax.tasks.automata import AutomatonTask
 from posjax.tasks.lists.prefixes import PREFIX, SUFFIX
 from posjax.tasks.lists.task import UNDEFINED
 
-_TOLERANCE = 1e-4  # For the rounding in a function that cannot be read, which may be float32's.
-_MOST_ENUMERATED = 2**16  # The symbols in all the strings of one length.
+# For comparing with a black-box function, which may round as coarsely as float32.
+_TOLERANCE = 1e-4
+# The most symbols, summed over all strings of one length, to test exhaustively.
+_MOST_ENUMERATED = 2**16
 
 
-# Given what a task means, it yields the findings of the methods that only one family has.
+# A family's own proof methods: given the task's specification, it yields their findings.
 Methods = Callable[[Specification], Iterable[Finding]]
 
 
 def prove_on_lists(
     algorithm: ListAlgorithm, task: object, budget: Budget, own_methods: Methods = lambda _: ()
 ) -> Verdict:
-    """Proves or refutes an algorithm on lists. One that is a scan needs no methods of its own."""
+    """Proves or refutes an algorithm on lists. A scan needs no `own_methods`."""
     function: Any = getattr(task, "function", task)
     name, specification = getattr(task, "name", None) or "the task", specification_of(function)
     if isinstance(specification, Fold) and specification is inspect.unwrap(function):
@@ -69,7 +71,8 @@ def prove_on_lists(
     if verdict.counterexample is not None and verdict.counterexample.dtype == object:
         with contextlib.suppress(OverflowError, InputError), np.errstate(all="ignore"):
             x = verdict.counterexample.astype(int if items.num_symbols else float)
-            # Plain numbers are handier, if they still fail.
+            # Report the counterexample as plain numbers, which are easier to use, if it still
+            # fails.
             differs = np.any(algorithm(x) != claim.asked(function(x[None]))[0])
             if differs and claim.first_failing(x[None]) is not None:
                 return dataclasses.replace(verdict, counterexample=x)
@@ -92,7 +95,7 @@ def _where_defined(
 def _findings(
     claim: Claim, specification: Specification, budget: Budget, own_methods: Methods
 ) -> Iterator[Finding]:
-    """The methods that reach every length come first."""
+    """Yields each method's finding. Methods that can prove every length are tried first."""
     algorithm, items = claim.algorithm, claim.items
     if (misfit := claim.misfit()) is not None:
         yield Finding("", failing=misfit)
@@ -132,7 +135,10 @@ def _pair_of(claim: Claim, specification: Specification) -> Pair | None:
 
 
 def _fold_of(task: AutomatonTask) -> Fold:
-    """A forbidden symbol leads to one more state, whose output is `UNDEFINED`."""
+    """Converts an automaton to a fold.
+
+    A forbidden symbol leads to a sink with output `UNDEFINED`.
+    """
     table = np.vstack([task.transitions, np.full(task.transitions.shape[1], UNDEFINED)])
     outputs = np.append(task.outputs, UNDEFINED)[:, None]
     return BuiltFold.of_automaton(table % len(table), outputs, PREFIX)
@@ -158,7 +164,7 @@ def _about_a_function(
 
     items = Items(algorithm.num_symbols, algorithm.in_features, budget.limits)
     claim = Claim(algorithm, task, name, targets, items, _TOLERANCE)
-    # A function that does not take these lists, or gives another shape, refutes nothing.
+    # If the function refuses these lists or returns another shape, that is no counterexample.
     with contextlib.suppress(InputError), users_code(name), np.errstate(all="ignore"):
         if (failing := claim.failing_sample()) is not None:
             return claim.refutation(failing)

@@ -1,4 +1,4 @@
-"""Two folds that read the same list: a task's and an algorithm's."""
+"""The product of two folds that read the same list: a task's and an algorithm's."""
 
 import dataclasses
 from typing import TypeAlias
@@ -11,14 +11,14 @@ from posjax.protocols.domains import FRACTIONS, Domain, as_fractions
 from posjax.tasks.lists.prefixes import SUFFIX
 from posjax.tasks.lists.task import UNDEFINED
 
-SHORT_SEARCH, LONG_SEARCH = 2**11, 2**22  # In steps from a pair of states.
+SHORT_SEARCH, LONG_SEARCH = 2**11, 2**22  # Limits on the transitions that `by_search` explores.
 
 _Key: TypeAlias = tuple[object, ...] | None  # A pair of states, or None before the first item.
 
 
 @dataclasses.dataclass(frozen=True)
 class Pair:
-    """Its state is the task's, followed by the algorithm's.
+    """Two folds run side by side. The joint state is the task's, followed by the algorithm's.
 
     Attributes:
         is_partial: whether the task's output is `UNDEFINED` on strings that it forbids.
@@ -40,20 +40,23 @@ class Pair:
         return self.task.last(ours, domain), self.algorithm.last(theirs, domain)
 
     def judge(self, state: Columns) -> tuple[np.ndarray, np.ndarray]:
-        """Returns, for states of fractions, which are forbidden and which give a wrong output."""
+        """Returns two masks over exact states: those that are forbidden, and those with a wrong
+        output.
+        """
         wanted, given = map(np.array, self.outputs(state, FRACTIONS))
         forbidden = self.is_partial & (wanted[0] == UNDEFINED)
         return forbidden, ~forbidden & (wanted != given).any(axis=0)
 
     def as_list(self, items: np.ndarray) -> np.ndarray:
-        """Returns the list that has these items in the order of reading."""
+        """Converts items from the order in which the folds read them to the list's own order."""
         return items[:: -1 if self.task.over == SUFFIX else 1]
 
 
 def by_search(pair: Pair, budget: Budget, most_steps: float) -> Finding:
-    """Follows every symbol from every pair of states that is reached, the shortest strings first.
+    """Explores the reachable pairs of states breadth-first, looking for a wrong output.
 
-    If no pair is left, all lengths are covered. Otherwise it stops after about `most_steps`.
+    If it runs out of new pairs, every length is proved. Otherwise it stops after about `most_steps`
+    transitions, and has proved only the lengths that it reached.
     """
     method = "by searching the product of the two machines"
     symbols = as_fractions(np.arange(pair.task.num_symbols or 0, dtype=object))

@@ -1,8 +1,8 @@
-"""A relation between numbers that is fitted to points, and grows as it is shown more of them.
+"""A candidate invariant: a relation that is fitted to points, and widened as it is given more.
 
-It is a union of cells, one for each value of the variables that take only a few. A cell has the
-linear equations that all its points satisfy, and bounds on each variable and on the sum and the
-difference of each two.
+It is a union of cells, with one cell for each combination of values of the discrete variables. A
+cell consists of the linear equations that all its points satisfy, and of octagon constraints:
+bounds on each variable, and on the sum and the difference of each pair.
 """
 
 import functools
@@ -15,14 +15,14 @@ import numpy as np
 import z3
 
 MOST_CELLS = 300
-_MOST_MOVES = 2  # A bound that has to move more often than this is probably none.
+_MOST_MOVES = 2  # Widening: a bound that has to be relaxed more often than this is dropped.
 
 
 class Relation:
     def __init__(
         self, points: np.ndarray, most_values: int, bounded: int, context: z3.Context
     ) -> None:
-        """`points` are fractions [count, variables], those that longer lists lead to last.
+        """Fits the relation to `points`, fractions [count, variables] in order of list length.
 
         The first `bounded` variables get bounds.
         """
@@ -31,7 +31,8 @@ class Relation:
         self.is_too_large = False
         self._context = context
         self._variables = z3.RealVector("v", size, context)
-        self._fact = functools.cache(functools.partial(_fact, self._variables))  # Cells share many.
+        # Cached, as cells share many constraints.
+        self._fact = functools.cache(functools.partial(_fact, self._variables))
         units = np.eye(bounded, size, dtype=int)
         forms = [*units, *(a + s * b for a, b in itertools.combinations(units, 2) for s in (1, -1))]
         self._forms = np.array([*forms, *(-form for form in forms)], int).reshape(-1, size)
@@ -63,7 +64,8 @@ class _Cell:
         context: z3.Context,
     ) -> None:
         self._forms, self._fact, self._context = forms, fact, context
-        # An equation is the factors of the variables and of 1, whose sum is 0.
+        # Each equation is a row of coefficients, one per variable and then a constant, whose
+        # weighted sum is 0.
         self._equations = _cleared(np.c_[np.eye(points.shape[1], dtype=int), -points[0]])
         self._moves = np.zeros(len(forms), int)
         self._bounds = self._largest(points[: (len(points) + 3) // 4])
@@ -74,7 +76,9 @@ class _Cell:
         self.__dict__.pop("formula", None)
         for point in _cleared(np.c_[points, np.ones(len(points), int)])[::-1]:
             if (wrong := np.flatnonzero(sums := self._equations @ point)).size:
-                lost = wrong[-1]  # The others lose as much of this one as makes them true.
+                # Drop one violated equation, and subtract a multiple of it from the others so that
+                # they hold at the new point.
+                lost = wrong[-1]
                 shares = sums[wrong] / Fraction(sums[lost])
                 self._equations[wrong] -= np.outer(shares, self._equations[lost])
                 self._equations = _cleared(np.delete(self._equations, lost, axis=0))
@@ -85,7 +89,7 @@ class _Cell:
     @functools.cached_property
     def formula(self) -> z3.BoolRef:
         facts = [self._fact(*row, is_equation=True) for row in self._equations.tolist()]
-        # A bound on a variable that never varies would only repeat an equation, or another bound.
+        # Skip bounds on a constant variable, which would only repeat an equation or another bound.
         has = self._equations[:, :-1] != 0
         is_fixed = has[has.sum(axis=1) == 1].any(axis=0)
         is_useful = (self._moves <= _MOST_MOVES) & ~self._forms[:, is_fixed].any(axis=1)
@@ -93,13 +97,17 @@ class _Cell:
         return z3.And(*facts, *(self._fact(*row) for row in bounds.tolist()), self._context)
 
     def _largest(self, points: np.ndarray) -> np.ndarray:
-        """Floats find each form's best point quickly. If they err, Z3 will show a better one."""
+        """Returns each linear form's maximum over the points.
+
+        The best point is picked in floats, for speed. If that is wrong, Z3 will supply a better
+        one.
+        """
         best = points[(np.float64(points) @ self._forms.T).argmax(axis=0)]
         return (best * self._forms).sum(axis=1)
 
 
 def _fact(variables: list[z3.ArithRef], *row: Fraction, is_equation: bool = False) -> z3.BoolRef:
-    """Says that the sum with these factors, the last being that of 1, is at most 0, or is 0."""
+    """Returns the constraint `row . (variables, 1) <= 0`, or `== 0` if `is_equation`."""
     context = variables[0].ctx
     terms = [
         z3.RealVal(f, context) * variable for f, variable in zip(row, variables, strict=False) if f
@@ -109,7 +117,7 @@ def _fact(variables: list[z3.ArithRef], *row: Fraction, is_equation: bool = Fals
 
 
 def _cleared(rows: np.ndarray) -> np.ndarray:
-    """Scales each row to whole numbers, whose arithmetic is many times faster."""
+    """Clears each row's denominators, as integer arithmetic is many times faster than fractions."""
     scales = [math.lcm(*(entry.denominator for entry in row)) for row in rows]
     pairs = zip(rows, scales, strict=True)
     whole = [[each.numerator * (scale // each.denominator) for each in row] for row, scale in pairs]

@@ -1,4 +1,4 @@
-"""Asking the SMT solver Z3, within a time limit."""
+"""A wrapper around the SMT solver Z3, with a time limit."""
 
 import contextlib
 import functools
@@ -24,10 +24,10 @@ class _Stopped(Exception):
 
 
 class Solver:
-    """Builds Z3's terms and asks its questions, until the time is up or the user interrupts."""
+    """Builds Z3 terms and checks claims, until the time is up or the user interrupts."""
 
     def __init__(self, budget: Budget) -> None:
-        self.context = z3.Context()  # Z3's default one must not be used by two threads at once.
+        self.context = z3.Context()  # Z3's default context is not thread-safe.
         self.budget, self._is_stopped, self._z3 = budget, False, z3.Solver(ctx=self.context)
         self._z3.set(ctrl_c=False)
         self.reals = Domain(
@@ -48,19 +48,21 @@ class Solver:
         return z3.RealVal(as_written(constant), self.context)
 
     def attempt(self, method: Callable[..., Iterator[Finding]], *arguments: object) -> Finding:
-        """Returns the last finding that a method reaches.
+        """Runs a proof method until it ends or time runs out, and returns its last finding.
 
         It runs in a thread, as Z3's calls and destructors would swallow a KeyboardInterrupt.
         """
         found = [Finding("")]
 
         def search() -> None:
-            # No term may outlive this. Z3 can take minutes to clear those that are left at exit.
+            # Release every Z3 term before returning. Z3 can take minutes to free any that are left
+            # at exit.
             try:
                 with contextlib.suppress(_Stopped):
                     found.extend(method(self, *arguments))
             except z3.Z3Exception:
-                if not self._is_stopped:  # An interrupt also ends a call that is no question.
+                # An interrupt can make any Z3 call raise, not only `check`.
+                if not self._is_stopped:
                     raise
             self._z3.reset()
 
@@ -77,7 +79,7 @@ class Solver:
         return found[-1]
 
     def find_counterexample(self, claims: Sequence[object]) -> "z3.ModelRef | None":
-        """Finds values at which some claim fails, unless they all always hold."""
+        """Returns values at which some claim fails, or None if the claims always hold."""
         self._check_time()
         self._z3.reset()
         self._z3.add(z3.Not(z3.And(*claims, self.context)))
@@ -86,7 +88,7 @@ class Solver:
         return self._z3.model() if outcome == z3.sat else None
 
     def allowed(self, x: np.ndarray, items: Items) -> "z3.BoolRef":
-        """Returns the claim that these variables are what the items of a list may be.
+        """Returns the constraint that these variables are valid items of a list.
 
         The features of a vector are next to each other in `x`.
         """
@@ -96,7 +98,8 @@ class Solver:
         for variable, (low, high, whole) in zip(x.flat, itertools.cycle(items.features)):
             claims += [self.number(low) <= variable] if math.isfinite(low) else []
             claims += [variable <= self.number(high)] if math.isfinite(high) else []
-            if whole and high - low < _MOST_LISTED:  # Z3 does far better on cases than on integers.
+            # Z3 is much faster on a list of cases than on integer constraints.
+            if whole and high - low < _MOST_LISTED:
                 claims.append(z3.Or(*(variable == v for v in range(int(low), int(high) + 1))))
             elif whole:
                 claims.append(z3.IsInt(variable))
@@ -122,7 +125,7 @@ class Solver:
 def fractions_in(model: "z3.ModelRef", terms: np.ndarray) -> np.ndarray:
     def value(term: z3.ArithRef) -> Fraction:
         number = model.eval(term, model_completion=True)
-        if not z3.is_rational_value(number):  # A product can lead to an irrational one.
+        if not z3.is_rational_value(number):  # Nonlinear arithmetic can give an irrational value.
             raise _Stopped
         return number.as_fraction()
 

@@ -1,4 +1,4 @@
-"""What a task on numbers means, in terms that a solver can read."""
+"""Specifications of the built-in tasks on numbers, in a form that the solver can reason about."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -11,14 +11,18 @@ from posjax.protocols.domains import Domain
 from posjax.tasks.functions import scale_equivariant
 from posjax.tasks.lists import targets
 
-# It maps lists [..., n] in a domain to their targets.
+# Maps lists [..., n] of a `Domain`'s numbers to their targets.
 Outputs: TypeAlias = Callable[[np.ndarray, Domain], np.ndarray]
 Specification: TypeAlias = "Fold | Outputs"
 
 
 def specification_of(function: Any) -> "Specification | None":
-    """Returns what a function is known to compute. A wrapper may compute anything, so has none."""
-    # Only `scale_equivariant` is seen through. `functools.wraps` copies every mark but the code.
+    """Returns a function's specification, or None.
+
+    A wrapper has none, as it may compute anything.
+    """
+    # Unwrap only `scale_equivariant`. It is recognised by its code, because `functools.wraps`
+    # copies any other marker to other wrappers.
     while getattr(function, "__code__", None) is scale_equivariant(abs).__code__:
         function = function.__closure__[0].cell_contents
     if type(function).__call__ is Fold.__call__:
@@ -52,7 +56,7 @@ def _kadane(state: tuple[float, float], x: float) -> tuple[float, float]:
     return best_ending_here, max(state[1], best_ending_here)
 
 
-# Each is under the function that gives the task's targets.
+# Keyed by the function that computes the task's targets.
 BUILT_IN: dict[Callable[..., Any], Specification] = {
     targets.cumsum: Fold(lambda total, x: total + x),
     targets.cummin: Fold(min),

@@ -1,4 +1,4 @@
-"""What a proof finds, and how it is told."""
+"""The data types of a proof: its inputs, its budget, each method's finding, and the verdict."""
 
 import dataclasses
 import textwrap
@@ -9,11 +9,11 @@ import numpy as np
 
 from posjax.tasks.item_limits import ItemLimits
 
-_SAMPLED_WIDTH = 20  # Of the range from which a number with no limits is sampled.
+_SAMPLED_WIDTH = 20  # The width of the range from which an unbounded number is sampled.
 
 
 class Items(NamedTuple):
-    """What the lists of a claim hold: symbols, vectors or plain numbers, perhaps in a range."""
+    """The type of a list's items: symbols, vectors or plain numbers, optionally with limits."""
 
     num_symbols: int | None = None
     in_features: int | None = None
@@ -21,14 +21,14 @@ class Items(NamedTuple):
 
     @property
     def features(self) -> list[tuple[float, float, bool]]:
-        """Each feature's lowest and highest value, and whether it is whole."""
+        """Each feature's lowest and highest value, and whether it is an integer."""
         limits, count = self.limits or ItemLimits.between(-np.inf, np.inf), self.in_features or 1
         given = list(zip(limits.low, limits.high, limits.whole, strict=True))
         return [given[feature % len(given)] for feature in range(count)]
 
     @property
     def ranges(self) -> list[tuple[float, float, bool]]:
-        """The same with finite ends, for drawing samples."""
+        """Like `features`, but with finite ends, for drawing samples."""
         ranges = []
         for low, high, whole in self.features:
             if low == -np.inf:
@@ -44,7 +44,7 @@ class Items(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """How far a proof is to go."""
+    """The limits of a proof: the longest length to check, a deadline, and the items to cover."""
 
     longest: int
     deadline: float  # On the monotonic clock.
@@ -56,7 +56,7 @@ class Budget(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """One method shows the algorithm right up to length `longest`, or finds a `failing` input."""
+    """One method's result: correctness up to length `longest`, or a `failing` counterexample."""
 
     method: str
     longest: float = 0
@@ -65,7 +65,7 @@ class Finding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Verdict:
-    """A verdict is proved, refuted or undecided, and is true only if it is proved.
+    """The result of `prove`: proved, refuted or undecided. It is truthy only if proved.
 
     Attributes:
         longest: the algorithm is right on every input up to this length. It may be 0 or infinite.

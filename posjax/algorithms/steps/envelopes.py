@@ -59,7 +59,7 @@ def fit_envelope(
 
 
 class _Support:
-    """The highest form with these factors that is above no target."""
+    """The supporting hyperplane: the highest form with these factors that exceeds no target."""
 
     def __init__(self, factors: np.ndarray, points: Points, cases: np.ndarray) -> None:
         self.factors, self._points, self._cases = factors, points, cases
@@ -71,7 +71,7 @@ class _Support:
         self.touches = self._gaps - self._noise <= self._limits[cases]
 
     def share_constant(self, needed: np.ndarray) -> None:
-        """Takes one constant for all cases, if it then still touches the points that need it."""
+        """Uses one constant for all cases, if the form then still touches the `needed` points."""
         touches = self._gaps - self._noise <= self._limits.min()
         if touches[needed].all():
             self.touches, self._cases = touches, np.zeros_like(self._cases)

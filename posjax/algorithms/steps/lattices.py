@@ -61,7 +61,7 @@ def _weights(form: Form, num_cases: int) -> np.ndarray:
 
 
 def _patterns(sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the distinct columns of `sides`, and a point that has each."""
+    """Returns the distinct columns of `sides`, and the index of one point for each."""
     _, points = np.unique(3 ** np.arange(len(sides)) @ (sides + 1), return_index=True)
     return sides[:, points], points
 
@@ -87,7 +87,7 @@ def _separating_form(
 
 
 def _groups(sides: np.ndarray) -> list[list[int]]:
-    """Groups the pieces, and leaves out every piece and group that the points can do without."""
+    """Groups the pieces into minima, dropping every piece and group that no point needs."""
     patterns, points = _patterns(sides)
     kept = np.argsort((sides == 0).sum(axis=1), kind="stable").tolist()  # The rarest come first.
     for piece in kept.copy():

@@ -1,7 +1,7 @@
 """Finding one linear piece of a piecewise-linear function from exact examples, by RANSAC.
 
-Many forms are each put through a few examples, and the one that fits the most others is kept. Here
-a form is an array of weights, of which the last is the constant.
+Many candidate forms are each fitted through a few examples, and the one that fits the most other
+examples is kept. Here a form is an array of weights, whose last entry is the constant.
 """
 
 import dataclasses
@@ -12,12 +12,13 @@ import numpy as np
 
 from posjax.algorithms.snapping import NOISE_FLOOR, as_fraction, root_mean_square, snapped
 
-Filter: TypeAlias = Callable[[np.ndarray], np.ndarray]  # Says which of some forms will do.
+Filter: TypeAlias = Callable[[np.ndarray], np.ndarray]  # Returns a mask of the acceptable forms.
 
 MOST_FORMS = 12
 SAMPLE_SIZE = 256  # Points on which a proposed form is judged.
-# Shares of the size of a form's terms and the target. The first allows for their rounding to
-# float32. A form that was put through a few nearby points magnifies that, and gets the second.
+# Tolerances, relative to the size of a form's terms and the target. The first allows for rounding
+# to float32. The second is for a form fitted through a few nearby points, which magnifies that
+# error.
 ROUNDING, ROUGH = 2e-6, 1e-4
 _LEAST_NOISE = 3e-8  # A snapped form may always be this far off, as a root mean square.
 _SIMPLE_DENOMINATOR, _FLOAT32_DIGITS = 1000, 6
@@ -68,7 +69,7 @@ def commonest_form(
 
     It returns None if that form fits too few of them to be one of `MOST_FORMS` pieces.
     """
-    # The more operands there are, the less likely it is that a form's points are all on one piece.
+    # With more operands, a random sample is less likely to lie on one piece, so try more often.
     for _ in range(max(points.operands.shape[1] - 2, 1)):
         if (rough := _best_proposal(rng, points.sample(rng), is_wanted)) is not None:
             inliers = points.rows(points.sides(rough, ROUGH) == 0)
@@ -97,14 +98,14 @@ def refitted_form(
     """Returns the simplest weights that fit a rough form's points as well as any weights do."""
     form, tolerance = rough, ROUGH
     is_free = np.r_[(rough[:-1] != 0) & (not only_constant), True]
-    # A point of a neighbouring piece may be nearly on this one, so the fit narrows down.
+    # A point of a neighbouring piece may lie close to this one, so tighten the tolerance gradually.
     while tolerance >= ROUNDING / 2:
         if not len(inliers := inliers.rows(inliers.sides(form, tolerance) == 0)):
             return None
         sizes = inliers.sizes(form)
         sizes = np.where(sizes > 0, sizes, 1)
         design, targets = inliers.operands / sizes[:, None], inliers.targets / sizes
-        # The columns get one length, as operands may be in any unit, and the constant has none.
+        # Normalise the columns, since the operands may be in any unit.
         units = np.linalg.norm(design, axis=0)
         units = np.where(units > 0, units, 1)
         change = np.linalg.lstsq(design * is_free / units, targets - design @ form, 1e-6)[0]
@@ -117,7 +118,7 @@ def refitted_form(
 def _simplest(
     design: np.ndarray, targets: np.ndarray, form: np.ndarray, is_free: np.ndarray
 ) -> np.ndarray | None:
-    """Snaps the weights. One that is no simple fraction gets as few decimal digits as will do."""
+    """Snaps the weights. A weight that is not a simple fraction gets the fewest digits that fit."""
     simple = snapped(lambda weights: (design @ weights - targets, design), form, is_free)
     if simple is None:
         return None
@@ -139,7 +140,7 @@ def _proposals(rng: np.random.Generator, points: Points) -> np.ndarray:
     """
     count, width = points.operands.shape
     number = min(_PROPOSALS_PER_WEIGHT * width, _MOST_PROPOSALS)
-    # Nearness goes by rank, so that a few huge operands do not make all the others look alike.
+    # Measure distance by rank, so that a few huge operands do not make all the others look alike.
     places = np.float64([np.searchsorted(np.sort(each), each) for each in points.operands.T]).T
     norms = (places**2).sum(axis=1)
     nearest = np.argsort(norms[:, None] + norms - 2 * places @ places.T, axis=1)

@@ -26,8 +26,8 @@ def fit_max_min(
         targets: finite numbers [count], which may have been rounded to float32.
         cases: whole numbers [count] on which the constants may depend. Every number from 0 to the
             largest must occur. With many cases, only a plain maximum or minimum is found.
-        seed: for the choice of examples to put forms through.
-        likely: forms that it may well have, such as those of a step that fits most examples.
+        seed: seeds the random choice of examples.
+        likely: forms to try first, such as those of a step that fits most of the examples.
     """
     cases = np.zeros(len(targets), int) if cases is None else np.asarray(cases, int)
     if not len(targets) or not np.bincount(cases).all():

@@ -1,4 +1,4 @@
-"""Numbers that do not round: whole ones of any size, and fractions that stay fractions."""
+"""Exact arithmetic for folds: integers of any size, and fractions that never turn into floats."""
 
 import math
 import operator
@@ -11,15 +11,15 @@ import numpy as np
 from posjax.protocols.domains import FRACTIONS, FUNCTIONS, as_written
 from posjax.tasks.lists.task import Overflow
 
-EXACT_IN_FLOAT64 = 2**53  # It holds every whole number up to this one.
-_MOST_BITS = 2**15  # A state that is squared at every step would soon fill any memory.
+EXACT_IN_FLOAT64 = 2**53  # Float64 represents every integer up to this one.
+_MOST_BITS = 2**15  # Without a limit, a state that is squared at every step would exhaust memory.
 
 
 def _quotient(dividend: Any, divisor: Any) -> Any:
-    if not divisor:  # An `if` may guard it.
+    if not divisor:  # Both branches of an `if` are evaluated, so this must not raise.
         return 0
     if isinstance(dividend, int) and isinstance(divisor, int):
-        return Fraction(dividend, divisor)  # A float could have another floor.
+        return Fraction(dividend, divisor)  # A rounded quotient could have the wrong floor.
     return dividend / divisor
 
 
@@ -42,7 +42,7 @@ PYTHON_NUMBERS = FRACTIONS._replace(
 
 
 def nearest_floats(numbers: np.ndarray) -> np.ndarray:
-    """Rounds to float64. A whole number that is beyond its range becomes the largest float."""
+    """Rounds to float64. An integer beyond its range is clipped to the largest float."""
     if numbers.dtype != object:
         return numbers
     most = int(np.finfo(float).max)
@@ -51,7 +51,7 @@ def nearest_floats(numbers: np.ndarray) -> np.ndarray:
 
 
 class Real(Fraction):
-    """A fraction that takes a float for what was written, where `Fraction` would start to round."""
+    """A fraction that stays exact in arithmetic with floats, by reading 0.1 as a tenth."""
 
     @classmethod
     def of(cls, number: Any) -> "Real":

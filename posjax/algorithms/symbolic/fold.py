@@ -1,4 +1,4 @@
-"""A state that is carried along a list. Both a task's meaning and a learned recurrence are one."""
+"""`Fold`: a loop that carries a state along a list. It describes tasks and learned scans alike."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -20,34 +20,35 @@ from posjax.tasks.lists.task import Overflow
 from posjax.tasks.numbers import real_numbers
 from posjax.tasks.specs import MOST_SYMBOLS
 
-Columns = Sequence[np.ndarray]  # An array for each number of a state, or of an item.
-# Python rounds where a float constant meets a truth value, and the recording does not.
+Columns = Sequence[np.ndarray]  # One array for each component of a state or of an item.
+# A small tolerance: Python rounds when it combines a float constant with a boolean, and the
+# recording does not.
 _ROUNDING = Fraction(1, 10**9)
 
 
 class DivisionByZero(InputError):
-    """A fold has no value on the list `values`."""
+    """A fold divides by zero on the list `values`."""
 
     values: np.ndarray
 
 
 class Fold(BatchFunction):
-    """A task's meaning, for `fit` and `prove`: a state that is carried along the list.
+    """Defines a task, for `fit` and `prove`, as a state that is updated at each item of a list.
 
     Its functions are ordinary Python, with arithmetic, comparisons, `if`, `min`, `max` and `abs`.
-    They are recorded once, so they must depend on the values of their arguments alone. One that
-    uses `is`, `isinstance`, `type` or `try`, or that changes a variable outside itself, is refused.
-    In a proof their constants are exact, so 2.54 is 127/50.
+    They are traced once with symbolic numbers, so they must depend only on the values of their
+    arguments. A function that uses `is`, `isinstance`, `type` or `try`, or that changes a variable
+    outside itself, is refused. In a proof, their constants are exact, so 2.54 is 127/50.
 
-    A call gives floats, or Python's ints if a float would round a whole number in the result.
+    Calling the fold returns floats, or Python ints if a float would round an integer result.
 
     Args:
         step: `step(state, x)` gives the next state, which is a number or a tuple of numbers.
         start: the state before the first item, or a function `start(x)` that gives the state
             after it. By default the state after the first item is that item.
         output: `output(state)` gives the target, a number or a tuple; by default the state.
-        over: what the target at position i folds. "prefix" is items 0 to i, "suffix" is the
-            last item back to item i, and "all" is the whole list.
+        over: the items that the target at position i depends on. "prefix" is items 0 to i, "suffix"
+            is the last item back to item i, and "all" is the whole list.
         num_symbols: if given, an item is a symbol, which is a plain int from 0.
         in_features: if given, an item is a tuple of this many numbers.
 
@@ -61,7 +62,8 @@ class Fold(BatchFunction):
         [1.0, 2.0, 0.0]
     """
 
-    name = "posjax.theory.proofs.specifications:Fold"  # What runs are stored under.
+    # The task's name in stored runs, so it must not change.
+    name = "posjax.theory.proofs.specifications:Fold"
 
     def __init__(
         self,
@@ -111,7 +113,8 @@ class Fold(BatchFunction):
         self._start, self._step = Program(item, begun), Program(item + state, after)
         self._output = Program(state, targets)
 
-        # A fold whose output is 1 where this one has divided by zero, or None if it never can.
+        # A companion fold that outputs 1 once this one has divided by zero, or None if this one
+        # never can.
         self.zero_divisions: Fold | None = None
         if any(flag is not NEVER for flag in (start_flag, step_flag, output_flag)):
             flags, (so_far,) = copy.copy(self), variables(1)
@@ -121,7 +124,7 @@ class Fold(BatchFunction):
             self.zero_divisions = flags
 
     def check_recording(self, lists: np.ndarray) -> None:
-        """Runs the user's own functions on lists of fractions, and compares the recording's."""
+        """Checks the recording against the user's own Python functions, on lists of fractions."""
         self._check_outside("since it was recorded; make the Fold again")
         step, start, output = self._python
         for values, wanted in zip(lists, self(lists), strict=True):
@@ -150,7 +153,7 @@ class Fold(BatchFunction):
 
     @property
     def size(self) -> int:
-        """The numbers in a state."""
+        """The number of components of the state."""
         return len(self._start)
 
     @property
@@ -159,7 +162,7 @@ class Fold(BatchFunction):
 
     @property
     def stays_whole(self) -> bool:
-        """Whether whole items surely lead to states of whole numbers."""
+        """Whether integer items are guaranteed to give integer states."""
         return self._start.keeps_whole and self._step.keeps_whole
 
     @property
@@ -192,11 +195,11 @@ class Fold(BatchFunction):
         return exact.nearest_floats(self(values))
 
     def _without_rounding(self, x: np.ndarray) -> np.ndarray:
-        """Uses float64, and then Python's ints for the lists on which it may not be enough."""
+        """Evaluates in float64, and redoes with Python ints any list that may have been rounded."""
         items = self._items(x)
         if x.dtype == object:
             return self._shaped(self._results(self.states(items, FRACTIONS), FRACTIONS), x)
-        with np.errstate(all="ignore"):  # Both sides of an `if` are worked out.
+        with np.errstate(all="ignore"):  # Both branches of an `if` are evaluated.
             states = self.states(floats := items.astype(float), FLOATS)
             results = self._results(states, FLOATS)
             item, state = list(np.abs(floats).max(axis=0)), list(np.abs(states).max(axis=1))
@@ -268,7 +271,7 @@ class Fold(BatchFunction):
 
 
 class BuiltFold(Fold):
-    """A fold that posjax builds out of terms itself, so that there is no user's Python to check."""
+    """A fold that posjax builds from terms itself, so that there is no user code to check."""
 
     def _record(self, step: Any, start: Any, output: Any) -> None:
         self._build(step, start, output)
@@ -278,7 +281,9 @@ class BuiltFold(Fold):
 
     @classmethod
     def of_automaton(cls, transitions: np.ndarray, outputs: np.ndarray, over: str) -> Self:
-        """It starts in state 0. `outputs` is [states, numbers]."""
+        """Builds the fold of an automaton that starts in state 0. `outputs` is [states,
+        outputs].
+        """
         table, symbols = transitions.ravel().tolist(), transitions.shape[1]
         fold = cls(
             lambda state, x: look_up(table, state * symbols + x),
@@ -286,14 +291,15 @@ class BuiltFold(Fold):
             output=lambda state: [look_up(column, state) for column in outputs.T.tolist()],
             over=over,
         )
-        fold.num_symbols = symbols  # Only now, so that one look-up serves all the symbols.
+        # Set after recording, so that the step is one look-up and not one for each symbol.
+        fold.num_symbols = symbols
         return fold
 
 
 def checked_lists(
     values: ArrayLike, num_symbols: int | None = None, in_features: int | None = None
 ) -> np.ndarray:
-    """Returns finite lists. An array of fractions, such as a counterexample, is kept."""
+    """Validates lists and returns them as an array. Exact fractions are kept as they are."""
     is_exact = isinstance(values, np.ndarray) and all(isinstance(v, Fraction) for v in values.flat)
     x = np.asarray(values) if is_exact else real_numbers(values)
     if in_features and x.shape[1:][-1:] != (in_features,):
@@ -324,7 +330,7 @@ def _recorded(name: str, function: Callable[[Any], Any], argument: Any) -> list[
 def _shaped_like(like: Any, terms: list[Any]) -> Any:
     if not isinstance(like, tuple | list):
         return terms[0]
-    # A named tuple keeps its names. A list is a new one each time, as a step may change it.
+    # A named tuple keeps its type. A list is copied each time, because a step may modify it.
     return list(terms) if isinstance(like, list) else getattr(like, "_make", tuple)(terms)
 
 

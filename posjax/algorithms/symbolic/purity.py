@@ -1,8 +1,9 @@
-"""Refusing Python that could act on real numbers otherwise than it did when it was recorded.
+"""Refuses Python code that could behave differently on real numbers than when it was recorded.
 
-A function takes the same path on terms as on numbers unless it asks what kind of object it was
-given, handles an exception, or depends on something that changes between calls. Such code is found
-by looking at it, as the difference may show only on inputs that no sample would reach.
+A function takes the same path on symbolic terms as on numbers, unless it tests an argument's type
+or identity, handles an exception, or depends on something that changes between calls. Such code is
+detected by inspecting its bytecode, because the difference may show only on inputs that no sample
+would reach.
 """
 
 import dis
@@ -22,7 +23,7 @@ import numpy as np
 from posjax.errors import InputError
 from posjax.protocols.terms import Term
 
-# These look at a term's type only to choose how to do arithmetic with it, or to hold it in a tuple.
+# These modules inspect a term's type only to dispatch arithmetic, or to store it in a container.
 _TRUSTED = (
     "posjax.algorithms.",
     "posjax.protocols.",
@@ -48,7 +49,7 @@ _PLAIN_VALUES = (int, float, complex, str, bytes, np.generic)
 
 
 def inspected(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a function, to check it and each helper that it calls that can see a term."""
+    """Wraps a function so that it, and each helper that is passed a term, is checked as it runs."""
     checked: set[types.CodeType] = set()
 
     def on_call(frame: types.FrameType, *_: object) -> None:
@@ -61,7 +62,7 @@ def inspected(function: Callable[..., Any]) -> Callable[..., Any]:
                 raise InputError(f"{frame.f_code.co_name} uses {construct}")
 
     def call(*arguments: object) -> Any:
-        earlier = sys.gettrace()  # That of a debugger, or of a coverage tool.
+        earlier = sys.gettrace()  # A debugger or a coverage tool may have set one.
         sys.settrace(on_call)
         try:
             return function(*arguments)
@@ -72,7 +73,7 @@ def inspected(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def outside_state(functions: Iterable[object]) -> list[object]:
-    """Describes all that the functions read besides their arguments, so that a change shows."""
+    """Returns a snapshot of all that the functions can read besides their arguments."""
     return [_description(value) for value in _reachable(functions, _read_by)]
 
 
@@ -110,13 +111,13 @@ def _reachable(roots: Iterable[object], parts: Callable[[Any], Iterable[object]]
         if isinstance(value, _PLAIN_VALUES):
             yield value
         elif id(value) not in seen:
-            seen[id(value)] = value  # Keeping it alive keeps its id from being used again.
+            seen[id(value)] = value  # Keep the object alive, so that its id is not reused.
             yield value
             pending.extend(parts(value))
 
 
 def _held_by(value: Any) -> Iterable[object]:
-    """Returns the data within an object, and none of the code."""
+    """Returns the data that an object holds, without following functions, classes or modules."""
     if isinstance(value, Term | type | types.ModuleType | types.FunctionType | logging.Logger):
         return ()
     if isinstance(value, np.ndarray):
@@ -125,21 +126,24 @@ def _held_by(value: Any) -> Iterable[object]:
         return [*value, *value.values()]
     if inspect.isgenerator(value):
         return list(inspect.getgeneratorlocals(value).values())
-    if hasattr(type(value), "cache_info"):  # A `functools.cache` fills up, but changes no answer.
+    # A `functools.cache` changes as it fills, but its answers do not.
+    if hasattr(type(value), "cache_info"):
         return [value.__wrapped__]
-    # Reading `__dict__` creates it, so that an object's parts are listed alike every time.
+    # Python creates `__dict__` lazily. Reading it first makes the referents the same on every call.
     return [getattr(value, "__dict__", None), *gc.get_referents(value)]
 
 
 def _read_by(value: Any) -> Iterable[object]:
-    """Also follows a function to the variables that it names, and a class to its attributes."""
+    """Like `_held_by`, but also follows a function's globals and closure, and a class's
+    attributes.
+    """
     if not isinstance(value, type | types.FunctionType):
         return _held_by(value)
     package = str(value.__module__).partition(".")[0]
     if _is_trusted(value.__module__) or package in sys.stdlib_module_names:
         return ()
     if isinstance(value, type):
-        # Python adds private attributes of its own, as when an instance is first copied.
+        # Skip private data, which Python may add by itself, as when an instance is first copied.
         return [v for k, v in vars(value).items() if callable(v) or not k.startswith("_")]
     codes = _reachable([value.__code__], lambda code: filter(inspect.iscode, code.co_consts))
     names = sorted({name for code in codes for name in code.co_names})
@@ -159,6 +163,6 @@ def _description(value: Any) -> object:
         return random.Random.getstate(value)
     if isinstance(value, np.random.BitGenerator):
         return repr(value.state)
-    if isinstance(value, Iterator):  # The position of a `count` shows in its text.
+    if isinstance(value, Iterator):  # The repr of an `itertools.count` shows its position.
         return repr(value), operator.length_hint(value)
     return type(value)

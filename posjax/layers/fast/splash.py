@@ -56,7 +56,7 @@ def can_use_splash(
 def splash_attention(
     in_tiles: _Attention, query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules
 ) -> jax.Array:
-    """Returns what `in_tiles` does. That is still used if the call is compiled for no TPU."""
+    """Computes the same as `in_tiles`, and falls back on it when not compiled for a TPU."""
     fused = functools.partial(_fused_attention, in_tiles)
     return jax.lax.platform_dependent(query, key, value, rules, tpu=fused, default=in_tiles)
 
@@ -177,5 +177,7 @@ def _call_kernel(query: jax.Array, key: jax.Array, value: jax.Array, rules: Rule
 
 
 def _block_side(length: int) -> int:
-    """Returns the largest side whose padding adds at most an eighth to `length`, or the least."""
+    """Returns the largest block side that pads `length` by at most an eighth, or else the
+    smallest.
+    """
     return next((side for side in _BLOCK_SIDES if -length % side <= length / 8), _LANES)

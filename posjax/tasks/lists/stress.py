@@ -125,8 +125,7 @@ def _lists_beyond(
 
 
 def _answered(targets_of: Targets, lists: np.ndarray) -> list[Examples]:
-    """Returns each list with its targets, truncated to the longest length that the function
-    handles.
+    """Returns each list with its targets, cut to the longest length that the function handles.
 
     The length doubles for as long as the function gives answers, and gives them quickly enough.
     A list that it refuses even when short is left out.

@@ -126,9 +126,7 @@ class Units:
         return at_zero if is_near.all() else mean
 
     def _size_of_targets_less(self, centre: Array) -> np.ndarray:
-        """Returns the centred targets' root mean square: shared by the nodes, unless they
-        differ.
-        """
+        """Returns the centred targets' root mean square, shared by nodes that are alike."""
         left, lengths = self.examples.targets - centre, self._lengths_of_targets
         may_differ = lengths is None and not self.has_other_lengths
         by_column = self.settings.per_example or (may_differ and _has_mixed_nodes(left, None))
