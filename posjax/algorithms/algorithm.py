@@ -30,12 +30,14 @@ class Algorithm(abc.ABC):
     def __call__(self, values: Array) -> Array:
         """Computes the outputs for one input of any size, or for a batch.
 
-        A JAX array, traced or not, goes through `module.run` in its own floating-point type. Any
-        other input is checked, and gives NumPy.
+        A JAX array, traced or not, runs through `module.run` in its own float type. Any other input
+        is validated first, and gives a NumPy array.
         """
 
     def source(self) -> str:
-        """Returns the text of a module that imports only JAX, and defines it as `run`."""
+        """Returns the source of a module that imports only JAX, and defines the algorithm as
+        `run`.
+        """
         raise InputError("this kind of algorithm cannot be written as a module")
 
     @functools.cached_property
@@ -46,7 +48,7 @@ class Algorithm(abc.ABC):
     def scan(
         self, x: Array, state: Tree = None, parallel: bool | None = None, lengths: Array = None
     ) -> tuple[jax.Array, Tree]:
-        """Returns the answers and a state to go on from, if it is a loop along a list."""
+        """Returns the answers, and a state from which to continue. Only scans support this."""
         raise InputError("this algorithm carries no state along a list; call it on whole inputs")
 
     def protocol(self, n: int) -> Protocol:
@@ -64,7 +66,7 @@ class Algorithm(abc.ABC):
         return str(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves out what is cached, such as `module`, which cannot be pickled."""
+        """Omits cached properties, such as `module`, which cannot be pickled."""
         cached = functools.cached_property
         owner = type(self)
         return {k: v for k, v in vars(self).items() if not isinstance(getattr(owner, k, 0), cached)}
@@ -75,7 +77,8 @@ class ListAlgorithm(Algorithm):
     """An algorithm on lists of any length.
 
     Attributes:
-        per_example: whether the answer is the last node's alone.
+        per_example: whether there is one answer for the whole list, which is the last node's
+            output.
     """
 
     per_example: bool
@@ -113,7 +116,7 @@ class ListAlgorithm(Algorithm):
         return answers
 
     def checked(self, values: Array, lengths: Array, shortest: int = 1) -> tuple[Array, Array]:
-        """Returns both as arrays, or raises InputError. Of JAX arrays it checks only the shapes."""
+        """Validates the values and lengths, as arrays. For JAX arrays it checks only shapes."""
         x = values if isinstance(values, jax.Array) else real_numbers(values)
         features = (self.in_features,) if self.in_features else ()
         axis = x.ndim - len(features) - 1

@@ -10,16 +10,17 @@ from posjax.predictor import Predictor, parts_of
 
 
 def extract(predictor: Predictor, inputs: ArrayLike | None = None) -> Algorithm:
-    """The algorithm that a looped model has learned, read from its weights alone.
+    """Returns the algorithm that a looped model has learned, using only its weights.
 
     Call the result on a list or a graph of any size, or print it as code. Its `protocol(n)` is a
-    `Protocol` for `compile_protocol`. A model that has learned no clean algorithm raises
-    ValueError, with the cause.
+    `Protocol` for `compile_protocol`. If no algorithm can be extracted from the model, it raises
+    ValueError with the reason.
 
     Args:
         predictor: from `fit(task, model="looped")`.
-        inputs: [count, n], on which a partner network must agree with the algorithm. By default
-            they are random. Give them if it was trained on only some strings or values.
+        inputs: sample inputs [count, n], on which a partner network must agree with the algorithm.
+            By default they are random. Pass them if the model was trained on only some strings or
+            values.
 
     Example:
         >>> import posjax

@@ -1,4 +1,4 @@
-"""The looped model, as a kind of model for each kind of input."""
+"""Registers the looped model as a `ModelKind` for each kind of input."""
 
 import functools
 

@@ -1,6 +1,4 @@
-"""Counterexample-guided learning: a stage proposes networks, and is given the inputs they fail
-on.
-"""
+"""Counterexample-guided learning: a stage proposes networks, and is told where they fail."""
 
 import dataclasses
 import logging

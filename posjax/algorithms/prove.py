@@ -30,9 +30,9 @@ def prove(
 ) -> Verdict:
     """Proves that an extracted algorithm computes a task, or finds an input on which it fails.
 
-    The verdict prints as what was shown, and how. It has `proved`, `every_length`, `longest`, and
-    `counterexample`, which is that input or None. If no method applies or the time runs out, it
-    is neither proved nor refuted.
+    The verdict prints what was shown, and by which method. It has the attributes `proved`,
+    `every_length`, `longest`, and `counterexample`, which is the failing input or None. If no
+    method applies or the time runs out, the verdict is undecided.
 
     Args:
         algorithm: from `extract`.
@@ -40,7 +40,7 @@ def prove(
             `Task.from_paths`. Any other function, even a wrapper of one of those, can be refuted
             but never proved.
         seconds: the time allowed.
-        longest: where no method covers every length, the one at which to stop.
+        longest: the length at which to stop checking, if no method covers every length.
         between: `(low, high)`, to prove it only for lists of numbers in that range. A graph
             task states its own.
 

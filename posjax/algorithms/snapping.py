@@ -86,9 +86,7 @@ def as_fraction(weight: float) -> Fraction:
 
 
 def as_simple_floats(weights: np.ndarray) -> np.ndarray:
-    """Converts float32 weights to float64 via their fractions, so that 0.1 stays nearest a
-    tenth.
-    """
+    """Converts float32 weights to float64 via their fractions, so that 0.1 stays a tenth."""
     simple = [float(as_fraction(w)) if np.isfinite(w) else w for w in weights.ravel().tolist()]
     return np.reshape(simple, weights.shape)
 

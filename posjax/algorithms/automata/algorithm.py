@@ -16,7 +16,8 @@ from posjax.limits import check_size
 from posjax.protocols.words import Sum, Word, maximum
 
 _MOST_PRINTED_ENTRIES, _MOST_STATES_IN_A_PROTOCOL = 512, 256
-_MOST_STATES_IN_PARALLEL = 64  # By default. Each item's map has an entry for each state.
+# Above this, the parallel form is not the default, as each item's map has an entry per state.
+_MOST_STATES_IN_PARALLEL = 64
 
 _STEP = '''
 def start(shape, dtype):
@@ -50,7 +51,7 @@ def apply(maps, state):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Automaton(Scan):
-    """It starts in state 0.
+    """A finite automaton that starts in state 0.
 
     Attributes:
         transitions: [states, symbols], the next state.
@@ -130,7 +131,7 @@ class _WordTables(WordMaps):
 
 
 def _selected(states: Entries, index: Word | float) -> Word | float:
-    """Returns `states[index]`. Every other one is pushed below 0, where a ReLU shuts it out."""
+    """Returns `states[index]` with ReLUs, by pushing every other entry below 0."""
     if not isinstance(index, Word):
         return states[int(index)]
     shut = (state - len(states) * abs(index - at) for at, state in enumerate(states))

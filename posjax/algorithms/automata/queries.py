@@ -124,9 +124,7 @@ class _ObservationTable:
         states = visited_states(machine.transitions, np.array([mistake]))[0]
 
         def target_after(read: int) -> bytes:
-            """Returns the target after replacing the first `read` symbols by their state's
-            string.
-            """
+            """Returns the target with the first `read` symbols replaced by their state's."""
             start = self._states[states[read - 1]] if read else ()
             return self._teacher.targets_along([start + mistake[read:]], ())[0].tobytes()
 

@@ -1,8 +1,8 @@
 """Fitting a finite automaton, by evidence-driven state merging (Lang, Pearlmutter and Price, 1998).
 
-The examples make a tree of prefixes, each with its target. From the root outwards, a prefix is
-merged into the known state that agrees with most of its continuations and contradicts none. If
-all contradict one, it becomes a new state.
+The examples form a prefix tree, with a target at each node. Working outwards from the root, each
+prefix is merged into the existing state that agrees with the most of its continuations and
+contradicts none. If every state contradicts it, it becomes a new state.
 """
 
 import collections
@@ -15,7 +15,8 @@ from posjax.tasks.lists.prefixes import Prefixes
 from posjax.tasks.specs import visited_states
 
 MOST_STATES = 1024
-_FIRST_SAMPLE, _GROWTH = 500, 7  # A few strings usually do, and take far less time than all.
+# Start with a small sample and grow it, since a few strings usually suffice and are much faster.
+_FIRST_SAMPLE, _GROWTH = 500, 7
 _MOST_COMPARED, _MOST_COMPARED_IN_ALL = 2000, 2_000_000
 
 
@@ -48,13 +49,14 @@ def fit_automaton(prefixes: Prefixes, num_symbols: int) -> Machine | None:
 
 
 def minimised(table: Machine) -> Machine:
-    """Joins the states that no string tells apart, and numbers the rest as they are reached."""
+    """Merges equivalent states, and renumbers the rest in breadth-first order."""
     transitions, outputs = table
     groups, count = np.unique(outputs, axis=0, return_inverse=True)[1].ravel(), 0
     while count < (count := groups.max() + 1):
         signatures = np.c_[groups, groups[transitions]]
         groups = np.unique(signatures, axis=0, return_inverse=True)[1].ravel()
-    # The empty string has no target, so any state that moves as the start does can stand for it.
+    # The empty string has no target, so the start state can be replaced by any state with the same
+    # transitions.
     alike = np.flatnonzero((groups[transitions] == groups[transitions[0]]).all(axis=1))
     start = next((state for state in alike if (groups[transitions] == groups[state]).any()), 0)
     members, numbers = [int(start)], {groups[start]: 0}
@@ -68,7 +70,7 @@ def minimised(table: Machine) -> Machine:
 @dataclasses.dataclass(slots=True, eq=False)
 class _Prefix:
     label: int | None
-    strings: int = 0  # Those that pass through it.
+    strings: int = 0  # How many example strings pass through it.
     children: dict[int, "_Prefix"] = dataclasses.field(default_factory=dict)
 
 
@@ -90,7 +92,7 @@ class _Merger:
         self._by_label = collections.defaultdict[int | None, list[_Prefix]](list)
 
     def table(self, num_symbols: int) -> Machine | None:
-        """A transition that no example takes leaves the state as it is."""
+        """Merges the tree into an automaton. A transition with no example becomes a self-loop."""
         while fringe := self._best_known_fringe():
             for parent, symbol in fringe:
                 self._place(parent, symbol)
@@ -105,7 +107,10 @@ class _Merger:
         )
 
     def _best_known_fringe(self) -> list[tuple[_Prefix, int]]:
-        """Each merge adds to what is known of the others, so the doubtful ones wait."""
+        """Returns the unmerged edges with the most evidence.
+
+        The others wait, as merges add to it.
+        """
         strings = {
             (state, symbol): child.strings
             for state in self._numbers
@@ -129,7 +134,7 @@ class _Merger:
             self._by_label[prefix.label].append(prefix)
 
     def _agreements(self, state: _Prefix, prefix: _Prefix) -> int:
-        """Counts the continuations that both have, or gives 0 if their targets differ on one."""
+        """Counts the continuations that both have, or returns 0 if any has conflicting targets."""
         pairs = [(state, prefix)]
         for known, new in pairs:  # The list grows, so the shortest are compared first.
             self._compared += 1

@@ -41,9 +41,7 @@ def snapped(params: Params, examples: Examples) -> Params | None:
 
 
 def error_of(params: Params, examples: Examples) -> float:
-    """Returns the relative MSE, with each entry's error capped at 1 so that infinities count
-    too.
-    """
+    """Returns the relative MSE, with each error capped at 1 so that infinities count too."""
     return float(_error(params, examples.inputs, examples.targets))
 
 

@@ -71,9 +71,7 @@ class Claim:
         return targets[:, -1] if self.algorithm.per_example else targets
 
     def misfit(self) -> np.ndarray | None:
-        """Returns a counterexample if the algorithm's input or output type differs from the
-        task's.
-        """
+        """Returns a counterexample if the algorithm's input or output type is not the task's."""
         ours, theirs = self.algorithm.num_symbols, self.items.num_symbols
         if self.algorithm.in_features != self.items.in_features:
             return self._draw(np.random.default_rng(0), 1, 1)[0]
@@ -93,9 +91,7 @@ class Claim:
         return None
 
     def near_and_far_lists(self) -> np.ndarray:
-        """Returns short lists of fractions, at a wide range of scales unless the items are
-        limited.
-        """
+        """Returns short lists of fractions, at many scales unless the items are limited."""
         lists = self._draw(np.random.default_rng(0), len(_CHECKED_SCALES), _CHECKED_LENGTH)
         if not (self.items.num_symbols or self.items.limits):
             lists = np.array([x * scale for x, scale in zip(lists, _CHECKED_SCALES, strict=True)])

@@ -40,9 +40,7 @@ class Pair:
         return self.task.last(ours, domain), self.algorithm.last(theirs, domain)
 
     def judge(self, state: Columns) -> tuple[np.ndarray, np.ndarray]:
-        """Returns two masks over exact states: those that are forbidden, and those with a wrong
-        output.
-        """
+        """Returns two masks of exact states: which are forbidden, and which give wrong outputs."""
         wanted, given = map(np.array, self.outputs(state, FRACTIONS))
         forbidden = self.is_partial & (wanted[0] == UNDEFINED)
         return forbidden, ~forbidden & (wanted != given).any(axis=0)

@@ -12,12 +12,12 @@ from posjax.layers.looped.scans import SEMIRINGS
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Recurrence(ScanAlgorithm):
-    """The weights are those of a `SemiringScan`. A term whose weight is -inf is not there.
+    """A recurrence with the weights of a `SemiringScan`. A weight of -inf marks an absent term.
 
     Attributes:
         reads: "number", "vector" or "symbol".
-        first: [registers, 2, features], the terms of the first item.
-        step: [registers, registers + 2, features], those of each later item.
+        first: [registers, 2, features], the weights of the terms for the first item.
+        step: [registers, registers + 2, features], the weights of the terms for each later item.
         readout: [registers + 1, outputs].
     """
 

@@ -22,25 +22,30 @@ _Weight: TypeAlias = tuple[Fraction, ...]
 
 
 class _Term(NamedTuple):
-    """A register, or none, with a weight: the factors of the item's numbers, and then of 1."""
+    """One term of a step: a register (or None), and a weight that is affine in the item."""
 
     register: int | None
     weight: _Weight
-    is_new: bool = False  # Whether it is the register's value after this item.
+    # Whether it reads the register's updated value instead of its previous one.
+    is_new: bool = False
 
 
 _Row: TypeAlias = frozenset[_Term]
 
 
 class Describer:
-    """A register that would only hold a negated number holds that number, and takes a `min`."""
+    """Builds a recurrence's `Loop`.
+
+    A register that would hold a negated quantity is described by the quantity itself, with `min` in
+    place of `max`.
+    """
 
     def __init__(self, ring: Semiring, reads: str, first: np.ndarray, step: np.ndarray) -> None:
         self._ring, self._reads, self._size = ring, reads, len(step)
         features = list(range(step.shape[-1]))
         cases = [[symbol] for symbol in features] if reads == "symbol" else [features]
         self._firsts, self._steps = ([self._rows(w[..., c]) for c in cases] for w in (first, step))
-        self._one = *[Fraction(0)] * (len(cases[0]) - 1), Fraction(ring.one)  # As a weight.
+        self._one = *[Fraction(0)] * (len(cases[0]) - 1), Fraction(ring.one)  # The semiring's one.
         self._signs = [1] * self._size if ring.multiplies else _signs(step, reads == "symbol")
 
     def loop(self, readout: np.ndarray) -> Loop:
@@ -66,13 +71,14 @@ class Describer:
             register = new(term.register) if term.is_new else state[term.register]
             if not self._ring.multiplies:
                 return register
-            if self._ring.maximises and not any(term.weight):  # Even 0 times -inf is -inf.
+            # It must be the same for every item, but 0 times -inf is -inf here.
+            if self._ring.maximises and not any(term.weight):
                 return if_less(-math.inf, register, 0, -math.inf)
             return register * _plus(0, term.weight, numbers)
 
         @functools.cache
         def new(at: int) -> Any:
-            # The register's own term comes first, and the fresh ones last.
+            # Order the terms: the register's own first, and those that read no register last.
             terms = sorted(
                 rows[at] - _fresh(rows[at]), key=lambda term: (term.register != at, term)
             )
@@ -98,7 +104,7 @@ class Describer:
         return plus((largest if sign > 0 else smallest)(*map(plus, reads, rests)), shared)
 
     def _outputs(self, readout: np.ndarray, state: Numbers) -> list[Any]:
-        """A register that is infinite adds nothing."""
+        """Returns the readout. An infinite register contributes nothing."""
         finite = [
             if_less(-math.inf, value, value, 0) if sign > 0 else if_less(value, math.inf, value, 0)
             for value, sign in zip(state, self._signs, strict=True)
@@ -122,14 +128,14 @@ class Describer:
         ]
 
     def _simplest(self, terms: Iterator[_Term]) -> _Row:
-        """Leaves out a term that adds nothing, or that another always beats."""
+        """Drops each term that is zero, or that another term always dominates."""
         if not self._ring.maximises:
             return frozenset(term for term in terms if any(term.weight))
         by_size = sorted(terms, key=lambda term: term.weight[-1])
         return frozenset({(term.register, term.weight[:-1]): term for term in by_size}.values())
 
     def _starts(self) -> Iterator[Sequence[Fraction | None]]:
-        """Yields each state from which a step does just what the first item does."""
+        """Yields each start state from which an ordinary step reproduces the first item's rule."""
         if not self._ring.maximises:
             fresh = [[_fresh(row) for row in rows] for rows in self._steps]
             yield from [[Fraction(0)] * self._size] if fresh == self._firsts else []
@@ -146,7 +152,9 @@ class Describer:
                 yield start
 
     def _may_start(self, register: int, value: Fraction | None) -> bool:
-        """Whether this one register's start leads to no term that the first item does not beat."""
+        """Returns whether starting this register at `value` leaves the first item's result
+        unchanged.
+        """
         start = [value if at == register else None for at in range(self._size)]
         pairs = zip(itertools.chain(*self._firsts), itertools.chain(*self._steps), strict=True)
         return all(self._simplest(iter(f | self._from(start, s))) == f for f, s in pairs)
@@ -161,7 +169,9 @@ class Describer:
         )
 
     def _with_new_values(self, rows: list[_Row]) -> list[_Row]:
-        """Where a row holds all the terms of a shorter one, it can read that one's result."""
+        """Shortens a row that contains all the terms of another, by reading that row's new
+        value.
+        """
         shortened = list(rows)
         by_length = sorted(range(self._size), key=lambda at: -len(rows[at]))
         for at, other in itertools.combinations(by_length, 2):
@@ -187,7 +197,7 @@ def _fresh(row: _Row) -> _Row:
 
 
 def _signs(step: np.ndarray, of_symbols: bool) -> list[int]:
-    """Registers that read each other share a sign, which is that of what the items add to them."""
+    """Returns each register's sign. Connected registers share the sign of their total increment."""
     is_there = np.isfinite(step).any(axis=-1) if of_symbols else np.isfinite(step[..., -1])
     _, groups = csgraph.connected_components(is_there[:, : len(step)])
     added = np.nan_to_num(step if of_symbols else step[..., :-1], neginf=0).sum(axis=(1, 2))

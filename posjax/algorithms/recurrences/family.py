@@ -33,7 +33,7 @@ from posjax.tasks.lists.task import ListTask
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Params, Values
 
-# What is trained by gradient descent, in this order: the objective, its registers, and its steps.
+# The stages of gradient descent, in order: each one's objective, registers and steps.
 _DESCENTS = [
     (MaxPlusObjective, 2, 1000),
     (MaxPlusObjective, 3, 1200),
@@ -41,7 +41,7 @@ _DESCENTS = [
     (MaxPlusObjective, 5, 2000),
 ]
 _RESTARTS = 32
-# With a short memory for Adam's second moment, many more restarts find an algorithm.
+# With a fast decay of Adam's second moment, many more restarts find an algorithm.
 _RECIPE: Values = {
     "optimizer": "adam",
     "adam_b2": 0.9,
@@ -51,12 +51,13 @@ _RECIPE: Values = {
     "learning_rate": 0.05,
 }
 _REGRESSED_LISTS = 512
-_MOST_SNAPPED, _ENOUGH_SNAPPED = 8, 2  # Restarts to try, and exact ones to choose among.
+# How many restarts to try snapping, and after how many exact ones to stop.
+_MOST_SNAPPED, _ENOUGH_SNAPPED = 8, 2
 _COST_OF_A_FRACTION = 9
 
 
 class Recurrences(ScanFamily[Recurrence]):
-    """Its sizes are the `semiring`, the `registers`, the direction `over`, and `snapped`."""
+    """The family of recurrences. Its sizes are `semiring`, `registers`, `over` and `snapped`."""
 
     name = FAMILY_NAME
     algorithm_type = Recurrence
@@ -146,7 +147,9 @@ class _SoftMaximum(Stage):
         return jax.tree.map(np.float32, self._objective.model.module.initial(rng, _RESTARTS))
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Offers the simplest of the restarts that snap and are exact, or else the nearest one."""
+        """Yields the simplest restart that snaps to exact weights, or else the most accurate
+        one.
+        """
         objective = self._objective
         validation = objective.sample_of(evidence.validation)
         training = objective.sample_of(evidence.train, evidence.counterexamples)

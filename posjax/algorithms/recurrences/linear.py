@@ -17,14 +17,16 @@ from posjax.types import Params
 
 MOST_REGISTERS = 16
 _MOST_COLUMNS, _ROWS_PER_COLUMN = 256, 4
-_DEPENDENT = 1e-5  # A column that those before it give so nearly is left out.
+# A column is dropped if the earlier ones predict it to within this relative error.
+_DEPENDENT = 1e-5
 
 
 def fit_linear(features: np.ndarray, prefixes: Prefixes) -> Params | None:
-    """Returns the weights of an exact recurrence, if there is one. `features` are the items'."""
+    """Returns the weights of an exact recurrence, or None. `features` are from `item_features`."""
     y = np.float64(prefixes.targets).reshape(*prefixes.scored.shape, -1)
     for order in range(1, min(MOST_REGISTERS // y.shape[-1] + 1, y.shape[1])):
-        # Items come first, so that a window is not written as a sum that could drift.
+        # Put items before past outputs, so that a sliding window is not expressed as a running sum,
+        # which would accumulate rounding error.
         lags = [(features, lag) for lag in range(order)] + [(y, lag + 1) for lag in range(order)]
         rows = prefixes.scored[:, order:]
         columns = np.hstack([of[:, order - lag : of.shape[1] - lag][rows] for of, lag in lags])
@@ -39,7 +41,7 @@ def fit_linear(features: np.ndarray, prefixes: Prefixes) -> Params | None:
 def _as_registers(
     of_items: np.ndarray, of_outputs: np.ndarray, features: np.ndarray, y: np.ndarray
 ) -> Params | None:
-    """Register i holds what is already known of the output i items later."""
+    """Builds the state-space form. Register i holds the known part of the output i items ahead."""
     order, width = len(of_items), y.shape[-1]
     size, after_the_first = order * width, []
     for at in range(order):
@@ -54,7 +56,8 @@ def _as_registers(
     matrix = np.eye(size, k=width)
     matrix[:, :width] = np.hstack(list(of_outputs)).T
 
-    # With differences as registers, such as a velocity, float32 has nothing large to cancel.
+    # Also try finite differences, such as a velocity, as the registers. That avoids cancellation
+    # between large values in float32.
     pascal = [[math.comb(i, j) for i in reversed(range(order))] for j in reversed(range(order))]
     bases = np.eye(size), np.kron(pascal, np.eye(width))
     matrices = [basis @ matrix @ np.linalg.inv(basis).round() for basis in bases]
@@ -68,9 +71,10 @@ def _as_registers(
 
 
 def exact_fit(columns: np.ndarray, y: np.ndarray, scale: np.ndarray | int = 0) -> np.ndarray | None:
-    """Returns simple factors [columns, outputs]. Each row counts relative to its own size.
+    """Returns exact, snapped coefficients [columns, outputs], or None. Errors are relative per row.
 
-    `scale` is the size of what y is a difference of, as y itself may be nothing but its rounding.
+    If y is a difference of larger values, `scale` gives their size, since y may then be pure
+    rounding error.
     """
     if columns.shape[1] > min(_MOST_COLUMNS, len(columns) / _ROWS_PER_COLUMN):
         return None

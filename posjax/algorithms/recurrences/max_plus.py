@@ -1,7 +1,8 @@
-"""Learning a (max, +) recurrence, by gradient descent on a soft maximum that hardens.
+"""Learns a (max, +) recurrence, by gradient descent on a soft maximum that is annealed.
 
-Training runs along the list, which costs k^2 an item where the scan's merge costs k^3, and gives
-the same function. Arrays end in the batch, as there are too few registers to fill a vector.
+Training runs sequentially along the list. With k registers, that costs k^2 per item, whereas the
+parallel scan costs k^3 for the same function. The batch axis is last, as there are too few
+registers to fill SIMD lanes.
 """
 
 import dataclasses
@@ -28,17 +29,17 @@ from posjax.tasks.numbers import pad_nodes
 from posjax.tasks.specs import ArraySpec, node_features
 from posjax.types import Array, Params
 
-_COOLING = 4.0  # The temperature falls by e to this power.
+_COOLING = 4.0  # Over training, the temperature falls by a factor of exp(_COOLING).
 _INITIAL_SCALE, GATE_GAIN, _LOGIT_GAIN = 0.3, 4.0, 3.0
 _SIZE_PENALTY, _CLOSING, _CLOSED = 1e-3, 1e-3, -30.0
 _MEASURED_LISTS = 64
-_MOST_SNAPPED_ITEMS = 40  # Of each list, as snapping takes time for every item.
-_HARD = 1e-4  # The temperature at which a soft maximum is as good as a hard one.
+_MOST_SNAPPED_ITEMS = 40  # Per list, since the time of snapping grows with the number of items.
+_HARD = 1e-4  # A temperature at which the soft maximum is effectively hard.
 
 
 @dataclasses.dataclass(frozen=True)
 class SoftRecurrence:
-    """A `SemiringScan`'s weights, with a gate on each term that can take it towards -inf."""
+    """A `SemiringScan`'s weights, with a learned gate on each term that can switch it off."""
 
     registers: int
     spec: ArraySpec
@@ -94,12 +95,12 @@ class SoftModel(Model):
 
 @dataclasses.dataclass(frozen=True)
 class MaxPlusObjective(Objective):
-    """Trains on the first items of each list, in a unit in which they are of size 1."""
+    """Trains on the first few items of each list, rescaled to unit size."""
 
     semiring: ClassVar[str] = MAX_PLUS
     operations: ClassVar[str] = "(max, +)"
     network_type: ClassVar[type[SoftRecurrence]] = SoftRecurrence
-    most_items: ClassVar[int] = 8  # Longer lists cost more, and have more poor minima.
+    most_items: ClassVar[int] = 8  # Longer lists cost more, and have more bad local minima.
     snapped_lists: ClassVar[int] = 256
     first_temperature: ClassVar[float] = 2.0
 
@@ -113,18 +114,19 @@ class MaxPlusObjective(Objective):
 
     @functools.cached_property
     def units(self) -> tuple[float, float]:
-        """The sizes of an item, and of a change in a target."""
+        """The typical size of an item, and of the change from one target to the next."""
         lists, targets, scored = self.training_arrays(self._measured_examples())
         changes = np.diff(np.float64(targets), axis=1)[scored[:, 1:]]
         of_items = 1.0 if self.model.spec.num_symbols else _size(lists[scored].astype(float))
         if self.model.spec.num_classes:
             return of_items, _LOGIT_GAIN
-        # Where the two are alike, one unit keeps the weights near whole numbers.
+        # If the two sizes are similar, use one unit for both, which keeps the weights near
+        # integers.
         ratio = _size(changes) / of_items
         return of_items, of_items * (1 if 0.1 < ratio < 4 else ratio)
 
     def _measured_examples(self) -> Examples:
-        """All seeds must have the same units, so these are not any one seed's examples."""
+        """Returns examples for measuring `units`. They are the same for every seed."""
         if self.task.has_own_data:
             return self.task.splits(0).train.rows(slice(_MEASURED_LISTS))
         rng = self.task.split_plan(0).rng(TRAIN, 1, "units")
@@ -141,11 +143,12 @@ class MaxPlusObjective(Objective):
         loss = self._loss(weights, batch, self.temperature(step))
         if self.model.spec.num_classes:
             return loss
-        # Against the root of the MSE, unlike the MSE, a small penalty leaves an exact fit exact.
+        # Use the RMSE. Its gradient does not vanish at an exact fit, so a small penalty cannot move
+        # the weights away from one.
         return jnp.sqrt(loss / (jnp.mean(batch.targets**2) + 1e-20) + 1e-12)
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
-        """Small weights and closed gates make a simple recurrence."""
+        """Adds a penalty that favours small weights and closed gates, for a simple recurrence."""
         recurrence, symbols = self.model.module, self.model.spec.num_symbols
         share = 2 / symbols if symbols else 1
         size = share * jnp.abs(params["step"]).sum() + jnp.abs(params["readout"]).sum()
@@ -158,7 +161,7 @@ class MaxPlusObjective(Objective):
 
     @property
     def snapping_units(self) -> np.ndarray:
-        """The units for snapping. Powers of ten keep simple numbers simple, and most are 1."""
+        """The units for snapping: usually 1, or a power of ten, which keeps decimals simple."""
         powers = np.round(np.log10(self.units))
         return 10.0 ** np.where(np.abs(powers) > 2, powers, 0)
 
@@ -215,7 +218,7 @@ class MaxPlusObjective(Objective):
 
 
 def rescaled(params: Params, of_items: float, of_targets: float) -> Params:
-    """Returns the (max, +) weights for items and targets that are so many times as large."""
+    """Rescales (max, +) weights for items and targets that are multiplied by these factors."""
     first, step, readout = (np.array(params[name], float) for name in ("first", "step", "readout"))
     first[..., -1] *= of_items
     step[..., -1] *= of_items
@@ -227,7 +230,8 @@ def weighted(weights: Array, item: Array) -> jax.Array:
     """Maps weights [k, terms, features] and items [features, batch] to [k, terms, batch]."""
     if len(item) > 3:
         return jnp.einsum("ijf,fb->ijb", weights, item)
-    return (weights[..., None] * item[None, None]).sum(axis=2)  # It fuses, where a product cannot.
+    # XLA fuses this with its neighbours, unlike a matmul.
+    return (weights[..., None] * item[None, None]).sum(axis=2)
 
 
 def _size(values: np.ndarray) -> float:

@@ -1,7 +1,8 @@
 """Learning a (max, x) recurrence on symbols, such as the greatest product of a segment.
 
-It is trained as one over (max, +) is, but in relative terms, since products soon differ in size by
-orders. A register's factor is never negative, or the matrices' product would not be associative.
+It is trained like a (max, +) recurrence, but on relative errors, since products soon span many
+orders of magnitude. A register's factor is never negative, or the matrix product over (max, x)
+would not be associative.
 """
 
 import dataclasses
@@ -23,7 +24,8 @@ from posjax.tasks.specs import ArraySpec
 from posjax.types import Array, Params
 
 _SNAPPED_ITEMS = 6
-_CLOSED = 0.25  # A gate that lowers a term by this share of the largest has shut it.
+# A gate counts as closed once it lowers its term by this fraction of the largest term.
+_CLOSED = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +73,9 @@ class MaxTimesObjective(MaxPlusObjective):
         return loss
 
     def sample(self, prefixes: Prefixes) -> Sample:
-        """On longer lists the derivatives would differ in size by too many orders."""
+        """Truncates the lists, as on long ones the derivatives span too many orders of
+        magnitude.
+        """
         return super().sample(jax.tree.map(lambda array: array[:, :_SNAPPED_ITEMS], prefixes))
 
     def hardened(self, params: Params) -> Params:

@@ -1,4 +1,4 @@
-"""A recurrence's weights as a candidate."""
+"""Wraps a recurrence's weights as a `Candidate` of the search."""
 
 import jax
 import numpy as np

@@ -1,8 +1,8 @@
-"""From the trained weights of a recurrence of maxima to the simplest exact ones near them.
+"""Prunes and snaps the trained weights of a recurrence of maxima to the simplest exact ones.
 
-Once it is known which term wins each maximum, the registers are smooth in the weights, so
-Gauss-Newton steps soon make a near fit exact. A term that is not needed then becomes -inf, which
-no short list could have told from a large negative number.
+Once the winning term of each maximum is fixed, the registers are smooth in the weights, so
+Gauss-Newton steps quickly turn a near fit into an exact one. Each unneeded term is then set to
+-inf. Training cannot do that, because on short lists a large negative weight behaves the same.
 """
 
 import dataclasses
@@ -18,7 +18,8 @@ from posjax.layers.looped.scans import FRESH_TERMS
 from posjax.tasks.lists.prefixes import Prefixes
 from posjax.types import Params
 
-# By how much the right class must lead. Between reals there may be no room for a margin.
+# The margin by which the right class's logit must lead. With real-valued items the logits can be
+# arbitrarily close, so it is tiny.
 _MARGIN, _MARGIN_ON_REALS = 0.02, 1e-5
 
 
@@ -37,7 +38,7 @@ class Sample:
         return _MARGIN if (self.features % 1 == 0).all() else _MARGIN_ON_REALS
 
     def error(self, params: Params) -> float:
-        """Returns the root of the relative MSE, or of the squared shortfalls of the right class."""
+        """Returns the relative RMSE, or for classes the root mean squared hinge loss."""
         return _Terms.of(params, self).error
 
 
@@ -76,11 +77,12 @@ def _either(simpler: "_Terms", as_it_is: "_Terms") -> "_Terms":
 
 @dataclasses.dataclass(frozen=True)
 class _Terms:
-    """The terms of a step and of the first item lie side by side, in that order.
+    """A recurrence being pruned. Each row has the step's terms, and then the first item's.
 
     Attributes:
         terms: [registers, columns, features].
-        alive: the same shape. For numbers, all of a term's features live or die together.
+        alive: a mask of the same shape, of the terms not yet pruned. For numbers, all of a term's
+            features are pruned together.
         readout: [registers + 1, outputs].
     """
 
@@ -99,7 +101,7 @@ class _Terms:
 
     @property
     def params(self) -> Params:
-        """Registers that are never read are left out."""
+        """The weights as a `SemiringScan`'s, without the registers that were pruned."""
         used = np.flatnonzero(self.alive.any(axis=(1, 2)))
         used = used if used.size else np.arange(1)
         k, dead = len(self.terms), np.full(self.terms.shape[-1], -np.inf)
@@ -118,7 +120,10 @@ class _Terms:
 
     @property
     def free(self) -> np.ndarray:
-        """The largest weight of the readout fixes the unit, and class 0 is the zero of logits."""
+        """A mask of the weights to fit.
+
+        The largest readout weight and class 0's logit are fixed.
+        """
         free = np.ones(self.readout.shape, bool)
         free[:-1][~self.alive.any(axis=(1, 2))] = False
         free.flat[np.abs(self.readout[:-1]).argmax()] = False
@@ -127,7 +132,7 @@ class _Terms:
 
     @property
     def adding_up(self) -> np.ndarray:
-        """Marks the weights whose errors grow with the list. All others only shift a result."""
+        """A mask of the weights whose errors accumulate along the list, and so must be exact."""
         rows, columns, features = np.indices(self.terms.shape)
         is_slope = (features < features.max()) & (not self.sample.are_symbols)
         is_slope |= self.sample.multiplies & (columns < len(self.terms))
@@ -148,7 +153,9 @@ class _Terms:
         return self.with_weights(fit.weights) if fit.error <= NOISE_FLOOR else None
 
     def removals(self) -> list[np.ndarray]:
-        """Lists masks of what to try without: whole registers, whole terms, then single symbols."""
+        """Lists the masks to try pruning: whole registers, then whole terms, then single
+        symbols.
+        """
         rows, columns, features = np.indices(self.terms.shape)
         least_read = np.argsort(np.abs(self.readout[:-1]).sum(axis=1))
         masks = [(rows == register) | (columns == register) for register in least_read]
@@ -166,7 +173,7 @@ class _Terms:
         return dataclasses.replace(self, alive=alive, readout=readout)
 
     def with_constant_for(self, register: int) -> Self:
-        """Has each term that reads this register read its mean instead, as a fresh term."""
+        """Replaces every read of this register by the register's mean value."""
         k, terms, alive = len(self.terms), self.terms.copy(), self.alive.copy()
         values, _ = self._outputs(np.eye(k + 1)[:, [register]])
         mean = np.nan_to_num(values).mean()
@@ -182,7 +189,9 @@ class _Terms:
         return moved.without((rows == register) | (columns == register))
 
     def with_a_start(self) -> Iterator[Self]:
-        """Yields those on symbols whose first item is a step from a state, as any other item is."""
+        """Yields variants, on symbols, in which the first item is an ordinary step from some
+        state.
+        """
         k, terms = len(self.terms), np.where(self.alive, self.terms, -np.inf)
         first, own = terms[:, -FRESH_TERMS:].max(axis=1), terms[range(k), range(k)]
         for symbol in range(terms.shape[-1]) if self.sample.are_symbols else ():
@@ -195,16 +204,17 @@ class _Terms:
             )
 
     def without_idle_terms(self) -> Self:
-        """Removes the terms that no output of the examples comes through."""
+        """Prunes the terms that affect no output on the examples."""
         _, derivatives = self._outputs(np.abs(self.readout))
         is_used = np.zeros(self.alive.shape, bool)
         is_used[self.alive] = np.abs(derivatives).sum(axis=(0, 1, 2))[: self.alive.sum()] > 0
         return self.without(~(is_used if self.sample.are_symbols else is_used[..., -1:]))
 
     def in_simple_basis(self) -> Self:
-        """Changes the weights to simple ones that give the very same logits.
+        """Snaps the weights to simple ones that give exactly the same logits.
 
-        Classes only bound the logits, so they cannot tell how one weight makes up for another.
+        Class targets give only inequalities, which do not pin the weights down. So the current
+        logits are used as regression targets.
         """
         logits, _ = self._outputs(self.readout)
         prefixes = self.sample.prefixes._replace(targets=logits)
@@ -216,7 +226,8 @@ class _Terms:
     def in_simple_units(self) -> Self:
         """Scales the registers so that the largest weight of the readout is 1.
 
-        Logits have a free scale too, so there the largest slope or increment becomes 1 as well.
+        Logits can be rescaled freely too, so for classes the largest slope or increment also
+        becomes 1.
         """
         largest = np.abs(self.readout[:-1]).max() or 1
         terms, readout = self.terms * largest, self.readout / largest
@@ -245,7 +256,7 @@ class _Terms:
         return shortfall * is_short, slopes * is_short[:, None]
 
     def _outputs(self, readout: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the outputs [count, n, outputs], and their derivatives by each weight.
+        """Returns the outputs [count, n, outputs], and their Jacobian with respect to the weights.
 
         An output that reads a register at -inf is NaN.
         """
@@ -254,19 +265,23 @@ class _Terms:
         is_finite = states > -np.inf
         states = np.where(is_finite, states, 0)
         outputs = np.where(~is_finite @ (readout != 0), np.nan, states @ readout)
-        readable = states * is_finite.all(axis=(0, 1))  # No step may begin to read the others.
+        # Zero the gradient for registers that are sometimes -inf, so that the readout never starts
+        # to use them.
+        readable = states * is_finite.all(axis=(0, 1))
         of_readout = np.einsum("bnk,op->bnokp", readable, np.eye(readout.shape[1]))
         derivatives = readout[:-1].T @ slopes, of_readout.reshape(*outputs.shape, -1)
         return outputs, np.concatenate(derivatives, axis=-1)
 
     def _states(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the registers [count, n, k], and their derivatives by each term's weights."""
+        """Returns the registers [count, n, k], and their Jacobian with respect to the live
+        terms.
+        """
         features, multiplies = self.sample.features, self.sample.multiplies
         (count, n, _), k, size = features.shape, len(self.terms), self.alive.sum()
         weights = np.einsum("bnf,ijf->nbij", features, self.terms, optimize=True)
         is_dead = np.einsum("bnf,ijf->nbij", np.abs(features), ~self.alive, optimize=True) > 0
         is_dead[0, ..., :-FRESH_TERMS] = is_dead[1:, ..., -FRESH_TERMS:] = True
-        # One more derivative collects those of the dead terms.
+        # Pruned terms all map to one extra column of the Jacobian, which is discarded.
         places = np.where(self.alive, self.alive.cumsum().reshape(self.alive.shape) - 1, size)
 
         lists, rows = np.arange(count)[:, None], np.arange(k)

@@ -1,8 +1,9 @@
 """A (max, +) recurrence for the longest segment with some property, learned with no gradient.
 
-A string has the property if its answer is its whole length. If a small automaton recognises such
-strings, the recurrence has a register for each of its states: the length of the longest suffix that
-leads there. A last register keeps the best that has reached an accepting state.
+A string has the property if its answer equals its length. If a small automaton recognises such
+strings, the recurrence has a register for each of its states, which holds the length of the longest
+suffix that leads to that state. One more register keeps the longest length that has reached an
+accepting state.
 """
 
 import contextlib
@@ -48,7 +49,9 @@ def _fitted(task: ListTask, over: str, evidence: Evidence) -> Params | None:
 
 
 def _is_plausible(task: ListTask, over: str, examples: Prefixes, offset: int) -> bool:
-    """Wherever the answer rises, a segment that ends there must reach it all by itself."""
+    """A quick test: wherever the answer rises, a segment ending there must give that answer
+    alone.
+    """
     strings, targets, scored = examples
     rises = np.diff(targets, axis=1, prepend=0) * scored
     lengths, room = targets.astype(int) + offset, np.arange(1, strings.shape[1] + 1)
@@ -69,7 +72,7 @@ def _scores_in_full(task: ListTask, over: str, offset: int, strings: np.ndarray)
 
 
 def _all_segments(membership: ListTask, over: str, strings: np.ndarray) -> Prefixes:
-    """Each segment of a string is a prefix of one of its rotations."""
+    """Returns examples for every segment of the strings, as prefixes of their rotations."""
     n = strings.shape[1]
     rotations = np.concatenate([np.roll(strings, -start, axis=1) for start in range(n)])
     rotations = rotations[:, :: -1 if over == SUFFIX else 1]

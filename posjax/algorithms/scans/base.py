@@ -1,4 +1,4 @@
-"""What every algorithm that carries a state along the list can do."""
+"""`Scan`, the base class of every algorithm that carries a state along the list."""
 
 import abc
 import dataclasses
@@ -30,11 +30,14 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Scan(ListAlgorithm):
-    """A loop along the list. If the items' maps of the state compose, it has logarithmic depth.
+    """A loop along the list.
+
+    Each item acts on the state as a map. If those maps can be composed, the scan also has a
+    parallel form of logarithmic depth.
 
     Attributes:
         over: which items the output at a position depends on, as for a `Fold`.
-        gives_classes: whether an answer is the number of a class.
+        gives_classes: whether an answer is the index of a class.
     """
 
     over: str
@@ -48,7 +51,7 @@ class Scan(ListAlgorithm):
     @property
     @abc.abstractmethod
     def num_outputs(self) -> int:
-        """How many numbers an answer has, before any class is picked by them."""
+        """The number of outputs at each position, before any argmax over class scores."""
 
     @property
     def has_parallel_form(self) -> bool:
@@ -60,14 +63,14 @@ class Scan(ListAlgorithm):
     def scan(
         self, x: Array, state: Tree = None, parallel: bool | None = None, lengths: Array = None
     ) -> tuple[jax.Array, Tree]:
-        """Returns the answers and the state, from which a later call goes on with the same lists.
+        """Returns the answers and the final state, from which a later call can continue.
 
         Args:
             x: the next items of each list. An algorithm on suffixes takes the last items first.
             state: from the call before, or None at the start.
-            parallel: whether to take the form of logarithmic depth. By default an accelerator
-                takes it, unless it is less accurate or far more work than the loop.
-            lengths: how many items of each list are real, which may be none.
+            parallel: whether to use the parallel form. By default it is used on an accelerator,
+                unless it is less accurate or far more work than the loop.
+            lengths: the number of real items in each list, which may be 0.
         """
         if parallel and not self.has_parallel_form:
             raise InputError("parallel=True: this algorithm has no parallel form")
@@ -102,7 +105,7 @@ class Scan(ListAlgorithm):
         return wiring_figure((place,), {side: label}, [side], task_name)
 
     def protocol(self, n: int) -> Protocol:
-        """Writes it for lists of n. Class scores come as one output each."""
+        """Returns it as a protocol on n machines. Each class's score is a separate output."""
         return scan_protocol(self._word_maps(), n, self.over, self.num_symbols, self.in_features)
 
     def _on_host(self, x: np.ndarray) -> np.ndarray:
@@ -120,7 +123,7 @@ class Scan(ListAlgorithm):
     @property
     @abc.abstractmethod
     def _kind_of_map(self) -> str:
-        """Words that follow "each item is"."""
+        """Describes an item's map, in words that complete "each item is ..."."""
 
     @abc.abstractmethod
     def _printed(self) -> PrintedLoop: ...

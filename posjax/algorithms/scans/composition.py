@@ -1,4 +1,4 @@
-"""A parallel form as terms, with only the entries that it needs."""
+"""Records a scan's parallel form as terms, and removes its redundant entries."""
 
 import random
 from fractions import Fraction
@@ -12,22 +12,25 @@ _CHECKED_LISTS, _CHECKED_LENGTH = 12, 4
 
 
 class Composition:
-    """Entries that no merge changes become constants, and those that stay equal become one.
+    """A scan's item maps and their composition, simplified.
+
+    An entry that no merge changes becomes a constant, and entries that always stay equal become
+    one.
 
     Attributes:
-        names: of the entries that are left.
-        element: an item's entries.
-        earlier: the variables of one map's entries.
-        later: those of another's.
-        merged: the entries of those two maps, one after the other.
-        applied: the state that `later` leads to from the loop's.
+        names: the names of the remaining entries.
+        element: the entries of one item's map.
+        earlier: variables for the entries of one map.
+        later: variables for the entries of the map that follows it.
+        merged: the entries of the composition of those two maps.
+        applied: the result of applying `later` to the loop's state.
     """
 
     def __init__(self, recorded: RecordedLoop, maps: Maps) -> None:
         self._recorded, self.grows = recorded, maps.grows
         element = recorded.joined(recorded.for_each_case(maps.element))
-        # Every entry is first taken to keep all that is true of it in a single item's map. What a
-        # merge does not keep is dropped, until the rest is an invariant.
+        # Assume at first that the entries which are constant or equal in one item's map stay so.
+        # Drop each assumption that a merge breaks, until the rest is an invariant.
         kinds: list[object] = [id(entry) for entry in element]
         fixed = [is_constant(entry) for entry in element]
         while True:
@@ -51,11 +54,11 @@ class Composition:
 
     @property
     def operations(self) -> int:
-        """How many one merge takes."""
+        """The number of operations in one merge."""
         return sum(bool(term.operands) for term in subterms(self.merged))
 
     def check(self) -> None:
-        """Compares maps that a family wrote itself with its loop, on lists of exact fractions."""
+        """Checks a family's hand-written maps against its loop, on lists of exact fractions."""
         recorded, rng = self._recorded, random.Random(0)
         simplified, symbols = recorded.simplifier.simplified, recorded.loop.num_symbols
 
@@ -86,7 +89,10 @@ class Composition:
                     raise RunError("this algorithm's parallel form does not agree with its loop")
 
     def _entries(self, element: list[Term], kinds: list[object], fixed: list[bool]) -> list[Term]:
-        """Returns a general map. Any entry may become infinite."""
+        """Returns variables for an arbitrary map.
+
+        Any entry that is not constant may be infinite.
+        """
         variables = {kind: self._recorded.simplifier.variable(EITHER) for kind in kinds}
         parts = zip(element, kinds, fixed, strict=True)
         return [entry if is_fixed else variables[kind] for entry, kind, is_fixed in parts]

@@ -1,4 +1,4 @@
-"""What a family of scans gets for saying what its weights mean."""
+"""The base class of scan families, which need only say how their weights define a `Loop`."""
 
 import json
 from typing import TypeVar
@@ -23,7 +23,8 @@ class ScanFamily(ScanReader, Family[ArraySpec, ScanModel, ScanT]):
     reads = ArraySpec
 
     def model(self, sizes: Json, spec: ArraySpec) -> ScanModel:
-        self.shapes(sizes, spec)  # This refuses a task that the family cannot read.
+        # Called for its check: it refuses a task that the family cannot read.
+        self.shapes(sizes, spec)
         network = ScanNetwork(spec, self, json.dumps(sizes, sort_keys=True))
         return ScanModel(network, spec, Footprint.of(spec.n, 1))
 

@@ -16,15 +16,15 @@ Numbers = Sequence[Any]  # Terms and plain numbers.
 
 
 class Maps(NamedTuple):
-    """A parallel form: each item stands for a map of the state, and such maps compose.
+    """A scan's parallel form: each item is a map from state to state, and the maps compose.
 
     Attributes:
         element: `element(x)` gives the entries of an item's map.
-        merge: `merge(earlier, later)` gives those of two maps, one after the other.
+        merge: `merge(earlier, later)` gives the entries of the composition of two maps.
         apply: `apply(entries, state)` gives the state that a map leads to.
-        names: of the entries.
-        grows: whether a long composition can be far larger than the states that it leads to. It
-            then loses precision, or overflows, where the loop would not.
+        names: the names of the entries.
+        grows: whether a long composition can have entries far larger than the states. If so, it may
+            lose precision or overflow where the loop would not.
     """
 
     element: Callable[[Any], Numbers]
@@ -35,7 +35,7 @@ class Maps(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """A few registers that are carried along a list, in functions that can be called on terms.
+    """A loop on a few registers, as functions that can be called on symbolic terms.
 
     An item x is a number, a tuple of `in_features` numbers, or a plain int below `num_symbols`.
 
@@ -43,9 +43,9 @@ class Loop(NamedTuple):
         start: the state before the first item. A register may start at inf or -inf.
         step: `step(state, x)` gives the next state.
         output: `output(state)` gives the answer's numbers.
-        names: of the registers.
+        names: the names of the registers.
         first: if `start` is None, `first(x)` gives the state after the first item.
-        maps: the parallel form. That of a step that is linear over a semiring is derived.
+        maps: the parallel form. If the step is linear over a semiring, it is derived automatically.
     """
 
     start: Numbers | None
@@ -69,7 +69,8 @@ class RecordedLoop:
         start: the registers before the first item, or None if the first item has a rule of its own.
         firsts: for each case, the registers after the first item.
         steps: for each case, the registers after a later item.
-        infinities: for each register, the sign of the infinity that it can be after an item, or 0.
+        infinities: for each register, +1 or -1 if it can be that infinity after an item, and
+            otherwise 0.
     """
 
     def __init__(self, loop: Loop) -> None:
@@ -90,7 +91,8 @@ class RecordedLoop:
         else:
             self.firsts = [self.at(step, self.start) for step in self.steps]
 
-        # After the first item most registers are finite, so an output need not ask if they are.
+        # After the first item most registers are finite, so the outputs can skip their checks for
+        # infinity.
         self.infinities = self._infinities()
         registers = self._declared(self.infinities)
         self.outputs = self.simplifier.simplified(
@@ -136,7 +138,10 @@ class RecordedLoop:
         return {f"{X}[{indexed.format(at)}]": term for at, term in enumerate(self.item)}
 
     def as_fold(self, outputs: Sequence[Term], over: str) -> Fold:
-        """Returns it on real numbers. A register that can be infinite gets a flag for that."""
+        """Returns the loop as a `Fold` on reals.
+
+        A register that can be infinite gets an extra flag.
+        """
         simplifier, size = self.simplifier, len(self.state)
         registers = self._declared(self.infinities)
         unbounded = [at for at in range(size) if self.infinities[at]]

@@ -23,7 +23,8 @@ from posjax.tasks.numbers import is_traced
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Array, Json, Params
 
-# The right class of an exact scan may lead by only 0.02, which a softmax would read as doubt.
+# An exact scan's right class may lead by only 0.02. Scale the logits, so that its probability is
+# near 1.
 _EXACT_LOGIT_SCALE = 1000.0
 
 
@@ -58,10 +59,10 @@ class ScanReader(abc.ABC):
 
 
 class ScanNetwork(ListNetwork):
-    """Runs the algorithm that its parameters stand for, or the family's layer if they are traced.
+    """Runs the algorithm that its parameters define, or the family's layer if they are traced.
 
     Attributes:
-        sizes_text: the candidate's sizes as JSON, since a module must have a hash.
+        sizes_text: the candidate's sizes as JSON text, since a module's fields must be hashable.
     """
 
     reader: ScanReader
@@ -110,7 +111,7 @@ class ScanNetwork(ListNetwork):
 
     @nn.nowrap
     def scan_of(self, params: Params) -> Scan:
-        """Returns the algorithm, but with the numbers that pick a class in place of the class."""
+        """Returns the algorithm, changed to output its class scores instead of their argmax."""
         arrays = {name: np.asarray(array, np.float32) for name, array in sorted(params.items())}
         key = tuple((name, array.shape, array.tobytes()) for name, array in arrays.items())
         return _cached_scan(self.reader, self.sizes_text, self.spec, key)
@@ -121,7 +122,7 @@ class ScanNetwork(ListNetwork):
         classes, xp = self.spec.num_classes, answers.__array_namespace__()
         if scan.num_outputs == 1 and self.spec.answer_shape:
             answers = answers[..., None]
-        if scan.num_outputs == 1 and classes:  # The answer is the class's number.
+        if scan.num_outputs == 1 and classes:  # The answer is the class's index.
             numbers = np.arange(classes, dtype=np.float32).reshape(*[1] * (answers.ndim - 1), -1)
             answers = xp.where(xp.isnan(answers), answers, (answers == numbers).astype(np.float32))
         return self._logit_scale * answers if classes else answers
@@ -150,11 +151,11 @@ class ScanModel(AnyLengthModel):
         return True
 
     def count_parameters(self, params: Params) -> int:
-        """A weight of -inf stands for a term that is not there."""
+        """Counts the finite weights, since -inf marks an absent term."""
         return sum(int(np.isfinite(array).sum()) for array in jax.tree.leaves(params))
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
-        """A node in a lower half reads no one, which shows as attending to the scratch node."""
+        """Returns a prefix scan's wiring. Nodes that read nothing attend to the scratch node."""
         n = inputs.shape[1]
         weights = attention_of(n, (LAST,), loop_steps(count_levels(n), False), upper_only=True)
         order = [*range(n)[:: -1 if self.module.over == SUFFIX else 1], n]
@@ -172,7 +173,7 @@ def _cached_scan(reader: ScanReader, sizes_text: str, spec: ArraySpec, arrays: A
 
 
 def scan_direction(problem: SearchProblem) -> str | None:
-    """Returns the `over` of the scans to try, or None if no scan can do the task or is wanted."""
+    """Returns the direction (`over`) of the scans to try, or None if none applies or is wanted."""
     return _cached_range(problem.task) if problem.settings.semirings else None
 
 

@@ -10,7 +10,7 @@ from posjax.protocols.terms import Term, constant
 
 
 class PrintedLoop(NamedTuple):
-    """If nothing comes `before` the loop, its `body` tells the first item by its index, `at`."""
+    """A loop's printed lines. If `before` is empty, `body` detects the first item by its index."""
 
     before: list[str]
     body: list[str]
@@ -33,7 +33,7 @@ def printed_loop(recorded: RecordedLoop, gives_classes: bool) -> PrintedLoop:
 
 
 def _branches(recorded: RecordedLoop, cases: Sequence[list[Term]]) -> list[str]:
-    """Symbols that do the same share a branch."""
+    """Writes an `if` branch for each group of symbols that have the same step."""
     known = dict(zip(recorded.names, recorded.state, strict=True)) | recorded.item_names()
     symbols: dict[tuple[str, ...], list[int]] = {}
     for symbol, terms in enumerate(cases):

@@ -18,7 +18,7 @@ from posjax.protocols.terms import Term
 from posjax.protocols.words import Sum, Word, maximum, minimum
 from posjax.tasks.lists.prefixes import ALL, SUFFIX
 
-# Words and plain numbers, which are the same on every machine. None stands for -inf.
+# Each entry is a word, a plain number (the same on every machine), or None for -inf.
 Entries = list[Any]
 
 _ON_WORDS: dict[str, Any] = {
@@ -48,7 +48,7 @@ class WordMaps(abc.ABC):
 
 
 class WordMatrices(WordMaps):
-    """A register that takes a minimum is held negated, so that all take maxima."""
+    """A linear step's matrices on words. A minimum is computed as a negated maximum."""
 
     def __init__(self, linear: LinearStep) -> None:
         if linear.ring.maximises and linear.ring.multiplies:
@@ -63,7 +63,8 @@ class WordMatrices(WordMaps):
             for row, sign in zip(rows, [*signs, *signs], strict=True)
             for entry in row
         ]
-        # Whether a symbol's term is there depends on the data, so -inf becomes a sure loser.
+        # Whether a symbol's term is present depends on the data, so replace -inf by a number too
+        # low ever to win a maximum.
         constants = [t.value for t in subterms(terms) if t.value is not None]
         sizes = [abs(float(value)) for each in constants for value in np.ravel(each)]
         infinity = 1 + 2 * n * max(filter(math.isfinite, sizes), default=0)
@@ -82,7 +83,7 @@ class WordMatrices(WordMaps):
         return [column[i] for i in range(k) for column in columns]
 
     def outputs(self, state: list[Word]) -> Entries:
-        """A word is always finite: a register that is not has arrived as 0."""
+        """Returns the outputs. Words are always finite, so an infinite register arrives as 0."""
         recorded = self._recorded
         finite = [recorded.simplifier.variable() for _ in state]
         signed = [word * sign for word, sign in zip(state, self._linear.signs, strict=True)]
@@ -131,18 +132,18 @@ def scan_protocol(
 ) -> Protocol:
     """Writes a scan for lists of n.
 
-    At level l, a machine has the map of the 2^l items that end at its own. The first 2^l have
-    their states too, and hand them on to the next 2^l.
+    It is a doubling scan. At level l, each machine holds the composed map of the 2^l items that end
+    at its own. The first 2^l machines also know their states, and send them to the next 2^l.
     """
     protocol = Protocol(n)
     machines = np.arange(n)[:: -1 if over == SUFFIX else 1]
     first, window = maps.of_item(_items(protocol, num_symbols, in_features), n)
-    states = [first]  # For each place, the words in which its machine has its state.
+    states = [first]  # For each position, the words that hold its machine's state.
     for reach in 2 ** np.arange(count_levels(n)):
         state = _gathered(protocol, states, machines)
         routes = list(zip(machines, machines[reach:], strict=False))
         arrived = _sent(protocol, [*state, *(window if 2 * reach < n else ())], routes)
-        # Places differ only in which registers are at -inf, and there are few such patterns.
+        # Positions differ only in which registers are at -inf, and there are few such patterns.
         patterns = [tuple(word is None for word in each) for each in states]
         handing = patterns[: n - reach]
         moved = {p: maps.applied(window, _masked(arrived, p)) for p in dict.fromkeys(handing)}
@@ -167,7 +168,7 @@ def _items(protocol: Protocol, num_symbols: int | None, in_features: int | None)
 def _evaluated(
     terms: Sequence[Term], variables: Sequence[Term], words: Entries, infinity: float = math.inf
 ) -> Entries:
-    """Computes terms on words. An infinite entry of a table becomes as large as `infinity`."""
+    """Evaluates terms on words. An infinite table entry is replaced by the finite `infinity`."""
     values = {id(variable): word for variable, word in zip(variables, words, strict=True)}
     for term in subterms(terms):
         operands = [values[id(operand)] for operand in term.operands]
@@ -185,7 +186,9 @@ def _evaluated(
 
 
 def looked_up(table: np.ndarray, index: Word) -> Word | float:
-    """Builds the line through the table's entries: a ReLU wherever its slope changes."""
+    """Looks up a table by piecewise-linear interpolation, with a ReLU wherever the slope
+    changes.
+    """
     bends = np.diff(np.diff(table), prepend=0)
     relus = [(float(bend), maximum(index - at, 0)) for at, bend in enumerate(bends) if bend]
     return Sum(index.trace, relus) + float(table[0]) if relus else float(table[0])
@@ -202,7 +205,7 @@ def _masked(words: Entries, is_absent: Sequence[bool]) -> Entries:
 
 
 def _gathered(protocol: Protocol, states: list[Entries], machines: np.ndarray) -> list[Word]:
-    """Returns one word for each register, in which every place that has a state holds it."""
+    """Merges the positions' separate words into one word for each register."""
     held: dict[tuple[int, int], tuple[Word, list[tuple[int, int]]]] = {}
     for machine, state in zip(machines, states, strict=False):
         for register, entry in enumerate(state):

@@ -54,7 +54,7 @@ def value_of(expression: Expression, variables: Mapping[str, Array], domain: Dom
         operands = expression.first, expression.second
         pick = domain.min if expression.pick == "min" else domain.max
         return pick(*(value_of(operand, variables, domain) for operand in operands))
-    # A constant is a multiple of some variable too, which gives it their shape and type.
+    # Write a constant as 0 times some variable, to give it the variables' shape and type.
     terms = expression.terms or ((Fraction(0), next(iter(variables))),)
     first, *rest = (value_of(term, variables, domain) * domain.number(f) for f, term in terms)
     total = sum(rest, first)

@@ -281,9 +281,7 @@ class BuiltFold(Fold):
 
     @classmethod
     def of_automaton(cls, transitions: np.ndarray, outputs: np.ndarray, over: str) -> Self:
-        """Builds the fold of an automaton that starts in state 0. `outputs` is [states,
-        outputs].
-        """
+        """Builds an automaton's fold, which starts in state 0. `outputs` is [states, outputs]."""
         table, symbols = transitions.ravel().tolist(), transitions.shape[1]
         fold = cls(
             lambda state, x: look_up(table, state * symbols + x),

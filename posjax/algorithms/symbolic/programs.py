@@ -28,10 +28,10 @@ _ARITHMETIC = {"add": operator.add, "multiply": operator.mul}
 
 
 class Program:
-    """The terms that lead from some variables to some results, each after its operands."""
+    """A straight-line program from some variables to some results, in topological order."""
 
     def __init__(self, variables: Sequence[Term], results: Sequence[Term]) -> None:
-        """Each path through a function has recorded it anew, so equal terms are joined here."""
+        """Merges equal subterms, since each path through a function records its own copies."""
         self._num_variables = len(variables)
         self._steps: list[tuple[Term, list[int]]] = []
         places = {id(variable): place for place, variable in enumerate(variables)}
@@ -63,7 +63,7 @@ class Program:
 
     @property
     def keeps_whole(self) -> bool:
-        """Whether whole variables surely give whole results."""
+        """Whether integer variables are guaranteed to give integer results."""
         is_whole = [True] * self._num_variables
         for term, places in self._steps:
             if term.value is not None:
@@ -80,7 +80,7 @@ class Program:
         return any(term.operands[1].operation != CONSTANT for term in divisions)
 
     def largest_number(self, bounds: Sequence[np.ndarray]) -> np.ndarray:
-        """Bounds the size of every whole number that is met on the way, from the variables'."""
+        """Bounds every intermediate integer's magnitude, given bounds on the variables."""
         sizes: list[Any] = list(bounds)
         constants: dict[int, float] = {}
         for term, places in self._steps:
@@ -89,7 +89,8 @@ class Program:
                 size = float(min(np.max(np.abs(term.value)), sys.float_info.max))
                 if term.operation == CONSTANT:
                     constants[len(sizes)] = size
-            elif term.operation == "divide":  # Any other whole divisor is at least 1.
+            # A nonzero integer divisor is at least 1 in magnitude.
+            elif term.operation == "divide":
                 size = operands[0] / constants.get(places[1], 1)
             elif term.operation in ("floor", *FUNCTIONS):
                 size = operands[0] + 1
@@ -175,7 +176,10 @@ def by_symbol(symbol: Term, results: Sequence[list[Term]]) -> list[Term]:
 
 
 def _form(term: Term) -> object:
-    """Terms of one form can be joined. A factor stays a constant, which keeps a proof linear."""
+    """Returns a key under which terms can be joined.
+
+    Constant factors are part of the key, because looking one up would make a proof nonlinear.
+    """
     if term.operation in ("multiply", "divide"):
         return term.operation, *(operand.value for operand in term.operands)
     if term.operation == "look_up":

@@ -177,7 +177,5 @@ def _call_kernel(query: jax.Array, key: jax.Array, value: jax.Array, rules: Rule
 
 
 def _block_side(length: int) -> int:
-    """Returns the largest block side that pads `length` by at most an eighth, or else the
-    smallest.
-    """
+    """Returns the largest block side that pads `length` by at most an eighth, or the smallest."""
     return next((side for side in _BLOCK_SIDES if -length % side <= length / 8), _LANES)
