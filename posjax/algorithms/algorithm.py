@@ -35,9 +35,7 @@ class Algorithm(abc.ABC):
         """
 
     def source(self) -> str:
-        """Returns the source of a module that imports only JAX, and defines the algorithm as
-        `run`.
-        """
+        """Returns the source of a module that imports only JAX, and defines it as `run`."""
         raise InputError("this kind of algorithm cannot be written as a module")
 
     @functools.cached_property

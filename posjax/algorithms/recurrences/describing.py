@@ -71,7 +71,7 @@ class Describer:
             register = new(term.register) if term.is_new else state[term.register]
             if not self._ring.multiplies:
                 return register
-            # It must be the same for every item, but 0 times -inf is -inf here.
+            # A register at -inf must stay at -inf, even when its factor is 0.
             if self._ring.maximises and not any(term.weight):
                 return if_less(-math.inf, register, 0, -math.inf)
             return register * _plus(0, term.weight, numbers)
@@ -152,9 +152,7 @@ class Describer:
                 yield start
 
     def _may_start(self, register: int, value: Fraction | None) -> bool:
-        """Returns whether starting this register at `value` leaves the first item's result
-        unchanged.
-        """
+        """Returns whether this register's start leaves the first item's result unchanged."""
         start = [value if at == register else None for at in range(self._size)]
         pairs = zip(itertools.chain(*self._firsts), itertools.chain(*self._steps), strict=True)
         return all(self._simplest(iter(f | self._from(start, s))) == f for f, s in pairs)
@@ -169,9 +167,7 @@ class Describer:
         )
 
     def _with_new_values(self, rows: list[_Row]) -> list[_Row]:
-        """Shortens a row that contains all the terms of another, by reading that row's new
-        value.
-        """
+        """Shortens a row that contains all of another's terms, by reading that row's result."""
         shortened = list(rows)
         by_length = sorted(range(self._size), key=lambda at: -len(rows[at]))
         for at, other in itertools.combinations(by_length, 2):

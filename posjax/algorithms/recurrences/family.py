@@ -147,9 +147,7 @@ class _SoftMaximum(Stage):
         return jax.tree.map(np.float32, self._objective.model.module.initial(rng, _RESTARTS))
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Yields the simplest restart that snaps to exact weights, or else the most accurate
-        one.
-        """
+        """Yields the simplest restart that snaps to exact weights, or else the most accurate."""
         objective = self._objective
         validation = objective.sample_of(evidence.validation)
         training = objective.sample_of(evidence.train, evidence.counterexamples)

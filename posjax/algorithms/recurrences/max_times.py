@@ -73,9 +73,7 @@ class MaxTimesObjective(MaxPlusObjective):
         return loss
 
     def sample(self, prefixes: Prefixes) -> Sample:
-        """Truncates the lists, as on long ones the derivatives span too many orders of
-        magnitude.
-        """
+        """Truncates the lists, as on long ones the derivatives differ too much in size."""
         return super().sample(jax.tree.map(lambda array: array[:, :_SNAPPED_ITEMS], prefixes))
 
     def hardened(self, params: Params) -> Params:

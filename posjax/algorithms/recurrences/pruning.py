@@ -153,9 +153,7 @@ class _Terms:
         return self.with_weights(fit.weights) if fit.error <= NOISE_FLOOR else None
 
     def removals(self) -> list[np.ndarray]:
-        """Lists the masks to try pruning: whole registers, then whole terms, then single
-        symbols.
-        """
+        """Lists the masks to try pruning: whole registers, whole terms, then single symbols."""
         rows, columns, features = np.indices(self.terms.shape)
         least_read = np.argsort(np.abs(self.readout[:-1]).sum(axis=1))
         masks = [(rows == register) | (columns == register) for register in least_read]
@@ -189,9 +187,7 @@ class _Terms:
         return moved.without((rows == register) | (columns == register))
 
     def with_a_start(self) -> Iterator[Self]:
-        """Yields variants, on symbols, in which the first item is an ordinary step from some
-        state.
-        """
+        """Yields variants, on symbols, in which the first item is a step from some state."""
         k, terms = len(self.terms), np.where(self.alive, self.terms, -np.inf)
         first, own = terms[:, -FRESH_TERMS:].max(axis=1), terms[range(k), range(k)]
         for symbol in range(terms.shape[-1]) if self.sample.are_symbols else ():
@@ -273,9 +269,7 @@ class _Terms:
         return outputs, np.concatenate(derivatives, axis=-1)
 
     def _states(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the registers [count, n, k], and their Jacobian with respect to the live
-        terms.
-        """
+        """Returns the registers [count, n, k], and their Jacobian in the live terms."""
         features, multiplies = self.sample.features, self.sample.multiplies
         (count, n, _), k, size = features.shape, len(self.terms), self.alive.sum()
         weights = np.einsum("bnf,ijf->nbij", features, self.terms, optimize=True)

@@ -49,9 +49,7 @@ def _fitted(task: ListTask, over: str, evidence: Evidence) -> Params | None:
 
 
 def _is_plausible(task: ListTask, over: str, examples: Prefixes, offset: int) -> bool:
-    """A quick test: wherever the answer rises, a segment ending there must give that answer
-    alone.
-    """
+    """A quick test: wherever the answer rises, a segment ending there must give it alone."""
     strings, targets, scored = examples
     rises = np.diff(targets, axis=1, prepend=0) * scored
     lengths, room = targets.astype(int) + offset, np.arange(1, strings.shape[1] + 1)

@@ -186,9 +186,7 @@ def _evaluated(
 
 
 def looked_up(table: np.ndarray, index: Word) -> Word | float:
-    """Looks up a table by piecewise-linear interpolation, with a ReLU wherever the slope
-    changes.
-    """
+    """Looks up a table by linear interpolation, with a ReLU wherever the slope changes."""
     bends = np.diff(np.diff(table), prepend=0)
     relus = [(float(bend), maximum(index - at, 0)) for at, bend in enumerate(bends) if bend]
     return Sum(index.trace, relus) + float(table[0]) if relus else float(table[0])
