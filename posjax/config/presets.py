@@ -91,6 +91,11 @@ class Problem:
         scale = EQUIVARIANT if equivariant and not self.given.get("use_bias") else None
         return row | Symmetries(scale)._asdict() | {"use_bias": not equivariant}
 
+    def shapes(self, in_training: bool) -> Values:
+        """Returns the settings for lists of other shapes, which need the paper's sampler."""
+        applies = self.has_papers_lists and not self.stored
+        return {"mixed_shapes": applies and in_training, "shape_tests": applies}
+
     @functools.cached_property
     def found(self) -> Symmetries:
         return self.find_symmetries()
@@ -179,6 +184,7 @@ LISTS: Presets = {
         "num_heads": math.gcd(4, problem.given.get("width", 16)),
         "key_width": 4,
         **problem.list_symmetries,
+        **problem.shapes(in_training=True),
         "positions_in_input": problem.needs_positions,
         "paired_init": True,
         # A custom loss may have no root, and on noisy data the root aims at a median.
@@ -194,6 +200,7 @@ LISTS: Presets = {
     "fast": lambda problem: {
         "num_layers": 3 * problem.levels,
         **problem.list_symmetries,
+        **problem.shapes(in_training=True),
         "positions_in_input": problem.needs_positions,
         **_sized(problem, most_steps=10_000),
     },
@@ -204,6 +211,7 @@ LISTS: Presets = {
         "mlp_width": 64,
         "residual": False,
         **problem.symmetries(by_default=False),
+        **problem.shapes(in_training=False),
         "positions_in_input": problem.needs_positions,
         **_PAPER_ADAM,
         **(
@@ -323,6 +331,7 @@ PARTNER: Presets = {
         "n": 16,
         "train_samples": 20_000,
         "families": problem.has_papers_lists,
+        **problem.shapes(in_training=False),
         "semirings": True,
         **problem.looped_symmetries,
         "warmup_steps": 50,
@@ -366,7 +375,8 @@ GRAPHS: Presets = {
 def _for_a_users_module(problem: Problem) -> Values:
     """Inputs that may be ids stay as they are, since the module may embed them."""
     needed = problem.standardization(Symmetries())
-    row = needed.settings | _on_own_data(problem, most_steps=10_000)
+    row = needed.settings | problem.shapes(in_training=True)
+    row |= _on_own_data(problem, most_steps=10_000)
     may_be_ids = problem.inputs_may_be_ids or needed.inputs_may_be_ids
     return row | ({"standardize_inputs": False} if may_be_ids else {})
 

@@ -7,6 +7,8 @@ from posjax.errors import InputError, named
 
 MOST_NODES, _MOST_TOKENS = 16_384, 256
 STANDARDIZATIONS = ("standardize_inputs", "standardize_targets")
+# These change the paper's sampler, and so apply only to a task that uses it.
+SHAPES = ("mixed_shapes", "shape_tests")
 SCALINGS = (*STANDARDIZATIONS, "linear_path", "detrend")
 _MOST_TESTS = 100
 # Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
@@ -61,6 +63,8 @@ class ArraySettings(ScaleSettings):
     variable_length: bool = setting("train and test on lengths 1 to n", default=False)
     strict_ood: bool = setting("reject test lists that lie wholly in the training range", False)
     families: bool = setting("train on zero-mean lists and random walks too", default=False)
+    mixed_shapes: bool = setting("train on lists of many shapes, not only on uniform ones", False)
+    shape_tests: bool = setting("test heavy tails, ties, an outlier and nearly sorted lists", False)
     lengths: tuple[int, ...] = setting("lengths, or numbers of vertices, to test at", default=())
     input_feature: str = setting("the dataset's feature that holds the inputs", default="inputs")
     target_feature: str = setting("the dataset's feature that holds the targets", default="targets")

@@ -48,6 +48,7 @@ _SWITCHED = {
     "standardize_inputs": "standardised inputs",
     "standardize_targets": "standardised targets",
     "families": "extra list families",
+    "mixed_shapes": "lists of mixed shapes",
 }
 _OPTIMISERS = {"soap": "SOAP", "adam": "Adam", "sgd": "SGD"}
 _MAX_NAMED = 4  # A legend inside the axes would cover the curves if it named more settings.

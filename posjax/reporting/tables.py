@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from flax import traverse_util
 
 from posjax.reporting.published import COUNTERPARTS, published_mse
+from posjax.tasks.lists.shapes import TEST_SHAPES
 from posjax.tasks.lists.splits import LENGTH_GROUPS
 from posjax.types import Json
 
@@ -71,6 +72,8 @@ def _rows(metrics: Json) -> _Rows:
         prefix = "" if group == "scale" else group.replace("_", " ") + ", "
         for scale in sorted(metrics.get(group, ()), key=float):
             rows[f"{prefix}c = {scale}"] = metrics[group][scale]
+    shapes = metrics.get("shape", {})
+    rows |= {name.replace("_", " "): shapes[name] for name in TEST_SHAPES if name in shapes}
     order = [*_HEADINGS, "accuracy"]
     flat = {split: traverse_util.flatten_dict(scores, sep="/") for split, scores in rows.items()}
     names = sorted(flat["train"], key=lambda name: [*order, name].index(name))

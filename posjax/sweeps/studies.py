@@ -64,7 +64,7 @@ def _models(*names: str) -> dict[str, Values]:
     return {name: {"model": name} for name in names}
 
 
-_NO_SYMMETRIES: Values = {"symmetries": False}
+_AS_IN_THE_PAPER: Values = {"symmetries": False, "mixed_shapes": False}
 _POSITIONAL: Values = {"model": "positional", "use_bias": True}
 _BIAS_FREE: Values = {"model": "positional", "use_bias": False}
 _MODELS = {"positional": _POSITIONAL, **_models("standard"), "bias_free": _BIAS_FREE}
@@ -98,13 +98,13 @@ _MIXED = Study(
 
 STUDIES = {
     "scale": Study(
-        "scale", "Error against scale", _MODELS | _models("rope", "normalized"), _NO_SYMMETRIES
+        "scale", "Error against scale", _MODELS | _models("rope", "normalized"), _AS_IN_THE_PAPER
     ),
     "samples": Study(
         "samples",
         "Error against training samples",
         _MODELS,
-        _NO_SYMMETRIES,
+        _AS_IN_THE_PAPER,
         setting="train_samples",
         values=range(5000, 50_001, 5000),
         fast_values=(5000, 20_000, 50_000),
@@ -114,7 +114,7 @@ STUDIES = {
         "length",
         "Error against list length",
         _MODELS,
-        _NO_SYMMETRIES,
+        _AS_IN_THE_PAPER,
         setting="n",
         values=(2, 4, 8, 16, 32),
         tests=_AT_1_AND_3,
@@ -123,17 +123,17 @@ STUDIES = {
         "variable_length",
         "Lists of 1 to 8 values",
         _MODELS,
-        _NO_SYMMETRIES | {"variable_length": True},
+        _AS_IN_THE_PAPER | {"variable_length": True},
     ),
-    "encodings": Study("encodings", "Positional encodings", _ENCODINGS, _NO_SYMMETRIES),
+    "encodings": Study("encodings", "Positional encodings", _ENCODINGS, _AS_IN_THE_PAPER),
     "ablations": Study(
-        "ablations", "What the attention and the input read", _ABLATIONS, _NO_SYMMETRIES
+        "ablations", "What the attention and the input read", _ABLATIONS, _AS_IN_THE_PAPER
     ),
     "small_standard": Study(
         "ablations",
         "Small standard models",
         {f"standard_depth_{depth}": {"model": "standard", "num_layers": depth} for depth in (1, 4)},
-        _NO_SYMMETRIES,
+        _AS_IN_THE_PAPER,
         setting="mlp_width",
         values=(2, 4, 8, 16),
         fast_values=(2, 16),

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from posjax.config.tasks import SHAPES
 from posjax.errors import InputError, named
 from posjax.tasks.examples import Examples
 from posjax.tasks.lists.task import UNDEFINED, ListTask
@@ -63,6 +64,7 @@ class AutomatonTask(ListTask):
             "scales": (1,),
             "families": False,
             "strict_ood": False,
+            **dict.fromkeys(SHAPES, False),
         }
 
     @property

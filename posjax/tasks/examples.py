@@ -84,6 +84,8 @@ class SplitPlan:
     variable_length: bool = False
     strict_ood: bool = False
     families: bool = False
+    mixed_shapes: bool = False
+    shape_tests: bool = False
     unseen_names: bool = False
 
     def rng(self, split: int, scale: float = 1, *labels: str) -> np.random.Generator:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from posjax.config.symmetry import Symmetries
-from posjax.config.tasks import ArraySettings
+from posjax.config.tasks import SHAPES, ArraySettings
 from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
 from posjax.tasks.arrays.classes import class_numbers
 from posjax.tasks.arrays.reader import Reader
@@ -117,6 +117,7 @@ class FunctionTask(ListTask):
             given |= facts
         if self.sampler:  # Other scales may mean nothing for its inputs, so they must be asked for.
             facts |= {"scales": given.get("scales", (1,)), "families": False, "strict_ood": False}
+            facts |= dict.fromkeys(SHAPES, False)
         return facts
 
     def find_symmetries(self) -> Symmetries:

@@ -119,7 +119,8 @@ def test_a_fault_that_only_a_test_shows_is_not_called_exact(monkeypatch):
 
 def test_a_length_at_which_the_targets_overflow_is_not_tested(caplog):
     task = settled(Fold(lambda number, x: 10 * number + x), lengths=(20, 64))
-    assert {path.split("/")[1] for path in task.splits(0).others} == {"20"}
+    of_length = (path for path in task.splits(0).others if path.startswith("length"))
+    assert {path.split("/")[1] for path in of_length} == {"20"}
     assert "lists of 64 are not tested" in caplog.text
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from posjax.cli.main import main
+from posjax.tasks.lists.shapes import TEST_SHAPES
 from posjax.tasks.specs import ArraySpec
 from support import TINY, assert_same_run, random_normal, results_of, run_of
 
@@ -16,6 +17,7 @@ pytest.importorskip("array_record")
 
 DATA_FLAGS = ["--n=3", "--train_samples=200", "--eval_samples=37", "--scales=1,10"]
 MODEL_FLAGS = [flag for flag in TINY if flag not in [*DATA_FLAGS, "--task=cummin"]]
+AS_A_DEFAULT_RUN = ["--mixed_shapes", "--shape_tests"]
 FEATURES = ["--input_feature=x", "--target_feature=y"]
 
 
@@ -89,13 +91,14 @@ def build_own(folder, lists):
 def test_training_from_a_built_dataset_equals_training_from_the_sampler(
     build, finished_run, tmp_path
 ):
-    folder = build()
+    folder = build(*AS_A_DEFAULT_RUN)
     assert folder.name == "1.0.0"
     assert set(tfds.builder_from_directory(folder).info.splits) == {
         "train",
         "validation",
         "scale_1",
         "scale_10",
+        *(f"shape_{name}" for name in TEST_SHAPES),
     }
     assert main(["run", *MODEL_FLAGS, f"--dataset={folder}", f"--workdir={tmp_path / 'run'}"]) == 0
     assert_same_run(tmp_path / "run", finished_run)
@@ -104,6 +107,7 @@ def test_training_from_a_built_dataset_equals_training_from_the_sampler(
 def test_lengths_and_odd_scales_survive(build):
     folder = build("--task=sort", "--variable_length", "--scales=2.5,1e6", "--seed=3")
     choices = {"task": "sort", "n": 3, "train_samples": 200, "eval_samples": 37, "seed": 3}
+    choices |= {"mixed_shapes": False, "shape_tests": False}
     sampled = run_of(**choices, variable_length=True, scales=(2.5, 1e6))
     read = run_of(None, dataset=folder)
     assert read.config.task.variable_length

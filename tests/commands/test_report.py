@@ -147,7 +147,8 @@ def test_a_partial_report_gives_medians_and_says_what_is_missing(tmp_path):
     assert main(["report", f"--workdir={tmp_path}"]) == 0
     page = (tmp_path / "report.html").read_text()
     assert "15 of 20 planned runs" in page
-    assert "--task=sort --model=standard --nosymmetries --preset=fast --n=32 --seed=3" in page
+    flags = "--task=sort --model=standard --nosymmetries --nomixed_shapes --preset=fast --n=32"
+    assert f"{flags} --seed=3" in page
     assert "Not planned in this folder: scale, samples," in page
 
 

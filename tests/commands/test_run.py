@@ -138,8 +138,8 @@ def test_no_figure_is_shown_where_the_paper_has_none(choices):
 
 def test_the_table_puts_the_papers_figure_on_its_scale(finished_run):
     results = results_of(finished_run) | {"config": config_of(task="cummin").values}
-    last_row = results_table(results).splitlines()[-1].split()
-    assert (last_row[:3], last_row[-1]) == (["c", "=", "10"], "4.32e-02")
+    (row,) = (line for line in results_table(results).splitlines() if "c = 10" in line)
+    assert row.split()[-1] == "4.32e-02"
 
 
 @pytest.mark.parametrize("on_terminal", [False, True])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from posjax.cli.flags import Flags
 from posjax.config.process import Options
-from posjax.config.tasks import SCALINGS
+from posjax.config.tasks import SCALINGS, SHAPES
 from posjax.errors import InputError, named
 from posjax.tasks.examples import SplitPlan
 from posjax.tasks.graphs.task import GraphTask
@@ -31,8 +31,10 @@ def main(arguments: Sequence[str]) -> None:
     options = Options(**flags.given(Options))
     request = Request.of(flags.choices(), options)
     config = request.resolve()
-    # A dataset holds the sampler's own values. The run that reads it scales them.
-    task = request.task.with_settings(config.values | dict.fromkeys(SCALINGS, False))
+    # A dataset holds the sampler's own values, which the run that reads it scales. It is the
+    # paper's benchmark, so it has other shapes only if they are asked for.
+    off = [*SCALINGS, *(name for name in SHAPES if name not in config.chosen)]
+    task = request.task.with_settings(config.values | dict.fromkeys(off, False))
     seed = config.run.seed
     if isinstance(task, GraphTask):
         raise InputError(f"{named('task', task.name)}: no dataset can be built from a graph task")

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from posjax.config.tasks import MOST_NODES, ArraySettings
+from posjax.config.tasks import MOST_NODES, SHAPES, ArraySettings
 from posjax.errors import InputError, named
 from posjax.tasks.arrays.classes import is_one_hot, read_classes
 from posjax.tasks.arrays.holdout import last_tenth
@@ -223,6 +223,7 @@ def stored_data(facts: Values, splits: Splits, holds_out: bool) -> StoredData:
         "eval_samples": len(splits.validation.targets),
         "scales": tuple(splits.tests),
         "strict_ood": False,
+        **dict.fromkeys(SHAPES, False),
     }
     return StoredData(facts | sizes, lambda: splits, holds_out)
 

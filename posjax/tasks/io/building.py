@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import jax
 import tensorflow_datasets as tfds
 
+from posjax.config.tasks import SHAPES
 from posjax.paths import Path, as_path, reading, writing
 from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import Examples, Splits
@@ -30,8 +31,10 @@ def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> s
     """Writes the dataset unless it is already there, and returns its folder."""
     plan = task.split_plan(seed)
     shapes = {name: value for name, value in task.facts(vars(task.settings)).items() if value}
+    # `SHAPES` are stored only if they are on, so that the paper's lists keep their folder.
+    drawn = {k: v for k, v in dataclasses.asdict(plan).items() if v or k not in SHAPES}
     metadata = {
-        "settings": {"task": task.name, **dataclasses.asdict(plan), **shapes},
+        "settings": {"task": task.name, **drawn, **shapes},
         "scale_equivariant": task.scale_equivariant,
         "others": list(splits.others),
     }

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import tensorflow_datasets as tfds
 
+from posjax.config.tasks import SHAPES
 from posjax.errors import InputError, named
 from posjax.paths import Path, on_a_disk, reading
 from posjax.tasks.arrays.holdout import last_tenth
@@ -63,7 +64,8 @@ class PreparedDataset:
         # order.
         settings = {name: value for name, value in self._ours["settings"].items() if name != "seed"}
         settings |= {"scales": tuple(sorted(self._tests))}
-        return StoredData({"num_classes": None, "per_example": False} | settings, self._splits)
+        absent = {"num_classes": None, "per_example": False} | dict.fromkeys(SHAPES, False)
+        return StoredData(absent | settings, self._splits)
 
     def _splits(self) -> Splits:
         def examples(split: str) -> Examples:

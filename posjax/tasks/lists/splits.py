@@ -7,21 +7,27 @@ import numpy as np
 
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
+from posjax.tasks.lists.shapes import mixed_examples
+from posjax.tasks.lists.stress import Targets
 
 # The metrics' two groups of length tests, and what each multiplies the values by.
 LENGTH_GROUPS = {"length": 1, "length_times_1000": 1000}
 _FULLY_SAMPLED_LENGTH, _FEWEST_LISTS = 128, 4
 
-Targets = Callable[[np.ndarray], np.ndarray]  # It takes a batch of lists.
 Sampler = Callable[[np.random.Generator, int, int, float, bool], np.ndarray]  # As `sample_lists`.
 
 
-def draw_lists(
-    plan: SplitPlan, split: int, count: int, scale: float = 1, sample: Sampler = sample_lists
-) -> Iterator[np.ndarray]:
-    """Draws the lists of a split, as one batch for each length, the shortest first.
+def draw_batches(
+    targets_of: Targets,
+    plan: SplitPlan,
+    split: int,
+    count: int,
+    scale: float = 1,
+    sample: Sampler = sample_lists,
+) -> Iterator[Examples]:
+    """Draws the examples of a split, as one batch for each length, the shortest first.
 
-    Only training and validation ever mix in the other families.
+    Only training and validation ever mix in the other families and shapes.
     """
     rng = plan.rng(split, scale)
     lengths, counts = np.unique(_lengths(plan, count), return_counts=True)
@@ -31,14 +37,15 @@ def draw_lists(
             for index, family in enumerate(FAMILIES[1:], start=1):
                 share = lists[index :: len(FAMILIES)]
                 share[:] = sample_family(rng, family, len(share), length)
-        yield lists
+        if plan.mixed_shapes and split != TEST:
+            yield mixed_examples(targets_of, rng, lists)
+        else:
+            yield Examples(lists, targets_of(lists))
 
 
-def as_examples(
-    targets_of: Targets, batches: Iterable[np.ndarray], plan: SplitPlan, per_example: bool
-) -> Examples:
-    """Labels the batches of `draw_lists`, pads them to n, and interleaves their lengths."""
-    groups = [Examples(lists, targets_of(lists)).padded(plan.n, per_example) for lists in batches]
+def joined(batches: Iterable[Examples], plan: SplitPlan, per_example: bool) -> Examples:
+    """Pads the batches of `draw_batches` to n, and interleaves their lengths."""
+    groups = [batch.padded(plan.n, per_example) for batch in batches]
     by_length = jax.tree.map(lambda *arrays: np.concatenate(arrays), *groups)
     lengths = _lengths(plan, len(by_length.inputs))
     return by_length.rows(lengths.argsort(kind="stable").argsort())._replace(lengths=lengths)
@@ -50,8 +57,8 @@ def sample_splits(
     """Draws the training, validation and scale splits. The inputs keep the sampler's type."""
 
     def draw(split: int, count: int, scale: float = 1) -> Examples:
-        batches = draw_lists(plan, split, count, scale, sample)
-        return as_examples(targets_of, batches, plan, per_example)
+        batches = draw_batches(targets_of, plan, split, count, scale, sample)
+        return joined(batches, plan, per_example)
 
     return Splits(
         train=draw(TRAIN, plan.train_samples),

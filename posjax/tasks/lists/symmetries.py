@@ -14,6 +14,7 @@ import numpy as np
 
 from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.errors import InputError
+from posjax.tasks.examples import Examples
 
 LISTS_IN_A_PROBE = 30
 
@@ -34,14 +35,17 @@ Draw = Callable[[], Iterable[np.ndarray]]  # Gives batches of lists, each of one
 
 
 def find_symmetries(
-    function: Function, draw_probes: Draw, draw_training: Draw, kinds: Sequence[str]
+    function: Function,
+    draw_probes: Draw,
+    draw_training: Callable[[], Iterable[Examples]],
+    kinds: Sequence[str],
 ) -> Symmetries:
     """Returns the laws that pass both tests. An error in the function counts against a law.
 
     Args:
         function: the task's function.
         draw_probes: gives a few new lists at each call.
-        draw_training: gives the training lists. It is called only if some law passes the probes.
+        draw_training: gives the training examples. It is called only if some law passes the probes.
         kinds: which of `INVARIANT` and `EQUIVARIANT` the model's outputs can have.
     """
     scales, shifts = (
@@ -50,9 +54,7 @@ def find_symmetries(
     )
     if not (scales or shifts):
         return Symmetries()
-    training = [(np.float64(lists), function(lists)) for lists in draw_training()]
-    if not all(np.isfinite(targets).all() for _, targets in training):
-        return Symmetries()  # Drawing the examples will report this.
+    training = [(np.float64(batch.inputs), batch.targets) for batch in draw_training()]
     if all((targets == targets[0]).all() for _, targets in training):
         return Symmetries()  # Constant targets obey any law, and so are evidence for none.
 
@@ -115,14 +117,18 @@ def _shift_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
 def _normal_form_suffices(
     function: Function, lists: np.ndarray, targets: np.ndarray, laws: Symmetries
 ) -> bool:
-    """Whether a model with these laws gives the targets, if its network is the function itself."""
+    """Whether a model with these laws gives the targets, if its network is the function itself.
+
+    The means and the factors have few bits, so that nothing is rounded. Otherwise a function that
+    compares a sum with a tied value would seem to break a law that it has.
+    """
     scale, shift = laws
-    means = _means(lists) if shift else np.zeros(len(lists))
+    means = np.float64(np.float32(_means(lists))) if shift else np.zeros(len(lists))
     lists = lists - _like(lists, means)
-    sizes = _magnitudes(lists) if scale else np.ones(len(lists))
-    answers = function(lists / _like(lists, np.where(sizes > 0, sizes, 1)))
+    factors = 0.75 / _power_of_two_above(_magnitudes(lists)) if scale else np.ones(len(lists))
+    answers = function(lists * _like(lists, factors))
     if scale == EQUIVARIANT:
-        answers = answers * _like(answers, sizes)
+        answers = answers / _like(answers, factors)
     if shift == EQUIVARIANT:
         answers = answers + _like(answers, means)
     return _agree(answers, targets)

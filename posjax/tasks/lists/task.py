@@ -25,9 +25,10 @@ from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, 
 from posjax.tasks.item_limits import ItemLimits
 from posjax.tasks.lists import stress, symmetries, targets
 from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
+from posjax.tasks.lists.shapes import shape_tests
 from posjax.tasks.lists.splits import (
-    as_examples,
-    draw_lists,
+    draw_batches,
+    joined,
     length_tests,
     lists_at_length,
     sample_splits,
@@ -111,19 +112,18 @@ class ListTask(BaseTask):
         # A function often treats its shortest lists as special cases.
         shortest = range(1, min(4, settings.n)) if settings.variable_length else ()
 
-        def in_float32_if_it_fits(lists: np.ndarray) -> np.ndarray:
+        def draw(rng: np.random.Generator, count: int, n: int, *_: object) -> np.ndarray:
+            lists = self.draw_unrounded(rng, count, n)
             return lists if self._units.inputs.is_lost_in_float32 else np.float32(lists)
 
         def draw_probes() -> Iterator[np.ndarray]:
-            for n in (settings.n, *shortest):
-                yield in_float32_if_it_fits(
-                    self.draw_unrounded(rng, symmetries.LISTS_IN_A_PROBE, n)
-                )
+            return (draw(rng, symmetries.LISTS_IN_A_PROBE, n) for n in (settings.n, *shortest))
 
-        def draw_training() -> Iterator[np.ndarray]:
+        def draw_training() -> Iterator[Examples]:
             count = max(min(settings.train_samples, _CHECKED_VALUES // settings.n), _FEWEST_LISTS)
-            batches = draw_lists(self.split_plan(0), TRAIN, count, sample=self.draw_unrounded)
-            return map(in_float32_if_it_fits, batches)
+            # The preset has not yet chosen the shapes, so a law must hold on all of them.
+            plan = dataclasses.replace(self.split_plan(0), mixed_shapes=self.has_papers_lists)
+            return draw_batches(self._precise_targets, plan, TRAIN, count, sample=draw)
 
         # Adding a list's mean to logits, or multiplying them by its size, does not move a class.
         kinds = (INVARIANT, EQUIVARIANT) if self._outputs_are_quantities else (INVARIANT,)
@@ -214,8 +214,8 @@ class ListTask(BaseTask):
         return targets
 
     def other_tests(self, plan: SplitPlan) -> dict[str, Examples]:
-        """Tests each length, except one at which the targets outgrow float32, as products do."""
-        tests: dict[str, Examples] = {}
+        """Tests each shape, and each length except one at which the targets outgrow float32."""
+        tests = shape_tests(self.targets, plan) if plan.shape_tests else {}
         for n in self.settings.lengths:
             try:
                 tests |= self._length_tests(plan, n)
@@ -292,9 +292,10 @@ class ListTask(BaseTask):
         key = settings.n, settings.variable_length, settings.per_example
         if key not in self.memo:
             count = max(min(_MEASURED_LISTS, _MEASURED_VALUES // settings.n), _FEWEST_LISTS)
-            plan = dataclasses.replace(self.split_plan(0), families=False)
-            batches = draw_lists(plan, TRAIN, count, sample=self.draw_unrounded)
-            self.memo[key] = as_examples(self._precise_targets, batches, plan, settings.per_example)
+            plan = dataclasses.replace(self.split_plan(0), families=False, mixed_shapes=False)
+            draw = self.draw_unrounded
+            batches = draw_batches(self._precise_targets, plan, TRAIN, count, sample=draw)
+            self.memo[key] = joined(batches, plan, settings.per_example)
         return self.memo[key]
 
     @functools.cached_property

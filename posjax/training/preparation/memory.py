@@ -11,6 +11,7 @@ from posjax.errors import InputError, named
 from posjax.models.objective import Objective
 from posjax.models.search import Search
 from posjax.tasks.base import BaseTask
+from posjax.tasks.lists.shapes import TEST_SHAPES
 from posjax.tasks.lists.splits import values_in_length_tests
 from posjax.training.dispatch import compile_program
 from posjax.training.restarts import trainers_of
@@ -103,7 +104,8 @@ def _data(task: BaseTask, replicas: int, copies: int) -> _Needs:
     outputs = math.prod(spec.output_shape(spec.n))
     example = inputs + outputs // (spec.num_classes or 1)
     # The host holds each replica's examples twice: the original, and a copy for transfer.
-    stored = (train + held_out * (1 + len(scales))) * example * (2 * replicas + copies)
+    shapes = len(TEST_SHAPES) if getattr(task.settings, "shape_tests", False) else 0
+    stored = (train + held_out * (1 + len(scales) + shapes)) * example * (2 * replicas + copies)
     scored = train if task.scores_all_training else held_out
     # Temporaries, from sampling or from scoring.
     temporary = max(8 * train * inputs, 3 * scored * outputs)

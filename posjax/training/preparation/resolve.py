@@ -5,6 +5,7 @@
 
 import dataclasses
 import difflib
+import functools
 import os
 from collections.abc import Callable
 from typing import Self
@@ -14,7 +15,7 @@ from posjax.config.process import Options
 from posjax.config.recipe import Recipe
 from posjax.config.run import RunSettings, run_flags
 from posjax.config.schema import Config, differences
-from posjax.config.symmetry import Symmetries
+from posjax.config.symmetry import Standardization, Symmetries
 from posjax.config.tasks import SCALINGS, STANDARDIZATIONS
 from posjax.errors import InputError, named
 from posjax.kinds import build_model, kind_for, read_config
@@ -163,16 +164,20 @@ class Request:
         traits = [field.name for field in dataclasses.fields(Problem) if field.type is bool]
         of_task = {trait: bool(getattr(self.task, trait, False)) for trait in traits}
 
-        task = self.task.with_settings(given)
+        # It is made only on demand, since some tasks have settings that only the preset gives.
+        task = functools.cache(lambda: self.task.with_settings(given))
 
         def find_symmetries() -> Symmetries:
             # Cache the result, as a request is resolved once for each stored run that it might
             # resume.
             if not self._found:
-                self._found.append(task.find_symmetries())
+                self._found.append(task().find_symmetries())
             return self._found[0]
 
-        problem = Problem(self.model, given, find_symmetries, task.standardization, **of_task)
+        def standardization(laws: Symmetries) -> Standardization:
+            return task().standardization(laws)
+
+        problem = Problem(self.model, given, find_symmetries, standardization, **of_task)
         preset = {"preset": name} | kind.presets[name](problem)
         if self.source is None:
             return preset
