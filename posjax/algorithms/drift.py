@@ -15,22 +15,24 @@ from posjax.tasks.functions import on_the_cpu
 from posjax.tasks.lists.prefixes import ALL, SUFFIX
 
 _LENGTH = 2**20
-# An answer is bounded if it is at most `_GROWTH` times as large as within the first 1/`_EARLY`.
+# An answer counts as bounded if its maximum is at most `_GROWTH` times its maximum over the first
+# 1/`_EARLY` of the list.
 _EARLY, _GROWTH = 64, 2
-_LARGE_STATE = 100  # Relative to the largest answer. A smaller state has too little to cancel.
+# Relative to the largest answer. A smaller state cannot cause much cancellation.
+_LARGE_STATE = 100
 
 
 def drift_of(algorithm: Algorithm, inputs: np.ndarray, may_be_fractions: bool) -> str | None:
-    """Says how far a scan drifts on long lists, in words that follow "it", or returns None.
+    """Describes how far a scan drifts on long lists, as a phrase after "it", or returns None.
 
     It compares the scan in float32 with itself in float64, so it needs no targets. An answer that
     grows is not checked, as any loop would round it.
 
     Args:
-        algorithm: anything but a scan on numbers, with numbers for answers, passes.
+        algorithm: the algorithm to test. Only a scan from numbers to numbers can fail.
         inputs: lists [count, n, ...] from which the items are drawn.
-        may_be_fractions: whether items may be moved off the whole numbers, which float32 adds
-            without rounding.
+        may_be_fractions: whether integer items may be perturbed. Float32 adds integers without
+            rounding, which would hide the drift.
     """
     if not isinstance(algorithm, Scan) or algorithm.gives_classes or algorithm.num_symbols:
         return None

@@ -1,9 +1,11 @@
-"""The presets. Each is one row of settings for a kind of model, and a choice replaces one cell.
+"""The presets: for each kind of model, named tables of default settings.
 
-A row leaves out the settings that keep their field's default. It may depend on the problem, and on
-no other setting but in three places: the heads divide the width, the paper counts in epochs, and
-the biases stay if `symmetries` is off.
-A stored run resumes with the values that it began with, so a row may be improved at any time.
+A preset omits the settings that keep their field's default, and a user's choice overrides only that
+one setting. A preset may depend on the problem, but on other settings in only three ways: the
+number of heads divides the width, the paper's steps follow from its epochs, and biases are kept if
+`symmetries` is off.
+
+A stored run resumes with the values that it began with, so a preset may be improved at any time.
 """
 
 import dataclasses
@@ -16,8 +18,10 @@ from posjax.config.tasks import SCALINGS
 from posjax.types import Values
 
 _HOLDOUT, _FEWEST_STEPS = 0.1, 600
-_PLENTY = 5000  # So many examples support the deep network that the paper's tasks get.
-_LONG_SERIES, _LONG_LIST = 64, 256  # Past these, neighbouring values share a node.
+# With at least this many examples, a user's data gets the deep network of the paper's tasks.
+_MANY_EXAMPLES = 5000
+# Above these lengths, neighbouring values are grouped into one node.
+_LONG_SERIES, _LONG_LIST = 64, 256
 _PAPER_EPOCHS = 2001
 _PAPER_ADAM: Values = {
     "optimizer": "adam",
@@ -30,11 +34,12 @@ _PAPER_ADAM: Values = {
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """What a preset may know. The flags are the task's attributes of the same names.
+    """What a preset may depend on. Each boolean is the task's attribute of the same name.
 
     Attributes:
         given: the settings that the user chose or the task fixes.
-        find_symmetries: tests the task, which may mean many calls of a user's function.
+        find_symmetries: tests the task for symmetries. It is lazy, because it may call a user's
+            function many times.
         standardization: measures a sampler's values, for a model with the given symmetries.
     """
 
@@ -63,7 +68,9 @@ class Problem:
 
     @property
     def needs_positions(self) -> bool:
-        """Standard attention has no way but its input to tell the nodes apart."""
+        """Whether P must be in the input, as standard attention cannot otherwise tell nodes
+        apart.
+        """
         return self.model in ("standard", "normalized")
 
     def symmetries(self, by_default: bool) -> Values:
@@ -72,20 +79,26 @@ class Problem:
 
     @property
     def list_symmetries(self) -> Values:
-        """A Transformer's symmetries, and the standardization that must agree with them.
+        """A Transformer's symmetry settings, and a standardisation that preserves those symmetries.
 
-        The plain baselines get no symmetry. Positional attention gets that of scale by having no
-        biases.
+        By default the plain baselines have no symmetry. A positional model becomes
+        scale-equivariant simply by dropping its biases.
         """
         row = self.symmetries(by_default=self.model in ("positional", "normalized"))
         needed = self.standardization(self.found if row["symmetries"] else Symmetries())
         row |= needed.symmetries._asdict() | needed.settings
-        scales_alone = self.model == "positional" and row.get("scale_symmetry") == EQUIVARIANT
-        return row | {"use_bias": not scales_alone}
+        is_scale_equivariant = (
+            self.model == "positional" and row.get("scale_symmetry") == EQUIVARIANT
+        )
+        return row | {"use_bias": not is_scale_equivariant}
 
     @property
     def looped_symmetries(self) -> Values:
-        """Its algorithm is to be read back, so it has only what dropping the biases gives."""
+        """The symmetry settings of a looped model.
+
+        It has only the scale equivariance that comes from dropping the biases, because normalising
+        its input would obscure the algorithm that is extracted from it.
+        """
         row = self.symmetries(by_default=True)
         equivariant = row.get("scale_symmetry") == EQUIVARIANT
         scale = EQUIVARIANT if equivariant and not self.given.get("use_bias") else None
@@ -110,12 +123,14 @@ Presets = Mapping[str, Callable[[Problem], Values]]
 
 
 def default_preset(presets: Presets, model: str) -> str:
-    """`quick` was tuned for positional attention, and `fast` for each baseline too."""
+    """Returns `quick` for positional attention, for which it was tuned, and otherwise `fast`."""
     return "quick" if "quick" in presets and model == "positional" else "fast"
 
 
 def _on_own_data(problem: Problem, most_steps: int) -> Values:
-    """Sizes the run to a user's examples, and ends it with the weights that validate best."""
+    """Returns the settings for a user's own arrays: steps to suit their size, and early
+    stopping.
+    """
     if not problem.has_own_data:
         return {}
     samples = problem.given["train_samples"]
@@ -126,31 +141,35 @@ def _on_own_data(problem: Problem, most_steps: int) -> Values:
         "standardize_targets": problem.targets_need_scaling,
         "steps": steps,
         "patience": steps // 2,
-        **({"batch_size": 32, "warmup_steps": 30} if samples < _PLENTY else {}),
+        **({"batch_size": 32, "warmup_steps": 30} if samples < _MANY_EXAMPLES else {}),
     }
 
 
 def _sized(problem: Problem, most_steps: int) -> Values:
-    """Returns what a Transformer changes for a user's examples, and for long lists."""
+    """Returns a Transformer's overrides for a user's own arrays, and for long lists."""
     n, per_example = problem.given.get("n", 8), problem.given.get("per_example")
     row = _on_own_data(problem, most_steps)
-    if row and (per_example or problem.given["train_samples"] < _PLENTY):
+    if row and (per_example or problem.given["train_samples"] < _MANY_EXAMPLES):
         row |= _for_real_data(problem)
     if n <= (_LONG_SERIES if row and per_example else _LONG_LIST):
         return row
-    # About as many nodes as each has values. The stream must hold them all to answer for each.
+    # Use about sqrt(n) nodes of sqrt(n) values each. For a target at each value, a node must be
+    # wide enough to carry all of its values.
     patch_size = math.isqrt(n - 1) + 1
     width = 32 if per_example else 2 ** (2 * patch_size - 1).bit_length()
     sizes = {"patch_size": patch_size, "width": width, "mlp_width": 2 * width, "batch_size": 32}
     sampled = {"train_samples": 2**23 // n, "eval_samples": 2**18 // n, "num_layers": 4}
     if row and per_example and problem.has_classes and not problem.custom_loss:
-        # It would grow sure of itself, and so be stopped, long before its accuracy peaks.
+        # Smooth the labels, or overconfidence triggers early stopping long before accuracy peaks.
         row["label_smoothing"] = 0.1
     return sizes | sampled | row | ({"pooling": "mean"} if per_example else {})
 
 
 def _for_real_data(problem: Problem) -> Values:
-    """A shallow network, which for whole examples learns what a linear model leaves over."""
+    """Returns a shallow network's settings.
+
+    Per-example targets also get a linear skip connection.
+    """
     given = problem.given
     row = {
         "num_layers": min(max(given["train_samples"] // 1000, 2), 3 * problem.levels),
@@ -163,9 +182,11 @@ def _for_real_data(problem: Problem) -> Values:
         "bias_lr_factor": 1.0,
         "bias_decay": 0.0,
     }
-    if problem.has_other_lengths:  # The rest ties the model to the length that it trains on.
+    # The remaining settings would tie the model to its training length.
+    if problem.has_other_lengths:
         return row
-    if problem.follows_a_trend:  # Only the linear path can follow it past the training range.
+    # Only the linear skip connection can extrapolate a trend past the training range.
+    if problem.follows_a_trend:
         row |= dict.fromkeys(SCALINGS, True)
     if not given["per_example"]:
         return row
@@ -187,12 +208,14 @@ LISTS: Presets = {
         **problem.shapes(in_training=True),
         "positions_in_input": problem.needs_positions,
         "paired_init": True,
-        # A custom loss may have no root, and on noisy data the root aims at a median.
+        # A custom loss may be negative, and on noisy data the root loss estimates a median instead
+        # of a mean.
         "root_loss": not (problem.custom_loss or problem.has_own_data or problem.has_classes),
         "steps": 5500,
         "schedule": "eased",
         "attention_lr_factor": 3.0,
-        # Large values outweigh every bias, so the weights must learn all that they can alone.
+        # Biases become negligible for large inputs, so keep them small and make the weights do the
+        # work.
         "bias_lr_factor": 0.1,
         "bias_decay": 0.2,
         **_sized(problem, most_steps=5500),
@@ -223,7 +246,7 @@ LISTS: Presets = {
 }
 
 KHOP: Presets = {
-    # With the paper's 3 heads and no decay, the standard model stalls near 98% accuracy.
+    # With the paper's 3 heads and no weight decay, the standard model stalls near 98% accuracy.
     "fast": lambda problem: {
         "n": 32,
         "random_codes": True,
@@ -262,10 +285,12 @@ PROMPTS: Presets = {
         **(
             {"gate_layers": 1, "use_bias": False}
             if problem.model == "positional"
-            else {"width": 32, "mlp_width": 64}  # With no gates it needs room for the names too.
+            # Without gates, this network must also carry the names.
+            else {"width": 32, "mlp_width": 64}
         ),
         "positions_in_input": problem.needs_positions,
-        "text_gain": 5.0,  # At 1, training stays for thousands of steps at the query-blind floor.
+        # With a gain of 1, the loss stalls at the query-blind floor for thousands of steps.
+        "text_gain": 5.0,
         "steps": 12_000,
         "learning_rate": 5e-3,
     },
@@ -357,7 +382,8 @@ PAIRS: Presets = {
         "adam_b2": 0.99,
         "learning_rate": 0.03,
         "warmup_steps": 20,
-        "bias_lr_factor": 3.0,  # The state of a missing edge may have far to go.
+        # The initial value for a missing edge is a bias, which may need to grow very large.
+        "bias_lr_factor": 3.0,
     }
 }
 GRAPHS: Presets = {
@@ -373,7 +399,7 @@ GRAPHS: Presets = {
 
 
 def _for_a_users_module(problem: Problem) -> Values:
-    """Inputs that may be ids stay as they are, since the module may embed them."""
+    """Returns a user's module's settings. Possible ids are left unscaled, as it may embed them."""
     needed = problem.standardization(Symmetries())
     row = needed.settings | problem.shapes(in_training=True)
     row |= _on_own_data(problem, most_steps=10_000)

@@ -11,7 +11,8 @@ STANDARDIZATIONS = ("standardize_inputs", "standardize_targets")
 SHAPES = ("mixed_shapes", "shape_tests")
 SCALINGS = (*STANDARDIZATIONS, "linear_path", "detrend")
 _MOST_TESTS = 100
-# Nearer to 1, almost every draw is rejected. Past the top, attention logits overflow float32.
+# At a scale closer to 1, rejection sampling would discard almost every list. Above the maximum,
+# attention logits overflow float32.
 MIN_OOD_SCALE = 1.05
 MAX_SCALE = 1e12
 
@@ -38,12 +39,14 @@ class DataSettings(Settings):
     dataset_checksum: int | None = setting(None, default=None)
 
     def check_sampling(self, sampled: bool) -> None:
-        """Raises InputError unless they suit a task whose examples are sampled, or are not."""
+        """Raises InputError unless the settings suit the data: sampled, or else stored."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScaleSettings(DataSettings):
-    scales: tuple[float, ...] = setting("scales c to test at", tuple(range(1, 11)))
+    scales: tuple[float, ...] = setting(
+        "scales c to test at, as multiples of the training range", tuple(range(1, 11))
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,21 +74,22 @@ class ArraySettings(ScaleSettings):
     num_classes: int | None = setting("the targets are this many classes", None, between=(2, 2**16))
     per_example: bool = setting("the targets are for whole examples, not for each node", False)
     holdout: float | None = setting(
-        "share of your examples to validate on, with identical inputs on one side",
-        None,  # A random tenth of the rows, whatever they hold.
+        "fraction of your examples to validate on; duplicates stay on the same side",
+        None,  # None holds out a random tenth of the rows, without regard to duplicates or classes.
         between=(0, 0.9),
     )
     standardize_inputs: bool = setting("bring the inputs to unit size", False)
-    standardize_targets: bool = setting("let the network answer in the targets' deviations", False)
-    linear_path: bool = setting("add a ridge regression's answer to the network's", False)
-    detrend: bool = setting("give a built-in network each input less its own mean", False)
+    standardize_targets: bool = setting("have the network predict standardised targets", False)
+    linear_path: bool = setting("add a ridge regression's output to the network's", False)
+    detrend: bool = setting("subtract each input's own mean before a built-in network", False)
     label_smoothing: float = setting(
-        "in training, the share spread over all classes", 0.0, between=(0, 1)
+        "fraction of each training label spread over all classes", 0.0, between=(0, 1)
     )
     labels: tuple[object, ...] | None = setting(None, None)
     columns: tuple[str, ...] | None = setting(None, None)
     target_columns: tuple[str, ...] | None = setting(None, None)
-    # Whether fine-tuning matched classes and columns to its source's by name, and not by position.
+    # Whether fine-tuning matched classes and columns to the starting model's by name. If not, they
+    # were matched by position.
     matched_by_name: bool = setting(None, False)
     column_order: tuple[int, ...] | None = setting(None, None)
     transitions: str | None = setting(None, None)
@@ -99,7 +103,7 @@ class ArraySettings(ScaleSettings):
 
     @property
     def scalings(self) -> dict[str, bool]:
-        """The settings that put something around the network."""
+        """The settings that add a scaling or a skip connection around the network."""
         return {name: getattr(self, name) for name in SCALINGS}
 
     def check_sampling(self, sampled: bool) -> None:
@@ -115,7 +119,7 @@ class ArraySettings(ScaleSettings):
 class GraphSettings(ScaleSettings):
     n: int = setting("vertices in a graph", 5, between=(2, 64))
     lengths: tuple[int, ...] = setting("numbers of vertices to test at", ())
-    of_graphs: bool = setting(None, True)  # By this, a stored run of a custom task is known.
+    of_graphs: bool = setting(None, True)  # Marks a stored run of a user's task as a graph task.
 
     def check_sampling(self, sampled: bool) -> None:
         super().check_sampling(sampled)
@@ -125,9 +129,9 @@ class GraphSettings(ScaleSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Renamable(Settings):
-    """Having these, a task declares that it means the same under any renaming of its symbols."""
+    """The settings of a task that is invariant to renaming its symbols."""
 
-    random_codes: bool = setting("give each example's symbols codes at random", False)
+    random_codes: bool = setting("randomly rename each training example's symbols", False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

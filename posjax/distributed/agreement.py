@@ -56,7 +56,8 @@ def bytes_from_process_zero(message: bytes) -> bytes:
     chunk_size = _chunk_size(size, copies=2)  # A device holds the input and the output.
     is_source, received = jax.process_index() == 0, io.BytesIO()
     for at in range(0, size, chunk_size):
-        # JAX broadcasts by adding zeros to the data, which keeps every bit only in integers.
+        # JAX broadcasts by summing the data with zeros, which preserves every bit only for
+        # integers.
         words = np.frombuffer(message[at : at + chunk_size].ljust(chunk_size), np.uint32)
         words = multihost_utils.broadcast_one_to_all(words)
         if not is_source:

@@ -12,7 +12,7 @@ from posjax.types import Array, Tree
 # Examples are processed in slices of about this many nodes, so that memory use does not grow with
 # the batch.
 _NODES_PER_SLICE_ON_CPU, _NODES_PER_SLICE_ELSEWHERE = 512, 65_536
-# An accelerator's slices come in a few sizes, from a CPU's up, each this many times the last.
+# On an accelerator, slice sizes start at the CPU's size and grow by this factor.
 _SLICE_GROWTH = 4
 # One cache-sized slice is too little work to pay for a call, so each call loops over several.
 _NODES_PER_CALL = 8192
@@ -28,7 +28,7 @@ def map_in_slices(
     `nodes` is the number of nodes in each example.
 
     On a CPU every call is padded to the same shape, so one compilation serves any number of
-    examples. On an accelerator five do.
+    examples. On an accelerator there are five shapes.
     """
     on_cpu = jax.default_backend() == "cpu"
     count = len(jax.tree.leaves(examples)[0])

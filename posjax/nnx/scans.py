@@ -71,7 +71,7 @@ class AutomatonScan(nnx.Module):
         num_states: the number of states.
         num_symbols: the inputs are symbols from 0 to `num_symbols - 1`.
         out_features: the size of each node's output.
-        rngs: is not used, as the parameters start at zero.
+        rngs: unused, as the parameters start at zero.
 
     Example:
         >>> parity = AutomatonScan(2, 2)

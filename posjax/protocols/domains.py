@@ -14,7 +14,7 @@ from posjax.types import Array
 
 # Unlike a quotient, a reciprocal is infinite at 0, so that a harmonic mean is 0 there.
 FUNCTIONS = {"reciprocal": np.reciprocal, "sqrt": np.sqrt, "exp": np.exp, "log": np.log}
-HUGE = 10**150  # Among fractions, it stands in for an infinite value of one of them.
+HUGE = 10**150  # Stands in for an infinite result when computing with fractions.
 
 
 class Domain(NamedTuple):

@@ -17,7 +17,7 @@ from posjax.tasks.specs import MOST_SYMBOLS, ArraySpec, table_as_text, visited_s
 from posjax.types import Array, Json, Values
 
 MOST_STATES = 4096
-_TRAINED_LENGTH = 40  # That of Delétang et al.
+_TRAINED_LENGTH = 40  # The training length that Delétang et al. use.
 
 State = TypeVar("State", bound=Hashable)
 
@@ -28,7 +28,7 @@ class AutomatonTask(ListTask):
 
     Attributes:
         transitions: [states, symbols], with `UNDEFINED` where a symbol may not come next.
-        outputs: [states], the class of each.
+        outputs: [states], the class of each state.
     """
 
     transitions: np.ndarray = dataclasses.field(repr=False)
@@ -44,7 +44,8 @@ class AutomatonTask(ListTask):
                 f"outputs must give each of the {states} states a class from 0 to "
                 f"{MOST_STATES - 1:,}, and not 0 to all of them"
             )
-        # A last class, which UNDEFINED indexes, keeps a forbidden string undefined.
+        # UNDEFINED is -1, so it indexes this extra entry, and a forbidden string's class is
+        # UNDEFINED too.
         class_of = np.append(classes, UNDEFINED).astype(np.int32)
 
         def run(strings: np.ndarray) -> np.ndarray:
@@ -73,7 +74,7 @@ class AutomatonTask(ListTask):
 
     @functools.cached_property
     def _forbidding(self) -> str | None:
-        """The table, if a predictor needs it to refuse strings."""
+        """The table as text if it forbids some strings, which a predictor must then refuse."""
         return table_as_text(self.transitions) if (self.transitions == UNDEFINED).any() else None
 
     @property
@@ -112,7 +113,10 @@ def tabulated(
     step: Callable[[State, int], State | None],
     output: Callable[[State], int],
 ) -> AutomatonTask:
-    """Tabulates the states that `step` reaches. It gives None for a symbol that is forbidden."""
+    """Builds an automaton task from the states that `step` can reach from `start`.
+
+    `step` returns None for a symbol that is forbidden in that state.
+    """
     numbers: dict[State | None, int] = {None: UNDEFINED, start: 0}
     states, rows = [start], []
     for state in states:  # The list grows as states are found.

@@ -32,8 +32,9 @@ ListFunction = Callable[..., Array]
 def scale_equivariant(function: ListFunction) -> ListFunction:
     """Declares that a task's function satisfies f(c x) = c f(x) for every c > 0.
 
-    posjax finds this symmetry by itself, unless it fails on the most extreme values, as when a
-    tiny constant guards a division. The declaration is checked only near the training range.
+    posjax detects this symmetry by itself, so the declaration is needed only if the symmetry fails
+    on extreme values, as when a tiny constant guards a division. The declaration is checked only
+    near the training range.
 
     Args:
         function: maps one list to its targets.
@@ -44,7 +45,7 @@ def scale_equivariant(function: ListFunction) -> ListFunction:
         ...     return np.maximum.accumulate(values)
     """
 
-    # A wrapper, since built-in and jitted functions may refuse new attributes.
+    # Use a wrapper, since built-in and jitted functions may not accept new attributes.
     @functools.wraps(function)
     def declared(*args: object, **kwargs: object) -> Array:
         return function(*args, **kwargs)
@@ -55,7 +56,7 @@ def scale_equivariant(function: ListFunction) -> ListFunction:
 
 
 class BatchFunction(abc.ABC):
-    """A function that takes a batch of lists as well as one, and knows what its items are."""
+    """A function, such as a `Fold`, that takes one list or a batch, and declares its item type."""
 
     name: str
     num_symbols: int | None = None
@@ -66,7 +67,7 @@ class BatchFunction(abc.ABC):
 
     @abc.abstractmethod
     def as_floats(self, values: Array) -> np.ndarray:
-        """Returns the floats that are nearest to the results, which may be huge whole numbers."""
+        """Returns the results rounded to floats. The exact results may be huge integers."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -74,8 +75,9 @@ class FunctionTask(ListTask):
     """A list task whose `function` takes one input at a time.
 
     Attributes:
-        declared: `num_classes` and `per_example`, or None where the user left one open.
-        tests: inputs, by their path in the metrics.
+        declared: the `num_classes` and `per_example` that the user gave, or None for each that they
+            did not.
+        tests: extra test inputs, keyed by their path in the metrics.
     """
 
     sampler: Callable[[np.random.Generator, int, int], Array] | None = None
@@ -115,13 +117,15 @@ class FunctionTask(ListTask):
         if self.num_symbols:
             facts |= {"num_symbols": self.num_symbols, "scales": (1,)}
             given |= facts
-        if self.sampler:  # Other scales may mean nothing for its inputs, so they must be asked for.
+        # Scaling a custom sampler's inputs may be meaningless, so other scales are tested only on
+        # request.
+        if self.sampler:
             facts |= {"scales": given.get("scales", (1,)), "families": False, "strict_ood": False}
             facts |= dict.fromkeys(SHAPES, False)
         return facts
 
     def find_symmetries(self) -> Symmetries:
-        """A dataset must be usable without the code that made it."""
+        """With a stored dataset, it never calls the function, whose code may be unavailable."""
         return BaseTask.find_symmetries(self) if self.stored else super().find_symmetries()
 
     @property
@@ -214,7 +218,10 @@ class FunctionTask(ListTask):
 
 
 def imported_task(name: str, equivariant: bool | None = None) -> BaseTask:
-    """Imports a task or a function. Given its symmetry, a function waits until it is called."""
+    """Imports a task or function.
+
+    If `equivariant` is known, the import waits for the first call.
+    """
 
     @functools.cache
     def imported() -> ListFunction:
@@ -228,7 +235,9 @@ def imported_task(name: str, equivariant: bool | None = None) -> BaseTask:
 
 @contextlib.contextmanager
 def on_the_cpu() -> Iterator[None]:
-    """Keeps code in `jax.numpy` off any accelerator, whose products are coarse and calls slow."""
+    """Runs a user's `jax.numpy` code on the CPU, where small calls are fast and products
+    precise.
+    """
     has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
     device = jax.default_device("cpu" if has_cpu else None)
     with device, jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
@@ -244,7 +253,7 @@ def name_of(function: ListFunction) -> str:
 
 
 def _items_of(function: ListFunction, num_symbols: Any, sampler: object) -> Values:
-    """Returns the number of symbols, and the sampler that the function's items call for."""
+    """Returns the task's `num_symbols`, and a sampler that suits the function's item type."""
     in_features = None
     if isinstance(function, BatchFunction):
         if num_symbols not in (None, function.num_symbols):

@@ -22,7 +22,7 @@ TASKS: dict[str, BaseTask] = {
     **GRAPH_TASKS,
     **PAIR_TASKS,
 }
-# A stored run of a user's task is of the first of these that has all its settings.
+# A stored run of a user's task gets the first of these classes that has all its settings.
 _KINDS_OF_TASK: tuple[type[BaseTask], ...] = GraphTask, SequencePairTask
 _ALIASES = {"sum": "cumsum", "min": "cummin", "median": "cummedian", "maxsub": "maxsubarray"}
 

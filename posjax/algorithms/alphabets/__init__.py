@@ -1,1 +1,1 @@
-"""Items that take only a few values, read as symbols by the families that need symbols."""
+"""Treats numbers that take only a few distinct values as symbols, for the families on symbols."""

@@ -29,7 +29,9 @@ def symbols_of(x):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class AlphabetScan(Scan):
-    """It takes only the items of its `alphabet`, and hands their symbols to `on_symbols`."""
+    """A scan that accepts only the items of its `alphabet`, and runs `on_symbols` on their
+    symbols.
+    """
 
     alphabet: ItemAlphabet
     on_symbols: Scan
@@ -59,7 +61,7 @@ class AlphabetScan(Scan):
 
     @functools.cached_property
     def _inner(self) -> Scan:
-        """A model changes these two fields on a copy of the algorithm."""
+        """The scan on symbols, with any fields that a model has changed on this wrapper."""
         return dataclasses.replace(
             self.on_symbols, per_example=self.per_example, gives_classes=self.gives_classes
         )

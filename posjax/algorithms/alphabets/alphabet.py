@@ -15,7 +15,7 @@ from posjax.tasks.numbers import real_nodes
 MOST_VALUES = 100
 UNKNOWN = -1
 _FIRST_LISTS, _LISTS, _STRETCH = 32, 1024, 4
-_LEAST_OFTEN = 8  # If some value is drawn less often than this, others were probably missed.
+_LEAST_OFTEN = 8  # If some value is drawn fewer times than this, rarer values were probably missed.
 _MOST_SHOWN = 12
 
 
@@ -60,7 +60,7 @@ class ItemAlphabet:
         return symbols
 
     def coded(self, examples: Examples) -> Examples:
-        """Leaves out the lists that have an unknown item."""
+        """Converts examples to symbols, dropping the lists that have an unknown item."""
         symbols = self.symbols(examples.inputs)
         if examples.lengths is not None:
             symbols = np.where(real_nodes(examples.lengths, symbols), symbols, 0)
@@ -98,7 +98,7 @@ class CodedTask(ListTask):
     def draw(
         self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
     ) -> np.ndarray:
-        """An item that was too rare to be in the alphabet becomes its first."""
+        """Draws symbols. An item that was too rare to be in the alphabet becomes symbol 0."""
         return self.alphabet.symbols(self.original.draw(rng, count, n)).clip(0)
 
     def targets(self, lists: np.ndarray) -> np.ndarray:

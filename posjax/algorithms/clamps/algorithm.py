@@ -19,10 +19,10 @@ _TERMS = Domain(lambda number: number, smallest, largest)
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ClampedRecurrence(ScanAlgorithm):
-    """Each answer is a maximum of minima of linear forms, in the last answers and the item.
+    """Each answer is a maximum of minima of linear forms in the previous answers and the item.
 
     Attributes:
-        symbols: how many there are, if the items are symbols.
+        symbols: the number of symbols, if the items are symbols.
         features: how many numbers an item has, if it is a vector.
     """
 
@@ -59,9 +59,10 @@ class ClampedRecurrence(ScanAlgorithm):
         return (x, []) if self.symbols else (0, x if self.features else [x])
 
     def _maps(self) -> Maps | None:
-        """A map is a slope, a shift and the limits that the steps have.
+        """Returns the parallel form of a clamp, whose entries are a slope, a shift and the limits.
 
-        Other steps may be linear over a semiring, and the parallel form of those is derived.
+        A step that is not a clamp may still be linear over a semiring, and then gets a derived
+        parallel form.
         """
         if self.rules.memory or len(self.rules.steps[0]) > 1:
             return None
@@ -78,7 +79,7 @@ class ClampedRecurrence(ScanAlgorithm):
         def element(x: Any) -> Numbers:
             case, item = self._case_and_item(x)
             clamp = clamps[case]
-            # A step that resets the state has no limits, so its result serves for both.
+            # A step that resets the state has no limits, so use its constant result as both limits.
             parts = (getattr(clamp, name) or clamp.shift for name in names[1:])
             return [clamp.slope, *(_value(part, [0, *item]) for part in parts)]
 
@@ -100,7 +101,7 @@ class ClampedRecurrence(ScanAlgorithm):
 
 
 def _step_value(step: MaxMin, state: Numbers, item: Numbers) -> Any:
-    """Writes a clamp as one, which is shorter than its maximum of minima."""
+    """Evaluates a step. A clamp is written in clamp form, which is shorter."""
     if len(state) > 1 or not (clamp := Clamp.of(step)):
         return _value(step, [*state, *item])
     shift, low, high = (part and _value(part, [0, *item]) for part in clamp[1:])

@@ -20,7 +20,7 @@ class Clamp(NamedTuple):
 
     @classmethod
     def of(cls, step: MaxMin) -> Self | None:
-        """Returns the clamp that is this very step, if there is one."""
+        """Returns the clamp that equals this step, or None if there is none."""
         clamp = cls.like(step)
         return clamp if clamp and clamp.step == step else None
 
@@ -28,7 +28,7 @@ class Clamp(NamedTuple):
     def like(cls, step: MaxMin) -> Self | None:
         """Returns a clamp with the step's forms, or None if they have no single slope.
 
-        It applies an upper limit to every shift, where the step may apply it only to some.
+        The clamp may differ from the step, because it applies each upper limit to every shift.
         """
         slopes = {form.factors[0] for form in step.forms} - {0}
         if not slopes:

@@ -28,7 +28,7 @@ _FEWEST_LISTS = 16
 
 
 class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
-    """Its sizes are the direction `over`, and those of its `Rules`."""
+    """The family of clamped recurrences. Its sizes are `over`, and those that `Rules` stores."""
 
     name = "clamps"
     algorithm_type = ClampedRecurrence
@@ -57,9 +57,10 @@ class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
 
 @dataclasses.dataclass(frozen=True)
 class _Regression(Stage):
-    """Passes over rules with a hidden register that have no parallel form.
+    """Fits the rules, but skips those that have a hidden register and no parallel form.
 
-    Gradient descent may find a recurrence over (max, +) for the same task, which has one.
+    For such a task, gradient descent may find a (max, +) recurrence, which does have a parallel
+    form.
     """
 
     problem: SearchProblem
@@ -80,7 +81,7 @@ class _Regression(Stage):
 
 
 class _LateRegression(_Regression):
-    """Offers what was passed over, once the descents of the other scans have failed."""
+    """Offers the rules that `_Regression` skipped, once the other scans' descents have failed."""
 
     name = "sequential_clamp"
     description = "a clamped recurrence with no parallel form"
@@ -95,9 +96,9 @@ class _Fitting:
     over: str
 
     def rules(self) -> Iterator[Rules]:
-        """Yields first the rules that hold at every scale, and then those that hold unscaled.
+        """Yields first the rules that hold at every scale, then those that hold only unscaled.
 
-        The task is asked nothing further unless some rules fit its training lists.
+        The task is called on scaled lists only if some rules fit its training lists.
         """
         rough = []
         for memory in _memories(self.problem.task.spec):
@@ -134,7 +135,9 @@ class _Fitting:
 
     @functools.cached_property
     def _scaled(self) -> list[Prefixes]:
-        """A task with a sampler of its own may mean nothing by its answers for these."""
+        """Returns the task's answers on scaled lists, which may be outside a custom sampler's
+        domain.
+        """
         task = self.problem.task
         if task.spec.num_symbols or not self.problem.can_query:
             return []
@@ -147,7 +150,7 @@ class _Fitting:
 
 
 def _memories(spec: ArraySpec) -> list[str | None]:
-    """Lists the hidden registers to try, which is none at all if the task does not suit."""
+    """Lists the kinds of hidden register to try. It is empty if the task does not suit."""
     if spec.num_classes:
         return []
     options = [None] if spec.num_symbols else [None, *MEMORIES]

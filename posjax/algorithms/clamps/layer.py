@@ -16,7 +16,7 @@ class ClampLayer(nn.Module):
     """Maps symbols [count, n] or numbers [count, n, features] to [count, n, answers].
 
     Attributes:
-        sizes_text: the sizes of its `Rules` as JSON, since a module must have a hash.
+        sizes_text: the sizes of its `Rules` as JSON text, since a module's fields must be hashable.
     """
 
     sizes_text: str

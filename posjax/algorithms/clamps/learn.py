@@ -31,7 +31,7 @@ def fit_rules(
         data: the examples.
         num_symbols: 1 if the items are numbers.
         memory: what the hidden registers among the operands hold.
-        seed: for the choice of examples to put forms through.
+        seed: seeds the random choice of examples.
         earlier: rules that fit some of the examples, and whose forms are likely to stay.
     """
     if earlier and _explains(earlier, data):
@@ -82,10 +82,10 @@ def _fit_steps(
 
 
 def _as_clamps(steps: Sequence[MaxMin], data: Transitions) -> Steps:
-    """Puts back the limits that the fit left out because the state never passes them.
+    """Restores limits that the fit omitted because the state never reaches them in that step.
 
-    A counter that falls needs no cap, for example. But with the same limits everywhere, the steps
-    compose, and are what a person would write.
+    For example, a step that decrements a counter needs no cap. But with the same limits in every
+    step, the steps compose, and read as a person would write them.
     """
     clamps = [Clamp.like(step) for step in steps]
     moving = [clamp for clamp in clamps if clamp and clamp.slope]
@@ -107,7 +107,7 @@ def _as_clamps(steps: Sequence[MaxMin], data: Transitions) -> Steps:
 
 
 def _likely_starts(rng: np.random.Generator, steps: Steps, firsts: Transitions) -> Iterator[Start]:
-    """Each answer may start at 0, where its step would give its first value, or at infinity."""
+    """Yields candidate initial states: 0, the preimage of the first answer, or an infinity."""
 
     def of_answer(answer: int) -> list[Fraction | float]:
         solved = [

@@ -10,12 +10,13 @@ from posjax.algorithms.snapping import as_fraction
 from posjax.algorithms.steps.max_min import MaxMin
 from posjax.types import Json, Params
 
-# A hidden register, which follows the answers' own: one for each of an item's numbers.
+# The kinds of hidden register. They come after the answers, with one for each number of an item.
 MEMORIES = PREVIOUS, TOTAL = "previous", "total"
 
 # For each symbol, a step for each answer. Items that are numbers count as one symbol.
 Steps: TypeAlias = Sequence[Sequence[MaxMin]]
-Start: TypeAlias = tuple[Fraction | float, ...]  # A float is an infinity.
+# Each entry is a fraction, or a float if it is infinite.
+Start: TypeAlias = tuple[Fraction | float, ...]
 
 
 class Rules(NamedTuple):
@@ -26,7 +27,8 @@ class Rules(NamedTuple):
     Attributes:
         memory: what the hidden registers hold, if there are any: the previous item, or the total
             of the items before this one. They start at 0.
-        start: the answers before the first item, or None if no numbers will do.
+        start: the answers before the first item, or None if no initial state reproduces the first
+            answers.
         first: in that case, the answers for the first item. They read only the item.
     """
 

@@ -20,7 +20,7 @@ _MOST_ITEMS_ASKED, _FEWEST_PREFIXES = 2**15, 3  # For the prefixes of one counte
 
 
 class Transitions(NamedTuple):
-    """A row for each item. The answers before a list's first item are unknown, and stand as 0."""
+    """Examples of a step, one row per item. A list's first item has 0 as its previous answers."""
 
     operands: np.ndarray  # [count, operands], in the order that `Rules` gives.
     answers: np.ndarray  # [count, answers]
@@ -55,7 +55,7 @@ def _delayed(values: np.ndarray) -> np.ndarray:
 
 
 def scaled_prefixes(task: ListTask, examples: Examples, over: str) -> Iterator[Prefixes]:
-    """Asks the task about multiples of some lists, except those that it refuses."""
+    """Yields the task's answers on scaled copies of some lists, skipping any that it refuses."""
     longest = examples.inputs[examples.lengths == examples.inputs.shape[1]]
     for index, scale in enumerate(_SCALES if len(longest) else ()):
         chosen = (index * _LISTS_AT_A_SCALE + np.arange(_LISTS_AT_A_SCALE)) % len(longest)
@@ -66,7 +66,7 @@ def scaled_prefixes(task: ListTask, examples: Examples, over: str) -> Iterator[P
 
 
 def counterexample_prefixes(task: ListTask, example: Examples, over: str) -> Iterator[Prefixes]:
-    """Where each prefix costs a call of the task, only a long list's last ones are asked for."""
+    """Yields a counterexample's prefixes. If each needs a call, only the last few are computed."""
     n = example.inputs.shape[1] if example.lengths is None else int(example.lengths[0])
     if over != ALL:
         yield prefixes_of(task, example._replace(lengths=np.array([n])), over)

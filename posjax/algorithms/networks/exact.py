@@ -18,7 +18,7 @@ _ROUNDING = 1e-5  # A network that differs from its algorithm by more than this 
 
 
 class SnappedPartnerModel(PartnerModel):
-    """The network computes a minimum as a - relu(a - b), which rounds. The algorithm does not."""
+    """Predicts with the extracted algorithm, as the network's a - relu(a - b) would round."""
 
     def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
         if (algorithm := self._algorithm(params)) is None:

@@ -19,7 +19,7 @@ _DOCSTRING = (
 def paths_source(
     problem: PathProblem, step: Expression, names: Mapping[tuple[str, str], str]
 ) -> str:
-    """`names` are those in `step` of the pair itself, and then of the pairs that it reads."""
+    """Returns the module's text. `names` are the step's variables, with d[i, j] first."""
     slope, intercept, missing, diagonal = problem.start
     edge = linear((as_written(slope), "weight"), constant=as_written(intercept))
     arguments = {name: f"d_{''.join(pair)}" for pair, name in names.items()}

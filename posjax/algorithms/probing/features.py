@@ -52,7 +52,7 @@ class Factor(NamedTuple):
         return FUNCTIONS[self.operation](number)
 
 
-Feature: TypeAlias = tuple[Factor, ...]  # Their product. With no factors it is 1.
+Feature: TypeAlias = tuple[Factor, ...]  # A product of factors. The empty product is 1.
 
 
 def feature_of(feature: Feature, item: Sequence[Any]) -> Any:
@@ -60,7 +60,7 @@ def feature_of(feature: Feature, item: Sequence[Any]) -> Any:
 
 
 def weighted_sum(weights: Sequence[Any], features: Sequence[Feature], item: Sequence[Any]) -> Any:
-    """`item` holds terms or a symbol. Features under one condition share one choice."""
+    """Returns the weighted sum of an item's features, with one `if` for each condition."""
     pairs = zip(weights, features, strict=True)
     total: Any = 0
     for condition, terms in itertools.groupby(pairs, key=lambda pair: _condition_of(pair[1])):

@@ -25,7 +25,7 @@ class OutOfQueries(Exception):
 
 
 class Oracle:
-    """Answers for lists in the order of reading. An item is always a vector of float64 here.
+    """Calls the task on lists given in reading order. Here an item is always a float64 vector.
 
     Attributes:
         rng: the source of every random choice of the learner that asks.
@@ -61,7 +61,7 @@ class Oracle:
 
     @functools.cached_property
     def tolerance(self) -> float:
-        """It is looser for a function that works in float32, as one in `jax.numpy` does."""
+        """The tolerance of an exact fit. It is looser if the function computes in float32."""
         answers = self(self.drawn[:, :6])
         with np.errstate(all="ignore"):
             is_rounded = (np.float32(answers) == answers).all() and (answers * 64 % 1).any()
@@ -98,7 +98,10 @@ class Oracle:
 
     @functools.cached_property
     def counterexamples(self) -> list[Prefixes]:
-        """The start of each. A fault that shows only later takes more registers than are tried."""
+        """The start of each counterexample.
+
+        A later failure would need more registers than are tried.
+        """
         starts = []
         for examples in self._evidence.counterexamples:
             if self._over != ALL or examples.inputs.shape[1] <= _LONGEST_TEST:
@@ -109,7 +112,7 @@ class Oracle:
     def _answers(self, lists: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         inputs = lists if self.spec.in_features else lists[..., 0]
         try:
-            # These lists are not the user's, so what the function thinks of them is no news.
+            # These are posjax's probes and not the user's inputs, so hide the function's warnings.
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 targets = self._task.evaluate(inputs[:, :: -1 if self._over == SUFFIX else 1])
         except InputError:

@@ -1,8 +1,8 @@
 """Which features to try for a task's items, and on which items to tell them apart.
 
-On the few values that a sampler may draw, a polynomial of high degree fits anything. So the probes
-also lie between the drawn items and beyond them, wherever the function has an answer. A form that
-fits them all is then the function's own, and not just a table of what was seen.
+On the few values that a sampler may draw, a polynomial of high degree can fit anything. So the
+probes also lie between the drawn items and beyond them, wherever the function is defined. A formula
+that fits them all is then the function's true form, and not just an interpolation of the samples.
 """
 
 import functools
@@ -51,7 +51,7 @@ def can_probe(spec: ArraySpec) -> bool:
 
 class Probes:
     def __init__(self, oracle: Oracle, contexts: Sequence[tuple[int, int]]) -> None:
-        """Thresholds are sought in `contexts`: the numbers of other items before and after one."""
+        """Each of `contexts` gives how many other items to put before and after the probed one."""
         self._contexts = contexts
         self._oracle, self._rng, self._width = oracle, oracle.rng, oracle.drawn.shape[-1]
         self._drawn = oracle.drawn.reshape(-1, self._width)
@@ -80,7 +80,8 @@ class Probes:
             is_defined = np.isfinite(feature_values(features, self._drawn)).all()
             if is_defined and len(np.unique(items, axis=0)) >= len(features) + 3:
                 yield Dictionary(features, items)
-        # The function may treat other items in a way of its own. The judge then sets limits.
+        # The function may behave differently outside the sampler's range, so also fit within it
+        # only. The model then gets limits on its items.
         features = monomials(self._width, highest_degree(self._width, _MOST_MONOMIALS, 2))
         if len(items := np.unique(self._drawn[:_POOL], axis=0)) > _POOL / 2:
             yield Dictionary(features, self._rng.permutation(items)[: _enough_for(features)])
@@ -146,7 +147,8 @@ class Probes:
     def _wide_range(self) -> tuple[np.ndarray, np.ndarray]:
         middle, reach = (self._low + self._high) / 2, _WIDENING * (self._high - self._low) / 2
         low = middle - reach
-        if self._oracle.has_whole_items:  # A loop over a number's digits may never end below 0.
+        # Stay non-negative, as a user's loop over a number's digits may never end below 0.
+        if self._oracle.has_whole_items:
             low = np.where(self._low >= 0, np.maximum(low, np.minimum(self._low, 1)), low)
         return low, middle + reach
 
@@ -154,7 +156,8 @@ class Probes:
         """Cuts the range of one number into intervals that grow with their distance."""
         low, high = self._low[place], self._high[place]
         ends = [*(end[place] for end in self._wide_range), *self._extremes[:, place]]
-        # No simple number may be an edge, or a bend there would lie inside no interval.
+        # Offset the edges by an irrational amount, so that no threshold at a simple number falls
+        # exactly on one.
         margin = (high - low or 1) / (10 * np.pi)
         edges = [max(low - margin, min(ends) + margin / 100), high + margin / np.e]
         while edges[-1] < max(ends):

@@ -21,8 +21,9 @@ def sparse_fit(
 ) -> FeatureFit | None:
     """Writes each column of `targets` [items, columns] as a sum of the features that are needed.
 
-    Where features depend on each other, the earlier ones are used. The first is always kept, and
-    so are all if there is just one for each item, as in a table. A NaN drops its item.
+    Among linearly dependent features, the earlier ones are used. The first feature is always kept.
+    If there is exactly one feature for each item, as in a look-up table, all are kept. An item
+    whose target is NaN is dropped.
     """
     is_known = np.isfinite(targets).all(axis=1)
     values, targets = feature_values(features, items[is_known]), targets[is_known]
@@ -50,12 +51,12 @@ def sparse_fit(
 
 
 def independent_columns(matrix: np.ndarray, tolerance: float = _DEPENDENT) -> list[int]:
-    """Lists the columns that are not sums of those before them."""
+    """Lists the columns that are linearly independent of the earlier ones."""
     basis, kept = np.empty((matrix.shape[1], len(matrix))), list[int]()
     sizes = np.abs(matrix).max(axis=0)
     for at, column in enumerate((matrix / np.where(sizes > 0, sizes, 1)).T):
         known, rest = basis[: len(kept)], column
-        for _ in range(2):  # Once leaves too much rounding.
+        for _ in range(2):  # Orthogonalise twice, as once leaves too much rounding error.
             rest = rest - known @ rest @ known
         if (norm := np.linalg.norm(rest)) > tolerance * np.linalg.norm(column):
             basis[len(kept)] = rest / norm

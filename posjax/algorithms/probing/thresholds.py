@@ -11,7 +11,7 @@ from posjax.algorithms.probing.features import ABOVE, AT_LEAST, EQUAL_TO
 MOST_THRESHOLDS = 4
 _POINTS, _DEGREE = 9, 6
 _DEEPEST, _MOST_INTERVALS = 30, 32
-# A smooth function is a polynomial on intervals that are halved fewer times than this.
+# A smooth function looks polynomial after fewer bisections than this.
 _SHALLOWEST_THRESHOLD = 9
 _NUDGE, _JUMP = 1e-7, 1e-4  # Relative to the interval, and to the function's values.
 
@@ -26,12 +26,12 @@ Curve = Callable[[np.ndarray], np.ndarray]
 def find_thresholds(
     curve: Curve, edges: Sequence[float], suspects: np.ndarray, tolerance: float
 ) -> list[tuple[str, float]] | None:
-    """Returns comparisons between whose thresholds it is smooth, or None if that takes too many.
+    """Returns the thresholds at which the function is not smooth, or None if there are too many.
 
     Args:
         curve: the function.
         edges: cut the range into intervals, each of which is searched at its own scale.
-        suspects: numbers at which it may have an isolated value, which no bisection would meet.
+        suspects: points at which it may have an isolated value, which bisection would miss.
         tolerance: the relative error of its values.
     """
     if (rough := _rough_intervals(curve, edges, tolerance)) is None:
@@ -72,7 +72,8 @@ def _rough_intervals(
         if not depth:
             scales = np.abs(np.nan_to_num(values)).max(axis=1)
         is_rough = (np.abs(_RESIDUAL @ values).max(axis=1) > tolerance * scales / 10).any(axis=1)
-        if depth > _SHALLOWEST_THRESHOLD:  # A bend fades into the rounding, and a jump does not.
+        # At this depth a kink is lost in rounding error, but a jump is not.
+        if depth > _SHALLOWEST_THRESHOLD:
             found += parents[~is_rough.reshape(-1, 2).any(axis=1)].tolist()
         parents, scales = intervals[is_rough], scales[is_rough].repeat(2, axis=0)
         most = _MOST_INTERVALS if depth < _SHALLOWEST_THRESHOLD else 2 * MOST_THRESHOLDS

@@ -113,7 +113,8 @@ class Solver:
         return np.frompyfunc(in_time, operands, 1)
 
     def _function(self, name: str, x: z3.ArithRef) -> z3.ArithRef:
-        if name != "reciprocal":  # Z3 has no theory of the others, so the method ends here.
+        # Z3 cannot reason about the other functions, so the proof attempt stops.
+        if name != "reciprocal":
             raise _Stopped
         return z3.If(x == 0, self.number(HUGE), 1 / x)
 

@@ -1,8 +1,8 @@
 """Proving that two folds agree, where one's state is a polynomial in the other's.
 
-The sum of squares is m2 + count * mean^2, for example. Such polynomials are fitted to runs on
-random lists. Once they are substituted, the induction step is an identity that Z3 checks quickly.
-Given the same equations as a relation, it does not finish in time.
+For example, a sum of squares equals m2 + count * mean^2. Such polynomials are fitted to runs on
+random lists. Once they are substituted, the induction step is an identity that Z3 checks quickly,
+whereas Z3 times out if it is given the same equations as an invariant.
 """
 
 import math

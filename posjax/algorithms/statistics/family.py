@@ -50,12 +50,13 @@ class RunningStatistic(ScanAlgorithm):
             num_symbols=self.spec.num_symbols,
             in_features=self.spec.in_features,
             names=summary.names,
-            maps=maps if isinstance(summary, Moments) else None,  # Sums are linear.
+            # For plain sums, the parallel form is derived automatically.
+            maps=maps if isinstance(summary, Moments) else None,
         )
 
 
 class Statistics(ScanFamily[RunningStatistic]):
-    """Its sizes are the `summary`, the direction `over`, and the form of each of the `formulas`."""
+    """The family of statistics. Its sizes are `summary`, `over` and the form of the `formulas`."""
 
     name = "statistics"
     algorithm_type = RunningStatistic
@@ -96,7 +97,7 @@ class _FormulaFitting(Stage):
         else:
             logs = as_vectors(task, evidence.train.rows(slice(_LOGGED_LISTS)), self.over)
             found = learn.learn_from_logs(logs, np.random.default_rng(evidence.seed))
-        # Later dictionaries hold the earlier ones, so they would only find the same again.
+        # Stop at the first. Later feature sets include the earlier ones, and would find it again.
         if statistic := next(found, None):
             yield _candidate(statistic, self.over)
 

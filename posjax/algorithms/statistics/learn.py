@@ -53,7 +53,7 @@ def learn_from_queries(oracle: Oracle) -> Iterator[Statistic]:
 
 
 def learn_from_logs(prefixes: Prefixes, rng: np.random.Generator) -> Iterator[Statistic]:
-    """The targets are rounded to float32, which leaves only formulas of low degree to be found."""
+    """Learns from stored examples. Their float32 targets reveal only formulas of low degree."""
     lists, targets, scored = prefixes
     rows, ends = rng.permutation(np.argwhere(scored))[:_LISTS_FOR_MOMENTS].T
     sample, width = AnsweredLists(lists[rows], ends + 1, targets[rows, ends]), lists.shape[-1]
@@ -71,7 +71,10 @@ class _FormulaSearch:
         self._special = self._short_and_constant_lists()
 
     def statistics(self) -> Iterator[Statistic]:
-        """Sums of powers come before moments only in a plain ratio, where they cannot cancel."""
+        """Yields candidates.
+
+        Central moments are preferred to power sums, except in a plain ratio.
+        """
         few_sums = []
         for features, items in self._probes.dictionaries():
             sums = Sums.of_each(features)
@@ -82,7 +85,7 @@ class _FormulaSearch:
         is_smooth = not (self._oracle.spec.num_symbols or self._probes.comparisons)
         if is_smooth and self._width <= _WIDEST_MOMENTS:
             yield from self._of_moments()
-        # The second dictionary has the squares, and the largest the thresholds or the symbols.
+        # The second feature set has the squares, and the largest has the thresholds or the symbols.
         largest = sorted(few_sums, key=lambda pair: len(pair[0].features))[-1:]
         for sums, items in few_sums[1:2] if is_smooth else largest:
             degree = highest_degree(len(sums.features), _MOST_MONOMIALS, 3)
@@ -145,7 +148,7 @@ def _fitted(
 
 
 def _with_two_sums_each(sums: Summary, formulas: list[Formula]) -> Statistic:
-    """Sums each ratio's numerator and denominator as they are, so that no large sums cancel."""
+    """Keeps one sum for each numerator and each denominator, so that no large sums cancel."""
     assert isinstance(sums, Sums)
     if any(formula.sign is not None for formula in formulas):
         return Statistic(sums, formulas)
@@ -166,7 +169,7 @@ def _with_two_sums_each(sums: Summary, formulas: list[Formula]) -> Statistic:
 def _with_special_cases(
     formula: Formula, summaries: np.ndarray, y: np.ndarray, tolerance: float
 ) -> Formula:
-    """Finds the answer for a denominator of 0, which very short lists may have too."""
+    """Finds the fallback answer for a zero denominator, and for very short lists."""
     with np.errstate(all="ignore"):
         numerators, denominators = formula.parts(summaries)
         wanted = LINKS[formula.link].inverse(y)

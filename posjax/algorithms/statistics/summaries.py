@@ -31,7 +31,10 @@ class Sums:
 
     @classmethod
     def of_each(cls, features: Sequence[Feature]) -> Self:
-        """The count takes the place of the first feature: 1, or a symbol that the others imply."""
+        """Returns one sum for each feature.
+
+        The count replaces the first, which it makes redundant.
+        """
         return cls([(), *features[1:]], np.eye(len(features)).tolist())
 
     @property
@@ -123,7 +126,8 @@ class Moments:
 
         def shifted(powers: _Powers) -> Any:
             lower = itertools.product(*(range(power + 1) for power in powers))
-            return sum(term(powers, kept) for kept in lower if sum(kept) != 1)  # Those sum to 0.
+            # First central moments are 0.
+            return sum(term(powers, kept) for kept in lower if sum(kept) != 1)
 
         return [shifted(powers) for powers in self.powers[1 + self.width :]]
 

@@ -25,7 +25,7 @@ def fit_envelope(
     is_maximum: bool,
     factors: np.ndarray | None = None,
 ) -> MaxMin | None:
-    """`cases` [count] must have every number from 0 up to its largest.
+    """Fits a maximum or a minimum. `cases` [count] must include every index up to its largest.
 
     If `factors` [forms, operands] are given, it uses only forms with those.
     """

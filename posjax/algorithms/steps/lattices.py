@@ -12,7 +12,7 @@ import numpy as np
 from posjax.algorithms.steps.max_min import Form, MaxMin
 from posjax.algorithms.steps.pieces import MOST_FORMS, SAMPLE_SIZE, Points, commonest_form
 
-# On a few whole numbers, forms that are no true pieces fit many points, and may lead astray.
+# On a few distinct integers, spurious forms can fit many points, so a failed fit is retried.
 _ATTEMPTS = 2
 
 
@@ -30,7 +30,7 @@ def fit_lattice(
     for _ in range(_ATTEMPTS):
         pieces, sides = _pieces(rng, points, known)
         if sides.all(axis=0).any():
-            break  # Some point is on no piece, so the function is hardly piecewise linear.
+            break  # Some point lies on no piece, so the function is probably not piecewise linear.
         if not _conflicts(*_patterns(sides)).size:
             forms = [Form.of(w[:width], w[-1] + np.r_[0, w[width:-1]]) for w in pieces]
             return MaxMin.of([forms[at] for at in group] for group in _groups(sides))

@@ -19,7 +19,7 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     "min": min,
     **{name: functools.partial(function_of_fraction, name) for name in FUNCTIONS},
 }
-# The constant that leaves the other operand as it is.
+# Each operation's identity element.
 _NEUTRAL = {"add": 0, "multiply": 1, "divide": 1, "max": -math.inf, "min": math.inf}
 
 EITHER = 2  # In place of the sign of an infinity, for a term that may be inf and may be -inf.

@@ -12,14 +12,15 @@ from posjax.algorithms.symbolic.simplifying import is_constant, subterms
 from posjax.protocols.domains import FUNCTIONS
 from posjax.protocols.terms import VARIABLE, Term
 
-# How tightly an expression binds. An operand that binds less tightly than it must gets brackets.
+# Operator precedences. An operand of lower precedence than required gets brackets.
 _CHOICE, _SUM, _PRODUCT, _ATOM = range(4)
 _Text = tuple[str, int]
 
 _WIDTH = 96  # Of a line in a function's body.
 _MOST_REPEATED = 2  # A subterm of more operations than this is named, if it is used twice.
 
-MODULE_OPENING = '"""A learned algorithm.'  # Tells a generated module from a file of the user's.
+# Distinguishes a generated module from a user's own file.
+MODULE_OPENING = '"""A learned algorithm.'
 
 # What JAX code may call, besides `jnp`.
 _HELPERS = {
@@ -95,7 +96,8 @@ def tuple_text(names: Iterable[str]) -> str:
 def number_text(value: Any, is_jax: bool = True) -> str:
     if abs(value) == math.inf:
         return f"{'-' if value < 0 else ''}{'jnp.' if is_jax else ''}inf"
-    if value % 1 == 0:  # JAX would take a large int for an int32, and overflow.
+    # Write a large integer as a float, or JAX would treat it as an int32 and overflow.
+    if value % 1 == 0:
         return repr(float(value)) if is_jax and abs(value) >= 2**31 else str(int(value))
     decimal = repr(float(value))
     if isinstance(value, float) or (is_jax and Fraction(decimal) == value):
@@ -106,7 +108,7 @@ def number_text(value: Any, is_jax: bool = True) -> str:
 def _one_by_one(
     targets: Mapping[str, Term], old_names: dict[int, str], like: str | None
 ) -> list[tuple[str, str]]:
-    """Orders the assignments so that each reads a name while that has the value that it needs."""
+    """Orders the assignments so that none overwrites a variable that a later one still reads."""
     results = list(targets.values())
     wanted = {**targets, **_shared(results, named=results)}
     new_names = {id(term): name for name, term in wanted.items() if term.operands}
@@ -165,7 +167,9 @@ class _Writer:
         return f"jnp.full_like({self._like}, {text})"
 
     def _has_a_type(self, term: Term) -> bool:
-        """A constant has no type of its own in JAX, and nor has a choice between constants."""
+        """Returns whether a term has a dtype in JAX. Constants, and choices between them, have
+        none.
+        """
         if term.operation in (VARIABLE, "look_up"):
             return True
         operands = reversed(term.operands[-2:])
@@ -188,7 +192,7 @@ class _Writer:
         return getattr(self, f"_{term.operation}")(term)
 
     def _add(self, term: Term) -> _Text:
-        chain = [term]  # A long sum is a deep term, which recursion would not get through.
+        chain = [term]  # Iterate, since a long sum is a term too deep for recursion.
         while (left := chain[-1].operands[0]).operation == "add" and id(left) not in self._names:
             chain.append(left)
         text = self.operand(left, _SUM)

@@ -18,7 +18,7 @@ from posjax.types import Array, Json, Params, Tree, Variables
 
 @dataclasses.dataclass(frozen=True)
 class TableNetwork:
-    """Stands where other models have a Flax module. Its one parameter is the array `weights`.
+    """Takes the place of a Flax module. Its only parameter is the array `weights`.
 
     Attributes:
         build: makes the algorithm from the sizes, the parameters and the spec.
@@ -40,7 +40,7 @@ class TableNetwork:
 
 @functools.lru_cache(maxsize=32)
 def _built(network: TableNetwork, weights: bytes) -> Any:
-    """Equal weights share an algorithm, and so its compiled programs."""
+    """Builds the algorithm. Cached, so that equal weights share compiled programs."""
     params = {"weights": np.frombuffer(weights, np.float32)}
     return network.build(json.loads(network.sizes), params, network.spec)
 

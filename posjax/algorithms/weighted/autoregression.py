@@ -1,8 +1,8 @@
-"""A weighted automaton from logged data, where no further list can be asked about.
+"""Learns a weighted automaton from stored examples, when there is no function to query.
 
-The state must then be in plain sight: it is the last answer and the last item. Each answer is
-regressed on these and on 1, times the features of the new item. That gives an average with a gate,
-discounted returns with a done flag, or a generalised advantage estimate.
+The state must then be observable, so it is taken to be the previous answer and the previous item.
+Each answer is regressed on those and on 1, each multiplied by the features of the new item. That
+covers a gated average, discounted returns with a done flag, and generalised advantage estimation.
 """
 
 from collections.abc import Iterator

@@ -21,10 +21,11 @@ _LEAST_GAIN = 1e-3
 def simplest_form(
     weights: ItemMatrices, items: np.ndarray, tolerance: float
 ) -> ItemMatrices | None:
-    """Returns an equivalent automaton whose register 0 is the constant 1, unless rounding forbids.
+    """Returns an equivalent automaton whose register 0 is the constant 1, or None if unstable.
 
     Args:
-        weights: a smallest automaton whose state is a mixture of prefixes, as it is learned.
+        weights: a minimal automaton, as spectral learning gives it, whose state is a linear
+            combination of prefixes.
         items: [count, width], typical ones.
         tolerance: the relative error of the weights.
     """
@@ -33,7 +34,8 @@ def simplest_form(
     sizes = np.where(sizes > 0, sizes, 1)
     weights, constant = _with_constant(weights, sizes, tolerance)
     forms = []
-    # A register that accumulates is simplest as its change, and one that is overwritten as itself.
+    # Try two forms, since an accumulator is simplest when described by its change, and an
+    # overwritten register by its new value.
     for carried in weights.identity, 0 * weights.identity:
         changes = weights._replace(step=weights.step - carried)
         registers = _needed_registers(changes, constant, sizes, tolerance)
@@ -62,7 +64,8 @@ def _with_constant(
 ) -> tuple[ItemMatrices, np.ndarray]:
     """Returns the sum of registers that is always 1, adding a register if there is none."""
     first, step, unit = weights.first, weights.step, weights.unit
-    totals = np.c_[first.sum(axis=1), step.sum(axis=1)]  # The shares of a mixture add up to 1.
+    # The weights of the prefixes in a state sum to 1.
+    totals = np.c_[first.sum(axis=1), step.sum(axis=1)]
     scale = np.abs(step * sizes[:, None, None]).max()
     if (np.abs(totals - unit[:, None]) * sizes[:, None]).max() <= tolerance * scale:
         return weights, np.ones(first.shape[1])
@@ -86,7 +89,7 @@ def _needed_registers(
 
     for answer in weights.readout:
         add(answer, float(np.linalg.norm(answer)))
-    for register in registers:  # The list grows, so this is a search by breadth.
+    for register in registers:  # The list grows, so this is a breadth-first search.
         read = register @ weights.step
         scale = max(np.linalg.norm(register), *np.linalg.norm(read, axis=1) * sizes)
         for each, size in zip(read, sizes, strict=True):
@@ -173,13 +176,15 @@ class _Simplifier:
 
 
 def _sum(a: np.ndarray, b: np.ndarray, tolerance: float) -> np.ndarray:
-    """Gives exactly 0 where the two cancel."""
+    """Adds two arrays, giving exactly 0 where they cancel."""
     total = a + b
     return np.where(np.abs(total) <= tolerance * np.abs(a), 0, total)
 
 
 def _costs(weights: np.ndarray, tolerance: float = 1e-9) -> np.ndarray:
-    """Each term costs 1, and a little more if its weight is far from 1, long, or negative."""
+    """Each nonzero weight costs 1, plus a little if it is far from 1, has many digits or is
+    negative.
+    """
     sizes = np.abs(np.where(weights == 0, 1, weights))
     digits = sum(np.abs(sizes - sizes.round(places)) > tolerance * sizes for places in (0, 4))
     return (weights != 0) + 0.2 * np.abs(np.log(sizes)) + 0.4 * digits + 0.02 * (weights < 0)

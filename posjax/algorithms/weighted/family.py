@@ -34,7 +34,10 @@ class WeightedAutomaton(ScanAlgorithm):
     spec: ArraySpec
 
     def describe(self) -> Loop:
-        """The last register counts the items. It is dropped unless the answer is divided by it."""
+        """Returns the loop.
+
+        An extra register counts the items, if the answer is divided by that.
+        """
         _, first, step, readout, count_power = self.weights
 
         def advance(state: Sequence[Any], x: Any) -> list[Any]:
@@ -74,7 +77,7 @@ def _affine(row: Sequence[Any], registers: Sequence[Any]) -> Any:
 
 
 class WeightedAutomata(ScanFamily[WeightedAutomaton]):
-    """Its sizes are the item's `features`, the state's `size`, `count_power`, and `over`."""
+    """The family of weighted automata. Its sizes are `features`, `size`, `count_power`, `over`."""
 
     name = "weighted"
     algorithm_type = WeightedAutomaton

@@ -1,10 +1,10 @@
 """Spectral learning of a weighted automaton, from queries and counterexamples.
 
 The Hankel matrix H[u, v] = f(u v) has a row for each prefix u and a column for each suffix v. Its
-rank is the size of the smallest linear state that computes f. Take as many independent rows and
-columns. The row of any list is then a mixture of those rows, which serves as its state, and item x
-has the matrix that maps H[u, v] to H[u x, v]. Random words give the first rows and columns. Each
-counterexample adds one more, as in Angluin's L*.
+rank is the size of the smallest linear state that computes f. Pick that many independent rows and
+columns. The row of any list is then a linear combination of those rows, and its coefficients serve
+as the state. The matrix of item x is the one that maps H[u, v] to H[u x, v]. Random words give the
+first rows and columns, and each counterexample adds one more, as in Angluin's L*.
 """
 
 import contextlib
@@ -23,8 +23,9 @@ from posjax.algorithms.weighted.machine import ItemMatrices
 from posjax.tasks.lists.prefixes import Prefixes
 
 MOST_QUERIES = 12_000
-MOST_ON_SYMBOLS, MOST_ON_NUMBERS = 24, 10  # The size of the state.
-_BLOCK_SIZES, _SPARE_ROWS = (8, 16, 28), 5  # The rank has settled once so many rows add nothing.
+MOST_ON_SYMBOLS, MOST_ON_NUMBERS = 24, 10  # The largest state that is tried.
+# The rank is taken as final once this many spare rows add nothing to it.
+_BLOCK_SIZES, _SPARE_ROWS = (8, 16, 28), 5
 _COUNT_POWERS = (0, 1, 2)
 _CONTEXTS = ((0, 0), (1, 0), (0, 1), (1, 2))  # Short, as any item may reset or end the state.
 _FEW_LISTS, _MANY_LISTS = 128, 2048
@@ -77,7 +78,7 @@ class _Table:
 
 
 class _SpectralLearner:
-    """`_prefixes` are independent rows. `_columns` pick as many from the block of `_suffixes`."""
+    """The learner's basis: independent `_prefixes`, and as many `_columns` from `_suffixes`."""
 
     def __init__(self, oracle: Oracle, powers: Sequence[int]) -> None:
         self._oracle, self._probes, self._table = oracle, Probes(oracle, _CONTEXTS), _Table(oracle)
@@ -110,7 +111,8 @@ class _SpectralLearner:
 
     def _tests(self) -> Iterator[Prefixes]:
         yield self._few_lists
-        # On short lists any function has a low rank. The prefixes hold whatever pattern matters.
+        # On short lists any function has low rank, so also test long lists built from the basis
+        # prefixes.
         if self._prefixes:
             words = [*self._prefixes, *filter(None, self._suffixes)]
             yield from self._oracle.with_runs([self._table.items(word) for word in words])
@@ -157,7 +159,7 @@ class _SpectralLearner:
             self._start_from_an_answer()
 
     def _start_from_an_answer(self) -> None:
-        """If all random words have the answer 0, some example must show another."""
+        """If all random words have the answer 0, seeds the basis from an example that does not."""
         for lists, targets, scored in self._tests():
             if (places := np.argwhere((targets.any(axis=2) & scored).T)).size:
                 at, row = places[0]
@@ -190,8 +192,9 @@ class _SpectralLearner:
     def _grow(self, failure: np.ndarray, weights: ItemMatrices) -> None:
         """Finds the item at which the hypothesis loses track (Rivest and Schapire, 1993).
 
-        After i items its state stands for a mixture of the prefixes. The true answer for that
-        mixture, followed by the rest of the list, is right for i = 0 and wrong at the end.
+        After i items, the state stands for a linear combination of the prefixes. The true answer
+        for that combination, followed by the rest of the list, is right for i = 0 and wrong at the
+        end, so some item breaks it.
         """
         word = self._table.word(failure)
         rests = [word[at:] for at in range(1, len(word) + 1)]
@@ -205,7 +208,7 @@ class _SpectralLearner:
 
 
 def _balanced(block: np.ndarray) -> np.ndarray:
-    """Scales large rows and columns down. Small ones stay small, as they may be only rounding."""
+    """Scales down large rows and columns. Small ones are left, as they may be rounding error."""
     for axis in 0, 1:
         sizes = np.abs(block).max(axis=axis, keepdims=True)
         block = block / np.maximum(sizes, 1e-3 * np.median(sizes) + 1e-6 * sizes.max() + 1e-300)

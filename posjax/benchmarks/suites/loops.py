@@ -22,7 +22,7 @@ _CHECKED_LENGTH, _CHECKED_PRODUCTS = 700, 12
 
 
 def _listed(generate: Callable[[list[Any]], Iterator[Any]]) -> Callable[[np.ndarray], list[Any]]:
-    """Makes a task's function of a generator that yields each prefix's answer."""
+    """Turns a generator of each prefix's answer into a task's function."""
     return functools.wraps(generate)(lambda x: list(generate(x.tolist())))
 
 
@@ -60,8 +60,8 @@ def longest_sum_at_most_10(items: list[int]) -> Iterator[int]:
 
 @_listed
 def longest_least_to_greatest(items: list[int]) -> Iterator[int]:
-    starts: list[int] = []  # The places whose items no later item is below.
-    peaks: list[int] = []  # Those whose items every later item is below.
+    starts: list[int] = []  # The positions of items that no later item is below.
+    peaks: list[int] = []  # The positions of items that every later item is below.
     best = 0
     for at, x in enumerate(items):
         while starts and items[starts[-1]] > x:
@@ -81,7 +81,7 @@ def longest_extremes_above_length(items: list[int]) -> Iterator[int]:
         low = high = x
         for length in range(1, end + 2):
             low, high = min(low, items[end + 1 - length]), max(high, items[end + 1 - length])
-            if low + bound / 2 <= length:  # No longer segment can do.
+            if low + bound / 2 <= length:  # No longer segment can qualify.
                 break
             best = max(best, length) if low + high > length else best
         yield best

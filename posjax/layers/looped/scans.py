@@ -219,7 +219,8 @@ def _registers(ring: Semiring, matrices: jax.Array, fresh: jax.Array) -> jax.Arr
 
     def in_sequence() -> jax.Array:
         items = jnp.moveaxis(matrices, -1, 0), jnp.moveaxis(fresh, -1, 0)
-        start = jnp.full_like(fresh[..., 0], ring.one)  # The first matrix is zero, and ignores it.
+        # The first matrix is the semiring's zero, so this start is ignored.
+        start = jnp.full_like(fresh[..., 0], ring.one)
         _, states = jax.lax.scan(lambda state, item: (applied(*item, state),) * 2, start, items)
         return jnp.moveaxis(states, 0, -1)
 

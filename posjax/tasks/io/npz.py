@@ -34,7 +34,7 @@ def _downloaded(path: Path, max_memory_gb: float) -> io.BytesIO:
     """Fetches the file before it is parsed, so that a bucket's error is not taken for damage."""
     with reading(path):
         size = path.file_size() or 0
-    check_reading_memory(size / 8, max_memory_gb)  # It holds at least this many numbers.
+    check_reading_memory(size / 8, max_memory_gb)  # The file holds at least this many numbers.
     with reading(path):
         return io.BytesIO(path.read_bytes())
 

@@ -41,7 +41,8 @@ def dataset_task(choices: Values, max_memory_gb: float) -> BaseTask:
     except InputError as error:
         raise refusal(error) from error
 
-    @functools.cache  # Each seed asks, and a bucket's dataset must be downloaded only once.
+    # Each seed calls this, and a dataset in a bucket should be downloaded only once.
+    @functools.cache
     def read() -> Splits:
         try:
             return stored.read()

@@ -49,7 +49,7 @@ class PreparedDataset:
             self._files = self._folder.glob("*")
         with self._builder(shards=()) as builder, _damage_to("its description"):
             self._info = builder.info
-            # TFDS reads the metadata on first use, so that must be before a download is deleted.
+            # TFDS reads the metadata lazily, so read it before the downloaded copy is deleted.
             self._ours = (self._info.metadata or {}).get(METADATA_KEY, {})
         self._check_layout()
         self._sizes = {name: split.num_examples for name, split in self._info.splits.items()}

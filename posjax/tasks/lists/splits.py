@@ -10,7 +10,7 @@ from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
 from posjax.tasks.lists.shapes import mixed_examples
 from posjax.tasks.lists.stress import Targets
 
-# The metrics' two groups of length tests, and what each multiplies the values by.
+# The two groups of length tests in the metrics, and the factor by which each scales the values.
 LENGTH_GROUPS = {"length": 1, "length_times_1000": 1000}
 _FULLY_SAMPLED_LENGTH, _FEWEST_LISTS = 128, 4
 
@@ -71,7 +71,7 @@ def sample_splits(
 def length_tests(
     targets_of: Targets, plan: SplitPlan, lengths: Sequence[int]
 ) -> dict[str, Examples]:
-    """Tests each family at each length, as drawn and times 1,000, as in "length/4096/walk"."""
+    """Returns a test for each length, family and factor, keyed like "length/4096/walk"."""
     tests = {}
     for length in lengths:
         count = lists_at_length(plan.eval_samples, length)
@@ -92,7 +92,7 @@ def values_in_length_tests(eval_samples: int, lengths: Sequence[int]) -> int:
 
 
 def lists_at_length(eval_samples: int, length: int) -> int:
-    """Counts a test's lists. Longer ones are fewer, so that each test has about as many values."""
+    """Returns a test's number of lists. Long lists get fewer, to bound the number of values."""
     fair_share = eval_samples * _FULLY_SAMPLED_LENGTH // length
     return min(eval_samples, max(_FEWEST_LISTS, fair_share))
 

@@ -1,9 +1,9 @@
-"""Finding out how a function of lists responds to a change of unit, and to a change of origin.
+"""Detects whether a function of lists is invariant or equivariant to scaling and to shifting.
 
-A law must pass two tests. Probes apply it to lists of every size, mild ones first, so that a
-function with no symmetry is never called on extreme values. Then it is checked on the training
-lists themselves: each target must follow from the function's value on the normal form of its list,
-which is all that the network will see.
+A symmetry must pass two tests. First, probes check it on lists of many magnitudes, moderate ones
+first, so that a function with no symmetry is never called on extreme values. Then it is checked on
+the training lists: each target must be recoverable from the function's value on the normalised
+list, since that is all that the network will see.
 """
 
 import functools
@@ -27,7 +27,7 @@ _TOLERANCE = 1e-5
 # However large the targets are, an error may not exceed this share of their standard deviation.
 _MOST_OF_THE_DEVIATION = 1e-3
 _FLOAT32_NOISE, _FLOAT64_NOISE = 1e-6, 1e-14
-# How many times more a target less its list's mean may vary than the target itself.
+# Subtracting a list's mean from its target may increase the targets' spread by at most this factor.
 _MOST_CANCELLATION = 10
 
 Function = Callable[[np.ndarray], np.ndarray]  # It takes a batch of lists.
@@ -58,7 +58,8 @@ def find_symmetries(
     if all((targets == targets[0]).all() for _, targets in training):
         return Symmetries()  # Constant targets obey any law, and so are evidence for none.
 
-    # The random probes may all have missed a rare event.
+    # Also probe the training lists with the most unusual targets, since random probes may miss a
+    # rare event.
     unusual = functools.partial(_most_unusual, *max(training, key=lambda batch: batch[0].size))
     scales = [kind for kind in scales if _passes(_scale_probes(function, unusual, kind))]
     shifts = [kind for kind in shifts if _passes(_shift_probes(function, unusual, kind))]

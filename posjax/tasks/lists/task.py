@@ -38,10 +38,11 @@ from posjax.tasks.numbers import real_nodes
 from posjax.tasks.specs import ArraySpec, InputSpec
 from posjax.types import Values
 
-UNDEFINED = -1  # In place of a class, for an input that the task does not allow.
-_CHECKED_VALUES = 2**23  # Symmetries are checked on the training lists, up to so many values.
-_MEASURED_LISTS, _MEASURED_VALUES = 1000, 2**20  # Sizes are measured on at most so many.
-_FEWEST_LISTS = 100  # For either purpose.
+UNDEFINED = -1  # The class target of an input that the task forbids.
+_CHECKED_VALUES = 2**23  # The most training values on which symmetries are checked.
+# Limits on the sample from which the standardisation is fitted.
+_MEASURED_LISTS, _MEASURED_VALUES = 1000, 2**20
+_FEWEST_LISTS = 100  # The least number of lists for either purpose.
 _VALIDATION_STRETCH, _SHORT_LENGTHS = 4, (3, 6, 13)
 
 _logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class ListTask(BaseTask):
 
     Attributes:
         function: maps float64 [count, n] to [count, n].
-        pad_with_max: whether filling a list up with its largest value changes no target.
+        pad_with_max: whether padding a list with its largest value leaves its targets unchanged.
         built_in: the symmetries of the run's model, which the scaling must not break.
         source: the spec of the model that training starts from, whose scaling it keeps if it can.
         memo: the examples on which the sizes are measured, which all copies of the task share.
@@ -75,7 +76,8 @@ class ListTask(BaseTask):
 
     def with_settings(self, values: Values) -> Self:
         laws = SymmetrySettings.of(values).built_in
-        if not values.get("use_bias", True):  # Such a network has the law of scale in any case.
+        # A network without biases is scale-equivariant anyway.
+        if not values.get("use_bias", True):
             laws = laws._replace(scale_symmetry=laws.scale_symmetry or EQUIVARIANT)
         return dataclasses.replace(super().with_settings(values), built_in=laws)
 
@@ -92,7 +94,7 @@ class ListTask(BaseTask):
     def draw(
         self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
     ) -> np.ndarray:
-        """Draws lists as the model will see them, so that their targets are worked out on that."""
+        """Draws lists rounded as the model will see them, so that their targets match."""
         return self.rounded(self.draw_unrounded(rng, count, n, scale, strict))
 
     def draw_unrounded(
@@ -125,7 +127,8 @@ class ListTask(BaseTask):
             plan = dataclasses.replace(self.split_plan(0), mixed_shapes=self.has_papers_lists)
             return draw_batches(self._precise_targets, plan, TRAIN, count, sample=draw)
 
-        # Adding a list's mean to logits, or multiplying them by its size, does not move a class.
+        # Logits and classes can only be invariant: shifting or scaling logits does not change the
+        # class.
         kinds = (INVARIANT, EQUIVARIANT) if self._outputs_are_quantities else (INVARIANT,)
         with np.errstate(all="ignore"):
             found = symmetries.find_symmetries(self.evaluate, draw_probes, draw_training, kinds)
@@ -135,7 +138,8 @@ class ListTask(BaseTask):
     def standardization(self, laws: Symmetries) -> Standardization:
         if self.settings.num_symbols and self.settings.num_classes:
             return Standardization(laws)
-        # The paper's lists are of unit size, and so a sum or a mean of their n values counts too.
+        # The paper's lists are of unit size, so accept targets up to n times larger or smaller,
+        # such as sums.
         needed = self._units.standardization(laws, self.settings.n if self.has_papers_lists else 1)
         return needed._replace(targets=needed.targets and self._outputs_are_quantities)
 
@@ -164,9 +168,10 @@ class ListTask(BaseTask):
         return set(self.settings.lengths)
 
     def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
-        """All are padded to one length, so that a model is compiled only once for them."""
+        """Yields sets of several lengths, all padded to the longest so that they compile once."""
         plan, longest = self.split_plan(seed), _VALIDATION_STRETCH * self.settings.n
-        # A power of two gives every node a partner, so the other lengths are none.
+        # At a power of two, every node of a looped model has a partner, which hides some faults. So
+        # the other lengths are not powers of two.
         lengths = [longest, 5 * longest // 8 | 1, *(n for n in _SHORT_LENGTHS if n < longest)]
         for length, (number, family) in itertools.product(lengths, enumerate(FAMILIES)):
             rng = plan.rng(VALIDATION, 1, f"{length} {number}")
@@ -176,7 +181,8 @@ class ListTask(BaseTask):
                 lists = self.draw(rng, count, length)
             else:
                 continue
-            with contextlib.suppress(Overflow):  # A product has no answer on a long list.
+            # A product may overflow on a long list. Skip that set.
+            with contextlib.suppress(Overflow):
                 examples = Examples(lists, self.targets(lists), np.full(count, length, np.int32))
                 yield examples.padded(longest, self.settings.per_example)
 
@@ -236,7 +242,7 @@ class ListTask(BaseTask):
     def targets(self, lists: np.ndarray) -> np.ndarray:
         """Works out the targets in float64, and rounds them once, to float32.
 
-        Targets so far from zero that the scaling has an origin are rounded only after that.
+        If the scaling has an `origin`, they stay in float64 until that has been subtracted.
         """
         precise = self._precise_targets(lists)
         return precise.astype(np.float32) if self._scaling.origin is None else precise
@@ -270,7 +276,10 @@ class ListTask(BaseTask):
         return self._units.scaling(self.built_in, target_of)
 
     def _can_keep_scaling_of(self, source: InputSpec) -> bool:
-        """A linear path is never kept, as it was fitted to the source's own arrays."""
+        """Returns whether to reuse the starting model's scaling.
+
+        One with a linear path never is.
+        """
         is_alike = source == ArraySpec.of(self.settings) and source.scaling.weights is None
         return is_alike and self._units.can_keep(source.scaling)
 

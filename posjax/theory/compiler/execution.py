@@ -30,7 +30,7 @@ from posjax.types import Array, Params
 # An output's tolerance is the first factor times its expected magnitude, plus the second factor
 # times the smallest nonzero input or constant.
 _RELATIVE_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 1e-7
-# A traced network may be off by this many roundings of the largest number that it can meet.
+# A traced network's error may be this many rounding errors of the largest number in it.
 _ROUNDINGS = 256
 # Multiplying the logits by this factor turns softmax into argmax. A much larger factor could
 # overflow in float32: XLA may round a row's largest logit in two ways before it subtracts one from
@@ -194,7 +194,8 @@ def _checked(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Arra
     largest = largest * _largest_gain(model.kernels(params)) + abs(expected).max(**row)
     is_rounding = abs(rounded - expected) <= _ROUNDINGS * jnp.finfo(inputs.dtype).eps * largest
     is_right = is_rounding | ~model.is_off(inputs, rounded, expected)
-    answers = rounded if model.error else expected  # Soft attention changes the answers.
+    # With soft attention, the network's own outputs are returned.
+    answers = rounded if model.error else expected
     return (answers + (outputs - rounded)) * jnp.where(is_right, 1, jnp.nan)
 
 

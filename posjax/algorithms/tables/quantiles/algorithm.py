@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LONGEST_LIST = 65_536
-_ITEMS_AT_ONCE = 2**14  # Their rows fit a core's cache.
+_ITEMS_AT_ONCE = 2**14  # So that their rows fit in a core's cache.
 _LARGEST_PROTOCOL, _DRAWN_ITEMS = 128, 6
 
 

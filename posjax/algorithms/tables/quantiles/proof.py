@@ -28,7 +28,7 @@ from posjax.tasks.lists import targets
 
 _METHOD = "by induction, as the step inserts an item into a sorted row"
 _MEDIAN = QuantilePosition(Fraction(1, 2))
-_LONGEST_COUNTEREXAMPLE = 256  # It is checked on fractions.
+_LONGEST_COUNTEREXAMPLE = 256  # It is checked in exact fractions, which is slow.
 
 
 def prove_quantile(algorithm: QuantileAlgorithm, task: object, budget: Budget) -> Verdict:
@@ -49,7 +49,7 @@ def prove_quantile(algorithm: QuantileAlgorithm, task: object, budget: Budget) -
 
 
 def _as_the_median(algorithm: QuantileAlgorithm, budget: Budget) -> Finding:
-    """With a slope of a half, a position moves by 2 as n grows by 4. So a few lengths suffice."""
+    """Proves that it is the median. The position rule has period 4, so a few lengths suffice."""
     if not _sorts(algorithm, budget):
         return Finding("")
     position = algorithm.position
@@ -57,7 +57,8 @@ def _as_the_median(algorithm: QuantileAlgorithm, budget: Budget) -> Finding:
         if position(n) != _MEDIAN(n):
             ((low, high, _),) = Items(limits=budget.limits).ranges
             return Finding("", failing=np.linspace(low, high, n))
-    if position.quantile != _MEDIAN.quantile:  # It drifts off the middle of some longer list.
+    # Then it drifts away from the middle on some longer list.
+    if position.quantile != _MEDIAN.quantile:
         return Finding("")
     return Finding(f"{_METHOD}, and the answer is read at its middle", math.inf)
 
@@ -73,7 +74,7 @@ def _by_insertion(solver: Solver, algorithm: QuantileAlgorithm) -> Iterator[Find
     claims: list[Any] = []
     for low, high in itertools.product((previous, -math.inf), (own, math.inf)):
         cell = algorithm.next({DIAGONAL: low, ABOVE: high, X: x}, solver.reals)
-        # The order of the three, and the one that insertion leaves in the cell.
+        # For each order of the three values, insertion must leave the middle one in the cell.
         for order in ((low, high, x), (low, x, high), (x, low, high)):
             if is_unbounded(order[1]):  # A real x is never beyond an infinite end.
                 continue
