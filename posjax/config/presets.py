@@ -68,9 +68,7 @@ class Problem:
 
     @property
     def needs_positions(self) -> bool:
-        """Whether P must be in the input, as standard attention cannot otherwise tell nodes
-        apart.
-        """
+        """Whether P must be in the input, as standard attention cannot otherwise see order."""
         return self.model in ("standard", "normalized")
 
     def symmetries(self, by_default: bool) -> Values:
@@ -128,9 +126,7 @@ def default_preset(presets: Presets, model: str) -> str:
 
 
 def _on_own_data(problem: Problem, most_steps: int) -> Values:
-    """Returns the settings for a user's own arrays: steps to suit their size, and early
-    stopping.
-    """
+    """Returns the settings for a user's arrays: steps to suit their size, and early stopping."""
     if not problem.has_own_data:
         return {}
     samples = problem.given["train_samples"]

@@ -235,9 +235,7 @@ def imported_task(name: str, equivariant: bool | None = None) -> BaseTask:
 
 @contextlib.contextmanager
 def on_the_cpu() -> Iterator[None]:
-    """Runs a user's `jax.numpy` code on the CPU, where small calls are fast and products
-    precise.
-    """
+    """Runs a user's `jax.numpy` code on the CPU, where calls are fast and products precise."""
     has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
     device = jax.default_device("cpu" if has_cpu else None)
     with device, jax.default_matmul_precision("highest"), np.errstate(all="ignore"):

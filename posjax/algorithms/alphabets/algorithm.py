@@ -29,9 +29,7 @@ def symbols_of(x):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class AlphabetScan(Scan):
-    """A scan that accepts only the items of its `alphabet`, and runs `on_symbols` on their
-    symbols.
-    """
+    """A scan that accepts only its `alphabet`'s items, and runs `on_symbols` on their symbols."""
 
     alphabet: ItemAlphabet
     on_symbols: Scan

@@ -135,9 +135,7 @@ class _Fitting:
 
     @functools.cached_property
     def _scaled(self) -> list[Prefixes]:
-        """Returns the task's answers on scaled lists, which may be outside a custom sampler's
-        domain.
-        """
+        """The task's answers on scaled lists, which may be outside a custom sampler's domain."""
         task = self.problem.task
         if task.spec.num_symbols or not self.problem.can_query:
             return []

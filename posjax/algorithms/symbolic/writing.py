@@ -167,9 +167,7 @@ class _Writer:
         return f"jnp.full_like({self._like}, {text})"
 
     def _has_a_type(self, term: Term) -> bool:
-        """Returns whether a term has a dtype in JAX. Constants, and choices between them, have
-        none.
-        """
+        """Returns whether a term has a dtype in JAX. A choice between constants has none."""
         if term.operation in (VARIABLE, "look_up"):
             return True
         operands = reversed(term.operands[-2:])

@@ -182,9 +182,7 @@ def _sum(a: np.ndarray, b: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 def _costs(weights: np.ndarray, tolerance: float = 1e-9) -> np.ndarray:
-    """Each nonzero weight costs 1, plus a little if it is far from 1, has many digits or is
-    negative.
-    """
+    """A nonzero weight costs 1, plus a little if it is far from 1, many-digit or negative."""
     sizes = np.abs(np.where(weights == 0, 1, weights))
     digits = sum(np.abs(sizes - sizes.round(places)) > tolerance * sizes for places in (0, 4))
     return (weights != 0) + 0.2 * np.abs(np.log(sizes)) + 0.4 * digits + 0.02 * (weights < 0)

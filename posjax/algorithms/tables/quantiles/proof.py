@@ -49,7 +49,11 @@ def prove_quantile(algorithm: QuantileAlgorithm, task: object, budget: Budget) -
 
 
 def _as_the_median(algorithm: QuantileAlgorithm, budget: Budget) -> Finding:
-    """Proves that it is the median. The position rule has period 4, so a few lengths suffice."""
+    """Proves that it is the median.
+
+    With a quantile of 1/2, the position moves by 2 whenever n grows by 4, so it is enough to
+    compare the first few lengths.
+    """
     if not _sorts(algorithm, budget):
         return Finding("")
     position = algorithm.position
