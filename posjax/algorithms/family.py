@@ -161,6 +161,10 @@ class Family(abc.ABC, Generic[SpecT, ModelT, AlgorithmT]):
     def prove(self, algorithm: AlgorithmT, task: object, budget: Budget) -> Verdict:
         """Proves or refutes that the algorithm computes `task`, which is a Task or a function."""
 
+    def advice(self, problem: SearchProblem) -> str | None:
+        """Says in a sentence what else it could try, for a user whose search has failed."""
+        return None
+
     def untrained_sizes(self, settings: Any, spec: SpecT) -> Json | None:
         """Returns the sizes of a network that a run can hold before it has found anything.
 

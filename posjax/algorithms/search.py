@@ -158,9 +158,9 @@ class AlgorithmSearch(Search):
             _logger.warning("seed %d: the network is not exact, as it fails a test set", seed)
         elif self.stages:
             tried = "; ".join(stage.description for stage in self.stages)
-            _logger.warning(
-                "seed %d: no network was exact. The search tried %s. %s", seed, tried, _flaw(found)
-            )
+            advice = (each.advice(self.problem) for each in families_for(self.problem.task.spec))
+            sentences = filter(None, [f"The search tried {tried}", _flaw(found), *advice])
+            _logger.warning("seed %d: no network was exact. %s.", seed, ". ".join(sentences))
 
 
 def _flaw(best: Judgement) -> str:

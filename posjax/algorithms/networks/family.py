@@ -1,10 +1,13 @@
 """The family of partner networks, and the stages that train them.
 
-If a scan could do the task, only the large network is tried, after the scans have failed.
-Otherwise two small networks come first, as only those can be read back as an algorithm.
+Two small networks come first, as only those can be read back as an algorithm, and then a large one.
+Where a scan could do the task but none did, the large network can only approximate it, and would
+double the time until the search gives up. It then gets only the steps that a user adds to the
+default budget.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -25,6 +28,7 @@ from posjax.config.models import PartnerSettings
 from posjax.errors import InputError, named
 from posjax.layers.looped.wiring import FIRST, LAST
 from posjax.models.search import Descent
+from posjax.tasks.lists.pieces import PieceCutter
 from posjax.tasks.lists.prefixes import PREFIX, SUFFIX
 from posjax.tasks.specs import ArraySpec
 from posjax.trees import stack
@@ -36,6 +40,7 @@ _DESCRIPTIONS = {
     _NESTED: "a small partner network with an inner loop",
     _LARGE: "a large partner network",
 }
+_STEPS_FOR_SCANS = 10_000
 _SNAPPED_LISTS = 64
 _WORTH_SNAPPING = 1e-6  # A network with a larger relative MSE has not found an algorithm.
 _OUTER_TABLE = slice(4)  # The logits that wire the outer loop come first in "tables".
@@ -54,21 +59,25 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
         if not problem.can_query:  # Training needs the targets of each piece of a list.
             return []
         settings, steps, start = problem.settings, problem.recipe.steps, problem.start
+        cut = PieceCutter(problem.task)
         if start and start.family == self.name:
-            return [_FineTuning(problem, _name_of(start, problem), 1, steps)]
-        large = _PartnerTraining(problem, _LARGE, settings.candidates, steps)
+            return [_FineTuning(problem, _name_of(start, problem), 1, steps, cut)]
+        stage = functools.partial(_PartnerTraining, problem, cut=cut)
         if scan_direction(problem):
-            return [large]
+            added = steps - _STEPS_FOR_SCANS
+            return [stage(_LARGE, settings.candidates, added)] if added > 0 else []
+        large = stage(_LARGE, settings.candidates, steps)
         if problem.task.spec.num_classes:
-            return [
-                _PartnerTraining(problem, _SMALL, 6, 600),
-                _PartnerTraining(problem, _NESTED, 2, 300),
-                large,
-            ]
+            return [stage(_SMALL, 6, 600), stage(_NESTED, 2, 300), large]
         # About one restart in five finds a sorting network.
         plain, nested = (4, 24) if settings.semirings else (8, 32)
-        small = _PartnerTraining(problem, _SMALL, plain, 4000)
-        return [small, _PartnerTraining(problem, _NESTED, nested, 2500), large]
+        return [stage(_SMALL, plain, 4000), stage(_NESTED, nested, 2500), large]
+
+    def advice(self, problem: SearchProblem) -> str | None:
+        if problem.can_query and not self.stages(problem):
+            steps = named("steps", 2 * _STEPS_FOR_SCANS)
+            return f"With {steps}, it also trains a large network, which may come closer"
+        return None
 
     def model(self, sizes: Json, spec: ArraySpec) -> PartnerModel:
         return (SnappedPartnerModel if sizes.get("snapped") else PartnerModel).of(sizes, spec)
@@ -81,13 +90,15 @@ class _PartnerTraining(Stage):
     rank = 4  # They come last, as they are the slowest to train and to run.
     uses_counterexamples = False
 
-    def __init__(self, problem: SearchProblem, name: str, restarts: int, steps: int) -> None:
+    def __init__(
+        self, problem: SearchProblem, name: str, restarts: int, steps: int, cut: PieceCutter
+    ) -> None:
         self.name, self.description, self._problem = name, _DESCRIPTIONS[name], problem
         task, settings = problem.task, problem.settings
         self._sizes = _network_sizes(settings, task.spec)[name]
         self._model = PartnerModel.of(self._sizes, task.spec, restarts)
         recipe = dataclasses.replace(problem.recipe, steps=steps)
-        objective = PartnerObjective(self._model, task, settings, recipe)
+        objective = PartnerObjective(self._model, task, settings, recipe, cut)
         self.descent = Descent(name, objective, restarts)
 
     def initial_params(self, key: jax.Array, best: Candidate) -> Params:

@@ -1,5 +1,6 @@
 """Training a partner network, and snapping its weights."""
 
+import dataclasses
 import math
 
 import jax
@@ -15,7 +16,7 @@ from posjax.layers.looped.wiring import count_levels
 from posjax.models.objective import Objective
 from posjax.tasks.examples import Examples
 from posjax.tasks.functions import on_the_cpu
-from posjax.tasks.lists.pieces import Pieces, cut_into_pieces
+from posjax.tasks.lists.pieces import PieceCutter, Pieces
 from posjax.tasks.lists.task import ListTask
 from posjax.tasks.numbers import real_nodes
 from posjax.types import Array, Params
@@ -52,6 +53,7 @@ def snapped_network(model: PartnerModel, params: Params, examples: Examples) -> 
         return params | jax.tree.map(np.float32, unravel(jnp.asarray(simple)))
 
 
+@dataclasses.dataclass(frozen=True)
 class PartnerObjective(Objective):
     """Trains on lengths 1, 2, 4, ..., n at once.
 
@@ -62,9 +64,10 @@ class PartnerObjective(Objective):
     model: PartnerModel
     task: ListTask
     settings: PartnerSettings
+    cut: PieceCutter
 
     def training_arrays(self, examples: Examples) -> Pieces:
-        return cut_into_pieces(self.task, examples)
+        return self.cut(examples)
 
     def loss(self, weights: Params, batch: Pieces, key: Array, step: Array = 0) -> jax.Array:
         classes, x = self.model.spec.num_classes, self.model.module.features(batch.inputs)

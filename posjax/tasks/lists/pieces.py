@@ -6,6 +6,7 @@ import numpy as np
 
 from posjax.tasks.examples import Examples
 from posjax.tasks.lists.task import UNDEFINED, ListTask
+from posjax.trees import checksum
 from posjax.types import Array
 
 
@@ -20,6 +21,18 @@ class Pieces(NamedTuple):
     targets: Array
     scored: Array
     lengths: Array  # None if all lists have n values.
+
+
+class PieceCutter:
+    """Cuts each batch only once, as that calls the task's function about 2n times for each list."""
+
+    def __init__(self, task: ListTask) -> None:
+        self._task, self._pieces = task, dict[int, Pieces]()
+
+    def __call__(self, examples: Examples) -> Pieces:
+        if (key := checksum(examples)) not in self._pieces:
+            self._pieces[key] = cut_into_pieces(self._task, examples)
+        return self._pieces[key]
 
 
 def cut_into_pieces(task: ListTask, examples: Examples) -> Pieces:
