@@ -71,7 +71,8 @@ class _Estimator(BaseEstimator):
             raise InputError(
                 f"settings: {min(twice)!r} is also set by a parameter of the estimator; drop it"
             )
-        self.predictor_ = fit(task, **{"progress": False} | chosen | others)
+        keywords: Values = {"progress": False, **chosen, **others}
+        self.predictor_ = fit(task, **keywords)
 
     def _outputs(self, x: Array) -> np.ndarray:
         check_is_fitted(self, "predictor_")

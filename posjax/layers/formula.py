@@ -81,7 +81,7 @@ def masked_softmax(logits: jax.Array, mask: jax.Array | None = None) -> jax.Arra
     if mask is None:
         return jax.nn.softmax(logits)
     # A whole row of -inf would give NaN.
-    floor = jnp.where(mask.any(axis=-1, keepdims=True), -jnp.inf, 0)
+    floor = jnp.where(mask.any(axis=-1, keepdims=True), logits.dtype.type(-jnp.inf), 0)
     return jnp.where(mask, jax.nn.softmax(jnp.where(mask, logits, floor)), 0)
 
 

@@ -141,9 +141,10 @@ class ListModel(nn.Module):
     def _positions(self) -> jax.Array:
         if self.encoding == "learned":
             return self.positions()
-        if self.encoding == "sinusoidal":
-            return sinusoidal_positions(self.nodes, self.sinusoids)
-        return FIXED_ENCODINGS[self.encoding](self.nodes)
+        with jax.enable_x64(False):  # P is float32, as it was in training.
+            if self.encoding == "sinusoidal":
+                return sinusoidal_positions(self.nodes, self.sinusoids)
+            return FIXED_ENCODINGS[self.encoding](self.nodes)
 
 
 def _normal_form(x: jax.Array, real: Array, symmetries: Symmetries) -> tuple[Array, Array, Array]:

@@ -116,8 +116,10 @@ def soap(
             new = _update_moments(
                 old, gradient.reshape(old.mean.shape).astype(old.mean.dtype), b1, b2
             )
-            mean = _rotate(new.mean, new) / (1 - b1**step)
-            denominator = jnp.sqrt(new.square / (1 - b2**step)) + epsilon
+            # Where x64 is enabled, the bias corrections would turn the whole update into float64.
+            first, second = (jnp.asarray(1 - b**step, new.mean.dtype) for b in (b1, b2))
+            mean = _rotate(new.mean, new) / first
+            denominator = jnp.sqrt(new.square / second) + epsilon
             return _rotate_back(mean / denominator, new).reshape(gradient.shape), new
 
         directions, moments = {}, {}

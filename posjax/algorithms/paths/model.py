@@ -62,4 +62,6 @@ def _traced_problem(params: Params) -> PathProblem:
     wanted = np.array([PAIRS.index(INTO_PIVOT), PAIRS.index(FROM_PIVOT)])
     relaxes = (pairs.wiring(params["tables"]).sort() == wanted).all()
     step = functools.partial(pairs.step, params["forms"])
-    return PathProblem.of(Start.of(params), step, relaxes)
+    problem = PathProblem.of(Start.of(params), step, relaxes)
+    # In NumPy, an integer sign would turn the float32 weights into float64.
+    return problem._replace(sign=problem.sign.astype(np.float32))

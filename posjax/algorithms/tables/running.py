@@ -6,14 +6,20 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
+from posjax.tasks.functions import on_the_cpu
+
 _CELLS_WORTH_A_COMPILE = 2**25
 _SHORTEST = 64
 
 
 @contextlib.contextmanager
 def concretely(in_float64: bool) -> Iterator[None]:
-    """Within it, concrete inputs get a concrete answer, even inside a caller's `jit`."""
-    with jax.enable_x64(in_float64), jax.core.eval_context():
+    """Within it, concrete inputs get a concrete answer, even inside a caller's `jit`.
+
+    Work in float64 stays on the CPU, as a TPU only emulates that type.
+    """
+    device = on_the_cpu() if in_float64 else contextlib.nullcontext()
+    with device, jax.enable_x64(in_float64), jax.core.eval_context():
         yield
 
 

@@ -105,7 +105,8 @@ def _factor(tables: Tables, level: jax.typing.ArrayLike, bits: range) -> jax.Arr
     """Returns the Kronecker product of these bits' tables: [H, 2^bits, 2^bits]."""
 
     def table(bit: int) -> jax.Array:
-        at_or_above = jnp.where(bit == level, tables.at_level[..., :2], jnp.eye(2)[None])
+        same = jnp.eye(2, dtype=tables.at_level.dtype)[None]
+        at_or_above = jnp.where(bit == level, tables.at_level[..., :2], same)
         return jnp.where(jnp.less(bit, level), tables.below, at_or_above)
 
     return functools.reduce(jax.vmap(jnp.kron), map(table, reversed(bits)))

@@ -32,7 +32,7 @@ class GraphModule(nn.Module):
 
     def __call__(self, graphs: Array) -> jax.Array:
         values, logits = self.values_and_logits(graphs)
-        return values + jnp.asarray(_KINDS)[logits.argmax(axis=-1)]
+        return values + jnp.asarray(_KINDS, values.dtype)[logits.argmax(axis=-1)]
 
     def values_and_logits(self, graphs: Array) -> tuple[jax.Array, jax.Array]:
         graphs, n = jnp.asarray(graphs), graphs.shape[-1]

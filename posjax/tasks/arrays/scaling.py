@@ -138,8 +138,11 @@ class Scaling(NamedTuple):
                 f"this model's inputs are too far from zero for {x.dtype}, so under a "
                 "transformation they must be float64; use jax.enable_x64(True)"
             )
+        mean, deviation = self.mean, self.deviation
+        if is_traced(x) and x.dtype != np.float64:  # It may be on a TPU, which emulates float64.
+            mean, deviation = np.float32(mean), np.float32(deviation)
         with np.errstate(over="ignore"):  # The predictor reports the overflow later.
-            z = ((x - self.mean) / self.deviation).astype(np.float32)
+            z = ((x - mean) / deviation).astype(np.float32)
         return z if lengths is None else z * real_nodes(lengths, z)
 
     def outputs(self, network_outputs: Array, z: Array) -> Array:

@@ -85,8 +85,9 @@ def _count_numbers(archive: np.lib.npyio.NpzFile) -> float:
 @contextlib.contextmanager
 def _archive(source: Path | io.BytesIO) -> Iterator[np.lib.npyio.NpzFile]:
     try:
-        with np.lib.npyio.NpzFile(source) as archive:
-            yield archive
+        with contextlib.ExitStack() as cleanup:
+            file = cleanup.enter_context(open(source, "rb")) if isinstance(source, Path) else source
+            yield cleanup.enter_context(np.lib.npyio.NpzFile(file))
     except Exception as error:  # A corrupt archive can raise many types of error.
         raise InputError(
             f"cannot be read as an .npz file of plain arrays ({describe(error)}). Lists of "
