@@ -117,6 +117,10 @@ class Model:
         """Validates and converts the input that a user passed to the predictor."""
         return self.spec.read(given, lengths)
 
+    def refuses(self, inputs: Tree) -> bool:
+        """Returns whether `read` rejects some value in a batch that the task itself allows."""
+        return False
+
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
         """Returns the outputs for any number of examples. Outside tracing, NaN becomes infinity."""
         weights, batch = _fold(self, params), self.filled(inputs, lengths)

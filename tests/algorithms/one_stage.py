@@ -35,17 +35,22 @@ def task_of(function, **items):
     return task.with_settings({"n": 12} | task.facts({"n": 12}))
 
 
-def first_algorithm(family_name, task, counterexamples=(), stage_name=None):
-    """Returns the first algorithm that the family's stages with no descent offer, or None."""
-    family, lists = family_named(family_name), task.draw(np.random.default_rng(0), 256, 12)
+def first_candidate(family_name, task, counterexamples=(), stage_name=None):
+    """Returns the first that the family's stages with no descent offer, and their evidence."""
+    lists = task.draw(np.random.default_rng(0), 256, 12)
     train = Examples(lists, task.targets(lists), np.full(len(lists), 12))
-    known = [Examples(x, task.targets(x), np.array([x.shape[1]])) for x in counterexamples]
-    recipe = Recipe()
-    for stage in family.stages(SearchProblem(task, types.SimpleNamespace(semirings=True), recipe)):
+    evidence = Evidence(0, train, train, task, tuple(map(task.example_of, counterexamples)))
+    problem = SearchProblem(task, types.SimpleNamespace(semirings=True), Recipe())
+    for stage in family_named(family_name).stages(problem):
         if stage.descent is None and stage_name in (None, stage.name):
-            for _, sizes, params in stage.candidates(Evidence(0, train, train, task, known), ()):
-                return family.algorithm(sizes, params, task.spec)
-    return None
+            for candidate in stage.candidates(evidence, ()):
+                return candidate, evidence
+    return None, evidence
+
+
+def first_algorithm(family_name, task, counterexamples=(), stage_name=None):
+    found, _ = first_candidate(family_name, task, counterexamples, stage_name)
+    return found and family_named(family_name).algorithm(found.sizes, found.params, task.spec)
 
 
 def assert_computes(algorithm, task, n=100):

@@ -3,11 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from one_stage import assert_computes, first_algorithm, real, task_of, whole
+from one_stage import assert_computes, first_algorithm, first_candidate, real, task_of, whole
 
 import posjax
 from posjax import theory
 from posjax.algorithms.alphabets.alphabet import find_alphabet
+from posjax.algorithms.refuting import Refuter
 from posjax.algorithms.search import AlgorithmSearch
 
 SUM_OF_EVENS = theory.Fold(lambda total, x: total + x * (x % 2 == 0), start=0)
@@ -84,6 +85,13 @@ def test_it_is_proved_on_its_items_and_refuses_others(tmp_path, monkeypatch):
     assert verdict.every_length
     assert "the 5 items" in verdict.text
     assert theory.prove(algorithm, "cumsum").counterexample.tolist() in ([-3], [7])
+
+
+def test_a_counterexample_between_its_items_does_not_refute_it():
+    task = task_of(lambda x: SUM_OF_EVENS(x), **GAPPY)  # No proof cuts the tests short.
+    candidate, evidence = first_candidate("alphabets", task)
+    between = task.example_of(np.array([2.0, 4.0]))
+    assert Refuter(evidence)(candidate, [between]).refutation is None
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ TASKS = {
     "standard error": (lambda x: x.std(ddof=1) / len(x) ** 0.5 if len(x) > 1 else 0, {}, Moments),
     "skewness": (skewness, real(-5, 5), Moments),
     "kurtosis": (kurtosis_from_four_items, {}, Moments),
+    "variance far from 0": (np.var, real(999, 1001), Moments),
     "covariance": (lambda x: x.prod(axis=1).mean() - x.mean(axis=0).prod(), PAIRS, Moments),
     "weighted mean": (lambda x: x.prod(axis=1).sum() / x[:, 1].sum(), PAIRS, Sums),
     "geometric mean": (lambda x: x.prod() ** (1 / len(x)), real(1, 10), Sums),

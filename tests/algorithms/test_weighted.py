@@ -86,7 +86,7 @@ def test_it_offers_no_form_that_only_fits_the_sample(function, items):
 def test_a_counterexample_shows_a_threshold_far_from_the_sample():
     task = task_of(lambda x: np.cumsum(np.minimum(x, 50)))
     assert first_algorithm("weighted", task)([60]) == [60]
-    assert first_algorithm("weighted", task, [np.array([[1.0, 90.0]])])([60, 50, 1])[-1] == 101
+    assert first_algorithm("weighted", task, [np.array([1.0, 90.0])])([60, 50, 1])[-1] == 101
 
 
 def test_a_function_need_not_take_fractions():

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from posjax.algorithms.alphabets.algorithm import AlphabetScan
-from posjax.algorithms.alphabets.alphabet import CodedTask, ItemAlphabet, find_alphabet
+from posjax.algorithms.alphabets.alphabet import UNKNOWN, CodedTask, ItemAlphabet, find_alphabet
 from posjax.algorithms.family import Candidate, Evidence, SearchProblem, Stage
 from posjax.algorithms.proving.specifications import specification_of
 from posjax.algorithms.proving.verdicts import Budget, Verdict
@@ -34,6 +34,9 @@ class AlphabetModel(ScanModel):
         if not is_traced((query.inputs, query.lengths)):
             _alphabet_of(self.module.sizes).known_symbols(query.inputs, query.lengths)
         return query
+
+    def refuses(self, inputs: Array) -> bool:
+        return bool((_alphabet_of(self.module.sizes).symbols(inputs) == UNKNOWN).any())
 
 
 class Alphabets(ScanFamily[AlphabetScan]):

@@ -18,6 +18,7 @@ from posjax.protocols import terms
 PLAIN, ROOT = "plain", "sqrt"
 _MOST_TERMS = 24
 _ROWS_PER_COLUMN = 2
+_MOST_ROUNDING = 1e-5
 
 
 class Link(NamedTuple):
@@ -95,7 +96,7 @@ def fit_formula(
     scales = np.where(scales > 0, scales, 1)
     columns = columns / scales
     columns /= np.abs(columns).max(axis=(1, 2), keepdims=True)
-    used = independent_columns(columns[..., 0])
+    used = independent_columns(columns[..., 0], tolerance)
     if (relation := _first_relation(columns[:, used].reshape(len(columns), -1), tolerance)) is None:
         return None
     coefficients = relation.reshape(-1, 2) / scales[used]
@@ -109,11 +110,22 @@ def fit_formula(
     formula = Formula(
         powers[used][is_term], simplified(coefficients / leading, 30 * tolerance), link
     )
+    if not _survives_rounding(formula, summaries, quotients):
+        return None
     if link != ROOT or (y >= 0).all():
         return formula
     is_signed = np.abs(y) > 1e3 * tolerance * np.abs(y).mean()
     agrees = (np.sign(summaries[is_signed]) == np.sign(y[is_signed, None])).all(axis=0)
     return formula._replace(sign=int(agrees.argmax())) if agrees.any() else None
+
+
+def _survives_rounding(formula: Formula, summaries: np.ndarray, quotients: np.ndarray) -> bool:
+    """Whether it is typically right in float32. For items far from 0, large terms may cancel."""
+    with np.errstate(all="ignore"):
+        rounded = formula._replace(coefficients=formula.coefficients.astype(np.float32))
+        errors = np.divide(*rounded.parts(summaries.astype(np.float32))) - quotients
+        is_right = np.abs(errors) <= _MOST_ROUNDING * np.abs(quotients)
+    return bool(is_right[np.isfinite(errors)].sum() > len(errors) / 4)
 
 
 def _first_relation(columns: np.ndarray, tolerance: float) -> np.ndarray | None:
