@@ -169,8 +169,8 @@ def test_hosts_that_mean_different_runs_do_not_train_one(case, refusal, pod, fol
 
 @pytest.mark.slow
 def test_a_search_on_two_hosts_ends_as_on_one(tmp_path):
-    choices = {"task": "cummin", "model": "looped", "n": 4, "steps": 60, "lengths": []}
-    choices |= {"train_samples": 64, "eval_samples": 16, "scales": [1], "checkpoint_every": 20}
+    choices = {"task": "maxsubarray", "model": "looped", "n": 4, "steps": 3000, "lengths": []}
+    choices |= {"train_samples": 64, "eval_samples": 16, "scales": [1], "checkpoint_every": 200}
     (tmp_path / "choices.json").write_text(json.dumps(choices))
     first, other = on_two_hosts("search", tmp_path)
     assert first == other

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from posjax.algorithms.clamps.clamp import Clamp
-from posjax.algorithms.clamps.rules import PREVIOUS, Rules, Steps
+from posjax.algorithms.clamps.rules import PREVIOUS, ClampRules, Steps
 from posjax.algorithms.scans.algorithm import ScanAlgorithm
 from posjax.algorithms.scans.loop import Loop, Maps, Numbers
 from posjax.algorithms.steps.max_min import MaxMin
@@ -26,7 +26,7 @@ class ClampedRecurrence(ScanAlgorithm):
         features: how many numbers an item has, if it is a vector.
     """
 
-    rules: Rules
+    rules: ClampRules
     symbols: int | None
     features: int | None
 
@@ -34,9 +34,10 @@ class ClampedRecurrence(ScanAlgorithm):
         rules, count = self.rules, len(self.rules.steps[0])
         hidden = _names(rules.memory, self.features or 1) if rules.memory else []
         zeros = [0] * len(hidden)
+        first = functools.partial(self._next, rules.first or (), [0] * count + zeros)
         return Loop(
             start=rules.start and [*rules.start, *zeros],
-            first=rules.first and functools.partial(self._next, rules.first, [0] * count + zeros),
+            first=first if rules.first else None,
             step=functools.partial(self._next, rules.steps),
             output=lambda state: state[:count],
             num_symbols=self.symbols,

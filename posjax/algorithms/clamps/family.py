@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from posjax.algorithms.clamps.algorithm import ClampedRecurrence
 from posjax.algorithms.clamps.layer import ClampLayer
 from posjax.algorithms.clamps.learn import fit_rules
-from posjax.algorithms.clamps.rules import MEMORIES, Rules
+from posjax.algorithms.clamps.rules import MEMORIES, ClampRules
 from posjax.algorithms.clamps.transitions import (
     Transitions,
     counterexample_prefixes,
@@ -28,7 +28,7 @@ _FEWEST_LISTS = 16
 
 
 class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
-    """The family of clamped recurrences. Its sizes are `over`, and those that `Rules` stores."""
+    """The family of clamped recurrences. Its sizes are `over`, and those of its `ClampRules`."""
 
     name = "clamps"
     algorithm_type = ClampedRecurrence
@@ -41,12 +41,12 @@ class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
         return [_Regression(problem, over), *late]
 
     def shapes(self, sizes: Json, spec: ArraySpec) -> dict[str, tuple[int, ...]]:
-        return Rules.shapes(sizes, _item_size(spec))
+        return ClampRules.shapes(sizes, _item_size(spec))
 
     def algorithm(self, sizes: Json, params: Params, spec: ArraySpec) -> ClampedRecurrence:
         return ClampedRecurrence(
             **self.common_fields(sizes, spec),
-            rules=Rules.from_stored(sizes, params),
+            rules=ClampRules.from_stored(sizes, params),
             symbols=spec.num_symbols,
             features=spec.in_features,
         )
@@ -95,7 +95,7 @@ class _Fitting:
     evidence: Evidence
     over: str
 
-    def rules(self) -> Iterator[Rules]:
+    def rules(self) -> Iterator[ClampRules]:
         """Yields first the rules that hold at every scale, then those that hold only unscaled.
 
         The task is called on scaled lists only if some rules fit its training lists.
@@ -108,12 +108,14 @@ class _Fitting:
         if rough and self._scaled:
             yield from self._refitted(rough, self._required)
 
-    def _refitted(self, rough: Sequence[Rules], more: Sequence[Prefixes]) -> Iterator[Rules]:
+    def _refitted(
+        self, rough: Sequence[ClampRules], more: Sequence[Prefixes]
+    ) -> Iterator[ClampRules]:
         return filter(None, (self._fitted(rules.memory, more, rules) for rules in rough))
 
     def _fitted(
-        self, memory: str | None, more: Sequence[Prefixes], earlier: Rules | None = None
-    ) -> Rules | None:
+        self, memory: str | None, more: Sequence[Prefixes], earlier: ClampRules | None = None
+    ) -> ClampRules | None:
         spec = self.problem.task.spec
         data = Transitions.of([self._sample, *more], spec, memory)
         return fit_rules(data, spec.num_symbols or 1, memory, self.evidence.seed, earlier)

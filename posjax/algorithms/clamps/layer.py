@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from posjax.algorithms.clamps.rules import PREVIOUS, Rules
+from posjax.algorithms.clamps.rules import PREVIOUS, ClampRules
 from posjax.types import Array
 
 
@@ -16,7 +16,7 @@ class ClampLayer(nn.Module):
     """Maps symbols [count, n] or numbers [count, n, features] to [count, n, answers].
 
     Attributes:
-        sizes_text: the sizes of its `Rules` as JSON text, since a module's fields must be hashable.
+        sizes_text: the sizes of its `ClampRules` as JSON, since a module must be hashable.
     """
 
     sizes_text: str
@@ -28,7 +28,7 @@ class ClampLayer(nn.Module):
             symbols, numbers = items.astype(np.int32), jnp.zeros((count, n, 0), np.float32)
         else:
             symbols, numbers = jnp.zeros((count, n), np.int32), items
-        shapes = Rules.shapes(sizes, numbers.shape[-1])
+        shapes = ClampRules.shapes(sizes, numbers.shape[-1])
         weights = {name: self.param(name, nn.initializers.zeros, shapes[name]) for name in shapes}
         remembered = numbers if sizes["memory"] == PREVIOUS else numbers.cumsum(axis=1)
         hidden = [jnp.pad(remembered[:, :-1], ((0, 0), (1, 0), (0, 0)))] if sizes["memory"] else []

@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from posjax.algorithms.clamps.clamp import Clamp
-from posjax.algorithms.clamps.rules import Rules, Start, Steps
+from posjax.algorithms.clamps.rules import ClampRules, Start, Steps
 from posjax.algorithms.clamps.transitions import Transitions
 from posjax.algorithms.snapping import as_fraction
 from posjax.algorithms.steps.max_min import Form, MaxMin
@@ -23,8 +23,12 @@ _FAR = 1e30  # Stands for infinity while a start is tried.
 
 
 def fit_rules(
-    data: Transitions, num_symbols: int, memory: str | None, seed: int, earlier: Rules | None = None
-) -> Rules | None:
+    data: Transitions,
+    num_symbols: int,
+    memory: str | None,
+    seed: int,
+    earlier: ClampRules | None = None,
+) -> ClampRules | None:
     """Returns rules that give every answer, or None if it finds none.
 
     Args:
@@ -43,13 +47,13 @@ def fit_rules(
         steps = _as_clamps([step for (step,) in steps], others)
     starts = _likely_starts(np.random.default_rng(seed), steps, firsts)
     for start in itertools.islice(starts, _MOST_STARTS):
-        if _explains(rules := Rules(steps, memory, start, None), firsts):
+        if _explains(rules := ClampRules(steps, memory, start, None), firsts):
             return rules
     first = _fit_steps(firsts, num_symbols, seed, earlier and earlier.first)
-    return Rules(steps, memory, None, first) if first else None
+    return ClampRules(steps, memory, None, first) if first else None
 
 
-def _explains(rules: Rules, data: Transitions) -> bool:
+def _explains(rules: ClampRules, data: Transitions) -> bool:
     firsts = data.rows(data.is_first)
     if rules.start:
         firsts.operands[:, : len(rules.start)] = np.array(rules.start, float).clip(-_FAR, _FAR)

@@ -19,7 +19,7 @@ Steps: TypeAlias = Sequence[Sequence[MaxMin]]
 Start: TypeAlias = tuple[Fraction | float, ...]
 
 
-class Rules(NamedTuple):
+class ClampRules(NamedTuple):
     """How each answer follows from the answers before it and the item.
 
     A step's operands are the last answers, then the hidden registers, then the item's numbers.

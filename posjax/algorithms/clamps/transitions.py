@@ -22,7 +22,7 @@ _MOST_ITEMS_ASKED, _FEWEST_PREFIXES = 2**15, 3  # For the prefixes of one counte
 class Transitions(NamedTuple):
     """Examples of a step, one row per item. A list's first item has 0 as its previous answers."""
 
-    operands: np.ndarray  # [count, operands], in the order that `Rules` gives.
+    operands: np.ndarray  # [count, operands], in the order that `ClampRules` gives.
     answers: np.ndarray  # [count, answers]
     symbols: np.ndarray  # [count], which are all 0 if the items are numbers.
     is_first: np.ndarray  # [count]
@@ -59,7 +59,7 @@ def scaled_prefixes(task: ListTask, examples: Examples, over: str) -> Iterator[P
     longest = examples.inputs[examples.lengths == examples.inputs.shape[1]]
     for index, scale in enumerate(_SCALES if len(longest) else ()):
         chosen = (index * _LISTS_AT_A_SCALE + np.arange(_LISTS_AT_A_SCALE)) % len(longest)
-        lists = np.float32(scale) * np.float32(longest[chosen])
+        lists = scale * longest[chosen].astype(np.float32)
         lengths = np.full(len(lists), lists.shape[1])
         with contextlib.suppress(InputError):
             yield prefixes_of(task, Examples(lists, task.targets(lists), lengths), over)

@@ -39,7 +39,7 @@ def fit_envelope(
         others = points.rows(in_case).sample(rng)
 
         def stays_below(forms: np.ndarray, others: Points = others) -> np.ndarray:
-            return (others.sides(forms, ROUGH) <= 0).all(axis=1)
+            return others.sides(forms, ROUGH).max(axis=1) <= 0
 
         form = commonest_form(rng, points.rows(in_case & ~covered), stays_below)
         if form is None or len(supports) == MOST_FORMS:

@@ -44,7 +44,7 @@ def _pieces(
     pieces, sides = known.copy(), points.sides(np.reshape(known, (-1, points.operands.shape[1])))
     while len(pieces) <= MOST_FORMS:
         piece = None
-        if (missed := sides.all(axis=0)).any():
+        if (missed := np.flatnonzero(sides.all(axis=0))).size:
             piece = commonest_form(rng, points.rows(missed))
         elif (conflicts := _conflicts(*_patterns(sides))).size:
             piece = _separating_form(rng, points, conflicts)
@@ -68,7 +68,8 @@ def _patterns(sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _conflicts(patterns: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Returns pairs of points [pairs, 2] where the first's group exceeds the second's target."""
-    return points[np.argwhere(np.float32(patterns >= 0).T @ np.float32(patterns <= 0) == 0)]
+    not_below, not_above = (side.astype(np.float32) for side in (patterns >= 0, patterns <= 0))
+    return points[np.argwhere(not_below.T @ not_above == 0)]
 
 
 def _separating_form(
@@ -81,7 +82,7 @@ def _separating_form(
     first, second = (points.rows(rows) for rows in rng.permutation(conflicts)[:SAMPLE_SIZE].T)
 
     def settles_a_conflict(forms: np.ndarray) -> np.ndarray:
-        return ((first.sides(forms) >= 0) & (second.sides(forms) <= 0)).any(axis=1)
+        return np.asarray(((first.sides(forms) >= 0) & (second.sides(forms) <= 0)).any(axis=1))
 
     return commonest_form(rng, points, settles_a_conflict)
 

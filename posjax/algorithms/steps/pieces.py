@@ -141,7 +141,7 @@ def _proposals(rng: np.random.Generator, points: Points) -> np.ndarray:
     count, width = points.operands.shape
     number = min(_PROPOSALS_PER_WEIGHT * width, _MOST_PROPOSALS)
     # Measure distance by rank, so that a few huge operands do not make all the others look alike.
-    places = np.float64([np.searchsorted(np.sort(each), each) for each in points.operands.T]).T
+    places = np.array([np.sort(each).searchsorted(each) for each in points.operands.T], float).T
     norms = (places**2).sum(axis=1)
     nearest = np.argsort(norms[:, None] + norms - 2 * places @ places.T, axis=1)
     reach = count ** rng.uniform(0.4, 1, (number, 1))
