@@ -13,6 +13,7 @@ from posjax.algorithms.judge import TOLERANCE
 from posjax.algorithms.scans.base import Scan
 from posjax.tasks.functions import on_the_cpu
 from posjax.tasks.lists.prefixes import ALL, SUFFIX
+from posjax.types import Tree
 
 _LENGTH = 2**20
 # An answer counts as bounded if its maximum is at most `_GROWTH` times its maximum over the first
@@ -20,6 +21,9 @@ _LENGTH = 2**20
 _EARLY, _GROWTH = 64, 2
 # Relative to the largest answer. A smaller state cannot cause much cancellation.
 _LARGE_STATE = 100
+# A mean or a variance is a quotient of totals, and has their relative error in any loop. Only
+# cancellation makes an answer's relative error larger than theirs by more than this factor.
+_MOST_AMPLIFIED = 16
 
 
 def drift_of(algorithm: Algorithm, inputs: np.ndarray, may_be_fractions: bool) -> str | None:
@@ -34,7 +38,7 @@ def drift_of(algorithm: Algorithm, inputs: np.ndarray, may_be_fractions: bool) -
         may_be_fractions: whether integer items may be perturbed. Float32 adds integers without
             rounding, which would hide the drift.
     """
-    if not isinstance(algorithm, Scan) or algorithm.gives_classes or algorithm.num_symbols:
+    if not isinstance(algorithm, Scan) or algorithm.gives_classes or algorithm.fold.num_symbols:
         return None
     lists, scan = _long_lists(inputs, may_be_fractions), algorithm.sequential_module.scan
     with on_the_cpu():
@@ -49,11 +53,19 @@ def drift_of(algorithm: Algorithm, inputs: np.ndarray, may_be_fractions: bool) -
         if not is_suspect.any():
             return None
         with jax.enable_x64():
-            precise = jax.device_get(scan(lists.astype(np.float64))[0])
+            precise, precise_state = jax.device_get(scan(lists.astype(np.float64)))
+    tolerance = max(TOLERANCE, _MOST_AMPLIFIED * _rounding_of_totals(state, precise_state, size))
     error = _largest(rounded - precise)[is_suspect].max()
-    if not error > TOLERANCE * _largest(precise)[is_suspect].max():
+    if not error > tolerance * _largest(precise)[is_suspect].max():
         return None
     return f"drifts in float32, by {error:.2g} on a list of {_LENGTH:,}"
+
+
+def _rounding_of_totals(rounded: Tree, precise: Tree, size: np.ndarray) -> float:
+    """Returns the worst relative error of a final register that is far larger than the answer."""
+    rounded, precise = np.array(rounded), np.array(precise)
+    is_total = np.isfinite(precise) & (np.abs(precise) > _LARGE_STATE * size)
+    return float(np.abs(rounded[is_total] / precise[is_total] - 1).max(initial=0))
 
 
 def _long_lists(inputs: np.ndarray, may_be_fractions: bool) -> np.ndarray:

@@ -9,6 +9,7 @@ import posjax
 from posjax import theory
 from posjax.algorithms.statistics.learn import learn_from_logs
 from posjax.algorithms.statistics.summaries import Moments, Sums
+from posjax.benchmarks.suites import loops
 from posjax.tasks.lists.prefixes import Prefixes
 
 PAIRS = real((-1, 0.1), (1, 1))
@@ -33,6 +34,10 @@ def skewness(x):
 
 def kurtosis_from_four_items(x):
     return np.mean((x - x.mean()) ** 4) / x.var() ** 2 if len(x) > 3 and np.ptp(x) else -1
+
+
+def geometric_means(x):
+    return np.exp(np.cumsum(np.log(x)) / np.arange(1, len(x) + 1))
 
 
 # Each function gives one number for a whole list.
@@ -89,6 +94,20 @@ def test_the_variance_of_values_near_a_million_survives_float32(variance, parall
     np.testing.assert_allclose(answers[-1], [np.float64(x).mean(), np.float64(x).var()], rtol=1e-3)
 
 
+@pytest.mark.slow
+def test_values_near_a_million_are_shifted_by_the_first():
+    task = posjax.Task.from_function(loops.variance, **real(1e6 - 2, 1e6 + 2))
+    sizes = {"train_samples": 100, "eval_samples": 8, "lengths": (), "progress": False}
+    predictor = posjax.fit(task, model="looped", **sizes)
+    assert predictor.results["exact"]
+    algorithm, x = theory.extract(predictor), task.draw(np.random.default_rng(0), 1, 500)[0]
+    for parallel in False, True:
+        answer = algorithm.scan(x, parallel=parallel)[0][-1]
+        np.testing.assert_allclose(answer, np.float64(x).var(), rtol=1e-5)
+    meaning = theory.Fold(power_sums, start=(0, 0, 0), output=lambda s: mean_and_variance(s)[1])
+    assert theory.prove(algorithm, meaning).every_length
+
+
 def test_merged_moments_are_those_of_the_joined_lists():
     moments, x = Moments(2, 4), np.random.default_rng(0).normal(size=(1, 9, 2))
     parts = (x[:, :4], x[:, 4:], x)
@@ -110,7 +129,7 @@ def test_logs_are_enough_for_a_variance():
 
 @pytest.mark.slow
 def test_fit_finds_it_exact_and_stores_it(tmp_path):
-    task = posjax.Task.from_function(of_each_prefix(scipy.stats.gmean), **real(1, 10))
+    task = posjax.Task.from_function(geometric_means, **real(1, 10))
     sizes = {"n": 8, "train_samples": 100, "eval_samples": 8, "lengths": (), "progress": False}
     posjax.fit(task, model="looped", workdir=tmp_path, **sizes)
     predictor = posjax.load(tmp_path)

@@ -16,7 +16,13 @@ from posjax.algorithms.scans.model import scan_direction
 from posjax.algorithms.snapping import as_simple_floats
 from posjax.algorithms.statistics import learn
 from posjax.algorithms.statistics.formulas import Formula
-from posjax.algorithms.statistics.summaries import Moments, Summary, summary_from_json
+from posjax.algorithms.statistics.summaries import (
+    Moments,
+    ShiftedMoments,
+    Summary,
+    Sums,
+    summary_from_json,
+)
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Params
 
@@ -27,7 +33,7 @@ _LOGGED_LISTS = 256
 class RunningStatistic(ScanAlgorithm):
     """Its state is a `summary` of the items so far, and each output is a formula in that."""
 
-    summary: Summary
+    summary: Summary | ShiftedMoments
     formulas: Sequence[Formula]
     spec: ArraySpec
 
@@ -36,6 +42,10 @@ class RunningStatistic(ScanAlgorithm):
 
         def as_vector(x: Any) -> Sequence[Any]:
             return x if self.spec.in_features else [x]
+
+        def output(state: Sequence[Any]) -> list[Any]:
+            numbers = summary.unshifted(state) if isinstance(summary, ShiftedMoments) else state
+            return [formula.of(numbers) for formula in self.formulas]
 
         maps = Maps(
             element=lambda x: summary.of_item(as_vector(x)),
@@ -46,12 +56,12 @@ class RunningStatistic(ScanAlgorithm):
         return Loop(
             start=(0,) * len(summary.names),
             step=lambda state, x: summary.with_item(state, as_vector(x)),
-            output=lambda state: [formula.of(state) for formula in self.formulas],
+            output=output,
             num_symbols=self.spec.num_symbols,
             in_features=self.spec.in_features,
             names=summary.names,
             # For plain sums, the parallel form is derived automatically.
-            maps=maps if isinstance(summary, Moments) else None,
+            maps=None if isinstance(summary, Sums) else maps,
         )
 
 
@@ -99,13 +109,18 @@ class _FormulaFitting(Stage):
             found = learn.learn_from_logs(logs, np.random.default_rng(evidence.seed))
         # Stop at the first. Later feature sets include the earlier ones, and would find it again.
         if statistic := next(found, None):
-            yield _candidate(statistic, self.over)
+            summary, formulas = statistic
+            yield _candidate(summary, formulas, self.over)
+            if isinstance(summary, Moments):
+                yield _candidate(ShiftedMoments(summary), formulas, self.over)
 
 
-def _candidate(statistic: learn.Statistic, over: str) -> Candidate:
+def _candidate(
+    summary: Summary | ShiftedMoments, formulas: Sequence[Formula], over: str
+) -> Candidate:
     forms, params = [], {}
-    for at, formula in enumerate(statistic.formulas):
+    for at, formula in enumerate(formulas):
         forms.append(formula._asdict() | {"powers": formula.powers.tolist()})
         params[f"coefficients_{at}"] = np.float32(forms[-1].pop("coefficients"))
-    sizes = {"summary": statistic.summary.as_json(), "formulas": forms, "over": over}
+    sizes = {"summary": summary.as_json(), "formulas": forms, "over": over}
     return Candidate(Statistics.name, sizes, params)

@@ -17,6 +17,7 @@ from posjax.algorithms.probing.features import (
     features_from_json,
     weighted_sum,
 )
+from posjax.protocols.terms import if_less
 from posjax.types import Json
 
 _Powers: TypeAlias = tuple[int, ...]
@@ -132,10 +133,60 @@ class Moments:
         return [shifted(powers) for powers in self.powers[1 + self.width :]]
 
 
+@dataclasses.dataclass(frozen=True)
+class ShiftedMoments:
+    """The moments of the items less the first one, which the last registers keep.
+
+    Float32 cannot hold the mean of values near 1e6 well enough for a variance near 1. It holds
+    their differences exactly. The price is a larger error where the first item is an outlier.
+    """
+
+    moments: Moments
+
+    @property
+    def names(self) -> list[str]:
+        width = self.moments.width
+        return [*self.moments.names, *(f"origin{at if width > 1 else ''}" for at in range(width))]
+
+    def of_item(self, item: Sequence[Any]) -> list[Any]:
+        return [*self.moments.of_item([0] * len(item)), *item]
+
+    def merged(self, earlier: Sequence[Any], later: Sequence[Any]) -> list[Any]:
+        (before, _), (after, its_origin) = self._parts(earlier), self._parts(later)
+        origin = self._origin(earlier, its_origin)
+        shifts = [theirs - ours for theirs, ours in zip(its_origin, origin, strict=True)]
+        return [*self.moments.merged(before, _with_means_moved(after, shifts)), *origin]
+
+    def with_item(self, state: Sequence[Any], item: Sequence[Any]) -> list[Any]:
+        origin = self._origin(state, item)
+        shifted = [number - base for number, base in zip(item, origin, strict=True)]
+        return [*self.moments.with_item(self._parts(state)[0], shifted), *origin]
+
+    def unshifted(self, state: Sequence[Any]) -> list[Any]:
+        return _with_means_moved(*self._parts(state))
+
+    def as_json(self) -> Json:
+        return {"shifted": self.moments.as_json()}
+
+    def _parts(self, state: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        return state[: -self.moments.width], state[-self.moments.width :]
+
+    def _origin(self, state: Sequence[Any], if_empty: Sequence[Any]) -> list[Any]:
+        pairs = zip(self._parts(state)[1], if_empty, strict=True)
+        return [if_less(0, state[0], kept, new) for kept, new in pairs]
+
+
+def _with_means_moved(moments: Sequence[Any], shifts: Sequence[Any]) -> list[Any]:
+    means = (mean + shift for mean, shift in zip(moments[1:], shifts, strict=False))
+    return [moments[0], *means, *moments[1 + len(shifts) :]]
+
+
 Summary: TypeAlias = Sums | Moments
 
 
-def summary_from_json(stored: Json) -> Summary:
+def summary_from_json(stored: Json) -> Summary | ShiftedMoments:
+    if "shifted" in stored:
+        return ShiftedMoments(Moments(**stored["shifted"]))
     if "features" in stored:
         return Sums(features_from_json(stored["features"]), stored["weights"])
     return Moments(**stored)
