@@ -120,6 +120,13 @@ def test_it_is_learned_and_proved_and_its_forms_agree(fold, composes):
     answers, _ = algorithm.scan(x, parallel=composes)
     for given in (answers, with_traced_weights(predictor, x)):
         np.testing.assert_allclose(given, fold(x), rtol=1e-4, atol=1e-3)
+    if composes and not fold.num_symbols:
+        features = np.unstack(np.atleast_3d(x[:, :11]), axis=-1)
+        outputs = theory.interpret(algorithm.protocol(11), *features)
+        np.testing.assert_allclose(outputs, fold(x[:, :11]), rtol=1e-4, atol=1e-3)
+    else:  # These symbols have different slopes, and a protocol cannot multiply two words.
+        with pytest.raises(ValueError, match=r"no parallel form|linear"):
+            algorithm.protocol(11)
 
 
 def test_a_limit_on_the_answer_alone_is_learned_with_a_hidden_total():
