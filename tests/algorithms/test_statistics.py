@@ -1,5 +1,6 @@
 """Tests running statistics: their formulas, their accuracy and their proofs."""
 
+import jax
 import numpy as np
 import pytest
 import scipy.stats
@@ -106,6 +107,12 @@ def test_values_near_a_million_are_shifted_by_the_first():
         np.testing.assert_allclose(answer, np.float64(x).var(), rtol=1e-5)
     meaning = theory.Fold(power_sums, start=(0, 0, 0), output=lambda s: mean_and_variance(s)[1])
     assert theory.prove(algorithm, meaning).every_length
+
+
+def test_a_standard_deviation_has_a_gradient():
+    algorithm = first_algorithm("statistics", task_of(of_each_prefix(np.std)))
+    gradient = jax.grad(lambda x: algorithm(x).sum())(jax.numpy.array([1.0, 3.0]))
+    np.testing.assert_allclose(gradient, [-0.5, 0.5])
 
 
 def test_merged_moments_are_those_of_the_joined_lists():

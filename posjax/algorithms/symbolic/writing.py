@@ -29,6 +29,11 @@ def divide(a, b):
     """A quotient by 0 is 0, and so is its gradient."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 ''',
+    "square_root": '''
+def square_root(x):
+    """Its gradient at 0 is 0, as an infinite one would spoil those of all other items."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+''',
     "look_up": """
 def look_up(table, index, like):
     return jnp.array(table, like.dtype).take(index.astype(jnp.int32), mode="clip")
@@ -218,8 +223,10 @@ class _Writer:
     def _function(self, term: Term) -> _Text:
         if term.operation == "reciprocal":
             return f"1 / {self.operand(term.operands[0], _ATOM)}", _PRODUCT
-        module = "" if self._like is None else "jnp."
-        return f"{module}{term.operation}({self.operand(term.operands[0])})", _ATOM
+        name = term.operation
+        if self._like is not None:
+            name = "square_root" if name == "sqrt" else f"jnp.{name}"
+        return f"{name}({self.operand(term.operands[0])})", _ATOM
 
     def _floor(self, term: Term) -> _Text:
         if self._like is None:
