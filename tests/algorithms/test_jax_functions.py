@@ -149,7 +149,6 @@ def test_absent_terms_dead_registers_and_constant_entries_cost_nothing():
         (DOUBLING, True),
         (ALGORITHMS["free body"], True),
         (ALGORITHMS["greatest product"], True),
-        (described([1], lambda s, x: [s[0] * x]), True),
         (ALGORITHMS["smoothing"], False),
         (plus_times([[0.8, -0.6], [0.6, 0.8]], [1, 0], [1, 0, 0]), False),
         (KADANE, False),
@@ -159,6 +158,21 @@ def test_an_accelerator_takes_the_parallel_form_unless_the_recurrence_grows(algo
     traced = jax.jit(algorithm).trace(jnp.zeros(4))
     assert ("while" in traced.lower(lowering_platforms=("tpu",)).as_text()) == grows
     assert "while" in traced.lower(lowering_platforms=("cpu",)).as_text()
+
+
+def test_a_gated_recurrence_takes_the_parallel_form_only_where_no_gate_exceeds_one():
+    module = described([0], lambda s, x: [x[0] * s[0] + x[1]], in_features=2).module
+
+    def taken(gate):
+        items = jnp.array([[gate, 1]] + [[gate, 1 - gate]] * 40)
+        arguments = module.start((), float), items, None
+        chosen = jax.jit(module.in_parallel_unless_growing)(*arguments)[1]
+        return chosen.tolist(), jax.jit(module.in_parallel)(*arguments)[1].tolist()
+
+    chosen, parallel = taken(3.0)
+    assert chosen == [1] * 41 != parallel
+    chosen, parallel = taken(-0.9)
+    assert chosen == parallel
 
 
 def test_a_predictor_that_doubles_is_as_accurate_as_its_loop():

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from posjax.benchmarks import layer, models, timing, whole_runs
+from posjax.benchmarks.algorithms import measuring
+from posjax.benchmarks.algorithms.cases import CASES
 from posjax.cli.main import main
 from support import relative_distance
 
@@ -159,3 +161,22 @@ def test_a_rival_must_be_a_checkout_and_have_a_use(tmp_path, refusal):
 @pytest.mark.parametrize("topology", ["v5e", "2x2"])
 def test_a_malformed_topology_is_refused(topology, refusal):
     assert "VERSION:SHAPE" in refusal("compile_for_tpu", "--task=sort", f"--topology={topology}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_the_hand_written_forms_compute_the_task(name):
+    case = CASES[name]()
+    x = case.draw(np.random.default_rng(0), 3, 9)
+    with jax.enable_x64(True):
+        for form in (case.sequential, case.parallel):
+            np.testing.assert_allclose(jax.jit(form)(x), case.task.function(x), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_learned_algorithm_is_compared_with_them(monkeypatch, capsys):
+    monkeypatch.setattr(measuring, "CASES", {"moving average": CASES["moving average"]})
+    monkeypatch.setattr(measuring, "SHAPES", [(1, 20)])
+    assert main(["benchmark", "--only=algorithms", "--rounds=1"]) == 0
+    *_, loop_error, parallel_error, _, memory = capsys.readouterr().out.split()
+    assert max(float(loop_error), float(parallel_error), float(memory)) <= 12

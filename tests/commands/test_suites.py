@@ -8,9 +8,18 @@ import statistics
 import numpy as np
 import pytest
 
+from posjax.algorithms.recurrences.algorithm import Recurrence
 from posjax.benchmarks.suites import autolifter, loops, mips, running
+from posjax.benchmarks.suites.modules import check_modules
 from posjax.cli.main import main
 
+NEGATED, ABSENT = [-1, 0], [0, -np.inf]
+CUMMIN = Recurrence(
+    *(False, "prefix", False, "max_plus", "number"),
+    first=np.array([[NEGATED, ABSENT]]),
+    step=np.array([[[0, 0], NEGATED, ABSENT]]),
+    readout=np.array([[-1.0], [0]]),
+)
 PROBLEMS = mips.problems() | autolifter.problems()
 
 
@@ -219,11 +228,11 @@ def test_each_loop_is_its_tasks_definition():
 
 
 def test_it_resumes_and_writes_one_table(tmp_path, monkeypatch, capsys, refusal):
-    attempts = []
+    attempts, texts = [], {"txt": "the algorithm", "py": CUMMIN.source()}
 
     def attempt(problem, workdir, seed):
         attempts.append(workdir.rpartition("/")[2])
-        return ("automata", True, True, "min" in workdir.rpartition("/")[2], 2.0), "the algorithm"
+        return ("automata", True, True, "min" in workdir.rpartition("/")[2], 2.0), texts
 
     monkeypatch.setattr(running, "_attempt", attempt)
     assert main(["suites", f"--workdir={tmp_path}", "--only=min, Div_3"]) == 0
@@ -232,12 +241,22 @@ def test_it_resumes_and_writes_one_table(tmp_path, monkeypatch, capsys, refusal)
     assert attempts == ["Div_3", "min", "Div_3", "max"]
     assert "AutoLifter: 1 of 2 proved" in capsys.readouterr().out
     assert (tmp_path / "seed_0/suites.csv").read_text().splitlines() == [
-        "suite,task,family,learned,read_back,proved,seconds",
-        "MIPS,Div_3,automata,True,True,False,2.0",
-        "AutoLifter,min,automata,True,True,True,2.0",
-        "AutoLifter,max,automata,True,True,False,2.0",
+        "suite,task,family,learned,read_back,proved,seconds,module",
+        "MIPS,Div_3,automata,True,True,False,2.0,",
+        "AutoLifter,min,automata,True,True,True,2.0,both forms",
+        "AutoLifter,max,automata,True,True,False,2.0,",
     ]
     assert "mni is neither" in refusal("suites", f"--workdir={tmp_path}", "--only=mni")
+
+
+@pytest.mark.slow
+def test_a_module_that_is_wrong_or_loops_or_needs_posjax_is_reported():
+    source = CUMMIN.source()
+    wrong = source.replace("(in_parallel if", "((lambda *a: in_parallel(a[0], -a[1], a[2])) if")
+    sources = [wrong, f"{source}in_parallel = in_sequence", f"{source}import posjax"]
+    verdicts = list(check_modules(sources, [PROBLEMS["min"].task] * 3))
+    assert verdicts[:2] == ["its parallel form is wrong", "its parallel form has a loop"]
+    assert verdicts[2].startswith("ModuleNotFoundError")
 
 
 @pytest.mark.slow
@@ -246,7 +265,9 @@ def test_a_task_of_each_kind_is_proved(tmp_path, capsys):
         main(["suites", f"--workdir={tmp_path}", "--only=Div_7,Newton_Spring,2nd-min,balanced,mtp"])
         == 0
     )
-    assert capsys.readouterr().out.count("learned, read back, proved") == 5
+    printed = capsys.readouterr().out
+    assert printed.count("learned, read back, proved") == 5
+    assert "in both forms for 5" in printed
 
 
 @pytest.mark.slow

@@ -95,6 +95,9 @@ class ScanAlgorithm(Scan):
         elif (spelled_out := _spelled_out(linear)) is None:
             why = GROWS if linear.grows else COSTS_MUCH
             return definitions._replace(maps=writer.matrices(linear), why_sequential=why)
+        elif linear.grows and (gain := linear.gain) is not None:
+            maps = [*writer.maps(spelled_out), writer.gain(gain)]
+            return definitions._replace(maps=maps, has_gain=True)
         else:
             composition = spelled_out
         why = GROWS if composition.grows else ""

@@ -88,6 +88,13 @@ class LoopWriter:
             ),
         ]
 
+    def gain(self, gain: Term) -> str:
+        return function_text(
+            "gain(x)",
+            '"""Bounds how much an item scales the state. Products of maps grow only past 1."""',
+            *wrapped("return ", expression(gain, self._item, "x")),
+        )
+
     def matrices(self, linear: LinearStep) -> list[str]:
         """Defines the same three on whole matrices over (+, x), for a step with many registers."""
         zero, one = map(self._recorded.simplifier.constant, (0, 1))

@@ -88,6 +88,19 @@ class LinearStep:
             return _powers_grow(np.reshape([float(entry.value) for entry in same], bounds[0].shape))
         return _powers_grow(bounds.max(axis=0))
 
+    @property
+    def gain(self) -> Term | None:
+        """The matrix's largest row sum, if it depends on an item's numbers.
+
+        Products cannot grow on a list where this is at most 1 for every item.
+        """
+        simplifier, build = self.recorded.simplifier, self.recorded.simplifier.build
+        if self.ring.maximises or self.recorded.loop.num_symbols:
+            return None
+        sizes = ([build("max", w, build("multiply", w, -1)) for w in r[:-1]] for r in self.matrix)
+        gain = simplifier.reduce("max", (simplifier.reduce("add", row) for row in sizes))
+        return None if is_constant(gain) else gain
+
     def _matrix_of(self, x: Any) -> list[list[Term]]:
         return self.cases[x if self.recorded.loop.num_symbols else 0]
 

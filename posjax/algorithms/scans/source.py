@@ -23,6 +23,8 @@ class Definitions(NamedTuple):
         maps: defines `element(x, like)`, `merge(earlier, later)` and `apply(maps, state)`, or is
             empty if there is no parallel form.
         why_sequential: why the parallel form is never the default, if that is so.
+        has_gain: whether `maps` also defines `gain(x)`. The parallel form is then the default only
+            for a batch on which that is at most 1.
         first_differs: whether the maps do not hold for the first item of a list.
         marks_unknown: whether `step` and `element` themselves deal with an unknown symbol.
         gives_scores: whether `output` gives a score for each class, and not the class.
@@ -32,6 +34,7 @@ class Definitions(NamedTuple):
     loop: Sequence[str]
     maps: Sequence[str] = ()
     why_sequential: str = ""
+    has_gain: bool = False
     first_differs: bool = False
     marks_unknown: bool = False
     gives_scores: bool = False
@@ -58,17 +61,25 @@ def in_sequence(state, items, is_real):
             following = tuple(jnp.where(is_real, *pair) for pair in zip(following, state))
         return following, output(following)
 
-    return jax.lax.scan(advance, state, (items, is_real))
+    axis = state[0].ndim
+    steps = jax.tree.map(lambda array: jnp.moveaxis(array, axis, 0), (items, is_real))
+    state, answers = jax.lax.scan(advance, state, steps)
+    return state, jnp.moveaxis(answers, 0, axis)
 """
 _BACKWARDS = '''
-def backwards(array, is_real):
-    """Reverses each list along the first axis. Its padding stays at the end."""
+def backwards(array, is_real, axis):
+    """Reverses each list. Its padding stays at the end."""
     if is_real is None:
-        return array[::-1]
-    position = jax.lax.broadcasted_iota(jnp.int32, is_real.shape, 0)
-    order = jnp.where(is_real, is_real.sum(0, keepdims=True) - 1 - position, position)
-    return jnp.take_along_axis(array, jnp.expand_dims(order, range(order.ndim, array.ndim)), 0)
+        return jnp.flip(array, axis)
+    position = jax.lax.broadcasted_iota(jnp.int32, is_real.shape, axis)
+    order = jnp.where(is_real, is_real.sum(axis, keepdims=True) - 1 - position, position)
+    return jnp.take_along_axis(array, jnp.expand_dims(order, range(axis + 1, array.ndim)), axis)
 '''
+_UNLESS_GROWING = """
+def in_parallel_unless_growing(state, items, is_real):
+    is_stable = (gain(items) <= 1).all()
+    return jax.lax.cond(is_stable, in_parallel, in_sequence, state, items, is_real)
+"""
 _RUN = """
 def run(x, lengths=None, parallel=None):
     return scan(x, None, parallel, lengths)[0]
@@ -79,6 +90,8 @@ def scan_source(definitions: Definitions, layout: Layout) -> str:
     parts = [*definitions.loop, *definitions.maps, _SEQUENTIAL]
     if definitions.maps:
         parts.append(_in_parallel(definitions, layout))
+    if definitions.has_gain:
+        parts.append(_UNLESS_GROWING)
     if layout.over == SUFFIX:
         parts.append(_BACKWARDS)
     parts += [_scan(definitions, layout), _RUN]
@@ -109,26 +122,29 @@ def _docstring(definitions: Definitions, layout: Layout) -> str:
 
 
 def _in_parallel(definitions: Definitions, layout: Layout) -> str:
+    features = ", :" if layout.in_features else ""
     shape = "items.shape[:-1]" if layout.in_features else "items.shape"
     known = "first" if definitions.first_differs else "state"
     body = [
-        f"before = tuple(jnp.broadcast_to(register, {shape}) for register in {known})",
-        "states = apply(jax.lax.associative_scan(merge, element(items, before[0])), before)",
+        f"before = tuple(jnp.broadcast_to(register[..., None], {shape}) for register in {known})",
+        "maps = jax.lax.associative_scan(merge, element(items, before[0]), axis=state[0].ndim)",
+        "states = apply(maps, before)",
     ]
     if definitions.first_differs:
         body = [
-            "first, items = step(state, items[0]), items[1:]",
+            f"first, items = step(state, items[..., 0{features}]), items[..., 1:{features}]",
             *body,
-            "states = tuple(jnp.concatenate([a[None], b]) for a, b in zip(first, states))",
+            "states = tuple(jnp.concatenate([a[..., None], b], -1) for a, b in zip(first, states))",
         ]
     return function_text(
         "in_parallel(state, items, is_real)",
         *body,
         "if is_real is None:",
-        "    return tuple(register[-1] for register in states), output(states)",
-        "last = is_real.sum(0, keepdims=True) - 1",
-        "ends = (jnp.take_along_axis(register, last, 0)[0] for register in states)",
-        "return tuple(jnp.where(is_real[0], *pair) for pair in zip(ends, state)), output(states)",
+        "    return tuple(register[..., -1] for register in states), output(states)",
+        "last = is_real.sum(-1, keepdims=True) - 1",
+        "ends = (jnp.take_along_axis(register, last, -1)[..., 0] for register in states)",
+        "state = tuple(jnp.where(is_real[..., 0], *pair) for pair in zip(ends, state))",
+        "return state, output(states)",
     )
 
 
@@ -143,8 +159,8 @@ def _scan(definitions: Definitions, layout: Layout) -> str:
 
 
 def _reading(definitions: Definitions, layout: Layout) -> list[str]:
-    """Sets `items` [n, ...], their `shape` without any features, `is_real` and `state`."""
-    dtype = "jnp.float32" if layout.num_symbols else "items.dtype"
+    """Sets `x`, its `shape` without any features, `position`, `is_real` and the state `before`."""
+    dtype = "jnp.float32" if layout.num_symbols else "x.dtype"
     lines = ["x = jnp.asarray(x)"]
     if definitions.has_alphabet:
         lines.append("x = symbols_of(x)")
@@ -156,24 +172,21 @@ def _reading(definitions: Definitions, layout: Layout) -> list[str]:
         lines += [
             f"if x.shape[-1] != {layout.in_features}:",
             f'    raise ValueError(f"an item has {layout.in_features} numbers, got {{x.shape}}")',
-            "items, is_real = jnp.moveaxis(x, -2, 0), None",
         ]
-    else:
-        lines.append("items, is_real = jnp.moveaxis(x, -1, 0), None")
     return [
         *lines,
-        f"shape = items.shape{'[:-1]' if layout.in_features else ''}",
-        "position = jax.lax.broadcasted_iota(jnp.int32, shape, 0)",
+        f"shape, is_real = x.shape{'[:-1]' if layout.in_features else ''}, None",
+        "position = jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)",
         "if lengths is not None:",
-        "    is_real = position < jnp.broadcast_to(jnp.asarray(lengths), shape)",
-        f"    items = jnp.where(is_real{_for_last_axis(layout.in_features)}, items, 0)",
-        *(["items = backwards(items, is_real)"] if layout.over == SUFFIX else []),
-        f"before = start(shape[1:], {dtype}) if state is None else state",
+        "    is_real = position < jnp.broadcast_to(jnp.asarray(lengths)[..., None], shape)",
+        f"    x = jnp.where(is_real{_for_last_axis(layout.in_features)}, x, 0)",
+        *(["x = backwards(x, is_real, len(shape) - 1)"] if layout.over == SUFFIX else []),
+        f"before = start(shape[:-1], {dtype}) if state is None else state",
     ]
 
 
 def _choice_of_form(definitions: Definitions) -> list[str]:
-    arguments = "before, items, is_real"
+    arguments = "before, x, is_real"
     if not definitions.maps:
         return [
             "if parallel:",
@@ -186,9 +199,10 @@ def _choice_of_form(definitions: Definitions) -> list[str]:
             f"# The parallel form is never the default: {definitions.why_sequential}.",
             as_asked,
         ]
+    default = "in_parallel_unless_growing" if definitions.has_gain else "in_parallel"
     return [
-        "if parallel is None and not jax.export.is_symbolic_dim(shape[0]):",
-        '    forms = {"cpu": in_sequence, "default": in_parallel}',
+        "if parallel is None and not jax.export.is_symbolic_dim(shape[-1]):",
+        f'    forms = {{"cpu": in_sequence, "default": {default}}}',
         f"    state, answers = jax.lax.platform_dependent({arguments}, **forms)",
         "else:",
         *indented([as_asked]),
@@ -200,12 +214,11 @@ def _answering(definitions: Definitions, layout: Layout) -> list[str]:
     is_one_answer = layout.per_example or layout.over == ALL
     lines = ["answers = output(state)"] if is_one_answer else []
     if layout.num_symbols and not definitions.marks_unknown:
-        spoiled = "spoiled[-1]" if is_one_answer else "spoiled"
+        spoiled = "spoiled[..., -1]" if is_one_answer else "spoiled"
         lines += [
-            f"is_known = (items >= 0) & (items < {layout.num_symbols})",
-            "is_known &= ~jnp.isnan(before[0])[None]",
-            "spoiled = position >= jnp.where(is_known, position[-1:] + 1, position).min(0)[None]",
-            "state = tuple(jnp.where(spoiled[-1], jnp.nan, register) for register in state)",
+            f"is_known = (x >= 0) & (x < {layout.num_symbols}) & ~jnp.isnan(before[0])[..., None]",
+            "spoiled = position >= jnp.where(is_known, shape[-1], position).min(-1, keepdims=True)",
+            "state = tuple(jnp.where(spoiled[..., -1], jnp.nan, register) for register in state)",
             f"answers = jnp.where({spoiled}{last_axis}, jnp.nan, answers)",
         ]
     if layout.gives_classes and definitions.gives_scores:
@@ -216,14 +229,15 @@ def _answering(definitions: Definitions, layout: Layout) -> list[str]:
     if layout.per_example:
         return [*lines, "return answers, state"]
     if layout.over == ALL:
-        lines.append("answers = jnp.broadcast_to(answers, (shape[0], *answers.shape))")
+        axis = -2 if last_axis else -1
+        lines.append(f"answers = jnp.expand_dims(answers, {axis}).repeat(shape[-1], {axis})")
     if layout.over == SUFFIX:
-        lines.append("answers = backwards(answers, is_real)")
+        lines.append("answers = backwards(answers, is_real, len(shape) - 1)")
     return [
         *lines,
         "if lengths is not None:",
         f"    answers = jnp.where(is_real{last_axis}, answers, 0)",
-        f"return jnp.moveaxis(answers, 0, {-2 if last_axis else -1}), state",
+        "return answers, state",
     ]
 
 

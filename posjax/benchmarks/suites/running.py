@@ -8,13 +8,14 @@ import json
 import statistics
 import time
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from posjax import theory
 from posjax.algorithms.judge import wrong_examples
 from posjax.benchmarks.suites import autolifter, loops, mips
+from posjax.benchmarks.suites.modules import BOTH_FORMS, ONE_FORM, check_modules
 from posjax.benchmarks.suites.problems import SuiteTask
 from posjax.errors import InputError, named
 from posjax.predictor import Predictor
@@ -32,7 +33,8 @@ class Outcome(NamedTuple):
     """One task's result.
 
     `family` is that of the best network. `learned` means exact in its tests, and right on fresh
-    lists if the task has a `checked_length`. `proved` means for every length.
+    lists if the task has a `checked_length`. `proved` means for every length. `module` is
+    the verdict of `check_modules` on a proved algorithm's JAX code, or empty until there is one.
     """
 
     suite: str
@@ -42,6 +44,7 @@ class Outcome(NamedTuple):
     read_back: bool
     proved: bool
     seconds: float  # From the start of training to the verdict.
+    module: str = ""
 
 
 def run_suites(folder: Store, seed: int, only: Collection[str] = ()) -> Iterator[Outcome]:
@@ -56,11 +59,30 @@ def run_suites(folder: Store, seed: int, only: Collection[str] = ()) -> Iterator
             continue
         if (outcome := _stored(folder, seed, suite, task)) is None:
             stem = _stem(seed, suite, task)
-            facts, text = _attempt(problem, str(folder.path / stem), seed)
+            facts, texts = _attempt(problem, str(folder.path / stem), seed)
             outcome = Outcome(suite, task, *facts)
-            folder.write(f"{stem}.txt", text.encode())
-            folder.write(f"{stem}.json", json.dumps(outcome._asdict()).encode())
+            for suffix, text in texts.items():
+                folder.write(f"{stem}.{suffix}", text.encode())
+            _store(folder, seed, outcome)
         yield outcome
+
+
+def check_proved_modules(folder: Store, seed: int) -> str:
+    """Checks the stored modules that are still unchecked, and returns a line on all of them."""
+    problems = _all_problems()
+    proved = [o for key in problems if (o := _stored(folder, seed, *key)) and o.proved]
+    names = {o: f"{_stem(seed, o.suite, o.task)}.py" for o in proved if not o.module}
+    if unchecked := [outcome for outcome, name in names.items() if folder.has(name)]:
+        sources = [folder.read(names[outcome]).decode() for outcome in unchecked]
+        tasks = [cast(FunctionTask, problems[o.suite, o.task].task) for o in unchecked]
+        for outcome, verdict in zip(unchecked, check_modules(sources, tasks), strict=True):
+            proved[proved.index(outcome)] = checked = outcome._replace(module=verdict)
+            _store(folder, seed, checked)
+    verdicts = [outcome.module for outcome in proved]
+    return (
+        f"Of {len(proved)} proved algorithms, the module runs without posjax in both forms for "
+        f"{verdicts.count(BOTH_FORMS)}, and in its only form for {verdicts.count(ONE_FORM)}."
+    )
 
 
 def write_table(folder: Store, seed: int) -> list[str]:
@@ -88,7 +110,8 @@ def write_table(folder: Store, seed: int) -> list[str]:
 
 def _attempt(
     problem: SuiteTask, workdir: str, seed: int
-) -> tuple[tuple[str, bool, bool, bool, float], str]:
+) -> tuple[tuple[str, bool, bool, bool, float], dict[str, str]]:
+    """Returns an outcome's facts, and the texts to store by their files' suffixes."""
     started = time.monotonic()
     predictor = fit(problem.task, model="looped", seed=seed, workdir=workdir, progress=False)
     assert predictor.results is not None
@@ -98,15 +121,15 @@ def _attempt(
     try:
         algorithm = theory.extract(predictor)
     except InputError as refusal:
-        text = f"{refusal}\n"
+        texts = {"txt": f"{refusal}\n"}
     else:
         verdict = theory.prove(algorithm, problem.task, between=problem.between)
-        text = f"{algorithm}\n\n{verdict}\n"
+        texts = {"txt": f"{algorithm}\n\n{verdict}\n", "py": algorithm.source()}
     seconds = round(training + time.monotonic() - started, 1)
     proved = verdict is not None and verdict.every_length
     learned = predictor.results["exact"] and _is_right_on_fresh_lists(predictor, problem, seed)
     family = predictor.results["families"][str(seed)]
-    return (family, learned, verdict is not None, proved, seconds), text
+    return (family, learned, verdict is not None, proved, seconds), texts
 
 
 def _is_right_on_fresh_lists(predictor: Predictor, problem: SuiteTask, seed: int) -> bool:
@@ -120,6 +143,11 @@ def _is_right_on_fresh_lists(predictor: Predictor, problem: SuiteTask, seed: int
     except InputError:
         return False
     return not wrong_examples(outputs, Examples(lists, task.targets(lists)), task.spec).any()
+
+
+def _store(folder: Store, seed: int, outcome: Outcome) -> None:
+    name = f"{_stem(seed, outcome.suite, outcome.task)}.json"
+    folder.write(name, json.dumps(outcome._asdict()).encode())
 
 
 def _stored(folder: Store, seed: int, suite: str, task: str) -> Outcome | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from posjax.benchmarks.suites.running import TABLE, run_suites, write_table
+from posjax.benchmarks.suites.running import TABLE, check_proved_modules, run_suites, write_table
 from posjax.cli.flags import Flags
 from posjax.config.run import RunSettings
 from posjax.storage.store import Store
@@ -23,6 +23,7 @@ def main(arguments: Sequence[str]) -> None:
     for outcome in run_suites(folder, seed, only):
         reached = ", ".join(step.replace("_", " ") for step in _STEPS if getattr(outcome, step))
         print(f"{outcome.task:24} {outcome.seconds:6.1f} s  {reached or 'not learned'}", flush=True)
+    print(check_proved_modules(folder, seed))
     print(
         *write_table(folder, seed), f"The table is {folder.path / f'seed_{seed}' / TABLE}", sep="\n"
     )

@@ -1,0 +1,1 @@
+"""Learned algorithms beside the same functions written by hand in JAX."""
