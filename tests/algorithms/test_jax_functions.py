@@ -25,6 +25,7 @@ from test_recurrences import CASES, inputs
 
 from posjax import Task
 from posjax.algorithms.algorithm import PARTNER
+from posjax.algorithms.automata.algorithm import Automaton
 from posjax.algorithms.family import Candidate
 from posjax.algorithms.paths.algorithm import NAMES, PairAlgorithm
 from posjax.algorithms.scans.algorithm import ScanAlgorithm
@@ -50,6 +51,12 @@ def described(start, step, output=lambda state: state[:1], per_example=False, **
     return Described(per_example, over, False, Loop(start, step, output, **more))
 
 
+def random_automaton(states, over):
+    rng = np.random.default_rng(states)
+    transitions = np.stack([rng.permutation(states) for _ in range(3)], axis=1)
+    return Automaton(False, over, False, transitions, rng.integers(99, size=(states, 2)) / 4)
+
+
 def clipped(value, low, high):
     return smallest(largest(value, low), high)
 
@@ -63,6 +70,9 @@ TANK = described([0], lambda s, x: [clipped(s[0] + x, 0, 5)], maps=CLAMPS)
 DOUBLING = plus_times([[2]], [1], [1, 0])
 ALGORITHMS = {name: algorithm for name, (algorithm, _) in CASES.items()} | {
     "tank": TANK,
+    "7 states": random_automaton(7, "suffix"),
+    "8 states": random_automaton(8, "all"),
+    "backwards": dataclasses.replace(CASES["longest match"][0], over="suffix"),
     "first item": described(None, lambda s, x: [(s[0] + x) / 2], first=lambda x: [x]),
     "gated mean": described(
         [0, 0],
@@ -123,13 +133,25 @@ def test_it_runs_under_jit_vmap_and_grad_in_the_inputs_type():
     assert pickle.loads(pickle.dumps(KADANE))([1, 2]).tolist() == [1, 3]
 
 
-@pytest.mark.parametrize("name", ["longest match", "even pairs", "majority"])
-def test_an_unknown_symbol_spoils_every_later_answer(name):
+@pytest.mark.parametrize(
+    ("name", "parallel"),
+    [
+        ("majority", False),
+        ("even pairs", False),
+        *(
+            pytest.param(name, True, marks=pytest.mark.slow)
+            for name in ("longest match", "backwards", "7 states", "8 states")
+        ),
+    ],
+)
+def test_an_unknown_symbol_spoils_every_later_answer(name, parallel):
     algorithm = ALGORITHMS[name]
-    first, state = algorithm.scan(jnp.array([[1, -1, 1], [1, 0.5, 1], [1, 3, 1]]))
-    answers = np.hstack([first, algorithm.scan(jnp.ones((3, 3)), state)[0]])
+    first, state = algorithm.scan(jnp.array([[1, -1, 1], [1, 0.5, 1], [1, 3, 1]]), None, parallel)
+    first = first[:, ::-1] if algorithm.over == "suffix" else first
+    answers = np.hstack([first, algorithm.scan(jnp.ones((3, 3)), state, parallel)[0]])
     is_marked = answers == -1 if algorithm.gives_classes else np.isnan(answers)
-    assert is_marked.tolist() == [[False] + [True] * 5] * 3
+    assert is_marked[:, 1:].all()
+    assert (is_marked[:, 0] == (algorithm.over == "all")).all()
 
 
 def test_absent_terms_dead_registers_and_constant_entries_cost_nothing():

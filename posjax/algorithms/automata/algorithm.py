@@ -6,47 +6,16 @@ import functools
 import numpy as np
 
 from posjax.algorithms.algorithm import STATE, X
+from posjax.algorithms.automata.source import loop_definitions, with_maps
 from posjax.algorithms.scans.base import Scan
 from posjax.algorithms.scans.printing import PrintedLoop
 from posjax.algorithms.scans.protocols import Entries, WordMaps, looked_up
-from posjax.algorithms.scans.source import COSTS_MUCH, Definitions
+from posjax.algorithms.scans.source import Definitions
 from posjax.algorithms.symbolic.fold import BuiltFold, Fold
-from posjax.algorithms.symbolic.writing import wrapped
 from posjax.limits import check_size
 from posjax.protocols.words import Sum, Word, maximum
 
 _MOST_PRINTED_ENTRIES, _MOST_STATES_IN_A_PROTOCOL = 512, 256
-# Above this, the parallel form is not the default, as each item's map has an entry per state.
-_MOST_STATES_IN_PARALLEL = 64
-
-_STEP = '''
-def start(shape, dtype):
-    return (jnp.zeros(shape, jnp.int32),)
-
-
-def step(state, x):
-    """An unknown symbol leads to a state past the last, which is never left."""
-    moves = jnp.array(TRANSITIONS, jnp.int32).at[state[0], x]
-    return (moves.get(mode="fill", fill_value=len(TRANSITIONS), wrap_negative_indices=False),)
-'''
-_OUTPUT = """
-def output(state):
-    return jnp.array(ANSWERS, jnp.{dtype}).at[state[0]].get(mode="fill", fill_value={unknown})
-"""
-_MAPS = '''
-def element(x, like):
-    """A map lists the state that each state leads to."""
-    states = jnp.broadcast_to(jnp.arange(len(TRANSITIONS)), (*x.shape, len(TRANSITIONS)))
-    return step((states,), x[..., None])[0]
-
-
-def merge(earlier, later):
-    return jnp.take_along_axis(later, earlier, -1, mode="fill", fill_value=len(TRANSITIONS))
-
-
-def apply(maps, state):
-    return (merge(state[0][..., None], maps)[..., 0],)
-'''
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -93,18 +62,10 @@ class Automaton(Scan):
         )
 
     def _loop_definitions(self) -> Definitions:
-        tables = [
-            *wrapped("TRANSITIONS = ", str(self.transitions.tolist())),
-            *wrapped("ANSWERS = ", str(self._plain_answers.tolist())),
-        ]
-        dtype, unknown = ("int32", "-1") if self.gives_classes else ("float32", "jnp.nan")
-        output = _OUTPUT.format(dtype=dtype, unknown=unknown)
-        return Definitions(["\n".join(tables), _STEP, output], marks_unknown=True)
+        return loop_definitions(self.transitions, self._plain_answers, self.gives_classes)
 
     def _with_maps(self, definitions: Definitions) -> Definitions:
-        is_large = len(self.transitions) > _MOST_STATES_IN_PARALLEL
-        why = COSTS_MUCH if is_large else ""
-        return definitions._replace(maps=[_MAPS], why_sequential=why)
+        return with_maps(definitions, len(self.transitions))
 
     def _word_maps(self) -> WordMaps:
         check_size(len(self.transitions), "states in a protocol", _MOST_STATES_IN_A_PROTOCOL)

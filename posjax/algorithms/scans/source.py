@@ -63,7 +63,7 @@ def in_sequence(state, items, is_real):
 
     axis = state[0].ndim
     steps = jax.tree.map(lambda array: jnp.moveaxis(array, axis, 0), (items, is_real))
-    state, answers = jax.lax.scan(advance, state, steps)
+    state, answers = jax.lax.scan(advance, state, steps{direction})
     return state, jnp.moveaxis(answers, 0, axis)
 """
 _BACKWARDS = '''
@@ -87,12 +87,13 @@ def run(x, lengths=None, parallel=None):
 
 
 def scan_source(definitions: Definitions, layout: Layout) -> str:
-    parts = [*definitions.loop, *definitions.maps, _SEQUENTIAL]
+    direction = ", reverse=True" if layout.over == SUFFIX else ""
+    parts = [*definitions.loop, *definitions.maps, _SEQUENTIAL.format(direction=direction)]
     if definitions.maps:
         parts.append(_in_parallel(definitions, layout))
     if definitions.has_gain:
         parts.append(_UNLESS_GROWING)
-    if layout.over == SUFFIX:
+    if definitions.maps and layout.over == SUFFIX:
         parts.append(_BACKWARDS)
     parts += [_scan(definitions, layout), _RUN]
     return module_text(_docstring(definitions, layout), parts)
@@ -136,15 +137,19 @@ def _in_parallel(definitions: Definitions, layout: Layout) -> str:
             *body,
             "states = tuple(jnp.concatenate([a[..., None], b], -1) for a, b in zip(first, states))",
         ]
+    answers = "output(states)"
+    if layout.over == SUFFIX:
+        body.insert(0, "items = backwards(items, is_real, state[0].ndim)")
+        answers = f"backwards({answers}, is_real, state[0].ndim)"
     return function_text(
         "in_parallel(state, items, is_real)",
         *body,
+        f"answers = {answers}",
         "if is_real is None:",
-        "    return tuple(register[..., -1] for register in states), output(states)",
+        "    return tuple(register[..., -1] for register in states), answers",
         "last = is_real.sum(-1, keepdims=True) - 1",
         "ends = (jnp.take_along_axis(register, last, -1)[..., 0] for register in states)",
-        "state = tuple(jnp.where(is_real[..., 0], *pair) for pair in zip(ends, state))",
-        "return state, output(states)",
+        "return tuple(jnp.where(is_real[..., 0], *pair) for pair in zip(ends, state)), answers",
     )
 
 
@@ -180,7 +185,6 @@ def _reading(definitions: Definitions, layout: Layout) -> list[str]:
         "if lengths is not None:",
         "    is_real = position < jnp.broadcast_to(jnp.asarray(lengths)[..., None], shape)",
         f"    x = jnp.where(is_real{_for_last_axis(layout.in_features)}, x, 0)",
-        *(["x = backwards(x, is_real, len(shape) - 1)"] if layout.over == SUFFIX else []),
         f"before = start(shape[:-1], {dtype}) if state is None else state",
     ]
 
@@ -214,11 +218,14 @@ def _answering(definitions: Definitions, layout: Layout) -> list[str]:
     is_one_answer = layout.per_example or layout.over == ALL
     lines = ["answers = output(state)"] if is_one_answer else []
     if layout.num_symbols and not definitions.marks_unknown:
-        spoiled = "spoiled[..., -1]" if is_one_answer else "spoiled"
+        end, read_later = "spoiled[..., -1]", ">= jnp.where(is_known, shape[-1], position).min"
+        if layout.over == SUFFIX:
+            end, read_later = "spoiled[..., 0]", "<= jnp.where(is_known, -1, position).max"
+        spoiled = end if is_one_answer else "spoiled"
         lines += [
             f"is_known = (x >= 0) & (x < {layout.num_symbols}) & ~jnp.isnan(before[0])[..., None]",
-            "spoiled = position >= jnp.where(is_known, shape[-1], position).min(-1, keepdims=True)",
-            "state = tuple(jnp.where(spoiled[..., -1], jnp.nan, register) for register in state)",
+            f"spoiled = position {read_later}(-1, keepdims=True)",
+            f"state = tuple(jnp.where({end}, jnp.nan, register) for register in state)",
             f"answers = jnp.where({spoiled}{last_axis}, jnp.nan, answers)",
         ]
     if layout.gives_classes and definitions.gives_scores:
@@ -231,8 +238,6 @@ def _answering(definitions: Definitions, layout: Layout) -> list[str]:
     if layout.over == ALL:
         axis = -2 if last_axis else -1
         lines.append(f"answers = jnp.expand_dims(answers, {axis}).repeat(shape[-1], {axis})")
-    if layout.over == SUFFIX:
-        lines.append("answers = backwards(answers, is_real, len(shape) - 1)")
     return [
         *lines,
         "if lengths is not None:",

@@ -128,7 +128,7 @@ def _held_by(value: Any) -> Iterable[object]:
         return list(inspect.getgeneratorlocals(value).values())
     # A `functools.cache` changes as it fills, but its answers do not.
     if hasattr(type(value), "cache_info"):
-        return [value.__wrapped__]
+        return [getattr(value, "__wrapped__", None)]
     # Python creates `__dict__` lazily. Reading it first makes the referents the same on every call.
     return [getattr(value, "__dict__", None), *gc.get_referents(value)]
 

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -36,8 +36,8 @@ def compare_all(rounds: int) -> Iterator[list[str]]:
         case = make_case()
         algorithm = learned(case)
         for shape in SHAPES:
-            row = [name, "{:,} x {:,}".format(*shape), *compare(case, algorithm, shape, rounds)]
-            yield row + (growth(case, algorithm, shape[1], rounds) if shape[0] == 1 else ["", ""])
+            cells = compare(case, algorithm, shape, rounds, with_growth=shape[0] == 1)
+            yield [name, "{:,} x {:,}".format(*shape), *cells]
 
 
 def learned(case: Case) -> Algorithm:
@@ -47,7 +47,9 @@ def learned(case: Case) -> Algorithm:
     return extract(predictor)
 
 
-def compare(case: Case, algorithm: Algorithm, shape: tuple[int, int], rounds: int) -> list[str]:
+def compare(
+    case: Case, algorithm: Algorithm, shape: tuple[int, int], rounds: int, with_growth: bool
+) -> list[str]:
     x = _lists(case, shape)
     functions = {"loop by hand": case.sequential, "parallel by hand": case.parallel}
     compiled, compiling = {}, {}
@@ -70,18 +72,24 @@ def compare(case: Case, algorithm: Algorithm, shape: tuple[int, int], rounds: in
         _ratio(seconds["parallel"], seconds["parallel by hand"]),
         _ratio(compiling["parallel"], compiling["parallel by hand"]),
         *(_ratio(errors[form], errors["loop by hand"]) for form in ("loop", "parallel")),
+        *(_growth(case, algorithm, compiled, shape[1], rounds) if with_growth else ["", ""]),
     ]
 
 
-def growth(case: Case, algorithm: Algorithm, n: int, rounds: int) -> list[str]:
+def _growth(
+    case: Case, algorithm: Algorithm, compiled: Mapping[str, Any], n: int, rounds: int
+) -> list[str]:
     """Returns the factors by which time and memory grow, when a list of n gets longer."""
-    lists, times, sizes = [_lists(case, (1, length)) for length in (n, _LONGER * n)], [], []
-    for function in _forms(algorithm).values():
-        short, long = (jax.jit(function).lower(x).compile() for x in lists)
-        # The short list runs on each part of the long one, so that neither is read from a cache.
-        parts = jax.numpy.split(lists[1], _LONGER, axis=1)
-        calls = {"parts": functools.partial(_on_each, short, parts)}
-        seconds = median_seconds(calls | {"whole": functools.partial(long, lists[1])}, rounds)
+    whole, times, sizes = _lists(case, (1, _LONGER * n)), [], []
+    # The short program runs on each part of the long list, so that neither reads from the cache.
+    parts = jax.numpy.split(whole, _LONGER, axis=1)
+    for name, function in _forms(algorithm).items():
+        short, long = compiled[name], jax.jit(function).lower(whole).compile()
+        calls = {
+            "parts": functools.partial(_on_each, short, parts),
+            "whole": functools.partial(long, whole),
+        }
+        seconds = median_seconds(calls, rounds)
         times.append(_LONGER * seconds["whole"] / seconds["parts"])
         sizes.append(compiled_peak_bytes(long) / compiled_peak_bytes(short))
     return [f"{max(times):.1f}", f"{max(sizes):.1f}"]

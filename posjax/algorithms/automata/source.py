@@ -1,0 +1,93 @@
+"""Writes an automaton's table as small functions on JAX arrays.
+
+An unknown symbol leads to one more state, which is never left and whose answer is NaN or -1.
+"""
+
+import numpy as np
+
+from posjax.algorithms.scans.source import COSTS_MUCH, Definitions
+from posjax.algorithms.symbolic.writing import wrapped
+
+# With the state for unknown symbols, a map of this many fills the hexadecimal digits of an int32.
+_MOST_PACKED_STATES = 7
+# Above this, the parallel form is not the default, as each item's map has an entry per state.
+_MOST_STATES_IN_PARALLEL = 64
+
+_START = """
+def start(shape, dtype):
+    return (jnp.zeros(shape, jnp.int32),)
+"""
+_OUTPUT = """
+def output(state):
+    return jnp.array(ANSWERS, jnp.{dtype}).take(state[0], axis=0, mode="clip")
+"""
+_TABLE_STEP = """
+def step(state, x):
+    moves = jnp.array(TRANSITIONS, jnp.int32).at[state[0], x]
+    return (moves.get(mode="fill", fill_value=len(TRANSITIONS), wrap_negative_indices=False),)
+"""
+_TABLE_MAPS = '''
+def element(x, like):
+    """A map lists the state that each state leads to."""
+    states = jnp.broadcast_to(jnp.arange(len(TRANSITIONS)), (*x.shape, len(TRANSITIONS)))
+    return step((states,), x[..., None])[0]
+
+
+def merge(earlier, later):
+    return jnp.take_along_axis(later, earlier, -1, mode="fill", fill_value=len(TRANSITIONS))
+
+
+def apply(maps, state):
+    return (merge(state[0][..., None], maps)[..., 0],)
+'''
+_PACKED_STEP = '''
+def element(x, like):
+    """Digit s of a map, from the right, is the state that state s leads to."""
+    known = jnp.minimum(x.astype(jnp.uint32), len(MAPS) - 1)  # The last map is for other symbols.
+    return jnp.array(MAPS, jnp.int32).take(known, mode="clip")
+
+
+def apply(maps, state):
+    return (maps >> 4 * state[0] & 15,)
+
+
+def step(state, x):
+    return apply(element(x, None), state)
+'''
+_PACKED_MERGE = """
+def merge(earlier, later):
+    last = len(ANSWERS) - 1
+    digits = (apply(later, apply(earlier, (s,)))[0] << 4 * s for s in range(last))
+    return sum(digits) + (last << 4 * last)
+"""
+
+
+def loop_definitions(
+    transitions: np.ndarray, answers: np.ndarray, are_classes: bool
+) -> Definitions:
+    """`answers` has one number, or one row, for each state."""
+    dtype, mark = ("int32", "-1") if are_classes else ("float32", "jnp.nan")
+    unknown = mark if answers.ndim == 1 else f"[{mark}] * {answers.shape[1]}"
+    if len(transitions) > _MOST_PACKED_STATES:
+        table, step = wrapped("TRANSITIONS = ", str(transitions.tolist())), _TABLE_STEP
+    else:
+        table, step = wrapped("MAPS = ", f"[{', '.join(_packed(transitions))}]"), _PACKED_STEP
+    tables = [
+        f"# An unknown symbol leads to state {len(transitions)}, which is never left.",
+        *table,
+        *wrapped("ANSWERS = ", f"[{str(answers.tolist())[1:-1]}, {unknown}]"),
+    ]
+    functions = _START, step, _OUTPUT.format(dtype=dtype)
+    return Definitions(["\n".join(tables), *functions], marks_unknown=True)
+
+
+def with_maps(definitions: Definitions, states: int) -> Definitions:
+    maps = _TABLE_MAPS if states > _MOST_PACKED_STATES else _PACKED_MERGE
+    why = COSTS_MUCH if states > _MOST_STATES_IN_PARALLEL else ""
+    return definitions._replace(maps=[maps], why_sequential=why)
+
+
+def _packed(transitions: np.ndarray) -> list[str]:
+    """Writes each symbol's column as one number, which shifts read faster than a table."""
+    padded = np.pad(transitions, (0, 1), constant_values=len(transitions))
+    return ["0x" + "".join(map(str, column[::-1])) for column in padded.T]
