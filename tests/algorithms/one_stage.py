@@ -35,11 +35,11 @@ def task_of(function, **items):
     return task.with_settings({"n": 12} | task.facts({"n": 12}))
 
 
-def first_candidate(family_name, task, counterexamples=(), stage_name=None):
+def first_candidate(family_name, task, counterexamples=(), stage_name=None, seed=0):
     """Returns the first that the family's stages with no descent offer, and their evidence."""
     lists = task.draw(np.random.default_rng(0), 256, 12)
     train = Examples(lists, task.targets(lists), np.full(len(lists), 12))
-    evidence = Evidence(0, train, train, task, tuple(map(task.example_of, counterexamples)))
+    evidence = Evidence(seed, train, train, task, tuple(map(task.example_of, counterexamples)))
     problem = SearchProblem(task, types.SimpleNamespace(semirings=True), Recipe())
     for stage in family_named(family_name).stages(problem):
         if stage.descent is None and stage_name in (None, stage.name):
@@ -48,8 +48,8 @@ def first_candidate(family_name, task, counterexamples=(), stage_name=None):
     return None, evidence
 
 
-def first_algorithm(family_name, task, counterexamples=(), stage_name=None):
-    found, _ = first_candidate(family_name, task, counterexamples, stage_name)
+def first_algorithm(family_name, task, *arguments, **options):
+    found, _ = first_candidate(family_name, task, *arguments, **options)
     return found and family_named(family_name).algorithm(found.sizes, found.params, task.spec)
 
 

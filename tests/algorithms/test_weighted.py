@@ -89,6 +89,12 @@ def test_a_counterexample_shows_a_threshold_far_from_the_sample():
     assert first_algorithm("weighted", task, [np.array([1.0, 90.0])])([60, 50, 1])[-1] == 101
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_jump_is_found_though_most_contexts_hide_it(seed):
+    task = task_of(lambda x: np.cumsum(x * np.cumprod(x >= 0)), **whole(-5, 5))
+    assert first_algorithm("weighted", task, seed=seed)([1, 0, 7.5, -0.5, 2])[-1] == 8.5
+
+
 def test_a_function_need_not_take_fractions():
     task = task_of(lambda x: np.cumsum((x << 1) * x), **whole(0, 9))
     assert_computes(first_algorithm("weighted", task), task)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from posjax.algorithms.probing.features import (
     EXCEEDS,
@@ -34,6 +35,7 @@ _PROBES_PER_FEATURE, _SPARE_PROBES = 2, 12
 _POOL = 192
 _WIDENING = 4  # Probes reach this many times as far from the middle as the drawn items do.
 _MOST_SUSPECTS = 32
+_DRAWN_CONTEXTS = 32
 
 
 class Dictionary(NamedTuple):
@@ -167,17 +169,23 @@ class Probes:
         return edges
 
     def _curve(self, place: int) -> Curve:
-        """Returns the answers in a few fixed contexts, as a function of one number of one item."""
-        longest = 1 + max(map(sum, self._contexts))
-        contexts = self._rng.choice(self.typical, (len(self._contexts), longest))
-        return functools.partial(self._answers_in, contexts, place)
+        """Returns the answers in a few fixed contexts, as a function of one number of one item.
 
-    def _answers_in(self, contexts: np.ndarray, place: int, numbers: np.ndarray) -> np.ndarray:
-        before, after = np.transpose(self._contexts)
-        lists = np.tile(contexts, (len(numbers), 1, 1, 1))
-        lists[:, np.arange(len(contexts)), before, place] = numbers[:, None]
-        lengths = np.tile(before + 1 + after, len(numbers))
-        return self._oracle(np.concatenate(lists), lengths).reshape(len(numbers), -1)
+        In many contexts the item has no effect, so the ones whose answers differ most are picked.
+        """
+        before, after = np.resize(self._contexts, (_DRAWN_CONTEXTS, 2)).T
+        lists = self._rng.choice(self.typical, (_DRAWN_CONTEXTS, 1 + max(before + after)))
+
+        def answers(chosen: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+            varied = np.tile(lists[chosen], (len(numbers), 1, 1, 1))
+            varied[:, np.arange(len(chosen)), before[chosen], place] = numbers[:, None]
+            lengths = np.tile((before + 1 + after)[chosen], len(numbers))
+            return self._oracle(np.concatenate(varied), lengths).reshape(len(numbers), -1)
+
+        numbers = np.quantile(self.typical[:, place], np.linspace(0, 1, 12), method="nearest")
+        effects = np.nan_to_num(np.diff(answers(np.arange(_DRAWN_CONTEXTS), numbers), axis=0))
+        columns = scipy.linalg.qr(effects, mode="r", pivoting=True)[1][: len(self._contexts)]
+        return functools.partial(answers, np.unique(columns * _DRAWN_CONTEXTS // effects.shape[1]))
 
     def _around(self, comparisons: list[Factor]) -> np.ndarray:
         """Returns items at each threshold, and between each two."""
