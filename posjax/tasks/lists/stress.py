@@ -3,8 +3,9 @@
 A cap of 500 on a sum shows only on a long run of large items, for example.
 """
 
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -22,7 +23,11 @@ _BEYOND_BATCH, _BEYOND_LENGTH = 12, 32
 _LONG_BATCH, _LONG_LENGTH = 8, 2**14
 _LARGE_FACTORS = (8, 1024, 64)
 _FIRST_LENGTH = 8
-_MOST_SECONDS = 2.0  # Of processor time, for the targets of one batch.
+# The processor time that the targets of one batch may take.
+_SECONDS_IF_LINEAR, _SECONDS_OTHERWISE = 20.0, 2.0
+_QUADRATIC_GROWTH = (
+    3.2  # Doubling the length doubles a linear time, and quadruples a quadratic one.
+)
 _MOST_FEATURES_VARIED = 16
 # How far beyond a sampler's range to go, in multiples of its width.
 _DISTANCES = (0.5, 1, 10, 1000)
@@ -132,7 +137,7 @@ def _answered(targets_of: Targets, lists: np.ndarray) -> list[Examples]:
     """
     found: dict[int, Examples] = {}
     growing, length = list(range(len(lists))), min(_FIRST_LENGTH, lists.shape[1])
-    started, last_cost = time.process_time(), 0.0
+    costs: list[float] = []
     while growing:
         before = time.process_time()
         rows = zip(growing, _each_answered(targets_of, lists[growing, :length]), strict=True)
@@ -141,12 +146,22 @@ def _answered(targets_of: Targets, lists: np.ndarray) -> list[Examples]:
             if example is not None:
                 growing.append(row)
                 found[row] = example
-        cost = time.process_time() - before
-        next_cost = cost * np.clip(cost / max(last_cost, 1e-6), 2, 8)
-        if length == lists.shape[1] or time.process_time() - started + next_cost > _MOST_SECONDS:
+        costs.append(time.process_time() - before)
+        if length == lists.shape[1] or _is_too_slow(costs):
             break
-        length, last_cost = min(2 * length, lists.shape[1]), cost
+        length = min(2 * length, lists.shape[1])
     return list(found.values())
+
+
+def _is_too_slow(costs: Sequence[float]) -> bool:
+    """Says whether to stop doubling the length, given the seconds that each length took.
+
+    A function that takes linear time is allowed far longer, so that a busy machine does not change
+    which lists it is tested on.
+    """
+    growth = math.sqrt(costs[-1] / max(costs[-3], 1e-6)) if len(costs) > 2 else 2
+    allowed = _SECONDS_IF_LINEAR if growth < _QUADRATIC_GROWTH else _SECONDS_OTHERWISE
+    return sum(costs) + costs[-1] * min(max(growth, 2), 8) > allowed
 
 
 def _each_answered(targets_of: Targets, lists: np.ndarray) -> list[Examples | None]:
