@@ -225,7 +225,9 @@ class Predictor:
         """
         inputs = self._model.spec.example()
         if not isinstance(inputs, np.ndarray):
-            raise InputError("a model of prompts reads text, which an exported program cannot take")
+            raise InputError(
+                "this model reads text or a pair, and an exported program takes one array"
+            )
         is_open = length is None and not self._is_inexact
         longest = LONGEST if is_open and self._model.has_open_length(self._params) else None
         length = inputs.shape[1] if length is None else length

@@ -33,7 +33,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES
 }
-WHOLE_SEARCHES = ("algorithms.md", "graphs.md")
+WHOLE_SEARCHES = ("algorithms.md", "graphs.md", "tables.md")
 
 LIGHT_IMPORT = """
 import sys

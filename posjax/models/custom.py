@@ -313,8 +313,8 @@ def _key() -> jax.Array:
 def _check_task(task: BaseTask) -> None:
     if task.spec.may_be_infinite:
         raise InputError(
-            "model: a module of your own cannot train on a graph task, whose inputs and targets "
-            "may be infinite; give finite matrices to Task.from_arrays"
+            "model: a module of your own cannot train on this task, whose inputs or targets "
+            "may be infinite; give finite arrays to Task.from_arrays"
         )
 
 

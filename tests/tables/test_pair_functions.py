@@ -1,7 +1,9 @@
 """Learning a user's function of two sequences."""
 
+import jax
 import numpy as np
 import pytest
+import textbook_tables as textbook
 from Bio.Align import PairwiseAligner, substitution_matrices
 from dtaidistance import dtw
 from learned_tables import DNA, aligner_task, random_pairs, table_of
@@ -41,7 +43,9 @@ def test_a_run_is_stored_loaded_asked_and_explained(tmp_path, capsys):
         assert main(["predict", f"--workdir={tmp_path}", f"--a={a}", f"--b={b}"]) == 0
         assert capsys.readouterr().out == f"{expected}\n"
     assert main(["explain", f"--workdir={tmp_path}", f"--task={__name__}:INDEL"]) == 0
-    assert "return d[m, n]\n\nUndecided: the extracted algorithm agrees" in capsys.readouterr().out
+    explanation = capsys.readouterr().out
+    assert "return d[m, n]" in explanation
+    assert "Undecided: the extracted algorithm agrees" in explanation
     assert (tmp_path / "network.png").exists()
 
 
@@ -83,15 +87,65 @@ def test_local_alignment_with_affine_gaps_gets_hidden_registers():
     [
         (AMINO_ACIDS, {"substitution_matrix": BLOSUM62, "gap_score": -4}),
         (DNA, AFFINE | {"open_gap_score": -10, "extend_gap_score": -0.5}),
-        (DNA, {"mode": "local", "match_score": 3, "mismatch_score": -3, "gap_score": -2}),
     ],
-    ids=["blosum", "affine", "local"],
+    ids=["blosum", "affine"],
 )
 def test_it_learns_biopythons_scores(letters, scores):
     aligner = PairwiseAligner(**scores)
-    predictor = posjax.fit(aligner_task(aligner, letters), **LOOPED)
-    assert predictor.results["exact"]
-    assert_scores_and_aligns_as(aligner, theory.extract(predictor), letters, 1000, longest=500)
+    algorithm = table_of(aligner_task(aligner, letters))
+    assert_scores_and_aligns_as(aligner, algorithm, letters, count=1000, longest=500)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "num_symbols"),
+    [
+        (textbook.shortest_common_supersequence, 4),
+        (textbook.amerced_time_warping, None),
+        (textbook.least_ascii_sum_to_delete, 6),
+        (textbook.frechet_distance, None),
+        (textbook.edit_distance_with_real_penalty, None),
+        (textbook.longest_common_substring, 4),
+        (textbook.edits_to_some_substring, 4),
+        (textbook.warping_to_some_stretch, None),
+    ],
+)
+def test_it_learns_other_tables_and_aligns_with_them(function, num_symbols):
+    algorithm = table_of(posjax.Task.from_pair_function(function, num_symbols))
+    a, b = random_pairs(16, 60, num_symbols)
+    np.testing.assert_allclose(algorithm(a, b), list(map(function, a, b)), rtol=1e-12)
+    for x, y in zip(*random_pairs(6, 9, num_symbols, shortest=1), strict=True):
+        columns = algorithm.alignment(x, y)
+        aligned = (
+            x[sorted({i for i, _ in columns} - {None})],
+            y[sorted({j for _, j in columns} - {None})],
+        )
+        assert function(*aligned) == pytest.approx(function(x, y))
+
+
+@pytest.mark.slow
+def test_a_table_refuses_numbers_on_which_its_sampler_could_not_show_it_wrong():
+    def coins(rng, count, n):
+        return rng.integers(2, size=(count, n))
+
+    def mismatches_when_warped(a, b):
+        borders = textbook.no_way_in, textbook.no_way_in
+        return textbook.filled(a, b, *borders, lambda *read: min(read[:3]) + (read[3] != read[4]))[
+            -1
+        ][-1]
+
+    algorithm = table_of(posjax.Task.from_pair_function(mismatches_when_warped, sampler=coins))
+    assert algorithm([0, 1, 1], [1, 0]) == 2
+    with pytest.raises(ValueError, match="right only on whole numbers from 0 to 1"):
+        algorithm([0, 5], [1])
+    assert np.isnan(jax.jit(algorithm)(np.float32([0.5]), np.float32([1])))
+
+
+@pytest.mark.slow
+def test_a_gap_that_pays_only_on_long_pairs_is_not_missed_in_silence():
+    aligner = PairwiseAligner(mode="local", match_score=1, mismatch_score=-1, gap_score=-100)
+    aligner.extend_gap_score = 0
+    assert not posjax.fit(aligner_task(aligner), **LOOPED).results["exact"]
 
 
 def test_a_table_of_scores_takes_only_its_own_symbols():

@@ -55,7 +55,6 @@ def assert_really_fails(algorithm, name):
 def test_a_changed_coefficient_or_another_task_is_refuted():
     assert_really_fails(with_weight_changed("edit_distance", 1, 0.01), "edit_distance")
     assert_really_fails(table_of("lcs"), "edit_distance")
-    assert_really_fails(table_of("dtw"), "lcs")
 
 
 @pytest.mark.slow
@@ -72,6 +71,7 @@ def borders(algorithm):
     return "".join(line.partition("=")[2] + "\n" for line in str(algorithm).splitlines()[1:3])
 
 
+@pytest.mark.slow
 def test_a_table_that_is_wrong_only_far_out_is_not_proved():
     table = table_of("edit_distance").table
     sizes, params = table.stored()

@@ -28,17 +28,17 @@ def size_class(lengths: np.ndarray) -> np.ndarray:
     return _power_of_four(np.maximum(lengths, _SHORTEST))
 
 
-def is_little_work(*sizes: int) -> bool:
+def is_little_work(*sizes: float) -> bool:
     return bool(np.prod(sizes, dtype=float) <= _CELLS_WORTH_A_COMPILE)
 
 
 def padded_shape(count: int, rows: int, columns: int) -> Sequence[int]:
-    """Rounds a batch of tables up: a long way if the work is small, else by an eighth at most."""
+    """Rounds a batch of tables up: a long way if the work is small, else by under 7%."""
     coarse = [_power_of_four(np.array(count)), *size_class(np.array([rows, columns]))]
     if is_little_work(*coarse):
         return [int(size) for size in coarse]
     units = (
-        (int(size), 2 ** max(int(size).bit_length() - 4, 0)) for size in (count, rows, columns)
+        (int(size), 2 ** max(int(size).bit_length() - 5, 0)) for size in (count, rows, columns)
     )
     return [-(-size // unit) * unit for size, unit in units]
 

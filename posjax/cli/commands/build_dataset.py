@@ -11,7 +11,6 @@ from posjax.config.process import Options
 from posjax.config.tasks import SCALINGS, SHAPES
 from posjax.errors import InputError, named
 from posjax.tasks.examples import SplitPlan
-from posjax.tasks.graphs.task import GraphTask
 from posjax.tasks.io.installed import check_tfds_installed
 from posjax.training.preparation.memory import check_data_memory
 from posjax.training.preparation.resolve import Request
@@ -30,14 +29,15 @@ def main(arguments: Sequence[str]) -> None:
     flags.parse(arguments)
     options = Options(**flags.given(Options))
     request = Request.of(flags.choices(), options)
+    if request.task.SpecType.may_be_infinite:
+        name = named("task", request.task.name)
+        raise InputError(f"{name}: no dataset can be built, as its values may be infinite")
     config = request.resolve()
     # A dataset holds the sampler's own values, which the run that reads it scales. It is the
     # paper's benchmark, so it has other shapes only if they are asked for.
     off = [*SCALINGS, *(name for name in SHAPES if name not in config.chosen)]
     task = request.task.with_settings(config.values | dict.fromkeys(off, False))
     seed = config.run.seed
-    if isinstance(task, GraphTask):
-        raise InputError(f"{named('task', task.name)}: no dataset can be built from a graph task")
     check_data_memory(config, task, options)
     check_tfds_installed()
     import tensorflow_datasets as tfds  # Only after the check, which explains a missing package.

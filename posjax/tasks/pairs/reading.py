@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from posjax.errors import InputError
+from posjax.tasks.item_limits import ItemLimits
 from posjax.tasks.numbers import finite_lists, is_sequence, is_traced, real_numbers
 from posjax.tasks.specs import Query, as_ids
 from posjax.types import Array
@@ -42,10 +43,12 @@ class Alphabet(NamedTuple):
     Attributes:
         size: the number of symbols, or None if the items are real numbers.
         is_open: whether items are only ever compared for equality, so that any symbol will do.
+        limits: on the numbers, if a model is right on only some.
     """
 
     size: int | None
     is_open: bool = False
+    limits: ItemLimits | None = None
 
 
 class _Sequences(NamedTuple):
@@ -79,7 +82,11 @@ def read_sequence_pairs(a: Any, b: Any, lengths: Any, alphabet: Alphabet) -> Que
 
     sides = _checked_items(first.items, second.items, alphabet)
     a, b = (as_rows(items, items.shape[-1]) for items in sides)
-    return Query(SequencePairs(a, b, as_rows(first.lengths), as_rows(second.lengths)), shape)
+    pairs = SequencePairs(a, b, as_rows(first.lengths), as_rows(second.lengths))
+    if alphabet.limits and not is_traced(pairs):
+        alphabet.limits.enforced(a, pairs.a_length)
+        alphabet.limits.enforced(b, pairs.b_length)
+    return Query(pairs, shape)
 
 
 def check_sequence_length(length: int, most: int = LONGEST_SEQUENCE, hint: str = "") -> None:
@@ -158,7 +165,7 @@ def _checked_items(a: Array, b: Array, alphabet: Alphabet) -> tuple[Array, Array
         return as_ids(a, alphabet.size), as_ids(b, alphabet.size)
     if not (np.isfinite(a).all() and np.isfinite(b).all()):
         raise InputError("a symbol must not be NaN or infinite")
-    if all(np.can_cast(side.dtype, np.int32) for side in (a, b)):
+    if all(side.dtype.kind in "biu" and (side.astype(np.int32) == side).all() for side in (a, b)):
         return a.astype(np.int32), b.astype(np.int32)
     # Only equality matters, so symbols that int32 might confuse are numbered afresh.
     both = [side.ravel() if a.dtype == b.dtype else side.ravel().astype(object) for side in (a, b)]

@@ -1,10 +1,11 @@
 """A function of two sequences as a task, and the built-in ones."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -28,7 +29,9 @@ from posjax.types import Array, Json, Values
 
 _VALIDATION_STRETCH = 4
 _STRESSED_LENGTH, _STRESSED_PAIRS, _STRESSED_SCALES = 200, 4, (1e-3, 1e3)
-_LONGEST_TEST, _MOST_SHOWN = 10_000, 16
+_LONG_LENGTH, _LONGEST_TEST, _MOST_SHOWN = 1000, 10_000, 16
+
+_Sides: TypeAlias = tuple[np.ndarray, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -143,19 +146,22 @@ class SequencePairTask(BaseTask):
             yield self.examples(self.draw_ragged(rng, count, n))
 
     def stress_tests(self, seed: int) -> Iterator[Examples]:
-        """Yields long pairs that are lopsided, equal, shifted, constant, tied, tiny or huge."""
-        n, rng = _STRESSED_LENGTH, self.split_plan(seed).rng(VALIDATION, 1, "stress")
-        a, b = self.draw(rng, _STRESSED_PAIRS, n)
-        short, full = np.arange(len(a)), np.full(len(a), n)
-        tests = [SequencePairs.cut(a, b, *lengths) for lengths in ((short, full), (full, short))]
-        sides = [(a, b), (a, a)]
+        """Yields pairs that are lopsided, nearly equal, shifted, constant, tied, tiny or huge."""
+        rng = self.split_plan(seed).rng(VALIDATION, 1, "stress")
+        a, b = self.draw(rng, _STRESSED_PAIRS, _STRESSED_LENGTH)
+        sides = [(a, b), (a, a), (a, b[:, :1]), (a[:, :3], b)]
         if self.sampler is None:  # A sampler's sequences may obey a rule that these would break.
-            one_changed = np.where(np.arange(n) == n // 2, b, a)
-            constant = [np.repeat(side[:, :1], n, axis=1) for side in (a, b)]
-            sides += [(a, one_changed), (a, np.roll(a, n // 3, axis=1)), (constant[0], constant[1])]
+            constant = [np.repeat(side[:, :1], side.shape[1], axis=1) for side in (a, b)]
+            sides += [*_nearly_equal(a, b), (constant[0], constant[1])]
         if self._takes_any_number:
             sides += [(a.round(), b.round()), *((c * a, c * b) for c in _STRESSED_SCALES)]
-        yield from map(self.examples, [*tests, *(SequencePairs.unpadded(*each) for each in sides)])
+        return self._where_defined(sides)
+
+    def long_tests(self, seed: int) -> Iterator[Examples]:
+        """These show a move that pays only after hundreds of matches, or a band's edge."""
+        a, b = self.draw(self.split_plan(seed).rng(VALIDATION, 1, "long"), 1, _LONG_LENGTH)
+        sides = [(a, b[:, :_STRESSED_LENGTH])]
+        return self._where_defined(sides if self.sampler else sides + _nearly_equal(a, b))
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
         """The errors count infinity as 0, so the share of wrong infinities stands beside them."""
@@ -170,6 +176,11 @@ class SequencePairTask(BaseTask):
     @functools.cached_property
     def _some_item(self) -> Array:
         return self.draw(np.random.default_rng(0), 1, self.settings.n)[0][0, 0]
+
+    def _where_defined(self, sides: Iterable[_Sides]) -> Iterator[Examples]:
+        for a, b in sides:
+            with contextlib.suppress(InputError):  # Such as a recursion that goes too deep.
+                yield self.examples(SequencePairs.unpadded(a, b))
 
     def _with_one_item(self, pairs: SequencePairs, chosen: np.ndarray) -> SequencePairs:
         sides, lengths = [], []
@@ -203,6 +214,13 @@ def _shown(items: np.ndarray) -> str:
     if len(items) > _MOST_SHOWN:
         return f"a sequence of {len(items):,} items"
     return f"[{', '.join(f'{item:.9g}' for item in items)}]"
+
+
+def _nearly_equal(a: np.ndarray, b: np.ndarray) -> list[_Sides]:
+    """Pairs a with itself, after a substitution in its middle, and after cutting a piece out."""
+    n = a.shape[1]
+    substituted = np.where(abs(np.arange(n) - n // 2) < 2, b, a)
+    return [(a, substituted), (a, np.c_[a[:, : n // 3], a[:, n // 2 :], b[:, n // 3 : n // 2]])]
 
 
 def _scaled(pairs: SequencePairs, scale: float) -> SequencePairs:

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 MOST_ALIGNED_CELLS = 25_000_000
 _LARGEST_PROTOCOL, _DRAWN_ITEMS = 128, 5
-_PAIRS_AT_ONCE = 1024  # Their rows fit a core's cache.
+_PAIRS_AT_ONCE = 1024  # Their row stays near a core's cache.
+_TOLERATED_PADDING = 6  # Lengths that are spread evenly give 4. Splitting them costs compiles.
 _WHOLE_IN_FLOAT32 = 2**24
 _SAFE_IN_FLOAT32 = 1e15  # Squares of such numbers can be summed along any path without overflow.
 
@@ -116,7 +117,9 @@ class TableAlgorithm(Algorithm):
 def _batches_by_size(pairs: SequencePairs) -> Iterator[np.ndarray]:
     """Yields rows of similar sizes, so that one long pair does not make all the others long."""
     classes = running.size_class(np.stack([pairs.a_length, pairs.b_length], axis=1))
-    if running.is_little_work(len(classes), *classes.max(axis=0, initial=1)):
+    padded = len(classes) * float(pairs.a.shape[1]) * pairs.b.shape[1]
+    needed = (pairs.a_length.astype(float) * pairs.b_length).sum()
+    if running.is_little_work(padded) or padded <= _TOLERATED_PADDING * needed:
         classes[:] = 0
     for size in np.unique(classes, axis=0):
         rows = np.flatnonzero((classes == size).all(axis=1))

@@ -14,6 +14,7 @@ from posjax.algorithms.tables.pairs.table import (
     MAIN,
     OFFSETS,
     PairTable,
+    gap_rule,
     read_from,
 )
 from posjax.algorithms.tables.rules import evaluate, operands_of, parts_in, variables_in
@@ -39,11 +40,12 @@ def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Co
     _, last = known_at(i, j)
     if not np.isfinite(evaluate(table.answer, last, FLOATS)):
         raise InputError("these two sequences have no alignment, as their answer is infinite")
-    # With infinite borders no item can be left out, so a step along one side reuses an item.
-    has_gaps = bool(np.isfinite([cells[0, 0, -1, 0], cells[0, 0, 0, -1]]).any())
+    # In time warping, a step along one side pairs the other side's item again, and leaves no gap.
+    inner = table.rules(INNER)[MAIN]
+    has_gaps = any(gap_rule(inner, side, table.scores) for side in (FIRST_COLUMN, FIRST_ROW))
     columns: list[Column] = []
     source, has_begun = choices.source(table.answer, last), False
-    while source is not None:
+    while source is not None and (has_gaps or not has_begun or (i and j)):
         register, down, across = choices.moves[source]
         # Until d is reached, the moves only look for the cell at which the alignment ends.
         if has_begun and (down or across):

@@ -1,6 +1,7 @@
 """The family of dynamic programs on two sequences, and the one stage that learns them."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem,
 from posjax.algorithms.tables.model import TableModel
 from posjax.algorithms.tables.pairs.algorithm import TableAlgorithm
 from posjax.algorithms.tables.pairs.learn import fit_table, with_answer
+from posjax.algorithms.tables.pairs.limits import needed_limits
 from posjax.algorithms.tables.pairs.observing import Observed, common_tails, observe, random_grids
 from posjax.algorithms.tables.pairs.proof import prove_on_pairs
 from posjax.algorithms.tables.pairs.table import MAIN, REGIONS, PairTable, TableRegister
@@ -92,7 +94,8 @@ class _PrefixRegression(Stage):
             rng = task.split_plan(evidence.seed).rng(TRAIN, stretch, "prefixes")
             if (table := _fitted_table(task, rng, stretch * task.settings.n)) is None:
                 return
-            yield Candidate(PairTables.name, *table.stored())
+            limits = needed_limits(TableAlgorithm(table), task, rng)
+            yield Candidate(PairTables.name, *dataclasses.replace(table, limits=limits).stored())
 
 
 def _fitted_table(task: SequencePairTask, rng: np.random.Generator, n: int) -> PairTable | None:

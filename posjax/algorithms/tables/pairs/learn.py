@@ -6,6 +6,7 @@ step. That is how Gotoh's algorithm pays less to extend a gap than to open one.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -15,7 +16,7 @@ import numpy as np
 
 from posjax.algorithms.snapping import as_fraction
 from posjax.algorithms.symbolic.expressions import Expression, Extreme, linear
-from posjax.algorithms.tables.pairs.items import FEATURES, OF_A, OF_B, SymbolScore
+from posjax.algorithms.tables.pairs.items import SymbolScore
 from posjax.algorithms.tables.pairs.observing import Observed
 from posjax.algorithms.tables.pairs.regression import Rows, fit_rule
 from posjax.algorithms.tables.pairs.table import (
@@ -29,11 +30,11 @@ from posjax.algorithms.tables.pairs.table import (
     OFFSETS,
     PairTable,
     TableRegister,
-    on_border,
+    gap_rule,
     read_from,
     simple_number,
 )
-from posjax.algorithms.tables.rules import constant_rule, evaluate, variables_in
+from posjax.algorithms.tables.rules import constant_rule, evaluate
 from posjax.protocols.domains import FLOATS
 
 _Borders: TypeAlias = tuple[Expression, Expression, Expression]
@@ -191,14 +192,11 @@ def _borders(
     if column is not None and row is not None:
         start = constant_rule(as_fraction(corner) if np.isfinite(corner) else 0)
         yield (start, column, row), more_scores
-    column, row = on_border(inner, FIRST_COLUMN), on_border(inner, FIRST_ROW)
+    column, row = gap_rule(inner, FIRST_COLUMN, scores), gap_rule(inner, FIRST_ROW, scores)
     if column is not None and row is not None:
-        of_a, of_b = ({name for name in scores if scores[name].kind == k} for k in (OF_A, OF_B))
-        cells = variables_in(inner) - scores.keys() - FEATURES.keys()
-        if variables_in(column) <= cells | of_a and variables_in(row) <= cells | of_b:
-            yield (constant_rule(0), column, row), dict(scores)
-    for value in (math.inf, -math.inf, 0):
-        yield (constant_rule(0), constant_rule(value), constant_rule(value)), dict(scores)
+        yield (constant_rule(0), column, row), dict(scores)
+    for column, row in itertools.product(map(constant_rule, (math.inf, -math.inf, 0)), repeat=2):
+        yield (constant_rule(0), column, row), dict(scores)
 
 
 def _answer_if_empty(given: np.ndarray, wanted: np.ndarray) -> Fraction | float | None:

@@ -3,7 +3,7 @@
 Often those answers are the cells themselves. In local alignment they are not, as the answer is the
 best of all cells. But if a long common *tail* is appended to both prefixes, the best alignment runs
 through their last cell and then along the tail. So the answer, less that for the tail alone, is the
-hidden cell. A tail also shows the borders of a function that refuses empty sequences.
+hidden cell. A tail of symbols also shows the borders of a function that refuses empty sequences.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from posjax.tasks.pairs.task import SequencePairTask
 MOST_SCORED_SYMBOLS = 32  # With more, only a function that treats all symbols alike is learned.
 _CELLS, _CELLS_PER_PAIR_OF_SYMBOLS = 6000, 50
 _FEWEST_PAIRS = 12
+_OUTLIER = 1024  # Times the largest of some items.
 
 
 class PrefixGrid(NamedTuple):
@@ -53,10 +54,14 @@ def random_grids(task: SequencePairTask, rng: np.random.Generator, n: int) -> li
 
 
 def common_tails(task: SequencePairTask, rng: np.random.Generator, n: int) -> list[np.ndarray]:
-    """Returns tails for prefixes of up to n symbols: the best symbol repeated, and random ones."""
-    if not task.num_symbols:
-        return []
+    """Returns tails for prefixes of up to n items.
+
+    For symbols they are the best symbol repeated, and random ones. For numbers one outlier will do,
+    as it is too costly to pair it with anything but itself.
+    """
     (random,), _ = task.draw(rng, 1, 2 * n)
+    if not task.num_symbols:
+        return [_OUTLIER * np.abs(random).max(keepdims=True)]
     if task.sampler:
         return [random]
     runs = np.repeat(np.arange(task.num_symbols, dtype=np.int32)[:, None], n + 1, axis=1)
@@ -77,6 +82,8 @@ def observe(task: SequencePairTask, grid: PrefixGrid, tail: np.ndarray | None = 
         # Subtracting leaves rounding error where a cell should be exactly 0.
         answers[np.abs(answers) < 1e-9 * np.abs(answers).max()] = 0
     cells = answers.reshape(count, m + 1 - start, n + 1 - start)
+    if tail is not None and not task.num_symbols:  # An infinite border would show as a large cost.
+        cells[:, 0] = cells[:, :, 0] = np.nan
     return Observed(grid.a[:, start:], grid.b[:, start:], cells, has_borders=not start)
 
 

@@ -33,7 +33,7 @@ from posjax.algorithms.tables.pairs.table import (
 from posjax.algorithms.tables.rules import extreme, is_unbounded
 from posjax.errors import InputError
 from posjax.tasks.base import BaseTask
-from posjax.tasks.pairs.reading import SequencePairs, read_sequence_pairs
+from posjax.tasks.pairs.reading import Alphabet, SequencePairs, read_sequence_pairs
 from posjax.tasks.pairs.recurrences import Operations, PairRecurrence
 from posjax.tasks.pairs.task import SequencePairTask
 
@@ -51,7 +51,9 @@ def prove_on_pairs(algorithm: TableAlgorithm, task: object, budget: Budget) -> V
         task = SequencePairTask(function=task, num_symbols=algorithm.table.num_symbols)  # type: ignore[arg-type]
     name, table, found = task.name or "the task", algorithm.table, Finding("")
     is_readable = isinstance(task.function, PairRecurrence)
-    reads_all_items = table.alphabet.is_open if task.num_symbols else not table.num_symbols
+    reads_all_items = (
+        table.alphabet.is_open if task.num_symbols else table.alphabet == Alphabet(None)
+    )
     if is_readable and reads_all_items:
         found = Solver(budget).attempt(_by_induction, table, task.function)
     # A proof could be at fault too, so the samples are tried in any case.

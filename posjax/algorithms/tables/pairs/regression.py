@@ -42,8 +42,9 @@ _KINDS_TO_TRY: dict[str, list[str | None]] = {
     FIRST_ROW: [None, OF_B],
     INNER: [EQUALITY, OF_BOTH],
 }
+_SCORE_NAMES = {EQUALITY: "match_score", OF_A: "a_score", OF_B: "b_score", OF_BOTH: "score"}
 _FORBIDDING = Fraction(2**100)  # It stands for an infinite score, which a form cannot hold.
-_RARE = 0.02
+_RARE = 0.02  # A move that wins in a smaller share of cells may win only by coincidence.
 
 
 class Rows(NamedTuple):
@@ -98,7 +99,8 @@ def _rule_on_symbols(
         for name, known in scores.items():
             if known == score:
                 return name
-        name = f"score_{len(scores) + 1}" if scores else "score"
+        name = _SCORE_NAMES[score.kind]
+        name = f"{name}_{len(scores) + 1}" if name in scores else name
         scores[name] = score
         return name
 

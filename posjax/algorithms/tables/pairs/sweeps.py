@@ -3,6 +3,7 @@
 This file's code is copied into every generated module, so it must import nothing from posjax.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,6 +39,12 @@ def batch_last(items: jax.Array, length: Any, batch: tuple[int, ...]) -> tuple[j
     return items if size else jnp.zeros((1, len(length)), items.dtype), length
 
 
+def is_sequence(is_item: jax.Array, length: jax.Array) -> jax.Array:
+    """Whether each length is valid, and all that lies before it is an item."""
+    is_padding = jnp.arange(len(is_item))[:, None] >= length[None]
+    return (is_item | is_padding).all(axis=0) & (length >= 0)
+
+
 def last_cell(
     rules: CellRules,
     a: jax.Array,
@@ -54,14 +61,13 @@ def last_cell(
         parallel = jax.default_backend() != "cpu" or len(a_length) < LARGE_BATCH
     corner = tuple(jnp.full(len(a_length), value, dtype) for value in rules.corner())
     column, row = _border(rules.first_column, corner, a), _border(rules.first_row, corner, b)
-    ends = (_by_antidiagonals if parallel else _by_rows)(rules.inner, column, row, a, b, b_length)
+    sweep = _by_antidiagonals if parallel else _by_rows
+    inner = sweep(rules.inner, column, row, (a, b), (a_length, b_length))
     return tuple(
         jnp.where(
-            a_length == 0,
-            _at(top, b_length),
-            jnp.where(b_length == 0, _at(side, a_length), _at(end, a_length - 1)),
+            a_length == 0, _at(top, b_length), jnp.where(b_length == 0, _at(side, a_length), end)
         )
-        for side, top, end in zip(column, row, ends, strict=True)
+        for side, top, end in zip(column, row, inner, strict=True)
     )
 
 
@@ -74,30 +80,39 @@ def _border(rule: Callable[..., Any], corner: Cell, items: jax.Array) -> Cell:
     return jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), corner, cells)
 
 
-def _by_rows(
-    rule: Callable[..., Any], column: Cell, row: Cell, a: Any, b: Any, b_length: jax.Array
-) -> Cell:
-    """Visits one cell at a time, of all tables at once. Returns column `b_length` from row 1 on."""
+def _by_rows(rule: Callable[..., Any], column: Cell, row: Cell, sides: Any, lengths: Any) -> Cell:
+    """Moves along a strip of rows, in all tables at once. Only the strip's last row is stored."""
+    (a, b), (a_length, b_length) = sides, lengths
+    height = 8 if len(row) < 3 else 2  # With more registers, a tall strip runs slower.
 
-    def next_row(previous: Cell, start: tuple[Cell, Cell, jax.Array]) -> tuple[Cell, Cell]:
-        left, diagonal, a_item = start
+    def in_strips(values: jax.Array) -> jax.Array:
+        padded = jnp.pad(values, ((0, -len(values) % height), (0, 0)))
+        return padded.reshape(len(padded) // height, height, len(a_length))
 
-        def next_cell(carried: tuple[Cell, Cell], read: tuple[Cell, jax.Array]) -> Any:
-            (left, diagonal), (above, b_item) = carried, read
-            cell = _like(left, rule(above, left, diagonal, a_item, b_item))
-            return (cell, above), cell
+    def next_strip(previous: Cell, strip: Any) -> tuple[Cell, None]:
+        rows = [jax.tree.map(operator.itemgetter(at), strip) for at in range(height)]
 
-        _, cells = lax.scan(next_cell, (left, diagonal), (previous, b))
-        return cells, tuple(_at(values, b_length - 1) for values in cells)
+        def next_column(lefts: list[Cell], read: tuple[Cell, jax.Array]) -> tuple[list[Cell], Cell]:
+            cells, b_item = [read[0]], read[1]
+            for (*_, a_item, is_real), diagonal, left in zip(rows, lefts, lefts[1:], strict=False):
+                cell = _like(left, rule(cells[-1], left, diagonal, a_item, b_item))
+                cells.append(_where(is_real, cell, cells[-1]))  # Padding hands the last row on.
+            return cells, cells[-1]
 
-    starts = _sliced(column, 1, None), _sliced(column, 0, -1), a
-    return lax.scan(next_row, _sliced(row, 1, None), starts)[1]
+        first_column = [rows[0][0], *(left for _, left, *_ in rows)]
+        return lax.scan(next_column, first_column, (previous, b))[1], None
+
+    is_real = jnp.arange(len(a))[:, None] < a_length[None]
+    strips = jax.tree.map(in_strips, (_sliced(column, 0, -1), _sliced(column, 1, None), a, is_real))
+    last_row, _ = lax.scan(next_strip, _sliced(row, 1, None), strips)
+    return tuple(_at(values, b_length - 1) for values in last_row)
 
 
 def _by_antidiagonals(
-    rule: Callable[..., Any], column: Cell, row: Cell, a: Any, b: Any, b_length: jax.Array
+    rule: Callable[..., Any], column: Cell, row: Cell, sides: Any, lengths: Any
 ) -> Cell:
-    """Does the same in m + n - 1 steps. Each row runs one cell behind the row above it."""
+    """Takes m + n - 1 steps, in which each row runs one cell behind the row above it."""
+    (a, b), (a_length, b_length) = sides, lengths
     m, n = len(a), len(b)
     reversed_b = jnp.pad(b[::-1], ((m, m), (0, 0)))
 
@@ -111,11 +126,16 @@ def _by_antidiagonals(
         # A row waits in its first column until its turn, and then stays in its last.
         is_active = (place >= 0) & (place < b_length[None])
         cells = _like(left, rule(above, left, diagonal, a, b_items))
-        return (jax.tree.map(lambda *both: jnp.where(is_active, *both), cells, left), above), None
+        return (_where(is_active, cells, left), above), None
 
     tops = tuple(jnp.pad(values[1:], ((0, m - 1), (0, 0))) for values in row)
     start = _sliced(column, 1, None), _sliced(column, 0, -1)
-    return lax.scan(step, start, (jnp.arange(m + n - 1, dtype=jnp.int32), tops))[0][0]
+    (last_column, _), _ = lax.scan(step, start, (jnp.arange(m + n - 1, dtype=jnp.int32), tops))
+    return tuple(_at(values, a_length - 1) for values in last_column)
+
+
+def _where(condition: jax.Array, then: Cell, otherwise: Cell) -> Cell:
+    return tuple(jnp.where(condition, *both) for both in zip(then, otherwise, strict=True))
 
 
 def _like(cell: Cell, values: Any) -> Cell:

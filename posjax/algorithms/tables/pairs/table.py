@@ -16,7 +16,14 @@ import numpy as np
 
 from posjax.algorithms.snapping import as_fraction
 from posjax.algorithms.symbolic.expressions import Expression, Linear
-from posjax.algorithms.tables.pairs.items import EQUALITY, FEATURES, SCORE_KINDS, SymbolScore
+from posjax.algorithms.tables.pairs.items import (
+    EQUALITY,
+    FEATURES,
+    OF_A,
+    OF_B,
+    SCORE_KINDS,
+    SymbolScore,
+)
 from posjax.algorithms.tables.rules import (
     decoded,
     encoded,
@@ -27,6 +34,7 @@ from posjax.algorithms.tables.rules import (
 )
 from posjax.errors import InputError
 from posjax.protocols.domains import FLOATS, Domain
+from posjax.tasks.item_limits import ItemLimits
 from posjax.tasks.pairs.reading import Alphabet
 from posjax.types import Json, Params
 
@@ -46,6 +54,17 @@ def on_border(rule: Expression, region: str) -> "Expression | None":
     """Returns an inner cell's rule without the moves from neighbours that a region lacks."""
     lacking = tuple(f"_{neighbour}" for neighbour in OFFSETS.keys() - set(NEIGHBOURS[region]))
     return without(rule, [name for name in variables_in(rule) if name.endswith(lacking)])
+
+
+def gap_rule(
+    inner: Expression, region: str, scores: Mapping[str, SymbolScore]
+) -> "Expression | None":
+    """Returns the inner rule's move along a border, unless that pays for an item of each side."""
+    own, other = (OF_A, "{b}") if region == FIRST_COLUMN else (OF_B, "{a}")
+    lacking = {name for name, score in scores.items() if score.kind != own}
+    lacking |= {name for name, feature in FEATURES.items() if other in feature.text}
+    rule = on_border(inner, region)
+    return rule if rule is not None and lacking.isdisjoint(variables_in(rule)) else None
 
 
 class TableRegister(NamedTuple):
@@ -72,6 +91,7 @@ class PairTable:
         answer: in terms of the last cell's registers.
         takes_root: whether the square root of that is returned.
         if_empty: the answer if either sequence is empty, where the borders do not give it.
+        limits: on the items, if it is wrong on numbers that its sampler never drew.
     """
 
     num_symbols: int | None
@@ -80,11 +100,12 @@ class PairTable:
     answer: Expression = MAIN
     takes_root: bool = False
     if_empty: Fraction | float | None = None
+    limits: ItemLimits | None = None
 
     @property
     def alphabet(self) -> Alphabet:
         only_compares = all(score.kind == EQUALITY for score in self.scores.values())
-        return Alphabet(self.num_symbols, is_open=bool(self.num_symbols) and only_compares)
+        return Alphabet(self.num_symbols, bool(self.num_symbols) and only_compares, self.limits)
 
     @property
     def names(self) -> list[str]:
@@ -173,6 +194,7 @@ class PairTable:
             ],
             "answer": encoded(self.answer, weights),
             "takes_root": self.takes_root,
+            "limits": self.limits and self.limits.as_json(),
         }
         return sizes | {"weights": len(weights)}, {"weights": np.array(weights, np.float32)}
 
@@ -195,9 +217,12 @@ class PairTable:
                 for name, *rules in sizes["registers"]
             )
             answer = decoded(sizes["answer"], weights, known)
+            limits = ItemLimits.from_json(sizes["limits"]) if sizes["limits"] else None
         except (LookupError, TypeError, ValueError, RuntimeError, StopIteration) as error:
             raise InputError(f"the stored table is damaged ({error})") from None
-        return cls(num_symbols, registers, scores, answer, bool(sizes["takes_root"]), if_empty)
+        return cls(
+            num_symbols, registers, scores, answer, bool(sizes["takes_root"]), if_empty, limits
+        )
 
     @functools.cached_property
     def _variables(self) -> dict[str, set[str]]:

@@ -1,6 +1,7 @@
 """A table as pseudo-code, and as a module that imports only JAX."""
 
 import inspect
+import math
 
 from posjax.algorithms.tables.pairs import sweeps
 from posjax.algorithms.tables.pairs.items import EQUALITY, FEATURES
@@ -36,9 +37,10 @@ def run(a, b, a_length=None, b_length=None, parallel=None):
     anti-diagonals or rows; by default the device and the size of the batch decide.
     """
     a, b = jnp.asarray(a), jnp.asarray(b)
-    batch, dtype = jnp.broadcast_shapes(a.shape[:-1], b.shape[:-1]), {dtype}
+    batch = jnp.broadcast_shapes(a.shape[:-1], b.shape[:-1])
+    dtype = {dtype}
     (a, a_length), (b, b_length) = batch_last(a, a_length, batch), batch_last(b, b_length, batch)
-    is_valid = is_item(a).all(axis=0) & is_item(b).all(axis=0) & (a_length >= 0) & (b_length >= 0)
+    is_valid = is_sequence(is_item(a), a_length) & is_sequence(is_item(b), b_length)
 {body}
     return jnp.where(is_valid, answer, jnp.nan).reshape(batch)
 '''
@@ -56,6 +58,8 @@ def pseudocode(table: PairTable) -> str:
         return [f"{names[name]} = {as_pseudocode(rules[name], names)}" for name in shown]
 
     lines = [f"{name} = {listing}" for name, listing in _listings(table).items()]
+    if table.limits:
+        lines.append(f"# It takes only {table.limits}.")
     if table.if_empty is not None:
         lines.append(f"if m == 0 or n == 0: return {number_text(table.if_empty)}")
     answer = as_pseudocode(table.answer, {name: f"{name}[m, n]" for name in table.names})
@@ -117,7 +121,12 @@ def _function(table: PairTable, region: str) -> str:
 def _item_test(table: PairTable) -> str:
     if table.num_symbols and not table.alphabet.is_open:
         return f"(x >= 0) & (x < {table.num_symbols}) & (x % 1 == 0)"
-    return "jnp.isfinite(x)"
+    tests = ["jnp.isfinite(x)"]
+    if limits := table.limits:
+        bounds = {">=": float(limits.low[0]), "<=": float(limits.high[0])}
+        tests += [f"(x {sign} {bound})" for sign, bound in bounds.items() if math.isfinite(bound)]
+        tests += ["(x % 1 == 0)"] * bool(limits.whole[0])
+    return " & ".join(tests)
 
 
 def _run(table: PairTable) -> str:
@@ -134,7 +143,9 @@ def _run(table: PairTable) -> str:
     if table.if_empty is not None:
         value = as_jax(constant_rule(table.if_empty), {})
         lines.append(f"answer = jnp.where((a_length == 0) | (b_length == 0), {value}, answer)")
-    dtype = "jnp.result_type(float)" if table.num_symbols else "jnp.result_type(a, b, float)"
+    # A sum in half precision would stop growing after a few hundred items.
+    of_numbers = "jnp.promote_types(jnp.result_type(a, b, float), jnp.float32)"
+    dtype = "jnp.result_type(float)" if table.num_symbols else of_numbers
     return _RUN.format(dtype=dtype, body="\n".join(f"    {line}" for line in lines))
 
 

@@ -110,16 +110,20 @@ class _SortedRow(Stage):
         if position := next(positions.interpolating_positions(bounds), None):
             return position
         # On short lists many roundings pick the same items, and a low quantile is the minimum.
-        if self.problem.can_query:
-            with contextlib.suppress(InputError):  # The function need not take this list.
-                if longer := positions.position_bounds(self._of_a_long_list()):
-                    return next(positions.rounding_positions(longer), None)
+        with contextlib.suppress(InputError):  # The function need not take a long list.
+            return self._rounding_position() if self.problem.can_query else None
         return None
 
-    def _of_a_long_list(self) -> Prefixes:
+    def _rounding_position(self) -> positions.QuantilePosition | None:
+        """Asks about the list 0, 1, 2 and so on, for which each answer is its own position."""
         task, n = self.problem.task, _ITEMS_TO_TELL_ROUNDINGS
         items = np.arange(n, dtype=np.float32)[None]
-        return prefixes_of(task, Examples(items, task.targets(items), np.array([n])), self.over)
+        half, whole = task.targets(items[:, : n // 2]), task.targets(items)
+        if not 0 < whole.ravel()[-1] - half.ravel()[-1] < n // 2:
+            return None  # It keeps its distance from one end, as the second largest item does.
+        prefixes = prefixes_of(task, Examples(items, whole, np.array([n])), self.over)
+        bounds = positions.position_bounds(prefixes)
+        return next(positions.rounding_positions(bounds), None) if bounds else None
 
 
 def _comparing_steps() -> list[Expression]:

@@ -83,8 +83,6 @@ def interpolating_positions(bounds: PositionBounds) -> Iterator[QuantilePosition
 def rounding_positions(bounds: PositionBounds) -> Iterator[QuantilePosition]:
     """Yields the rules that pick an item or a midpoint. Only long lists can tell these apart."""
     longest = max(bounds)
-    if not 0.25 < bounds[longest][0] - bounds[longest // 2][0] < longest - longest // 2 - 0.25:
-        return  # It keeps its distance from one end, as the minimum and the second largest do.
     for denominator in _DENOMINATORS:
         for quantile in (Fraction(numerator, denominator) for numerator in range(1, denominator)):
             if abs(quantile * (longest - 1) - bounds[longest][0]) > 2:
