@@ -6,11 +6,12 @@ import pytest
 import textbook_tables as textbook
 from Bio.Align import PairwiseAligner, substitution_matrices
 from dtaidistance import dtw
-from learned_tables import DNA, aligner_task, random_pairs, table_of
+from learned_tables import DNA, aligner_task, quantile_of, random_pairs, table_of
 from rapidfuzz.distance import Indel
 
 import posjax
 from posjax import theory
+from posjax.benchmarks import tables
 from posjax.cli.main import main
 
 AMINO_ACIDS = np.array(list("ARNDCQEGHILKMFPSTWYV"))
@@ -193,3 +194,14 @@ def test_a_function_that_is_no_table_is_not_exact_and_gives_no_answer():
 def test_a_bad_task_is_refused(arguments, choices, message):
     with pytest.raises(ValueError, match=message):
         posjax.fit(posjax.Task.from_pair_function(*arguments), **LOOPED | choices)
+
+
+@pytest.mark.slow
+def test_the_benchmark_has_a_row_for_each_rival(monkeypatch, capsys):
+    monkeypatch.setattr(tables, "_SHAPES", [(2, 20)])
+    monkeypatch.setattr(
+        tables, "_learned", lambda t: quantile_of(t) if t == "cummedian" else table_of(t)
+    )
+    assert main(["benchmark", "--only=tables", "--rounds=1"]) == 0
+    printed = capsys.readouterr().out
+    assert all(rival in printed for rival in ("Biopython", "dtaidistance", "rapidfuzz", "pandas"))

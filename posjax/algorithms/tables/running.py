@@ -34,9 +34,9 @@ def is_little_work(*sizes: float) -> bool:
 
 def padded_shape(count: int, rows: int, columns: int) -> Sequence[int]:
     """Rounds a batch of tables up: a long way if the work is small, else by under 7%."""
-    coarse = [_power_of_four(np.array(count)), *size_class(np.array([rows, columns]))]
+    coarse = [int(_power_of_four(np.array(count))), *size_class(np.array([rows, columns])).tolist()]
     if is_little_work(*coarse):
-        return [int(size) for size in coarse]
+        return coarse
     units = (
         (int(size), 2 ** max(int(size).bit_length() - 5, 0)) for size in (count, rows, columns)
     )

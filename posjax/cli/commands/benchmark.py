@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from posjax.algorithms.extract import extract
 from posjax.algorithms.paths.algorithm import PairAlgorithm
-from posjax.benchmarks import bucket, graphs, layer, looped, models, timing, whole_runs
+from posjax.benchmarks import bucket, graphs, layer, looped, models, tables, timing, whole_runs
 from posjax.benchmarks.algorithms import measuring
 from posjax.cli.flags import Flags
 from posjax.config.fields import Settings, setting
@@ -25,7 +25,7 @@ _OF_COMMANDS = ("runs", "answers", "bucket")  # These are slow, so they run only
 class _Plan(Settings):
     only: str | None = setting(
         "run only this part",
-        choices=(*_OF_MODELS, *_OF_LAYERS, *_OF_COMMANDS, "graphs", "algorithms"),
+        choices=(*_OF_MODELS, *_OF_LAYERS, *_OF_COMMANDS, "graphs", "algorithms", "tables"),
         default=None,
     )
     rival: str | None = setting(
@@ -55,6 +55,8 @@ def main(arguments: Sequence[str]) -> None:
     print(", ".join(f"{name} {value}" for name, value in environment().items()))
     if plan.only == "graphs":  # It trains a model, so it runs only with --only.
         return _time_graphs(plan)
+    if plan.only == "tables":
+        return _show("Learned tables", [tables.HEADER, *tables.time_tables(plan.rounds)])
     if plan.only == "algorithms":  # So does this.
         title = "Learned algorithms, as multiples of the same functions written by hand"
         return _show_row_by_row(title, measuring.compare_all(plan.rounds))
