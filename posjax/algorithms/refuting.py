@@ -1,7 +1,8 @@
 """Trying to refute a network that has passed validation.
 
-It meets stress tests, a test for drift, the prover, and long inputs unless it was proved.
-Whatever it gets wrong is a counterexample, which the search hands back to the learner.
+The network faces stress tests, a test for float32 drift, the prover, and long inputs unless it was
+proved. Any input that it gets wrong is a counterexample, which the search hands back to the
+learner.
 """
 
 import dataclasses
@@ -143,7 +144,7 @@ class Refuter:
 def _algorithm_of(candidate: Candidate, model: Model) -> Algorithm | None:
     try:
         return family_named(candidate.family).read(model, candidate.params, None)
-    except InputError:  # The network is no clean algorithm, so only tests can refute it.
+    except InputError:  # No algorithm can be extracted, so only tests can refute the network.
         return None
 
 

@@ -1,4 +1,4 @@
-"""Real processes, joined on loopback."""
+"""Multi-host training, in real processes that are connected over loopback."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def free_address():
 
 @pytest.fixture
 def start_hosts():
-    """Starts processes of 2 CPU devices each, out of a cluster of 2."""
+    """Starts some or all of the two processes of a cluster, with 2 CPU devices each."""
     started = []
 
     def start(*flags, ids=(0, 1), command="run"):
@@ -58,7 +58,7 @@ def start_hosts():
 
 
 def on_two_hosts(scenario, folder, caches=None):
-    """What each host gives for a function of `on_a_host.py`."""
+    """Runs a function of `on_a_host.py` on two hosts, and returns each host's result."""
     address = free_address()
     caches = caches or [jax.config.values["jax_compilation_cache_dir"]] * 2
     script = ROOT / "tests" / "commands" / "on_a_host.py"
@@ -101,14 +101,15 @@ def test_two_hosts_match_one_device_over_20_sgd_steps(pod, folder):
     alone = dispatcher_of(run, 20, devices=1)
     alone.advance(0, 20)
     ends = posjax.load(folder / "one").variables["params"], unstack(alone.collect().params, 0)
-    # How far the weights moved, which is stricter than where they are.
+    # Compare the weight updates, which is a stricter test than comparing the weights.
     start = unstack(run.initial_state().params, 0)
     assert relative_distance(*(jax.tree.map(np.subtract, end, start) for end in ends)) < 1e-5
 
 
 def test_between_checkpoints_only_the_losses_leave_a_device_or_a_host(pod):
     for _, touched, sent in pod["traffic"]:
-        assert touched == [4, 6]  # Dispatches have 10 steps: the checkpoint of 40, and the end.
+        # A dispatch is 10 steps, so these are the checkpoint at step 40 and the end.
+        assert touched == [4, 6]
         between = [sent[dispatch] for dispatch in (1, 2, 3, 5)]
         assert max(between) < 2048 < 16_384 < sent[4]
 
@@ -184,7 +185,7 @@ def test_commands_run_on_two_hosts_and_process_0_alone_prints(tmp_path):
     assert other == {"run": [0, ""], "check": [0, ""], "sweep": [1, ""]}
     assert "relative error" in first["run"][1]
     assert first["check"][1].count("ok    ") == 4
-    # The runs with the huge learning rate fail alone.
+    # Only the runs with the huge learning rate fail.
     runs = [path.parent for path in tmp_path.glob("sweep/*/config.json")]
     rates = [posjax.load(run).results["config"]["learning_rate"] for run in runs if finished(run)]
     assert (len(runs), rates) == (10, [0.01] * 5)
@@ -201,7 +202,7 @@ def test_a_message_of_any_size_arrives_whole(size):
 
 
 def ending_of(process):
-    """Its status and what it said, which may be JAX's own stack trace."""
+    """Returns a process's exit status and output, which may be JAX's own stack trace."""
     try:
         said = process.communicate(timeout=240)[1]
     finally:

@@ -1,4 +1,4 @@
-"""The family that tries other families' stages on symbols, where items take only a few values."""
+"""The family that runs other families' stages on symbols, if the items take only a few values."""
 
 import dataclasses
 import itertools
@@ -23,8 +23,10 @@ from posjax.tasks.numbers import is_traced
 from posjax.tasks.specs import ArraySpec, Query
 from posjax.types import Array, Json, Params
 
-_MOST_DESCENTS = 2  # The cheapest ones, so that a search that finds nothing still ends soon.
-# A form on numbers takes any value, so the descents that may find one come first.
+# Only the cheapest descents are tried, so that a failing search still ends soon.
+_MOST_DESCENTS = 2
+# An algorithm on numbers accepts any value, which is better, so the descents that may find one come
+# first.
 _RANK = 2
 
 
@@ -40,7 +42,7 @@ class AlphabetModel(ScanModel):
 
 
 class Alphabets(ScanFamily[AlphabetScan]):
-    """Its sizes are the `alphabet`, the `family` that reads its symbols, and that one's `sizes`."""
+    """The family of alphabets. Its sizes are the `alphabet`, and the inner `family` and `sizes`."""
 
     name = "alphabets"
     algorithm_type = AlphabetScan
@@ -132,7 +134,10 @@ class _OnSymbols(Stage):
             yield Candidate(Alphabets.name, outer | {"sizes": sizes}, params)
 
     def _coded(self, splits: Splits) -> Splits:
-        """A descent takes a fixed number of examples, so an unknown item becomes the first."""
+        """Converts the splits.
+
+        An unknown item becomes symbol 0, as the number of examples is fixed.
+        """
         train, validation = (
             examples._replace(inputs=self._task.alphabet.symbols(examples.inputs).clip(0))
             for examples in splits[:2]
@@ -150,7 +155,7 @@ def _coded_spec(sizes: Json, spec: ArraySpec) -> ArraySpec:
 
 
 def _on_symbols(task: object, alphabet: ItemAlphabet) -> Any:
-    """Returns what a task means on the symbols: a fold if it has one, or else a function."""
+    """Returns the task restated on the symbols: as a fold if it has one, or else as a function."""
     function: Any = getattr(task, "function", task)
     meaning = specification_of(function)
     if isinstance(meaning, Fold) and meaning.in_features == alphabet.in_features:

@@ -42,12 +42,16 @@ _DESCRIPTIONS = {
 }
 _STEPS_FOR_SCANS = 10_000
 _SNAPPED_LISTS = 64
-_WORTH_SNAPPING = 1e-6  # A network with a larger relative MSE has not found an algorithm.
-_OUTER_TABLE = slice(4)  # The logits that wire the outer loop come first in "tables".
+# A network with a larger relative MSE than this has not found an exact algorithm.
+_WORTH_SNAPPING = 1e-6
+_OUTER_TABLE = slice(4)  # The first four logits in "tables" choose the outer loop's wiring.
 
 
 class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
-    """Its sizes are `features`, `mlp_features`, `inner_loop`, `use_bias`, and maybe `snapped`."""
+    """The family of partner networks.
+
+    Its sizes are `features`, `mlp_features`, `inner_loop`, `use_bias` and optionally `snapped`.
+    """
 
     name = "networks"
     reads = ArraySpec
@@ -56,7 +60,7 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
     prove = staticmethod(prove_partner_algorithm)
 
     def stages(self, problem: SearchProblem) -> list[Stage]:
-        if not problem.can_query:  # Training needs the targets of each piece of a list.
+        if not problem.can_query:  # Training must call the task on pieces of each list.
             return []
         settings, steps, start = problem.settings, problem.recipe.steps, problem.start
         cut = PieceCutter(problem.task)
@@ -102,9 +106,10 @@ class _PartnerTraining(Stage):
         self.descent = Descent(name, objective, restarts)
 
     def initial_params(self, key: jax.Array, best: Candidate) -> Params:
-        """The large network starts from a good wiring if one is known.
+        """Initialises the restarts. The large network starts from a good wiring if one is known.
 
-        It has the capacity to make do with a poor wiring, so it would rarely find a good one.
+        It is large enough to fit short lists with a poor wiring, so it would rarely find a good
+        one.
         """
         params = jax.tree.map(np.array, super().initial_params(key, best))
         if wiring := {PREFIX: LAST, SUFFIX: FIRST}.get(scan_direction(self._problem) or ""):
@@ -114,7 +119,10 @@ class _PartnerTraining(Stage):
         return params
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Offers the best restart. Snapping keeps its small errors from adding up on long lists."""
+        """Yields the best restart: first with snapped weights if possible, and then as trained.
+
+        Snapping keeps small errors from accumulating on long lists.
+        """
         share = math.ceil(evidence.task.settings.eval_samples / len(restarts))
         judge = Judge(evidence.task, evidence.seed, share)
         errors = [judge(self._model, params).error for params in restarts]
@@ -130,7 +138,7 @@ class _PartnerTraining(Stage):
 
 
 class _FineTuning(_PartnerTraining):
-    """Goes on training the network of `init_from`."""
+    """Continues training the network of `init_from`."""
 
     def initial_params(self, key: jax.Array, best: Candidate) -> Params:
         assert self._problem.start is not None
@@ -138,7 +146,10 @@ class _FineTuning(_PartnerTraining):
 
 
 def _network_sizes(settings: PartnerSettings, spec: ArraySpec) -> dict[str, Json]:
-    """The settings give the large network. A small one has a state as narrow as the task allows."""
+    """Returns each network's sizes.
+
+    The settings give the large one's, and the others are minimal.
+    """
     large = {
         "features": settings.width,
         "mlp_features": [settings.mlp_width] * settings.num_layers,
@@ -153,7 +164,7 @@ def _network_sizes(settings: PartnerSettings, spec: ArraySpec) -> dict[str, Json
 
 
 def _name_of(start: Candidate, problem: SearchProblem) -> str:
-    """Returns which of the three networks `init_from` holds."""
+    """Returns the name of the network, among the three, that `init_from` holds."""
     for name, sizes in _network_sizes(problem.settings, problem.task.spec).items():
         if sizes.items() <= start.sizes.items():
             return name

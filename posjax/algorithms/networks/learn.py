@@ -1,4 +1,4 @@
-"""Training a partner network, and snapping its weights."""
+"""The training objective of a partner network, and the snapping of its weights."""
 
 import dataclasses
 import math
@@ -21,17 +21,23 @@ from posjax.tasks.lists.task import ListTask
 from posjax.tasks.numbers import real_nodes
 from posjax.types import Array, Params
 
-# When things happen in training, as shares of a stage's steps.
+# The training schedule, in fractions of a stage's steps: when the soft wiring is annealed to a hard
+# one, when the ReLU penalty drops, and when the last level is switched on.
 _HARDENING, _PENALTY_EASED = (0.4, 0.5), 0.8
 _ALL_LEVELS_ON, _ALL_LEVELS_ON_FOR_CLASSES = 0.3, 0.8
 _HARDEST, _JITTER = 3000.0, 0.05
-_EASED_PENALTY = 0.05  # Once the algorithm is found, more would only bend it in rare cases.
+# The penalty's final factor. Once the algorithm is found, a larger penalty would only distort it on
+# rare inputs.
+_EASED_PENALTY = 0.05
 _MOST_SNAPPED_WEIGHTS = 200
 _SMALLEST_SIZE, _TINY_MSE, _LABEL_SMOOTHING = 1e-3, 1e-20, 0.01
 
 
 def snapped_network(model: PartnerModel, params: Params, examples: Examples) -> Params | None:
-    """Returns simple weights nearby that fit the examples exactly, if the network is small."""
+    """Returns nearby simple weights that fit the examples exactly, or None.
+
+    It skips large networks.
+    """
     others = {name: layer for name, layer in params.items() if name != "tables"}
     if model.spec.num_classes or model.count_parameters(others) > _MOST_SNAPPED_WEIGHTS:
         return None
@@ -57,8 +63,8 @@ def snapped_network(model: PartnerModel, params: Params, examples: Examples) -> 
 class PartnerObjective(Objective):
     """Trains on lengths 1, 2, 4, ..., n at once.
 
-    After l levels the network has treated each block of 2^l values as a list by itself, so one
-    pass over a list also runs all the pieces that it can be cut into.
+    After l levels, the network has processed each block of 2^l values as a separate list. So one
+    forward pass gives its outputs at every such length.
     """
 
     model: PartnerModel
@@ -73,37 +79,42 @@ class PartnerObjective(Objective):
         classes, x = self.model.spec.num_classes, self.model.module.features(batch.inputs)
         outputs, last_level = self._every_level(weights, x, batch.lengths, key, step)
         if classes:
-            # Smoothing draws all states of one class together, where certainty would not.
+            # Label smoothing gives the logits a finite target, which pulls all states of one class
+            # together.
             wanted = optax.smooth_labels(jax.nn.one_hot(batch.targets, classes), _LABEL_SMOOTHING)
             losses = optax.kl_divergence(jax.nn.log_softmax(outputs), wanted)
         else:
-            # Over each list's mean square, so that small lists count as much as large.
+            # Divide by each list's mean square, so that lists of small values count as much as
+            # others.
             errors = optax.squared_error(outputs, batch.targets.reshape(outputs.shape))
             sizes = jnp.mean(x**2, axis=(1, 2), keepdims=True)
             losses = errors.mean(axis=-1) / (sizes + _SMALLEST_SIZE)
         counted = batch.scored & (np.arange(losses.shape[1])[None, :, None] <= last_level)
         totals = jnp.where(counted, losses, 0).sum(axis=2)
         by_level = totals / jnp.maximum(counted.sum(axis=2), 1)
-        # Against the root of the MSE, unlike the MSE, a small penalty leaves an exact fit exact.
+        # Use the RMSE. Its gradient does not vanish at an exact fit, so a small penalty cannot move
+        # the weights away from one.
         return jnp.mean(by_level if classes else jnp.sqrt(by_level + _TINY_MSE))
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
-        """Adds a cost for ReLUs, as the simplest block that fits short lists fits long ones."""
+        """Adds a penalty on ReLUs, as the simplest block that fits short lists generalises best."""
         eased = jnp.where(self.progress(step) < _PENALTY_EASED, 1, _EASED_PENALTY)
         return loss + self.settings.relu_penalty * eased * self.model.network.relu_size(params)
 
     def _every_level(
         self, weights: Params, x: Array, lengths: Array, key: Array, step: Array
     ) -> tuple[jax.Array, Array]:
-        """Returns the outputs [batch, levels + 1, n, k], and the last level that counts yet.
+        """Returns the outputs [batch, levels + 1, n, k], and the last level that is trained so far.
 
-        The levels are switched on one at a time, and the wiring turns hard halfway.
+        The levels are switched on one at a time, as a curriculum. The soft wiring is annealed to a
+        hard one by the middle of training.
         """
         network, spec, progress = self.model.network, self.model.spec, self.progress(step)
         levels = count_levels(spec.n)
         all_on = _ALL_LEVELS_ON_FOR_CLASSES if spec.num_classes else _ALL_LEVELS_ON
         last_level = 1 + progress * levels / all_on // 1
-        # States that recover from noise do not drift on a long string.
+        # Add noise to discrete states. States that learn to recover from it do not drift on long
+        # strings.
         noise = jax.random.uniform(key, (network.features, 2**levels, len(x)), minval=-1)
         outputs = network.every_level(
             weights,

@@ -1,4 +1,4 @@
-"""The algorithm that is read from a looped model of graphs."""
+"""The algorithm that is extracted from a looped model of graphs."""
 
 import dataclasses
 import functools
@@ -33,15 +33,16 @@ if TYPE_CHECKING:
 
 NAMES = {pair: f"d[{', '.join(pair)}]" for pair in PAIRS}
 _LARGEST_DENOMINATOR, _DRAWN_VERTICES, _LARGEST_PROTOCOL = 100, 4, 128
-_NEAR_TIE = 1e-6  # As a share of the largest answer. It allows for weights that were float32.
+# Relative to the largest answer. It allows for weights that were rounded to float32.
+_NEAR_TIE = 1e-6
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PairAlgorithm(Algorithm):
-    """Each pair of vertices holds one number, and in round k takes one step.
+    """Each pair of vertices (i, j) holds a number d[i, j], which is updated once for each vertex k.
 
     Attributes:
-        step: the next d[i, j], in terms of `NAMES`.
+        step: the next d[i, j], as an expression in the variables of `NAMES`.
     """
 
     start: Start
@@ -60,12 +61,16 @@ class PairAlgorithm(Algorithm):
         return paths_source(self._problem, self.step, names)
 
     def predecessors(self, weights: ArrayLike) -> np.ndarray:
-        """Returns at [i, j] the vertex before j on a best path from i, or else SciPy's -9999."""
+        """Returns the vertex before j on a best path from i, at [i, j].
+
+        As in SciPy, -9999 is none.
+        """
         graph = self._read(weights)
         if graph.ndim > 2 or not self.relaxes:
             raise InputError("predecessors need one graph, and Floyd and Warshall's wiring")
         answers, edges, missing = self._run(graph), self.start(graph), self.start.missing
-        # An edge that is not itself a best path is never needed. Sums round, so a near tie is kept.
+        # Keep only edges that are themselves best paths, since no other edge is needed. Near ties
+        # count, because sums round.
         with np.errstate(invalid="ignore"):
             tie = _NEAR_TIE * np.abs(answers[np.isfinite(answers)]).max(initial=0)
             is_needed = np.isfinite(graph) & (np.abs(edges - answers) <= tie) & (edges != missing)
@@ -75,13 +80,14 @@ class PairAlgorithm(Algorithm):
             with np.errstate(invalid="ignore"):
                 through = np.where(tails == source, edges, self.relax(missing, best[tails], edges))
                 slack = np.where(through == missing, np.inf, np.abs(through - best[heads]))
-            # Where paths tie, each vertex's best last edge could close a loop. A search cannot.
+            # If paths tie, picking each vertex's best last edge could form a cycle. Dijkstra's
+            # algorithm on the slacks always gives a tree.
             costs = csr_array((slack, (tails, heads)), graph.shape)
             _, trees[source] = dijkstra(costs, indices=source, return_predecessors=True)
         return trees
 
     def protocol(self, n: int) -> Protocol:
-        """Writes the rounds for n vertices. Its input and its output are d, row by row.
+        """Returns it as a protocol on n vertices, whose input and output are d, row by row.
 
         Words are finite, so the input needs a large number in place of infinity.
         """
@@ -113,11 +119,11 @@ class PairAlgorithm(Algorithm):
 
     @property
     def relaxes(self) -> bool:
-        """Whether it has Floyd and Warshall's wiring."""
+        """Whether the step reads d[i, k] and d[k, j], as Floyd-Warshall does."""
         return self.reads == [INTO_PIVOT, FROM_PIVOT]
 
     def relax(self, known: Array, first: Array, second: Array, domain: Domain = FLOATS) -> Array:
-        """Takes the step of such an algorithm, from d[i, j], d[i, k] and d[k, j]."""
+        """Applies such a step to the values d[i, j], d[i, k] and d[k, j]."""
         operands = {OWN: known, INTO_PIVOT: first, FROM_PIVOT: second}
         return self._next(operands.__getitem__, domain)
 
@@ -154,7 +160,10 @@ class PairAlgorithm(Algorithm):
 
 
 def read_pairs(model: PairModel, params: Params, inputs: ArrayLike | None) -> PairAlgorithm:
-    """Needs no inputs, as training has already moved an exact network to simple numbers."""
+    """Extracts the algorithm.
+
+    It ignores `inputs`, as an exact network's weights are already snapped.
+    """
     heads = [OWN, *(PAIRS[at] for at in pairs.wiring(params["tables"]))]
 
     def form(factors: np.ndarray) -> Form:

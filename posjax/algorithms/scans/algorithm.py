@@ -1,4 +1,4 @@
-"""A scan on registers, all of which is derived from one `Loop`."""
+"""A scan on registers. Its text, its JAX code and its proof all derive from one `Loop`."""
 
 import abc
 import dataclasses
@@ -25,7 +25,7 @@ _MOST_REGISTERS_SPELLED_OUT, _MOST_OPERATIONS_SPELLED_OUT = 16, 200
 class ScanAlgorithm(Scan):
     """A subclass implements `describe`, and gets its text, its JAX code and its fold from that.
 
-    With `gives_classes`, the loop's output is either the class's number, or a score for each class.
+    With `gives_classes`, the loop's output is either the class's index, or a score for each class.
     """
 
     @abc.abstractmethod
@@ -76,7 +76,7 @@ class ScanAlgorithm(Scan):
 
     def _loop_definitions(self) -> Definitions:
         recorded = self._recorded
-        # A matrix of look-ups is the cheapest way to tell symbols apart.
+        # For symbols, one matrix whose entries are looked up is the cheapest form of the step.
         linear = self._linear if self.num_symbols else None
         step = linear.step() if linear else recorded.joined(recorded.steps)
         return Definitions(

@@ -31,7 +31,10 @@ def apply(maps, state):
 
 
 class LoopWriter:
-    """If the first item has a rule of its own, a last register says whether it has been read."""
+    """Writes a loop's JAX functions.
+
+    If the first item has its own rule, an extra flag register records whether it has been read.
+    """
 
     def __init__(self, recorded: RecordedLoop) -> None:
         self._recorded, self._item = recorded, recorded.item_names("..., {}")
@@ -99,7 +102,7 @@ class LoopWriter:
         """Defines the same three on whole matrices over (+, x), for a step with many registers."""
         zero, one = map(self._recorded.simplifier.constant, (0, 1))
         size = len(linear.matrix)
-        # The flag is a register that the last column sets to 1, as it does the column's own 1.
+        # Treat the flag as one more register, which the constant column sets to 1.
         rows = [[*row[:-1], *[zero] * self._has_flag, row[-1]] for row in linear.matrix]
         rows += [[*[zero] * (size + self._has_flag), one]] * (1 + self._has_flag)
         texts = (", ".join(expression(entry, self._item, "like") for entry in row) for row in rows)

@@ -17,11 +17,12 @@ from posjax.algorithms.symbolic.simplifying import Simplifier, any_of, is_consta
 from posjax.layers.looped.scans import MAX_PLUS, MAX_TIMES, PLUS_TIMES, SEMIRINGS, Semiring
 from posjax.protocols.terms import Term
 
-# The weight of each source. A source is a register with the sign that it is read with, or None for
-# what the item brings in.
+# A linear form: the weight of each source. A source is a register and the sign that it is read
+# with, or None for the term that depends only on the item.
 _Form: TypeAlias = dict[tuple[int, int] | None, Term]
 
-_MOST_GAIN, _SQUARINGS = 64, 24  # A matrix grows if a power up to 2^24 has an entry this large.
+# A matrix counts as growing if some power up to 2^24 has an entry as large as 64.
+_MOST_GAIN, _SQUARINGS = 64, 24
 
 
 class _NotLinear(Exception):
@@ -30,12 +31,13 @@ class _NotLinear(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class LinearStep:
-    """A step as a matrix. Register i becomes the total over j of entry [i][j] times register j.
+    """A step as a matrix over a semiring: the new register i is the sum over j of [i][j] * h[j].
 
     Attributes:
-        signs: -1 for a register that takes a minimum, whose row is one over (min, +), and else 1.
-            A register reads one of the other sign negated.
-        cases: a matrix for each case of the loop. Its last column multiplies the semiring's one.
+        signs: -1 for a register that takes a minimum, so that its row is over (min, +), and
+            otherwise 1. A register reads one of the opposite sign negated.
+        cases: a matrix for each symbol, or a single one for numbers. Its last column is the
+            constant term.
     """
 
     recorded: RecordedLoop
@@ -52,7 +54,10 @@ class LinearStep:
         return self._times(self.matrix, [*self.recorded.state, self.ring.one])
 
     def maps(self) -> Maps:
-        """Entry a_b of a map is what register a takes from b, and a_0 what it takes from items."""
+        """Returns the parallel form.
+
+        Entry a_b is a's weight on register b, and a_0 its constant.
+        """
         size, names = len(self.signs), self.recorded.names
 
         def rows_of(entries: Numbers) -> list[Numbers]:
@@ -74,7 +79,7 @@ class LinearStep:
 
     @property
     def grows(self) -> bool:
-        """Whether it is not known that all products of its matrices stay small."""
+        """Returns whether products of its matrices may grow without bound."""
         if not self.ring.multiplies:
             return False
         entries = [[row[:-1] for row in matrix] for matrix in self.cases]
@@ -166,7 +171,7 @@ class _Expansion:
         infinity = any_of([recorded.infinities[at], recorded.simplifier.infinity_of(start)])
         for sign in (1,) if self._ring.multiplies else (1, -1):
             if infinity and not (self._ring.maximises and infinity == -sign):
-                continue  # The semiring's zero would meet it, and give NaN.
+                continue  # This infinity would combine with the semiring's zero to give NaN.
             try:
                 forms = [self._form(step[at], sign) for step in self._recorded.steps]
             except _NotLinear:
@@ -241,13 +246,13 @@ def _product(simplifier: Simplifier, ring: Semiring, a: Any, b: Any) -> Term:
         return build("add", a, b)
     if not ring.maximises:
         return build("multiply", a, b)
-    # Over (max, x), -inf stands for a term that is not there, and must absorb any factor.
+    # Over (max, x), -inf marks an absent term, so it must absorb any factor.
     product = build("if_less", -math.inf, b, build("multiply", a, b), -math.inf)
     return build("if_less", -math.inf, a, product, -math.inf)
 
 
 def _bound(weight: Term) -> float:
-    """Bounds a weight's size over all items. One that is not there counts as 0."""
+    """Bounds a weight's magnitude over all items. An absent term counts as 0."""
     if is_constant(weight):
         return 0 if weight.value == -math.inf else float(abs(weight.value))
     sizes = [_bound(operand) for operand in weight.operands[-2:]]

@@ -25,7 +25,8 @@ class Definitions(NamedTuple):
         why_sequential: why the parallel form is never the default, if that is so.
         has_gain: whether `maps` also defines `gain(x)`. The parallel form is then the default only
             for a batch on which that is at most 1.
-        first_differs: whether the maps do not hold for the first item of a list.
+        first_differs: whether the first item of a list has its own rule, to which the maps do not
+            apply.
         marks_unknown: whether `step` and `element` themselves deal with an unknown symbol.
         gives_scores: whether `output` gives a score for each class, and not the class.
         has_alphabet: whether the input is numbers, and `loop` defines `symbols_of(x)` for them.

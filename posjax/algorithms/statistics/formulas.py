@@ -1,4 +1,4 @@
-"""A quotient of two polynomials in a summary's numbers, and how one is fitted to answers.
+"""Fits a rational function of a summary's statistics to a task's answers.
 
 If y = P / Q, then y Q - P = 0 is linear in the coefficients of P and Q. So the monomials, and y
 times each of them, are taken as columns, the lowest degree first. The first column that depends on
@@ -42,7 +42,7 @@ class Formula(NamedTuple):
     Attributes:
         powers: [terms, summary's size], each term's exponents.
         coefficients: [2, terms], those of the numerator and the denominator.
-        sign: the number of the summary whose sign a root takes, if it has one.
+        sign: the index of the summary statistic whose sign a square root takes, if any.
         fallback: the answer if the denominator is 0, or the list has fewer than `shortest` items.
     """
 
@@ -54,7 +54,7 @@ class Formula(NamedTuple):
     shortest: int = 1
 
     def of(self, summary: Sequence[Any]) -> Any:
-        """`summary` holds terms."""
+        """Evaluates the formula on a summary of symbolic terms."""
         monomials = [
             math.prod(
                 number for number, power in zip(summary, row, strict=True) for _ in range(power)
@@ -70,7 +70,8 @@ class Formula(NamedTuple):
         answer = LINKS[self.link].function(numerator / denominator)
         if self.sign is not None:
             answer = terms.if_less(summary[self.sign], 0, -answer, answer)
-        if self.fallback or self.link not in (PLAIN, ROOT):  # A quotient by 0 is 0 already.
+        # Otherwise no guard is needed, since division by 0 gives 0.
+        if self.fallback or self.link not in (PLAIN, ROOT):
             answer = terms.choose(denominator == 0, self.fallback, answer)
         if self.shortest > 1:
             answer = terms.if_less(summary[0], self.shortest, self.fallback, answer)
@@ -129,7 +130,7 @@ def _survives_rounding(formula: Formula, summaries: np.ndarray, quotients: np.nd
 
 
 def _first_relation(columns: np.ndarray, tolerance: float) -> np.ndarray | None:
-    """Returns the factors of the earliest columns whose sum is zero, with no needless ones."""
+    """Returns a minimal linear dependency among the earliest possible columns, or None."""
     norms = np.linalg.norm(columns, axis=0)
     columns = columns / np.where(norms > 0, norms, 1)
     is_dependent = np.abs(np.diagonal(np.linalg.qr(columns, mode="r"))) < tolerance / 10

@@ -134,9 +134,7 @@ def _held_by(value: Any) -> Iterable[object]:
 
 
 def _read_by(value: Any) -> Iterable[object]:
-    """Like `_held_by`, but also follows a function's globals and closure, and a class's
-    attributes.
-    """
+    """Like `_held_by`, but also follows a function's variables and a class's attributes."""
     if not isinstance(value, type | types.FunctionType):
         return _held_by(value)
     package = str(value.__module__).partition(".")[0]

@@ -40,13 +40,15 @@ def main(arguments: Sequence[str]) -> None:
     seed = config.run.seed
     check_data_memory(config, task, options)
     check_tfds_installed()
-    import tensorflow_datasets as tfds  # Only after the check, which explains a missing package.
+    # Imported after the check, which gives a clear error if TFDS is missing.
+    import tensorflow_datasets as tfds
 
     from posjax.tasks.io.building import build_dataset
 
     splits = task.splits(seed)
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
-    with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints that it is downloading.
+    # Hide TFDS's misleading message that it is downloading.
+    with contextlib.redirect_stdout(io.StringIO()):
         folder = build_dataset(task, seed, splits, flags["data_dir"])
     print(folder)

@@ -102,7 +102,8 @@ def _read_side(given: Any, lengths: Any, name: str) -> _Sequences:
     if lengths.shape != batch:
         raise InputError(f"got lengths of shape {lengths.shape} for {name}, a batch of {batch}")
     is_valid = (lengths >= 0) & (lengths <= side.lengths) & (lengths % 1 == 0)
-    if is_traced(lengths):  # Nothing can be raised, but a negative length gives NaN.
+    # A compiled program cannot raise, so use a negative length, which gives NaN.
+    if is_traced(lengths):
         lengths = jnp.where(is_valid, lengths, -1)
     elif not is_valid.all():
         raise InputError(
@@ -140,7 +141,8 @@ def _stacked(rows: list[_Sequences], name: str) -> _Sequences:
         raise InputError(f"the sequences of {name} must all be text, or all numbers at one depth")
     xp = jnp if is_traced([row.items for row in rows]) else np
     longest = max(row.items.shape[-1] for row in rows)
-    dtype = xp.result_type(*{row.items.dtype for row in filled})  # An empty list has no real type.
+    # Ignore empty lists, whose dtype is arbitrary.
+    dtype = xp.result_type(*{row.items.dtype for row in filled})
 
     def padded(items: Array) -> Array:
         room = xp.zeros((*items.shape[:-1], longest - items.shape[-1]), dtype)
@@ -167,7 +169,7 @@ def _checked_items(a: Array, b: Array, alphabet: Alphabet) -> tuple[Array, Array
         raise InputError("a symbol must not be NaN or infinite")
     if all(side.dtype.kind in "biu" and (side.astype(np.int32) == side).all() for side in (a, b)):
         return a.astype(np.int32), b.astype(np.int32)
-    # Only equality matters, so symbols that int32 might confuse are numbered afresh.
+    # Only equality matters, so renumber symbols that might collide in int32.
     both = [side.ravel() if a.dtype == b.dtype else side.ravel().astype(object) for side in (a, b)]
     ids = np.unique(np.concatenate(both), return_inverse=True)[1].astype(np.int32)
     return ids[: a.size].reshape(a.shape), ids[a.size :].reshape(b.shape)

@@ -79,7 +79,10 @@ class SequencePairTask(BaseTask):
         return SequencePairSpec(self.settings.n, self.settings.num_symbols)
 
     def facts(self, choices: Values) -> Values:
-        """Symbols have no scale, and other scales may mean nothing for a sampler's numbers."""
+        """Returns the settings that the task fixes.
+
+        Symbols and samplers default to scale 1 only.
+        """
         facts: Values = {"num_symbols": self.num_symbols}
         if self.num_symbols or self.sampler:
             facts["scales"] = (1,) if self.num_symbols else choices.get("scales", (1,))
@@ -111,7 +114,7 @@ class SequencePairTask(BaseTask):
             return np.array([self._answer(*pairs.pair(index)) for index in range(len(pairs.a))])
 
     def examples(self, pairs: SequencePairs) -> Examples:
-        """Where the function has no answer for an empty sequence, that is given one item."""
+        """Returns examples. If the function refuses an empty sequence, it is given one item."""
         targets = self.evaluate(pairs)
         if (is_undefined := np.isnan(targets)).any():
             return self.examples(self._with_one_item(pairs, is_undefined))
@@ -150,7 +153,7 @@ class SequencePairTask(BaseTask):
         rng = self.split_plan(seed).rng(VALIDATION, 1, "stress")
         a, b = self.draw(rng, _STRESSED_PAIRS, _STRESSED_LENGTH)
         sides = [(a, b), (a, a), (a, b[:, :1]), (a[:, :3], b)]
-        if self.sampler is None:  # A sampler's sequences may obey a rule that these would break.
+        if self.sampler is None:  # These variants could violate an assumption of a custom sampler.
             constant = [np.repeat(side[:, :1], side.shape[1], axis=1) for side in (a, b)]
             sides += [*_nearly_equal(a, b), (constant[0], constant[1])]
         if self._takes_any_number:
@@ -164,7 +167,7 @@ class SequencePairTask(BaseTask):
         return self._where_defined(sides if self.sampler else sides + _nearly_equal(a, b))
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
-        """The errors count infinity as 0, so the share of wrong infinities stands beside them."""
+        """Returns the errors, with infinity counted as 0, and the fraction of wrong infinities."""
         wrong = (np.isinf(outputs) | np.isinf(examples.targets)) & (outputs != examples.targets)
         errors = error_metrics(*map(without_infinities, (outputs, examples.targets)))
         return errors | {"wrong_infinities": float(wrong.mean())}

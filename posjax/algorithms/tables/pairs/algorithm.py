@@ -109,13 +109,13 @@ class TableAlgorithm(Algorithm):
         return pseudocode(self.table)
 
     def _is_exact_in_float32(self, pairs: SequencePairs) -> bool:
-        """Whether every cell is a whole number that float32 holds, which is twice as fast."""
+        """Returns whether every cell is an integer that float32, which is faster, holds exactly."""
         steps = pairs.a.shape[1] + pairs.b.shape[1] + 1
         return self.table.largest_whole_step * steps < _WHOLE_IN_FLOAT32
 
 
 def _batches_by_size(pairs: SequencePairs) -> Iterator[np.ndarray]:
-    """Yields rows of similar sizes, so that one long pair does not make all the others long."""
+    """Yields groups of pairs of similar size, so that one long pair does not pad all the others."""
     classes = running.size_class(np.stack([pairs.a_length, pairs.b_length], axis=1))
     padded = len(classes) * float(pairs.a.shape[1]) * pairs.b.shape[1]
     needed = (pairs.a_length.astype(float) * pairs.b_length).sum()

@@ -21,11 +21,11 @@ from posjax.algorithms.tables.rules import evaluate, operands_of, parts_in, vari
 from posjax.errors import InputError
 from posjax.protocols.domains import FLOATS
 
-Column: TypeAlias = tuple[int | None, int | None]  # A place in a and one in b. None is a gap.
+Column: TypeAlias = tuple[int | None, int | None]  # An index into a and one into b. None is a gap.
 
 
 def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Column]:
-    """Aligns two unpadded sequences. Of moves that tie, the one that pairs two items is taken."""
+    """Aligns two unpadded sequences. On a tie, it prefers the move that pairs two items."""
     choices, cells = _Choices(table), table.filled(a[None], b[None])
     if not table.num_symbols:
         a, b = a.astype(float), b.astype(float)
@@ -47,7 +47,8 @@ def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Co
     source, has_begun = choices.source(table.answer, last), False
     while source is not None and (has_gaps or not has_begun or (i and j)):
         register, down, across = choices.moves[source]
-        # Until d is reached, the moves only look for the cell at which the alignment ends.
+        # Until the traceback reaches register d, it is only locating the cell where the alignment
+        # ends.
         if has_begun and (down or across):
             columns.append(
                 (i - 1 if down or not has_gaps else None, j - 1 if across or not has_gaps else None)
@@ -90,7 +91,8 @@ class _Choices:
             return self.source(paths[0], known) if paths else None
         options = operands_of(rule)
         if self._picks and rule.pick not in self._picks:
-            # This one only combines the costs along a path, as in the Fréchet distance.
+            # This min or max only combines costs along a path, as in the Fréchet distance, and does
+            # not choose a move.
             options = self._reading_cells(options) or options
         value = evaluate(rule, known, FLOATS)
         winners = [option for option in options if evaluate(option, known, FLOATS) == value]

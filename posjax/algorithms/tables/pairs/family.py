@@ -25,7 +25,8 @@ from posjax.tasks.pairs.task import SequencePairTask
 from posjax.tasks.specs import Query
 from posjax.types import Array, Json, Params
 
-# A move that only pays on long sequences, such as a costly gap, shows at the second size.
+# Multiples of the training length. A move that pays off only on long sequences, such as a costly
+# gap, shows at the second.
 _STRETCHES = (1, 3)
 _NOTHING_FOUND = "the search found no table that gives this function's answers"
 
@@ -49,12 +50,12 @@ class PairTableModel(TableModel):
         return self.module.algorithm(params).answers(inputs)
 
     def vetted(self, params: Params, inputs: SequencePairs, outputs: Array) -> Array:
-        """An infinite answer is a true one, such as the cost of warping an empty sequence."""
+        """Accepts any outputs. Infinity is a valid answer, as for warping an empty sequence."""
         return outputs
 
 
 class PairTables(Family[SequencePairSpec, PairTableModel, TableAlgorithm]):
-    """Its sizes are those of `PairTable.stored`."""
+    """The family of tables on two sequences. Its sizes come from `PairTable.stored`."""
 
     name = "tables"
     reads = SequencePairSpec
@@ -87,7 +88,7 @@ class _PrefixRegression(Stage):
     uses_counterexamples = False
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Asks about longer pairs only if a table fits the short ones and is then rejected."""
+        """Yields fitted tables. It queries longer pairs only if one fits and is then refuted."""
         task = evidence.task
         assert isinstance(task, SequencePairTask)
         for stretch in _STRETCHES:
@@ -106,7 +107,8 @@ def _fitted_table(task: SequencePairTask, rng: np.random.Generator, n: int) -> P
         yield answers
         if not task.num_symbols:
             yield [each._replace(cells=each.cells**2) for each in answers]
-        with contextlib.suppress(InputError):  # The function need not take a sequence with a tail.
+        # The function may refuse a sequence with a tail appended.
+        with contextlib.suppress(InputError):
             for tail in common_tails(task, rng, n):
                 yield [observe(task, grid, tail) for grid in grids]
 

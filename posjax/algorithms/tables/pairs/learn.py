@@ -1,8 +1,9 @@
 """Learning a table from observed cells, with no gradient step.
 
-The rule of d is a regression on its neighbours. If no such rule fits, the cells above and to the
-left are replaced with running extremes of their column and row, which drift by a constant at each
-step. That is how Gotoh's algorithm pays less to extend a gap than to open one.
+The rule for the main register d is found by regression on the neighbouring cells. If no such rule
+fits, the cells above and to the left are replaced by running extremes of their column and row,
+which change by a constant (the drift) at each step. That is how Gotoh's algorithm makes extending a
+gap cheaper than opening one.
 """
 
 import dataclasses
@@ -147,7 +148,7 @@ def _gap_memories(observed: Sequence[Observed]) -> Iterator[dict[str, RunningExt
 def _rows(
     region: str, observed: Sequence[Observed], memories: Mapping[str, RunningExtreme]
 ) -> Rows:
-    """Inner cells that touch a border are left out, as a function may treat empty input apart."""
+    """Skips inner cells next to a border, as a function may treat empty input specially."""
     parts = []
     for each in observed:
         m, n = each.a.shape[1], each.b.shape[1]
@@ -180,9 +181,9 @@ def _borders(
 ) -> Iterator[tuple[_Borders, dict[str, SymbolScore]]]:
     """Yields rules for the corner, the first column and the first row, with all scores in use.
 
-    The first are fitted to the answers for an empty sequence. A function may have no such answers,
-    or ones that its recurrence does not start from. So the inner rule's own gaps come next, and
-    then constants.
+    The first candidates are fitted to the function's answers for an empty sequence. Those may be
+    missing, or may differ from what its recurrence starts with. So the next candidates use the
+    inner rule's own gap costs, and the last are constants.
     """
     corner, more_scores = observed[0].cells[0, 0, 0], dict(scores)
     column, row = (

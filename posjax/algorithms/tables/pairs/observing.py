@@ -1,4 +1,4 @@
-"""Tables of a function's answers on all prefixes of random pairs, which are the examples of a step.
+"""Collects examples of a step, by calling a function on all prefixes of random pairs.
 
 Often those answers are the cells themselves. In local alignment they are not, as the answer is the
 best of all cells. But if a long common *tail* is appended to both prefixes, the best alignment runs
@@ -37,9 +37,9 @@ class Observed(NamedTuple):
 
 
 def random_grids(task: SequencePairTask, rng: np.random.Generator, n: int) -> list[PrefixGrid]:
-    """Draws pairs of n items. Each pair of symbols also ends two sequences that match until then.
+    """Draws pairs of n items. For each two symbols, one pair matches and then ends in those two.
 
-    There the best alignment pairs the two symbols, if it ever does, and so shows their score.
+    If the best alignment ever pairs those symbols, it does so there, which reveals their score.
     """
     symbols = task.num_symbols or 0
     symbols = symbols if symbols <= MOST_SCORED_SYMBOLS else 0

@@ -56,7 +56,7 @@ def prove_on_pairs(algorithm: TableAlgorithm, task: object, budget: Budget) -> V
     )
     if is_readable and reads_all_items:
         found = Solver(budget).attempt(_by_induction, table, task.function)
-    # A proof could be at fault too, so the samples are tried in any case.
+    # Test on samples even after a proof, in case the proof method has a bug.
     for pairs in _samples(task):
         if (refutation := _refutation(algorithm, task, name, pairs)) is not None:
             return refutation
@@ -142,7 +142,7 @@ def _refutation(
     """Returns the refutation by the smallest of these pairs on which the algorithm fails."""
     try:
         wanted = task.evaluate(pairs)
-    except InputError:  # Pairs that the task does not take refute nothing.
+    except InputError:  # A pair that the task refuses is not a counterexample.
         return None
     order = np.argsort(pairs.a_length + pairs.b_length, kind="stable")
     for index in order:

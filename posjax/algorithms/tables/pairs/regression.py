@@ -115,11 +115,11 @@ def _simplified(
     targets: np.ndarray,
     cases: np.ndarray,
 ) -> MaxMin:
-    """Moves the scores that the cells leave open to the values that are likeliest to generalise.
+    """Sets the scores that the examples do not determine to values that should generalise.
 
-    The fit gives a move that never wins the best score that the cells allow, and a longer pair
-    might then take that move. So a gap's score depends on one symbol only if that is enough, and a
-    pairing that is never needed is forbidden.
+    For a move that never wins, the fit returns the best score consistent with the examples, so a
+    longer pair might wrongly take that move. To prevent that, a gap's score is made to depend on
+    only one symbol where that suffices, and a pairing that is never needed is forbidden.
     """
     worst = min if len(step.groups) > 1 else max
     for form in step.forms:

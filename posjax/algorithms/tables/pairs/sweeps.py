@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 Cell = tuple[jax.Array, ...]  # An array for each register.
-# On a CPU, a batch this large fills the vector units by itself, and rows waste no work.
+# On a CPU, a batch this large fills the SIMD lanes by itself, so it is filled row by row, which
+# wastes no work.
 LARGE_BATCH = 256
 
 
@@ -55,7 +56,7 @@ def last_cell(
     parallel: bool | None,
 ) -> Cell:
     """Returns cell (a_length, b_length) of each table, for sides from `batch_last`."""
-    if len(a) > len(b):  # An anti-diagonal is as long as a.
+    if len(a) > len(b):  # An anti-diagonal is as long as a, so make a the shorter side.
         return last_cell(rules.transposed(), b, a, b_length, a_length, dtype, parallel)
     if parallel is None:
         parallel = jax.default_backend() != "cpu" or len(a_length) < LARGE_BATCH

@@ -1,8 +1,8 @@
 """The one description of a dynamic program on two sequences.
 
-Cell (i, j) is about the first i items of a and the first j of b. It holds a few *registers*. The
-first, d, is the program's own. Any others are running maxima or minima of d, which is what affine
-gaps and local alignment need.
+Cell (i, j) covers the first i items of a and the first j of b. It holds a few *registers*. The
+first, d, is the dynamic program's own value. Any others are running maxima or minima of d, which
+affine gaps and local alignment need.
 """
 
 import dataclasses

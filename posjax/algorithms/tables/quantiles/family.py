@@ -1,8 +1,9 @@
 """The family of running quantiles, and the one stage that learns them.
 
-The table is hidden, so its step cannot be regressed on. But a quantile only compares its items, and
-there are just 18 maxima of minima of a cell's three operands. The stage reads the answer's position
-off the examples, and then tries each of those steps with each sign of the two borders.
+The table is not observable, so its step cannot be found by regression. But a quantile only compares
+its items, and there are just 18 maxima of minima of a cell's three operands. The stage infers the
+answer's position in the sorted list from the examples, and then tries each of those steps with each
+sign of the two borders.
 """
 
 import contextlib
@@ -55,7 +56,7 @@ class QuantileModel(TableModel, AnyLengthModel):
 
 
 class Quantiles(Family[ArraySpec, QuantileModel, QuantileAlgorithm]):
-    """Its sizes are those of `QuantileAlgorithm.stored`."""
+    """The family of running quantiles. Its sizes come from `QuantileAlgorithm.stored`."""
 
     name = "quantiles"
     reads = ArraySpec
@@ -109,7 +110,8 @@ class _SortedRow(Stage):
             return None
         if position := next(positions.interpolating_positions(bounds), None):
             return position
-        # On short lists many roundings pick the same items, and a low quantile is the minimum.
+        # Short lists are ambiguous: many rounding rules pick the same items, and a low quantile
+        # equals the minimum.
         with contextlib.suppress(InputError):  # The function need not take a long list.
             return self._rounding_position() if self.problem.can_query else None
         return None
@@ -135,6 +137,6 @@ def _comparing_steps() -> list[Expression]:
 
 
 def _subsets(items: Sequence) -> Iterator[tuple]:
-    """Yields those that are not empty."""
+    """Yields the non-empty subsets."""
     for size in range(1, len(items) + 1):
         yield from itertools.combinations(items, size)

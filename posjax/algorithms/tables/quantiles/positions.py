@@ -43,9 +43,10 @@ class QuantilePosition(NamedTuple):
 
 
 def position_bounds(prefixes: Prefixes) -> PositionBounds | None:
-    """Returns None unless all the answers for one length are at one position among their items.
+    """Returns the range of sorted positions that the answers allow at each length, or None.
 
-    That rules out any function that depends on the order of the items, at the first few lengths.
+    It is None if no single position explains all answers of one length. That quickly rules out any
+    function that depends on the order of the items.
     """
     bounds = {}
     for n, is_scored in enumerate(prefixes.scored.T, start=1):
@@ -87,7 +88,7 @@ def rounding_positions(bounds: PositionBounds) -> Iterator[QuantilePosition]:
         for quantile in (Fraction(numerator, denominator) for numerator in range(1, denominator)):
             if abs(quantile * (longest - 1) - bounds[longest][0]) > 2:
                 continue
-            # Besides q (n - 1), definitions count q n from 0, from 1, or from a half.
+            # Besides q (n - 1), common definitions use q n, counted from 0, from 1 or from 1/2.
             offsets = Fraction(0), *(quantile - Fraction(halves, 2) for halves in range(4))
             for offset, rounding in itertools.product(offsets, ROUNDINGS):
                 if (position := QuantilePosition(quantile, offset, rounding)).is_within(bounds):
