@@ -156,7 +156,7 @@ def _failures_on(examples: Examples, model: Model, params: Params) -> list[_Fail
     failures = []
     for row in rows:
         example = examples.rows(slice(row, row + 1)).unpadded(model.spec.per_example)
-        if model.refuses(example.inputs):  # That is no wrong answer.
+        if model.refuses(example.inputs):  # A refusal is not a wrong answer.
             continue
         text = f"is wrong on an input of size {model.spec.size_of(example.inputs):,}"
         if isinstance(example.inputs, np.ndarray):

@@ -65,7 +65,7 @@ class ArraySettings(ScaleSettings):
     n: int = setting("values in a list, tokens, or vertices", 8, between=(1, MOST_NODES))
     variable_length: bool = setting("train and test on lengths 1 to n", default=False)
     strict_ood: bool = setting("reject test lists that lie wholly in the training range", False)
-    families: bool = setting("train on zero-mean lists and random walks too", default=False)
+    families: bool = setting("also train on zero-mean lists and random walks", default=False)
     mixed_shapes: bool = setting("train on lists of many shapes, not only on uniform ones", False)
     shape_tests: bool = setting("test heavy tails, ties, an outlier and nearly sorted lists", False)
     lengths: tuple[int, ...] = setting("lengths, or numbers of vertices, to test at", default=())

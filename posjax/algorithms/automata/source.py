@@ -8,7 +8,8 @@ import numpy as np
 from posjax.algorithms.scans.source import COSTS_MUCH, Definitions
 from posjax.algorithms.symbolic.writing import wrapped
 
-# With the state for unknown symbols, a map of this many fills the hexadecimal digits of an int32.
+# With the extra state for unknown symbols, a map of this many states packs into the eight
+# hexadecimal digits of an int32.
 _MOST_PACKED_STATES = 7
 # Above this, the parallel form is not the default, as each item's map has an entry per state.
 _MOST_STATES_IN_PARALLEL = 64
@@ -88,6 +89,8 @@ def with_maps(definitions: Definitions, states: int) -> Definitions:
 
 
 def _packed(transitions: np.ndarray) -> list[str]:
-    """Writes each symbol's column as one number, which shifts read faster than a table."""
+    """Packs each symbol's column into one integer, as bit shifts are faster than a table
+    look-up.
+    """
     padded = np.pad(transitions, (0, 1), constant_values=len(transitions))
     return ["0x" + "".join(map(str, column[::-1])) for column in padded.T]

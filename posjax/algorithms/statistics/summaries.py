@@ -135,7 +135,7 @@ class Moments:
 
 @dataclasses.dataclass(frozen=True)
 class ShiftedMoments:
-    """The moments of the items less the first one, which the last registers keep.
+    """The moments of the items after subtracting the first item, which the last registers keep.
 
     Float32 cannot hold the mean of values near 1e6 well enough for a variance near 1. It holds
     their differences exactly. The price is a larger error where the first item is an outlier.

@@ -33,7 +33,7 @@ def is_little_work(*sizes: float) -> bool:
 
 
 def padded_shape(count: int, rows: int, columns: int) -> Sequence[int]:
-    """Rounds a batch of tables up: a long way if the work is small, else by under 7%."""
+    """Pads a batch's shape: coarsely if the work is small, and otherwise by under 7%."""
     coarse = [int(_power_of_four(np.array(count))), *size_class(np.array([rows, columns])).tolist()]
     if is_little_work(*coarse):
         return coarse

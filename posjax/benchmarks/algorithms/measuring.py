@@ -28,8 +28,9 @@ _HEADER = [
 def compare_all(rounds: int) -> Iterator[list[str]]:
     """Yields a header, and then a row for each case and shape.
 
-    The errors are the largest against the loop in float64, as multiples of the hand-written loop's
-    in float32. The last two columns are for one list `_LONGER` times as long, in the worse form.
+    Each error is the largest difference from the loop in float64, as a multiple of the hand-written
+    float32 loop's. The last two columns are for a list `_LONGER` times as long, in whichever form
+    does worse.
     """
     yield _HEADER
     for name, make_case in CASES.items():

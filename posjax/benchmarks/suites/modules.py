@@ -31,7 +31,8 @@ def check_modules(sources: Sequence[str], tasks: Sequence[FunctionTask]) -> Iter
         json.dumps({"source": source, "lists": lists.tolist()})
         for source, (lists, _) in zip(sources, examples, strict=True)
     )
-    # With -P, the script's folder does not shadow any library. The accelerator is this process's.
+    # -P keeps the script's folder from shadowing a library. The child must leave the accelerator to
+    # this process.
     done = subprocess.run(
         [sys.executable, "-P", standalone.__file__],
         input="\n".join(lines),

@@ -40,6 +40,7 @@ if __name__ == "__main__":
     for line in sys.stdin:
         try:
             report = _report(**json.loads(line))
-        except Exception as error:  # It may be any of JAX's, and the other modules still count.
+        # Report any error as this module's fault, and go on to the others.
+        except Exception as error:
             report = {"fault": f"{type(error).__name__}: {error}".splitlines()[0]}
         print(json.dumps(report), flush=True)

@@ -25,9 +25,8 @@ _LARGE_FACTORS = (8, 1024, 64)
 _FIRST_LENGTH = 8
 # The processor time that the targets of one batch may take.
 _SECONDS_IF_LINEAR, _SECONDS_OTHERWISE = 20.0, 2.0
-_QUADRATIC_GROWTH = (
-    3.2  # Doubling the length doubles a linear time, and quadruples a quadratic one.
-)
+# Doubling the length doubles a linear time, and quadruples a quadratic one.
+_QUADRATIC_GROWTH = 3.2
 _MOST_FEATURES_VARIED = 16
 # How far beyond a sampler's range to go, in multiples of its width.
 _DISTANCES = (0.5, 1, 10, 1000)

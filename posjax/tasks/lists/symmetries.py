@@ -118,7 +118,7 @@ def _shift_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
 def _normal_form_suffices(
     function: Function, lists: np.ndarray, targets: np.ndarray, laws: Symmetries
 ) -> bool:
-    """Whether a model with these laws gives the targets, if its network is the function itself.
+    """Returns whether normalising each list, applying the function and undoing that is exact.
 
     The means and the factors have few bits, so that nothing is rounded. Otherwise a function that
     compares a sum with a tied value would seem to break a law that it has.

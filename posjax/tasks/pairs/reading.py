@@ -43,7 +43,7 @@ class Alphabet(NamedTuple):
     Attributes:
         size: the number of symbols, or None if the items are real numbers.
         is_open: whether items are only ever compared for equality, so that any symbol will do.
-        limits: on the numbers, if a model is right on only some.
+        limits: the range of numbers to accept, if the model is right only within it.
     """
 
     size: int | None

@@ -161,7 +161,7 @@ class SequencePairTask(BaseTask):
         return self._where_defined(sides)
 
     def long_tests(self, seed: int) -> Iterator[Examples]:
-        """These show a move that pays only after hundreds of matches, or a band's edge."""
+        """Yields long pairs, which expose a move that pays off only after hundreds of matches."""
         a, b = self.draw(self.split_plan(seed).rng(VALIDATION, 1, "long"), 1, _LONG_LENGTH)
         sides = [(a, b[:, :_STRESSED_LENGTH])]
         return self._where_defined(sides if self.sampler else sides + _nearly_equal(a, b))
@@ -182,7 +182,7 @@ class SequencePairTask(BaseTask):
 
     def _where_defined(self, sides: Iterable[_Sides]) -> Iterator[Examples]:
         for a, b in sides:
-            with contextlib.suppress(InputError):  # Such as a recursion that goes too deep.
+            with contextlib.suppress(InputError):  # For example, its recursion may go too deep.
                 yield self.examples(SequencePairs.unpadded(a, b))
 
     def _with_one_item(self, pairs: SequencePairs, chosen: np.ndarray) -> SequencePairs:

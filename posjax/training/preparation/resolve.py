@@ -164,7 +164,7 @@ class Request:
         traits = [field.name for field in dataclasses.fields(Problem) if field.type is bool]
         of_task = {trait: bool(getattr(self.task, trait, False)) for trait in traits}
 
-        # It is made only on demand, since some tasks have settings that only the preset gives.
+        # Build the task lazily, since some tasks need settings that only the preset supplies.
         task = functools.cache(lambda: self.task.with_settings(given))
 
         def find_symmetries() -> Symmetries:

@@ -27,8 +27,10 @@ if TYPE_CHECKING:
 
 MOST_ALIGNED_CELLS = 25_000_000
 _LARGEST_PROTOCOL, _DRAWN_ITEMS = 128, 5
-_PAIRS_AT_ONCE = 1024  # Their row stays near a core's cache.
-_TOLERATED_PADDING = 6  # Lengths that are spread evenly give 4. Splitting them costs compiles.
+_PAIRS_AT_ONCE = 1024  # So that one row of all these tables roughly fits in a core's cache.
+# Evenly spread lengths waste a factor of 4 on padding. Splitting the batch further would cost more
+# compilations.
+_TOLERATED_PADDING = 6
 _WHOLE_IN_FLOAT32 = 2**24
 _SAFE_IN_FLOAT32 = 1e15  # Squares of such numbers can be summed along any path without overflow.
 

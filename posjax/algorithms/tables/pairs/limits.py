@@ -1,4 +1,4 @@
-"""Finding where a table stops being right, if it was learned from a user's sampler of numbers.
+"""Finds the range of items on which a table is right, if it was learned from a user's sampler.
 
 On 0s and 1s, for example, abs(a - b) is also the cost of a substitution in edit distance.
 """
@@ -21,7 +21,7 @@ _FURTHEST = 1000.0  # How far out a probe goes, in widths of the sampler's range
 def needed_limits(
     algorithm: TableAlgorithm, task: SequencePairTask, rng: np.random.Generator
 ) -> ItemLimits | None:
-    """Tries smaller, larger and fractional items, and returns limits against those that fail."""
+    """Probes smaller, larger and fractional items, and returns limits that exclude the failures."""
     if task.num_symbols or task.sampler is None:
         return None
     sides = np.stack(task.draw(rng, _SAMPLED_PAIRS, task.settings.n))

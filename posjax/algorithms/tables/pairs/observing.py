@@ -1,9 +1,10 @@
 """Collects examples of a step, by calling a function on all prefixes of random pairs.
 
-Often those answers are the cells themselves. In local alignment they are not, as the answer is the
-best of all cells. But if a long common *tail* is appended to both prefixes, the best alignment runs
-through their last cell and then along the tail. So the answer, less that for the tail alone, is the
-hidden cell. A tail of symbols also shows the borders of a function that refuses empty sequences.
+Often those answers are the table's cells. In local alignment they are not, because the answer is
+the best of all cells. But if a long common *tail* is appended to both prefixes, the best alignment
+runs through their last cell and then along the tail. Subtracting the answer for the tail alone then
+reveals the hidden cell. A tail of symbols also reveals the borders of a function that refuses empty
+sequences.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from posjax.tasks.pairs.task import SequencePairTask
 MOST_SCORED_SYMBOLS = 32  # With more, only a function that treats all symbols alike is learned.
 _CELLS, _CELLS_PER_PAIR_OF_SYMBOLS = 6000, 50
 _FEWEST_PAIRS = 12
-_OUTLIER = 1024  # Times the largest of some items.
+_OUTLIER = 1024  # An outlier's size, as a multiple of the largest item.
 
 
 class PrefixGrid(NamedTuple):

@@ -97,7 +97,8 @@ def _by_rows(rule: Callable[..., Any], column: Cell, row: Cell, sides: Any, leng
             cells, b_item = [read[0]], read[1]
             for (*_, a_item, is_real), diagonal, left in zip(rows, lefts, lefts[1:], strict=False):
                 cell = _like(left, rule(cells[-1], left, diagonal, a_item, b_item))
-                cells.append(_where(is_real, cell, cells[-1]))  # Padding hands the last row on.
+                # A padding row copies the row above, so that the last real row reaches the end.
+                cells.append(_where(is_real, cell, cells[-1]))
             return cells, cells[-1]
 
         first_column = [rows[0][0], *(left for _, left, *_ in rows)]

@@ -91,7 +91,8 @@ class PairTable:
         answer: in terms of the last cell's registers.
         takes_root: whether the square root of that is returned.
         if_empty: the answer if either sequence is empty, where the borders do not give it.
-        limits: on the items, if it is wrong on numbers that its sampler never drew.
+        limits: the range of items to accept, if the table is wrong on numbers that its sampler
+            never drew.
     """
 
     num_symbols: int | None
