@@ -107,3 +107,17 @@ def test_a_run_is_exact_and_agrees_with_pandas(quantile, tmp_path):
     said = " ".join(str(theory.prove(algorithm, task)).split())
     assert ("Proved for every length" if quantile == 0.5 else "the 0.9 quantile of each") in said
     assert algorithm.diagram("quantile").axes
+
+
+@pytest.mark.slow
+def test_it_refuses_items_on_which_the_function_is_no_quantile():
+    def digits(rng, count, n):
+        return rng.integers(10, size=(count, n))
+
+    task = posjax.Task.from_function(lambda x: np.median(np.clip(x, 0, 9)), sampler=digits)
+    sizes = {"train_samples": 200, "eval_samples": 16, "lengths": ()}
+    algorithm = theory.extract(posjax.fit(task, model="looped", progress=False, **sizes))
+    assert algorithm([9, 3, 1]) == 3
+    with pytest.raises(ValueError, match="from 0 to 9"):
+        algorithm([20, 30, 1])
+    assert np.isnan(algorithm(jnp.array([20.0, 30, 1])))

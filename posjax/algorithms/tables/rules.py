@@ -10,6 +10,7 @@ from typing import Any
 
 from posjax.algorithms.symbolic.expressions import Expression, Extreme, Linear, linear
 from posjax.protocols.domains import Domain
+from posjax.tasks.item_limits import ItemLimits
 
 INFINITY = "inf"  # The name of a variable, as a `Linear` has only finite constants.
 
@@ -95,6 +96,16 @@ def as_jax(rule: Expression, names: Mapping[str, str]) -> str:
         return f"jnp.{pick}imum({nested(pick, others)}, {last})" if others else last
 
     return _written(rule, {INFINITY: "jnp.inf", **names}, nested)
+
+
+def number_test(limits: ItemLimits | None) -> str:
+    """Writes JAX for whether x is a number that a table takes."""
+    tests = ["jnp.isfinite(x)"]
+    if limits:
+        bounds = {">=": float(limits.low[0]), "<=": float(limits.high[0])}
+        tests += [f"(x {sign} {bound})" for sign, bound in bounds.items() if math.isfinite(bound)]
+        tests += ["(x % 1 == 0)"] if limits.whole[0] else []
+    return " & ".join(tests)
 
 
 def number_text(number: float | Fraction) -> str:

@@ -72,15 +72,13 @@ def fit_table(observed: Sequence[Observed], num_symbols: int | None) -> PairTabl
     whole = [each for each in observed if each.has_borders]
     for memories in ({}, *_gap_memories(whole)):
         scores: dict[str, SymbolScore] = {}
-        if (
-            inner := fit_rule(INNER, _rows(INNER, observed, memories), num_symbols, scores)
-        ) is None:
+        inner = fit_rule(INNER, _rows(INNER, observed, memories), num_symbols, scores)
+        if inner is None:
             continue
         others = [memory.register() for memory in memories.values()]
         for borders, all_scores in _borders(whole, memories, num_symbols, inner, scores):
-            table = PairTable(
-                num_symbols, (TableRegister(MAIN, *borders, inner), *others), all_scores
-            )
+            registers = TableRegister(MAIN, *borders, inner), *others
+            table = PairTable(num_symbols, registers, all_scores)
             if all(_agree(table.filled(each.a, each.b)[0], each.cells) for each in whole):
                 return table
     return None

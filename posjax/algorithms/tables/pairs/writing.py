@@ -1,7 +1,6 @@
 """A table as pseudo-code, and as a module that imports only JAX."""
 
 import inspect
-import math
 
 from posjax.algorithms.tables.pairs import sweeps
 from posjax.algorithms.tables.pairs.items import EQUALITY, FEATURES
@@ -21,6 +20,7 @@ from posjax.algorithms.tables.rules import (
     as_jax,
     as_pseudocode,
     constant_rule,
+    number_test,
     number_text,
 )
 
@@ -121,12 +121,7 @@ def _function(table: PairTable, region: str) -> str:
 def _item_test(table: PairTable) -> str:
     if table.num_symbols and not table.alphabet.is_open:
         return f"(x >= 0) & (x < {table.num_symbols}) & (x % 1 == 0)"
-    tests = ["jnp.isfinite(x)"]
-    if limits := table.limits:
-        bounds = {">=": float(limits.low[0]), "<=": float(limits.high[0])}
-        tests += [f"(x {sign} {bound})" for sign, bound in bounds.items() if math.isfinite(bound)]
-        tests += ["(x % 1 == 0)"] * bool(limits.whole[0])
-    return " & ".join(tests)
+    return number_test(table.limits)
 
 
 def _run(table: PairTable) -> str:

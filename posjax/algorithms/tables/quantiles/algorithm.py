@@ -28,6 +28,7 @@ from posjax.limits import check_count
 from posjax.models.base import check_between
 from posjax.protocols.domains import Domain
 from posjax.protocols.protocol import Protocol
+from posjax.tasks.item_limits import ItemLimits
 from posjax.types import Array, Json, Params
 
 if TYPE_CHECKING:
@@ -45,11 +46,13 @@ class QuantileAlgorithm(ListAlgorithm):
     Attributes:
         step: a cell's next value, from its own, its left neighbour's and the new item.
         ends: what lies before the row's first cell, and after its last. Both are infinite.
+        limits: on the items, if the task is this quantile only on those that its sampler drew.
     """
 
     step: Expression
     ends: tuple[float, float]
     position: QuantilePosition
+    limits: ItemLimits | None = dataclasses.field(default=None, kw_only=True)
 
     def checked(self, values: Array, lengths: Array, shortest: int = 1) -> tuple[Array, Array]:
         x, lengths = super().checked(values, lengths, shortest)
@@ -86,7 +89,7 @@ class QuantileAlgorithm(ListAlgorithm):
 
     def source(self) -> str:
         """Returns the text of a module that imports only JAX and defines `run(x)`."""
-        return module_text(self.step, self.ends, self.position, self.per_example)
+        return module_text(self.step, self.ends, self.position, self.per_example, self.limits)
 
     def protocol(self, n: int) -> Protocol:
         """Writes it for lists of n. Machine k holds cell k, and a round inserts one item."""
@@ -117,7 +120,7 @@ class QuantileAlgorithm(ListAlgorithm):
         return table_figure(is_inner, reads, labels, f"{task_name}: the cells that each cell reads")
 
     def __str__(self) -> str:
-        return pseudocode(self.step, self.ends, self.position, self.per_example)
+        return pseudocode(self.step, self.ends, self.position, self.per_example, self.limits)
 
     def stored(self) -> tuple[Json, Params]:
         """Returns its structure as JSON, and all its numbers as one float32 array."""
@@ -145,7 +148,8 @@ class QuantileAlgorithm(ListAlgorithm):
         check_between(n := x.shape[-1], 1, LONGEST_LIST)
         if x.dtype == object:
             return super()._on_host(x)
-        return self.answer(self.on_rows(x.reshape(-1, n)).reshape(x.shape))
+        lists = self.limits.enforced(x.reshape(-1, n)) if self.limits else x.reshape(-1, n)
+        return self.answer(self.on_rows(lists).reshape(x.shape))
 
 
 def _interpolated(row: list[Any], position: Any, domain: Domain) -> Any:

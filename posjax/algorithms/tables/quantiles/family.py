@@ -80,7 +80,8 @@ class Quantiles(Family[ArraySpec, QuantileModel, QuantileAlgorithm]):
 
 
 def _algorithm(sizes: Json, params: Params, spec: ArraySpec) -> QuantileAlgorithm:
-    return QuantileAlgorithm.from_stored(sizes, params, spec.per_example)
+    algorithm = QuantileAlgorithm.from_stored(sizes, params, spec.per_example)
+    return dataclasses.replace(algorithm, limits=spec.item_limits)
 
 
 @dataclasses.dataclass(frozen=True)

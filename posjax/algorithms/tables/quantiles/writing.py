@@ -5,7 +5,14 @@ from fractions import Fraction
 
 from posjax.algorithms.symbolic.expressions import Expression
 from posjax.algorithms.tables.quantiles.positions import LINEAR, ROUNDINGS, QuantilePosition
-from posjax.algorithms.tables.rules import as_jax, as_pseudocode, constant_rule, number_text
+from posjax.algorithms.tables.rules import (
+    as_jax,
+    as_pseudocode,
+    constant_rule,
+    number_test,
+    number_text,
+)
+from posjax.tasks.item_limits import ItemLimits
 
 ABOVE, DIAGONAL = "own", "previous"  # In the table, these two cells are in the row above.
 CELL_NAMES = {ABOVE: "row[k]", DIAGONAL: "row[k - 1]"}
@@ -35,7 +42,7 @@ def position(n):
 @jax.jit
 def of_prefixes(x):
     """Returns the answer for each prefix of x [..., n]. A bad item gives NaN from there on."""
-    x = jnp.where(jnp.isfinite(x), x.astype(jnp.result_type(x, float)), jnp.nan)
+    x = jnp.where({is_item}, x.astype(jnp.result_type(x, float)), jnp.nan)
     positions = [position(n) for n in range(1, x.shape[-1] + 1)]
     lower, upper = (jnp.array([side(p) for p in positions], jnp.int32) for side in (floor, ceil))
     weight = jnp.broadcast_to(jnp.array([float(p % 1) for p in positions], x.dtype), x.shape)
@@ -67,7 +74,11 @@ _AT_THE_LAST_ITEM = "jnp.take_along_axis(answers, lengths - 1, axis=-1)[..., 0]"
 
 
 def pseudocode(
-    step: Expression, ends: tuple[float, float], position: QuantilePosition, per_example: bool
+    step: Expression,
+    ends: tuple[float, float],
+    position: QuantilePosition,
+    per_example: bool,
+    limits: ItemLimits | None,
 ) -> str:
     before, after = map(number_text, ends)
     reading = [f"p = {_line(position, number_text)}"]
@@ -78,6 +89,7 @@ def pseudocode(
     )
     reading.append(f"{'return' if per_example else 'yield'} row[p]{between}")
     lines = [
+        *([f"# It takes only {limits}."] if limits else []),
         f"row = []  # Before its first cell lies {before}, and after its last {after}.",
         "for n, x in enumerate(items, start=1):",
         f"    for all k < n at once: row[k] = {as_pseudocode(step, CELL_NAMES)}",
@@ -87,9 +99,13 @@ def pseudocode(
 
 
 def module_text(
-    step: Expression, ends: tuple[float, float], position: QuantilePosition, per_example: bool
+    step: Expression,
+    ends: tuple[float, float],
+    position: QuantilePosition,
+    per_example: bool,
+    limits: ItemLimits | None,
 ) -> str:
-    summary = pseudocode(step, ends, position, per_example)
+    summary = pseudocode(step, ends, position, per_example, limits)
     before, after = (as_jax(constant_rule(end), {}) for end in ends)
     return _MODULE.format(
         summary="\n".join(f"    {line}" for line in summary.splitlines()),
@@ -100,6 +116,7 @@ def module_text(
         rounded=ROUNDINGS[position.rounding][0],
         before=before,
         after=after,
+        is_item=number_test(limits),
         answer=_AT_THE_LAST_ITEM if per_example else _AT_EACH_ITEM,
     )
 
