@@ -89,8 +89,6 @@ def with_maps(definitions: Definitions, states: int) -> Definitions:
 
 
 def _packed(transitions: np.ndarray) -> list[str]:
-    """Packs each symbol's column into one integer, as bit shifts are faster than a table
-    look-up.
-    """
+    """Packs each symbol's column into one integer, as shifts are faster than a look-up."""
     padded = np.pad(transitions, (0, 1), constant_values=len(transitions))
     return ["0x" + "".join(map(str, column[::-1])) for column in padded.T]

@@ -57,7 +57,7 @@ def main(arguments: Sequence[str]) -> None:
         return _time_graphs(plan)
     if plan.only == "tables":
         return _show("Learned tables", [tables.HEADER, *tables.time_tables(plan.rounds)])
-    if plan.only == "algorithms":  # This trains models too.
+    if plan.only == "algorithms":  # It trains models, so it runs only with --only.
         title = "Learned algorithms, as multiples of the same functions written by hand"
         return _show_row_by_row(title, measuring.compare_all(plan.rounds))
     if not timing.HAS_TORCH:

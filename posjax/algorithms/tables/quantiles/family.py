@@ -113,7 +113,7 @@ class _SortedRow(Stage):
             return position
         # Short lists are ambiguous: many rounding rules pick the same items, and a low quantile
         # equals the minimum.
-        with contextlib.suppress(InputError):  # The function need not take a long list.
+        with contextlib.suppress(InputError):  # The function may refuse a long list.
             return self._rounding_position() if self.problem.can_query else None
         return None
 
@@ -123,7 +123,8 @@ class _SortedRow(Stage):
         items = np.arange(n, dtype=np.float32)[None]
         half, whole = task.targets(items[:, : n // 2]), task.targets(items)
         if not 0 < whole.ravel()[-1] - half.ravel()[-1] < n // 2:
-            return None  # It keeps its distance from one end, as the second largest item does.
+            # The position stays a fixed distance from one end, as the second largest item's does.
+            return None
         prefixes = prefixes_of(task, Examples(items, whole, np.array([n])), self.over)
         bounds = positions.position_bounds(prefixes)
         return next(positions.rounding_positions(bounds), None) if bounds else None
