@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from posjax.tasks.lists.shapes import TEST_SHAPES
 from support import ROOT, results_of
 
 pytestmark = pytest.mark.slow
@@ -28,10 +29,15 @@ def promised(page, pattern):
     return float(re.search(pattern, (ROOT / page).read_text("utf-8"), re.MULTILINE)[1])
 
 
-def test_the_default_run_has_the_readmes_error_within_tenfold(tmp_path):
+def test_the_default_run_has_the_readmes_error_within_tenfold_and_takes_any_shape(tmp_path):
     command("run", "--task=cummin", f"--workdir={tmp_path}")
-    measured = results_of(tmp_path)["metrics"]["scale"]["10"]["mse"]
-    assert measured < 10 * promised("README.md", r"^\| cummin \| (\S+) \|")
+    metrics = results_of(tmp_path)["metrics"]
+    assert metrics["scale"]["10"]["mse"] < 10 * promised("README.md", r"^\| cummin \| (\S+) \|")
+    # The second column of the table of shapes is cummin's.
+    for shape, scores in metrics["shape"].items():
+        row = rf"^\| `{shape}` \| \S+ \| (\S+) \|"
+        assert scores["relative_error"] ** 2 < 10 * promised("docs/results.md", row), shape
+    assert metrics["shape"].keys() == TEST_SHAPES.keys()
 
 
 def test_trained_on_16_values_it_sorts_4096_within_tenfold_of_the_docs(tmp_path):

@@ -35,9 +35,9 @@ def test_the_default_trains_on_many_shapes_and_tests_scale_on_the_papers_lists(t
     lists = mixed.train.inputs
     np.testing.assert_array_equal(mixed.train.targets, np.sort(lists, axis=1))
     assert np.abs(lists).max() <= 2
-    assert 0.03 < np.mean(distinct(lists) < 8) < 0.15
-    assert 0.03 < np.mean(largest_over_second(lists) > 100) < 0.15
-    assert 0.2 < np.mean((lists == plain.train.inputs).all(axis=1)) < 0.4
+    assert 0.015 < np.mean(distinct(lists) < 8) < 0.06
+    assert 0.02 < np.mean(largest_over_second(lists) > 100) < 0.1
+    assert 0.1 < np.mean((lists == plain.train.inputs).all(axis=1)) < 0.2
     assert distinct(plain.train.inputs).min() == 8
     assert largest_over_second(plain.train.inputs).max() < 10
     for path, examples in plain.held_out.items():

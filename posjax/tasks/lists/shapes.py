@@ -86,13 +86,14 @@ def _magnitudes(lists: np.ndarray) -> np.ndarray:
 
 
 # The share of the training lists that has each shape. The rest stay as the paper draws them.
+# Small shares are enough for the unusual shapes, and larger ones cost accuracy on uniform lists.
 TRAINING_SHAPES: list[tuple[Shape, float]] = [
-    # Most of the paper's lists are narrow or of one sign, so these teach the most about them too.
-    (_zero_mean, 5 / 16),
-    (_signed_lognormal, 3 / 16),
-    (functools.partial(_with_outlier, decades=(0.5, 5)), 2 / 16),
-    (functools.partial(_with_ties, levels=(2, 5)), 1 / 16),
-    (_nearly_sorted, 1 / 16),
+    # Most of the paper's lists are narrow or of one sign, and so teach less than these do.
+    (_zero_mean, 20 / 32),
+    (_signed_lognormal, 3 / 32),
+    (functools.partial(_with_outlier, decades=(0.5, 5)), 2 / 32),
+    (functools.partial(_with_ties, levels=(2, 5)), 1 / 32),
+    (_nearly_sorted, 1 / 32),
 ]
 TEST_SHAPES: dict[str, Shape] = {
     "lognormal": _lognormal,
