@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from posjax.optim.recipe import learning_rate_schedule
+from posjax.training.restarts import trainers_of
 from support import config_of, training_of
 
 
 def paper(**choices):
-    return training_of("cummin", preset="paper", **choices)[1].trainers[0]
+    return trainers_of(*training_of("cummin", preset="paper", **choices))[0]
 
 
 @pytest.mark.parametrize(("model", "count"), [("positional", 84_577), ("standard", 150_273)])

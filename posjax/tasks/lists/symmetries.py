@@ -54,7 +54,7 @@ def find_symmetries(
     )
     if not (scales or shifts):
         return Symmetries()
-    training = [(np.float64(batch.inputs), batch.targets) for batch in draw_training()]
+    training = [(batch.inputs.astype(np.float64), batch.targets) for batch in draw_training()]
     if all((targets == targets[0]).all() for _, targets in training):
         return Symmetries()  # Constant targets obey any law, and so are evidence for none.
 
@@ -94,7 +94,7 @@ def _scale_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
         factor = 0.75 * unit  # Powers of two alone would miss a function of the mantissa.
         gain = factor if kind == EQUIVARIANT else 1
         for drawn in draw():
-            lists = np.float64(drawn)
+            lists = drawn.astype(np.float64)
             if (lists == np.float32(lists)).all():
                 lists = _rounded(lists, _power_of_two_above(lists) / 2**_BITS_FOR_SCALING)
             yield _agree(function(factor * lists) / gain, function(lists))
@@ -104,12 +104,12 @@ def _shift_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
     for unit in _UNITS:
         for drawn in draw():
             # Each list is centred before it is rounded, or one far from zero would become flat.
-            lists = np.float64(drawn)
+            lists = drawn.astype(np.float64)
             if lists[0].size > 1:
                 lists = lists - _like(lists, _means(lists))
             sizes = unit * _power_of_two_above(_magnitudes(lists))
             lists = _rounded(unit * lists, _like(lists, sizes) / 2**_BITS_FOR_SHIFTING)
-            offsets = np.resize(_OFFSETS, len(lists)) * sizes
+            offsets = np.resize(np.array(_OFFSETS), len(lists)) * sizes
             shifted, expected = function(lists + _like(lists, offsets)), function(lists)
             added = _like(shifted, offsets) if kind == EQUIVARIANT else 0
             yield _agree(shifted - added, expected, _FLOAT32_NOISE * np.abs(added))
@@ -124,7 +124,7 @@ def _normal_form_suffices(
     compares a sum with a tied value would seem to break a law that it has.
     """
     scale, shift = laws
-    means = np.float64(np.float32(_means(lists))) if shift else np.zeros(len(lists))
+    means = _means(lists).astype(np.float32) if shift else np.zeros(len(lists))
     lists = lists - _like(lists, means)
     factors = 0.75 / _power_of_two_above(_magnitudes(lists)) if scale else np.ones(len(lists))
     answers = function(lists * _like(lists, factors))

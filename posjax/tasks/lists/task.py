@@ -116,7 +116,7 @@ class ListTask(BaseTask):
 
         def draw(rng: np.random.Generator, count: int, n: int, *_: object) -> np.ndarray:
             lists = self.draw_unrounded(rng, count, n)
-            return lists if self._units.inputs.is_lost_in_float32 else np.float32(lists)
+            return lists if self._units.inputs.is_lost_in_float32 else lists.astype(np.float32)
 
         def draw_probes() -> Iterator[np.ndarray]:
             return (draw(rng, symmetries.LISTS_IN_A_PROBE, n) for n in (settings.n, *shortest))
@@ -269,7 +269,7 @@ class ListTask(BaseTask):
             if self.stored or self.settings.num_symbols:
                 return None
             try:
-                return np.float64(self._precise_targets(lists))
+                return self._precise_targets(lists).astype(np.float64)
             except InputError:
                 return None
 
