@@ -53,8 +53,9 @@ def test_the_stages_on_symbols_learn_it(function, items, stage):
     assert_computes(first_algorithm("alphabets", task, stage_name=f"{stage}_on_symbols"), task)
 
 
-def test_a_count_is_no_longest_segment():
-    task = task_of(np.cumsum, num_symbols=2)
+@pytest.mark.parametrize("function", [np.cumsum, lambda x: np.cumprod(x).cumsum()])
+def test_a_count_or_a_first_run_is_no_longest_segment(function):
+    task = task_of(function, num_symbols=2)
     assert first_algorithm("recurrences", task, stage_name="segments") is None
 
 

@@ -19,6 +19,7 @@ from posjax.layers.looped.scans import FRESH_TERMS
 from posjax.tasks.examples import Examples
 from posjax.tasks.lists.prefixes import ALL, SUFFIX, Prefixes, prefixes_of
 from posjax.tasks.lists.task import ListTask
+from posjax.tasks.specs import visited_states
 from posjax.types import Params
 
 _MOST_STATES = 40
@@ -45,7 +46,9 @@ def _fitted(task: ListTask, over: str, evidence: Evidence) -> Params | None:
         strings.append(each.inputs[:, :: -1 if over == SUFFIX else 1][:, :_LONGEST_COUNTEREXAMPLE])
     samples = [_all_segments(membership, over, each) for each in strings]
     machine = learn_automaton(membership, over, samples, _MOST_STATES)
-    return None if machine is None else _as_recurrence(machine, offset)
+    if machine is None or not _gives_targets(machine, offset, examples):
+        return None
+    return _as_recurrence(machine, offset)
 
 
 def _is_plausible(task: ListTask, over: str, examples: Prefixes, offset: int) -> bool:
@@ -76,6 +79,17 @@ def _all_segments(membership: ListTask, over: str, strings: np.ndarray) -> Prefi
     rotations = rotations[:, :: -1 if over == SUFFIX else 1]
     examples = Examples(rotations, membership.targets(rotations), np.full(len(rotations), n))
     return prefixes_of(membership, examples, over)
+
+
+def _gives_targets(machine: Machine, offset: int, examples: Prefixes) -> bool:
+    """Whether each target is the score of the longest accepted segment so far."""
+    strings, targets, scored = examples
+    best = np.zeros(strings.shape)
+    for start in range(strings.shape[1]):
+        accepts = machine.outputs[visited_states(machine.transitions, strings[:, start:])]
+        scores = accepts * (np.arange(1, accepts.shape[1] + 1) - offset)
+        best[:, start:] = np.maximum(best[:, start:], scores)
+    return bool((np.maximum.accumulate(best, axis=1) == targets)[scored].all())
 
 
 def _as_recurrence(machine: Machine, offset: int) -> Params:

@@ -18,7 +18,7 @@ from posjax.algorithms.snapping import as_simple_floats
 from posjax.algorithms.weighted.autoregression import regressed_weights
 from posjax.algorithms.weighted.basis import simplest_form, start_of
 from posjax.algorithms.weighted.machine import ItemMatrices
-from posjax.algorithms.weighted.spectral import MOST_QUERIES, learn_weights
+from posjax.algorithms.weighted.spectral import learn_weights, most_queries
 from posjax.tasks.lists.task import ListTask
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Params
@@ -110,7 +110,7 @@ class _Spectral(Stage):
     description = "a weighted automaton"
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        oracle = Oracle(self.task, self.over, evidence, MOST_QUERIES)
+        oracle = Oracle(self.task, self.over, evidence, most_queries(self.task.spec))
         if (learned := learn_weights(oracle)) is None:
             return
         if weights := simplest_form(learned, np.concatenate(oracle.drawn), oracle.tolerance):

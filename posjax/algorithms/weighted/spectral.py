@@ -21,9 +21,12 @@ from posjax.algorithms.probing.probes import Dictionary, Probes
 from posjax.algorithms.probing.regression import sparse_fit
 from posjax.algorithms.weighted.machine import ItemMatrices
 from posjax.tasks.lists.prefixes import Prefixes
+from posjax.tasks.specs import ArraySpec
 
-MOST_QUERIES = 12_000
-MOST_ON_SYMBOLS, MOST_ON_NUMBERS = 24, 10  # The largest state that is tried.
+# Limits on the size of the state. On symbols it may keep a few numbers for each, as the position
+# of the maximum takes three for each value that the maximum may have.
+_MOST_ON_NUMBERS, _MOST_ON_SYMBOLS, _PER_SYMBOL = 10, (24, 40), 3
+_LEAST_QUERIES, _QUERIES_PER_ENTRY = 12_000, 25
 # The rank is taken as final once this many spare rows add nothing to it.
 _BLOCK_SIZES, _SPARE_ROWS = (8, 16, 28), 5
 _COUNT_POWERS = (0, 1, 2)
@@ -46,6 +49,16 @@ def learn_weights(oracle: Oracle) -> ItemMatrices | None:
     with contextlib.suppress(_NoAutomaton, OutOfQueries):
         return _SpectralLearner(oracle, (0,) if oracle.ignores_order() else _COUNT_POWERS).learned()
     return None
+
+
+def most_queries(spec: ArraySpec) -> int:
+    return max(_LEAST_QUERIES, _QUERIES_PER_ENTRY * _largest_state(spec) ** 2)
+
+
+def _largest_state(spec: ArraySpec) -> int:
+    if not spec.num_symbols:
+        return _MOST_ON_NUMBERS
+    return int(np.clip(_PER_SYMBOL * spec.num_symbols + 1, *_MOST_ON_SYMBOLS))
 
 
 class _Table:
@@ -82,7 +95,7 @@ class _SpectralLearner:
 
     def __init__(self, oracle: Oracle, powers: Sequence[int]) -> None:
         self._oracle, self._probes, self._table = oracle, Probes(oracle, _CONTEXTS), _Table(oracle)
-        self._most = MOST_ON_SYMBOLS if oracle.spec.num_symbols else MOST_ON_NUMBERS
+        self._most = _largest_state(oracle.spec)
         self._outputs = oracle.spec.out_features or 1
         self._dictionaries = self._probes.dictionaries()
         self._dictionary = self._next_dictionary()
