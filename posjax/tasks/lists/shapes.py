@@ -23,8 +23,8 @@ from posjax.tasks.lists.stress import Targets
 
 Shape = Callable[[np.random.Generator, np.ndarray], np.ndarray]
 
-# A training target may be this many times as large as any on the paper's lists. A ratio of two
-# values can be far larger on heavy tails, and a few such targets would then be all of the loss.
+# A training target may be at most this many times the largest on the paper's lists. On heavy tails
+# a ratio of two values can be far larger, and a few such targets would dominate the loss.
 _MOST_GROWTH = 10
 
 _logger = logging.getLogger(__name__)
@@ -112,7 +112,8 @@ def mixed_examples(targets_of: Targets, rng: np.random.Generator, lists: np.ndar
     """
     shapes, shares = zip(*TRAINING_SHAPES, strict=True)
     kinds = np.searchsorted(np.cumsum(shares), rng.random(len(lists)))
-    kinds[0] = len(shapes)  # At least one list stays, to give the usual size of the targets.
+    # Keep at least one list unchanged, to measure the usual size of the targets.
+    kinds[0] = len(shapes)
     unchanged = lists[kinds == len(shapes)]
     usual = Examples(unchanged, targets_of(unchanged))
     are_classes = usual.targets.dtype.kind in "iu"
