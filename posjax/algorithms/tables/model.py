@@ -32,15 +32,16 @@ class TableNetwork:
     def algorithm(self, params: Params) -> Any:
         if is_traced(params):
             raise InputError("a table's weights are constants of its code, so cannot be traced")
-        return _built(self, np.asarray(params["weights"], np.float32).tobytes())
+        weights = np.asarray(params["weights"], np.float32).tobytes()
+        return _built(self, weights, getattr(self.spec, "item_limits", None))
 
     def apply(self, variables: Variables, *inputs: Any) -> Array:
         return self.algorithm(variables["params"])(*inputs)
 
 
 @functools.lru_cache(maxsize=32)
-def _built(network: TableNetwork, weights: bytes) -> Any:
-    """Builds the algorithm. Cached, so that equal weights share compiled programs."""
+def _built(network: TableNetwork, weights: bytes, limits: object) -> Any:
+    """`limits` are only part of the cache's key, as specs that differ in them compare equal."""
     params = {"weights": np.frombuffer(weights, np.float32)}
     return network.build(json.loads(network.sizes), params, network.spec)
 
