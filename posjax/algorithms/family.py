@@ -10,7 +10,7 @@ import jax
 from numpy.typing import ArrayLike
 
 from posjax.algorithms.algorithm import Algorithm
-from posjax.algorithms.judge import Judge
+from posjax.algorithms.judging.judge import Judge
 from posjax.algorithms.proving.verdicts import Budget, Verdict
 from posjax.config.fields import Settings
 from posjax.config.recipe import Recipe

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from posjax.algorithms.family import Candidate, Evidence, Stage
-from posjax.algorithms.judge import Judgement
-from posjax.algorithms.refuting import Refuter
+from posjax.algorithms.judging.judge import Judgement
+from posjax.algorithms.judging.refuting import Refuter
 from posjax.algorithms.registry import model_for
 from posjax.storage.state import Weights
 from posjax.tasks.examples import Examples

@@ -13,7 +13,7 @@ from posjax.algorithms.symbolic.fold import Fold
 from posjax.errors import InputError, named
 from posjax.limits import check_count
 from posjax.tasks.base import BaseTask
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.numbers import real_numbers
 from posjax.tasks.registry import find_task
 

@@ -17,7 +17,7 @@ from posjax.algorithms.tables.quantiles.family import Quantiles
 from posjax.algorithms.weighted.family import WeightedAutomata
 from posjax.errors import InputError
 from posjax.models.base import Model
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.specs import ArraySpec, InputSpec
 from posjax.types import Json
 

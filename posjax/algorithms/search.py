@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from posjax.algorithms.family import Candidate, Evidence, SearchProblem, Stage
-from posjax.algorithms.judge import UNJUDGED, Judgement, judgement_on
+from posjax.algorithms.judging.judge import UNJUDGED, Judgement, judgement_on
 from posjax.algorithms.learner import Learner
 from posjax.algorithms.registry import families_for, model_for
 from posjax.models.base import Model
@@ -167,7 +167,7 @@ def _flaw(best: Judgement) -> str:
     if best.refutation:
         return f"The best one passes validation, but {best.refutation}"
     if best.error == math.inf:
-        return "None of them gave finite answers"
+        return "None of them fitted the examples"
     return (
         f"The best has an error of {best.error:.1e} on validation inputs, and may do worse on "
         "larger ones"

@@ -16,7 +16,7 @@ from posjax.errors import InputError
 from posjax.tasks.custom_metrics import Answers, score_of
 from posjax.tasks.custom_scores import BatchLoss, Score, batch_loss, masked_loss
 from posjax.tasks.examples import Examples, SplitPlan, Splits, StoredData
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.metrics import class_metrics, error_metrics, mean_loss
 from posjax.tasks.specs import ArraySpec, InputSpec, fields_of
 from posjax.types import Array, Json, Values

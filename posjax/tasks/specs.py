@@ -13,7 +13,7 @@ from posjax.config.tasks import DataSettings
 from posjax.errors import InputError
 from posjax.tasks.arrays.names import Label, by_name, label_array, places_in
 from posjax.tasks.arrays.scaling import Scaling
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.numbers import finite_lists, is_traced, padded_batch, real_nodes, zero_past
 from posjax.types import Array, Tree, Values
 

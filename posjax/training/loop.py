@@ -29,7 +29,7 @@ def raise_on_failure(runs: Sequence[Run], action: Callable[[Run], None]) -> list
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class TrainingLoop:
     """Takes steps, logs them and writes checkpoints, for one run or for several of one shape.
 
     Attributes:

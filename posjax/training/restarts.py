@@ -17,7 +17,7 @@ from posjax.models.search import Descent, Search
 from posjax.storage.state import SearchState, TrainState
 from posjax.tasks.examples import Splits
 from posjax.training.dispatch import Dispatcher, Program
-from posjax.training.loop import Loop
+from posjax.training.loop import TrainingLoop
 from posjax.training.run import Run
 from posjax.training.step import Replica, Scores, Trainer
 from posjax.trees import by_path, from_paths, stacked_shapes, unstack
@@ -25,7 +25,11 @@ from posjax.types import Array, Params, Tree
 
 
 def descend(
-    run: Run, loop: Loop, descent: Descent, state: SearchState, initial: Mapping[int, Params]
+    run: Run,
+    loop: TrainingLoop,
+    descent: Descent,
+    state: SearchState,
+    initial: Mapping[int, Params],
 ) -> tuple[SearchState, dict[int, list[Params]]]:
     """Implements `Descend`. A search receives it with `run` and `loop` already bound."""
     trainer = RestartTrainer(descent.objective, descent.restarts)

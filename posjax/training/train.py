@@ -12,7 +12,7 @@ from posjax.distributed.devices import joined
 from posjax.errors import Interrupted, named
 from posjax.storage.state import TrainState
 from posjax.training.dispatch import Dispatcher
-from posjax.training.loop import ForEach, Loop, Programs, raise_on_failure
+from posjax.training.loop import ForEach, Programs, TrainingLoop, raise_on_failure
 from posjax.training.progress import Progress
 from posjax.training.restarts import descend
 from posjax.training.run import Run
@@ -92,7 +92,7 @@ def _loop_for(
     stop_signal: Callable[[], int],
     programs: Programs | None,
     for_each: ForEach,
-) -> Iterator[Loop]:
+) -> Iterator[TrainingLoop]:
     config, first_step = runs[0].config, min(run.step for run in runs)
     shown = runs[0].options.progress and hosts.is_process_zero() and config.recipe.steps > 0
     laws = str(SymmetrySettings.of(config.values).built_in)
@@ -101,4 +101,4 @@ def _loop_for(
         print(f"the task has {laws}, so the model has too; {off} turns that off", file=sys.stderr)
     programs = collections.defaultdict(dict) if programs is None else programs
     with contextlib.closing(Progress(config.recipe.steps, first_step, shown)) as progress:
-        yield Loop(stop_signal, progress, programs, for_each)
+        yield TrainingLoop(stop_signal, progress, programs, for_each)

@@ -8,7 +8,7 @@ from one_stage import assert_computes, first_algorithm, first_candidate, real, t
 import posjax
 from posjax import theory
 from posjax.algorithms.alphabets.alphabet import find_alphabet
-from posjax.algorithms.refuting import Refuter
+from posjax.algorithms.judging.refuting import Refuter
 from posjax.algorithms.search import AlgorithmSearch
 
 SUM_OF_EVENS = theory.Fold(lambda total, x: total + x * (x % 2 == 0), start=0)

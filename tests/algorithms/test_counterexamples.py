@@ -6,10 +6,10 @@ import pytest
 
 import posjax
 from posjax.algorithms.family import Evidence
+from posjax.algorithms.judging.refuting import Refuter
 from posjax.algorithms.recurrences.model import recurrence_candidate
-from posjax.algorithms.refuting import Refuter
 from posjax.layers.looped.scans import PLUS_TIMES
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.theory import Fold
 from support import objective_of
 

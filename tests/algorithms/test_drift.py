@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from test_jax_functions import TANK, described
 
-from posjax.algorithms.drift import drift_of
+from posjax.algorithms.judging.drift import drift_of
 from posjax.protocols.terms import largest
 
 RNG = np.random.default_rng(0)

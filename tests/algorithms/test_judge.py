@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from posjax.algorithms.judge import wrong_examples
+from posjax.algorithms.judging.judge import wrong_examples
 from posjax.tasks.examples import Examples
 from posjax.tasks.specs import ArraySpec
 

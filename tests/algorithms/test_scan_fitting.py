@@ -6,9 +6,9 @@ import pytest
 import posjax
 from posjax import Task, theory
 from posjax.algorithms.automata.state_merging import fit_automaton
+from posjax.algorithms.judging.refuting import Refuter, Scrutiny
 from posjax.algorithms.recurrences.linear import fit_linear
 from posjax.algorithms.recurrences.pruning import Sample, exact_weights
-from posjax.algorithms.refuting import Refuter, Scrutiny
 from posjax.algorithms.scans.model import item_features
 from posjax.algorithms.snapping import as_fraction, snapped
 from posjax.tasks.lists.prefixes import find_range, prefixes_of

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import posjax
-from posjax.algorithms.judge import Judge, Judgement
+from posjax.algorithms.judging.judge import Judge, Judgement
+from posjax.algorithms.judging.refuting import Refuter, Scrutiny
 from posjax.algorithms.networks.model import PartnerModel
-from posjax.algorithms.refuting import Refuter, Scrutiny
 from posjax.cli.main import main
 from posjax.kinds import read_config
 from posjax.tasks.lists.sampling import FAMILIES

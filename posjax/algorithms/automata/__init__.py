@@ -1,1 +1,1 @@
-"""Finite automata, which are learned by state merging."""
+"""Finite automata, which are learned by queries or by state merging."""

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
-from posjax.algorithms.judge import Judge
+from posjax.algorithms.judging.judge import Judge
 from posjax.algorithms.model import count_outputs
 from posjax.algorithms.networks.algorithm import PartnerAlgorithm
 from posjax.algorithms.networks.exact import SnappedPartnerModel

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 
 _SAMPLED_WIDTH = 20  # The width of the range from which an unbounded number is sampled.
 

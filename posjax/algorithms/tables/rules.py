@@ -10,7 +10,7 @@ from typing import Any
 
 from posjax.algorithms.symbolic.expressions import Expression, Extreme, Linear, linear
 from posjax.protocols.domains import Domain
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 
 INFINITY = "inf"  # The name of a variable, as a `Linear` has only finite constants.
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from posjax import theory
-from posjax.algorithms.judge import wrong_examples
+from posjax.algorithms.judging.judge import wrong_examples
 from posjax.benchmarks.suites import autolifter, loops, mips
 from posjax.benchmarks.suites.modules import BOTH_FORMS, ONE_FORM, check_modules
 from posjax.benchmarks.suites.problems import SuiteTask

@@ -12,7 +12,7 @@ import numpy as np
 
 from posjax.errors import InputError
 from posjax.tasks.examples import Examples
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 
 # It maps lists [count, n, ...] to their targets, or raises InputError if one has none.
 Targets = Callable[[np.ndarray], np.ndarray]

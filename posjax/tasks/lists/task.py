@@ -22,8 +22,8 @@ from posjax.errors import InputError, named
 from posjax.tasks.arrays.scaling import Scaling
 from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
-from posjax.tasks.item_limits import ItemLimits
 from posjax.tasks.lists import stress, symmetries, targets
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
 from posjax.tasks.lists.shapes import shape_tests
 from posjax.tasks.lists.splits import (

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from posjax.errors import InputError
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.numbers import finite_lists, is_sequence, is_traced, real_numbers
 from posjax.tasks.specs import Query, as_ids
 from posjax.types import Array

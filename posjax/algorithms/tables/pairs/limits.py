@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from posjax.algorithms.judge import wrong_examples
+from posjax.algorithms.judging.judge import wrong_examples
 from posjax.algorithms.tables.pairs.algorithm import TableAlgorithm
 from posjax.errors import InputError
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.pairs.reading import SequencePairs
 from posjax.tasks.pairs.task import SequencePairTask
 

@@ -34,7 +34,7 @@ from posjax.algorithms.tables.rules import (
 )
 from posjax.errors import InputError
 from posjax.protocols.domains import FLOATS, Domain
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.pairs.reading import Alphabet
 from posjax.types import Json, Params
 

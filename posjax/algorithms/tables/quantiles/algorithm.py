@@ -28,7 +28,7 @@ from posjax.limits import check_count
 from posjax.models.base import check_between
 from posjax.protocols.domains import Domain
 from posjax.protocols.protocol import Protocol
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.types import Array, Json, Params
 
 if TYPE_CHECKING:

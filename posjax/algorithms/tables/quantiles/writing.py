@@ -12,7 +12,7 @@ from posjax.algorithms.tables.rules import (
     number_test,
     number_text,
 )
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 
 ABOVE, DIAGONAL = "own", "previous"  # In the table, these two cells are in the row above.
 CELL_NAMES = {ABOVE: "row[k]", DIAGONAL: "row[k - 1]"}

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from posjax.algorithms.algorithm import Algorithm
-from posjax.algorithms.judge import TOLERANCE
+from posjax.algorithms.judging.judge import TOLERANCE
 from posjax.algorithms.scans.base import Scan
 from posjax.tasks.functions import on_the_cpu
 from posjax.tasks.lists.prefixes import ALL, SUFFIX

@@ -15,16 +15,16 @@ import jax
 import numpy as np
 
 from posjax.algorithms.algorithm import Algorithm
-from posjax.algorithms.drift import drift_of
 from posjax.algorithms.family import Candidate, Evidence
-from posjax.algorithms.judge import MOST_FED_BACK, wrong_examples
+from posjax.algorithms.judging.drift import drift_of
+from posjax.algorithms.judging.judge import MOST_FED_BACK, wrong_examples
 from posjax.algorithms.proving.claims import ENOUGH, shown
 from posjax.algorithms.proving.verdicts import Budget
 from posjax.algorithms.registry import family_named, family_of, model_for
 from posjax.errors import InputError
 from posjax.models.base import Model
 from posjax.tasks.examples import Examples
-from posjax.tasks.item_limits import ItemLimits
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.lists.stress import POOLED_LISTS
 from posjax.types import Params
 
