@@ -151,7 +151,7 @@ def test_a_finished_run_is_trained_further_from_its_folder(finished_run, tmp_pat
     before, after = posjax.load(finished_run), posjax.load(tmp_path)
     assert after.model == before.model
     assert after.history[0]["loss"] < before.history[0]["loss"] / 3
-    assert validation(after) < validation(before)
+    assert validation(after, "mse") < validation(before, "mse")
     assert "holds another run" in refusal(*further, f"--workdir={finished_run}")
     assert "init_checksum" in refusal(*further, f"--init_from={tmp_path}", f"--workdir={tmp_path}")
 

@@ -240,8 +240,10 @@ def test_nnx_gets_the_lengths_and_dropout_only_in_training(make):
 
 def test_batch_statistics_are_those_of_the_whole_batch_on_any_number_of_devices():
     x = FAR.repeat(8, axis=0) + random_normal(1, 40, 3)
-    task = posjax.Task.from_function(abs, sampler=lambda rng, count, n: x[:count])
-    predictor = tiny_fit(task, model=Normalised(), train_samples=32, steps=1)
+    task = posjax.Task.from_function(abs, sampler=lambda rng, count, n: np.resize(x, (count, n)))
+    predictor = tiny_fit(
+        task, model=Normalised(), train_samples=32, steps=1, standardize_inputs=False
+    )
     statistics = predictor.variables["batch_stats"]["BatchNorm_0"]
     np.testing.assert_allclose(statistics["var"], 0.8 + 0.2 * x[:32].var(axis=0), rtol=1e-4)
     direct = predictor.model.apply(predictor.variables, FAR, train=False)

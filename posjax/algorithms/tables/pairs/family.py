@@ -10,9 +10,14 @@ from numpy.typing import ArrayLike
 from posjax.algorithms.family import Candidate, Evidence, Family, SearchProblem, Stage
 from posjax.algorithms.tables.model import TableModel
 from posjax.algorithms.tables.pairs.algorithm import TableAlgorithm
-from posjax.algorithms.tables.pairs.learn import fit_table, with_answer
-from posjax.algorithms.tables.pairs.limits import needed_limits
-from posjax.algorithms.tables.pairs.observing import Observed, common_tails, observe, random_grids
+from posjax.algorithms.tables.pairs.learning.learn import fit_table, with_answer
+from posjax.algorithms.tables.pairs.learning.limits import needed_limits
+from posjax.algorithms.tables.pairs.learning.observing import (
+    Observed,
+    common_tails,
+    observe,
+    random_grids,
+)
 from posjax.algorithms.tables.pairs.proof import prove_on_pairs
 from posjax.algorithms.tables.pairs.table import MAIN, REGIONS, PairTable, TableRegister
 from posjax.algorithms.tables.rules import constant_rule

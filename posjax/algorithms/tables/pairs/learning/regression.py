@@ -20,7 +20,7 @@ from posjax.algorithms.tables.pairs.items import (
     SymbolScore,
     cases_of,
 )
-from posjax.algorithms.tables.pairs.observing import MOST_SCORED_SYMBOLS
+from posjax.algorithms.tables.pairs.learning.observing import MOST_SCORED_SYMBOLS
 from posjax.algorithms.tables.pairs.table import FIRST_COLUMN, FIRST_ROW, INNER, simple_number
 from posjax.algorithms.tables.rules import constant_rule
 from posjax.protocols.domains import FLOATS

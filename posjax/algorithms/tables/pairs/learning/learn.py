@@ -18,8 +18,8 @@ import numpy as np
 from posjax.algorithms.snapping import as_fraction
 from posjax.algorithms.symbolic.expressions import Expression, Extreme, linear
 from posjax.algorithms.tables.pairs.items import SymbolScore
-from posjax.algorithms.tables.pairs.observing import Observed
-from posjax.algorithms.tables.pairs.regression import Rows, fit_rule
+from posjax.algorithms.tables.pairs.learning.observing import Observed
+from posjax.algorithms.tables.pairs.learning.regression import Rows, fit_rule
 from posjax.algorithms.tables.pairs.table import (
     ABOVE,
     FIRST_COLUMN,

@@ -1,0 +1,1 @@
+"""Learns a table from a function's answers on the prefixes of random pairs."""
