@@ -41,7 +41,11 @@ class TableNetwork:
 
 @functools.lru_cache(maxsize=32)
 def _built(network: TableNetwork, weights: bytes, limits: object) -> Any:
-    """`limits` are only part of the cache's key, as specs that differ in them compare equal."""
+    """Builds the algorithm, with a cache.
+
+    `limits` is passed only to be part of the cache's key, since specs that differ in their limits
+    compare equal.
+    """
     params = {"weights": np.frombuffer(weights, np.float32)}
     return network.build(json.loads(network.sizes), params, network.spec)
 

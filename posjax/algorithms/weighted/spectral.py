@@ -23,8 +23,8 @@ from posjax.algorithms.weighted.machine import ItemMatrices
 from posjax.tasks.lists.prefixes import Prefixes
 from posjax.tasks.specs import ArraySpec
 
-# Limits on the size of the state. On symbols it may keep a few numbers for each, as the position
-# of the maximum takes three for each value that the maximum may have.
+# Limits on the size of the state. On symbols the limit grows with the alphabet. For example, the
+# position of the maximum needs three entries for each value that the maximum may have.
 _MOST_ON_NUMBERS, _MOST_ON_SYMBOLS, _PER_SYMBOL = 10, (24, 40), 3
 _LEAST_QUERIES, _QUERIES_PER_ENTRY = 12_000, 25
 # The rank is taken as final once this many spare rows add nothing to it.

@@ -88,7 +88,8 @@ def _magnitudes(lists: np.ndarray) -> np.ndarray:
 # The share of the training lists that has each shape. The rest stay as the paper draws them.
 # Small shares are enough for the unusual shapes, and larger ones cost accuracy on uniform lists.
 TRAINING_SHAPES: list[tuple[Shape, float]] = [
-    # Most of the paper's lists are narrow or of one sign, and so teach less than these do.
+    # Most of the paper's lists are narrow or of one sign, so a model learns less from them than
+    # from zero-mean lists.
     (_zero_mean, 20 / 32),
     (_signed_lognormal, 3 / 32),
     (functools.partial(_with_outlier, decades=(0.5, 5)), 2 / 32),

@@ -46,7 +46,8 @@ class QuantileAlgorithm(ListAlgorithm):
     Attributes:
         step: a cell's next value, from its own, its left neighbour's and the new item.
         ends: what lies before the row's first cell, and after its last. Both are infinite.
-        limits: on the items, if the task is this quantile only on those that its sampler drew.
+        limits: the range of items to accept, if the task equals this quantile only within its
+            sampler's range.
     """
 
     step: Expression

@@ -43,7 +43,7 @@ _KINDS_TO_TRY: dict[str, list[str | None]] = {
     INNER: [EQUALITY, OF_BOTH],
 }
 _SCORE_NAMES = {EQUALITY: "match_score", OF_A: "a_score", OF_B: "b_score", OF_BOTH: "score"}
-_FORBIDDING = Fraction(2**100)  # It stands for an infinite score, which a form cannot hold.
+_FORBIDDING = Fraction(2**100)  # Stands in for an infinite score, which a form cannot hold.
 _RARE = 0.02  # A move that wins in a smaller share of cells may win only by coincidence.
 
 
