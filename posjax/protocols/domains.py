@@ -48,7 +48,7 @@ def function_of_fraction(name: str, x: Fraction) -> Fraction:
     if name == "reciprocal":
         return 1 / Fraction(x) if x else Fraction(HUGE)
     with np.errstate(all="ignore"):
-        value = np.nan_to_num(FUNCTIONS[name](float(max(-HUGE, min(x, HUGE)))))
+        value = np.nan_to_num(FUNCTIONS[name](float(max(Fraction(-HUGE), min(x, Fraction(HUGE))))))
     return Fraction(np.clip(value, -float(HUGE), float(HUGE)).item())
 
 
