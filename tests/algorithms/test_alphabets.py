@@ -66,6 +66,7 @@ def test_a_vector_that_was_never_seen_gives_nan():
     np.testing.assert_array_equal(answers, [2, np.nan, np.nan])
 
 
+@pytest.mark.slow
 def test_it_is_proved_on_its_items_and_refuses_others(tmp_path, monkeypatch):
     every_stage = AlgorithmSearch.stages.func
     without_descents = property(lambda search: [s for s in every_stage(search) if not s.descent])
@@ -88,6 +89,7 @@ def test_it_is_proved_on_its_items_and_refuses_others(tmp_path, monkeypatch):
     assert theory.prove(algorithm, "cumsum").counterexample.tolist() in ([-3], [7])
 
 
+@pytest.mark.slow
 def test_a_counterexample_between_its_items_does_not_refute_it():
     task = task_of(lambda x: SUM_OF_EVENS(x), **GAPPY)  # No proof cuts the tests short.
     candidate, evidence = first_candidate("alphabets", task)

@@ -78,6 +78,7 @@ def variance():
     return first_algorithm("statistics", task_of(MEAN_AND_VARIANCE))
 
 
+@pytest.mark.slow
 def test_welfords_step_is_proved_against_sums_of_powers(variance):
     assert theory.prove(variance, MEAN_AND_VARIANCE, seconds=20).every_length
 
@@ -109,6 +110,7 @@ def test_values_near_a_million_are_shifted_by_the_first():
     assert theory.prove(algorithm, meaning).every_length
 
 
+@pytest.mark.slow
 def test_a_standard_deviation_has_a_gradient():
     algorithm = first_algorithm("statistics", task_of(of_each_prefix(np.std)))
     gradient = jax.grad(lambda x: algorithm(x).sum())(jax.numpy.array([1.0, 3.0]))

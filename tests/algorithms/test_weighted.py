@@ -131,6 +131,7 @@ def test_a_flag_that_is_tested_is_learned_as_a_test_and_proved():
     assert theory.prove(algorithm, RETURNS).counterexample is not None
 
 
+@pytest.mark.slow
 def test_returns_are_learned_stored_printed_run_and_proved(tmp_path):
     task = posjax.Task.from_function(RETURNS, sampler=rewards_and_flags)
     sizes = {"train_samples": 300, "eval_samples": 16, "lengths": (), "progress": False}
