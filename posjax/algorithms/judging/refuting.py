@@ -26,6 +26,7 @@ from posjax.models.base import Model
 from posjax.tasks.examples import Examples
 from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.lists.stress import POOLED_LISTS
+from posjax.tasks.specs import InputSpec
 from posjax.types import Params
 
 PROVER_SECONDS = 10.0
@@ -150,7 +151,7 @@ def _algorithm_of(candidate: Candidate, model: Model) -> Algorithm | None:
 
 def _failures_on(examples: Examples, model: Model, params: Params) -> list[_Failure]:
     outputs = np.asarray(model.predict(params, examples.inputs, examples.lengths), float)
-    outputs = _excusing_wraparound(outputs, examples)
+    outputs = _excusing_wraparound(outputs, examples, model.spec)
     with np.errstate(all="ignore"):
         rows = np.flatnonzero(wrong_examples(outputs, examples, model.spec))
     failures = []
@@ -165,7 +166,7 @@ def _failures_on(examples: Examples, model: Model, params: Params) -> list[_Fail
     return failures
 
 
-def _excusing_wraparound(outputs: np.ndarray, examples: Examples) -> np.ndarray:
+def _excusing_wraparound(outputs: np.ndarray, examples: Examples, spec: InputSpec) -> np.ndarray:
     """Replaces any output beyond the range of int64 with its target, if the items are integers.
 
     A function on NumPy integers silently wraps around there, so its target is not evidence against
@@ -174,5 +175,7 @@ def _excusing_wraparound(outputs: np.ndarray, examples: Examples) -> np.ndarray:
     items, targets = jax.tree.leaves(examples.inputs)[0], examples.targets
     if items.dtype.kind not in "iu" or outputs.shape != targets.shape:
         return outputs
-    has_wrapped = (np.abs(outputs) >= _LARGEST_INT64) & (np.abs(targets) <= _LARGEST_INT64)
-    return np.where(has_wrapped, targets, outputs)
+    is_huge = np.abs(outputs) >= _LARGEST_INT64
+    if not spec.per_example:  # An infinity that no huge answer leads up to is a real fault.
+        is_huge &= (is_huge & np.isfinite(outputs)).any(axis=1, keepdims=True)
+    return np.where(is_huge & (np.abs(targets) <= _LARGEST_INT64), targets, outputs)
