@@ -43,9 +43,8 @@ class Automata(ScanFamily[Automaton]):
         return {"transitions": (states, spec.num_symbols), "outputs": (states, count_outputs(spec))}
 
     def layer(self, sizes: Json, spec: ArraySpec) -> AutomatonScan:
-        return AutomatonScan(
-            *self.shapes(sizes, spec)["transitions"], count_outputs(spec), parent=None
-        )
+        states, symbols = self.shapes(sizes, spec)["transitions"]
+        return AutomatonScan(states, symbols, count_outputs(spec), parent=None)
 
     def algorithm(self, sizes: Json, params: Params, spec: ArraySpec) -> Automaton:
         outputs = params["outputs"]

@@ -102,7 +102,9 @@ class Recurrences(ScanFamily[Recurrence]):
             **self.common_fields(sizes, spec),
             semiring=sizes["semiring"],
             reads="symbol" if spec.num_symbols else "vector" if spec.in_features else "number",
-            **{name: as_simple_floats(weights) for name, weights in params.items()},
+            first=as_simple_floats(params["first"]),
+            step=as_simple_floats(params["step"]),
+            readout=as_simple_floats(params["readout"]),
         )
 
 

@@ -95,7 +95,7 @@ class ScanNetwork(ListNetwork):
                 "this model's weights are an algorithm's constants, so they cannot be traced; "
                 "close over them, as in jax.jit(predictor)"
             )
-        scan = functools.partial(layer.apply, {"params": dict(self.weights)})
+        scan: Any = functools.partial(layer.apply, {"params": dict(self.weights)})
         are_plain_numbers = not (self.spec.num_symbols or self.spec.in_features)
         items = inputs[..., None] if are_plain_numbers else inputs
         rows = np.arange(len(inputs))[:, None]

@@ -158,7 +158,7 @@ def _kadane() -> Case:
 
 def _trading() -> Case:
     fold = Fold(
-        lambda state, price: _trading_step(max, *state, price),
+        lambda state, price: _trading_step(max, state[0], state[1], price),
         start=lambda price: (0, -price),
         output=lambda state: state[0],
     )
@@ -224,7 +224,9 @@ def _mean() -> Case:
     def step(total: Any, count: Any, x: Any) -> Tree:
         return total + x, count + 1
 
-    fold = Fold(lambda state, x: step(*state, x), start=(0, 0), output=lambda s: s[0] / s[1])
+    fold = Fold(
+        lambda state, x: step(state[0], state[1], x), start=(0, 0), output=lambda s: s[0] / s[1]
+    )
     return Case(
         Task.from_function(fold),
         _uniform(-1, 3),
@@ -235,7 +237,11 @@ def _mean() -> Case:
 
 def _variance() -> Case:
     """It is timed on values near a million, where sums of squares would lose every digit."""
-    fold = Fold(lambda s, x: _welford_step(*s, x), start=(0, 0, 0), output=lambda s: s[2] / s[0])
+    fold = Fold(
+        lambda s, x: _welford_step(s[0], s[1], s[2], x),
+        start=(0, 0, 0),
+        output=lambda s: s[2] / s[0],
+    )
     return Case(
         Task.from_function(fold),
         _uniform(1e6 - 100, 1e6 + 100),

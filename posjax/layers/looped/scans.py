@@ -212,7 +212,7 @@ def _registers(ring: Semiring, matrices: jax.Array, fresh: jax.Array) -> jax.Arr
 
     def merge(later: Tree, earlier: Tree) -> Tree:
         product = ring.total(ring.times(later[0][:, :, None], earlier[0][None]), axis=1)
-        return product, applied(*later, earlier[1])
+        return product, applied(later[0], later[1], earlier[1])
 
     def in_parallel() -> jax.Array:
         return prefix_scan(merge, (matrices, fresh))[1]
@@ -221,7 +221,9 @@ def _registers(ring: Semiring, matrices: jax.Array, fresh: jax.Array) -> jax.Arr
         items = jnp.moveaxis(matrices, -1, 0), jnp.moveaxis(fresh, -1, 0)
         # The first matrix is the semiring's zero, so this start is ignored.
         start = jnp.full_like(fresh[..., 0], ring.one)
-        _, states = jax.lax.scan(lambda state, item: (applied(*item, state),) * 2, start, items)
+        _, states = jax.lax.scan(
+            lambda state, item: (applied(item[0], item[1], state),) * 2, start, items
+        )
         return jnp.moveaxis(states, 0, -1)
 
     def on_an_accelerator() -> jax.Array:

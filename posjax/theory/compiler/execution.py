@@ -25,7 +25,7 @@ from posjax.layers.weights import BlockWeights, read_weights
 from posjax.models.base import Model
 from posjax.protocols.domains import as_fractions
 from posjax.tasks.numbers import is_traced
-from posjax.types import Array, Params
+from posjax.types import Array, Params, Values
 
 # An output's tolerance is the first factor times its expected magnitude, plus the second factor
 # times the smallest nonzero input or constant.
@@ -189,7 +189,7 @@ def _checked(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Arra
     outputs = model.unchecked(params, inputs).reshape(expected.shape)
     rounded = jax.lax.stop_gradient(outputs)
 
-    row = {"axis": tuple(range(1, inputs.ndim)), "keepdims": True}
+    row: Values = {"axis": tuple(range(1, inputs.ndim)), "keepdims": True}
     largest = abs(inputs).max(**row, initial=np.abs(model.constants()).max(initial=0))
     largest = largest * _largest_gain(model.kernels(params)) + abs(expected).max(**row)
     is_rounding = abs(rounded - expected) <= _ROUNDINGS * jnp.finfo(inputs.dtype).eps * largest
