@@ -83,10 +83,11 @@ ALGORITHMS = {name: algorithm for name, (algorithm, _) in CASES.items()} | {
     ),
     "delay": described(
         None,
-        lambda s, x: [*s[1:-1], s[-1] / 2, x],
+        lambda s, x: [*s[1:-1], s[-1] / 2, x + s[0]],
         first=lambda x: [x] * 18,
         output=lambda s: s[:1],
     ),
+    "gap": described(None, lambda s, x: [abs(x - s[2]), x, s[1]], first=lambda x: [0, x, 2 * x]),
     "capped count": described(
         [0], lambda s, x: [[0, smallest(s[0] + 1, 3) * s[0] + 1][x]], num_symbols=2
     ),

@@ -19,6 +19,7 @@ from posjax.protocols.terms import if_less, largest
 
 # Past either of these, a merge over (+, x) is written as a product of whole matrices.
 _MOST_REGISTERS_SPELLED_OUT, _MOST_OPERATIONS_SPELLED_OUT = 16, 200
+_LONGEST_UNROLLED = 20  # Steps, for a state that depends only on the latest items.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -87,6 +88,8 @@ class ScanAlgorithm(Scan):
 
     def _with_maps(self, definitions: Definitions) -> Definitions:
         recorded, writer = self._recorded, LoopWriter(self._recorded)
+        if (memory := recorded.memory) and memory <= _LONGEST_UNROLLED:
+            return definitions._replace(memory=memory)
         if recorded.maps:
             composition = Composition(recorded, recorded.maps)
             composition.check()

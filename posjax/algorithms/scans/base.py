@@ -55,7 +55,7 @@ class Scan(ListAlgorithm):
 
     @property
     def has_parallel_form(self) -> bool:
-        return bool(self._definitions.maps)
+        return self._definitions.has_parallel_form
 
     def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
         return self.fold.outputs(x, domain)
@@ -91,14 +91,16 @@ class Scan(ListAlgorithm):
         head = f"for at, {X} in enumerate({items}):" if not before else f"for {X} in {items}:"
         end = f"return {output}" if self.over == ALL else f"    yield {output}"
         lines = [*before, head, *indented(body), end]
-        if self.has_parallel_form:
+        if self._definitions.memory:
+            lines += ["", "In parallel: each answer is computed from the latest few items."]
+        elif self.has_parallel_form:
             lines += ["", f"In parallel: each item is {self._kind_of_map}, and a scan merges them."]
             if why := self._definitions.why_sequential:
                 lines.append(f"That is never the default, as {why}.")
         return "\n".join(lines)
 
     def diagram(self, task_name: str) -> "Figure | None":
-        if not self.has_parallel_form:
+        if not self.has_parallel_form or self._definitions.memory:
             return None
         place, side = (FIRST, LOWER) if self.over == SUFFIX else (LAST, UPPER)
         label = f"{HALVES[side]} half: merge({PARTNER}, {STATE})"

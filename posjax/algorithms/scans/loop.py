@@ -113,6 +113,22 @@ class RecordedLoop:
 
         return maps._replace(apply=apply)
 
+    @property
+    def memory(self) -> int | None:
+        """How many of the latest items decide the state, or None if a register feeds back."""
+        read = [
+            set(map(id, subterms(step[at] for step in self.steps))) for at in range(len(self.state))
+        ]
+        unsettled, rounds = set(map(id, self.state)), int(self.start is None)
+        while unsettled:
+            still = {
+                id(each) for each, ids in zip(self.state, read, strict=True) if ids & unsettled
+            }
+            if still == unsettled:
+                return None
+            unsettled, rounds = still, rounds + 1
+        return rounds
+
     def record(self, function: Callable[..., Numbers], *arguments: Any) -> list[Term]:
         *results, _ = recorded(lambda: [constant(result) for result in function(*arguments)])
         return self.simplifier.simplified(results)

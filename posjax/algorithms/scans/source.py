@@ -22,6 +22,8 @@ class Definitions(NamedTuple):
         loop: defines `start(shape, dtype)`, `step(state, x)` and `output(state)`.
         maps: defines `element(x, like)`, `merge(earlier, later)` and `apply(maps, state)`, or is
             empty if there is no parallel form.
+        memory: if not 0, a state depends only on this many of the latest items. The parallel form
+            then needs no maps.
         why_sequential: why the parallel form is never the default, if that is so.
         has_gain: whether `maps` also defines `gain(x)`. The parallel form is then the default only
             for a batch on which that is at most 1.
@@ -34,12 +36,17 @@ class Definitions(NamedTuple):
 
     loop: Sequence[str]
     maps: Sequence[str] = ()
+    memory: int = 0
     why_sequential: str = ""
     has_gain: bool = False
     first_differs: bool = False
     marks_unknown: bool = False
     gives_scores: bool = False
     has_alphabet: bool = False
+
+    @property
+    def has_parallel_form(self) -> bool:
+        return bool(self.maps or self.memory)
 
 
 class Layout(NamedTuple):
@@ -90,11 +97,11 @@ def run(x, lengths=None, parallel=None):
 def scan_source(definitions: Definitions, layout: Layout) -> str:
     direction = ", reverse=True" if layout.over == SUFFIX else ""
     parts = [*definitions.loop, *definitions.maps, _SEQUENTIAL.format(direction=direction)]
-    if definitions.maps:
+    if definitions.has_parallel_form:
         parts.append(_in_parallel(definitions, layout))
     if definitions.has_gain:
         parts.append(_UNLESS_GROWING)
-    if definitions.maps and layout.over == SUFFIX:
+    if definitions.has_parallel_form and layout.over == SUFFIX:
         parts.append(_BACKWARDS)
     parts += [_scan(definitions, layout), _RUN]
     return module_text(_docstring(definitions, layout), parts)
@@ -132,7 +139,15 @@ def _in_parallel(definitions: Definitions, layout: Layout) -> str:
         "maps = jax.lax.associative_scan(merge, element(items, before[0]), axis=state[0].ndim)",
         "states = apply(maps, before)",
     ]
-    if definitions.first_differs:
+    if definitions.memory:
+        body = [
+            f"states = tuple(jnp.broadcast_to(register[..., None], {shape}) for register in state)",
+            f"for _ in range({definitions.memory}):  # No state depends on more items than this.",
+            "    pairs = zip(state, states)",
+            "    before = [jnp.concatenate([a[..., None], b[..., :-1]], -1) for a, b in pairs]",
+            "    states = step(before, items)",
+        ]
+    elif definitions.first_differs:
         body = [
             f"first, items = step(state, items[..., 0{features}]), items[..., 1:{features}]",
             *body,
@@ -192,7 +207,7 @@ def _reading(definitions: Definitions, layout: Layout) -> list[str]:
 
 def _choice_of_form(definitions: Definitions) -> list[str]:
     arguments = "before, x, is_real"
-    if not definitions.maps:
+    if not definitions.has_parallel_form:
         return [
             "if parallel:",
             '    raise ValueError("this algorithm has no parallel form")',

@@ -96,15 +96,9 @@ def _trading_in_parallel(price: Array) -> Array:
 
 
 def _window_in_parallel(x: Array) -> Array:
-    """A block keeps its last three items, with -inf for those that it is too short to have."""
-
-    def merge(last: Array, second: Array, _: Array, *later: Array) -> Tree:
-        has_two, has_three = later[1] > -jnp.inf, later[2] > -jnp.inf
-        third = jnp.where(has_three, later[2], jnp.where(has_two, last, second))
-        return later[0], jnp.where(has_two, later[1], last), third
-
-    nothing = jnp.full_like(x, -jnp.inf)
-    return functools.reduce(jnp.maximum, _prefixes(merge, x, nothing, nothing))
+    """A window needs no scan."""
+    padded = jnp.pad(x, ((0, 0), (2, 0)), constant_values=-jnp.inf)
+    return jnp.maximum(jnp.maximum(padded[:, :-2], padded[:, 1:-1]), x)
 
 
 def _tank_in_parallel(x: Array) -> Array:

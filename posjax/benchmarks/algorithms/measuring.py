@@ -20,7 +20,7 @@ SHAPES = (1, 10**6), (1024, 1024)
 _LONGER = 10
 _HEADER = [
     *("algorithm".rjust(18), "lists x items", "loop ms", "/ lax.scan", "parallel ms"),
-    *("/ associative_scan", "compiling", "loop error", "parallel error"),
+    *("/ parallel by hand", "compiling", "loop error", "parallel error"),
     *(f"{_LONGER}x: time", f"{_LONGER}x: memory"),
 ]
 
