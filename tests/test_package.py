@@ -33,7 +33,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES
 }
-WHOLE_SEARCHES = ("algorithms.md", "graphs.md", "tables.md")
+WHOLE_SEARCHES = ("algorithms.md", "functions.md", "graphs.md", "tables.md")
+WITH_VERBATIM_OUTPUT = ("functions.md",)  # Each example is followed by all that it prints.
 
 LIGHT_IMPORT = """
 import sys
@@ -162,11 +163,15 @@ def test_no_two_classes_have_one_name():
         if blocks
     ],
 )
-def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch, capsys):
+    text = next(each for each in PAGES if each.name == page).read_text()
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     for block in EXAMPLES[page]:
         exec(block, namespace)
+        shown = re.match(r"```\n\n```text\n(.*?)```", text.partition(block)[2], re.DOTALL)
+        printed = capsys.readouterr().out
+        assert page not in WITH_VERBATIM_OUTPUT or printed == shown[1]
 
 
 def test_the_tables_of_flags_are_what_the_settings_give():
