@@ -51,7 +51,7 @@ class SweepFolder(Store):
         return {name: run for name, run in runs if run}
 
     def runs_that_compare_models(self) -> list[str]:
-        """Returns the runs that a plan of a custom grid names beside runs of another model."""
+        """Returns the names of the runs in each custom sweep that has more than one model."""
         names = []
         for plan in self._plans():
             entries = [entry for entry in plan if entry.study == CUSTOM]
@@ -60,7 +60,10 @@ class SweepFolder(Store):
         return names
 
     def imported(self) -> list[Entry]:
-        """Returns the entries of `results.csv` that no plan here names, as in a copied table."""
+        """Returns the entries of `results.csv` that no sweep in this folder planned.
+
+        There are such entries when the table was copied from another folder.
+        """
         planned = {entry.place for entry in self._planned()}
         return [entry for entry in self._read_table().scores if entry.place not in planned]
 

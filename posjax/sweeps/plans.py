@@ -81,8 +81,8 @@ class _StoredRuns:
     def locate(self, request: Request, today: Config, fields: Values | None) -> tuple[str, Config]:
         """Returns the folder and config of the stored run that matches a request, or new ones.
 
-        `today` is the request's config under the current defaults. A stored run may have begun
-        under others, and then keeps them. `fields` are those of the request's module, if any.
+        `today` is the request's config under the current defaults. A stored run that began under
+        older defaults keeps them. `fields` holds the fields of the request's module, if it has one.
         """
         new_name = today.name
         if fields is not None:  # The config names only the module's class.
@@ -102,9 +102,10 @@ class _StoredRuns:
         return new_name, today
 
     def began_without(self, shared: Values, request: Request, seeds: Sequence[int]) -> bool:
-        """Says whether a stored comparison of models has this run with its model's own defaults.
+        """Says whether this run is already stored, and was started without the `shared` settings.
 
-        Like any stored run, such a sweep keeps the settings that it began with.
+        Only runs in a sweep that compares models count. Such a sweep keeps the settings that it
+        began with, which are each model's own defaults.
         """
         if not (shared and self._comparing_models):
             return False
@@ -174,7 +175,8 @@ def _points(
         yield from (_Point(grid, each, Request.of(each, options)) for each in combinations)
         return
     requests = [Request.of(choices, options) for choices in combinations]
-    # These differ only in their model. Values are told apart by identity, as not all can be hashed.
+    # Group the combinations that differ only in their model. The key uses `id`, because some values
+    # cannot be hashed.
     rivals = collections.defaultdict(list)
     for index, choices in enumerate(combinations):
         rivals[tuple(id(value) for name, value in choices.items() if name != "model")].append(index)

@@ -1,4 +1,4 @@
-"""A scan as a model of a task. It answers through the same code as the extracted algorithm."""
+"""Wraps a scan as a model, which predicts by running the same code as the extracted algorithm."""
 
 import abc
 import dataclasses
@@ -23,8 +23,8 @@ from posjax.tasks.numbers import is_traced
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Array, Json, Params
 
-# An exact scan's right class may lead by only 0.02. Scale the logits, so that its probability is
-# near 1.
+# In an exact scan, the right class may score only 0.02 more than the next. Scaling the logits
+# brings its probability near 1.
 _EXACT_LOGIT_SCALE = 1000.0
 
 
@@ -48,7 +48,7 @@ class ScanReader(abc.ABC):
         return None
 
     def is_sure(self, sizes: Json) -> bool:
-        """Whether the class with the best score is certain, however small its lead."""
+        """Whether the weights are exact, so that the top class should get a probability near 1."""
         return True
 
     def __eq__(self, other: object) -> bool:

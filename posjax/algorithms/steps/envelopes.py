@@ -1,8 +1,11 @@
-"""Fitting a plain maximum or a plain minimum of forms, whose constants may depend on the case.
+"""Fits the maximum or the minimum of several affine functions, each of which is a `Form`.
 
-No form of a maximum is ever above a target. So once a form's factors are known, its constant for a
-case is the largest one that keeps it below all of that case's targets. A table of hundreds of
-constants therefore needs no search.
+A case is a value of the step's discrete input, such as a symbol. A form has the same coefficients
+(`factors`) in every case, but may have a different constant in each.
+
+No form in a maximum can exceed a target. So once a form's coefficients are known, its constant for
+a case is the largest one that exceeds none of that case's targets. A table of hundreds of constants
+therefore needs no search.
 """
 
 import numpy as np
@@ -27,7 +30,7 @@ def fit_envelope(
 ) -> MaxMin | None:
     """Fits a maximum or a minimum. `cases` [count] must include every index up to its largest.
 
-    If `factors` [forms, operands] are given, it uses only forms with those.
+    If `factors` [forms, operands] is given, each form takes its coefficients from one of its rows.
     """
     sign = 1 if is_maximum else -1  # A minimum is a maximum of negated forms, negated.
     points = Points(points.operands, sign * points.targets)
@@ -59,7 +62,7 @@ def fit_envelope(
 
 
 class _Support:
-    """The supporting hyperplane: the highest form with these factors that exceeds no target."""
+    """The highest affine function that has the coefficients `factors` and exceeds no target."""
 
     def __init__(self, factors: np.ndarray, points: Points, cases: np.ndarray) -> None:
         self.factors, self._points, self._cases = factors, points, cases

@@ -1,8 +1,11 @@
-"""The checkpoints of searches and of trials in formats 1 and 2.
+"""Upgrades checkpoints in formats 1 and 2, for runs that make several attempts at a task.
 
-Format 2 stored the optimiser state of every stage of a search, as zeros until the stage began, and
-gave each stage a fixed range of steps. Format 1 had no stages, only trials, and stored one trial at
-a time. In both formats, a run that ended early set its step counter to the final step.
+The attempts are either the stages of a search for an algorithm, or the trials of a run with the
+`trials` setting.
+
+Format 2 stored the optimiser state of every stage, as zeros until the stage began, and gave each
+stage a fixed range of steps. Format 1 supported only trials, and stored one trial at a time. In
+both formats, a run that ended early set its step counter to the final step.
 """
 
 import dataclasses

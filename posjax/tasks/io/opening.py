@@ -16,7 +16,11 @@ from posjax.types import Values
 
 
 def dataset_task(choices: Values, max_memory_gb: float) -> BaseTask:
-    """Returns a task with the dataset's examples: the task it was built from, or the named one."""
+    """Returns a task that takes its examples from the dataset.
+
+    If the dataset records which task it was built from, that task is used. Otherwise it is the task
+    named in `choices`, or a plain `ArrayTask` if none is named.
+    """
     source = DataSettings.of(choices).dataset
     equivariant = None
 

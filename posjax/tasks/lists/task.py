@@ -1,4 +1,4 @@
-"""A function of a list as a task, and the paper's five."""
+"""Turns a function of a list into a task, and defines the paper's five tasks on lists."""
 
 import contextlib
 import dataclasses
@@ -123,7 +123,8 @@ class ListTask(BaseTask):
 
         def draw_training() -> Iterator[Examples]:
             count = max(min(settings.train_samples, _CHECKED_VALUES // settings.n), _FEWEST_LISTS)
-            # The preset has not yet chosen the shapes, so a law must hold on all of them.
+            # The preset has not yet chosen which shapes of list to train on, so a symmetry must
+            # hold on all of them.
             plan = dataclasses.replace(self.split_plan(0), mixed_shapes=self.has_papers_lists)
             return draw_batches(self._precise_targets, plan, TRAIN, count, sample=draw)
 
@@ -144,7 +145,7 @@ class ListTask(BaseTask):
         return needed._replace(targets=needed.targets and self._outputs_are_quantities)
 
     def splits(self, seed: int) -> Splits:
-        """Returns the examples as the network gets them. Those of `sample` are unscaled."""
+        """Returns the examples scaled for the network, whereas `sample` returns them unscaled."""
         splits = super().splits(seed)
         return splits if self._scaling.changes_nothing else splits.map(self._scaled)
 
@@ -220,7 +221,10 @@ class ListTask(BaseTask):
         return targets
 
     def other_tests(self, plan: SplitPlan) -> dict[str, Examples]:
-        """Tests each shape, and each length except one at which the targets outgrow float32."""
+        """Returns a test set for each shape of list and each length.
+
+        A length at which the targets overflow float32 is skipped, with a warning.
+        """
         tests = shape_tests(self.targets, plan) if plan.shape_tests else {}
         for n in self.settings.lengths:
             try:
@@ -278,7 +282,7 @@ class ListTask(BaseTask):
     def _can_keep_scaling_of(self, source: InputSpec) -> bool:
         """Returns whether to reuse the starting model's scaling.
 
-        One with a linear path never is.
+        A scaling with a linear skip connection (`weights`) is never reused.
         """
         is_alike = source == ArraySpec.of(self.settings) and source.scaling.weights is None
         return is_alike and self._units.can_keep(source.scaling)
@@ -296,7 +300,10 @@ class ListTask(BaseTask):
         return Units(Examples(x, y, examples.lengths), self.settings, has_other_lengths)
 
     def _measured_examples(self) -> Examples:
-        """Draws them only once, so that all copies of the task and all seeds share one scaling."""
+        """Returns the examples from which the scaling is fitted.
+
+        They are drawn only once, so that all copies of the task and all seeds share one scaling.
+        """
         settings = self.settings
         key = settings.n, settings.variable_length, settings.per_example
         if key not in self.memo:

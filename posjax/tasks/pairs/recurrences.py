@@ -1,6 +1,7 @@
 """The built-in functions of two sequences, as the recurrences that define them.
 
-Each is written once, for any kind of number. So the prover reads the code that gives the targets.
+Each recurrence runs both on arrays and on symbolic terms. So the same code computes the training
+targets and serves as the specification in a proof.
 """
 
 import dataclasses

@@ -97,14 +97,17 @@ def _needs(objective: Objective, search: Search | None, options: Options, replic
 
 
 def _data(task: BaseTask, replicas: int, copies: int) -> _Needs:
-    """Estimates the examples' memory. `copies` counts the replicas' data held on devices."""
+    """Estimates the memory that the examples need.
+
+    Each replica has its own dataset. `copies` is the total number of datasets held on devices.
+    """
     spec, train, held_out = task.spec, task.settings.train_samples, task.settings.eval_samples
     scales, lengths = (getattr(task.settings, name, ()) for name in ("scales", "lengths"))
     inputs = sum(leaf.size for leaf in jax.tree.leaves(spec.example()))
     outputs = math.prod(spec.output_shape(spec.n))
     example = inputs + outputs // (spec.num_classes or 1)
-    # The host holds each replica's examples twice: the original, and a copy for transfer.
     shapes = len(TEST_SHAPES) if getattr(task.settings, "shape_tests", False) else 0
+    # The host holds each replica's examples twice: the original, and a copy for transfer.
     stored = (train + held_out * (1 + len(scales) + shapes)) * example * (2 * replicas + copies)
     scored = train if task.scores_all_training else held_out
     # Temporaries, from sampling or from scoring.
