@@ -38,7 +38,11 @@ class ClampRules(NamedTuple):
     first: Steps | None
 
     def stored(self) -> tuple[Json, Params]:
-        """Returns sizes and weights. Each step is stored as groups of rows of the weights."""
+        """Returns the rules' structure as JSON, and their weights.
+
+        The weights have one row for each distinct affine form. A step is a maximum of minima, so
+        the JSON lists the indices of the rows in each of its minima.
+        """
         every_step = [step for row in (*self.steps, *(self.first or ())) for step in row]
         forms = sorted({form for step in every_step for form in step.forms})
         rows = {form: row for row, form in enumerate(forms)}

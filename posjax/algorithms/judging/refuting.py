@@ -1,8 +1,8 @@
 """Trying to refute a network that has passed validation.
 
-The network faces stress tests, a test for float32 drift, the prover, and long inputs unless it was
-proved. Any input that it gets wrong is a counterexample, which the search hands back to the
-learner.
+The network goes through stress tests, a test for accumulated float32 rounding error, and the
+prover. If no proof is found, it is also tested on long inputs. Any input that it gets wrong is a
+counterexample, which the search hands back to the learner.
 """
 
 import dataclasses
@@ -40,8 +40,8 @@ class Scrutiny(NamedTuple):
         refutation: a phrase that completes "it ..." with how the network fails, or None if it does
             not.
         counterexamples: the inputs on which it fails, each as a batch of one with its true targets.
-        limits: if it fails only on items that the task's sampler never draws, it is not refuted.
-            These limits then exclude such items.
+        limits: bounds on the items that exclude every failure. They are set if the network fails
+            only on items that the task's sampler never draws, which does not refute it.
     """
 
     refutation: str | None = None
@@ -117,7 +117,10 @@ class Refuter:
         return drift_of(algorithm, inputs, may_be_fractions=not (limits and any(limits.whole)))
 
     def _is_proved(self, algorithm: Algorithm, failures: _Failures) -> bool:
-        """Runs the prover. If it fails only outside the sampler's limits, retries within them."""
+        """Runs the prover, and says whether it proved the algorithm for every length.
+
+        If a counterexample is outside the sampler's range, it tries again with that excluded.
+        """
         family, deadline = family_of(algorithm), time.monotonic() + PROVER_SECONDS
         while True:
             limits = failures.limits
@@ -176,6 +179,6 @@ def _excusing_wraparound(outputs: np.ndarray, examples: Examples, spec: InputSpe
     if items.dtype.kind not in "iu" or outputs.shape != targets.shape:
         return outputs
     is_huge = np.abs(outputs) >= _LARGEST_INT64
-    if not spec.per_example:  # An infinity that no huge answer leads up to is a real fault.
+    if not spec.per_example:  # Excuse an infinity only if its list also has a huge finite output.
         is_huge &= (is_huge & np.isfinite(outputs)).any(axis=1, keepdims=True)
     return np.where(is_huge & (np.abs(targets) <= _LARGEST_INT64), targets, outputs)

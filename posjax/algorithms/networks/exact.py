@@ -1,4 +1,4 @@
-"""A partner network whose weights were snapped, and which answers through its algorithm."""
+"""A `PartnerModel` whose weights were rounded to an exact algorithm, which it runs to predict."""
 
 import functools
 from typing import Any
@@ -14,11 +14,15 @@ from posjax.models.slices import map_in_slices
 from posjax.tasks.numbers import is_traced
 from posjax.types import Array, Params, Tree
 
-_ROUNDING = 1e-5  # A network that differs from its algorithm by more than this is another function.
+# The extracted algorithm is used in place of the network only if they differ by at most this much.
+_ROUNDING = 1e-5
 
 
 class SnappedPartnerModel(PartnerModel):
-    """Predicts with the extracted algorithm, as the network's a - relu(a - b) would round."""
+    """Predicts with the extracted algorithm, to avoid the network's rounding errors.
+
+    The network computes min(a, b) as a - relu(a - b), which is not exact in float32.
+    """
 
     def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
         if (algorithm := self._algorithm(params)) is None:

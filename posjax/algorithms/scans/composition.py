@@ -12,10 +12,11 @@ _CHECKED_LISTS, _CHECKED_LENGTH = 12, 4
 
 
 class Composition:
-    """A scan's item maps and their composition, simplified.
+    """The parallel form of a scan, simplified.
 
-    An entry that no merge changes becomes a constant, and entries that always stay equal become
-    one.
+    Each item acts on the state as a map, which is described by a few numbers, its entries. A merge
+    composes two maps. An entry that is the same constant in every map is not stored, and entries
+    that are always equal to each other are stored only once.
 
     Attributes:
         names: the names of the remaining entries.

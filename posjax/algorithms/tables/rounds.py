@@ -32,7 +32,7 @@ class Job(NamedTuple):
 
 
 def run_round(protocol: Protocol, jobs: Mapping[int, Job]) -> dict[int, list[Value]]:
-    """Brings each machine the operands of its job, and returns the results by machine.
+    """Sends each machine the operands of its job, and returns the results by machine.
 
     A word cannot be infinite. So cells that read an infinite border get a local step of their own,
     from which those operands have been dropped. Jobs that read no word take no round.
@@ -61,7 +61,10 @@ def run_round(protocol: Protocol, jobs: Mapping[int, Job]) -> dict[int, list[Val
 
 
 def gathered(protocol: Protocol, wanted: Mapping[str, Mapping[int, Value]]) -> dict[str, Word]:
-    """Takes a round to build, for each name, a word that has each machine's wanted value."""
+    """Delivers the values in `wanted` to their machines, in one round of communication.
+
+    It returns one `Word` for each name. On machine m, that word holds `wanted[name][m]`.
+    """
     messages: dict[tuple[str, int], tuple[Word, list[tuple[int, int]]]] = {}
     constants = {name: np.zeros(protocol.machines) for name in wanted}
     for name, values in wanted.items():

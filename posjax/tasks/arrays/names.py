@@ -61,8 +61,9 @@ def places_in(old: Sequence[Label], new: Sequence[Label]) -> np.ndarray:
 def labels_in(targets: Sequence[Any], are_classes: bool) -> list[Label]:
     """Returns the class labels in these arrays, or an empty list if the targets are numeric.
 
-    Categories, text and booleans are labels, and so is any number that occurs among them. With
-    `are_classes`, integers too large for float64 to hold exactly are labels too.
+    The targets are labels if they are categorical, are all booleans, or include any text. Numbers
+    that are mixed with categories or text then count as labels too. With `are_classes`, integer
+    targets are also labels if any of them is too large for float64 to hold exactly.
     """
     of_each = (getattr(getattr(y, "dtype", None), "categories", ()) for y in targets)
     labels = list(dict.fromkeys(label for categories in of_each for label in categories))

@@ -43,6 +43,9 @@ def capacity(
 ) -> Capacity:
     """Computes (H B2)^L B21 sqrt(log(H d m N) / m), and (1 + B_QK)^L times that.
 
+    The network has L layers, H heads and width d. N is `nodes`, and m is `samples`. B2 and B21 are
+    the largest spectral and (2,1) norms of its matrices, and B_QK is the largest `query_key`.
+
     The first term is for positional attention and the second for standard attention. The paper's
     factor is B_QK^L, but that would give uniform attention a capacity of zero. The paper's constant
     c is taken as 1, and ReLU's Lipschitz constant is 1.
