@@ -21,7 +21,8 @@ class KHopModel(nn.Module):
         block: the settings of every layer.
         n: the maximum input length, which is the number of rows of the learned P.
         positions_in_input: whether P is also added to the token embeddings.
-        random_codes: whether the network sees codes in place of the letters.
+        random_codes: whether the letters are relabelled before the network sees them. See
+            `through_codes`.
     """
 
     block: CausalBlock
@@ -33,7 +34,7 @@ class KHopModel(nn.Module):
 
     @nn.compact
     def __call__(self, ids: jax.Array, key: Array = None) -> jax.Array:
-        """`key`, which is given in training, randomises the codes."""
+        """Returns the logits. In training, `key` makes the relabelling of the letters random."""
         ids = jnp.asarray(ids)
         return through_codes(self._logits, ids, key) if self.random_codes else self._logits(ids)
 

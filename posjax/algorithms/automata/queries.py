@@ -19,11 +19,11 @@ from posjax.tasks.specs import visited_states
 
 String: TypeAlias = tuple[int, ...]
 
-# A counter has a new state at every depth, so there must be a limit. It is raised to the length of
-# any string that the automaton must fit, as a counterexample may show where the counter stops.
+# The most symbols that it may take to reach a state. Without a limit, a task that counts would add
+# states forever. It is raised to the longest sample's length, as that may show where a count stops.
 _MOST_DEPTH = 128
 _MOST_ITEMS_ASKED = 4_000_000
-_MOST_SECONDS = 5.0  # Of processor time, for a function that is slow on long strings.
+_MOST_SECONDS = 5.0  # A limit on CPU time, in case the task's function is slow on long strings.
 
 
 class _OverBudget(Exception):
@@ -124,7 +124,10 @@ class _ObservationTable:
         states = visited_states(machine.transitions, np.array([mistake]))[0]
 
         def target_after(read: int) -> bytes:
-            """Returns the target with the first `read` symbols replaced by their state's."""
+            """Returns the target of `mistake` after replacing its first `read` symbols.
+
+            They are replaced by the table's own string for the state that they lead to.
+            """
             start = self._states[states[read - 1]] if read else ()
             return self._teacher.targets_along([start + mistake[read:]], ())[0].tobytes()
 

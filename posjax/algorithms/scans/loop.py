@@ -61,7 +61,8 @@ class Loop(NamedTuple):
 class RecordedLoop:
     """A loop as simplified terms, without the registers that no output depends on.
 
-    A *case* is a symbol. A loop on numbers has a single case.
+    A loop on symbols is recorded once for each symbol, and each recording is called a *case*. A
+    loop on numbers has a single case.
 
     Attributes:
         item: the variables of an item.
@@ -69,7 +70,7 @@ class RecordedLoop:
         start: the registers before the first item, or None if the first item has a rule of its own.
         firsts: for each case, the registers after the first item.
         steps: for each case, the registers after a later item.
-        infinities: for each register, +1 or -1 if it can be that infinity after an item, and
+        infinities: for each register, +1 if it can be inf after an item, -1 if it can be -inf, and
             otherwise 0.
     """
 

@@ -1,4 +1,4 @@
-"""Fitting any maximum of minima: first its linear pieces, and then their lattice form.
+"""Fits a piecewise-linear function: finds its linear pieces, then joins them as a max of minima.
 
 An example's group is the pieces that do not fall below its target, so the group's minimum is right
 on that example. The maximum over all groups is right everywhere if no group's minimum ever exceeds
@@ -19,9 +19,9 @@ _ATTEMPTS = 2
 def fit_lattice(
     rng: np.random.Generator, points: Points, cases: np.ndarray, likely: Sequence[Form]
 ) -> MaxMin | None:
-    """Begins with the `likely` pieces.
+    """Fits a maximum of minima, starting from the `likely` pieces. Returns None if it fails.
 
-    Each case but the first is one more operand, so this suits only a few cases.
+    Each case after the first adds an indicator variable to the fit, so there should be few cases.
     """
     width = points.operands.shape[1] - 1
     indicators = cases[:, None] == np.arange(1, cases.max() + 1)
@@ -67,7 +67,10 @@ def _patterns(sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _conflicts(patterns: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Returns pairs of points [pairs, 2] where the first's group exceeds the second's target."""
+    """Returns the pairs of points (p, q), as [pairs, 2], that the pieces cannot both fit.
+
+    Such a pair arises when every piece that is at least the target at p is above the target at q.
+    """
     not_below, not_above = (side.astype(np.float32) for side in (patterns >= 0, patterns <= 0))
     return points[np.argwhere(not_below.T @ not_above == 0)]
 
