@@ -71,6 +71,10 @@ class Objective:
         outputs = self.model.predict(params, examples.inputs, examples.lengths)
         return self.task.metrics(outputs, examples)
 
+    def validation_score(self, params: Params, examples: Examples) -> float:
+        """Returns the `criterion` on one split, by which sets of weights are ranked."""
+        return self.score(params, examples)[self.criterion]
+
     def training_score(self, params: Params, examples: Examples) -> Json:
         count = None if self.task.scores_all_training else self.task.settings.eval_samples
         return self.score(params, examples.rows(slice(count)))

@@ -55,11 +55,11 @@ def final_results(
 
 
 def median_validation_score(objective: Objective, trained: Trained, data: list[Splits]) -> float:
-    scores = (
-        dataclasses.replace(objective, model=model).score(params, splits.validation)
+    scores = [
+        dataclasses.replace(objective, model=model).validation_score(params, splits.validation)
         for (model, params), splits in zip(trained, data, strict=True)
-    )
-    return float(np.median([score[objective.criterion] for score in scores]))
+    ]
+    return float(np.median(scores))
 
 
 def fingerprint(objective: Objective, data: list[Splits]) -> Json:

@@ -93,7 +93,7 @@ class Trials(Search):
         best, errors = list(state.best), list(state.position["errors"])
         number = state.position["trial"] + 1
         for index, (seed, (params,)) in enumerate(trained.items()):
-            error = self.objective.score(params, data[seed].validation)[self.objective.criterion]
+            error = self.objective.validation_score(params, data[seed].validation)
             _logger.info("seed %d: trial %d scores %.1e", seed, number, error)
             if error < errors[index]:
                 best[index], errors[index] = Weights.of(params), float(error)

@@ -22,10 +22,11 @@ def main(arguments: Sequence[str]) -> None:
     predictor = posjax.load(flags["workdir"], flags["seed"])
     spec = parts_of(predictor)[0].spec
     given = {flag.name: flags[flag.name] for flag in spec.flags}
-    others = [name for name in input_flags if name not in given]
-    if None in given.values() or any(flags[name] is not None for name in others):
-        wanted, unwanted = " and ".join(map(named, given)), " or ".join(map(named, others))
-        raise InputError(f"{wanted} is required by this model, which takes no {unwanted}")
+    strays = [name for name in input_flags if name not in given and flags[name] is not None]
+    if None in given.values() or strays:
+        wanted = f"{' and '.join(map(named, given))} {'is' if len(given) == 1 else 'are'}"
+        unwanted = f", which takes no {' or '.join(map(named, strays))}" if strays else ""
+        raise InputError(f"{wanted} required by this model{unwanted}")
     try:
         outputs = predictor(spec.parse(*given.values()))
     except InputError as error:

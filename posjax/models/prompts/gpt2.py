@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import flax.linen as nn
 import jax
@@ -21,7 +21,7 @@ from posjax.models.kind import (
     ModelKind,
 )
 from posjax.models.objective import Objective, in_batches
-from posjax.tasks.examples import Examples, Splits
+from posjax.tasks.examples import Examples
 from posjax.tasks.numbers import is_traced
 from posjax.tasks.tokens.mixed import Prompts, coded
 from posjax.tasks.tokens.mixed_task import PromptSpec
@@ -104,10 +104,9 @@ class NextToken(Objective):
         """Returns the cross-entropy. Unlike the MSE, it is defined even when no answer parses."""
         return in_batches(functools.partial(self._losses, params), examples, batch_size).mean()
 
-    def restart_errors(self, restarts: Sequence[Params], seed: int, splits: Splits) -> list[float]:
-        texts = self.validation_arrays(splits.validation)
-        loss = jax.jit(lambda params: self.validation_loss(params, texts, _BATCH))
-        return [float(loss(params)) for params in restarts]
+    def validation_score(self, params: Params, examples: Examples) -> float:
+        texts = self.validation_arrays(examples)
+        return float(jax.jit(lambda params: self.validation_loss(params, texts, _BATCH))(params))
 
 
 def _build(blueprint: Blueprint[GPT2Settings, PromptSpec]) -> FineTuned:
