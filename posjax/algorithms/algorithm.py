@@ -13,6 +13,7 @@ from posjax.algorithms.symbolic.fold import Fold, checked_lists
 from posjax.errors import InputError
 from posjax.protocols.domains import Domain, as_fractions, domain_of
 from posjax.protocols.protocol import Protocol
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.numbers import padded_batch, real_numbers, zero_past
 from posjax.types import Array, Tree
 
@@ -77,9 +78,11 @@ class ListAlgorithm(Algorithm):
     Attributes:
         per_example: whether there is one answer for the whole list, which is the last node's
             output.
+        limits: the items that it takes, if it is known to be wrong on others.
     """
 
     per_example: bool
+    limits: ItemLimits | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def num_symbols(self) -> int | None:
@@ -106,7 +109,8 @@ class ListAlgorithm(Algorithm):
         if on_device:
             answers = self.module.run(*self.checked(values, lengths))
         elif lengths is None:
-            answers = self._on_host(checked_lists(values, self.num_symbols, self.in_features))
+            x = checked_lists(values, self.num_symbols, self.in_features)
+            answers = self._on_host(self._within_limits(x, None))
         else:
             answers = self._by_length(*self.checked(values, lengths))
         if is_ragged and not self.per_example:
@@ -129,7 +133,14 @@ class ListAlgorithm(Algorithm):
             x, lengths = zero_past(x, lengths, "values", shortest)
         if isinstance(x, np.ndarray):
             checked_lists(x, self.num_symbols, self.in_features)
-        return x, lengths
+        return self._within_limits(x, lengths), lengths
+
+    def _within_limits(self, x: Array, lengths: Array) -> Array:
+        if self.limits is None:
+            return x
+        rows = x.reshape(-1, *x.shape[-2 if self.in_features else -1 :])
+        flat_lengths = None if lengths is None else lengths.ravel()
+        return self.limits.enforced(rows, flat_lengths).reshape(x.shape)
 
     def _on_host(self, x: np.ndarray) -> np.ndarray:
         """Computes the answers for checked lists of one length, of floats or of fractions."""

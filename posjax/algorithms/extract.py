@@ -1,12 +1,15 @@
 """Reading a looped model's weights back as an algorithm."""
 
+import dataclasses
+
 import jax
 from numpy.typing import ArrayLike
 
-from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.algorithm import Algorithm, ListAlgorithm
 from posjax.algorithms.registry import family_named
 from posjax.errors import InputError, named
 from posjax.predictor import Predictor, parts_of
+from posjax.tasks.specs import ArraySpec
 
 
 def extract(predictor: Predictor, inputs: ArrayLike | None = None) -> Algorithm:
@@ -38,6 +41,9 @@ def extract(predictor: Predictor, inputs: ArrayLike | None = None) -> Algorithm:
         )
     family = family_named(model.architecture["family"])
     try:
-        return family.read(model, jax.device_get(params), inputs)
+        algorithm = family.read(model, jax.device_get(params), inputs)
     except InputError as error:
         raise InputError(f"no algorithm can be read from this model: {error}") from None
+    if isinstance(algorithm, ListAlgorithm) and isinstance(model.spec, ArraySpec):
+        return dataclasses.replace(algorithm, limits=model.spec.item_limits)
+    return algorithm

@@ -1,12 +1,13 @@
 """Proving an extracted algorithm right, or finding an input on which it is wrong."""
 
+import dataclasses
 import numbers
 import time
 from typing import Any
 
 import numpy as np
 
-from posjax.algorithms.algorithm import Algorithm
+from posjax.algorithms.algorithm import Algorithm, ListAlgorithm
 from posjax.algorithms.proving.verdicts import Budget, Verdict
 from posjax.algorithms.registry import family_of
 from posjax.algorithms.symbolic.fold import Fold
@@ -54,7 +55,11 @@ def prove(
         raise InputError(f"algorithm must be from extract, got {type(algorithm).__name__}")
     if not (isinstance(seconds, numbers.Real) and seconds > 0):
         raise InputError(f"{named('seconds', seconds)}: must be a positive number")
-    budget = Budget(check_count("longest", longest), time.monotonic() + seconds, _checked(between))
+    limits = _checked(between)
+    if isinstance(algorithm, ListAlgorithm) and algorithm.limits:
+        # The prover must be able to run it on any item, to show where it fails.
+        limits, algorithm = limits or algorithm.limits, dataclasses.replace(algorithm, limits=None)
+    budget = Budget(check_count("longest", longest), time.monotonic() + seconds, limits)
     task = find_task(task) if isinstance(task, str) else task
     if not (isinstance(task, BaseTask) or callable(task)):
         raise InputError(f"task must be a name, a Task or a Fold, got {type(task).__name__}")

@@ -98,6 +98,18 @@ def test_a_model_refuses_the_items_on_which_it_is_known_to_be_wrong(tmp_path):
             model([3, 2.5])
     assert np.isnan(jax.jit(predictor)(np.float32([3, 2.5]))[1])
 
+    algorithm = posjax.theory.extract(predictor)
+    assert "It takes only" in str(algorithm)
+    with pytest.raises(ValueError, match="only on"):
+        algorithm([3, 2.5])
+    for run in (jax.jit(algorithm), algorithm.module.run):
+        np.testing.assert_array_equal(run(np.float32([3, 2.5, 1])), [3, np.nan, np.nan])
+    padded = algorithm.module.run(np.float32([[3, 1, 2.5]]), np.array([2]))
+    np.testing.assert_array_equal(padded, [[3, 4, 0]])
+    floors = Fold(lambda total, x: total + x // 1, start=0)
+    assert posjax.theory.prove(algorithm, floors).counterexample is None
+    assert posjax.theory.prove(algorithm, floors, between=(0, 9)).counterexample is not None
+
 
 def test_the_limits_of_a_sample_are_rounded_outwards():
     rng = np.random.default_rng(0)

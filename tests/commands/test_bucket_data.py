@@ -65,7 +65,9 @@ def test_a_built_dataset_is_the_samplers_and_is_downloaded_once_for_all_seeds(wi
     assert "create" not in dict(with_tfds.requests)
     url = capsys.readouterr().out.splitlines()[-1]
     assert url == "gs://bucket/" + name_with(with_tfds, "dataset_info").rpartition("/")[0]
-    (sampled,) = run_of(**CHOICES | {"scales": (10,), "mixed_shapes": False}).data
+    (sampled,) = run_of(
+        **CHOICES | {"scales": (10,), "mixed_shapes": False, "shape_tests": False}
+    ).data
     for splits in run_of(None, dataset=url, num_seeds=2).data:
         jax.tree.map(np.testing.assert_array_equal, splits, sampled)
     assert with_tfds.requests.count(("get", name_with(with_tfds, "-train."))) == 1

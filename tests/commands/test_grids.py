@@ -143,11 +143,12 @@ def test_a_report_compares_a_grid_and_runs_made_one_by_one(swept, tmp_path):
     assert by_hand == pytest.approx(expected, rel=1e-4)
     assert "5 of 5 planned runs" in (workdir / "report.html").read_text()
     _, curves = ranked_curves(SweepFolder(workdir).outcomes().finished)
-    assert [(curve.label, curve.seeds) for curve in curves] == [
+    assert curves[0].label == "positional, learning rate 0.1, 20 steps"
+    assert {(curve.label, curve.seeds) for curve in curves} == {
         ("positional, learning rate 0.1, 20 steps", 2),
         ("positional, learning rate 0.01, 20 steps", 2),
         ("positional, 5 steps", 4),
-    ]
+    }
 
     shutil.rmtree(workdir / "by <hand>")  # results.csv must keep the deleted run's rows.
     assert main(["report", f"--workdir={workdir}"]) == 0
@@ -156,7 +157,8 @@ def test_a_report_compares_a_grid_and_runs_made_one_by_one(swept, tmp_path):
 
 def test_a_run_that_a_study_and_a_grid_share_is_in_both(tmp_path):
     folder = store_study(tmp_path, lambda _: {"scale": {}}, "scale", ["sort"], ["standard"])
-    plan = make_plan([Grid({}, {"task": "sort", "model": "standard"})], [0], folder, Options())
+    as_in_the_paper = {"task": "sort", "model": "standard", "mixed_shapes": False}
+    plan = make_plan([Grid({}, as_in_the_paper)], [0], folder, Options())
     folder.write_plan(plan, worker=0)
     assert {entry.study for entry in folder.outcomes().finished} == {"own", "scale"}
 

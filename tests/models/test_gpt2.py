@@ -90,6 +90,13 @@ def test_a_training_text_is_the_prompt_and_a_padded_answer(tiny_gpt2):
 
 
 @pytest.mark.slow
+def test_trials_are_ranked_by_the_cross_entropy(tiny_gpt2, tmp_path, capsys):
+    flags = ["--steps=20", "--trials=2", "--batch_size=4", "--scales=1"]
+    assert main([*RUN, *flags, f"--pretrained={tiny_gpt2}", f"--workdir={tmp_path}"]) == 0
+    assert "trial 2 scores" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_a_fine_tuned_run_learns_the_format_and_needs_no_download(tiny_gpt2, tmp_path, capsys):
     source, workdir = shutil.copytree(tiny_gpt2, tmp_path / "source"), tmp_path / "run"
     recipe = ["--steps=150", "--learning_rate=0.02", "--batch_size=4", "--scales=1"]

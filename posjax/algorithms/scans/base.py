@@ -97,6 +97,8 @@ class Scan(ListAlgorithm):
             lines += ["", f"In parallel: each item is {self._kind_of_map}, and a scan merges them."]
             if why := self._definitions.why_sequential:
                 lines.append(f"That is never the default, as {why}.")
+        if self.limits:
+            lines += ["", f"It takes only {self.limits}."]
         return "\n".join(lines)
 
     def diagram(self, task_name: str) -> "Figure | None":

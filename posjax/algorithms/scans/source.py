@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from posjax.algorithms.symbolic.writing import function_text, indented, module_text
+from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.tasks.lists.prefixes import ALL, SUFFIX
 
 # Why a parallel form is not the default.
@@ -58,6 +59,7 @@ class Layout(NamedTuple):
     num_symbols: int | None
     in_features: int | None
     num_outputs: int
+    limits: ItemLimits | None
 
 
 _SEQUENTIAL = """
@@ -117,6 +119,8 @@ def _docstring(definitions: Definitions, layout: Layout) -> str:
     elif layout.num_symbols:
         items = "symbols [..., n]"
         notes.append(f"A symbol outside 0 to {layout.num_symbols - 1} gives {mark} from there on.")
+    elif layout.limits:
+        notes.append(f"It takes only {layout.limits}. Any other item gives {mark} from there on.")
     if layout.over == SUFFIX:
         notes.append("It reads a list from its end, so the pieces of a stream go in last to first.")
     answers = "one answer for each list" if layout.per_example else "an answer for each item"
@@ -233,13 +237,13 @@ def _answering(definitions: Definitions, layout: Layout) -> list[str]:
     last_axis = _for_last_axis(layout.num_outputs > 1)
     is_one_answer = layout.per_example or layout.over == ALL
     lines = ["answers = output(state)"] if is_one_answer else []
-    if layout.num_symbols and not definitions.marks_unknown:
+    if is_taken := _test_of_items(definitions, layout):
         end, read_later = "spoiled[..., -1]", ">= jnp.where(is_known, shape[-1], position).min"
         if layout.over == SUFFIX:
             end, read_later = "spoiled[..., 0]", "<= jnp.where(is_known, -1, position).max"
         spoiled = end if is_one_answer else "spoiled"
         lines += [
-            f"is_known = (x >= 0) & (x < {layout.num_symbols}) & ~jnp.isnan(before[0])[..., None]",
+            f"is_known = {is_taken} & ~jnp.isnan(before[0])[..., None]",
             f"spoiled = position {read_later}(-1, keepdims=True)",
             f"state = tuple(jnp.where({end}, jnp.nan, register) for register in state)",
             f"answers = jnp.where({spoiled}{last_axis}, jnp.nan, answers)",
@@ -260,6 +264,17 @@ def _answering(definitions: Definitions, layout: Layout) -> list[str]:
         f"    answers = jnp.where(is_real{last_axis}, answers, 0)",
         "return answers, state",
     ]
+
+
+def _test_of_items(definitions: Definitions, layout: Layout) -> str | None:
+    """Writes JAX for whether the scan takes each item of `x`, or gives None if it need not ask."""
+    if layout.num_symbols:
+        return None if definitions.marks_unknown else f"(x >= 0) & (x < {layout.num_symbols})"
+    if layout.limits is None:
+        return None
+    features = [f"x[..., {at}]" for at in range(layout.in_features or 0)] or ["x"]
+    test = " & ".join(layout.limits.tests_in_jax(features))
+    return f"({test} | (False if is_real is None else ~is_real))"
 
 
 def _for_last_axis(has_one: object) -> str:

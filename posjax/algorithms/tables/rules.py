@@ -100,12 +100,7 @@ def as_jax(rule: Expression, names: Mapping[str, str]) -> str:
 
 def number_test(limits: ItemLimits | None) -> str:
     """Writes JAX for whether x is a number that a table takes."""
-    tests = ["jnp.isfinite(x)"]
-    if limits:
-        bounds = {">=": float(limits.low[0]), "<=": float(limits.high[0])}
-        tests += [f"(x {sign} {bound})" for sign, bound in bounds.items() if math.isfinite(bound)]
-        tests += ["(x % 1 == 0)"] if limits.whole[0] else []
-    return " & ".join(tests)
+    return " & ".join(["jnp.isfinite(x)", *(limits.tests_in_jax(["x"]) if limits else ())])
 
 
 def number_text(number: float | Fraction) -> str:

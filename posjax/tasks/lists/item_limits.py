@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import jax.numpy as jnp
@@ -92,6 +92,15 @@ class ItemLimits:
                 f"{self}, as its sampler drew; train it with a sampler that covers your values"
             )
         return inputs
+
+    def tests_in_jax(self, features: Sequence[str]) -> list[str]:
+        """Writes each limit as a comparison, given the code for each feature of an item."""
+        tests = []
+        for x, low, high, whole in zip(features, self.low, self.high, self.whole, strict=True):
+            tests += [f"({x} >= {float(low)})"] if math.isfinite(low) else []
+            tests += [f"({x} <= {float(high)})"] if math.isfinite(high) else []
+            tests += [f"({x} % 1 == 0)"] if whole else []
+        return tests
 
     def __str__(self) -> str:
         texts = [_range_text(*each) for each in zip(self.low, self.high, self.whole, strict=True)]

@@ -28,7 +28,6 @@ from posjax.limits import check_count
 from posjax.models.base import check_between
 from posjax.protocols.domains import Domain
 from posjax.protocols.protocol import Protocol
-from posjax.tasks.lists.item_limits import ItemLimits
 from posjax.types import Array, Json, Params
 
 if TYPE_CHECKING:
@@ -46,14 +45,11 @@ class QuantileAlgorithm(ListAlgorithm):
     Attributes:
         step: a cell's next value, from its own, its left neighbour's and the new item.
         ends: what lies before the row's first cell, and after its last. Both are infinite.
-        limits: the range of items to accept, if the task equals this quantile only within its
-            sampler's range.
     """
 
     step: Expression
     ends: tuple[float, float]
     position: QuantilePosition
-    limits: ItemLimits | None = dataclasses.field(default=None, kw_only=True)
 
     def checked(self, values: Array, lengths: Array, shortest: int = 1) -> tuple[Array, Array]:
         x, lengths = super().checked(values, lengths, shortest)
