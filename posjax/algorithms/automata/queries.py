@@ -79,7 +79,7 @@ class _Teacher:
         ]
 
     def _of_the_whole(self, strings: Sequence[String]) -> list[np.ndarray]:
-        found = {}
+        found: dict[String, np.ndarray] = {}
         for _, alike in itertools.groupby(sorted(strings, key=len), key=len):
             targets = self._task.targets(np.array(group := list(alike)))
             last = targets[:, None] if self._task.spec.per_example else targets[:, -1:]

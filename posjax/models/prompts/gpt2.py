@@ -105,8 +105,8 @@ class NextToken(Objective):
         return in_batches(functools.partial(self._losses, params), examples, batch_size).mean()
 
     def validation_score(self, params: Params, examples: Examples) -> float:
-        texts = self.validation_arrays(examples)
-        return float(jax.jit(lambda params: self.validation_loss(params, texts, _BATCH))(params))
+        loss = jax.jit(functools.partial(self.validation_loss, batch_size=_BATCH))
+        return float(loss(params, self.validation_arrays(examples)))
 
 
 def _build(blueprint: Blueprint[GPT2Settings, PromptSpec]) -> FineTuned:
