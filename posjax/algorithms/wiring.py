@@ -22,8 +22,10 @@ from posjax.models.looped.base import step_names
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# One pair for the outer loop, and one for any inner loop. A pair maps each bit of a node's index
-# within its half to the partner's bit: (the result for 0, the result for 1).
+# Each step cuts the list into blocks, and a node reads a partner in the other half of its block.
+# A pair (a, b) says which: take the node's index within its half, in binary, and replace each 0
+# with a and each 1 with b. So (0, 1) is the same place, and (1, 1) is the last node. A wiring has
+# one pair for the outer loop, and a second if there is an inner loop.
 Wiring: TypeAlias = tuple[tuple[int, int], ...]
 Links: TypeAlias = tuple[np.ndarray, np.ndarray]  # Senders, receivers.
 

@@ -9,8 +9,8 @@ from posjax.algorithms.steps.max_min import Form, MaxMin
 class Clamp(NamedTuple):
     """The step `max(min(slope * state + shift, high), low)`, with a slope of 0 or more.
 
-    The state is a step's first operand, and the item's numbers are the others. The shift and the
-    limits take the same operands, but depend on the item alone. A limit may be absent.
+    `shift`, `low` and `high` are functions of the item alone. Like any step, each takes the state
+    and then the item's numbers, but its coefficient for the state is 0. Either limit may be None.
     """
 
     slope: Fraction

@@ -152,6 +152,7 @@ def _proposals(rng: np.random.Generator, points: Points) -> np.ndarray:
     is_used = np.arange(width) < has_term.sum(axis=1, keepdims=True)
     matrices = points.operands[through] * is_used[:, :, None] * has_term[:, None, :]
     forms = (np.linalg.pinv(matrices) @ points.targets[through, None])[..., 0]
-    # A term that is only rounding error would count against the form, and spoil a target of 0.
+    # Set to 0 any weight that is only rounding error. It would lower the form's score, which
+    # penalises each nonzero weight, and would make the form miss a target of exactly 0.
     terms = np.abs(forms) * np.abs(matrices).max(axis=1)
     return np.where(terms > ROUNDING * terms.max(axis=1, keepdims=True), forms, 0)

@@ -77,7 +77,10 @@ def variables_in(*rules: Expression) -> set[str]:
 
 
 def without(rule: Expression, missing: Collection[str]) -> "Expression | None":
-    """Drops the operands of extremes that read a missing variable. It is None if all do."""
+    """Drops each operand of a min or max that reads a `missing` variable.
+
+    It returns None if nothing is left of the rule.
+    """
     if not isinstance(rule, Extreme):
         return rule if variables_in(rule).isdisjoint(missing) else None
     first, second = without(rule.first, missing), without(rule.second, missing)
@@ -99,7 +102,7 @@ def as_jax(rule: Expression, names: Mapping[str, str]) -> str:
 
 
 def number_test(limits: ItemLimits | None) -> str:
-    """Writes JAX for whether x is a number that a table takes."""
+    """Returns the source of a JAX expression that tests whether x is finite and within `limits`."""
     return " & ".join(["jnp.isfinite(x)", *(limits.tests_in_jax(["x"]) if limits else ())])
 
 

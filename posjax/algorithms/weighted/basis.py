@@ -62,9 +62,12 @@ def start_of(weights: ItemMatrices) -> np.ndarray | None:
 def _with_constant(
     weights: ItemMatrices, sizes: np.ndarray, tolerance: float
 ) -> tuple[ItemMatrices, np.ndarray]:
-    """Returns the sum of registers that is always 1, adding a register if there is none."""
+    """Returns the automaton, and the coefficients of a sum of its registers that is always 1.
+
+    If the plain sum of the registers is not always 1, it adds a register that is.
+    """
     first, step, unit = weights.first, weights.step, weights.unit
-    # The weights of the prefixes in a state sum to 1.
+    # Check whether the registers sum to 1 after the first item, and every step keeps that sum.
     totals = np.c_[first.sum(axis=1), step.sum(axis=1)]
     scale = np.abs(step * sizes[:, None, None]).max()
     if (np.abs(totals - unit[:, None]) * sizes[:, None]).max() <= tolerance * scale:
@@ -79,7 +82,10 @@ def _with_constant(
 def _needed_registers(
     weights: ItemMatrices, constant: np.ndarray, sizes: np.ndarray, tolerance: float
 ) -> np.ndarray:
-    """Returns the constant, the answers and all that they read, as rows of old registers."""
+    """Returns a basis that spans the constant, the answers and everything that they depend on.
+
+    Each row is a new register, as a linear combination of the old ones.
+    """
     registers = [constant]
 
     def add(register: np.ndarray, scale: float) -> None:

@@ -1,4 +1,4 @@
-"""Checks that the module which a learned algorithm writes computes its task, without posjax."""
+"""Checks that a learned algorithm's generated module computes its task without importing posjax."""
 
 import contextlib
 import json
@@ -16,15 +16,18 @@ from posjax.tasks.lists.task import Overflow
 from posjax.types import Json
 
 BOTH_FORMS, ONE_FORM = "both forms", "one form"
-_LISTS, _LONG, _SHORT = 8, 45, 13  # The shorter is for tasks whose targets soon overflow float32.
+_LISTS = 8
+# The lists have length `_LONG`, or `_SHORT` if their targets would come close to overflowing.
+_LONG, _SHORT = 45, 13
 _LARGEST_TARGET = 1e30
 _TOLERANCE = 1e-4  # As a share of a list's largest target.
 
 
 def check_modules(sources: Sequence[str], tasks: Sequence[FunctionTask]) -> Iterator[str]:
-    """Yields for each module the forms that it has, if they are right, and otherwise its fault.
+    """Runs each module, and yields `BOTH_FORMS`, `ONE_FORM` or a message that says what is wrong.
 
-    A form must also lower for TPUs and for CUDA, and a parallel one must have no loop.
+    A module may have a sequential form of its algorithm, a parallel form, or both. Each must give
+    the right answers, and must lower for TPUs and for CUDA. A parallel form must have no loop.
     """
     examples = list(map(_examples, tasks))
     lines = (

@@ -41,7 +41,7 @@ def batch_last(items: jax.Array, length: Any, batch: tuple[int, ...]) -> tuple[j
 
 
 def is_sequence(is_item: jax.Array, length: jax.Array) -> jax.Array:
-    """Whether each length is valid, and all that lies before it is an item."""
+    """Whether each sequence has a valid length, and only valid items before its padding."""
     is_padding = jnp.arange(len(is_item))[:, None] >= length[None]
     return (is_item | is_padding).all(axis=0) & (length >= 0)
 

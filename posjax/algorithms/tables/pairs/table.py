@@ -51,7 +51,7 @@ def read_from(register: str, neighbour: str) -> str:
 
 
 def on_border(rule: Expression, region: str) -> "Expression | None":
-    """Returns an inner cell's rule without the moves from neighbours that a region lacks."""
+    """Adapts an inner cell's rule to a border, by dropping what reads cells outside the table."""
     lacking = tuple(f"_{neighbour}" for neighbour in OFFSETS.keys() - set(NEIGHBOURS[region]))
     return without(rule, [name for name in variables_in(rule) if name.endswith(lacking)])
 
@@ -59,7 +59,10 @@ def on_border(rule: Expression, region: str) -> "Expression | None":
 def gap_rule(
     inner: Expression, region: str, scores: Mapping[str, SymbolScore]
 ) -> "Expression | None":
-    """Returns the inner rule's move along a border, unless that pays for an item of each side."""
+    """Adapts the inner rule to the first row or column, where only one sequence has an item.
+
+    It returns None if no part of the rule applies there, or if that part reads the other sequence.
+    """
     own, other = (OF_A, "{b}") if region == FIRST_COLUMN else (OF_B, "{a}")
     lacking = {name for name, score in scores.items() if score.kind != own}
     lacking |= {name for name, feature in FEATURES.items() if other in feature.text}
