@@ -127,7 +127,8 @@ class _Fitting:
 
     @functools.cached_property
     def _required(self) -> list[Prefixes]:
-        if not self.problem.can_query:  # A limit may show on just one of the logged lists.
+        # With a fixed dataset, use far more of it, as the state may reach a limit on only one list.
+        if not self.problem.can_query:
             return [self._training_prefixes(_MOST_LOGGED_ITEMS)]
         return [
             prefixes

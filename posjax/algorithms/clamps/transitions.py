@@ -13,10 +13,12 @@ from posjax.tasks.lists.prefixes import ALL, Prefixes, prefixes_of
 from posjax.tasks.lists.task import ListTask
 from posjax.tasks.specs import ArraySpec
 
-# A limit far from the training data shows on a short list, once its items are large enough.
+# Lists are multiplied by these, so that the state hits limits far beyond the training data.
 _SCALES = [sign * 8**power for power in range(12) for sign in (1, -1)][1:]
 _LISTS_AT_A_SCALE = 4
-_MOST_ITEMS_ASKED, _FEWEST_PREFIXES = 2**15, 3  # For the prefixes of one counterexample.
+# If the task must be called on each prefix of a counterexample, it is given about this many items
+# in all, but at least this many prefixes.
+_MOST_ITEMS_ASKED, _FEWEST_PREFIXES = 2**15, 3
 
 
 class Transitions(NamedTuple):

@@ -147,7 +147,10 @@ class _Expansion:
                 self._reads_state.add(id(term))
 
     def signs(self) -> list[int] | None:
-        """Finds a sign for each register with which every row is linear."""
+        """Chooses which registers to negate so that the step is linear, as +1 or -1 for each.
+
+        Negating a register turns a minimum into a maximum. It returns None if no choice is found.
+        """
         options = [self._options(at) for at in range(len(self._places))]
         signs: dict[int, int] = {}
         for at in sorted(range(len(options)), key=lambda at: len(options[at])):
@@ -165,7 +168,10 @@ class _Expansion:
         return rows
 
     def _options(self, at: int) -> dict[int, set[tuple[int, int]]]:
-        """Maps each sign that a register may have to the signed registers that it then reads."""
+        """Returns the signs with which register `at` has a linear update.
+
+        Each sign maps to the registers that the update then reads, as pairs (index, required sign).
+        """
         options, recorded = {}, self._recorded
         start = recorded.simplifier.constant(recorded.start[at] if recorded.start else 0)
         infinity = any_of([recorded.infinities[at], recorded.simplifier.infinity_of(start)])

@@ -128,8 +128,9 @@ class Request:
     def continuing(self, stored: Json) -> Config | None:
         """Returns the stored run's config if this request would resume that run, and else None.
 
-        The presets may have changed since the run began. A request resumes the run if each of its
-        choices agrees with the run, and if any choice that it omits equals the current default.
+        Every setting that the request gives must have the same value as in the run. A setting that
+        was given for the run may now be left out only if its value is the current default. The
+        remaining settings keep their stored values, even if the presets have changed since.
         """
         try:
             before, _ = read_config(stored)

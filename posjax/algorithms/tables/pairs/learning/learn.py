@@ -123,8 +123,9 @@ def _readouts() -> Iterator[tuple[list[RunningExtreme], Expression, bool]]:
 def _gap_memories(observed: Sequence[Observed]) -> Iterator[dict[str, RunningExtreme]]:
     """Yields the running extremes to read in place of the cells above and to the left.
 
-    The furthest that d ever falls over k cells is the cost of a gap of k. So the drift, which is
-    the cost of extending a gap, is the difference between k = 2 and k = 1.
+    The cost of a gap of length k is estimated as the most that d worsens between two cells that are
+    k apart in a row or column. The drift is the cost of extending a gap by one, so it is the
+    estimate for k = 2 minus the estimate for k = 1.
     """
     for pick in _PICKS:
         memories, is_affine = {}, False
