@@ -36,7 +36,7 @@ class Algorithm(abc.ABC):
         """
 
     def source(self) -> str:
-        """Returns the source of a module that imports only JAX, and defines it as `run`."""
+        """Returns the source of a JAX-only module whose function `run` computes this algorithm."""
         raise InputError("this kind of algorithm cannot be written as a module")
 
     @functools.cached_property

@@ -48,7 +48,10 @@ def by_substitution(solver: Solver, pair: Pair, items: Items) -> Iterator[Findin
 
 
 def _polynomials(states: np.ndarray, others: np.ndarray) -> tuple[list[Feature], np.ndarray] | None:
-    """Returns monomials of the states [count, size], and each of the others' factors on them."""
+    """Fits each column of `others` as a polynomial in the columns of `states` [count, size].
+
+    It returns the monomials and each polynomial's coefficients, or None if no low degree fits.
+    """
     size, scales = states.shape[1], np.abs(others).max(axis=0) + 1
     for degree in range(1, highest_degree(size, _MOST_MONOMIALS, _HIGHEST_DEGREE) + 1):
         if fit := sparse_fit(monomials(size, degree), states, others / scales, _TOLERANCE):

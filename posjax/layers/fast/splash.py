@@ -43,7 +43,8 @@ def can_use_splash(
         and rules.bias is None
         and rules.dropout is None
         and (rules.mask is None or rules.mask.shape[-3:-1] == (1, 1))
-        # The kernel's first query is node 0, but fewer queries may follow the nodes in a cache.
+        # The kernel's causal mask puts the first query at node 0, which is wrong in cached
+        # decoding, where the queries come after the cached keys.
         and (num_queries == num_keys or not rules.is_causal)
         # The kernel has no setting for precision, and a TPU has no 64-bit types for its indices.
         and precision is None

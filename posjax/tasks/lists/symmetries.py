@@ -40,12 +40,15 @@ def find_symmetries(
     draw_training: Callable[[], Iterable[Examples]],
     kinds: Sequence[str],
 ) -> Symmetries:
-    """Returns the laws that pass both tests. An error in the function counts against a law.
+    """Returns the symmetries that hold both on the probes and on the training lists.
+
+    If the function raises an error while a symmetry is being tested, that symmetry is rejected.
 
     Args:
         function: the task's function.
         draw_probes: gives a few new lists at each call.
-        draw_training: gives the training examples. It is called only if some law passes the probes.
+        draw_training: gives the training examples. It is called only if some symmetry passes the
+            probes.
         kinds: which of `INVARIANT` and `EQUIVARIANT` the model's outputs can have.
     """
     scales, shifts = (
@@ -56,7 +59,7 @@ def find_symmetries(
         return Symmetries()
     training = [(batch.inputs.astype(np.float64), batch.targets) for batch in draw_training()]
     if all((targets == targets[0]).all() for _, targets in training):
-        return Symmetries()  # Constant targets obey any law, and so are evidence for none.
+        return Symmetries()  # Constant targets are not evidence for any symmetry.
 
     # Also probe the training lists with the most unusual targets, since random probes may miss a
     # rare event.

@@ -1,9 +1,11 @@
 """The family of running quantiles, and the one stage that learns them.
 
-The table is not observable, so its step cannot be found by regression. But a quantile only compares
-its items, and there are just 18 maxima of minima of a cell's three operands. The stage infers the
-answer's position in the sorted list from the examples, and then tries each of those steps with each
-sign of the two borders.
+The algorithm fills a table in which each row is a sorted prefix of the list. The targets do not
+reveal whole rows, so the rule for a cell cannot be found by regression. But sorting only compares
+items, and only 18 functions of a cell's three operands can be built from min and max.
+
+The stage first infers from the examples where the answer lies in the sorted list. It then tries all
+18 rules, with each of the table's two borders set to inf or to -inf.
 """
 
 import contextlib
