@@ -1,4 +1,4 @@
-"""The base classes of what `extract` returns."""
+"""The base classes of the algorithms that `extract` returns."""
 
 import abc
 import dataclasses
@@ -25,7 +25,7 @@ BLOCKS = "Cut the list into blocks, and each block in half."
 
 
 class Algorithm(abc.ABC):
-    """What `extract` returns. It prints as pseudo-code, and is a function of JAX arrays."""
+    """An algorithm from `extract`, which prints as pseudo-code and can be called on JAX arrays."""
 
     @abc.abstractmethod
     def __call__(self, values: Array) -> Array:
@@ -41,7 +41,7 @@ class Algorithm(abc.ABC):
 
     @functools.cached_property
     def module(self) -> types.ModuleType:
-        """The module whose text is `source()`."""
+        """The Python module that results from executing `source()`."""
         return executed(self.source())
 
     def scan(
@@ -51,11 +51,14 @@ class Algorithm(abc.ABC):
         raise InputError("this algorithm carries no state along a list; call it on whole inputs")
 
     def protocol(self, n: int) -> Protocol:
-        """Writes it as a parallel protocol for inputs of size n, if its family can."""
+        """Returns the algorithm as a parallel `Protocol` for inputs of size n.
+
+        The default raises InputError, as not every family can be written as a protocol.
+        """
         raise InputError("this kind of algorithm cannot be written as a protocol")
 
     def diagram(self, task_name: str) -> "Figure | None":
-        """Draws which nodes read which, if its family can."""
+        """Draws which nodes read which, or returns None if the family has no such diagram."""
         return None
 
     @abc.abstractmethod
@@ -78,7 +81,8 @@ class ListAlgorithm(Algorithm):
     Attributes:
         per_example: whether there is one answer for the whole list, which is the last node's
             output.
-        limits: the items that it takes, if it is known to be wrong on others.
+        limits: the item values that the algorithm accepts. They are set if it is known to be wrong
+            on other values.
     """
 
     per_example: bool
@@ -94,13 +98,17 @@ class ListAlgorithm(Algorithm):
 
     @property
     def fold(self) -> Fold | None:
-        """The algorithm as a loop along the list, if it is one. Proofs for every length use it."""
+        """The algorithm as a `Fold`, a loop along the list, or None if it is not such a loop.
+
+        The prover uses the fold to prove the algorithm for lists of every length.
+        """
         return None
 
     def __call__(self, values: Array, lengths: Array = None) -> Array:
         """Computes the answers for one list, a batch, or a Python list of lists of any lengths.
 
-        `lengths` are those of a padded batch. The answers past them are 0.
+        For a padded batch, `lengths` gives each list's true length. The answers at padded positions
+        are 0.
         """
         on_device, is_ragged = is_on_device((values, lengths)), False
         if lengths is None and isinstance(values, list | tuple):
@@ -118,7 +126,10 @@ class ListAlgorithm(Algorithm):
         return answers
 
     def checked(self, values: Array, lengths: Array, shortest: int = 1) -> tuple[Array, Array]:
-        """Validates the values and lengths, as arrays. For JAX arrays it checks only shapes."""
+        """Validates the values and lengths, and returns them as arrays.
+
+        For JAX arrays, which may be traced, only the shapes are checked.
+        """
         x = values if isinstance(values, jax.Array) else real_numbers(values)
         features = (self.in_features,) if self.in_features else ()
         axis = x.ndim - len(features) - 1
@@ -143,7 +154,10 @@ class ListAlgorithm(Algorithm):
         return self.limits.enforced(rows, flat_lengths).reshape(x.shape)
 
     def _on_host(self, x: np.ndarray) -> np.ndarray:
-        """Computes the answers for checked lists of one length, of floats or of fractions."""
+        """Computes the answers in NumPy, for validated lists that all have the same length.
+
+        The items may be floats or exact fractions.
+        """
         x = x if x.dtype.kind in "fO" else x.astype(float)
         return self.answer(self.outputs(x, domain_of(x)))
 
@@ -159,7 +173,11 @@ class ListAlgorithm(Algorithm):
 
     @abc.abstractmethod
     def outputs(self, x: np.ndarray, domain: Domain) -> np.ndarray:
-        """Computes every node's output, on any kind of number."""
+        """Computes every node's output with the arithmetic of `domain`.
+
+        A `Domain` supplies the operations of one number type, such as floats, exact fractions or Z3
+        terms.
+        """
 
     def exactly(self, x: np.ndarray) -> np.ndarray:
         """Computes the answer with no rounding."""
@@ -172,11 +190,12 @@ class ListAlgorithm(Algorithm):
 
 
 def is_on_device(values: Tree) -> bool:
-    """Whether an input is, or holds, a JAX array. A tracer is one."""
+    """Returns whether an input is a JAX array or contains one. Tracers count as JAX arrays."""
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
 
 
-@functools.lru_cache(maxsize=64)  # Equal algorithms then share their compiled programs.
+# The cache gives algorithms with the same source one module, so they share its compiled programs.
+@functools.lru_cache(maxsize=64)
 def executed(source: str) -> types.ModuleType:
     module = types.ModuleType("algorithm")
     exec(compile(source, "<algorithm.source()>", "exec"), vars(module))

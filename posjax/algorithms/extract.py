@@ -1,4 +1,4 @@
-"""Reading a looped model's weights back as an algorithm."""
+"""`extract`, which turns a looped model's weights into an algorithm."""
 
 import dataclasses
 

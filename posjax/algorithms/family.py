@@ -29,12 +29,12 @@ AlgorithmT = TypeVar("AlgorithmT", bound=Algorithm)
 
 
 class Candidate(NamedTuple):
-    """A network that a search may keep. These three fields are all that a run stores of it.
+    """A network that a search proposes. A run stores a network as just these three fields.
 
     Attributes:
         family: the family's name.
         sizes: whatever the family needs to build the network, as plain JSON.
-        params: nested dicts of arrays, none of them empty, in the shapes of that network.
+        params: the network's weights, as nested dicts of arrays. None of the dicts may be empty.
     """
 
     family: str
@@ -52,9 +52,9 @@ class SearchProblem(Generic[TaskT, SettingsT]):
 
     Attributes:
         task: gives the targets of any input. A family must not look at how it computes them.
-        settings: those of the looped model.
+        settings: the looped model's settings.
         recipe: the run's optimiser settings, and its budget of gradient steps.
-        start: the network that `init_from` gave, if any.
+        start: the initial network, if the run was given one with `init_from`.
     """
 
     task: TaskT
@@ -64,13 +64,13 @@ class SearchProblem(Generic[TaskT, SettingsT]):
 
     @property
     def can_query(self) -> bool:
-        """Whether the task gives the targets of new inputs. Logged data has only its own."""
+        """Whether the task can compute targets for new inputs. A fixed dataset cannot."""
         return not self.task.has_own_data
 
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
-    """What one seed learns from. The run's test sets are not part of it.
+    """The data from which the search learns for one seed. It excludes the run's test sets.
 
     Attributes:
         counterexamples: inputs on which earlier candidates were wrong, with their right targets.
@@ -89,15 +89,20 @@ class Evidence:
 
 
 class Stage(abc.ABC):
-    """One attempt of a family, such as fitting a recurrence with three registers.
+    """One step of the search, in which a family tries one kind of network.
+
+    An example is fitting a recurrence whose state has three registers.
 
     Attributes:
-        name: identifies it in a checkpoint, so it must be unique and should never change.
-        description: says what it tries, in words that follow "tried", as in "a finite automaton".
-        descent: the gradient descent that it needs first, or None if it takes no gradient step.
-            The search may give it fewer steps than its recipe asks for.
-        uses_counterexamples: whether `candidates` reads them, and so is worth calling again.
-        reserves_steps: whether earlier descents must leave its descent a share of the steps.
+        name: identifies the stage in a checkpoint, so it must be unique and should never change.
+        description: a noun phrase for log messages, such as "a finite automaton". It completes the
+            sentence "The search tried ...".
+        descent: the gradient descent to run before `candidates` is called, or None if the stage
+            needs no training. The search may give the descent fewer steps than its recipe asks for.
+        uses_counterexamples: whether `candidates` reads the counterexamples in its evidence. If so,
+            the search calls it again when new counterexamples are found.
+        reserves_steps: whether earlier stages must leave a share of the run's gradient steps for
+            this stage's descent.
     """
 
     name: str
@@ -108,13 +113,17 @@ class Stage(abc.ABC):
 
     @property
     def rank(self) -> int:
-        """Stages of a lower rank are tried first. By default, those with no descent are."""
+        """The stage's priority. Stages of lower rank are tried first.
+
+        By default, stages that need no gradient descent come before those that do.
+        """
         return int(self.descent is not None)
 
     def initial_params(self, key: jax.Array, best: Candidate) -> Params:
-        """Returns the descent's initial parameters, with a leading axis of restarts.
+        """Returns the descent's initial parameters, stacked along a leading axis of restarts.
 
-        `best` is the best network that this seed has so far.
+        A restart is one independent initialisation. `best` is the best network that the search has
+        found so far for this seed.
         """
         assert self.descent is not None
         keys = jax.random.split(key, self.descent.restarts)
@@ -122,10 +131,11 @@ class Stage(abc.ABC):
 
     @abc.abstractmethod
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Yields networks for the search to judge, which stops at the first exact one.
+        """Yields networks for the search to judge. The search stops at the first exact network.
 
-        `restarts` are the trained parameters, and are empty if there is no descent. If one of the
-        networks is refuted, this is called again with the counterexamples in `evidence`.
+        `restarts` holds the trained parameters of each restart, and is empty if the stage has no
+        descent. If a network is refuted, the search calls this method again, with the new
+        counterexamples in `evidence`.
         """
 
 
@@ -134,8 +144,9 @@ class Family(abc.ABC, Generic[SpecT, ModelT, AlgorithmT]):
 
     Attributes:
         name: is stored with every network of the family, so it must never change.
-        reads: the class of input spec of the tasks that it can learn.
-        algorithm_type: the class of what `prove` is to be asked about.
+        reads: the `InputSpec` subclass of the tasks that the family can learn.
+        algorithm_type: the class of the family's algorithms. `prove` uses it to find the family
+            that an algorithm belongs to.
     """
 
     name: ClassVar[str]
@@ -144,7 +155,7 @@ class Family(abc.ABC, Generic[SpecT, ModelT, AlgorithmT]):
 
     @abc.abstractmethod
     def stages(self, problem: SearchProblem) -> list[Stage]:
-        """Lists its attempts, the cheapest first, or none if it does not suit the task."""
+        """Lists the family's stages, cheapest first. It lists none for an unsuitable task."""
 
     @abc.abstractmethod
     def model(self, sizes: Json, spec: SpecT) -> ModelT:
@@ -154,7 +165,8 @@ class Family(abc.ABC, Generic[SpecT, ModelT, AlgorithmT]):
     def read(self, model: ModelT, params: Params, inputs: ArrayLike | None) -> Algorithm:
         """Returns the algorithm that a network computes, or raises InputError with the cause.
 
-        `inputs` are those that the user gave to `extract`, for a network that must be probed.
+        `inputs` are the sample inputs that the user passed to `extract`. They are for a family that
+        has to run the network to find out what it computes.
         """
 
     @abc.abstractmethod
@@ -162,12 +174,13 @@ class Family(abc.ABC, Generic[SpecT, ModelT, AlgorithmT]):
         """Proves or refutes that the algorithm computes `task`, which is a Task or a function."""
 
     def advice(self, problem: SearchProblem) -> str | None:
-        """Says in a sentence what else it could try, for a user whose search has failed."""
+        """Returns a sentence that suggests what to try after a failed search, or None."""
         return None
 
     def untrained_sizes(self, settings: Any, spec: SpecT) -> Json | None:
-        """Returns the sizes of a network that a run can hold before it has found anything.
+        """Returns the sizes of a placeholder network, for a run that has not found a network yet.
 
-        One family for each kind of input must offer such a network.
+        For each kind of input, at least one family must provide these sizes. The others return
+        None.
         """
         return None

@@ -29,7 +29,7 @@ class LoopedObjective(Objective):
 
 
 def _build(blueprint: Blueprint) -> Model:
-    """Builds the network that a search found, or else the one that a search begins with."""
+    """Builds the network that a search found, or the initial network if there is none yet."""
     if blueprint.architecture is not None:
         return model_for(blueprint.architecture, blueprint.spec)
     for family in families_for(blueprint.spec):

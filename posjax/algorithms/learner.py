@@ -20,7 +20,7 @@ _logger = logging.getLogger(__name__)
 
 
 class Attempt(NamedTuple):
-    """A network as a run would store it, how it was judged, and the inputs on which it fails."""
+    """A judged network: its weights as a run stores them, its judgement, and inputs it fails on."""
 
     weights: Weights
     judgement: Judgement
@@ -35,10 +35,14 @@ class Learner:
         self._judge, self._refuter = evidence.judge, Refuter(evidence)
 
     def attempts(self, stage: Stage, restarts: Sequence[Params]) -> Iterator[Attempt]:
-        """Yields the stage's networks, until one is exact or counterexamples lead to no new one.
+        """Yields the stage's networks, each with its judgement, over several rounds.
 
-        A network that is exact only within the sampler's range has counterexamples too. The stage
-        learns from those once, as it may then find a network that needs no limits.
+        Each round's counterexamples are fed back to the stage. This stops when a network is exact,
+        or when the counterexamples lead to no new network.
+
+        A network can be exact on the item values that the task samples, yet have counterexamples
+        outside that range. The stage then gets one more round, in which it may find a network that
+        needs no limits on its items.
         """
         # Drop the counterexamples before a descent. A run can resume there, and checkpoints do not
         # store them, so keeping them would make a resumed run differ.
@@ -65,7 +69,11 @@ class Learner:
             self._evidence = dataclasses.replace(self._evidence, counterexamples=known)
 
     def examined(self, candidate: Candidate, wants_near_misses: bool = False) -> Attempt:
-        """Judges a network on validation, and tries to refute it if it passes."""
+        """Judges a network on the validation sets and, if it passes, tries to refute it.
+
+        With `wants_near_misses`, a network that fails validation only rarely gets the inputs that
+        it failed on as counterexamples (see `Judge.near_misses`).
+        """
         architecture, evidence = candidate.architecture, self._evidence
         model = model_for(architecture, evidence.task.spec)
         judgement = self._judge(model, candidate.params)

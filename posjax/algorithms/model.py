@@ -1,4 +1,4 @@
-"""The Flax module and the model that the families on lists build on."""
+"""Base classes for the families that read lists: a Flax module, and a model that runs it."""
 
 import abc
 import dataclasses
@@ -26,7 +26,7 @@ class ListNetwork(nn.Module, abc.ABC):
         """Maps padded inputs [count, n, ...] and their lengths [count] to [count, n, outputs]."""
 
     def __call__(self, inputs: Array, lengths: Array = None) -> jax.Array:
-        """If the task has one answer for a whole list, that is the output of its last node."""
+        """Returns every node's output, or the last node's if the task has one answer per list."""
         inputs, spec = jnp.asarray(inputs), self.spec
         *batch, n = inputs.shape[:-1] if spec.in_features else inputs.shape
         lengths = jnp.broadcast_to(n if lengths is None else lengths, batch).ravel()
@@ -36,7 +36,7 @@ class ListNetwork(nn.Module, abc.ABC):
 
 
 class AnyLengthModel(LoopedModel):
-    """Runs a `ListNetwork`."""
+    """A model that runs a `ListNetwork`, and so accepts lists of any length."""
 
     @property
     def takes_mixed_lengths(self) -> bool:
@@ -53,5 +53,5 @@ class AnyLengthModel(LoopedModel):
 
 
 def count_outputs(spec: ArraySpec) -> int:
-    """Returns how many numbers a network gives at each node."""
+    """Returns the number of output values that a network has at each node."""
     return math.prod(spec.answer_shape)

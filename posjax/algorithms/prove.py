@@ -1,4 +1,4 @@
-"""Proving an extracted algorithm right, or finding an input on which it is wrong."""
+"""Proving an extracted algorithm correct, or finding a counterexample."""
 
 import dataclasses
 import numbers
@@ -57,7 +57,8 @@ def prove(
         raise InputError(f"{named('seconds', seconds)}: must be a positive number")
     limits = _checked(between)
     if isinstance(algorithm, ListAlgorithm) and algorithm.limits:
-        # The prover must be able to run it on any item, to show where it fails.
+        # Remove the limits from the algorithm itself. It would otherwise refuse items outside them,
+        # and the prover must be able to run it on any item to show where it fails.
         limits, algorithm = limits or algorithm.limits, dataclasses.replace(algorithm, limits=None)
     budget = Budget(check_count("longest", longest), time.monotonic() + seconds, limits)
     task = find_task(task) if isinstance(task, str) else task

@@ -28,7 +28,7 @@ _SCANS: list[ScanFamily] = [
     Statistics(),
     ClampedRecurrences(),
 ]
-# Stages are tried by their `rank`, and those of one rank in this order.
+# Stages are tried in order of `rank`. Stages of equal rank are tried in the order of this list.
 FAMILIES: list[Family] = [
     *_SCANS,
     Alphabets(_SCANS),

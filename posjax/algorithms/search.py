@@ -29,10 +29,13 @@ _logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class AlgorithmSearch(Search):
-    """Its position in a checkpoint is the current stage's name, and a judgement for each seed.
+    """Runs the families' stages in order, and keeps the best network for each seed.
+
+    A checkpoint records the search's progress as the name of the current stage, and the judgement
+    of each seed's best network.
 
     Attributes:
-        untrained: the network that a seed holds until it has found a better one.
+        untrained: the placeholder network that each seed starts with.
     """
 
     problem: SearchProblem
@@ -40,7 +43,11 @@ class AlgorithmSearch(Search):
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
-        """A run with no steps learns nothing, so that it can score the weights that it is given."""
+        """The stages of every family that can read the task, in the order in which they are tried.
+
+        A run with a budget of 0 steps has no stages, not even those that need no training. Such a
+        run just scores the weights that it is given.
+        """
         families = families_for(self.problem.task.spec) if self.problem.recipe.steps else []
         stages = [stage for family in families for stage in family.stages(self.problem)]
         return sorted(stages, key=lambda stage: stage.rank)
@@ -87,7 +94,11 @@ class AlgorithmSearch(Search):
         return model_for(weights.architecture, self.problem.task.spec)
 
     def verdict(self, state: SearchState, data: Mapping[int, Splits]) -> Json:
-        """The test sets had no say in the search, but a network that fails them is not exact."""
+        """Reports which seeds found an exact network, and each network's family.
+
+        The search never sees the test sets. They are checked here, and a network that fails one of
+        them is reported as inexact.
+        """
         families, inexact = {}, []
         for (seed, splits), weights, found in zip(
             data.items(), state.best, _judgements(state), strict=True
@@ -112,7 +123,11 @@ class AlgorithmSearch(Search):
         return SearchState(best, {"stage": None, "seeds": judgements})
 
     def _stages_left(self, state: SearchState) -> list[Stage]:
-        """A checkpoint names a stage with a descent. If that is gone, all descents are left."""
+        """Returns the stages that remain to be run, starting with the one that the state names.
+
+        Checkpoints are written only in stages that have a descent. If the named stage no longer
+        exists, the search resumes from the first stage that has a descent.
+        """
         current, names = state.position["stage"], [stage.name for stage in self.stages]
         if current is None:
             return self.stages
@@ -121,13 +136,14 @@ class AlgorithmSearch(Search):
         return list(itertools.dropwhile(lambda stage: not stage.descent, self.stages))
 
     def _steps_for(self, descent: Descent, state: SearchState, descents_left: int) -> int:
-        """Gives a stage the steps that it asks for, but at most an even share of those left."""
+        """Returns the steps that a descent asks for, capped at an even share of those remaining."""
         steps_left = self.problem.recipe.steps - state.steps_spent
         return min(descent.steps, math.ceil(steps_left / descents_left))
 
     def _initial_params(self, stage: Stage, state: SearchState, index: int, seed: int) -> Params:
         key = jax.random.fold_in(jax.random.key(seed), state.steps_spent)
-        # Or one device would hold the restarts of all seeds.
+        # Move the parameters to the host. Otherwise one device would hold the restarts of all
+        # seeds.
         return jax.device_get(stage.initial_params(key, self._candidate_of(state.best[index])))
 
     def _after_stage(
@@ -137,7 +153,10 @@ class AlgorithmSearch(Search):
         learners: Sequence[Learner],
         trained: Mapping[int, Sequence[Params]],
     ) -> SearchState:
-        """Judges each searching seed's candidates, and keeps the best one if it is a gain."""
+        """Judges the stage's candidates for each seed that is still searching.
+
+        A candidate replaces the seed's best network if its judgement is better.
+        """
         best, judgements = list(state.best), _judgements(state)
         for index, learner in enumerate(learners):
             if learner.seed not in trained:

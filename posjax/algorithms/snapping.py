@@ -18,6 +18,8 @@ Linearization: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 # Targets are rounded to float32, so no fit can get its relative RMSE much below this.
 NOISE_FLOOR = 2e-6
+# Refitting stops after `_MOST_STEPS` steps, or after a step that leaves more than the fraction
+# `_LEAST_GAIN` of the error.
 _MOST_STEPS, _LEAST_GAIN = 30, 0.95
 # Levenberg-Marquardt dampings, tried in turn until a step lowers the error.
 _DAMPINGS = (1e-10, 1e-4, 1e-2, 1)
@@ -35,7 +37,7 @@ class Fit(NamedTuple):
 
 
 def refitted(linearize: Linearization, weights: np.ndarray, free: np.ndarray) -> Fit:
-    """Takes Gauss-Newton steps in the weights that are `free`, for as long as they help."""
+    """Takes Gauss-Newton steps on the weights that the mask `free` marks, while the error falls."""
     fit = Fit(weights, *linearize(weights))
     for _ in range(_MOST_STEPS):
         if not NOISE_FLOOR / 10 < (before := fit.error) < np.inf:
@@ -53,10 +55,12 @@ def refitted(linearize: Linearization, weights: np.ndarray, free: np.ndarray) ->
 def snapped(
     linearize: Linearization, weights: np.ndarray, free: np.ndarray, first: np.ndarray | None = None
 ) -> np.ndarray | None:
-    """Returns the simplest exact weights near these, or None if there are no exact ones.
+    """Returns the simplest nearby weights that fit exactly, or None if no exact fit is found.
 
-    Zero is simplest, then integers, then fractions. A weight that can be none of those keeps its
-    fitted value. The weights that the mask `first` marks are snapped before the others.
+    A fit is exact if its relative RMSE is at most `NOISE_FLOOR`. Each weight that the mask `free`
+    marks is tried at zero, then at integers, then at fractions. If none of these keeps the fit
+    exact, the weight keeps its fitted value. The weights that the mask `first` marks are snapped
+    before the others.
     """
     fit, free = refitted(linearize, weights, free), free.copy()
     if fit.error > NOISE_FLOOR:
@@ -86,7 +90,10 @@ def as_fraction(weight: float) -> Fraction:
 
 
 def as_simple_floats(weights: np.ndarray) -> np.ndarray:
-    """Converts float32 weights to float64 via their fractions, so that 0.1 stays a tenth."""
+    """Converts float32 weights to float64 by way of `as_fraction`.
+
+    For example, the float32 nearest to 0.1 becomes 0.1, and not 0.10000000149.
+    """
     simple = [float(as_fraction(w)) if np.isfinite(w) else w for w in weights.ravel().tolist()]
     return np.reshape(simple, weights.shape)
 

@@ -1,6 +1,6 @@
 """The wiring of an extracted algorithm: which partner each node reads at each step.
 
-`layers/looped/partner.py` defines the pattern.
+`layers/looped/wiring.py` defines the levels and the loops that the steps run through.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,10 +22,11 @@ from posjax.models.looped.base import step_names
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Each step cuts the list into blocks, and a node reads a partner in the other half of its block.
-# A pair (a, b) says which: take the node's index within its half, in binary, and replace each 0
-# with a and each 1 with b. So (0, 1) is the same place, and (1, 1) is the last node. A wiring has
-# one pair for the outer loop, and a second if there is an inner loop.
+# Each step cuts the list into blocks, and a node reads a partner in the other half of its block. A
+# pair of bits (a, b) selects that partner: write the node's index within its half in binary, and
+# replace each 0 with a and each 1 with b. The result is the partner's index within the other half.
+# So (0, 1) selects the node at the same index, and (1, 1) selects the last node. A wiring has one
+# pair for the outer loop, and a second pair if there is an inner loop.
 Wiring: TypeAlias = tuple[tuple[int, int], ...]
 Links: TypeAlias = tuple[np.ndarray, np.ndarray]  # Senders, receivers.
 
@@ -35,12 +36,12 @@ _DRAWN_NODES = 16
 
 
 def steps_of(wiring: Wiring, n: int) -> np.ndarray:
-    """Lists each step's level and loop, as [steps, 2]."""
+    """Returns [steps, 2]: each step's level, and 0 for the outer loop or 1 for the inner."""
     return loop_steps(count_levels(n), inner_loop=len(wiring) > 1)
 
 
 def links_of(wiring: Wiring, n: int, steps: np.ndarray | None = None) -> Iterator[list[Links]]:
-    """Yields, for each step, the senders and the receivers in each half."""
+    """Yields each step's messages: the (senders, receivers) of the lower and the upper halves."""
     nodes = np.arange(n)
     for level, loop in steps_of(wiring, n) if steps is None else steps:
         read = partners(nodes, level, wiring[loop])
@@ -63,10 +64,10 @@ def communicate(
 
 
 def sides_that_matter(wiring: Wiring, per_example: bool) -> tuple[int, ...]:
-    """Returns the halves whose step can affect the output.
+    """Returns the halves of a block (`LOWER`, `UPPER`) whose update can affect the output.
 
-    If only the last node's output counts and nodes read only last nodes, the lower half's step
-    cannot.
+    Usually both can. But if the answer is the last node's output, and every node reads the last
+    node of the other half, then the lower half's update never reaches the answer.
     """
     return (UPPER,) if per_example and wiring == (LAST,) else SIDES
 
@@ -74,7 +75,10 @@ def sides_that_matter(wiring: Wiring, per_example: bool) -> tuple[int, ...]:
 def wiring_figure(
     wiring: Wiring, labels: Mapping[int, str], drawn: Sequence[int], task_name: str
 ) -> "Figure":
-    """Draws the messages to the halves that are `drawn`, under each half's label."""
+    """Draws the wiring as a figure.
+
+    Only messages to the halves listed in `drawn` are shown. `labels` gives each half's label.
+    """
     from posjax.reporting.diagram import network_figure  # Matplotlib is slow to import.
 
     steps = steps_of(wiring, _DRAWN_NODES)

@@ -1,1 +1,1 @@
-"""Finite automata, which are learned by queries or by state merging."""
+"""Finite automata, learned by querying the task (L*) or by state merging on fixed examples."""

@@ -74,6 +74,8 @@ class Automaton(Scan):
 
 @dataclasses.dataclass(frozen=True)
 class _WordTables(WordMaps):
+    """An automaton as a parallel protocol. A map has one entry per state: the next state."""
+
     transitions: np.ndarray
     answers: np.ndarray
 
@@ -92,7 +94,11 @@ class _WordTables(WordMaps):
 
 
 def _selected(states: Entries, index: Word | float) -> Word | float:
-    """Returns `states[index]` with ReLUs, by pushing every other entry below 0."""
+    """Returns `states[index]`, computed with ReLUs so that `index` can be a word.
+
+    Every entry but the selected one is shifted below 0, where a ReLU zeroes it, and the results are
+    summed.
+    """
     if not isinstance(index, Word):
         return states[int(index)]
     shut = (state - len(states) * abs(index - at) for at, state in enumerate(states))

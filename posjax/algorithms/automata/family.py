@@ -25,7 +25,11 @@ _CHECKED_STRINGS = 2000  # How many training strings an automaton is checked aga
 
 
 class Automata(ScanFamily[Automaton]):
-    """Its sizes are the number of `states`, and the direction `over`."""
+    """The family of finite automata.
+
+    A candidate's `sizes` has two keys: "states", the number of states, and "over", which is
+    "prefix", "suffix" or "all", as for a `Fold`.
+    """
 
     name = "automata"
     algorithm_type = Automaton
@@ -79,9 +83,10 @@ class _AutomatonLearning(Stage):
             yield Candidate(Automata.name, {"states": len(outputs), "over": self.over}, params)
 
     def _machine(self, evidence: Evidence) -> Machine | None:
-        """Learns by querying the function.
+        """Learns an automaton by querying the task's function on chosen strings.
 
-        Falls back on the examples if there is none, or it raises.
+        If the task has no function, or the function raises an error, it falls back on state merging
+        over the training examples.
         """
         if self.can_query:
             known = evidence.train.rows(slice(_CHECKED_STRINGS)), *evidence.counterexamples

@@ -1,8 +1,9 @@
-"""Learning a finite automaton by asking for the targets of chosen strings.
+"""Learns a finite automaton by querying the task for the targets of chosen strings.
 
-This is Angluin's L* (1987), with Rivest and Schapire's use of counterexamples (1993). Two strings
-lead to the same state if they get the same targets along every *suffix* of a growing set. A string
-on which the resulting automaton is wrong gives one more suffix, and so at least one more state.
+This is Angluin's L* (1987), with Rivest and Schapire's handling of counterexamples (1993). The
+learner keeps a growing set of *suffixes*. Two strings are taken to reach the same state if
+appending any of those suffixes to both gives the same targets. Each counterexample to the resulting
+automaton yields one more suffix, and so at least one more state.
 """
 
 import itertools
@@ -19,8 +20,9 @@ from posjax.tasks.specs import visited_states
 
 String: TypeAlias = tuple[int, ...]
 
-# The most symbols that it may take to reach a state. Without a limit, a task that counts would add
-# states forever. It is raised to the longest sample's length, as that may show where a count stops.
+# The longest string that may be needed to reach a state. Without a limit, a task that counts would
+# add states forever. If the longest sample is longer than this, its length is used instead, as that
+# sample may show where a counter saturates.
 _MOST_DEPTH = 128
 _MOST_ITEMS_ASKED = 4_000_000
 _MOST_SECONDS = 5.0  # A limit on CPU time, in case the task's function is slow on long strings.
@@ -33,9 +35,10 @@ class _OverBudget(Exception):
 def learn_automaton(
     task: ListTask, over: str, samples: Sequence[Prefixes], most_states: int = MOST_STATES
 ) -> Machine | None:
-    """Returns a minimal automaton that gives all the samples' targets, if a small one does.
+    """Returns a minimal automaton that gives all the samples' targets, or None.
 
-    It raises InputError if the task's function fails on a string that it asks about.
+    The result is None if more than `most_states` states are needed, or the budget of queries runs
+    out. InputError is raised if the task's function fails on a queried string.
     """
     if any(len(np.unique(each.targets[each.scored], axis=0)) > most_states for each in samples):
         return None
@@ -51,7 +54,11 @@ def learn_automaton(
 
 
 class _Teacher:
-    """Answers questions about strings, which are in the order in which a scan reads them."""
+    """Answers L*'s queries by calling the task's function.
+
+    The strings are in the order in which a scan reads them, so they are reversed for a task on
+    suffixes.
+    """
 
     def __init__(self, task: ListTask, over: str) -> None:
         assert task.spec.num_symbols is not None
@@ -59,9 +66,10 @@ class _Teacher:
         self._items_asked, self._deadline = 0, time.process_time() + _MOST_SECONDS
 
     def targets_along(self, strings: Sequence[String], suffix: String) -> list[np.ndarray]:
-        """Returns each string's target, and those of its extensions by more and more of `suffix`.
+        """Returns each string's target, and the target after each symbol of `suffix` is added.
 
-        If the task has only a per-example target, it returns just that of the full extension.
+        If the task's target depends on the whole list, only the target of `string + suffix` is
+        returned.
         """
         whole = [string + suffix for string in strings]
         self._items_asked += len(whole) * max(map(len, whole))
@@ -88,9 +96,9 @@ class _Teacher:
 
 
 class _ObservationTable:
-    """Holds a string that leads to each state, and the suffixes that tell the states apart.
+    """L*'s table: a string that reaches each state, and the suffixes that tell the states apart.
 
-    The empty string has no target, so it is a state of its own, to which no other string leads.
+    The empty string has no target, so it gets a state of its own, which no other string reaches.
     """
 
     def __init__(self, teacher: _Teacher, deepest: int, most_states: int) -> None:
@@ -100,7 +108,7 @@ class _ObservationTable:
         self._rows: dict[String, list[np.ndarray]] = {}
 
     def closed(self) -> Machine:
-        """Adds states until every symbol leads from each of them to a known one."""
+        """Adds states until every transition leads to a known state, and returns the automaton."""
         symbols = range(self._teacher.num_symbols)
         numbers = {self._row(state): at for at, state in enumerate(self._states) if state}
         successors: list[int] = []
@@ -119,7 +127,8 @@ class _ObservationTable:
     def learn_from(self, mistake: String, machine: Machine) -> bool:
         """Adds a suffix that distinguishes two states, found by binary search in a counterexample.
 
-        It returns False if there is none, which means that the function is not deterministic.
+        It returns False if no new suffix is found, which means that the task's function is not
+        deterministic.
         """
         states = visited_states(machine.transitions, np.array([mistake]))[0]
 

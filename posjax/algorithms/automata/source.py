@@ -1,6 +1,7 @@
-"""Writes an automaton's table as small functions on JAX arrays.
+"""Generates the source of small JAX functions that run an automaton.
 
-An unknown symbol leads to one more state, which is never left and whose answer is NaN or -1.
+A symbol outside the alphabet leads to an extra sink state, whose answer is NaN, or -1 if the
+answers are classes.
 """
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from posjax.algorithms.scans.source import COSTS_MUCH, Definitions
 from posjax.algorithms.symbolic.writing import wrapped
 
-# With the extra state for unknown symbols, a map of this many states packs into the eight
-# hexadecimal digits of an int32.
+# A symbol's *map* lists the next state for each current state. With up to this many states, plus
+# the sink state, a map packs into the eight hexadecimal digits of an int32.
 _MOST_PACKED_STATES = 7
-# Above this, the parallel form is not the default, as each item's map has an entry per state.
+# With more states than this, the parallel form is not the default. Each item's map has an entry per
+# state, so composing maps costs far more than the sequential loop.
 _MOST_STATES_IN_PARALLEL = 64
 
 _START = """
@@ -66,7 +68,10 @@ def merge(earlier, later):
 def loop_definitions(
     transitions: np.ndarray, answers: np.ndarray, are_classes: bool
 ) -> Definitions:
-    """`answers` has one number, or one row, for each state."""
+    """Returns the source of an automaton's tables and of its `start`, `step` and `output`.
+
+    `answers` holds each state's output, as one number or as one row of numbers.
+    """
     dtype, mark = ("int32", "-1") if are_classes else ("float32", "jnp.nan")
     unknown = mark if answers.ndim == 1 else f"[{mark}] * {answers.shape[1]}"
     if len(transitions) > _MOST_PACKED_STATES:
@@ -89,6 +94,9 @@ def with_maps(definitions: Definitions, states: int) -> Definitions:
 
 
 def _packed(transitions: np.ndarray) -> list[str]:
-    """Packs each symbol's column into one integer, as shifts are faster than a look-up."""
+    """Packs each symbol's column of `transitions` into one hexadecimal integer literal.
+
+    The next state can then be read with a bit shift, which is faster than a table look-up.
+    """
     padded = np.pad(transitions, (0, 1), constant_values=len(transitions))
     return ["0x" + "".join(map(str, column[::-1])) for column in padded.T]

@@ -1,8 +1,9 @@
-"""Fitting a finite automaton, by evidence-driven state merging (Lang, Pearlmutter and Price, 1998).
+"""Fits a finite automaton by evidence-driven state merging (Lang, Pearlmutter and Price, 1998).
 
 The examples form a prefix tree, with a target at each node. Working outwards from the root, each
-prefix is merged into the existing state that agrees with the most of its continuations and
-contradicts none. If every state contradicts it, it becomes a new state.
+prefix is compared with the existing states, on the continuations for which both have targets. The
+prefix is merged into the state that agrees on the most continuations and conflicts on none. If
+every state conflicts, the prefix becomes a new state.
 """
 
 import collections
@@ -17,6 +18,7 @@ from posjax.tasks.specs import visited_states
 MOST_STATES = 1024
 # Start with a small sample and grow it, since a few strings usually suffice and are much faster.
 _FIRST_SAMPLE, _GROWTH = 500, 7
+# Limits on the pairs of tree nodes that are compared: for one possible merge, and in total.
 _MOST_COMPARED, _MOST_COMPARED_IN_ALL = 2000, 2_000_000
 
 
@@ -28,7 +30,7 @@ class Machine(NamedTuple):
 
 
 def fit_automaton(prefixes: Prefixes, num_symbols: int) -> Machine | None:
-    """Returns a minimal automaton that gives every target, if one is found."""
+    """Returns a minimal automaton that reproduces every target, or None if none is found."""
     strings, targets, scored = prefixes
     values, numbers = np.unique(
         targets[scored], axis=0 if targets.ndim > 2 else None, return_inverse=True
@@ -107,9 +109,9 @@ class _Merger:
         )
 
     def _best_known_fringe(self) -> list[tuple[_Prefix, int]]:
-        """Returns the unmerged edges with the most evidence.
+        """Returns the edges from states to unmerged prefixes that the most examples pass through.
 
-        The others wait, as merges add to it.
+        The other edges are left for later, since merges may add to the evidence for them.
         """
         strings = {
             (state, symbol): child.strings
@@ -134,9 +136,14 @@ class _Merger:
             self._by_label[prefix.label].append(prefix)
 
     def _agreements(self, state: _Prefix, prefix: _Prefix) -> int:
-        """Counts the continuations that both have, or returns 0 if any has conflicting targets."""
+        """Counts the continuations that `state` and `prefix` share, as evidence for merging them.
+
+        It returns 0 if any shared continuation has conflicting targets.
+        """
         pairs = [(state, prefix)]
-        for known, new in pairs:  # The list grows, so the shortest are compared first.
+        # Appending to the list while iterating makes this breadth-first, so the shortest
+        # continuations are compared first.
+        for known, new in pairs:
             self._compared += 1
             for symbol, child in new.children.items():
                 if counterpart := known.children.get(symbol):

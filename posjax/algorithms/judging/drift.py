@@ -1,8 +1,9 @@
-"""Finding scans that are right over the reals, but drift in float32.
+"""Detects scans that are correct over the real numbers, but accumulate error in float32.
 
-A sum that is clipped to [0, 5] can be written as the difference of two registers that both grow
-without bound. That can be proved, yet its rounding errors grow with the list, while those of the
-plain loop do not. Such a form is not exact.
+For example, a running sum clipped to [0, 5] can be computed as the difference of two registers
+(state variables) that both grow without bound. That algorithm can be proved correct, but its
+rounding error grows with the length of the list, while the plain loop's error does not. This growth
+is called *drift*, and an algorithm that drifts does not count as exact.
 """
 
 import jax
@@ -19,24 +20,27 @@ _LENGTH = 2**20
 # An answer counts as bounded if its maximum is at most `_GROWTH` times its maximum over the first
 # 1/`_EARLY` of the list.
 _EARLY, _GROWTH = 64, 2
-# Relative to the largest answer. A smaller state cannot cause much cancellation.
+# A register counts as large if it exceeds the largest answer by this factor. Smaller registers
+# cannot cause much cancellation.
 _LARGE_STATE = 100
-# A mean or a variance is a quotient of totals, and has their relative error in any loop. Only
-# cancellation makes an answer's relative error larger than theirs by more than this factor.
+# A mean or a variance is a quotient of running totals, so it inherits their relative error however
+# the loop is written. An answer may therefore have up to this multiple of the totals' relative
+# error. Anything larger must come from cancellation.
 _MOST_AMPLIFIED = 16
 
 
 def drift_of(algorithm: Algorithm, inputs: np.ndarray, may_be_fractions: bool) -> str | None:
-    """Describes how far a scan drifts on long lists, as a phrase after "it", or returns None.
+    """Describes how far a scan drifts on long lists, or returns None if it does not drift.
 
-    It compares the scan in float32 with itself in float64, so it needs no targets. An answer that
-    grows is not checked, as any loop would round it.
+    The description is a phrase such as "drifts in float32, by 0.5 on a list of 1,048,576". The scan
+    is run in float32 and in float64 and the results are compared, so no targets are needed. Answers
+    that grow with the list are not checked, as any loop accumulates rounding error in those.
 
     Args:
         algorithm: the algorithm to test. Only a scan from numbers to numbers can fail.
         inputs: lists [count, n, ...] from which the items are drawn.
-        may_be_fractions: whether integer items may be perturbed. Float32 adds integers without
-            rounding, which would hide the drift.
+        may_be_fractions: whether integer items may be perturbed to non-integers. Float32 adds
+            integers without rounding, which would hide the drift.
     """
     if not isinstance(algorithm, Scan) or algorithm.gives_classes or algorithm.fold.num_symbols:
         return None
@@ -62,14 +66,17 @@ def drift_of(algorithm: Algorithm, inputs: np.ndarray, may_be_fractions: bool) -
 
 
 def _rounding_of_totals(rounded: Tree, precise: Tree, size: np.ndarray) -> float:
-    """Returns the worst relative error of a final register that is far larger than the answer."""
+    """Returns the largest relative float32 error among the running totals.
+
+    A register counts as a total if its final value is far larger than the answer's `size`.
+    """
     rounded, precise = np.array(rounded), np.array(precise)
     is_total = np.isfinite(precise) & (np.abs(precise) > _LARGE_STATE * size)
     return float(np.abs(rounded[is_total] / precise[is_total] - 1).max(initial=0))
 
 
 def _long_lists(inputs: np.ndarray, may_be_fractions: bool) -> np.ndarray:
-    """Draws one list from all the items, one from the upper half and one from the lower half."""
+    """Draws three long lists: from all the items, from the smallest 50% and the largest 50%."""
     rng, items = np.random.default_rng(0), inputs.reshape(-1, *inputs.shape[2:])
     ranked = items[np.argsort(items.reshape(len(items), -1)[:, 0])]
     lists = np.array([rng.choice(pool, _LENGTH) for pool in (items, *np.array_split(ranked, 2))])
@@ -79,5 +86,5 @@ def _long_lists(inputs: np.ndarray, may_be_fractions: bool) -> np.ndarray:
 
 
 def _largest(array: np.ndarray) -> np.ndarray:
-    """Returns each list's largest magnitude. A register may rest at infinity, which is ignored."""
+    """Returns the largest magnitude in each list, ignoring infinities, which registers may hold."""
     return np.abs(np.nan_to_num(array, posinf=0, neginf=0)).reshape(len(array), -1).max(axis=1)

@@ -1,11 +1,12 @@
-"""The one definition of *exact*: a network is exact if it gives no wrong answer on any test.
+"""Defines *exact*: a network is exact if it gives no wrong answer on any test.
 
-A class is wrong if it is not the target. A number is wrong if it is further from the target than
-`TOLERANCE` times the largest target of its example, which leaves room for the rounding of float32.
-Where whole numbers map to whole numbers, being off by one is wrong however large the targets are.
+A predicted class is wrong if it is not the target. A predicted number is wrong if its error exceeds
+`TOLERANCE` times the largest target in its example, which allows for float32 rounding. If the
+inputs and targets are all integers, an error of 1 is wrong even where that tolerance would allow it
+(for targets up to `_LARGEST_COUNT`).
 
-The tests are the validation sets here, then all that `refuting.py` tries, and last the run's test
-sets, which have no say in the search.
+A network is tested first on the validation sets, in this module, and then by everything in
+`refuting.py`. The run's test sets come last, and do not influence the search.
 """
 
 import functools
@@ -25,21 +26,26 @@ from posjax.tasks.specs import InputSpec
 from posjax.types import Array, Params
 
 TOLERANCE = 1e-3
-_LARGEST_COUNT = 2**20  # Up to here, float32 rounds a whole number by much less than a half.
-_ROUNDING_PER_ITEM = 2.0**-22  # Float32's errors can add up along an input, as they do in a sum.
+# Up to this magnitude, float32's rounding error on an integer result is much less than 0.5.
+_LARGEST_COUNT = 2**20
+# The relative error allowed per item, as float32 errors can accumulate along a list, as in a sum.
+_ROUNDING_PER_ITEM = 2.0**-22
 _TINY = 1e-20
 _RARELY = 0.01
-MOST_FED_BACK = 3  # Of a network's counterexamples. The shortest are the easiest to learn from.
+# The most counterexamples of one network that are fed back to the learner. The shortest are chosen,
+# as they are the easiest to learn from.
+MOST_FED_BACK = 3
 
 
 class Judgement(NamedTuple):
     """How a network does on some tests.
 
     Attributes:
-        error: ranks networks that are not exact. It is the relative MSE, or the share of wrong
-            classes, on the test where that is largest.
+        error: the relative MSE, or the fraction of wrong classes, on the network's worst test. It
+            is used to rank networks that are not exact.
         exact: whether no answer is wrong.
-        refutation: if it passed validation and was then refuted, how, in words that follow "it".
+        refutation: for a network that passed validation but was refuted later, a phrase that says
+            how, such as "is wrong on an input of size 64".
     """
 
     error: float
@@ -66,10 +72,10 @@ class Judge:
         return judgement_on(self._tests, model, params)
 
     def near_misses(self, model: Model, params: Params) -> tuple[Examples, ...]:
-        """Returns the shortest inputs that a network gets wrong, each as a batch of one.
+        """Returns the shortest validation inputs that a network gets wrong, each as a batch of one.
 
-        One that is often wrong at the size that it trained on has none, as it would learn nothing
-        from them that its training examples do not show.
+        The result is empty if the network is often wrong even at the training size. Its training
+        examples already show such errors, so counterexamples would add nothing.
         """
         misses = []
         for examples in sorted(self._tests, key=functools.partial(_size, spec=model.spec)):
@@ -108,8 +114,9 @@ def wrong_examples(outputs: np.ndarray, examples: Examples, spec: InputSpec) -> 
         wrong = (outputs.argmax(axis=-1) != examples.targets) | ~np.isfinite(outputs).all(axis=-1)
         return _by_example(wrong & _is_scored(examples, spec)).any(axis=1)
     errors, targets = _errors_and_targets(outputs, examples, spec)
-    # Each example has its own scale, or one huge product would hide the errors on all the others.
-    # The median is a floor under it, since a target near zero may be a difference of large numbers.
+    # Each example has its own scale. With a shared scale, one huge target, such as a long product,
+    # would hide the errors on all other examples. No scale is allowed below the median scale, since
+    # a target near zero may be a difference of large numbers.
     scales = np.abs(targets).max(axis=1)
     scales = np.maximum(scales, np.median(scales[scales > 0]) if scales.any() else _TINY)
     allowed = max(TOLERANCE, _ROUNDING_PER_ITEM * spec.size_of(examples.inputs)) * scales

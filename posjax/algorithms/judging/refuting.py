@@ -2,7 +2,7 @@
 
 The network goes through stress tests, a test for accumulated float32 rounding error, and the
 prover. If no proof is found, it is also tested on long inputs. Any input that it gets wrong is a
-counterexample, which the search hands back to the learner.
+counterexample, which the search hands back to the stage that proposed the network.
 """
 
 import dataclasses
@@ -37,11 +37,12 @@ class Scrutiny(NamedTuple):
     """The outcome of trying to refute a network.
 
     Attributes:
-        refutation: a phrase that completes "it ..." with how the network fails, or None if it does
-            not.
+        refutation: a phrase that says how the network fails, such as "is wrong on an input of size
+            64", or None if the network was not refuted.
         counterexamples: the inputs on which it fails, each as a batch of one with its true targets.
-        limits: bounds on the items that exclude every failure. They are set if the network fails
-            only on items that the task's sampler never draws, which does not refute it.
+        limits: bounds on item values that exclude every failing input. They are set if the network
+            fails only on values that the task's sampler never draws. Such failures do not refute
+            the network.
     """
 
     refutation: str | None = None
@@ -51,27 +52,34 @@ class Scrutiny(NamedTuple):
 
 class _Failure(NamedTuple):
     text: str
-    example: Examples | None  # None if the task cannot give its targets in float32.
-    items: np.ndarray  # The input, as it was found.
+    # The input with its targets, or None if the task cannot give those targets in float32.
+    example: Examples | None
+    # The failing input itself, before any conversion.
+    items: np.ndarray
 
 
 @dataclasses.dataclass
 class _Failures:
-    """One network's failures so far, by whether their items are in the sampler's range."""
+    """One network's failures so far, split by whether the task could have sampled their items.
+
+    `sampled` is the range of item values that the task's sampler draws. A failure `inside` that
+    range refutes the network. A failure `outside` it only limits the items that the network
+    accepts.
+    """
 
     sampled: ItemLimits | None
     inside: list[_Failure] = dataclasses.field(default_factory=list)
     outside: list[_Failure] = dataclasses.field(default_factory=list)
 
     def add(self, failures: Iterable[_Failure]) -> bool:
-        """Returns whether the network is now refuted."""
+        """Records the failures, and returns whether the network is now refuted."""
         for failure in failures:
             (self.outside if self._is_outside(failure) else self.inside).append(failure)
         return bool(self.inside)
 
     @property
     def limits(self) -> ItemLimits | None:
-        """Returns those of the sampler's limits that are needed to exclude the failures."""
+        """The bounds of the sampler's range that are needed to exclude the `outside` failures."""
         if self.sampled is None or not self.outside:
             return None
         return self.sampled.needed_to_exclude([each.items for each in self.outside])
@@ -90,13 +98,13 @@ class _Failures:
 
 
 class Refuter:
-    """Holds one seed's tests, which are drawn when they are first needed."""
+    """Tries to refute one seed's networks. Its tests are drawn when they are first needed."""
 
     def __init__(self, evidence: Evidence) -> None:
         self._task, self._seed, self._train = evidence.task, evidence.seed, evidence.train
 
     def __call__(self, candidate: Candidate, known: Iterable[Examples] = ()) -> Scrutiny:
-        """`known` are the counterexamples of earlier candidates."""
+        """Tries to refute a candidate. `known` holds the counterexamples of earlier candidates."""
         model, params = model_for(candidate.architecture, self._task.spec), candidate.params
         failures = _Failures(self._sampled_limits)
         for examples in self._stress_tests:
@@ -117,9 +125,10 @@ class Refuter:
         return drift_of(algorithm, inputs, may_be_fractions=not (limits and any(limits.whole)))
 
     def _is_proved(self, algorithm: Algorithm, failures: _Failures) -> bool:
-        """Runs the prover, and says whether it proved the algorithm for every length.
+        """Runs the prover, and returns whether it proved the algorithm for every length.
 
-        If a counterexample is outside the sampler's range, it tries again with that excluded.
+        If the prover finds a counterexample outside the sampler's range, the limits on the items
+        are tightened to exclude it, and the prover runs again.
         """
         family, deadline = family_of(algorithm), time.monotonic() + PROVER_SECONDS
         while True:
@@ -172,8 +181,8 @@ def _failures_on(examples: Examples, model: Model, params: Params) -> list[_Fail
 def _excusing_wraparound(outputs: np.ndarray, examples: Examples, spec: InputSpec) -> np.ndarray:
     """Replaces any output beyond the range of int64 with its target, if the items are integers.
 
-    A function on NumPy integers silently wraps around there, so its target is not evidence against
-    the network.
+    A task's function that computes on NumPy integers silently overflows at that size. Its target is
+    then unreliable, and must not count against the network.
     """
     items, targets = jax.tree.leaves(examples.inputs)[0], examples.targets
     if items.dtype.kind not in "iu" or outputs.shape != targets.shape:

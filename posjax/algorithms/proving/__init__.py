@@ -1,1 +1,1 @@
-"""What the families' proofs share: verdicts, the solver Z3, and the search for invariants."""
+"""Proof code shared by the families: verdicts, a wrapper of Z3, and the search for invariants."""

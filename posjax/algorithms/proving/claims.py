@@ -1,4 +1,4 @@
-"""A claim that an algorithm on lists computes a task, and the verdict drawn from proof attempts."""
+"""The claim that an algorithm computes a task, and how proof attempts lead to a verdict on it."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -15,8 +15,8 @@ from posjax.tasks.lists.sampling import sample_symbols
 from posjax.tasks.lists.task import UNDEFINED, ListTask
 from posjax.tasks.specs import axis_of
 
-# A bounded check counts as a proof only if it reaches this length, or the length that was asked
-# for.
+# A check of lists up to some length counts as a proof only if it reaches this length, or the length
+# that the user asked for if that is shorter.
 ENOUGH = 16
 _SAMPLED_LENGTHS, _SAMPLED_SYMBOLS, _SAMPLED_NUMBERS = (5, 9, 16, 27, 64, 250), 512, 128
 _CHECKED_LENGTH, _CHECKED_SCALES = 12, (1.0,) * 8 + (1e-6, 1e-3, 1e1, 1e2, 1e3, 1e4, 1e6, 1e12)
@@ -25,12 +25,12 @@ _GRID_POINTS = 81
 
 @dataclasses.dataclass(frozen=True)
 class Claim:
-    """The claim that an algorithm gives the `targets` of every batch of lists.
+    """The claim that an algorithm's outputs equal the task's `targets` on every list.
 
     Attributes:
-        task: the task, which samples the test inputs if it allows only some.
-        targets: computes the targets with the user's own function, and not with the prover's
-            symbolic copy.
+        task: the task. If it allows only certain inputs, its own sampler draws the test inputs.
+        targets: computes the targets of a batch of lists. It calls the user's own function, and not
+            the prover's symbolic copy of that function.
         tolerance: the relative difference that is allowed between outputs and targets.
     """
 
@@ -91,7 +91,10 @@ class Claim:
         return None
 
     def near_and_far_lists(self) -> np.ndarray:
-        """Returns short lists of fractions, at many scales unless the items are limited."""
+        """Returns short lists of fractions, scaled to magnitudes from tiny to huge.
+
+        The lists are not scaled if the items are symbols or have limits.
+        """
         lists = self._draw(np.random.default_rng(0), len(_CHECKED_SCALES), _CHECKED_LENGTH)
         if not (self.items.num_symbols or self.items.limits):
             lists = np.array([x * scale for x, scale in zip(lists, _CHECKED_SCALES, strict=True)])
@@ -102,7 +105,10 @@ class Claim:
         return Verdict(text, counterexample=x)
 
     def first_failing(self, lists: np.ndarray) -> np.ndarray | None:
-        """Returns the first list on which the algorithm is wrong, skipping forbidden strings."""
+        """Returns the first list on which the algorithm is wrong, or None.
+
+        If the task is an automaton, strings that it forbids are skipped.
+        """
         targets = self.targets(lists)
         if isinstance(self.task, AutomatonTask):
             lists, targets = (each[targets[:, -1] != UNDEFINED] for each in (lists, targets))

@@ -1,4 +1,4 @@
-"""Showing that a fold never divides by zero, and so has a value on every list."""
+"""Proves that a fold never divides by zero, so that its result is defined on every list."""
 
 import math
 import time
@@ -12,7 +12,7 @@ from posjax.algorithms.symbolic.fold import BuiltFold, Fold
 
 
 def where_defined(fold: Fold, items: Items, budget: Budget) -> Finding:
-    """Finds the lengths at which the fold never divides by zero, or a list on which it does."""
+    """Finds the length up to which the fold never divides by zero, or a list on which it does."""
     if (flags := fold.zero_divisions) is None:
         return Finding("", math.inf)
     # Use at most half of the remaining time. The main proof needs the rest.

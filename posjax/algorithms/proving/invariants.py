@@ -29,15 +29,16 @@ _MOST_QUESTIONS, _MOST_PROBES = 100, 4
 
 
 class _Attempt(NamedTuple):
-    """A template for the relation. Its variables are both states and the latest item.
+    """A template for the invariant. Its variables include both folds' states and the latest item.
 
     Attributes:
         most_values: a variable with at most this many distinct values is treated as discrete, and
-            the relation has a separate cell for each of its values.
-        looks_ahead: whether the variables include the states that a few fixed items would lead to.
-            This helps when two folds do the same thing a step apart, such as clipping a sum at 0.
-        with_signs: whether the variables include the sign of each register, and of each difference
-            of two.
+            the relation has a separate cell (set of constraints) for each of its values.
+        looks_ahead: whether the variables also include the next states, for a few fixed next items.
+            This helps when the two folds apply the same operation one step apart, for example if
+            one clips a sum at 0 at the end of a step and the other at the start of the next step.
+        with_signs: whether the variables also include the sign of each state component, and the
+            sign of the difference of each pair of components.
     """
 
     most_values: int = 0

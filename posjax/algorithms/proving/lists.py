@@ -32,14 +32,19 @@ _TOLERANCE = 1e-4
 _MOST_ENUMERATED = 2**16
 
 
-# A family's own proof methods: given the task's specification, it yields their findings.
+# Proof methods that are specific to one family: a function from the task's specification to their
+# findings.
 Methods = Callable[[Specification], Iterable[Finding]]
 
 
 def prove_on_lists(
     algorithm: ListAlgorithm, task: object, budget: Budget, own_methods: Methods = lambda _: ()
 ) -> Verdict:
-    """Proves or refutes an algorithm on lists. A scan needs no `own_methods`."""
+    """Proves or refutes that an algorithm on lists computes a task.
+
+    `own_methods` adds a family's own proof methods. Scans need none, as the general methods cover
+    them.
+    """
     function: Any = getattr(task, "function", task)
     name, specification = getattr(task, "name", None) or "the task", specification_of(function)
     if isinstance(specification, Fold) and specification is inspect.unwrap(function):
@@ -71,8 +76,8 @@ def prove_on_lists(
     if verdict.counterexample is not None and verdict.counterexample.dtype == object:
         with contextlib.suppress(OverflowError, InputError), np.errstate(all="ignore"):
             x = verdict.counterexample.astype(int if items.num_symbols else float)
-            # Report the counterexample as plain numbers, which are easier to use, if it still
-            # fails.
+            # Convert the counterexample from fractions to plain ints or floats, which are easier to
+            # use, provided that the algorithm still fails on it.
             differs = np.any(algorithm(x) != claim.asked(function(x[None]))[0])
             if differs and claim.first_failing(x[None]) is not None:
                 return dataclasses.replace(verdict, counterexample=x)
@@ -82,7 +87,7 @@ def prove_on_lists(
 def _where_defined(
     findings: Iterator[Finding], claim: Claim, specification: Specification, budget: Budget
 ) -> Iterator[Finding]:
-    """Limits the findings to the lengths on which a fold is known never to divide by zero."""
+    """Caps each finding at the length up to which the task's fold never divides by zero."""
     defined = Finding("", math.inf)
     if isinstance(specification, Fold):
         defined = where_defined(specification, claim.items, budget)
@@ -124,7 +129,10 @@ def _findings(
 
 
 def _pair_of(claim: Claim, specification: Specification) -> Pair | None:
-    """Pairs a scan with a fold that reads the list in the same order."""
+    """Pairs the algorithm's fold with the task's fold, so that they can be run side by side.
+
+    It returns None unless both are folds that read the list in the same order.
+    """
     algorithm = claim.algorithm
     if not (algorithm.fold and isinstance(specification, Fold)):
         return None
@@ -135,9 +143,9 @@ def _pair_of(claim: Claim, specification: Specification) -> Pair | None:
 
 
 def _fold_of(task: AutomatonTask) -> Fold:
-    """Converts an automaton to a fold.
+    """Converts an automaton task to a fold.
 
-    A forbidden symbol leads to a sink with output `UNDEFINED`.
+    A forbidden transition leads to an extra sink state, whose output is `UNDEFINED`.
     """
     table = np.vstack([task.transitions, np.full(task.transitions.shape[1], UNDEFINED)])
     outputs = np.append(task.outputs, UNDEFINED)[:, None]

@@ -1,4 +1,4 @@
-"""The product of two folds that read the same list: a task's and an algorithm's."""
+"""The product construction: runs a task's fold and an algorithm's fold on the same list."""
 
 import dataclasses
 from typing import TypeAlias
@@ -40,7 +40,11 @@ class Pair:
         return self.task.last(ours, domain), self.algorithm.last(theirs, domain)
 
     def judge(self, state: Columns) -> tuple[np.ndarray, np.ndarray]:
-        """Returns two masks of exact states: which are forbidden, and which give wrong outputs."""
+        """Returns two masks over a batch of joint states, which hold exact fractions.
+
+        The first marks the states that the task forbids. The second marks the other states in which
+        the algorithm's output differs from the task's.
+        """
         wanted, given = map(np.array, self.outputs(state, FRACTIONS))
         forbidden = self.is_partial & (wanted[0] == UNDEFINED)
         return forbidden, ~forbidden & (wanted != given).any(axis=0)
@@ -53,8 +57,9 @@ class Pair:
 def by_search(pair: Pair, budget: Budget, most_steps: float) -> Finding:
     """Explores the reachable pairs of states breadth-first, looking for a wrong output.
 
-    If it runs out of new pairs, every length is proved. Otherwise it stops after about `most_steps`
-    transitions, and has proved only the lengths that it reached.
+    If the search visits every reachable pair, the algorithm is proved for every length. Otherwise
+    the search stops after about `most_steps` transitions, and has proved only the lengths that it
+    reached.
     """
     method = "by searching the product of the two machines"
     symbols = as_fractions(np.arange(pair.task.num_symbols or 0, dtype=object))

@@ -1,8 +1,8 @@
-"""A candidate invariant: a relation that is fitted to points, and widened as it is given more.
+"""A candidate invariant: a relation that is fitted to points, and widened to cover new points.
 
-It is a union of cells, with one cell for each combination of values of the discrete variables. A
-cell consists of the linear equations that all its points satisfy, and of octagon constraints:
-bounds on each variable, and on the sum and the difference of each pair.
+The relation is a union of *cells*, with one cell for each combination of values of the discrete
+variables. A cell consists of the linear equations that all its points satisfy, and of octagon
+constraints: bounds on each variable, and on the sum and the difference of each pair of variables.
 """
 
 import functools
@@ -22,9 +22,11 @@ class Relation:
     def __init__(
         self, points: np.ndarray, most_values: int, bounded: int, context: z3.Context
     ) -> None:
-        """Fits the relation to `points`, fractions [count, variables] in order of list length.
+        """Fits the relation to `points`, an array [count, variables] of fractions.
 
-        The first `bounded` variables get bounds.
+        The points from shorter lists must come first. A variable with at most `most_values`
+        distinct values is treated as discrete. Only the first `bounded` variables get octagon
+        constraints.
         """
         size = points.shape[1]
         self._discrete = [at for at in range(size) if len(set(points[:, at])) <= most_values]
@@ -99,8 +101,8 @@ class _Cell:
     def _largest(self, points: np.ndarray) -> np.ndarray:
         """Returns each linear form's maximum over the points.
 
-        The best point is picked in floats, for speed. If that is wrong, Z3 will supply a better
-        one.
+        For speed, the maximising point is chosen in floating point. If rounding picks the wrong
+        point, the bound is too tight, and a later counterexample from Z3 corrects it.
         """
         best = points[(np.float64(points) @ self._forms.T).argmax(axis=0)]
         return (best * self._forms).sum(axis=1)

@@ -50,7 +50,8 @@ class Solver:
     def attempt(self, method: Callable[..., Iterator[Finding]], *arguments: object) -> Finding:
         """Runs a proof method until it ends or time runs out, and returns its last finding.
 
-        It runs in a thread, as Z3's calls and destructors would swallow a KeyboardInterrupt.
+        The method runs in a separate thread, because in the main thread Z3's calls and destructors
+        would swallow a KeyboardInterrupt.
         """
         found = [Finding("")]
 
@@ -88,9 +89,9 @@ class Solver:
         return self._z3.model() if outcome == z3.sat else None
 
     def allowed(self, x: np.ndarray, items: Items) -> "z3.BoolRef":
-        """Returns the constraint that these variables are valid items of a list.
+        """Returns the constraint that the Z3 variables `x` are valid items of a list.
 
-        The features of a vector are next to each other in `x`.
+        If the items are vectors, each item's features must be consecutive in `x`.
         """
         if items.num_symbols:
             return z3.And(*(z3.Or(*(v == s for s in range(items.num_symbols))) for v in x.flat))
@@ -98,7 +99,8 @@ class Solver:
         for variable, (low, high, whole) in zip(x.flat, itertools.cycle(items.features)):
             claims += [self.number(low) <= variable] if math.isfinite(low) else []
             claims += [variable <= self.number(high)] if math.isfinite(high) else []
-            # Z3 is much faster on a list of cases than on integer constraints.
+            # Z3 is much faster on a disjunction of the possible values than on an integrality
+            # constraint.
             if whole and high - low < _MOST_LISTED:
                 claims.append(z3.Or(*(variable == v for v in range(int(low), int(high) + 1))))
             elif whole:
@@ -113,7 +115,7 @@ class Solver:
         return np.frompyfunc(in_time, operands, 1)
 
     def _function(self, name: str, x: z3.ArithRef) -> z3.ArithRef:
-        # Z3 cannot reason about the other functions, so the proof attempt stops.
+        # Z3 cannot reason about sqrt, exp or log, so those stop the proof attempt.
         if name != "reciprocal":
             raise _Stopped
         return z3.If(x == 0, self.number(HUGE), 1 / x)

@@ -11,18 +11,20 @@ from posjax.protocols.domains import Domain
 from posjax.tasks.functions import scale_equivariant
 from posjax.tasks.lists import targets
 
-# Maps lists [..., n] of a `Domain`'s numbers to their targets.
+# A function from lists [..., n] to their targets, which computes with the operations of the given
+# `Domain`.
 Outputs: TypeAlias = Callable[[np.ndarray, Domain], np.ndarray]
 Specification: TypeAlias = "Fold | Outputs"
 
 
 def specification_of(function: Any) -> "Specification | None":
-    """Returns a function's specification, or None.
+    """Returns the symbolic specification of a task's function, or None if it has none.
 
-    A wrapper has none, as it may compute anything.
+    Only a `Fold` or a built-in target function has a specification. A wrapper around one of those
+    has none, as the wrapper may compute anything.
     """
-    # Unwrap only `scale_equivariant`. It is recognised by its code, because `functools.wraps`
-    # copies any other marker to other wrappers.
+    # The only wrapper that is safe to remove is `scale_equivariant`. It is recognised by its code
+    # object, because `functools.wraps` would copy a marker attribute to other wrappers.
     while getattr(function, "__code__", None) is scale_equivariant(abs).__code__:
         function = function.__closure__[0].cell_contents
     if type(function).__call__ is Fold.__call__:

@@ -1,8 +1,11 @@
-"""Proving that two folds agree, where one's state is a polynomial in the other's.
+"""Proves that two folds agree, when the state of one is a polynomial in the state of the other.
 
-For example, a sum of squares equals m2 + count * mean^2. Such polynomials are fitted to runs on
-random lists. Once they are substituted, the induction step is an identity that Z3 checks quickly,
-whereas Z3 times out if it is given the same equations as an invariant.
+For example, one fold may keep a sum of squares, while the other keeps the count, the mean and m2,
+the sum of squared deviations. Then the sum of squares equals `m2 + count * mean^2`.
+
+Such polynomials are fitted to runs on random lists, and substituted for one fold's state. The
+induction step then becomes an identity that Z3 checks quickly. Z3 times out if it is given the same
+equations as an invariant instead.
 """
 
 import math
@@ -50,7 +53,8 @@ def by_substitution(solver: Solver, pair: Pair, items: Items) -> Iterator[Findin
 def _polynomials(states: np.ndarray, others: np.ndarray) -> tuple[list[Feature], np.ndarray] | None:
     """Fits each column of `others` as a polynomial in the columns of `states` [count, size].
 
-    It returns the monomials and each polynomial's coefficients, or None if no low degree fits.
+    It returns the monomials and each polynomial's coefficients, or None if no polynomials of low
+    degree fit.
     """
     size, scales = states.shape[1], np.abs(others).max(axis=0) + 1
     for degree in range(1, highest_degree(size, _MOST_MONOMIALS, _HIGHEST_DEGREE) + 1):
@@ -71,7 +75,15 @@ def _is_inductive(
     features: list[Feature],
     factors: np.ndarray,
 ) -> bool:
-    """`seen` are states of `free`. A number that was always a count must be shown to stay one."""
+    """Checks by induction that the polynomials map the state of `free` to the state of `bound`.
+
+    It also checks that the two folds then have the same outputs. `features` are the monomials, and
+    `factors` their coefficients.
+
+    `seen` holds sampled states of `free`. A component that is a non-negative integer in all of them
+    is treated as a count. The induction assumes that a count is at least 0 (or at least 1, if it
+    was in every sample), and so must also prove that bound.
+    """
     reals, zero = solver.reals, solver.number(0)
     x = np.array(z3.RealVector("x", items.in_features or 1, solver.context), object)
     state = list(np.array(z3.RealVector("s", free.size, solver.context), object)[:, None])

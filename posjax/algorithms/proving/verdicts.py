@@ -56,7 +56,12 @@ class Budget(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """One method's result: correctness up to length `longest`, or a `failing` counterexample."""
+    """The result of one proof method.
+
+    Either the algorithm is correct on lists up to length `longest`, or `failing` is a
+    counterexample. `method` is a phrase for the verdict's text, such as "by running it on every
+    string".
+    """
 
     method: str
     longest: float = 0

@@ -1,4 +1,4 @@
-"""A scan on registers. Its text, its JAX code and its proof all derive from one `Loop`."""
+"""`ScanAlgorithm`, a scan whose pseudo-code, JAX code and proof all derive from one `Loop`."""
 
 import abc
 import dataclasses
@@ -17,14 +17,20 @@ from posjax.algorithms.symbolic.fold import Fold
 from posjax.errors import InputError
 from posjax.protocols.terms import if_less, largest
 
-# Past either of these, a merge over (+, x) is written as a product of whole matrices.
+# Two maps over (+, x) are normally composed by code with one formula for each matrix entry. With
+# more registers or more operations than these limits, the code calls `jnp.matmul` instead.
 _MOST_REGISTERS_SPELLED_OUT, _MOST_OPERATIONS_SPELLED_OUT = 16, 200
-_LONGEST_UNROLLED = 20  # Steps, for a state that depends only on the latest items.
+# If the state depends only on the last k items, and k is at most this limit, the parallel form just
+# applies the step k times.
+_LONGEST_UNROLLED = 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ScanAlgorithm(Scan):
-    """A subclass implements `describe`, and gets its text, its JAX code and its fold from that.
+    """A scan whose state is a few numeric registers.
+
+    A subclass only implements `describe`. The pseudo-code, the JAX code and the `Fold` used in
+    proofs are derived from the `Loop` that it returns.
 
     With `gives_classes`, the loop's output is either the class's index, or a score for each class.
     """
@@ -77,7 +83,8 @@ class ScanAlgorithm(Scan):
 
     def _loop_definitions(self) -> Definitions:
         recorded = self._recorded
-        # For symbols, one matrix whose entries are looked up is the cheapest form of the step.
+        # If the items are symbols, the cheapest step is a product with a single matrix whose
+        # entries are looked up by symbol.
         linear = self._linear if self.num_symbols else None
         step = linear.step() if linear else recorded.joined(recorded.steps)
         return Definitions(
@@ -115,7 +122,10 @@ class ScanAlgorithm(Scan):
 
 
 def _spelled_out(linear: LinearStep) -> Composition | None:
-    """Returns the merge entry by entry, unless a product of whole matrices would be simpler."""
+    """Returns the composition of two maps as one formula for each matrix entry.
+
+    It returns None if the formulas would be so long that a plain matrix product is simpler.
+    """
     if linear.ring.maximises:
         return Composition(linear.recorded, linear.maps())
     if len(linear.signs) > _MOST_REGISTERS_SPELLED_OUT:

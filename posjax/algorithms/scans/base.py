@@ -30,13 +30,14 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Scan(ListAlgorithm):
-    """A loop along the list.
+    """An algorithm that loops along the list and updates a state at each item.
 
-    Each item acts on the state as a map. If those maps can be composed, the scan also has a
-    parallel form of logarithmic depth.
+    Each item defines a *map*, the function from the old state to the new state. If those maps can
+    be composed, the scan also has a *parallel form*, an associative scan of logarithmic depth.
 
     Attributes:
-        over: which items the output at a position depends on, as for a `Fold`.
+        over: which items the output at a position depends on: "prefix", "suffix" or "all", as for a
+            `Fold`.
         gives_classes: whether an answer is the index of a class.
     """
 
@@ -46,7 +47,7 @@ class Scan(ListAlgorithm):
     @property
     @abc.abstractmethod
     def fold(self) -> Fold:
-        """The loop on real numbers, which is what is proved."""
+        """The loop as a `Fold` on real numbers. Proofs are about this fold."""
 
     @property
     @abc.abstractmethod
@@ -66,11 +67,12 @@ class Scan(ListAlgorithm):
         """Returns the answers and the final state, from which a later call can continue.
 
         Args:
-            x: the next items of each list. An algorithm on suffixes takes the last items first.
-            state: from the call before, or None at the start.
+            x: the next items of each list. An algorithm on suffixes reads a list from its end, so
+                pass it the last chunk of the list first.
+            state: the state that the previous call returned, or None on the first call.
             parallel: whether to use the parallel form. By default it is used on an accelerator,
                 unless it is less accurate or far more work than the loop.
-            lengths: the number of real items in each list, which may be 0.
+            lengths: the number of items in each list, not counting padding. A length may be 0.
         """
         if parallel and not self.has_parallel_form:
             raise InputError("parallel=True: this algorithm has no parallel form")
@@ -82,7 +84,10 @@ class Scan(ListAlgorithm):
 
     @functools.cached_property
     def sequential_module(self) -> types.ModuleType:
-        """`module` without the parallel form, which takes far longer to derive than the loop."""
+        """Like `module`, but with only the sequential loop.
+
+        It is far quicker to generate, because the parallel form does not have to be derived.
+        """
         return executed(scan_source(self._loop_definitions(), self._layout))
 
     def __str__(self) -> str:
@@ -109,7 +114,7 @@ class Scan(ListAlgorithm):
         return wiring_figure((place,), {side: label}, [side], task_name)
 
     def protocol(self, n: int) -> Protocol:
-        """Returns it as a protocol on n machines. Each class's score is a separate output."""
+        """Returns the scan as a protocol on n machines. Each class's score is a separate output."""
         return scan_protocol(self._word_maps(), n, self.over, self.num_symbols, self.in_features)
 
     def _on_host(self, x: np.ndarray) -> np.ndarray:
@@ -137,7 +142,7 @@ class Scan(ListAlgorithm):
 
     @abc.abstractmethod
     def _with_maps(self, definitions: Definitions) -> Definitions:
-        """Adds the parallel form, if there is one."""
+        """Returns `definitions` with the functions of the parallel form added, if there is one."""
 
     @abc.abstractmethod
     def _word_maps(self) -> WordMaps: ...

@@ -1,4 +1,4 @@
-"""Records a scan's parallel form as terms, and removes its redundant entries."""
+"""Traces a scan's parallel form into symbolic terms, and removes its redundant entries."""
 
 import random
 from fractions import Fraction
@@ -30,8 +30,11 @@ class Composition:
     def __init__(self, recorded: RecordedLoop, maps: Maps) -> None:
         self._recorded, self.grows = recorded, maps.grows
         element = recorded.joined(recorded.for_each_case(maps.element))
-        # Assume at first that the entries which are constant or equal in one item's map stay so.
-        # Drop each assumption that a merge breaks, until the rest is an invariant.
+        # Find the redundant entries by fixed-point iteration. Start by assuming that entries which
+        # are constant, or equal to each other, in one item's map are also so in every composed map.
+        # Drop each assumption that a merge breaks, until those that remain are an invariant.
+        # Entries with the same value in `kinds` are assumed equal, and those marked in `fixed` are
+        # assumed constant.
         kinds: list[object] = [id(entry) for entry in element]
         fixed = [is_constant(entry) for entry in element]
         while True:
@@ -44,7 +47,8 @@ class Composition:
             kinds, fixed = finer, still
 
         self.applied = recorded.record(maps.apply, later, recorded.state)
-        # If no entry varies, the first one stays, as a scan must have something to carry.
+        # Keep one entry from each group of equal, non-constant entries. If every entry is constant,
+        # keep the first anyway, as an associative scan needs at least one array.
         kept = [at for at, kind in enumerate(kinds) if not fixed[at] and kinds.index(kind) == at]
         if not kept:
             kept, earlier, later = [0], *([recorded.simplifier.variable()] for _ in range(2))
@@ -59,7 +63,7 @@ class Composition:
         return sum(bool(term.operands) for term in subterms(self.merged))
 
     def check(self) -> None:
-        """Checks a family's hand-written maps against its loop, on lists of exact fractions."""
+        """Checks that the maps which a family supplies agree with its loop, on exact fractions."""
         recorded, rng = self._recorded, random.Random(0)
         simplified, symbols = recorded.simplifier.simplified, recorded.loop.num_symbols
 
@@ -90,9 +94,9 @@ class Composition:
                     raise RunError("this algorithm's parallel form does not agree with its loop")
 
     def _entries(self, element: list[Term], kinds: list[object], fixed: list[bool]) -> list[Term]:
-        """Returns variables for an arbitrary map.
+        """Returns the entries of an arbitrary map: a variable for each group of equal entries.
 
-        Any entry that is not constant may be infinite.
+        Constant entries keep their values. The variables may be inf or -inf.
         """
         variables = {kind: self._recorded.simplifier.variable(EITHER) for kind in kinds}
         parts = zip(element, kinds, fixed, strict=True)

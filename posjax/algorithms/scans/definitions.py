@@ -1,4 +1,4 @@
-"""Writing a recorded loop and its parallel form as small functions on JAX arrays."""
+"""Generates the source of small JAX functions for a recorded loop and its parallel form."""
 
 from collections.abc import Mapping, Sequence
 
@@ -31,9 +31,10 @@ def apply(maps, state):
 
 
 class LoopWriter:
-    """Writes a loop's JAX functions.
+    """Writes the source of a loop's JAX functions.
 
-    If the first item has its own rule, an extra flag register records whether it has been read.
+    If the loop treats the first item differently from the rest, the state gets an extra register,
+    `started`, which is 0 before the first item and 1 after it.
     """
 
     def __init__(self, recorded: RecordedLoop) -> None:
@@ -44,7 +45,7 @@ class LoopWriter:
         self._like = self._names[0]
 
     def loop(self, step: Sequence[Term]) -> list[str]:
-        """Defines `start`, `step` and `output`."""
+        """Returns the source of the functions `start`, `step` and `output`."""
         recorded, known = self._recorded, self._registers | self._item
         if self._has_flag:
             simplifier, firsts = recorded.simplifier, recorded.joined(recorded.firsts)
@@ -64,7 +65,7 @@ class LoopWriter:
         ]
 
     def maps(self, composition: Composition) -> list[str]:
-        """Defines `element`, `merge` and `apply`, on a tuple of entries."""
+        """Returns the source of `element`, `merge` and `apply`, with maps as tuples of entries."""
         names = composition.names
         earlier, later = (
             {f"{name}_{side}": entry for name, entry in zip(names, entries, strict=True)}
@@ -99,10 +100,13 @@ class LoopWriter:
         )
 
     def matrices(self, linear: LinearStep) -> list[str]:
-        """Defines the same three on whole matrices over (+, x), for a step with many registers."""
+        """Returns the source of `element`, `merge` and `apply`, with maps as dense matrices.
+
+        This is for a linear step over (+, x) that has too many registers for `maps` to write out.
+        """
         zero, one = map(self._recorded.simplifier.constant, (0, 1))
         size = len(linear.matrix)
-        # Treat the flag as one more register, which the constant column sets to 1.
+        # Treat the `started` flag as one more register, which the constant column sets to 1.
         rows = [[*row[:-1], *[zero] * self._has_flag, row[-1]] for row in linear.matrix]
         rows += [[*[zero] * (size + self._has_flag), one]] * (1 + self._has_flag)
         texts = (", ".join(expression(entry, self._item, "like") for entry in row) for row in rows)

@@ -18,18 +18,27 @@ ScanT = TypeVar("ScanT", bound=Scan)
 
 
 class ScanFamily(ScanReader, Family[ArraySpec, ScanModel, ScanT]):
-    """A subclass implements `stages`, `shapes` and `algorithm`. Its sizes must include `over`."""
+    """A family whose algorithms are scans.
+
+    A subclass implements `stages`, `shapes` and `algorithm`. The `sizes` of its candidates must
+    include the key "over", which is "prefix", "suffix" or "all", as for a `Fold`.
+    """
 
     reads = ArraySpec
 
     def model(self, sizes: Json, spec: ArraySpec) -> ScanModel:
-        # Called for its check: it refuses a task that the family cannot read.
+        # The result is unused: `shapes` is called because it raises for a task that the family
+        # cannot read.
         self.shapes(sizes, spec)
         network = ScanNetwork(spec, self, json.dumps(sizes, sort_keys=True))
         return ScanModel(network, spec, Footprint.of(spec.n, 1))
 
     def read(self, model: ScanModel, params: Params, inputs: ArrayLike | None) -> ScanT:
-        """The weights were snapped when they were found, so nothing is left to round."""
+        """Returns the scan that the weights define.
+
+        The search has already rounded the weights to simple numbers (see `snapping.py`), so they
+        are used as they are.
+        """
         return self.algorithm(model.module.sizes, params, model.spec)
 
     def prove(self, algorithm: ScanT, task: object, budget: Budget) -> Verdict:

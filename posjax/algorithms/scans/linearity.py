@@ -1,7 +1,9 @@
-"""Finding the matrix of a step that is linear in its state, over a semiring.
+"""Finds the matrix of a scan's step, if the step is linear in the state over some semiring.
 
-The step's terms are multiplied out by the distributive law. Products of matrices over a semiring
-are associative, so the parallel form that follows equals the loop, on real numbers.
+The semirings are (+, x), (max, +) and (max, x). For example, `h = max(h + x, 0)` is linear in `h`
+over (max, +). The step's expressions are expanded by the distributive law to find the coefficients.
+Matrix products over a semiring are associative, so on real numbers the resulting parallel form
+equals the loop.
 """
 
 import dataclasses
@@ -17,8 +19,8 @@ from posjax.algorithms.symbolic.simplifying import Simplifier, any_of, is_consta
 from posjax.layers.looped.scans import MAX_PLUS, MAX_TIMES, PLUS_TIMES, SEMIRINGS, Semiring
 from posjax.protocols.terms import Term
 
-# A linear form: the weight of each source. A source is a register and the sign that it is read
-# with, or None for the term that depends only on the item.
+# A linear form, as a dict from each source to its coefficient. A source is either a pair (register
+# index, sign with which the register is read), or None for the term that depends only on the item.
 _Form: TypeAlias = dict[tuple[int, int] | None, Term]
 
 # A matrix counts as growing if some power up to 2^24 has an entry as large as 64.
@@ -31,13 +33,16 @@ class _NotLinear(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class LinearStep:
-    """A step as a matrix over a semiring: the new register i is the sum over j of [i][j] * h[j].
+    """A scan's step as a matrix M over a semiring.
+
+    With h as the old registers, the new register i is the sum over j of `M[i][j] * h[j]`, using the
+    semiring's sum and product.
 
     Attributes:
-        signs: -1 for a register that takes a minimum, so that its row is over (min, +), and
-            otherwise 1. A register reads one of the opposite sign negated.
-        cases: a matrix for each symbol, or a single one for numbers. Its last column is the
-            constant term.
+        signs: for each register, -1 if its update takes a minimum, so that its row is over
+            (min, +), and otherwise 1. A row negates any register whose sign differs from its own.
+        cases: a matrix for each symbol, or a single matrix if the items are numbers. A matrix's
+            last column is the constant term.
     """
 
     recorded: RecordedLoop
@@ -47,16 +52,17 @@ class LinearStep:
 
     @functools.cached_property
     def matrix(self) -> list[list[Term]]:
-        """The matrix of any item. For symbols, its entries are looked up."""
+        """The matrix as a function of the item. For symbols, its entries are table look-ups."""
         return [self.recorded.joined(rows) for rows in zip(*self.cases, strict=True)]
 
     def step(self) -> list[Term]:
         return self._times(self.matrix, [*self.recorded.state, self.ring.one])
 
     def maps(self) -> Maps:
-        """Returns the parallel form.
+        """Returns the parallel form, in which a map is the flattened matrix.
 
-        Entry a_b is a's weight on register b, and a_0 its constant.
+        The entry named `a_b` is the coefficient of register b in the update of register a. The
+        entry named `a_0` is the constant term of that update.
         """
         size, names = len(self.signs), self.recorded.names
 
@@ -79,7 +85,7 @@ class LinearStep:
 
     @property
     def grows(self) -> bool:
-        """Returns whether products of its matrices may grow without bound."""
+        """Whether products of the items' matrices may grow without bound."""
         if not self.ring.multiplies:
             return False
         entries = [[row[:-1] for row in matrix] for matrix in self.cases]
@@ -89,15 +95,18 @@ class LinearStep:
         if any((bounds.sum(axis) <= 1 + 1e-12).all() for axis in (1, 2)):
             return False
         same = [entry for row in self.matrix for entry in row[:-1]]
-        if all(map(is_constant, same)) and not self.ring.maximises:  # Signs may cancel.
+        # Every item has the same matrix. Test it with its signs, since its entries may cancel in
+        # the powers.
+        if all(map(is_constant, same)) and not self.ring.maximises:
             return _powers_grow(np.reshape([float(entry.value) for entry in same], bounds[0].shape))
         return _powers_grow(bounds.max(axis=0))
 
     @property
     def gain(self) -> Term | None:
-        """The matrix's largest row sum, if it depends on an item's numbers.
+        """The matrix's infinity norm (largest absolute row sum), as a term in the item.
 
-        Products cannot grow on a list where this is at most 1 for every item.
+        Matrix products cannot grow on a list where the norm is at most 1 for every item. The result
+        is None if the norm is constant, the items are symbols, or the semiring is not (+, x).
         """
         simplifier, build = self.recorded.simplifier, self.recorded.simplifier.build
         if self.ring.maximises or self.recorded.loop.num_symbols:
@@ -125,7 +134,7 @@ class LinearStep:
 
 
 def linear_step(recorded: RecordedLoop) -> LinearStep | None:
-    """Returns the step as a matrix over the first semiring that allows it, if any does."""
+    """Returns the step as a matrix over the first semiring in which it is linear, or None."""
     for name in (PLUS_TIMES, MAX_PLUS, MAX_TIMES):
         expansion = _Expansion(recorded, SEMIRINGS[name])
         if (signs := expansion.signs()) is not None:
@@ -135,7 +144,7 @@ def linear_step(recorded: RecordedLoop) -> LinearStep | None:
 
 
 class _Expansion:
-    """Writes terms as totals of weighted registers."""
+    """Expands a step's terms into linear combinations of the registers, over one semiring."""
 
     def __init__(self, recorded: RecordedLoop, ring: Semiring) -> None:
         self._recorded, self._ring, self._build = recorded, ring, recorded.simplifier.build
@@ -147,9 +156,10 @@ class _Expansion:
                 self._reads_state.add(id(term))
 
     def signs(self) -> list[int] | None:
-        """Chooses which registers to negate so that the step is linear, as +1 or -1 for each.
+        """Chooses which registers to negate so that the step is linear.
 
-        Negating a register turns a minimum into a maximum. It returns None if no choice is found.
+        Negating a register turns its minimum into a maximum. The result has -1 for each negated
+        register and +1 for the others, or is None if no such choice is found.
         """
         options = [self._options(at) for at in range(len(self._places))]
         signs: dict[int, int] = {}
@@ -168,9 +178,10 @@ class _Expansion:
         return rows
 
     def _options(self, at: int) -> dict[int, set[tuple[int, int]]]:
-        """Returns the signs with which register `at` has a linear update.
+        """Finds the signs (+1, -1 or both) with which the update of register `at` is linear.
 
-        Each sign maps to the registers that the update then reads, as pairs (index, required sign).
+        The result maps each such sign to the registers that the update then reads, as pairs
+        (register index, sign that this register must have).
         """
         options, recorded = {}, self._recorded
         start = recorded.simplifier.constant(recorded.start[at] if recorded.start else 0)
@@ -186,7 +197,7 @@ class _Expansion:
         return options
 
     def _form(self, term: Term, sign: int) -> _Form:
-        """Returns the form of `sign * term`."""
+        """Returns `sign * term` as a linear form, or raises `_NotLinear`."""
         if (key := (id(term), sign)) not in self._forms:
             self._forms[key] = self._expanded(term, sign)
         return self._forms[key]
@@ -234,7 +245,10 @@ class _Expansion:
 def _propagated(
     options: Sequence[dict[int, set[tuple[int, int]]]], signs: dict[int, int], at: int, sign: int
 ) -> dict[int, int] | None:
-    """Adds one register's sign and all that follow from it, unless they contradict each other."""
+    """Gives register `at` a sign, and propagates the signs that this forces on other registers.
+
+    It returns the extended copy of `signs`, or None if there is a contradiction.
+    """
     signs, pending = dict(signs), [(at, sign)]
     while pending:
         at, sign = pending.pop()
@@ -252,13 +266,13 @@ def _product(simplifier: Simplifier, ring: Semiring, a: Any, b: Any) -> Term:
         return build("add", a, b)
     if not ring.maximises:
         return build("multiply", a, b)
-    # Over (max, x), -inf marks an absent term, so it must absorb any factor.
+    # Over (max, x), -inf marks an absent term, so its product with anything must be -inf.
     product = build("if_less", -math.inf, b, build("multiply", a, b), -math.inf)
     return build("if_less", -math.inf, a, product, -math.inf)
 
 
 def _bound(weight: Term) -> float:
-    """Bounds a weight's magnitude over all items. An absent term counts as 0."""
+    """Bounds a coefficient's magnitude over all items. An absent term (-inf) counts as 0."""
     if is_constant(weight):
         return 0 if weight.value == -math.inf else float(abs(weight.value))
     sizes = [_bound(operand) for operand in weight.operands[-2:]]

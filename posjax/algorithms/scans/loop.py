@@ -1,4 +1,4 @@
-"""The one description of a scan, from which it is printed, run and proved."""
+"""`Loop`, the single description of a scan from which it is printed, run and proved."""
 
 import functools
 import string
@@ -16,15 +16,18 @@ Numbers = Sequence[Any]  # Terms and plain numbers.
 
 
 class Maps(NamedTuple):
-    """A scan's parallel form: each item is a map from state to state, and the maps compose.
+    """A scan's parallel form: each item defines a map from state to state, and the maps compose.
+
+    A map is represented by a few numbers, its *entries*. For example, the map `h -> a * h + b` has
+    the entries a and b.
 
     Attributes:
         element: `element(x)` gives the entries of an item's map.
         merge: `merge(earlier, later)` gives the entries of the composition of two maps.
-        apply: `apply(entries, state)` gives the state that a map leads to.
+        apply: `apply(entries, state)` gives the result of applying a map to a state.
         names: the names of the entries.
-        grows: whether a long composition can have entries far larger than the states. If so, it may
-            lose precision or overflow where the loop would not.
+        grows: whether the composition of many maps can have entries far larger than the states. If
+            so, the parallel form may lose precision or overflow where the loop would not.
     """
 
     element: Callable[[Any], Numbers]
@@ -35,17 +38,19 @@ class Maps(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """A loop on a few registers, as functions that can be called on symbolic terms.
+    """A loop over a list, given as functions that can be called on symbolic terms (`Term`).
 
-    An item x is a number, a tuple of `in_features` numbers, or a plain int below `num_symbols`.
+    The state is a few numbers, called registers. An item x is a number, a tuple of `in_features`
+    numbers, or a symbol, which is a plain int below `num_symbols`.
 
     Attributes:
         start: the state before the first item. A register may start at inf or -inf.
         step: `step(state, x)` gives the next state.
-        output: `output(state)` gives the answer's numbers.
+        output: `output(state)` gives the answer, as a sequence of numbers.
         names: the names of the registers.
         first: if `start` is None, `first(x)` gives the state after the first item.
-        maps: the parallel form. If the step is linear over a semiring, it is derived automatically.
+        maps: the parallel form. It can be left out if the step is linear over a semiring, as it is
+            then derived automatically.
     """
 
     start: Numbers | None
@@ -59,15 +64,16 @@ class Loop(NamedTuple):
 
 
 class RecordedLoop:
-    """A loop as simplified terms, without the registers that no output depends on.
+    """A `Loop` traced into simplified terms. Registers that no output depends on are removed.
 
-    A loop on symbols is recorded once for each symbol, and each recording is called a *case*. A
-    loop on numbers has a single case.
+    A loop on symbols is traced once for each symbol, and each trace is called a *case*. A loop on
+    numbers has a single case.
 
     Attributes:
-        item: the variables of an item.
-        state: the variables of the registers.
-        start: the registers before the first item, or None if the first item has a rule of its own.
+        item: the symbolic variables that stand for an item.
+        state: the symbolic variables that stand for the registers.
+        start: the registers' values before the first item, or None if the loop handles the first
+            item with `Loop.first`.
         firsts: for each case, the registers after the first item.
         steps: for each case, the registers after a later item.
         infinities: for each register, +1 if it can be inf after an item, -1 if it can be -inf, and
@@ -102,7 +108,7 @@ class RecordedLoop:
 
     @property
     def maps(self) -> Maps | None:
-        """The loop's own parallel form, on the registers that are kept."""
+        """The parallel form that the `Loop` supplies, if any, restricted to the kept registers."""
         if (maps := self.loop.maps) is None:
             return None
 
@@ -116,7 +122,11 @@ class RecordedLoop:
 
     @property
     def memory(self) -> int | None:
-        """How many of the latest items decide the state, or None if a register feeds back."""
+        """The number k such that the state depends only on the last k items, or None.
+
+        It is None if some register depends on its own earlier value, directly or through other
+        registers.
+        """
         read = [
             set(map(id, subterms(step[at] for step in self.steps))) for at in range(len(self.state))
         ]
@@ -140,13 +150,13 @@ class RecordedLoop:
         return [self.record(function, tuple(self.item) if self.loop.in_features else self.item[0])]
 
     def joined(self, cases: Sequence[list[Term]]) -> list[Term]:
-        """Joins the terms of all cases into terms that look up what differs between symbols."""
+        """Combines the cases into one list of terms, which use table look-ups on the symbol."""
         if not self.loop.num_symbols:
             return cases[0]
         return self.simplifier.simplified(by_symbol(self.item[0], cases))
 
     def at(self, terms: Sequence[Term], state: Numbers) -> list[Term]:
-        """Returns the terms with these values in place of the registers."""
+        """Returns the terms with the values in `state` substituted for the registers."""
         return self.simplifier.simplified(terms, self.state, state)
 
     def item_names(self, indexed: str = "{}") -> dict[str, Term]:
@@ -155,9 +165,10 @@ class RecordedLoop:
         return {f"{X}[{indexed.format(at)}]": term for at, term in enumerate(self.item)}
 
     def as_fold(self, outputs: Sequence[Term], over: str) -> Fold:
-        """Returns the loop as a `Fold` on reals.
+        """Returns the loop as a `Fold` on real numbers.
 
-        A register that can be infinite gets an extra flag.
+        A fold cannot hold infinities. So each register that can be infinite is paired with an extra
+        flag register, which is 1 while the register is finite.
         """
         simplifier, size = self.simplifier, len(self.state)
         registers = self._declared(self.infinities)
@@ -217,7 +228,7 @@ def default_names(count: int) -> Iterator[str]:
 def _live_registers(
     state: Sequence[Term], steps: Sequence[list[Term]], outputs: Sequence[Term]
 ) -> list[int]:
-    """Lists the registers that the outputs depend on. A state always keeps at least one."""
+    """Lists the registers that the outputs depend on, or just the first if they depend on none."""
     places = {id(register): at for at, register in enumerate(state)}
     live: set[int] = set()
     pending = list(outputs)

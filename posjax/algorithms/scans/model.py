@@ -29,7 +29,7 @@ _EXACT_LOGIT_SCALE = 1000.0
 
 
 class ScanReader(abc.ABC):
-    """Says what the stored weights of one family of scans mean."""
+    """Interprets the stored weights of one family of scans."""
 
     @abc.abstractmethod
     def shapes(self, sizes: Json, spec: ArraySpec) -> dict[str, tuple[int, ...]]:
@@ -40,10 +40,11 @@ class ScanReader(abc.ABC):
         """Returns the `Scan` that these NumPy params stand for."""
 
     def layer(self, sizes: Json, spec: ArraySpec) -> nn.Module | None:
-        """Returns a layer that computes the same from traced params, so that they can be trained.
+        """Returns a Flax layer that computes the scan from traced params, or None if there is none.
 
-        It maps symbols [count, n] or numbers [count, n, features] to [count, n, outputs], and has
-        `parent=None`, as it is made within another module.
+        The layer lets the params be trained. It maps symbols [count, n] or numbers
+        [count, n, features] to [count, n, outputs]. It must be built with `parent=None`, because
+        this method is called inside another module.
         """
         return None
 
@@ -59,7 +60,10 @@ class ScanReader(abc.ABC):
 
 
 class ScanNetwork(ListNetwork):
-    """Runs the algorithm that its parameters define, or the family's layer if they are traced.
+    """A scan as a Flax module.
+
+    With concrete parameters, it runs the algorithm that they define. With traced parameters, as
+    under `jax.grad`, it runs the family's `layer` instead.
 
     Attributes:
         sizes_text: the candidate's sizes as JSON text, since a module's fields must be hashable.
@@ -118,7 +122,7 @@ class ScanNetwork(ListNetwork):
 
     @nn.nowrap
     def shaped(self, scan: Scan, answers: Array) -> Array:
-        """Turns the answers of `scan_of` into the model's outputs."""
+        """Converts the answers of a scan from `scan_of` to the model's outputs, such as logits."""
         classes, xp = self.spec.num_classes, answers.__array_namespace__()
         if scan.num_outputs == 1 and self.spec.answer_shape:
             answers = answers[..., None]
@@ -138,7 +142,8 @@ class ScanModel(AnyLengthModel):
     def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
         if is_traced(params):
             return super().predict(params, inputs, lengths)
-        if any(np.isnan(leaf).any() for leaf in params.values()):  # Its training diverged.
+        # NaN weights mean that training diverged.
+        if any(np.isnan(leaf).any() for leaf in params.values()):
             return np.full((len(inputs), *self.spec.output_shape(inputs.shape[1])), np.inf)
         scan = self.module.scan_of(params)
         if is_traced((inputs, lengths)):
@@ -155,7 +160,11 @@ class ScanModel(AnyLengthModel):
         return sum(int(np.isfinite(array).sum()) for array in jax.tree.leaves(params))
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
-        """Returns a prefix scan's wiring. Nodes that read nothing attend to the scratch node."""
+        """Returns the wiring of a parallel prefix scan, as attention weights.
+
+        A node that reads no partner in a step attends to the scratch node, the extra node at index
+        n.
+        """
         n = inputs.shape[1]
         weights = attention_of(n, (LAST,), loop_steps(count_levels(n), False), upper_only=True)
         order = [*range(n)[:: -1 if self.module.over == SUFFIX else 1], n]
@@ -173,7 +182,10 @@ def _cached_scan(reader: ScanReader, sizes_text: str, spec: ArraySpec, arrays: A
 
 
 def scan_direction(problem: SearchProblem) -> str | None:
-    """Returns the direction (`over`) of the scans to try, or None if none applies or is wanted."""
+    """Returns the value of `over` for the scans to try: "prefix", "suffix" or "all".
+
+    It returns None if no direction suits the task, or if the setting `semirings` is off.
+    """
     return _cached_range(problem.task) if problem.settings.semirings else None
 
 
@@ -181,7 +193,10 @@ _cached_range = functools.lru_cache(maxsize=1)(find_range)  # Every family asks 
 
 
 def item_features(spec: ArraySpec, inputs: np.ndarray) -> np.ndarray:
-    """Returns what a scan's weights are linear in: a one-hot symbol, or the numbers and a 1."""
+    """Returns the feature vector of each item, which a scan's weights multiply.
+
+    A symbol becomes a one-hot vector. A numeric item becomes its numbers followed by a constant 1.
+    """
     if spec.num_symbols:
         return np.eye(spec.num_symbols)[inputs]
     numbers = np.float64(inputs).reshape(*inputs.shape[:2], -1)
@@ -189,6 +204,6 @@ def item_features(spec: ArraySpec, inputs: np.ndarray) -> np.ndarray:
 
 
 def constant_weights(features: np.ndarray) -> np.ndarray:
-    """Returns the weights on `item_features` that give 1 for every item."""
+    """Returns the weights whose dot product with every item's `item_features` is 1."""
     end_in_a_one = (features[..., -1] == 1).all()
     return np.eye(features.shape[-1])[-1] if end_in_a_one else np.ones(features.shape[-1])

@@ -1,4 +1,4 @@
-"""Writing a recorded loop as the Python that a person would write."""
+"""Prints a recorded loop as readable Python pseudo-code."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,11 @@ from posjax.protocols.terms import Term, constant
 
 
 class PrintedLoop(NamedTuple):
-    """A loop's printed lines. If `before` is empty, `body` detects the first item by its index."""
+    """The printed parts of a loop: the lines before it, its body, and its output expression.
+
+    If `before` is empty, the state is not initialised ahead of the loop. The body then tests the
+    index `at` to treat the first item separately.
+    """
 
     before: list[str]
     body: list[str]

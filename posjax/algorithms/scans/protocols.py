@@ -1,4 +1,9 @@
-"""Writing a scan's parallel form as a protocol, whose machines hold words."""
+"""Converts a scan's parallel form to a `Protocol`.
+
+A protocol is a parallel program in which machines exchange numbers in rounds. Here each machine
+holds one item. A number on a machine is a `Word` (see `protocols/words.py`), whose arithmetic is
+recorded so that it can be compiled to weights.
+"""
 
 import abc
 import math
@@ -18,7 +23,8 @@ from posjax.protocols.terms import Term
 from posjax.protocols.words import Sum, Word, maximum, minimum
 from posjax.tasks.lists.prefixes import ALL, SUFFIX
 
-# Each entry is a word, a plain number (the same on every machine), or None for -inf.
+# The entries of a map or of a state. Each is a `Word`, a plain number (the same on every machine),
+# or None for -inf.
 Entries = list[Any]
 
 _ON_WORDS: dict[str, Any] = {
@@ -31,11 +37,14 @@ _ON_WORDS: dict[str, Any] = {
 
 
 class WordMaps(abc.ABC):
-    """The maps of a scan, on words."""
+    """A scan's parallel form, computed on a protocol's words.
+
+    An argument named `window` is the composed map of a run of consecutive items.
+    """
 
     @abc.abstractmethod
     def of_item(self, item: list[Word], n: int) -> tuple[Entries, Entries]:
-        """Returns the state after an item if it is the first, and its map otherwise."""
+        """Returns the state after this item if it starts the list, and the item's map."""
 
     @abc.abstractmethod
     def applied(self, window: Entries, state: Entries) -> Entries: ...
@@ -48,7 +57,7 @@ class WordMaps(abc.ABC):
 
 
 class WordMatrices(WordMaps):
-    """A linear step's matrices on words. A minimum is computed as a negated maximum."""
+    """Maps that are the matrices of a linear step. A minimum is computed as a negated maximum."""
 
     def __init__(self, linear: LinearStep) -> None:
         if linear.ring.maximises and linear.ring.multiplies:
@@ -63,8 +72,9 @@ class WordMatrices(WordMaps):
             for row, sign in zip(rows, [*signs, *signs], strict=True)
             for entry in row
         ]
-        # Whether a symbol's term is present depends on the data, so replace -inf by a number too
-        # low ever to win a maximum.
+        # A table of coefficients may hold -inf for some symbols only. The symbol is not known until
+        # run time and words must be finite, so replace -inf by a number too low ever to win a
+        # maximum.
         constants = [t.value for t in subterms(terms) if t.value is not None]
         sizes = [abs(float(value)) for each in constants for value in np.ravel(each)]
         infinity = 1 + 2 * n * max(filter(math.isfinite, sizes), default=0)
@@ -104,7 +114,7 @@ class WordMatrices(WordMaps):
 
 
 class WordComposition(WordMaps):
-    """The maps that a family wrote itself. Their entries and the registers must be finite."""
+    """Maps that a family supplies in `Loop.maps`. All entries and registers must be finite."""
 
     def __init__(self, recorded: RecordedLoop, composition: Composition) -> None:
         self._recorded, self._composition = recorded, composition
@@ -130,10 +140,11 @@ class WordComposition(WordMaps):
 def scan_protocol(
     maps: WordMaps, n: int, over: str, num_symbols: int | None, in_features: int | None
 ) -> Protocol:
-    """Writes a scan for lists of n.
+    """Builds the protocol that runs a scan on lists of n items, with one item on each machine.
 
-    It is a doubling scan. At level l, each machine holds the composed map of the 2^l items that end
-    at its own. The first 2^l machines also know their states, and send them to the next 2^l.
+    It uses recursive doubling. At level l, each machine holds the composed map of the 2^l items
+    that end with its own item. The first 2^l machines also know their final states, and send them
+    to the next 2^l machines, which apply their maps to them.
     """
     protocol = Protocol(n)
     machines = np.arange(n)[:: -1 if over == SUFFIX else 1]
@@ -143,7 +154,8 @@ def scan_protocol(
         state = _gathered(protocol, states, machines)
         routes = list(zip(machines, machines[reach:], strict=False))
         arrived = _sent(protocol, [*state, *(window if 2 * reach < n else ())], routes)
-        # Positions differ only in which registers are at -inf, and there are few such patterns.
+        # The positions' states differ in structure only in which registers are -inf. There are few
+        # such patterns, so the map is applied once per pattern and not once per position.
         patterns = [tuple(word is None for word in each) for each in states]
         handing = patterns[: n - reach]
         moved = {p: maps.applied(window, _masked(arrived, p)) for p in dict.fromkeys(handing)}
@@ -168,7 +180,11 @@ def _items(protocol: Protocol, num_symbols: int | None, in_features: int | None)
 def _evaluated(
     terms: Sequence[Term], variables: Sequence[Term], words: Entries, infinity: float = math.inf
 ) -> Entries:
-    """Evaluates terms on words. An infinite table entry is replaced by the finite `infinity`."""
+    """Evaluates terms with `words` in place of `variables`.
+
+    Look-up tables are clipped to plus or minus `infinity`, a finite stand-in for their infinite
+    entries.
+    """
     values = {id(variable): word for variable, word in zip(variables, words, strict=True)}
     for term in subterms(terms):
         operands = [values[id(operand)] for operand in term.operands]
@@ -203,7 +219,10 @@ def _masked(words: Entries, is_absent: Sequence[bool]) -> Entries:
 
 
 def _gathered(protocol: Protocol, states: list[Entries], machines: np.ndarray) -> list[Word]:
-    """Merges the positions' separate words into one word for each register."""
+    """Returns one word per register, whose value on each machine is that machine's state.
+
+    In `states`, different positions may hold the same register in different words.
+    """
     held: dict[tuple[int, int], tuple[Word, list[tuple[int, int]]]] = {}
     for machine, state in zip(machines, states, strict=False):
         for register, entry in enumerate(state):

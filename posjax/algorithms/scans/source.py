@@ -1,7 +1,8 @@
-"""The text of a module that runs a scan, and imports only JAX.
+"""Generates the source of a standalone module that runs a scan and imports only JAX.
 
-A family supplies a few small functions. The code around them, which handles batches, padding and
-the direction of reading, is the same for all, and each module gets only the lines that it needs.
+A family supplies a few small functions, as `Definitions`. The code around them handles batches,
+padding and the direction of reading, and is shared by all families. Each generated module contains
+only the parts of that code that it needs.
 """
 
 from collections.abc import Sequence
@@ -17,22 +18,29 @@ COSTS_MUCH = "a merge takes far more work than a step"
 
 
 class Definitions(NamedTuple):
-    """Functions on arrays of any one shape. A state is a tuple of such arrays.
+    """The source of the functions that a family supplies for a scan, and facts about them.
+
+    The functions work elementwise on arrays of a common shape. A state is a tuple of such arrays,
+    one for each register.
 
     Attributes:
         loop: defines `start(shape, dtype)`, `step(state, x)` and `output(state)`.
         maps: defines `element(x, like)`, `merge(earlier, later)` and `apply(maps, state)`, or is
             empty if there is no parallel form.
-        memory: if not 0, a state depends only on this many of the latest items. The parallel form
-            then needs no maps.
-        why_sequential: why the parallel form is never the default, if that is so.
-        has_gain: whether `maps` also defines `gain(x)`. The parallel form is then the default only
-            for a batch on which that is at most 1.
-        first_differs: whether the first item of a list has its own rule, to which the maps do not
-            apply.
-        marks_unknown: whether `step` and `element` themselves deal with an unknown symbol.
-        gives_scores: whether `output` gives a score for each class, and not the class.
-        has_alphabet: whether the input is numbers, and `loop` defines `symbols_of(x)` for them.
+        memory: if not 0, the state depends only on the last `memory` items. The parallel form then
+            needs no maps.
+        why_sequential: the reason why the parallel form is never used by default, or "" if it may
+            be.
+        has_gain: whether `maps` also defines `gain(x)`, a bound on how much an item scales the
+            state. The parallel form is then the default only if every item in the batch has a gain
+            of at most 1.
+        first_differs: whether the first item of a list is handled separately, by `step` and not by
+            its map.
+        marks_unknown: whether `step` and `element` handle an out-of-range symbol themselves, so
+            that the surrounding code need not check for one.
+        gives_scores: whether `output` gives a score for each class, rather than a class index.
+        has_alphabet: whether the items are numbers from a finite set, which `loop` converts to
+            symbols with a function `symbols_of(x)`.
     """
 
     loop: Sequence[str]
@@ -51,7 +59,7 @@ class Definitions(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What a scan reads and gives. `num_outputs` counts the numbers of `output`."""
+    """A scan's inputs and outputs. Each field is the `Scan` attribute of the same name."""
 
     over: str
     per_example: bool
@@ -184,7 +192,11 @@ def _scan(definitions: Definitions, layout: Layout) -> str:
 
 
 def _reading(definitions: Definitions, layout: Layout) -> list[str]:
-    """Sets `x`, its `shape` without any features, `position`, `is_real` and the state `before`."""
+    """Returns the opening lines of the generated `scan`, which prepare its input.
+
+    They set `x`, `shape` (the shape of `x` without a feature axis), `position`, `is_real` (a mask
+    that is False on padding) and `before` (the initial state).
+    """
     dtype = "jnp.float32" if layout.num_symbols else "x.dtype"
     lines = ["x = jnp.asarray(x)"]
     if definitions.has_alphabet:
@@ -267,7 +279,7 @@ def _answering(definitions: Definitions, layout: Layout) -> list[str]:
 
 
 def _test_of_items(definitions: Definitions, layout: Layout) -> str | None:
-    """Writes JAX for whether the scan takes each item of `x`, or gives None if it need not ask."""
+    """Returns a JAX expression for the mask of valid items in `x`, or None if none is needed."""
     if layout.num_symbols:
         return None if definitions.marks_unknown else f"(x >= 0) & (x < {layout.num_symbols})"
     if layout.limits is None:

@@ -1,7 +1,8 @@
-"""Running a scan on NumPy lists of any shape, with one compiled program.
+"""Runs a scan on NumPy batches of any shape, with one compiled program.
 
-A search runs each candidate on a few small batches of different shapes, where compiling would take
-far longer than running. So a batch is cut into tiles of one shape, and the state carried across.
+A search runs each candidate on a few small batches of different shapes, and compiling for each
+shape would take far longer than running. So a batch is cut into tiles of one fixed shape, and the
+scan's state is carried from each tile to the next.
 """
 
 import dataclasses
@@ -14,15 +15,18 @@ from posjax.algorithms.scans.base import Scan
 from posjax.layers.looped.wiring import count_levels
 from posjax.tasks.lists.prefixes import ALL, SUFFIX
 
+# The shape of a tile: lists by items.
 _LISTS, _ITEMS = 32, 256
-_MOST_TILES = 512  # With more than these, it pays to compile for a shape that fits the batch.
+# If a batch needs more tiles than this, it is faster to compile for a tile shape that fits the
+# batch.
+_MOST_TILES = 512
 _ITEMS_IN_A_FITTED_TILE = 2**20
 
 
 def in_tiles(scan: Scan, inputs: np.ndarray, lengths: np.ndarray | None) -> np.ndarray:
     """Returns `scan(inputs, lengths)` for a batch [count, n, ...], in float32.
 
-    The answers past a list's length mean nothing.
+    The answers at padded positions are arbitrary.
     """
     if scan.over == ALL and not scan.per_example:
         answers = in_tiles(_of_whole_lists(scan), inputs, lengths)

@@ -1,4 +1,4 @@
-"""Exact arithmetic for folds: integers of any size, and fractions that never turn into floats."""
+"""Exact arithmetic for evaluating a `Fold`, with Python's unbounded integers and fractions."""
 
 import math
 import operator
@@ -12,7 +12,9 @@ from posjax.protocols.domains import FRACTIONS, FUNCTIONS, as_written
 from posjax.tasks.lists.task import Overflow
 
 EXACT_IN_FLOAT64 = 2**53  # Float64 represents every integer up to this one.
-_MOST_BITS = 2**15  # Without a limit, a state that is squared at every step would exhaust memory.
+# The most bits that an integer may have. Without a limit, a state that is squared at every step
+# would exhaust memory.
+_MOST_BITS = 2**15
 
 
 def _quotient(dividend: Any, divisor: Any) -> Any:
@@ -32,7 +34,7 @@ def _int_or_float(number: Any) -> int | float:
 
 
 as_ints_or_floats: Callable[[Any], Any] = np.frompyfunc(_int_or_float, 1, 1)
-# As in Python itself, ints are exact at any size, and floats round.
+# A `Domain` with Python's own arithmetic: ints are exact at any size, and floats round.
 PYTHON_NUMBERS = FRACTIONS._replace(
     number=_int_or_float,
     divide=np.frompyfunc(_quotient, 2, 1),
@@ -51,7 +53,10 @@ def nearest_floats(numbers: np.ndarray) -> np.ndarray:
 
 
 class Real(Fraction):
-    """A fraction that stays exact in arithmetic with floats, by reading 0.1 as a tenth."""
+    """A fraction that stays exact in arithmetic with floats.
+
+    A float operand is read as the fraction that it was meant as, so 0.1 is exactly 1/10.
+    """
 
     @classmethod
     def of(cls, number: Any) -> "Real":

@@ -1,6 +1,7 @@
 """Piecewise-linear expressions with exact coefficients, which print as pseudo-code.
 
-One expression runs on floats, on fractions, on a protocol's words and on a solver's terms.
+`value_of` evaluates an expression in any `Domain`: on floats, on fractions, on the numbers of a
+parallel protocol (`Word`) or on Z3 terms.
 """
 
 import dataclasses
@@ -41,7 +42,11 @@ class Extreme:
 
 
 def linear(*terms: tuple[Fraction, Expression], constant: Fraction = Fraction(0)) -> Expression:
-    """Builds a sum. A variable alone stays itself, so that nothing can round it."""
+    """Builds a linear combination from pairs (coefficient, expression), plus a constant.
+
+    A single term with coefficient 1 and no constant is returned as it is, so that evaluating it
+    involves no arithmetic that could round.
+    """
     terms = tuple(term for term in terms if term[0])
     is_alone = len(terms) == 1 and terms[0][0] == 1 and not constant
     return terms[0][1] if is_alone else Linear(terms, constant)
@@ -64,7 +69,11 @@ def value_of(expression: Expression, variables: Mapping[str, Array], domain: Dom
 def jax_function(
     name: str, expression: Expression, variables: Sequence[str] | Mapping[str, str]
 ) -> str:
-    """Writes a function of arrays of one shape. A mapping gives each variable another name."""
+    """Returns the source of a JAX function that evaluates `expression` elementwise.
+
+    The function's arguments are the `variables`. If `variables` is a mapping, it gives the argument
+    name to use for each variable.
+    """
     arguments = list(variables.values() if isinstance(variables, Mapping) else variables)
     simplifier = Simplifier()
     terms = [simplifier.variable() for _ in arguments]

@@ -1,4 +1,4 @@
-"""`Fold`: a loop that carries a state along a list. It describes tasks and learned scans alike."""
+"""`Fold`, a loop that carries a state along a list. It describes both tasks and learned scans."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -21,13 +21,13 @@ from posjax.tasks.numbers import real_numbers
 from posjax.tasks.specs import MOST_SYMBOLS
 
 Columns = Sequence[np.ndarray]  # One array for each component of a state or of an item.
-# A small tolerance: Python rounds when it combines a float constant with a boolean, and the
-# recording does not.
+# The relative tolerance of `check_recording`. Python rounds when it combines a float constant with
+# a boolean, while the recorded program is exact.
 _ROUNDING = Fraction(1, 10**9)
 
 
 class DivisionByZero(InputError):
-    """A fold divides by zero on the list `values`."""
+    """Raised when a fold divides by zero. `values` is the list on which it does so."""
 
     values: np.ndarray
 
@@ -113,8 +113,8 @@ class Fold(BatchFunction):
         self._start, self._step = Program(item, begun), Program(item + state, after)
         self._output = Program(state, targets)
 
-        # A companion fold that outputs 1 once this one has divided by zero, or None if this one
-        # never can.
+        # `zero_divisions` is a second fold, which outputs 1 as soon as this fold has divided by
+        # zero. It is None if this fold can never divide by zero.
         self.zero_divisions: Fold | None = None
         if any(flag is not NEVER for flag in (start_flag, step_flag, output_flag)):
             flags, (so_far,) = copy.copy(self), variables(1)
@@ -124,7 +124,7 @@ class Fold(BatchFunction):
             self.zero_divisions = flags
 
     def check_recording(self, lists: np.ndarray) -> None:
-        """Checks the recording against the user's own Python functions, on lists of fractions."""
+        """Checks that the traced programs agree with the user's functions on exact `lists`."""
         self._check_outside("since it was recorded; make the Fold again")
         step, start, output = self._python
         for values, wanted in zip(lists, self(lists), strict=True):
@@ -170,7 +170,7 @@ class Fold(BatchFunction):
         return self._step.divides_by_a_variable or self._output.divides_by_a_variable
 
     def on_alphabet(self, items: Sequence[Any]) -> "Fold":
-        """Returns the same fold on symbols, of which symbol i stands for `items[i]`."""
+        """Returns an equivalent fold that reads symbols, where symbol i stands for `items[i]`."""
         (step, start, output), values = self._python, [_as_reals(np.array(x)[()]) for x in items]
         return Fold(
             lambda state, symbol: step(state, values[symbol]),
@@ -195,7 +195,11 @@ class Fold(BatchFunction):
         return exact.nearest_floats(self(values))
 
     def _without_rounding(self, x: np.ndarray) -> np.ndarray:
-        """Evaluates in float64, and redoes with Python ints any list that may have been rounded."""
+        """Evaluates in float64, and redoes with Python ints any list that may have been rounded.
+
+        A list is redone if an intermediate value may have reached 2^53, beyond which float64 cannot
+        hold every integer.
+        """
         items = self._items(x)
         if x.dtype == object:
             return self._shaped(self._results(self.states(items, FRACTIONS), FRACTIONS), x)
@@ -289,7 +293,8 @@ class BuiltFold(Fold):
             output=lambda state: [look_up(column, state) for column in outputs.T.tolist()],
             over=over,
         )
-        # Set after recording, so that the step is one look-up and not one for each symbol.
+        # Set `num_symbols` only after tracing. The step is then traced once, as a single look-up,
+        # rather than once for each symbol.
         fold.num_symbols = symbols
         return fold
 

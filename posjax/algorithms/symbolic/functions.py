@@ -1,4 +1,4 @@
-"""Functions of one number that a learned loop may apply, to a term or to a NumPy array."""
+"""Elementwise functions that a learned loop may use. Each accepts a `Term` or a NumPy array."""
 
 from collections.abc import Callable
 from typing import Any

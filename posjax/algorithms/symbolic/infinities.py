@@ -1,4 +1,4 @@
-"""Rewriting terms that may be infinite as terms on real numbers, which a solver can take."""
+"""Rewrites terms that may be infinite as terms on real numbers, since Z3 has no infinities."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +15,10 @@ from posjax.protocols.terms import VARIABLE, Term
 
 
 class Flagged(NamedTuple):
-    """An extended real number. Where `is_finite` is 0 rather than 1, `value` means nothing."""
+    """A number that may be infinite, as two real terms.
+
+    `is_finite` is 1 or 0. Where it is 0, the number is infinite and `value` is arbitrary.
+    """
 
     value: Term
     is_finite: Term
@@ -27,7 +30,11 @@ def flagged(
     variables: Sequence[Term],
     flags: Sequence[Term],
 ) -> list[Flagged]:
-    """Rewrites simplified terms. `flags` say whether each of these `variables` is finite."""
+    """Rewrites simplified terms as `Flagged` pairs, which contain no infinities.
+
+    `variables` are the variables that may be infinite. `flags` has a term for each of them, which
+    is 1 where the variable is finite.
+    """
     zero, one = simplifier.constant(0), simplifier.constant(1)
     known = {id(each): Flagged(each, flag) for each, flag in zip(variables, flags, strict=True)}
     for term in subterms(terms):

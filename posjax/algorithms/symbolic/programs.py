@@ -1,4 +1,4 @@
-"""Recording a Python function on terms, and running the record on any kind of number."""
+"""Traces a Python function into terms, and runs the traced program on any type of number."""
 
 import collections
 import functools
@@ -28,10 +28,13 @@ _ARITHMETIC = {"add": operator.add, "multiply": operator.mul}
 
 
 class Program:
-    """A straight-line program from some variables to some results, in topological order."""
+    """A straight-line program that computes `results` from `variables`, one operation per step."""
 
     def __init__(self, variables: Sequence[Term], results: Sequence[Term]) -> None:
-        """Merges equal subterms, since each path through a function records its own copies."""
+        """Orders the terms topologically, and merges equal subterms.
+
+        Duplicates are common, since each path through a traced function records its own copies.
+        """
         self._num_variables = len(variables)
         self._steps: list[tuple[Term, list[int]]] = []
         places = {id(variable): place for place, variable in enumerate(variables)}
@@ -39,7 +42,8 @@ class Program:
 
         def place_of(term: Term) -> int:
             if term.operation == CONSTANT:
-                as_term(term.value)  # This refuses an infinite one.
+                # Called only to raise an error if the constant is infinite.
+                as_term(term.value)
             operands = [places[id(operand)] for operand in term.operands]
             if term.operation == "if_less" and operands[2] == operands[3]:
                 return operands[2]
@@ -100,7 +104,7 @@ class Program:
         return functools.reduce(np.maximum, sizes)
 
     def __call__(self, variables: Sequence[Array], domain: Domain) -> list[Array]:
-        """The variables and the results are arrays of one shape."""
+        """Runs the program in `domain`. The variables and results are arrays of the same shape."""
         values = list(variables)
         for term, places in self._steps:
             operands = [values[place] for place in places]
@@ -121,9 +125,10 @@ def variables(count: int) -> list[Term]:
 
 
 def recorded(function: Callable[[], Sequence[Any]]) -> list[Term]:
-    """Calls the function once for each path through its `if`s, and joins the results.
+    """Traces a function by calling it once for each path through its `if` statements.
 
-    The last term is a flag that is 1 where the function divides by zero.
+    The paths' results are combined into conditional terms. One extra term is appended: a flag that
+    is 1 where the function divides by zero.
     """
     paths = 0
 
@@ -145,7 +150,11 @@ def recorded(function: Callable[[], Sequence[Any]]) -> list[Term]:
 
 
 def by_symbol(symbol: Term, results: Sequence[list[Term]]) -> list[Term]:
-    """Joins the results for each symbol. Where only a constant differs, that is looked up."""
+    """Combines the terms traced for each symbol into terms that are functions of `symbol`.
+
+    Where the symbols' terms differ only in a constant, that constant becomes a table look-up. For
+    example, `h + 1` for symbol 0 and `h + 5` for symbol 1 become `h + [1, 5][symbol]`.
+    """
     joined: dict[tuple[tuple[int, int], ...], Term] = {}
 
     def join(terms: dict[int, Term]) -> Term:
@@ -176,9 +185,10 @@ def by_symbol(symbol: Term, results: Sequence[list[Term]]) -> list[Term]:
 
 
 def _form(term: Term) -> object:
-    """Returns a key under which terms can be joined.
+    """Returns a key that is equal for terms which `by_symbol` may merge into one operation.
 
-    Constant factors are part of the key, because looking one up would make a proof nonlinear.
+    The constant operand of a product or quotient is part of the key. Replacing that constant with a
+    look-up would give a product of two unknowns, which would make the proof nonlinear.
     """
     if term.operation in ("multiply", "divide"):
         return term.operation, *(operand.value for operand in term.operands)

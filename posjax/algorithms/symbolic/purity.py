@@ -1,9 +1,9 @@
-"""Refuses Python code that could behave differently on real numbers than when it was recorded.
+"""Rejects Python functions that could behave differently on numbers than when they were traced.
 
 A function takes the same path on symbolic terms as on numbers, unless it tests an argument's type
 or identity, handles an exception, or depends on something that changes between calls. Such code is
-detected by inspecting its bytecode, because the difference may show only on inputs that no sample
-would reach.
+detected by inspecting its bytecode. Testing would not be enough, because the difference may show
+only on inputs that no sample would reach.
 """
 
 import dis
@@ -49,7 +49,10 @@ _PLAIN_VALUES = (int, float, complex, str, bytes, np.generic)
 
 
 def inspected(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a function so that it, and each helper that is passed a term, is checked as it runs."""
+    """Wraps a function so that its bytecode is checked for refused constructs when it is called.
+
+    Every helper that it calls with a term as an argument is checked too.
+    """
     checked: set[types.CodeType] = set()
 
     def on_call(frame: types.FrameType, *_: object) -> None:
@@ -73,7 +76,10 @@ def inspected(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def outside_state(functions: Iterable[object]) -> list[object]:
-    """Returns a snapshot of all that the functions can read besides their arguments."""
+    """Returns a snapshot of everything that the functions can read besides their arguments.
+
+    This includes their globals, closures and default values.
+    """
     return [_description(value) for value in _reachable(functions, _read_by)]
 
 
@@ -126,7 +132,8 @@ def _held_by(value: Any) -> Iterable[object]:
         return [*value, *value.values()]
     if inspect.isgenerator(value):
         return list(inspect.getgeneratorlocals(value).values())
-    # A `functools.cache` changes as it fills, but its answers do not.
+    # Skip the contents of a `functools.cache`. They change as it fills, but the function's results
+    # do not.
     if hasattr(type(value), "cache_info"):
         return [getattr(value, "__wrapped__", None)]
     # Python creates `__dict__` lazily. Reading it first makes the referents the same on every call.
@@ -141,7 +148,8 @@ def _read_by(value: Any) -> Iterable[object]:
     if _is_trusted(value.__module__) or package in sys.stdlib_module_names:
         return ()
     if isinstance(value, type):
-        # Skip private data, which Python may add by itself, as when an instance is first copied.
+        # Skip private attributes other than methods. Python may add those by itself, for example
+        # when an instance is first copied.
         return [v for k, v in vars(value).items() if callable(v) or not k.startswith("_")]
     codes = _reachable([value.__code__], lambda code: filter(inspect.iscode, code.co_consts))
     names = sorted({name for code in codes for name in code.co_names})

@@ -22,11 +22,13 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
 # Each operation's identity element.
 _NEUTRAL = {"add": 0, "multiply": 1, "divide": 1, "max": -math.inf, "min": math.inf}
 
-EITHER = 2  # In place of the sign of an infinity, for a term that may be inf and may be -inf.
+# A term's *infinity* says which infinite value it may take: 1 for inf, -1 for -inf, 0 for neither,
+# and `EITHER` if both are possible.
+EITHER = 2
 
 
 class Simplifier:
-    """Builds terms in their simplest form. Equal terms from one simplifier are the same object."""
+    """Builds simplified terms. Equal terms from the same simplifier are the same object."""
 
     def __init__(self) -> None:
         self._known: dict[object, Term] = {}
@@ -42,7 +44,7 @@ class Simplifier:
         return self._interned(constant(value))
 
     def infinity_of(self, term: Term) -> int:
-        """Returns the sign of the infinity that a term may be, or 0 if it is always finite."""
+        """Returns 1 if a term may be inf, -1 if it may be -inf, `EITHER` if both, or else 0."""
         return self._infinities.get(id(term), 0)
 
     def simplified(
@@ -64,7 +66,7 @@ class Simplifier:
         return [rebuilt[id(term)] for term in terms]
 
     def build(self, operation: str, *given: Any, table: Any = None) -> Term:
-        """Applies an operation to numbers, and to terms that are already simplified."""
+        """Applies an operation to numbers or simplified terms, and simplifies the result."""
         operands = [each if isinstance(each, Term) else self.constant(each) for each in given]
         if operation == "look_up":
             simpler = self._looked_up(table, *operands)
@@ -143,7 +145,7 @@ class Simplifier:
 
 
 def any_of(infinities: Iterable[int]) -> int:
-    """Returns the infinity of a term that may be any of these."""
+    """Combines results of `infinity_of`, for a term that may equal any one of several terms."""
     signs = set(infinities) - {0}
     return EITHER if len(signs) > 1 else sum(signs)
 
@@ -153,15 +155,15 @@ def is_constant(term: Term, value: float | Fraction | None = None) -> bool:
 
 
 def tested_for_infinity(choice: Term) -> Term | None:
-    """Returns `a` if an `if_less` tests whether `-inf < a` or `a < inf`."""
+    """Returns `a` if the `if_less` term `choice` tests `-inf < a` or `a < inf`, or else None."""
     a, b, *_ = choice.operands
     return b if is_constant(a, -math.inf) else a if is_constant(b, math.inf) else None
 
 
 def subterms(terms: Iterable[Term], leaves: Iterable[Term] = ()) -> list[Term]:
-    """Lists these terms and all their parts once, each after its operands.
+    """Lists the terms and all their subterms in topological order, without duplicates.
 
-    The parts of any of the `leaves` are left out.
+    Each term comes after its operands. The traversal does not descend into any term in `leaves`.
     """
     ordered: dict[int, Term] = {}
     stops, pending = set(map(id, leaves)), list(terms)[::-1]

@@ -16,13 +16,15 @@ from posjax.protocols.terms import VARIABLE, Term
 _CHOICE, _SUM, _PRODUCT, _ATOM = range(4)
 _Text = tuple[str, int]
 
-_WIDTH = 96  # Of a line in a function's body.
-_MOST_REPEATED = 2  # A subterm of more operations than this is named, if it is used twice.
+# The longest line in a generated function's body, not counting its indent.
+_WIDTH = 96
+# A subterm that is used more than once gets its own variable if it has more operations than this.
+_MOST_REPEATED = 2
 
 # Distinguishes a generated module from a user's own file.
 MODULE_OPENING = '"""A learned algorithm.'
 
-# What JAX code may call, besides `jnp`.
+# The helper functions that generated JAX code may call, besides those of `jnp`.
 _HELPERS = {
     "divide": '''
 def divide(a, b):
@@ -44,13 +46,16 @@ def look_up(table, index, like):
 def assignments(
     targets: Mapping[str, Term], variables: Mapping[str, Term], like: str | None = None
 ) -> list[str]:
-    """Returns lines that set all the targets, each from the variables as they were before.
+    """Returns lines of code that have the effect of assigning all the targets simultaneously.
+
+    Every right-hand side sees the values that the variables had before any of the assignments.
 
     Args:
-        targets: the simplified term for each name. A name may also be one of the variables.
-        variables: the variable that each name, or other expression, stands for.
-        like: for JAX code, an array whose shape and type every target is to have. Without it the
-            lines are plain Python.
+        targets: maps each name to assign to its simplified term. A name may also be one of the
+            variables.
+        variables: maps source text, such as `a` or `x[0]`, to the variable that it stands for.
+        like: for JAX code, the name of an array whose shape and dtype every target must have. If it
+            is None, the lines are plain Python.
     """
     targets = {name: term for name, term in targets.items() if variables.get(name) is not term}
     old_names = {id(variable): name for name, variable in variables.items()}
@@ -65,7 +70,10 @@ def assignments(
 
 
 def expression(term: Term, variables: Mapping[str, Term], like: str | None = None) -> str:
-    """Writes one term in one piece. Unlike in `assignments`, a constant stays a plain number."""
+    """Returns a term as a single expression, with no temporary variables.
+
+    A constant is written as a plain number, whereas `assignments` would broadcast it to `like`.
+    """
     return _Writer({id(variable): name for name, variable in variables.items()}, like).operand(term)
 
 
@@ -132,7 +140,10 @@ def _one_by_one(
 
 
 def _shared(results: Sequence[Term], named: Sequence[Term]) -> dict[str, Term]:
-    """Names the subterms that are too large to repeat, other than those already `named`."""
+    """Assigns temporary names (t1, t2, ...) to the repeated subterms that are too large to inline.
+
+    The terms in `named` already have names, and are skipped.
+    """
     parts = subterms(results)
     uses = collections.Counter(id(each) for part in parts for each in part.operands)
     uses.update(map(id, results))
@@ -172,7 +183,10 @@ class _Writer:
         return f"jnp.full_like({self._like}, {text})"
 
     def _has_a_type(self, term: Term) -> bool:
-        """Returns whether a term has a dtype in JAX. A choice between constants has none."""
+        """Returns whether a term's JAX code has a definite dtype.
+
+        A constant does not, and neither does a `jnp.where` between constants.
+        """
         if term.operation in (VARIABLE, "look_up"):
             return True
         operands = reversed(term.operands[-2:])
@@ -195,7 +209,8 @@ class _Writer:
         return getattr(self, f"_{term.operation}")(term)
 
     def _add(self, term: Term) -> _Text:
-        chain = [term]  # Iterate, since a long sum is a term too deep for recursion.
+        # Use a loop, since a long sum is nested too deeply for recursion.
+        chain = [term]
         while (left := chain[-1].operands[0]).operation == "add" and id(left) not in self._names:
             chain.append(left)
         text = self.operand(left, _SUM)
