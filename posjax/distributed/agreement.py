@@ -1,7 +1,7 @@
 """Exchanging small messages between hosts, and checking that all are set up for the same run.
 
-Hosts with different settings or data would raise no error by themselves. Their gradients would just
-be averaged, and the result would be wrong.
+Hosts with different settings or data would not fail by themselves. Their gradients would simply be
+averaged, and the result would be silently wrong.
 """
 
 import io
@@ -22,7 +22,7 @@ _MAX_DEVICE_BYTES = 2**26
 
 
 def from_all(value: _Jsonable) -> list[_Jsonable]:
-    """All-gathers a JSON-serialisable value. Returns every host's, in the order of the hosts."""
+    """All-gathers a JSON-serialisable value, and returns a list with each host's, in host order."""
     if jax.process_count() == 1:
         return [value]
     if not jax.distributed.is_initialized():  # Orbax needs the distributed runtime too.
@@ -66,13 +66,17 @@ def bytes_from_process_zero(message: bytes) -> bytes:
 
 
 def _chunk_size(message_size: int, copies: int) -> int:
-    """Returns a power of two, since each new size compiles a program."""
+    """Returns the number of bytes to send in each collective.
+
+    The size is a power of two, because each new size makes JAX compile another program. `copies` is
+    the number of chunks that a device must hold at once.
+    """
     exponent = min(message_size.bit_length(), (_MAX_DEVICE_BYTES // copies).bit_length() - 1)
     return max(256, 1 << exponent)
 
 
 def check_agreement(facts: Callable[[], Json]) -> None:
-    """Raises the same InputError on every host, unless all have the same `facts`."""
+    """Raises the same InputError on every host, unless `facts()` is equal on all of them."""
     if jax.process_count() == 1:
         return
     first, *others = from_all(facts())

@@ -1,8 +1,8 @@
 """Keeping JAX's persistent compilation cache safe on several hosts.
 
-JAX lets only process 0 write to the cache. If the others cannot read what it wrote, then after a
-restart they compile a program that process 0 just loads. On GPUs they would wait for ever for its
-share of the autotuning.
+JAX lets only process 0 write to the cache. If the other hosts cannot read what it wrote, then after
+a restart they compile a program that process 0 simply loads. On GPUs the hosts divide the
+autotuning among themselves during compilation, so they would wait for ever for process 0's share.
 """
 
 import contextlib
@@ -47,9 +47,13 @@ def cache_only_if_shared() -> Iterator[None]:
 
 
 def _hosts_that_see(folder: str | None) -> list[bool]:
-    """Has process 0 write a file in its folder, and each host look for it in its own."""
+    """Returns, for each host, whether its cache folder is the same as process 0's.
+
+    Process 0 writes a file in its cache folder, and every host looks for that file in its own.
+    """
     name, is_writer, found = f".probe-{uuid.uuid4().hex}", jax.process_index() == 0, False
-    # A host that raised an error here would leave the others waiting, and a cache is optional.
+    # Ignore errors. A host that raised one here would leave the others waiting, and the run can do
+    # without a cache.
     with contextlib.suppress(Exception):
         if folder and is_writer:
             (as_path(folder) / name).write_bytes(b"")

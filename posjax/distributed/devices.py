@@ -23,13 +23,14 @@ class Placement(NamedTuple):
 
     The devices are divided into *teams*, which are equal in size because a TPU's collectives
     require that. Each team trains its own replicas with data parallelism. If the replicas do not
-    fill all teams, the spare places train copies of the last replica, whose results are ignored.
+    fill all teams, the unused slots train copies of the last replica, whose results are ignored.
 
     Attributes:
         devices: the devices of all hosts, in the order of pmap's axis.
         team: the number of devices in a team.
-        parts: the number of parts into which a team splits a batch. It divides the batch size, so
-            it may be less than `team`. The remaining devices' gradients are then ignored.
+        parts: the number of parts into which a team splits a batch. It must divide the batch size,
+            so it may be less than `team`. The gradients of the team's surplus devices are then
+            ignored.
         slots: the number of replicas that a team holds. It is above 1 only if there are more
             replicas than devices, and each team is then a single device.
         at_once: how many of its replicas a device trains at the same time. It is `slots` on an
@@ -46,7 +47,11 @@ class Placement(NamedTuple):
     def of(
         cls, replicas: int, batch_size: int, devices: Sequence[Any] | None = None
     ) -> "Placement":
-        """Gives each replica its own device if it can, and splits batches only over the surplus."""
+        """Chooses a placement for this many replicas.
+
+        Each replica gets its own device if there are enough. Batches are split across devices only
+        if there are more devices than replicas.
+        """
         on = tuple(sorted(devices or jax.devices(), key=lambda device: device.process_index))
 
         def parts(team: int) -> int:
@@ -126,14 +131,20 @@ class Placement(NamedTuple):
 
 
 def joined(trees: Sequence[Tree]) -> Tree:
-    """Concatenates trees along the replica axis. A single one, maybe huge, is not copied."""
+    """Concatenates trees along their leading replica axis.
+
+    A single tree is returned without a copy, because it may be huge.
+    """
     return trees[0] if len(trees) == 1 else jax.tree.map(lambda *all_: np.concatenate(all_), *trees)
 
 
 def micro_batch_size(share: int, ideal: float) -> int:
-    """Returns the divisor of a device's `share` of the batch that is closest to `ideal`."""
-    # Avoid sizes under 16, as for a prime batch size. Their overhead outweighs the gain from
-    # fitting in cache.
+    """Returns a micro-batch size that divides `share` and is as close as possible to `ideal`.
+
+    `share` is the number of examples in one device's part of the batch.
+    """
+    # Avoid sizes under 16, which may be the only small divisors, as when `share` is prime. Their
+    # overhead outweighs the gain from fitting in the CPU's cache.
     return min(_divisors(share, share), key=lambda size: (size < 16, abs(np.log(size / ideal))))
 
 

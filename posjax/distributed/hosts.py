@@ -183,7 +183,11 @@ def is_process_zero() -> bool:
 
 
 def on_process_zero(action: Callable[..., _Result], *args: object) -> _Result | None:
-    """Runs `action` on process 0 only. The other hosts return None, but raise any error too."""
+    """Runs `action(*args)` on process 0 only. Every host must call this.
+
+    Process 0 returns the result, and the other hosts return None. If the action raises an error,
+    every host raises one.
+    """
     if jax.process_count() == 1:
         return action(*args)
     result, failure = None, None
@@ -207,12 +211,18 @@ def json_from_process_zero(value: _Result) -> _Result:
 
 
 def from_process_zero(tree: Tree, like: Tree) -> Tree:
-    """Broadcasts NumPy arrays with the shapes of `like`. The other hosts' `tree` is ignored."""
+    """Broadcasts process 0's tree of NumPy arrays to every host.
+
+    `like` gives the tree's structure and shapes. The `tree` that the other hosts pass is ignored.
+    """
     return from_paths(dicts_from_process_zero(by_path(tree)), like)
 
 
 def dicts_from_process_zero(arrays: Tree) -> Tree:
-    """Gives every host process 0's nested dicts of arrays, whose shapes the others do not know."""
+    """Broadcasts process 0's nested dicts of arrays to every host.
+
+    Unlike with `from_process_zero`, the other hosts need not know the shapes in advance.
+    """
     if jax.process_count() == 1:
         return arrays
     message = serialization.msgpack_serialize(arrays) if is_process_zero() else b""

@@ -1,8 +1,9 @@
 """Chooses which of a machine's GPUs this process uses, under Slurm or Open MPI.
 
-By default JAX takes the single GPU whose number is the task's local rank. That leaves GPUs idle if
-there are fewer tasks than GPUs, and fails if Slurm makes only a task's own GPU visible to it. With
-an explicit coordinator, JAX takes all the GPUs in every task.
+Here a *task* is one process that the launcher starts. By default JAX takes the single GPU whose
+number is the task's local rank. That leaves GPUs idle if there are fewer tasks than GPUs, and fails
+if Slurm makes only a task's own GPU visible to it. With an explicit coordinator, JAX takes all the
+GPUs in every task.
 """
 
 import re

@@ -1,1 +1,4 @@
-"""Reads and writes run folders: configs, checkpoints and results. It imports no task or model."""
+"""Reads and writes the folders of runs: their configs, checkpoints and results.
+
+This package imports no task or model code.
+"""

@@ -64,12 +64,13 @@ class Checkpoints:
         A temporary failure to read a checkpoint does not count as damage. It raises RunError.
 
         Args:
-            like: the shapes of the parts to read. A part that is None is skipped. A search's
-                checkpoint records its own shapes, and its restarts are read only if `like` has an
-                optimiser state.
+            like: a state with the shapes of the arrays to read. Any field that is None is not read.
+                A search's checkpoint records its own shapes. Its restarts, which are needed only to
+                resume, are read only if `like` has an optimiser state.
             config: the run's config.
-            vet: called with the checkpoint's notes before its arrays are read. It should raise
-                InputError for another run's checkpoint, which would otherwise look damaged.
+            vet: called with `Checkpoint.notes` before the arrays are read. It should raise
+                InputError if the checkpoint belongs to another run, since such a checkpoint would
+                otherwise look damaged.
         """
         damaged: list[int] = []
         for step in self.steps():

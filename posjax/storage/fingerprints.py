@@ -11,9 +11,9 @@ import numpy as np
 
 from posjax.types import Json, Tree
 
-# Tolerances for rounding differences between machines: relative to each output, and relative to the
-# largest output. Half precision gets eight machine epsilons, because small networks were measured
-# to differ by three.
+# The tolerances for rounding differences between machines. The first of each pair is relative to
+# each output, and the second is relative to the largest output. Half precision is allowed eight
+# machine epsilons, because the outputs of small networks were measured to differ by three.
 _ROUNDING = {"float32": (1e-4, 1e-5), "float16": (0, 2**-7), "bfloat16": (0, 2**-4)}
 
 
@@ -56,8 +56,9 @@ def _same_scores(stored: Json, current: Json) -> bool:
     old, new = stored["loss"], current["loss"]
     if current.get("has_metrics") and "has_metrics" not in stored:
         # Before 0.3.0, a metric was given class indices instead of labels, and could replace a
-        # built-in score, so the stored scores may differ. Metrics do not affect training, so it is
-        # enough that the custom loss is among them.
+        # built-in score. So a fingerprint from then may have other scores even if the code is
+        # unchanged. Metrics do not affect training, so it is enough to check that the custom loss
+        # still gives one of the stored values.
         has_loss = all(any(agree([a], [b]) for a in old) for b in current["custom_loss"])
         return has_loss and len(old) <= len(new)
     return len(old) == len(new) and all(agree([a], [b]) for a, b in zip(old, new, strict=True))

@@ -85,7 +85,11 @@ class RunFolder(Store):
             raise self.damage(f"its {_RESULTS} lacks settings ({describe(error)})") from error
 
     def sound_results(self, config: Json) -> Json | None:
-        """Like `read_results`, but warns and returns None if they are damaged or another run's."""
+        """Returns the results like `read_results`, but only if they can be trusted.
+
+        If `results.json` is damaged, or belongs to a run with another config, this logs a warning
+        and returns None.
+        """
         try:
             results = self.read_results()
             if results and (absent := _RESULT_KEYS - results.keys()):
@@ -98,7 +102,7 @@ class RunFolder(Store):
         return results
 
     def has_foreign_results(self) -> bool:
-        """Returns whether the folder has a `results.json` that is foreign or unreadable."""
+        """Returns whether the folder has a `results.json` that is damaged or is not posjax's."""
         try:
             self.read_results()
         except Damaged:
@@ -122,7 +126,10 @@ class RunFolder(Store):
         return rows
 
     def history_until(self, checkpoint: Checkpoint) -> list[Json]:
-        """Returns the history up to a checkpoint: its own copy, or else that in `metrics.jsonl`."""
+        """Returns the rows of the history up to a checkpoint.
+
+        They come from the copy in the checkpoint if it has one, and otherwise from `metrics.jsonl`.
+        """
         written = [row for row in self.read_history() if row["step"] <= checkpoint.step]
         history = checkpoint.notes.get("history", written)
         last = history[-1]["step"] if history else 0
@@ -152,7 +159,8 @@ class RunFolder(Store):
         return True
 
     def _lock(self, held: contextlib.ExitStack) -> None:
-        # No soft lock: its file would outlive a killed job, and block a restart on another machine.
+        # Never fall back to a soft lock, which is held for as long as its file exists. That file
+        # would outlive a killed job, and block a restart on another machine.
         lock = filelock.FileLock(self.path / ".lock", 0, thread_local=False, fallback_to_soft=False)
         try:
             self.path.mkdir()
@@ -168,7 +176,7 @@ class RunFolder(Store):
 def _digest(config: Json) -> int:
     """Returns a checksum of the config, which detects edits by hand.
 
-    The stored weights would silently give different answers under edited settings.
+    If the settings were edited, the stored weights would silently give different answers.
     """
     content = as_stored(config) | {"format_version": None}
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -64,7 +64,7 @@ def read(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Reader:
-    """Reads the parts of one checkpoint, each at most once."""
+    """Reads the parts of one checkpoint, such as "params" and "optimizer", each at most once."""
 
     manager: ocp.CheckpointManager
     step: int
@@ -79,7 +79,10 @@ class _Reader:
         return self._read[name]
 
     def verified(self, name: str, shapes: Tree = None) -> Tree:
-        """Returns a part with a verified checksum: as a tree like `shapes`, or else a flat dict."""
+        """Reads a part of the checkpoint, and raises ValueError if its checksum is wrong.
+
+        The result is a tree like `shapes` if that is given, and otherwise a flat dict of arrays.
+        """
         arrays = self.unverified(name)
         part = arrays if shapes is None else from_paths(arrays, shapes)
         if checksum(part) != self.checksums[name]:

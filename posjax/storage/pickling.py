@@ -10,7 +10,8 @@ import flax.linen as nn
 def pickled(value: object) -> bytes:
     """Returns bytes for `pickle.loads`.
 
-    Plain pickle cannot store a module's initialisers, which are local functions.
+    Plain pickle cannot store a module's initialisers, which are local functions, so this uses
+    cloudpickle.
     """
     _ModulePickler(stream := io.BytesIO()).dump(value)
     return stream.getvalue()

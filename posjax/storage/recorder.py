@@ -32,13 +32,22 @@ _logger = logging.getLogger(__name__)
 
 
 class Identity(NamedTuple):
-    """What identifies a run, so that a folder's contents can be checked against it."""
+    """What identifies a run, so that a folder's contents can be checked against it.
+
+    Attributes:
+        config: the run's config, in the form in which it is stored.
+        fingerprint: sample outputs of the user's code. The config records only that code's name,
+            so an edit is detected by these outputs.
+        files: the contents of any extra files that the model needs in the folder, by name.
+        shapes: the shapes of the training state that a checkpoint should hold.
+        validate: returns a state's median validation score over the seeds.
+    """
 
     config: Json
-    fingerprint: Json  # Outputs of the user's own code, which the config only names.
+    fingerprint: Json
     files: Mapping[str, bytes]
     shapes: TrainState
-    validate: Callable[[State], float]  # Returns the median validation score over the seeds.
+    validate: Callable[[State], float]
 
 
 class Recorder(contextlib.ExitStack):
@@ -53,15 +62,19 @@ class Recorder(contextlib.ExitStack):
     """
 
     def __init__(self, folder: RunFolder, run: Identity, history: list[Json]) -> None:
-        """`history` is the trainer's own list. `resume` fills it, and new rows are written out."""
+        """Sets up the recorder. Nothing is written until `resume` is called.
+
+        `history` is the trainer's own list of logged rows, and is not copied. `resume` fills it
+        with the stored rows, and the rows that the trainer appends later are written to the folder.
+        """
         super().__init__()
         self.saved_step: int | None = None
         self._folder, self._run, self._history = folder, run, history
         self._checkpoints = Checkpoints(folder)
         self._newest_by_host: list[tuple[str, int]] = []
         self._events: Any = None  # The writer of TensorBoard's event file.
-        # The local folder that libraries write to. For a run in a bucket, it is temporary and is
-        # uploaded.
+        # The local folder to which TensorBoard and the profiler write. If the run's folder is in a
+        # bucket, this becomes a temporary folder whose files are uploaded.
         self._on_disk = folder.path
         self._flushed_at, self._flushed_lines = time.monotonic(), 0
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
@@ -69,7 +82,10 @@ class Recorder(contextlib.ExitStack):
         self._last_write.set_result(None)
 
     def compare_hosts(self) -> None:
-        """Gathers each host's newest step, since a local folder may exist on only one host."""
+        """Gathers the step of each host's newest checkpoint. Every host must call this.
+
+        If the run's folder is on a local disk, each host may have a different copy of it, or none.
+        """
         if jax.process_count() > 1 and self._folder.is_local:
             newest = -1
             # Only process 0 needs to be able to read the folder.
@@ -78,7 +94,7 @@ class Recorder(contextlib.ExitStack):
             self._newest_by_host = from_all((socket.gethostname(), newest))
 
     def resume(self, tensorboard: bool) -> tuple[Checkpoint | None, Json | None]:
-        """Claims the folder. Returns the checkpoint to resume from, and any final results."""
+        """Locks the folder. Returns the checkpoint to resume from, and any final results."""
         self._check_no_host_is_ahead()
         checkpoint, results = (None, None) if self._claim() else self._recover()
         for name, content in self._run.files.items():
@@ -168,10 +184,10 @@ class Recorder(contextlib.ExitStack):
         self._upload(_TENSORBOARD)
 
     def _claim(self) -> bool:
-        """Claims the folder, and returns whether the run is new.
+        """Locks the folder for this run, and returns whether the run is new.
 
-        A lost or damaged config is written again if a checkpoint shows that the folder is this
-        run's.
+        If `config.json` is lost or damaged, it is written again, provided that a checkpoint shows
+        that the folder belongs to this run.
         """
         run = self._run
         try:

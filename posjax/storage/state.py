@@ -57,7 +57,8 @@ class SearchState(NamedTuple):
 
     Attributes:
         best: each seed's best weights so far. Their shapes may differ from seed to seed.
-        position: whatever else the search needs in order to resume.
+        position: the search's progress, such as the current trial, which it needs in order to
+            resume.
         steps_spent: the gradient steps taken before the current network began training.
         restarts: the flattened `TrainState` of the random restarts that are being trained, if any.
     """
@@ -71,7 +72,7 @@ class SearchState(NamedTuple):
         return self.best[index]
 
     def parts(self) -> dict[str, Tree]:
-        """Returns the arrays to store, by name. `record` has the rest."""
+        """Returns the arrays to store, by name. `record` returns the rest of the state, as JSON."""
         params = {
             f"{index}.{path}": array
             for index, weights in enumerate(self.best)
@@ -104,8 +105,8 @@ class Checkpoint(NamedTuple):
 
     Attributes:
         state: the training or search state, as NumPy arrays.
-        notes: the config, the history, the fingerprint, the time spent, and whether training has
-            `finished`.
+        notes: the run's metadata, as JSON: its config, its history, the fingerprint of the user's
+            code, the time spent, and whether training has `finished`.
     """
 
     step: int

@@ -13,7 +13,10 @@ FORMAT_VERSION = 3
 
 
 class Damaged(InputError):
-    """A stored file is missing or corrupt. An intact file of another run is a plain InputError."""
+    """Raised when a stored file is missing or corrupt.
+
+    A file that is intact but belongs to another run raises a plain InputError instead.
+    """
 
 
 class Store:
@@ -97,7 +100,7 @@ def as_stored(content: Json) -> Json:
 
 
 def _without_nan(value: object) -> object:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replaces NaN and infinite values with None, since JSON cannot represent them."""
     if isinstance(value, Mapping):
         return {key: _without_nan(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

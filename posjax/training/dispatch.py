@@ -1,6 +1,7 @@
 """The compiled training program: a pmap over devices, a map over replicas, a loop over steps.
 
-A replica is one seed of one run. A dispatch is one call of the program, which takes many steps.
+A replica is one model in training: one seed of one run. A dispatch is one call of the compiled
+program, which takes many training steps before it returns to Python.
 
 Shapes: D local devices, K replicas per device, S steps per dispatch, B examples per device.
 """
@@ -27,10 +28,12 @@ Program = Callable[..., tuple[TrainState, Scores]]
 def make_program(trainer: Trainer, placement: Placement) -> Program:
     """Returns `program(states, replicas, rows, first_steps, validates) -> (states, scores)`.
 
-    `states` and `replicas` have leaves [D, K, ...]. `rows` [D, K, S, B] indexes each step's
-    examples, and `first_steps` is [D, K]. `validates` [D, K, S] marks the steps after which to
-    validate, and is the same for all replicas. The loop ends at the last marked step, so one
-    program serves a dispatch of any length up to S. `scores` has leaves [D, K, S].
+    `states` and `replicas` are trees with leaves of shape [D, K, ...]. `rows` [D, K, S, B] holds
+    the indices of each step's training examples, and `first_steps` [D, K] holds the number of each
+    replica's first step. `scores` has leaves of shape [D, K, S].
+
+    `validates` [D, K, S] marks the steps after which to validate, and is the same for all replicas.
+    The loop ends at the last marked step, so one program serves a dispatch of any length up to S.
     """
 
     def on_one_device(*arguments: Tree) -> tuple[TrainState, Scores]:
@@ -61,12 +64,13 @@ def make_program(trainer: Trainer, placement: Placement) -> Program:
         at_once = placement.at_once if placement.at_once > 1 else None
         return jax.lax.map(train_replica, of_each_replica, batch_size=at_once)
 
-    # pmap must stay outermost. Inside jit or a JAX loop, its mean silently skips the other hosts.
+    # pmap must be the outermost transformation. If it ran inside jit or a JAX loop, the mean of the
+    # gradients would silently leave out the other hosts.
     return jax.pmap(on_one_device, DEVICE_AXIS, devices=placement.devices, donate_argnums=0)
 
 
 def argument_shapes(trainer: Trainer, placement: Placement, num_steps: int) -> Tree:
-    """Returns the shapes that the program takes, as if one host had all the devices."""
+    """Returns the shapes of the program's arguments, as if one host had all the devices."""
     task, shape = trainer.objective.task, jax.ShapeDtypeStruct
     few = vars(task.settings) | {"train_samples": 16, "eval_samples": 16, "lengths": ()}
     splits = task.with_settings(few).splits(0).map(lambda examples: examples.rows(slice(16)))
@@ -112,10 +116,10 @@ class Dispatcher:
 
         Args:
             trainer: the functions to compile.
-            replicas: each one's data, seed and learning rate.
-            state: their states, along a leading axis.
+            replicas: each replica's data, seed and learning rate.
+            state: the replicas' training states, stacked along a leading axis.
             max_steps: the most steps that one dispatch will take.
-            devices: by default those of all hosts.
+            devices: the devices to train on. The default is all devices of all hosts.
             first_batch: the index, in each replica's data order, of the batch that step 0 uses.
             programs: a cache of compiled programs, shared by dispatchers of the same shape.
         """
@@ -133,9 +137,10 @@ class Dispatcher:
         self._states = placement.spread(count, lambda index, _: unstack(stacked, index))
 
     def advance(self, first_steps: Array, num_steps: int) -> Scores:
-        """Takes up to `max_steps` steps, and returns their scores [replicas, num_steps].
+        """Takes `num_steps` steps, and returns their scores with shape [replicas, num_steps].
 
-        `first_steps` is the number of the first step: one for all replicas, or one for each.
+        `num_steps` must not exceed `max_steps`. `first_steps` is the number of the first step to
+        take. It is either a scalar that holds for all replicas, or an array with an entry for each.
         """
         placement, unused = self._placement, (0, self._max_steps - num_steps)
         firsts = np.broadcast_to(first_steps, self._count).astype(np.int32)
@@ -175,7 +180,7 @@ class DataOrder:
         self._permutation = functools.lru_cache(maxsize=1)(self._draw)
 
     def batches(self, first_step: int, num_steps: int) -> np.ndarray:
-        """Returns indices [num_steps, batch_size]."""
+        """Returns the indices of the examples in consecutive batches: [num_steps, batch_size]."""
         start = first_step * self._batch_size
         stop = start + num_steps * self._batch_size
         pieces = []

@@ -63,9 +63,11 @@ def median_validation_score(objective: Objective, trained: Trained, data: list[S
 
 
 def fingerprint(objective: Objective, data: list[Splits]) -> Json:
-    """Returns sample outputs of the user's function, sampler, loss, metrics and module.
+    """Returns a fingerprint of the user's code: values that change if the code is edited.
 
-    A resumed run compares them with the stored ones, to detect edited code.
+    It holds a checksum of the examples, which covers the user's function and sampler, and sample
+    outputs of their loss, metrics and module. A run that resumes compares its fingerprint with the
+    stored one.
     """
     task, model = objective.task, objective.model
     task.check_metrics(data[0])
@@ -88,7 +90,10 @@ def fingerprint(objective: Objective, data: list[Splits]) -> Json:
 
 
 def _compare(metrics: Json, baselines: dict[str, Json], criterion: str) -> None:
-    """Logs each held-out score beside the baselines'. Warns if a constant prediction is better."""
+    """Logs each held-out score beside the scores of the baselines.
+
+    The message is a warning if the model does worse than a constant prediction.
+    """
     for path, constant in baselines["constant"].items():
         own = functools.reduce(operator.getitem, path.split("/"), metrics)[criterion]
         others = (f"{name} {scores[path][criterion]:.4g}" for name, scores in baselines.items())

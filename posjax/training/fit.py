@@ -23,7 +23,8 @@ class _Default(str):
     """A default argument that is distinguishable from the same string passed by the user."""
 
 
-_POSITIONAL = _Default("positional")  # As a default, it yields to the model of `init_from`.
+# The default model. Unlike an explicit "positional", it gives way to the model of `init_from`.
+_POSITIONAL = _Default("positional")
 
 
 def fit(
@@ -58,8 +59,8 @@ def fit(
         workdir: a folder, local or `gs://`, for checkpoints and results. With a workdir, repeating
             the call resumes the run, and Ctrl-C or SIGTERM saves a checkpoint before raising
             KeyboardInterrupt.
-        init_from: a predictor, or a run's folder, whose weights to start from. Its model, sizes
-            and length become the defaults.
+        init_from: a predictor, or a run's folder, whose weights to start from. Its model type,
+            layer sizes and list length become the new run's defaults.
         **settings: any of `posjax run`'s flags, such as `n=16`, `steps=2000` or `progress=False`,
             except those that set up devices and hosts.
 
@@ -71,7 +72,7 @@ def fit(
     options, choices = options_and_choices(settings, workdir)
     choices |= {"task": task, "preset": preset} | ({} if model is _POSITIONAL else {"model": model})
     choices |= {} if attention is None else {"attention": attention}
-    # Clear any mesh of the caller's, as training spans all devices itself.
+    # Clear any mesh that the caller has set, as training places its own arrays on all devices.
     with quiet_libraries(), jax.set_mesh(None):
         run = prepare(Request.of(choices, options, init_from), options, workdir)
         check_agreement(run.shared_facts)
@@ -89,7 +90,7 @@ def fit(
 
 
 def _predictor_of(run: Run) -> Predictor:
-    """Returns the first seed's model, on every host."""
+    """Returns the first seed's trained model as a predictor. Every host must call this."""
     assert run.state is not None
     history, results = hosts.json_from_process_zero((run.history, run.results))
     origin = Origin(run.config.stored, history, run.config.run.seed, results, run.workdir)

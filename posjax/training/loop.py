@@ -30,11 +30,14 @@ def raise_on_failure(runs: Sequence[Run], action: Callable[[Run], None]) -> list
 
 @dataclasses.dataclass(frozen=True)
 class TrainingLoop:
-    """Takes steps, logs them and writes checkpoints, for one run or for several of one shape.
+    """Takes training steps, logs them and writes checkpoints.
+
+    It trains either one run, or several runs that can share a compiled program.
 
     Attributes:
         stop_signal: returns the number of a signal that any host has received, or 0.
-        for_each: decides what happens when one run's logging or saving fails.
+        for_each: applies an action, such as logging or saving, to each run. It decides whether a
+            failure in one run stops all of them or only that run.
     """
 
     stop_signal: Callable[[], int]
@@ -51,14 +54,15 @@ class TrainingLoop:
     ) -> Iterator[tuple[Run, TrainState]]:
         """Yields each run and its state once it reaches `last_step`, or stops early.
 
-        A run that has ended stays on the devices until the others end, but its state is ignored.
-        The caller writes its last checkpoint.
+        A run that has ended stays on the devices until the others end, but its later states are
+        ignored. The caller is responsible for writing each run's final checkpoint.
 
         Args:
             runs: the runs whose replicas the dispatcher holds, in the same order.
             dispatcher: takes the steps.
             last_step: the step at which to stop.
-            keep: stores a state from the devices in its run, so that `Run.save` can write it.
+            keep: called with a run and the state just copied from the devices. It must store that
+                state in the run, so that `Run.save` can write it.
 
         Raises:
             Interrupted: on a signal, after starting to save each run's newest state.

@@ -1,4 +1,9 @@
-"""Trains many random restarts of one network in parallel, on behalf of a search."""
+"""Trains many random restarts of one network in parallel, on behalf of a search.
+
+A search tries several networks or initialisations, and keeps the best. A *restart* is one random
+initialisation of a network, and a *descent* is one round of gradient descent on all its restarts.
+`posjax.models.search` defines the interface.
+"""
 
 import contextlib
 import dataclasses
@@ -31,7 +36,11 @@ def descend(
     state: SearchState,
     initial: Mapping[int, Params],
 ) -> tuple[SearchState, dict[int, list[Params]]]:
-    """Implements `Descend`. A search receives it with `run` and `loop` already bound."""
+    """Trains the restarts of one descent, for each seed in `initial`.
+
+    This implements the `Descend` protocol, which describes the last three arguments and the result.
+    A search receives this function with `run` and `loop` already bound.
+    """
     trainer = RestartTrainer(descent.objective, descent.restarts)
     run.training_seeds = list(initial)
     start = _resumed(trainer, state, len(initial), run.step)
@@ -43,7 +52,8 @@ def descend(
     def keep(run: Run, restarts: TrainState) -> None:
         run.state = state._replace(restarts=by_path(restarts))
 
-    # The previous descent ended on a checkpoint step, and left the saving to this one.
+    # If the previous descent ended on a step at which a checkpoint is due, that checkpoint has not
+    # been written yet, so write it now.
     if run.step and run.checkpoint_is_due:
         keep(run, start)
         hosts.on_process_zero(run.save)
@@ -74,12 +84,18 @@ def trainers_of(objective: Objective, search: Search | None) -> list[Trainer]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RestartTrainer(Trainer):
-    """A trainer whose state has a leading axis of restarts. It logs the lowest of their losses."""
+    """A trainer for many restarts at once. Each array of its state has a leading restart axis.
+
+    The loss that it logs is the lowest among the restarts.
+    """
 
     restarts: int
 
     def replica(self, splits: Splits, seed: int) -> Replica:
-        """Uses fewer validation examples, so that validating all restarts costs as much as one."""
+        """Builds a replica with only a fraction of the validation examples.
+
+        Validating all the restarts then costs as much as validating one model on the full split.
+        """
         count = math.ceil(len(splits.validation.targets) / self.restarts)
         fewer = splits._replace(validation=splits.validation.rows(slice(count)))
         return super().replica(fewer, seed)
@@ -95,7 +111,11 @@ class RestartTrainer(Trainer):
         return state, jax.tree.map(jnp.nanmin, scores)  # Some restarts may diverge.
 
     def placement(self, replicas: int, devices: Sequence[jax.Device] | None = None) -> Placement:
-        """Spare devices divide up the restarts, or the batch if there is only one restart."""
+        """Assigns replicas to devices, and splits a batch only if there is a single restart.
+
+        With several restarts, `RestartDispatcher` uses any spare devices by dividing the restarts
+        among them.
+        """
         if self.restarts == 1:
             return super().placement(replicas, devices)
         return Placement.of(replicas, 1, devices)
@@ -106,9 +126,11 @@ class RestartTrainer(Trainer):
 
 
 class RestartDispatcher(Dispatcher):
-    """Divides each seed's restarts into groups, one per spare device. Each group is a replica.
+    """A dispatcher that divides each seed's restarts among the devices available to that seed.
 
-    Its methods take step numbers counted from the start of the run, and return one result per seed.
+    The restarts form equal groups, and each group is trained as a separate replica. Callers do not
+    see the groups: the methods return one result per seed. They take step numbers counted from the
+    start of the run, not from the start of the descent.
     """
 
     def __init__(
@@ -153,7 +175,8 @@ def _resumed(
 ) -> TrainState | None:
     """Returns the restarts' state from a checkpoint, or None if they must start afresh.
 
-    They start afresh if another version of posjax gave them different shapes or more steps.
+    They must also start afresh if the checkpoint came from another version of posjax, in which the
+    restarts had different shapes or had already trained for longer than they now should.
     """
     if state.restarts and step < state.steps_spent + trainer.objective.recipe.steps:
         with contextlib.suppress(ValueError):

@@ -1,4 +1,8 @@
-"""A run in progress: its state, its history, and what is written to its folder."""
+"""A run in progress: its state, its history, and what is written to its folder.
+
+The *history* is the list of logged rows, each with a step number and the losses at that step. It is
+stored as `metrics.jsonl`.
+"""
 
 import contextlib
 import logging
@@ -42,12 +46,14 @@ class Run:
 
     Attributes:
         search: the search that finds the weights, or None for plain gradient descent.
-        data: each seed's splits.
+        data: each seed's training, validation and test examples.
         start: the initial parameters from `init_from`, or None for a random initialisation.
         state: the latest state that was copied from the devices. It is None until training begins.
-        finished: whether training is over, at the last step or sooner.
-        training_seeds: the seeds that are being trained now. A search omits those that are done.
-        scores: the scores of each dispatch since the last row of the history.
+        finished: whether training is over, either at the last step or because it stopped early.
+        training_seeds: the seeds that are being trained now. A search leaves out the seeds for
+            which it has finished.
+        scores: the losses of the steps since the last row of the history, with an entry for each
+            call of the compiled program.
         recorder: writes the run's folder, if it has one.
     """
 
@@ -80,7 +86,10 @@ class Run:
         return dict(zip(self.seeds, self.data, strict=True))
 
     def shared_facts(self) -> Json:
-        """Returns what all hosts must agree on, including how often they communicate."""
+        """Returns the values that must be equal on all hosts.
+
+        They include the logging and checkpoint intervals, which decide when the hosts communicate.
+        """
         return self.config.values | {
             "dataset": None,  # Its path may differ from host to host.
             "log_every": self.options.log_every,
@@ -91,7 +100,10 @@ class Run:
         }
 
     def compare_folders(self) -> None:
-        """Gathers the newest step on each host's own disk, for `restore` to check."""
+        """Gathers the step of the newest checkpoint on each host's own disk.
+
+        Every host must call this. `restore` then checks that no host is ahead of process 0.
+        """
         if self.recorder:
             self.recorder.compare_hosts()
 
@@ -136,13 +148,14 @@ class Run:
         return list(map(self.trainer.replica, self.data, self.seeds))
 
     def longest_dispatch(self, steps: int) -> int:
+        """Returns the most steps that one call of the compiled program will have to take."""
         return min(self.options.log_every, self.options.checkpoint_every, steps)
 
     def steps_to_next_line(self, last_step: int) -> int:
-        """Returns the steps until the next log row.
+        """Returns the number of steps until the next row of the history is due.
 
-        Rows fall on fixed step numbers, so a resumed run logs the same rows as an uninterrupted
-        one.
+        Rows are logged at fixed step numbers, so a resumed run logs the same rows as an
+        uninterrupted run.
         """
         intervals = self.options.log_every, self.options.checkpoint_every
         return min(last_step - self.step, *(each - self.step % each for each in intervals))
@@ -193,7 +206,10 @@ class Run:
             self.recorder.save(self.step, self.state, seconds, self.finished)
 
     def score(self) -> None:
-        """Evaluates the trained weights and starts to write the results, unless they exist."""
+        """Evaluates the trained weights, and starts to write the results in the background.
+
+        It does nothing if the run already has results.
+        """
         if self.results is not None:
             return
         assert self.state is not None

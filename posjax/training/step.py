@@ -22,12 +22,17 @@ from posjax.trees import by_path, from_paths, stack
 from posjax.types import Array, Params, Tree
 
 _VALIDATIONS_IN_PATIENCE = 10
-# A sweep prepares its runs in parallel threads, which all build their states on the same device.
+# A sweep prepares its runs in parallel threads, which all build their initial states on the same
+# device. This lock makes them take turns.
 _one_state_at_a_time = threading.Lock()
 
 
 class Replica(NamedTuple):
-    """One seed of one run: its data, seed and learning rate. Replicas share a compiled program."""
+    """The inputs of one model in training, which is one seed of one run.
+
+    These are arguments of the compiled program, so replicas that differ only in their data, seed or
+    learning rate can share that program.
+    """
 
     train: Tree
     validation: Tree
@@ -63,10 +68,11 @@ class Trainer:
         return TrainState(params, self.optimizer(recipe.learning_rate).init(params), best)
 
     def initial_states(self, params: Iterable[Params]) -> TrainState:
-        """Returns the state of each of `params` as NumPy arrays, along a leading axis.
+        """Returns an initial state for each tree in `params`, stacked as NumPy arrays.
 
-        Each state leaves the device before the next is built, since a device may have room for only
-        its own seeds. So pass a generator, or NumPy arrays.
+        Each state is copied off the device before the next is built, since a device may have enough
+        memory for only the seeds that it trains. For the same reason, `params` should be a
+        generator, or should hold NumPy arrays.
         """
         init = jax.jit(self.init)
         with _one_state_at_a_time:
@@ -81,13 +87,16 @@ class Trainer:
         number: Array,
         validate: Array,
     ) -> tuple[TrainState, Scores]:
-        """Takes training step `number`. `rows` indexes this device's part of the batch.
+        """Takes the training step with this `number`, and then validates if `validate` is true.
 
-        `state.params` holds arrays of equal shape stacked together, as `self.stacking` does.
+        `rows` holds the indices of the examples in this device's part of the batch. `state.params`
+        is in the layout of `self.stacking`, in which arrays of equal shape are stacked together.
         """
         objective, stacking = self.objective, self.stacking
         micro_batch = self.micro_batch(placement)
-        # Fold adjacent matrices once per step. All micro-batches share the result.
+        # `Model.fold` precomputes whatever does not depend on the batch, such as products of
+        # adjacent weight matrices. Do that once per step, and let all micro-batches share the
+        # result.
         weights, unfold = jax.vjp(
             lambda stacks: objective.model.fold(stacking.unstack_by_role(stacks)), state.params
         )
@@ -111,6 +120,8 @@ class Trainer:
             accumulator=optax.microbatching.AccumulationType.MEAN,
         )
         loss, gradient = placement.mean(over_the_batch(rows))
+        # The quantity to minimise depends on the parameters both through the loss and directly. By
+        # the chain rule, its gradient is `direct` plus `slope` times the loss's gradient.
         slope, direct = jax.grad(regularised, (0, 1))(loss, state.params)
         updates, moments = self.optimizer(replica.learning_rate).update(
             stacking.unstack(optax.tree.add_scale(direct, slope, *unfold(gradient))),
@@ -133,7 +144,10 @@ class Trainer:
         return TrainState(stacks, moments, best), Scores(loss, validation, out_of_patience)
 
     def checks_patience(self, number: Array) -> Array:
-        """Returns whether early stopping validates at this step, regardless of `log_every`."""
+        """Returns whether early stopping checks the validation loss at this step.
+
+        These steps depend only on the recipe, so `log_every` does not affect when a run stops.
+        """
         recipe = self.objective.recipe
         interval = math.ceil(recipe.patience / _VALIDATIONS_IN_PATIENCE) or 1
         return (recipe.patience > 0) & ((number % interval == 0) | (number == recipe.steps - 1))
@@ -170,7 +184,11 @@ class Trainer:
     def _keep_best(
         self, best: Best | None, stacks: Stacks, loss: Array, number: Array
     ) -> tuple[Best | None, jax.Array]:
-        """Early stopping. Once a replica runs out of patience, its best weights are final."""
+        """Updates the best weights for early stopping, and returns whether patience has run out.
+
+        Once a replica has gone `patience` steps without improving, its best weights are final, even
+        if training continues for the sake of other replicas.
+        """
         if best is None:
             return None, jnp.float32(0)
         patience = self.objective.recipe.patience

@@ -1,4 +1,4 @@
-"""Training a run that has been prepared and restored. `fit` and sweeps both call these steps."""
+"""Trains a run that has been prepared and restored. `fit` and sweeps both use these functions."""
 
 import collections
 import contextlib

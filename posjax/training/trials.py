@@ -1,4 +1,4 @@
-"""The search behind `--trials`: several short runs, of which the best is trained further."""
+"""The search behind `--trials`, which trains several initialisations briefly and keeps the best."""
 
 import dataclasses
 import functools
@@ -25,7 +25,11 @@ _logger = logging.getLogger(__name__)
 
 
 def trials_of(objective: Objective, start: Params) -> Search | None:
-    """Returns None if the recipe has no trials, or too few steps to give each of them one."""
+    """Returns the search that runs the recipe's trials.
+
+    It returns None if the recipe asks for no trials, or has too few steps to give each trial at
+    least one.
+    """
     recipe = objective.recipe
     if recipe.trials and start is not None:
         raise InputError(f"{named('trials')}: would discard {named('init_from')}; drop one")
@@ -41,7 +45,7 @@ class Trials(Search):
     has decayed.
 
     Attributes:
-        length: the steps of one trial.
+        length: the number of steps in each trial.
     """
 
     objective: Objective
@@ -82,7 +86,7 @@ class Trials(Search):
         return self.objective.model
 
     def _initial_params(self, seed: int, trial: Descent) -> Params:
-        """Initialises a trial. The first gets the same weights as a run without trials."""
+        """Initialises a trial. The first trial gets the same weights as a run without trials."""
         key = jax.random.key(seed)
         key = jax.random.fold_in(key, trial.first_batch) if trial.first_batch else key
         return jax.device_get(self.objective.model.init(key))

@@ -1,4 +1,4 @@
-"""The configs, results and sweep plans of format 1.
+"""Upgrades the configs, results and sweep plans that were stored in format 1.
 
 Format 1 stored one flat table with the settings of every kind of run, and did not record which of
 them the user chose.
@@ -139,9 +139,11 @@ def _model_settings(values: Values) -> tuple[type[Settings], Values]:
 def scores_as_logged(
     checkpoint: Checkpoint, history: Sequence[Json], validate: Callable[[State], float]
 ) -> bool:
-    """Returns whether a checkpoint with no fingerprint still gets its logged validation MSE.
+    """Returns whether a checkpoint still reaches the validation MSE that was logged for it.
 
-    This is the only way to detect an edited task for checkpoints written by commit ff35f98.
+    Checkpoints written by commit ff35f98 have no fingerprint of the user's code, so this is the
+    only way to detect that their task was edited. A checkpoint that has a fingerprint always
+    passes.
     """
     logged = [row for row in history if row["step"] == checkpoint.step]
     if "fingerprint" in checkpoint.notes or not logged:

@@ -1,8 +1,8 @@
-"""The weights of looped models in formats 1 and 2, which recorded no architecture.
+"""Upgrades the weights of looped models from formats 1 and 2, which recorded no architecture.
 
-A looped model for lists held every network that the search could try, and its parameter "chosen"
-was the index of the winner. Each scan's parameters were zero-padded to the largest size of its
-kind.
+In those formats, a looped model for lists held every network that the search could try, and its
+parameter "chosen" was the index of the winner. The parameters of an automaton or a recurrence were
+zero-padded to the largest size that the search tried for that kind of network.
 """
 
 import numpy as np

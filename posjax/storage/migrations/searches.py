@@ -59,7 +59,10 @@ class _BestTrial(NamedTuple):
 
 
 def upgraded_notes(notes: Json, step: int, config: Json) -> Json:
-    """Converts a checkpoint's notes to the current format. `config` is the run's, or empty."""
+    """Converts `Checkpoint.notes` to the current format.
+
+    `config` is the run's config, or an empty dict if the caller does not know it.
+    """
     if "config" in notes:
         notes = notes | {"config": upgraded_config(notes["config"])}
     if "finished" in notes:
@@ -72,7 +75,7 @@ def upgraded_notes(notes: Json, step: int, config: Json) -> Json:
 
 
 def upgraded_search(stored: StoredParts, like: TrainState, config: Json) -> SearchState | None:
-    """Converts an older search's checkpoint. Returns None if the run was plain training.
+    """Converts a search's checkpoint from an older format. Returns None if the run had no search.
 
     Args:
         stored: the checkpoint.
@@ -180,7 +183,11 @@ def _with_one_restart(state: TrainState) -> TrainState:
 
 
 def _with_schedule_at(optimizer: Tree, step: int) -> Tree:
-    """Resets the schedule's counter. Format 1 counted from the start of the run, not the trial."""
+    """Sets the step counter of the learning-rate schedule to `step`.
+
+    Format 1 counted steps from the start of the run. They are now counted from the start of the
+    trial.
+    """
 
     def is_schedule(node: Tree) -> bool:
         return isinstance(node, optax.ScaleByScheduleState)

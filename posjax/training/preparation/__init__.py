@@ -1,1 +1,1 @@
-"""From what a user asked for to a run that is ready to train."""
+"""Turns a user's arguments into a run that is ready to train."""

@@ -1,4 +1,4 @@
-"""Estimates a run's memory, and refuses it in advance if it would not fit."""
+"""Estimates the memory that a run needs, and refuses a run that would not fit."""
 
 import math
 from collections.abc import Mapping
@@ -60,10 +60,13 @@ def _check(config: Config, needs: _Needs, options: Options) -> None:
 
 
 def _needs(objective: Objective, search: Search | None, options: Options, replicas: int) -> _Needs:
-    """Estimates the memory of one host plus one accelerator, or plus all its CPU devices.
+    """Estimates the memory that training needs, in gigabytes.
 
-    The compiler gives an exact figure but takes seconds, so it is asked only if the estimate is too
-    close to the limit to decide.
+    The estimate covers one host and one of its accelerators, or one host and all its CPU devices.
+
+    The memory of a training step is first guessed from the model's activations. The compiler gives
+    an exact figure but takes seconds, so it is asked only if the guess is too close to the limit to
+    tell whether the run fits.
     """
     recipe, trainers = objective.recipe, trainers_of(objective, search)
     placement = trainers[-1].placement(replicas)

@@ -1,6 +1,7 @@
 """Resolves a user's choices into a full config.
 
-`run`, `fit` and `sweep` get their defaults here.
+A choice is a setting that the user gave explicitly. Every other setting gets its default here, in
+the same way for `posjax run`, `fit` and `sweep`.
 """
 
 import dataclasses
@@ -51,8 +52,10 @@ class Request:
             names.
         module: the user's Flax module, if that is the model.
         source: the `init_from` predictor, whose weights to start from.
-        inherited: the source's settings. They override the preset, and the choices override them.
-        variant: the chosen or inherited attention layer, if any.
+        inherited: the settings taken over from `source`. They override the preset's defaults, and
+            are in turn overridden by `choices`.
+        variant: the attention layer that replaces the built-in one, if the user chose one or
+            `source` has one.
     """
 
     task: BaseTask
@@ -65,7 +68,7 @@ class Request:
 
     @classmethod
     def of(cls, choices: Values, options: Options, init_from: InitFrom = None) -> Self:
-        """Reads the keywords of `fit`, and opens the task and the source that they name."""
+        """Builds a request from the keywords of `fit`, and loads its task and `init_from`."""
         source = None if init_from is None else warm_start.open_source(init_from)
         inherited = {} if source is None else warm_start.inherited_from(source)
         choices = {k: v for k, v in choices.items() if v is not None or k not in ("task", "preset")}
@@ -106,7 +109,8 @@ class Request:
         facts = facts | task.sizes(defaults | asked)
         # An older stored run did not record its labels or column names, so it resumes without them.
         facts |= {k: None for k in _NAMES if defaults.get(k, ()) is None and k in facts}
-        # The source of the data and of the initial weights must never come from a default.
+        # The settings that identify the dataset and the initial weights must come from this
+        # request. Clear any values that they have in `defaults`.
         origins = dict.fromkeys(("dataset", "dataset_checksum", "init_checksum"))
         chosen = {name: asked[name] for name in ("task", "model", *self.choices)}
         values = defaults | origins | chosen | facts
@@ -128,9 +132,10 @@ class Request:
     def continuing(self, stored: Json) -> Config | None:
         """Returns the stored run's config if this request would resume that run, and else None.
 
-        Every setting that the request gives must have the same value as in the run. A setting that
-        was given for the run may now be left out only if its value is the current default. The
-        remaining settings keep their stored values, even if the presets have changed since.
+        The request resumes the run if two conditions hold. First, every setting that the request
+        gives has the same value as in the run. Second, if the request omits a setting that the user
+        gave when starting the run, the stored value equals the current default. All other settings
+        keep their stored values, even if the presets have changed since.
         """
         try:
             before, _ = read_config(stored)
@@ -144,12 +149,19 @@ class Request:
         return dataclasses.replace(config, chosen=before.chosen)
 
     def build_model(self, config: Config, task: BaseTask) -> Model:
-        """Builds the model. If a search chose the network of `init_from`, it has that network."""
+        """Builds the run's model.
+
+        If the `init_from` predictor has an architecture that a search chose, the new model gets the
+        same architecture.
+        """
         architecture = None if self.source is None else parts_of(self.source)[0].architecture
         return build_model(config, task, self.module, None, self.variant, architecture)
 
     def start(self, config: Config) -> tuple[Params, list[str]]:
-        """Returns the initial weights from `init_from`, and the paths of any reinitialised ones."""
+        """Returns the initial weights from `init_from`, or None if there is no `init_from`.
+
+        The second result lists the paths of any parameters that had to be reinitialised.
+        """
         if self.source is None:
             return None, []
         model = self.build_model(config, self.task)
@@ -185,7 +197,7 @@ class Request:
         return warm_start.fine_tuning_defaults(preset, self.inherited, problem.found)
 
     def _check_choices_apply(self, config: Config, facts: Values) -> None:
-        """Refuses a choice that would have no effect."""
+        """Raises InputError for a choice that is unknown, has no effect or contradicts the task."""
         known = {
             *run_flags(),
             *(f.name for f in dataclasses.fields(config.task) if f.metadata["help"]),
@@ -209,7 +221,8 @@ class Request:
 
 def _variant_of(choices: Values, inherited: Values) -> Variant | None:
     attention = choices.get("attention", inherited.get("attention"))
-    # Never import a name that came from a stored run: the user did not ask to run that code.
+    # A custom attention layer is loaded by importing its name. Never do that for a name that came
+    # from a stored run, because the user did not ask to run that code.
     if "attention" not in choices and isinstance(attention, str) and is_custom(attention):
         raise InputError(
             f"{named('init_from')}: it was trained with your own layer, {attention}; "
@@ -224,7 +237,11 @@ def _why_unused(config: Config) -> str:
 
 
 def _task_of(choices: Values, options: Options) -> BaseTask:
-    """Returns the task. Stored examples are read now, as their checksum is part of the config."""
+    """Returns the task that the user chose.
+
+    If the task has stored examples, such as arrays or a dataset, they are read now, because their
+    checksum is part of the config.
+    """
     task = _find_task(choices, options)
     if task.stored is None:
         return task

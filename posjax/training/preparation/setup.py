@@ -1,4 +1,4 @@
-"""From a request to a run that is ready to train: its folder, config, model and data."""
+"""Prepares a run for training: finds its folder and config, and builds its model and data."""
 
 import contextlib
 import logging
@@ -26,20 +26,28 @@ _logger = logging.getLogger(__name__)
 
 
 class NamedRunIn(NamedTuple):
-    """A `workdir` that means: the subfolder of `parent` that is named after the run's config."""
+    """A `workdir` argument that names only the parent folder.
+
+    The run goes in a subfolder of `parent`, whose name is derived from the run's config.
+    """
 
     parent: str
 
 
 def prepare(request: Request, options: Options, workdir: Folder | NamedRunIn | None = None) -> Run:
-    """Builds a run and samples each seed's examples, after checking all that it can."""
+    """Builds a run and samples each seed's examples.
+
+    It also checks the model, the test lengths and the memory, so that bad input fails before
+    training.
+    """
     config, folder = locate(request, workdir)
     start, afresh = request.start(config)
     for path in afresh:
         _logger.warning("%s has another shape for this task, so it starts afresh", path)
     objective, search = build_training(request, config, start)
     model = objective.model
-    # Compute it first, since its checks of a user's module give the clearest errors.
+    # Compute the fingerprint before anything else uses the model. Doing so checks a user's module,
+    # and those checks give the clearest error messages.
     _ = model.fingerprint
     lengths = config.values.get("lengths", ())
     _check_lengths(model, [(named("lengths", lengths), length) for length in lengths])

@@ -1,4 +1,7 @@
-"""Fine-tuning: initialising a run from another model's weights (`init_from`, the "source")."""
+"""Fine-tuning: initialising a run from another model's weights.
+
+The *source* is the trained model that the user passes as `init_from`.
+"""
 
 import collections
 import dataclasses
@@ -30,8 +33,9 @@ from posjax.types import Params, Values
 _LEARNING_RATE_FACTOR = 0.3
 # Model settings that affect only training, and so are not inherited.
 _OF_TRAINING = ("paired_init", "root_loss")
-# For `_head_paths`, relative to the spread of the outputs. Half-precision rounding is smaller than
-# this, and picking the wrong layer gives far more.
+# The tolerance of `_head_paths`, as a fraction of the largest difference between neighbouring
+# outputs. Half-precision rounding causes a smaller error than this, and the wrong layer causes a
+# far larger one.
 _TOLERANCE = 0.02
 
 
@@ -45,7 +49,7 @@ def open_source(init_from: Predictor | str | os.PathLike[str]) -> Predictor:
 
 
 def inherited_from(source: Predictor) -> Values:
-    """Returns the defaults that make a new run's model the same as this one."""
+    """Returns the default settings that give a new run the same model as `source`."""
     model, origin = parts_of(source)
     settings = origin.settings
     inherited: Values = {"n": model.spec.n, "variable_length": model.spec.variable_length}
@@ -68,7 +72,11 @@ def inherited_from(source: Predictor) -> Values:
 def scaled_like(
     source: Predictor, task: ArrayTask | ListTask, choices: Values
 ) -> tuple[ArrayTask | ListTask, Values]:
-    """Returns the task and the defaults that reuse the source's scaling and column order."""
+    """Makes the new task scale its data and order its columns as the source did.
+
+    It returns the updated task, and the default settings that do this. The source's scaling is not
+    reused if the user's `choices` change any of the scaling settings.
+    """
     model, origin = parts_of(source)
     names = SCALINGS if isinstance(task, ArrayTask) else STANDARDIZATIONS
     defaults = {name: origin.settings.get(name, False) for name in names}
@@ -79,10 +87,11 @@ def scaled_like(
 
 
 def fine_tuning_defaults(preset: Values, inherited: Values, found: Symmetries) -> Values:
-    """Returns the defaults for fine-tuning: a lower learning rate, and only the shared symmetries.
+    """Returns the default settings for fine-tuning.
 
-    The model loses each symmetry that the new task lacks. It gains none, because enforcing a new
-    one would change the function that its weights compute.
+    The learning rate is lower than the preset's, and the model keeps only the built-in symmetries
+    that both the source and the new task have. It gains no symmetry, because enforcing a new one
+    would change the function that its weights compute.
     """
     offered, had = (SymmetrySettings.of(values).built_in for values in (preset, inherited))
     changes: Values = offered.shared_with(had)._asdict()
@@ -93,11 +102,14 @@ def fine_tuning_defaults(preset: Values, inherited: Values, found: Symmetries) -
 
 
 def starting_params(source: Predictor, model: Model, config: Config) -> tuple[Params, list[str]]:
-    """Returns the source's weights adapted to the new model, and the paths of reinitialised ones.
+    """Adapts the source's weights to the new model.
 
-    A bias that the source lacks starts at zero, which preserves its function. Classes and target
-    columns keep their weights by name. The first Dense is reinitialised if the number of input
-    features has changed, and the last one if no class or target column is shared.
+    It returns the weights, and the paths of any parameters that had to be reinitialised.
+
+    A bias that the source lacks starts at zero, so the model computes the same function as before.
+    Each class or target column gets the output weights of the source's one with the same name. The
+    first Dense layer is reinitialised if the number of input features has changed. The last Dense
+    layer is reinitialised if the two models have no class or target column in common.
     """
     fresh, afresh = jax.device_get(model.init(jax.random.key(config.run.seed))), []
     old_model = parts_of(source)[0]
@@ -131,9 +143,10 @@ def _misfit(has: str, source: Model, model: Model) -> InputError:
 def _column_order(source: InputSpec, facts: Values) -> tuple[int, ...] | None:
     """Returns the new table's column index for each input of the source's network.
 
-    It returns None if no column has moved.
+    It returns None if no column has moved, or if the number of columns has changed.
 
-    A column with a new name takes the place of one that is missing.
+    Columns are matched by name. A column whose name the source does not know takes the place of a
+    column that the new table lacks.
     """
     old, new = _network_columns(source), facts["columns"]
     if len(old) != len(new):
@@ -159,8 +172,9 @@ def _column_changes(source: InputSpec, spec: InputSpec) -> str:
 def _matched_head(source: Model, params: Params, model: Model) -> Mapping[str, np.ndarray | None]:
     """Returns the arrays of the source's last layer by path, rearranged for the new outputs.
 
-    A new class gets the mean of the kept classes' weights, so that it never has the top logit at
-    first. If no class or column is kept, each array is None, and must be reinitialised.
+    Classes and target columns are matched by name. A new class gets the mean of the weights of the
+    classes that are kept, so that it never has the top logit at first. If no class or column is
+    kept, every path maps to None, which means that its array must be reinitialised.
     """
     places, count = answer_places(source.spec, model.spec), len(source.spec.answer_names)
     if places is None:
@@ -179,8 +193,8 @@ def _matched_head(source: Model, params: Params, model: Model) -> Mapping[str, n
     def matched(array: np.ndarray) -> np.ndarray:
         by_answer = array.reshape(*array.shape[:-1], -1, count)
         mean = by_answer[..., kept].mean(axis=-1, keepdims=True)
-        # A new regression output starts at zero, so that the linear skip connection predicts it at
-        # first.
+        # The weights of a new regression output start at zero, so that at first its prediction
+        # comes from the linear skip connection alone.
         chosen = np.where(places < 0, mean if model.spec.num_classes else 0, by_answer[..., places])
         return chosen.reshape(*array.shape[:-1], -1)
 
@@ -190,15 +204,16 @@ def _matched_head(source: Model, params: Params, model: Model) -> Mapping[str, n
 def _head_paths(model: Model, params: Params, count: int) -> list[str]:
     """Returns the parameter paths of the last layer, which in a user's module may have any name.
 
-    The last layer is found by experiment: rolling its arrays along their last axis rolls the
-    model's outputs.
+    The last layer is found by experiment. If the arrays of the last layer are shifted cyclically
+    along their last axis, the model's `count` outputs shift in the same way. The result is empty if
+    no layer behaves like that.
     """
     arrays, layers = by_path(params), collections.defaultdict(list)
     for path, array in arrays.items():
         if array.ndim and array.shape[-1] % count == 0:
             layers[path.rpartition(".")[0]].append(path)
-    # Also try all arrays of the outputs' width together, as for a Dense followed by a
-    # normalisation.
+    # Also try shifting together all the arrays that are as wide as the output. That covers a module
+    # that ends with a Dense layer followed by a normalisation layer.
     as_wide = [path for path, array in arrays.items() if array.shape[-1:] == (count,)]
 
     def rotated(array: np.ndarray) -> np.ndarray:
@@ -208,8 +223,8 @@ def _head_paths(model: Model, params: Params, count: int) -> list[str]:
         return model.predict(from_paths(arrays | dict(changed), params), model.spec.example())
 
     for paths in [*layers.values(), as_wide]:
-        # Probe with random weights, since trained ones may treat two outputs alike. Keep them
-        # positive, in case one is a variance.
+        # Probe with random weights, since the trained weights may give two outputs the same value.
+        # Keep the weights positive, in case one of the arrays is a variance.
         probe = {k: abs(v) for k, v in random_like({path: arrays[path] for path in paths}).items()}
         before, after = outputs(probe), outputs({k: rotated(v) for k, v in probe.items()})
         spread = np.abs(rotated(before) - before).max()
