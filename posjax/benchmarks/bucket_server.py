@@ -26,8 +26,8 @@ class Bucket:
 
     Attributes:
         latency: the seconds that each request takes.
-        rewrite_seconds: the least time between two writes of one object. An earlier one gets HTTP
-            429.
+        rewrite_seconds: the minimum time between two writes of one object. A write that comes
+            sooner gets HTTP 429.
         page_size: the most names in one page of a listing.
         permissions: which of "list", "get", "create" and "delete" the account may do.
         fails: takes a request's verb and its object or prefix, and returns whether to answer with
@@ -101,7 +101,10 @@ class Bucket:
 
 @contextlib.contextmanager
 def serving(bucket: Bucket) -> Iterator[str]:
-    """Serves the bucket and yields its URL. All `gs://` requests, children's too, then go to it."""
+    """Serves the bucket on a local port, and yields its `gs://` URL.
+
+    Inside the block, all `gs://` requests go to this server, including those of child processes.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True

@@ -1,4 +1,8 @@
-"""Compares learned shortest paths with SciPy's, in time and memory, and with CLRS's labels."""
+"""Benchmarks the learned algorithm for shortest paths.
+
+Its time and memory are compared with SciPy's, and its predecessors with the labels that the CLRS
+benchmark of algorithmic reasoning would give.
+"""
 
 import functools
 import tracemalloc
@@ -17,7 +21,11 @@ _CLRS_GRAPHS, _CLRS_VERTICES = 32, 64
 
 
 def time_sizes(predictor: Predictor, algorithm: PairAlgorithm, rounds: int) -> list[list[str]]:
-    """Returns rows of: implementation, n, ms, peak MB, for one complete graph."""
+    """Times all-pairs shortest paths on one complete graph of each size.
+
+    Each row holds the implementation, the number of vertices, the time in ms and the peak memory in
+    MB.
+    """
     rows, rng = [], np.random.default_rng(0)
     solvers = {"predictor": predictor, "algorithm": algorithm, "SciPy": floyd_warshall}
     for n in _VERTICES:
@@ -37,8 +45,10 @@ def time_sizes(predictor: Predictor, algorithm: PairAlgorithm, rounds: int) -> l
 def right_predecessors(algorithm: PairAlgorithm, seed: int = 0) -> list[str]:
     """Returns the percentage of predecessors that match CLRS's, without and with the diagonal.
 
-    CLRS initialises d[i, i] to the self-loop's weight, so its label there may follow a shorter
-    cycle.
+    Entry (i, j) of the predecessors is the vertex before j on a shortest path from i. The diagonal
+    is a special case. CLRS initialises the distance from i to itself to the weight of i's
+    self-loop, so if a cycle through i is shorter than that, CLRS's label is the vertex before i on
+    that cycle.
     """
     rng, n, right = np.random.default_rng(seed), _CLRS_VERTICES, []
     vertices = np.arange(n)

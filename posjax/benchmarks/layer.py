@@ -1,4 +1,4 @@
-"""The public layers beside their baselines: PyTorch, Flax's attention and the plain formula."""
+"""Benchmarks the public layers against PyTorch, Flax's attention and the unfolded formula."""
 
 import functools
 import statistics
@@ -25,7 +25,8 @@ BATCH, WIDTH, HEADS, P_FEATURES = 16, 64, 4, 16
 _SHAPES = (64, 128), (16, 1024), (8, 4096), (1, 8192)
 _SETTINGS: Values = {"num_heads": HEADS, "qkv_features": WIDTH, "precision": "highest"}
 _DECODED_NODES = 32
-# Short calls are repeated up to this much work, to amortise waking the thread pool.
+# A short call is repeated within each timing, up to about this many attention weights in total, to
+# amortise the cost of waking the thread pool.
 _WEIGHTS_PER_TURN = 2**25
 
 
@@ -36,10 +37,13 @@ class _Program(NamedTuple):
 
 
 def time_against_torch(max_nodes: int, rounds: int) -> Iterator[list[str]]:
-    """Yields a header, each row as soon as it is measured, and last the geometric means.
+    """Times the layer's gradient against two PyTorch implementations of it.
 
-    The share of the peak is the rate of `gradient_flops` over that of a large matrix product. A
-    time marked "~" is from a single call of a PyTorch form that is far slower than the other.
+    It yields a header, then each row as soon as it is measured, and finally the geometric means.
+
+    The column "share of peak" is the layer's FLOP rate, counted by `gradient_flops`, divided by the
+    rate of a large matrix product. A time marked "~" comes from a single call, because that PyTorch
+    implementation was far slower than the other.
     """
     header = ["batch, nodes, mask", "posjax ms", "peak MB", "share of peak"]
     yield header + ["fused ms", "shared ms", "speed over the faster"] * HAS_TORCH
@@ -67,9 +71,10 @@ def time_against_torch(max_nodes: int, rounds: int) -> Iterator[list[str]]:
 def gradient_flops(batch: int, num_nodes: int, is_causal: bool) -> int:
     """Counts the operations in the matrix products that the layer's gradient needs.
 
-    It counts one weight matrix for the batch, and nothing that is masked, padded or recomputed.
-    Each product of the forward pass has two more in the backward pass, except for the projections
-    of P, whose own gradient is not asked for.
+    It counts the attention weights once for the whole batch, since all examples share them. It
+    counts no work that is masked, padded or recomputed. Each product of the forward pass has two
+    more in the backward pass. The projections of the positional encodings P have only one more,
+    because no gradient is taken with respect to P.
     """
     pairs = num_nodes * (num_nodes + 1) // 2 if is_causal else num_nodes**2
     logits, mixing = pairs * WIDTH, pairs * batch * WIDTH
@@ -79,7 +84,11 @@ def gradient_flops(batch: int, num_nodes: int, is_causal: bool) -> int:
 
 
 def time_against_flax(num_nodes: int, rounds: int) -> list[str]:
-    """Returns a row: N, then the gradient's ms and then its peak MB, ours before Flax's."""
+    """Times the gradient of our layer and of Flax's attention.
+
+    The row holds the number of nodes, our time and Flax's in ms, and our peak memory and Flax's in
+    MB.
+    """
     x, p = _inputs(BATCH, num_nodes)
     ours = _gradient(PositionalAttention(**_SETTINGS), x, p)
     programs = {"ours": ours, "Flax": _gradient(nn.MultiHeadDotProductAttention(**_SETTINGS), x)}
@@ -88,7 +97,10 @@ def time_against_flax(num_nodes: int, rounds: int) -> list[str]:
 
 
 def time_masks(num_nodes: int, rounds: int) -> list[list[str]]:
-    """Returns rows of: the way that padding and causality are given, ms, peak MB."""
+    """Times the layer's gradient under each way of specifying padding and causal masks.
+
+    Each row holds a description of the mask, the time in ms and the peak memory in MB.
+    """
     real = jnp.arange(num_nodes)[None] < jnp.linspace(num_nodes / 2, num_nodes, BATCH)[:, None]
     padding, flax_padding = real[:, None, None], nn.make_attention_mask(real, real)
     flax_both = nn.combine_masks(flax_padding, nn.make_causal_mask(real))
@@ -106,7 +118,10 @@ def time_masks(num_nodes: int, rounds: int) -> list[list[str]]:
 
 
 def time_decoding(num_nodes: int, rounds: int) -> list[str]:
-    """Returns a row: N, then the microseconds of a step with a cache of N, ours before Flax's."""
+    """Times one step of cached decoding, with a cache of `num_nodes` positions.
+
+    The row holds the number of nodes, and then our time and Flax's in microseconds.
+    """
     x, p = _inputs(BATCH, num_nodes)
     ours = _decoder(PositionalAttention(**_SETTINGS, decode=True), x, p)
     flax = _decoder(nn.MultiHeadDotProductAttention(**_SETTINGS, decode=True), x)
@@ -115,7 +130,11 @@ def time_decoding(num_nodes: int, rounds: int) -> list[str]:
 
 
 def time_network(batch_size: int, rounds: int) -> list[list[str]]:
-    """Returns rows of: unfolded or folded, ms, peak MB. It is the paper's network, for n = 8."""
+    """Times the gradient of the paper's network for n = 8, with and without folding.
+
+    Folding multiplies adjacent weight matrices together before they are applied to the batch. Each
+    row holds "unfolded" or "folded", the time in ms and the peak memory in MB.
+    """
     x, p = _inputs(batch_size, 9)[0][..., :1], one_hot_positions(9)
     networks = {"unfolded": PositionalTransformer(folded=False), "folded": PositionalTransformer()}
     return _rows({name: _gradient(network, x, p) for name, network in networks.items()}, rounds)
@@ -124,10 +143,10 @@ def time_network(batch_size: int, rounds: int) -> list[list[str]]:
 def _time_gradients(
     batch: int, num_nodes: int, is_causal: bool, rounds: int
 ) -> tuple[dict[str, float], float, dict[str, float]]:
-    """Times our gradient and PyTorch's forms of it in turns.
+    """Times our gradient and the PyTorch implementations of it, with their calls interleaved.
 
-    Returns:
-        The median seconds of each, our peak MB, and the seconds of any form that was `outpaced`.
+    It returns the median seconds of each implementation, our peak memory in MB, and the seconds of
+    any PyTorch implementation that `outpaced` found too slow to time repeatedly.
     """
     x, p = _inputs(batch, num_nodes)
     ours = _gradient(PositionalAttention(**_SETTINGS), x, p, is_causal=is_causal)

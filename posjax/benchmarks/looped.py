@@ -16,7 +16,10 @@ _LENGTHS = (4096, 65_536)
 
 
 def time_lengths(rounds: int) -> list[list[str]]:
-    """Returns rows of: n, ms, peak MB, for one list through the largest default model."""
+    """Times inference on one list of each length, with the looped model's largest default network.
+
+    Each row holds the length, the time in ms and the peak memory in MB.
+    """
     request = Request.of({"task": "maxsubarray", "model": "looped"}, Options())
     config = request.resolve()
     model = build_model(config, request.task, None)

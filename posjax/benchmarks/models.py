@@ -1,4 +1,4 @@
-"""Whole models against PyTorch: the training step, and inference."""
+"""Benchmarks the training step and inference of whole models, against PyTorch."""
 
 import dataclasses
 import functools
@@ -23,7 +23,11 @@ _FOLDED, _PLAIN = "posjax", "posjax, unfolded"
 
 
 def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
-    """Returns rows: implementation, ms a step, speed over PyTorch, share of the matmul rate."""
+    """Times a training step of the paper's model in each implementation.
+
+    Each row holds the implementation, the ms per step, the speed-up over the faster PyTorch
+    version, and the FLOP rate as a fraction of the rate of a large matrix product.
+    """
     run = _paper_run(model, n, batch_size)
     steps = max(2, 80 // n) if jax.default_backend() == "cpu" else 100
     batch = run.data[0].train.rows(slice(batch_size))
@@ -51,7 +55,11 @@ def time_step(model: str, n: int, batch_size: int, rounds: int) -> list[list[str
 
 
 def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[list[str]]:
-    """Returns rows: implementation, ms a batch, speed over PyTorch. NumPy in, NumPy out."""
+    """Times inference with the paper's model, including the copy of its outputs to NumPy.
+
+    Each row holds the implementation, the ms per batch, and the speed-up over the faster PyTorch
+    version.
+    """
     run = _paper_run(model, n, batch_size)
     network = run.objective.model
     predictor = Predictor(network, network.init(jax.random.key(0)), Origin(run.config.stored, []))
@@ -69,7 +77,11 @@ def time_inference(model: str, n: int, batch_size: int, rounds: int) -> list[lis
 
 
 def time_data_sizes(rounds: int) -> list[list[str]]:
-    """Returns rows of: training samples, set-up seconds, data MB, ms a step."""
+    """Measures how the cost of training depends on the size of the training set.
+
+    Each row holds the number of training samples, the seconds to set up the run, the size of the
+    data in MB, and the ms per step.
+    """
     steps = Options().log_every
 
     def set_up(samples: int) -> tuple[Callable[[], object], int]:
@@ -92,7 +104,11 @@ def time_data_sizes(rounds: int) -> list[list[str]]:
 
 
 def time_seeds(rounds: int) -> list[list[str]]:
-    """Returns rows of: seeds, devices, ms a step, time over the first row's."""
+    """Times a training step with different numbers of seeds and devices.
+
+    Each row holds the number of seeds, the number of devices, the ms per step, and that time
+    divided by the time for one seed on one device.
+    """
     steps, devices = Options().log_every, jax.devices()
     calls = {}
     for seeds, count in dict.fromkeys([(1, 1), (1, len(devices)), (len(devices), len(devices))]):
@@ -112,14 +128,14 @@ def _prepared(**choices: object) -> Run:
 def _paper_run(model: str, n: int, batch_size: int) -> Run:
     """Prepares a run of the paper's model.
 
-    It validates on one list, as PyTorch's does not validate.
+    The validation set has only one list, because the PyTorch baseline does not validate at all.
     """
     sizes = {"batch_size": batch_size, "train_samples": 30 * batch_size, "eval_samples": 1}
     return _prepared(preset="paper", model=model, n=n, **sizes)
 
 
 def _unfolded(model: Model) -> Model:
-    """Returns the same model without folding, so that it uses the plain formula."""
+    """Returns the same model without folding, so that it applies each weight matrix separately."""
     module: Any = model.module
     return Model(
         module.clone(network=module.network.clone(folded=False)), model.spec, model.footprint

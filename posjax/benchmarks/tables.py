@@ -1,4 +1,4 @@
-"""Learned tables beside the libraries that were written for each job."""
+"""Benchmarks learned dynamic programs and the running median against specialised libraries."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -19,7 +19,10 @@ _BASES, _AMINO_ACIDS = "ACGT", "ARNDCQEGHILKMFPSTWYV"
 
 
 def time_tables(rounds: int) -> Iterator[list[str]]:
-    """Learns each algorithm, checks that it agrees with its rival, and yields rows for `HEADER`."""
+    """Learns each algorithm, checks that it agrees with the library, and times both.
+
+    It yields rows with the columns of `HEADER`.
+    """
     try:
         import pandas as pd
         from Bio.Align import PairwiseAligner, substitution_matrices

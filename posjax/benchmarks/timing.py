@@ -1,4 +1,4 @@
-"""Measuring: interleaved timings, memory, operation counts and the machine's matmul rate."""
+"""Helpers that measure time, memory, operation counts and the machine's peak matmul rate."""
 
 import importlib.util
 import math
@@ -22,8 +22,8 @@ def median_seconds(
 ) -> dict[_Name, float]:
     """Returns each call's median time. Calls are interleaved, so machine drift affects all alike.
 
-    Each call is timed over `repeats` repetitions, because the previous call's idle threads keep
-    spinning through the first one.
+    Each timing is the mean of `repeats` consecutive calls. Repeating helps because the idle threads
+    of the previously timed function keep spinning during the first call.
     """
     samples: dict[_Name, list[float]] = {name: [] for name in calls}
     for _ in range(_WARM_UP_TURNS + rounds):
@@ -33,10 +33,11 @@ def median_seconds(
 
 
 def outpaced(calls: Mapping[_Name, Callable[[], Any]]) -> dict[_Name, float]:
-    """Returns the seconds of the calls that are too slow to be worth timing round after round.
+    """Finds the calls that are too slow to be worth timing repeatedly, and returns their seconds.
 
-    Those take over four times as long as the fastest in a first, cold turn, or over 1.5 times as
-    long in a second. A short call is never among them, as a single timing of it says little.
+    The calls are timed twice. A call is too slow if it takes over four times as long as the fastest
+    in the first, cold round, or over 1.5 times as long in the second. A call of at most
+    `_SHORT_CALL_SECONDS` never counts as too slow, as a single timing of it says little.
     """
     far_slower: dict[_Name, float] = {}
     for margin in (4, 1.5):
@@ -78,7 +79,10 @@ def matmul_flops(function: Callable[..., Any], *args: Any) -> int:
 
 
 def matmul_probe() -> tuple[Callable[[], Any], int]:
-    """Returns a large matmul on every local device and its FLOPs, to measure the peak rate."""
+    """Returns a function with which to measure the machine's peak FLOP rate, and its FLOP count.
+
+    The function runs one large matrix product on every local device.
+    """
     size = 1536 if jax.default_backend() == "cpu" else 8192
     multiply = jax.pmap(lambda matrix: jnp.matmul(matrix, matrix, precision="highest"))
     matrices = multiply(jnp.full((jax.local_device_count(), size, size), 1 / size))

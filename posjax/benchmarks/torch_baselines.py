@@ -14,8 +14,9 @@ from posjax.tasks.examples import Examples
 from posjax.types import Array, Params, Values
 
 _Calls = dict[str, Callable[[], object]]
-# The shared weights are computed for this many queries at a time, so that they fit in a CPU's cache
-# and most of what a causal mask hides is skipped.
+# The `shared` version in `layer_gradients` computes attention weights for this many queries at a
+# time. They then fit in a CPU's cache, and most of the weights that a causal mask hides are
+# skipped.
 _STRIP_HEIGHTS = {"cpu": 256, "cuda": 2048}
 
 # XLA uses every core whatever OMP_NUM_THREADS says, so PyTorch must not be held to fewer.
@@ -23,7 +24,10 @@ torch.set_num_threads(max(torch.get_num_threads(), joblib.cpu_count(only_physica
 
 
 def training_steps(config: Values, batch: Examples, steps: int) -> _Calls:
-    """Each call takes `steps` Adam steps on one batch that is already on the device."""
+    """Returns a training function for the eager model and for the compiled one.
+
+    Each function takes `steps` Adam steps on one batch that is already on the device.
+    """
     x, p = _inputs(config, batch.inputs)
     targets = torch.as_tensor(batch.targets, device=x.device)
 
@@ -54,7 +58,11 @@ def inferences(config: Values, lists: np.ndarray) -> _Calls:
 
 
 def layer_gradients(params: Params, num_heads: int, x: Array, p: Array, is_causal: bool) -> _Calls:
-    """Returns two PyTorch versions of the layer's gradient: fused, and with a shared matrix."""
+    """Returns two PyTorch implementations of the layer's gradient.
+
+    "fused" calls `scaled_dot_product_attention`, which recomputes the attention weights for each
+    example. "shared" computes the weights once, and applies them to the whole batch.
+    """
     weights, x, p = jax.tree.map(
         lambda array: torch.tensor(np.asarray(array), device=_device()), (params, x, p)
     )

@@ -35,7 +35,11 @@ def checkouts(rival: str | None) -> list[pathlib.Path]:
 
 
 def time_runs(sources: list[pathlib.Path], seeds: int) -> list[list[str]]:
-    """Rows of: task, and for each checkout the median seconds, peak MB and MSE at c = 10."""
+    """Times the default run of each list task, in each checkout of posjax in `sources`.
+
+    Each row holds the task and, for each checkout, three medians over the seeds: the seconds, the
+    peak memory in MB, and the MSE on values ten times as large as in training.
+    """
     rows = []
     for task in LIST_TASKS:
         turns = [[_default_run(each, task, seed) for each in sources] for seed in range(seeds)]
@@ -53,7 +57,10 @@ def _default_run(source: pathlib.Path, task: str, seed: int) -> tuple[float, ...
 
 
 def time_answers(sources: list[pathlib.Path], rounds: int) -> list[list[str]]:
-    """Rows of: a command that trains nothing, and its median seconds in each checkout."""
+    """Times the commands that exit without training, such as `posjax --help`.
+
+    Each row holds a command, and its median seconds in each checkout.
+    """
     rows = []
     for command, status in _ANSWERS.items():
         turns = [

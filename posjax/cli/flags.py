@@ -1,4 +1,4 @@
-"""absl flags, made from the dataclasses that declare each setting."""
+"""Builds absl flags from the dataclasses that declare the settings."""
 
 import dataclasses
 import difflib
@@ -114,7 +114,7 @@ class Flags:
         return {name: self[name] for name in names if self._values[name].present}
 
     def choices(self) -> Values:
-        """Returns the settings of a run that the command line set."""
+        """Returns the flags from `add_config` that were given on the command line."""
         return {name: self[name] for name in self._config if self._values[name].present}
 
 

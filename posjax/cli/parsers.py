@@ -77,7 +77,10 @@ PARSERS: dict[object, _Parser] = {
 
 
 def several(kind: object, text: str) -> list[object]:
-    """Parses comma-separated values of one type. If that type is a list, each is in brackets."""
+    """Parses comma-separated values of the type `kind`, as in the argument of `--grid`.
+
+    If that type is itself a list, each value must be in brackets, as in "[1,2],[1,3]".
+    """
     if typing.get_origin(kind) is not tuple:
         text = re.sub(r"^[\[({](.*)[\])}]$", r"\1", text)
     elif "," in text and not re.search(r"[\[(]", text):

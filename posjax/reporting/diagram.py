@@ -1,4 +1,4 @@
-"""Draws who sends to whom, with a wire for each node and an arrow for each message."""
+"""Draws a communication diagram, with a horizontal wire per node and an arrow per message."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,8 @@ def network_figure(
 ) -> Figure:
     """Draws the messages of each step as arrows between wires.
 
-    For each kind of message, `senders` has an array [steps, nodes] of each node's sender, or -1.
+    `senders` maps each kind of message to an array [steps, nodes]. Each entry is the index of the
+    node from which that node receives in that step, or -1 if it receives nothing.
     """
     shape = next(iter(senders.values())).shape
     count, wires = min(shape[0], MOST_STEPS), min(shape[1], MOST_WIRES)

@@ -39,9 +39,9 @@ class Figure(matplotlib.figure.Figure):
 
 
 def curves_figure(of: str, runs: Sequence[Origin], size_label: str) -> Figure:
-    """Plots the curve `of`, a key of `CURVES`, for these runs.
+    """Plots one kind of curve for these runs: `of` is "loss", "scale" or "length".
 
-    `size_label` labels the x axis of a curve against input size.
+    `size_label` is the label of the x axis if `of` is "length".
     """
     if of not in CURVES:
         raise InputError(f"of={of!r}: must be one of {', '.join(CURVES)}, or attention")
@@ -95,9 +95,10 @@ def _draw_loss(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
 
 
 def _draw_scale(axes: Axes, run: Origin, label: str, colour: str | None) -> None:
-    """Plots the score against the scale.
+    """Plots a run's test score against the scale of the test values.
 
-    A single run has `colour=None`, and is shown beside the paper's results.
+    `colour` is None if this is the only run in the figure. The paper's results for the same
+    settings are then drawn too, if there are any.
     """
     assert run.results is not None
     results, metrics = run.results, run.results["metrics"]

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from posjax.types import Json
 
-# Our models whose counterpart in the paper is different: the counterpart's name, and a note to
-# print.
+# The models for which the paper used a different version. Each maps to the name of the paper's
+# version, and a note to print beside its results.
 COUNTERPARTS = {
     "gpt2": ("gpt2-large", "The paper's model is gpt2-large, trained on 150,000 prompts.")
 }

@@ -53,7 +53,11 @@ def results_table(results: Json) -> str:
 
 
 def relative_mse_by_length(group: Json) -> dict[str, dict[int, float | None]]:
-    """Returns the MSE divided by the mean squared target, by input family and then by length."""
+    """Returns the MSE divided by the mean squared target, for the tests at different lengths.
+
+    The result is keyed by the family of inputs, which is the distribution of the test lists, and
+    then by length.
+    """
     curves: dict[str, dict[int, float | None]] = {}
     for length in sorted(group, key=int):
         for family, scores in group[length].items():

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import orbax.checkpoint  # noqa: F401  # Now, and not in the first thread that saves.
+import orbax.checkpoint  # noqa: F401  # Import it now, not in the first thread that saves.
 
 from posjax.config.schema import differences, settings_of
 from posjax.distributed.agreement import from_all

@@ -1,1 +1,4 @@
-"""Many runs: grids of settings, the paper's experiments among them, and the report on them."""
+"""Sweeps, which train a run for each point in a grid of settings, and reports on their results.
+
+The paper's experiments are defined here as such grids.
+"""

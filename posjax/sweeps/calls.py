@@ -32,19 +32,20 @@ def sweep(
 ) -> list[Json]:
     """Trains a run for each seed and each combination of settings, many at once on JAX's devices.
 
-    It returns a dict for each run. That has the run's value of each setting in the grid, its
-    "seed", its "workdir" to pass to `load`, and its "metrics" as in `results.json`.
+    It returns a list with a dict for each run. The dict holds the run's value of each setting in
+    the grid, its "seed", its "workdir" to pass to `load`, and its "metrics" as in `results.json`.
 
     The same call resumes an interrupted sweep. If a run fails, the others go on, and a RuntimeError
     names it at the end.
 
     Args:
         task: as for `fit`. Leave it out if the grid has "task".
-        workdir: a folder, local or `gs://`, that gets a folder for each run.
-        grid: the values to try for each setting, which may also be "task", "model" or "attention".
-            Several models all train with one recipe. Where their defaults differ, that is the
-            "fast" preset without built-in symmetries, unless you choose otherwise.
-        seeds: each combination is trained with each of these.
+        workdir: a folder, local or `gs://`, in which each run gets a subfolder.
+        grid: maps each setting that varies to the values to try. A key may also be "task", "model"
+            or "attention". If there are several models, they all train with the same settings:
+            where their defaults differ, they get the "fast" preset and no built-in symmetries,
+            unless you choose otherwise.
+        seeds: the random seeds. Each combination of settings is trained once with each seed.
         **settings: as for `fit`, and the same for all runs.
 
     Example:
@@ -96,7 +97,9 @@ def report(workdir: Folder) -> str:
 
 
 def report_figures(workdir: Folder) -> dict[str, "Figure"]:
-    """Returns the Matplotlib figures of `report` by the names of their files, and writes nothing.
+    """Returns the Matplotlib figures that `report` draws, without writing any files.
+
+    Each key is the name of the figure's file, without its extension.
 
     Args:
         workdir: as for `report`.

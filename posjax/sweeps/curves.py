@@ -1,4 +1,7 @@
-"""Turns the scores of runs into curves, with the median and range over seeds at each point."""
+"""Turns the scores of runs into curves, with the median and range over seeds at each point.
+
+`studies.py` defines the terms *study*, *variant* and *custom*.
+"""
 
 import collections
 import math
@@ -20,8 +23,10 @@ class Curve(NamedTuple):
 
     Attributes:
         seeds: how many seeds each point summarises.
-        points: the scores at each x value of a study, or on each test of a custom grid.
-        style: the index of its marker and colour. A published curve has the same as ours.
+        points: the range of scores at each point. In a study, a key is a value on the x axis. For
+            custom runs, it is the name of a test set.
+        style: the index of its marker and colour. The paper's curve for a model has the same style
+            as our curve for that model.
         published: whether the scores are the paper's.
     """
 
@@ -33,7 +38,10 @@ class Curve(NamedTuple):
 
 
 def study_curves(finished: Finished, task: str, test: str, metric: str) -> list[Curve]:
-    """Returns our curve and the paper's for each variant. All runs are of one study and recipe."""
+    """Returns our curve for each variant of a study, and the paper's curve where there is one.
+
+    All the runs in `finished` must belong to one study and have the same `Entry.recipe`.
+    """
     name, curves = next(iter(finished)).study, []
     for style, variant in enumerate(STUDIES[name].variants):
         runs = {e: s for e, s in finished.items() if (e.task, e.variant) == (task, variant)}
@@ -51,7 +59,10 @@ def study_curves(finished: Finished, task: str, test: str, metric: str) -> list[
 
 
 def ranked_curves(finished: Finished) -> tuple[str, list[Curve]]:
-    """Returns the metric of one task's custom runs, and a curve for each setup, best first."""
+    """Ranks the custom runs of one task by their median validation score.
+
+    It returns the name of the metric, and a curve for each combination of settings, best first.
+    """
     names = {name for scores in finished.values() for name in scores.get("validation", ())}
     metric, curves = "cross_entropy" if "cross_entropy" in names else "mse", []
     by_recipe = collections.defaultdict(list)
@@ -80,7 +91,8 @@ def _published(study: str, task: str, variant: str, test: str) -> dict[float, Sc
     rows = published_rows(experiment=study, task=task, model=published_name(variant), metric="mse")
     if setting:
         rows = [row for row in rows if test == f"scale/{row['scale']}"]
-    # The paper tests on seen names at c = 1, and on unseen names at larger scales.
+    # In the "mixed" study, the paper tests on names that were seen in training at c = 1, and on
+    # unseen names at larger scales.
     elif study == "mixed":
         rows = [row for row in rows if (row["scale"] == "1") == (test == "seen_names")]
     return dict(sorted((float(row[setting or "scale"]), ScoreRange.of(row)) for row in rows))

@@ -24,7 +24,11 @@ _logger = logging.getLogger(__name__)
 
 
 class Outcomes(NamedTuple):
-    """The scores of the finished runs, the planned runs that have none, and the stored table."""
+    """What a folder holds for a report.
+
+    `finished` has the scores of the finished runs, `missing` lists the runs that have no scores
+    yet, and `table` is the stored `results.csv`.
+    """
 
     finished: dict[Entry, Scores]
     missing: list[Entry]
@@ -70,8 +74,9 @@ class SweepFolder(Store):
     def outcomes(self) -> Outcomes:
         """Gathers every run that has a folder here, or that a plan or `results.csv` names.
 
-        A run's own results take precedence over its rows in the table. Custom runs are labelled
-        anew, since their labels depend on which other runs there are.
+        If a run has both a `results.json` and rows in `results.csv`, its `results.json` is used.
+        Custom runs, which belong to none of the paper's studies, get new labels each time, since a
+        label says how a run differs from the other runs in the folder.
         """
         table, stored = self._read_table(), self.stored_runs()
         named = [*table.scores, *self._planned()]
@@ -132,8 +137,9 @@ class SweepFolder(Store):
 def _scores(metrics: Json) -> Scores:
     """Flattens the "metrics" of a `results.json` into scores by test."""
     groups = dict(metrics)
-    # A mixed-type run is tested on both seen and unseen names. One of the two is stored under
-    # "scale", and its preset decides which. Give that one its proper name.
+    # A run on a mixed-type task is tested both on names that it saw in training and on unseen
+    # names. One of the two sets of scores is stored under "scale", and the run's preset decides
+    # which. Rename that set to "seen_names" or "unseen_names".
     if "unseen_names" in groups:
         groups["seen_names"] = groups.pop("scale")
     elif "seen_names" in groups:

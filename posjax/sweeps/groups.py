@@ -26,7 +26,7 @@ from posjax.training.restarts import trainers_of
 from posjax.training.run import Run
 from posjax.types import Array, Params, Tree
 
-# One of these small models keeps a CPU core busy, but leaves max_group_size of an accelerator idle.
+# One of these small models keeps a CPU core busy, but leaves most of an accelerator idle.
 _RUNS_PER_ACCELERATOR = 8
 _logger = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ Group = dict[Entry, Run]
 def share_of(plan: Plan, worker: int = 0, num_workers: int = 1) -> Plan:
     """Returns the part of a plan that one worker trains, with a single entry for each run.
 
-    Finished runs are counted too, so a worker's share does not change as the sweep proceeds.
+    The runs are dealt to the workers in turn. Finished runs are dealt too, so a worker's share does
+    not change as the sweep proceeds.
     """
     firsts: dict[str, Entry] = {}
     for entry in plan:
@@ -102,7 +103,10 @@ def make_runs(
 
 
 def _by_settings(plan: Plan) -> Iterable[list[Entry]]:
-    """Gathers the runs that differ only in their seed, their data and their learning rate."""
+    """Groups the runs that differ only in their seed, their data and their learning rate.
+
+    Under the "plateau" schedule, the runs of a group must also have the same learning rate.
+    """
     alike = collections.defaultdict(list)
     for entry, run in plan.items():
         free = dict.fromkeys(["seed", "task", "dataset", "dataset_checksum"])
@@ -139,7 +143,7 @@ def _groups(runs: Iterator[tuple[Entry, Run]]) -> Iterator[tuple[str, Group]]:
 
 
 def _loss_program(objective: Objective, run: Run) -> str:
-    """Returns the training loss as a lowered program, in text that includes its constants."""
+    """Returns the text of the lowered program for the training loss, including its constants."""
 
     def training_loss(params: Params, batch: Tree, key: Array, step: Array) -> Array:
         loss = objective.loss(objective.model.fold(params), batch, key, step)

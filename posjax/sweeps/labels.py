@@ -1,4 +1,4 @@
-"""Labels for the runs of a user's own grid.
+"""Labels for custom runs, which are the runs that belong to none of the paper's studies.
 
 Runs that differ only in their seed are pooled into one curve. Each curve gets a label that names
 the settings in which it differs from the other curves of its task.
@@ -23,7 +23,8 @@ from posjax.types import Json, Values
 class StoredRun:
     """A run, as read from its folder.
 
-    A config holds only the class name of a user's module, so two more attributes identify one.
+    For a user's module, the config holds only the class name. `module_fields` and `module_checksum`
+    tell apart different modules of the same class.
 
     Attributes:
         results: None until the run has finished.
@@ -42,7 +43,10 @@ class StoredRun:
 
     @property
     def code_facts(self) -> Values:
-        """The fields of the user's module or attention layer, under names that no setting has."""
+        """The fields of the user's module or attention layer.
+
+        A field that has the same name as a setting gets the prefix `module_` or `attention_`.
+        """
         settings, fields = self.config.values, self.module_fields or {}
         of_module = {f"module_{k}" if k in settings else k: v for k, v in fields.items()}
         return of_module | attention_facts(settings)
@@ -65,11 +69,13 @@ class StoredRun:
 def custom_entries(runs: Mapping[str, StoredRun], others: Iterable[Entry] = ()) -> list[Entry]:
     """Returns a labelled entry for each seed of each run.
 
-    A label names the model, each choice of the user in which the task's runs differ, and each
-    default in which its models differ. If two labels would still be equal, they name more.
+    A label names the model, and the settings that distinguish the run from others on the same task.
+    Those are the settings that the user varied, and the defaults that differ between models. If two
+    different runs would still get the same label, their labels also name the other values in which
+    they differ.
 
     Args:
-        runs: by the names of their folders.
+        runs: the runs to label, keyed by the names of their folders.
         others: the entries of runs that have no results here. A setting that their labels name is
             named in the new labels too, so that all labels can be compared.
     """
@@ -79,7 +85,8 @@ def custom_entries(runs: Mapping[str, StoredRun], others: Iterable[Entry] = ()) 
     for pool in _grouped(runs, lambda name: _digest(runs[name].facts)):
         members = [runs[name] for name in pool]
         outcomes = {(s, str(run.metrics(s))) for run in members for s in run.config.run.seeds}
-        # If one seed has two outcomes, the user's code differs, and only the folder can say so.
+        # If two runs have the same settings and seed but different scores, the user's code must
+        # have differed. Only the names of their folders can then tell them apart.
         if len(outcomes) > len(dict(outcomes)):
             facts |= {name: facts[name] | {"folder": name} for name in pool}
     in_others = {(e.task, setting) for e in others for setting in settings_in(e.variant)}
@@ -120,17 +127,19 @@ def custom_entries(runs: Mapping[str, StoredRun], others: Iterable[Entry] = ()) 
 
 
 def _unequal_defaults(runs: Mapping[str, StoredRun]) -> dict[str, set[str]]:
-    """Returns, for each run, the settings that differ from another model's though nobody chose so.
+    """Returns, for each run, the settings that differ between models because of their defaults.
 
-    Runs are compared only if their models differ and they agree on all of the user's choices.
-    So a setting that merely follows from a choice, as the depth does from `n`, is left out.
+    Runs are compared only if their models differ and they agree on every other setting that the
+    user chose. So a setting that merely follows from a choice, as the depth follows from `n`, is
+    left out.
     """
     values = {name: run.config.values for name, run in runs.items()}
     chosen = {
         name: run.config.chosen - {"model", "seed", "num_seeds"} for name, run in runs.items()
     }
     unequal: dict[str, set[str]] = collections.defaultdict(set)
-    # One run may have chosen a setting that its rival left at the default, hence the unions.
+    # The user may have given a setting for one run and left it at its default for another. So
+    # compare the runs under the union of each pair of sets of chosen settings.
     pairs = itertools.combinations_with_replacement(set(chosen.values()), 2)
     for choices in {first | second for first, second in pairs}:
         agreed = {

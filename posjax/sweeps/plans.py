@@ -1,4 +1,4 @@
-"""Turns grids into a plan: the runs that a sweep must make, and those that its folder has."""
+"""Turns grids into a plan, which lists a sweep's runs and says which of them are already done."""
 
 import collections
 import dataclasses
@@ -44,7 +44,8 @@ class Planned(NamedTuple):
 
     Attributes:
         choices: the keywords with which `fit` would make this run.
-        status: an "imported" run has its scores in `results.csv`, and so needs no folder.
+        status: whether the run still needs training. An "imported" run does not, because its scores
+            are in a `results.csv` that was copied from another folder.
         module_fields: the fields of the user's module, if that is the model.
     """
 
@@ -102,10 +103,11 @@ class _StoredRuns:
         return new_name, today
 
     def began_without(self, shared: Values, request: Request, seeds: Sequence[int]) -> bool:
-        """Says whether this run is already stored, and was started without the `shared` settings.
+        """Returns whether this run is already stored, and was started without `shared` settings.
 
-        Only runs in a sweep that compares models count. Such a sweep keeps the settings that it
-        began with, which are each model's own defaults.
+        `shared` holds the settings that `shared_recipe` adds so that all models train alike. A
+        sweep that began without them trained each model with its own defaults, and must continue
+        that way. Only the stored runs of sweeps that compare several models are considered.
         """
         if not (shared and self._comparing_models):
             return False
@@ -141,7 +143,8 @@ def make_plan(
     for grid, choices, unseeded in itertools.chain.from_iterable(
         _points(grid, of_grid, seeds, stored, options) for grid, of_grid in combinations
     ):
-        defaults = unseeded.resolve().values  # Once for all seeds, as it may call the task's code.
+        # Resolve the defaults once for all seeds, because doing so may call the task's code.
+        defaults = unseeded.resolve().values
         fields = _module_fields(unseeded)
         names = repr([fields, *map(defaults.get, (*_ADVICE_ON_NAMES, "dataset_checksum"))])
         _check_same_code(choices, first_with_names.setdefault(names, choices), defaults)
@@ -154,7 +157,8 @@ def make_plan(
             place = grid.study, grid.recipe, config.run.task or "", grid.variant, value
             entry = Entry(*place, config.run.seed, name, _command(choices, request, config, today))
             run = Planned(choices | {"seed": config.run.seed}, config, "to do", fields)
-            # A user's code may have been edited since its run, which only opening the run detects.
+            # A run on the user's own code is never marked as finished here. The code may have been
+            # edited since, and that is detected only when the run is opened.
             if name in stored.finished and config.run.task in TASKS and not has_custom_model:
                 run = run._replace(status="finished")
             elif name not in stored.configs and entry.place in stored.imported:
@@ -170,7 +174,11 @@ def _points(
     stored: _StoredRuns,
     options: Options,
 ) -> Iterator[_Point]:
-    """Makes a request of each combination. If the grid compares models, all get one recipe."""
+    """Builds a `Request` for each combination of values.
+
+    If the grid compares models, the requests are also given common training settings by
+    `shared_recipe`.
+    """
     if "model" not in grid.axes:
         yield from (_Point(grid, each, Request.of(each, options)) for each in combinations)
         return
@@ -249,9 +257,11 @@ def _check_same_code(one: Values, other: Values, settings: Values) -> None:
 
 
 def _command(choices: Values, request: Request, config: Config, today: Config) -> str:
-    """Returns the `posjax run` command that makes this run alone, or "" if flags cannot say it.
+    """Returns the `posjax run` command that trains this run by itself.
 
-    It gives the user's choices, the preset, and any default that has changed since the run began.
+    The command has a flag for each of the user's choices, for the preset, and for any default that
+    has changed since the run began. The result is "" if flags cannot describe the run, as when its
+    task is a Python object.
     """
     names = {*run_flags(), *request.choices}
     values = {name: value for name, value in config.values.items() if name in names}
@@ -276,7 +286,10 @@ def _flag(name: str, value: object) -> str:
 
 
 def _labelled(plan: Plan) -> Plan:
-    """Labels a custom grid's entries by how their runs differ. A study's have labels already."""
+    """Labels each custom run by how it differs from the others.
+
+    The entries of the paper's studies already have labels, and are left as they are.
+    """
     runs = {
         entry.run: StoredRun(run.config, module_fields=run.module_fields)
         for entry, run in plan.items()

@@ -1,7 +1,7 @@
-"""One training recipe for all the models that a sweep compares.
+"""Gives the same training settings to all the models that a sweep compares.
 
 Each model has its own defaults, and those of the positional model were tuned for it alone. A
-comparison under such defaults would measure the recipes as much as the models.
+comparison under such defaults would measure the training settings as much as the models.
 """
 
 import dataclasses
@@ -19,9 +19,10 @@ COMMON_PRESET = "fast"  # Every model has this preset, and it was tuned for the 
 def shared_recipe(requests: Sequence[Request]) -> list[Values]:
     """Returns the settings to add to each request, so that all of them train alike.
 
-    The requests differ only in their model. Wherever their defaults disagree, all get the neutral
-    value: the common preset, no built-in symmetries, and the general default of each optimiser
-    setting. What the user chose is the same in all requests, and so is never changed.
+    The requests must differ only in their model. Wherever their defaults disagree, all of them get
+    a neutral value: `COMMON_PRESET`, no built-in symmetries, and for each optimiser setting its
+    default in `Recipe`. A setting that the user chose is the same in all requests, and so is never
+    changed.
     """
     added: list[Values] = [{} for _ in requests]
     configs = [request.resolve() for request in requests]
@@ -48,7 +49,8 @@ def with_choices(request: Request, choices: Values) -> Request:
 def _takes_any_recipe(config: Config) -> bool:
     """Says whether the model is a Transformer or a user's module that trains from scratch.
 
-    A search for an algorithm and the fine-tuning of a pretrained model work only with their own
-    optimiser settings, so they keep them, and the report's legend names the difference.
+    Only these models are given the common optimiser settings. A search for an algorithm and the
+    fine-tuning of a pretrained model work only with their own settings, so they keep them, and the
+    report's legend names the difference.
     """
     return isinstance(config.model, StackSettings) or ":" in config.run.model

@@ -116,7 +116,10 @@ def sections(finished: Finished) -> Iterator[Section]:
 
 
 def _figure_key(entry: Entry) -> str:
-    """Returns what selects an entry's figure: the recipe in a study, and otherwise the task."""
+    """Returns the key that groups entries into figures.
+
+    A study has a figure for each recipe, and custom runs have a figure for each task.
+    """
     return entry.task if entry.study == CUSTOM else entry.recipe
 
 

@@ -1,4 +1,4 @@
-"""Training groups of runs one after another, so that a run which fails does not stop the others."""
+"""Trains groups of runs one after another. A run that fails does not stop the others."""
 
 import concurrent.futures
 import contextvars
@@ -23,7 +23,11 @@ class Failures:
         self.errors: dict[Run, Exception | None] = {}
 
     def attempt(self, action: Callable[[Run], None], run: Run) -> None:
-        """Acts on process 0, in any thread. The other hosts learn of an error from `survivors`."""
+        """Calls `action(run)` on process 0, and records any error instead of raising it.
+
+        This does not communicate, so any thread may call it. The other hosts learn of the failure
+        when they next call `survivors`.
+        """
         try:
             if hosts.is_process_zero():
                 action(run)
@@ -50,7 +54,8 @@ def train_groups(
 ) -> None:
     """Starts or resumes each group's runs, and scores them while the next group trains.
 
-    Each run is given to `ended`, on every host, once all of it is written.
+    Every host calls `ended` for each run, once the run has finished or failed and its files are
+    written.
 
     Raises:
         Interrupted: on SIGTERM or Ctrl-C, once the runs' states are saved.
@@ -68,7 +73,7 @@ def train_groups(
         for run in runs:
             open_runs.remove(run)
             ended(run, failures)
-            failures.errors.pop(run, None)  # Or the failed runs' data would stay in memory.
+            failures.errors.pop(run, None)  # Lets a failed run's data be freed.
 
     with stop_requests(catch=True) as stop_signal, closing(open_runs):
         previous: Sequence[Run] = ()
@@ -105,7 +110,8 @@ def _train_group(
 ) -> None:
     if not runs:
         return
-    # A search decides for itself what to train next, so each has all the devices in turn.
+    # A search decides for itself what to train next, so runs with a search cannot train together.
+    # They take turns, and each uses all the devices.
     for batch in [runs] if runs[0].search is None else [[run] for run in runs]:
         try:
             if batch[0].search is None:
@@ -113,7 +119,8 @@ def _train_group(
             else:
                 train(batch[0], stop_signal, programs)
         except Exception as error:
-            # posjax raises its own errors on every host. After any other they may be out of step.
+            # posjax raises its own errors on every host at once. After any other error the hosts
+            # may be out of step, so the sweep cannot continue.
             if jax.process_count() > 1 and not isinstance(error, InputError | RunError):
                 raise
             for run in batch:

@@ -1,6 +1,8 @@
 """Grids of settings, and the paper's experiments written as such grids.
 
-A *study* is one figure of an experiment. Each of its *variants* is one curve in that figure.
+A *study* is one figure of one of the paper's experiments. Each of its *variants*, such as a model,
+is one curve in that figure. A *custom* run is one that belongs to no study, such as a run in a
+user's own grid.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,8 +26,9 @@ class Grid(NamedTuple):
         axes: the values to try for each setting that varies.
         fixed: the settings that all the runs share.
         study: the study that the grid belongs to, or `CUSTOM` for a user's own grid.
-        recipe: in a study, the preset and any number of steps that the user chose.
-        variant: in a study, the curve that this grid makes.
+        recipe: in a study, the name of the preset, followed by the number of steps if the user
+            chose one, as in "fast-2000-steps".
+        variant: in a study, the name of the curve to which these runs belong.
     """
 
     axes: Mapping[str, Iterable[object]]
@@ -40,9 +43,10 @@ class Study(NamedTuple):
 
     Attributes:
         experiment: the name that `--experiment` takes. An experiment may have several studies.
-        variants: the settings of each curve, by the name that `--models` takes.
+        variants: the settings of each curve, keyed by the name that `--models` takes.
         fixed: the settings of all its runs. They turn off the features that the paper lacks.
-        setting: the setting that varies along the x axis. If it is None, the test scale does.
+        setting: the setting that varies along the x axis. If it is None, the x axis shows the scale
+            of the test values.
         values: that setting's values in the paper.
         fast_values: if given, fewer values to use under any preset other than `paper`.
         tests: the test sets to show, each in its own row of panels.
@@ -165,7 +169,8 @@ def grids_of(
 ) -> list[Grid]:
     """Returns the grids of an experiment.
 
-    `tasks` and `models` restrict it, unless they are empty. `chosen` holds for every run.
+    If `tasks` or `models` is not empty, only those tasks or models are included. The settings in
+    `chosen` apply to every run.
     """
     fixed: Values = {"preset": COMMON_PRESET} | chosen
     tasks = [canonical_name(task) for task in tasks]
@@ -189,7 +194,10 @@ def grids_of(
 
 
 def _tasks_of(study: Study, wanted: Sequence[str]) -> list[str]:
-    """Returns a study's tasks. One on the paper's list tasks also takes the user's own tasks."""
+    """Returns the tasks that a study can run.
+
+    A study of the paper's list tasks also accepts any task in `wanted` that is not built in.
+    """
     custom = [task for task in wanted if task not in TASKS and study.tasks[0] in LIST_TASKS]
     return [*study.tasks, *custom]
 

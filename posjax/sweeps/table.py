@@ -28,12 +28,14 @@ Scores = dict[str, dict[str, float]]  # By test, like "scale/10", and then by me
 
 
 class Entry(NamedTuple):
-    """Says where a run appears in a report. A run that several studies use has several entries.
+    """Identifies one seed of a run, and says in which figure and curve of a report it appears.
+
+    A run that several studies use has several entries. `studies.py` defines *study* and *custom*.
 
     Attributes:
         study: the name of a study, or `CUSTOM`.
-        recipe: the preset. In a study it is followed by any chosen number of steps, and for a
-            custom run by a digest of its settings.
+        recipe: the name of the preset, with a suffix. In a study, the suffix is the number of
+            steps, if the user chose one. For a custom run, it is a checksum of the run's settings.
         variant: the label of its curve.
         value: the run's value of the setting that the study varies.
         run: the name of the run's folder.
@@ -61,8 +63,9 @@ class Entry(NamedTuple):
     def place(self) -> tuple:
         """The key that identifies this entry from one report to the next.
 
-        It leaves out a custom run's label, which may change, and the folder of a study's run, which
-        may be trained again under another name.
+        For a custom run, the key leaves out the label, which may change when other runs are added.
+        For a study's run, it leaves out the folder's name, since the run may be trained again in a
+        folder with another name.
         """
         if self.study == CUSTOM:
             return self.run, self.seed

@@ -45,7 +45,7 @@ class Scores(NamedTuple):
 
     loss: Array
     validation_loss: Array  # Zero after a step that was not validated.
-    out_of_patience: Array  # 1 or 0.
+    out_of_patience: Array  # 1 if early stopping says to stop, and otherwise 0.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

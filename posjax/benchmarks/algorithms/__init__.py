@@ -1,1 +1,1 @@
-"""Learned algorithms beside the same functions written by hand in JAX."""
+"""Benchmarks of learned algorithms against the same functions written directly in JAX."""

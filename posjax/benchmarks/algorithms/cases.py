@@ -1,4 +1,4 @@
-"""Each case has a task to learn from, and the JAX code that an expert would write for it."""
+"""The benchmark's cases. Each has a task to learn, and reference implementations in JAX."""
 
 import functools
 from collections.abc import Callable
@@ -15,11 +15,15 @@ from posjax.types import Array, Tree
 Draw = Callable[[np.random.Generator, int, int], np.ndarray]
 
 _FEE, _DECAY, _DISCOUNT, _EMPTY, _FULL = 0.5, 0.9, 0.99, -40, 900
-_QUOTE = 1  # Of the symbols for a letter, a quotation mark and a comma.
+_QUOTE = 1  # The symbols 0, 1 and 2 stand for a letter, a quotation mark and a comma.
 
 
 class Case(NamedTuple):
-    """`sequential` and `parallel` map a batch [count, n, ...] to its answers."""
+    """One task of the benchmark, with two reference implementations.
+
+    `draw(rng, count, n)` samples `count` input lists of length n. `sequential` and `parallel` both
+    map such a batch [count, n, ...] to its answers: the first with a loop, and the second without.
+    """
 
     task: Task
     draw: Draw
@@ -45,7 +49,11 @@ def _loop(
 
 
 def _prefixes(merge: Callable[..., Tree], *elements: Array, reverse: bool = False) -> Tree:
-    """`merge` takes the entries of an earlier map, and then those of a later one."""
+    """Runs an associative scan along axis 1, over items that are tuples of arrays.
+
+    `merge` combines two adjacent segments. Its arguments are the arrays that summarise the earlier
+    segment, followed by those that summarise the later one.
+    """
     arrays = tuple(jnp.broadcast_arrays(*elements))
     return jax.lax.associative_scan(lambda a, b: merge(*a, *b), arrays, reverse, axis=1)
 
@@ -96,7 +104,7 @@ def _trading_in_parallel(price: Array) -> Array:
 
 
 def _window_in_parallel(x: Array) -> Array:
-    """A window needs no scan."""
+    """Returns the maximum of each window of three items, which needs only shifts and no scan."""
     padded = jnp.pad(x, ((0, 0), (2, 0)), constant_values=-jnp.inf)
     return jnp.maximum(jnp.maximum(padded[:, :-2], padded[:, 1:-1]), x)
 
@@ -127,7 +135,11 @@ def _uniform(low: float, high: float) -> Draw:
 
 
 def _numbers_with(second: Callable[[np.ndarray], np.ndarray]) -> Draw:
-    """Draws pairs of a normal number and a function of a uniform one."""
+    """Returns a sampler of lists in which each item is a pair.
+
+    The first number of a pair is standard normal. The second is `second(u)`, for u uniform in [0,
+    1).
+    """
     return lambda rng, *shape: np.stack([rng.normal(size=shape), second(rng.random(shape))], -1)
 
 
@@ -230,7 +242,11 @@ def _mean() -> Case:
 
 
 def _variance() -> Case:
-    """It is timed on values near a million, where sums of squares would lose every digit."""
+    """Returns the case of the running variance.
+
+    It is measured on values near a million, where a formula based on sums of squares would lose
+    every digit.
+    """
     fold = Fold(
         lambda s, x: _welford_step(s[0], s[1], s[2], x),
         start=(0, 0, 0),

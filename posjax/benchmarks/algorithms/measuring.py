@@ -28,9 +28,14 @@ _HEADER = [
 def compare_all(rounds: int) -> Iterator[list[str]]:
     """Yields a header, and then a row for each case and shape.
 
-    Each error is the largest difference from the loop in float64, as a multiple of the hand-written
-    float32 loop's. The last two columns are for a list `_LONGER` times as long, in whichever form
-    does worse.
+    A learned algorithm is measured in both its implementations: a sequential loop and a parallel
+    scan.
+
+    An error is the largest absolute difference from the reference loop run in float64. It is shown
+    as a multiple of the error of the reference loop in float32.
+
+    The last two columns show how time and memory grow for a list `_LONGER` times as long. Each
+    gives the worse of the two implementations.
     """
     yield _HEADER
     for name, make_case in CASES.items():
@@ -80,9 +85,10 @@ def compare(
 def _growth(
     case: Case, algorithm: Algorithm, compiled: Mapping[str, Any], n: int, rounds: int
 ) -> list[str]:
-    """Returns the factors by which time and memory grow, when a list of n gets longer."""
+    """Returns the factors by which time and memory grow from length n to `_LONGER` times n."""
     whole, times, sizes = _lists(case, (1, _LONGER * n)), [], []
-    # The short program runs on each part of the long list, so that neither reads from the cache.
+    # Time the program for length n on each part of the long list in turn. Both programs then read
+    # the same amount of data, so the short one gains nothing from the CPU's cache.
     parts = jax.numpy.split(whole, _LONGER, axis=1)
     for name, function in _forms(algorithm).items():
         short, long = compiled[name], jax.jit(function).lower(whole).compile()

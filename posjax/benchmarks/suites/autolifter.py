@@ -1,8 +1,10 @@
 """AutoLifter's 36 divide-and-conquer tasks (Ji et al., 2024, arXiv:2202.12193), restated as folds.
 
-Most come from Parsynt (Farzan and Nicolet, 2017). There is a target for every prefix. Items are
-symbols if the task tests, compares or multiplies them, and otherwise numbers. Boolean targets are
-classes. The largest item, 5, stands in for infinity.
+Most come from Parsynt (Farzan and Nicolet, 2017). A fold is a loop that updates a state with each
+item of a list, and here its output after every prefix is a target.
+
+The items are discrete symbols if the task tests, compares or multiplies them, and are otherwise
+numbers. A Boolean target is treated as classification. The largest item, 5, stands in for infinity.
 """
 
 from collections.abc import Callable
@@ -33,7 +35,10 @@ def _kth_smallest(k: int) -> SuiteTask:
 
 
 def _greatest(step: Step) -> dict[str, Any]:
-    """Returns a fold that outputs the running maximum of a register that `step` updates."""
+    """Returns the keywords of a fold that outputs the running maximum of a value.
+
+    The value starts at 0, and `step(value, item)` updates it.
+    """
 
     def both(state: State, x: Any) -> State:
         current = step(state[0], x)
@@ -43,7 +48,7 @@ def _greatest(step: Step) -> dict[str, Any]:
 
 
 def _matches(opens: int, stays: int, closes: int) -> dict[str, Any]:
-    """Counts the matches of `opens stays* closes`."""
+    """Returns the keywords of a fold that counts matches of the regex `opens stays* closes`."""
 
     def step(state: State, x: int) -> State:
         is_open, count = state

@@ -1,9 +1,13 @@
-"""Loops from five more suites, each given as a user would give it: a function and a sampler.
+"""Tasks from five more suites, each given as a user would give it: a function and a sampler.
 
 The sources are AutoLifter's single-pass and longest-segment sets (Ji et al., 2024), Synduce,
-Parsynt, SuFu and Opera. These are every second one of 45 tasks. The constants, and the ranges
-outside AutoLifter, are ours. The target is the answer for every prefix. A plain function cannot be
-proved, so a task counts as learned if it is exact, and right on fresh lists of 700 items.
+Parsynt, SuFu and Opera. This file has every second task from a list of 45. We chose the constants,
+and the input ranges of the tasks that are not AutoLifter's. The target is the answer for every
+prefix of the list.
+
+The prover cannot read a plain Python function. So a task counts as learned if the model is exact on
+the run's own tests, and is also right on fresh lists of 700 items, or of 12 for the two tasks on
+running products.
 """
 
 import bisect
@@ -158,7 +162,10 @@ def sum_of_products(x: np.ndarray) -> np.ndarray:
 
 
 def _central_moment(x: np.ndarray, order: int) -> np.ndarray:
-    """Expands it in powers of the distance from the first item, which is enough in float64."""
+    """Returns the second or fourth central moment of each prefix.
+
+    It is computed from raw moments about the first item, which is accurate enough in float64.
+    """
     from_first, counts = x - x[0], np.arange(1, len(x) + 1)
     mean, square, cube, fourth = (np.cumsum(from_first**k) / counts for k in (1, 2, 3, 4))
     if order == 2:

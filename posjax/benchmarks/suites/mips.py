@@ -1,8 +1,11 @@
 """The 62 tasks of MIPS (Michaud et al., 2024, arXiv:2402.05110), restated as folds.
 
-Items before the start of the list count as 0. Inputs are symbols if they are bits, digits that are
-added or compared, or items that are only tested. A pair of such inputs is one symbol. Targets that
-are booleans or digits are classes.
+A fold is a loop that updates a state with each item of a list. Items before the start of the list
+count as 0.
+
+The inputs are discrete symbols if they are bits, digits that are added or compared, or items that
+are only tested. A pair of such inputs is encoded as one symbol. A target that is a Boolean or a
+digit is treated as classification.
 """
 
 import math
@@ -65,7 +68,11 @@ def _parentheses(state: tuple[Any, Any], bit: int) -> tuple[Any, Any]:
 
 
 def _palindrome(state: tuple[Any, Any, Any], bit: int) -> tuple[Any, Any, Any]:
-    """Keeps the bits as a number, forwards and backwards, and the next power of two."""
+    """Updates the bits so far, read as a binary number both forwards and backwards.
+
+    The bits are a palindrome if the two numbers are equal. The state also holds the next power of
+    two.
+    """
     forwards, backwards, power = state
     return 2 * forwards + bit, backwards + bit * power, 2 * power
 

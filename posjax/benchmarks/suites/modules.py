@@ -26,16 +26,17 @@ _TOLERANCE = 1e-4  # As a share of a list's largest target.
 def check_modules(sources: Sequence[str], tasks: Sequence[FunctionTask]) -> Iterator[str]:
     """Runs each module, and yields `BOTH_FORMS`, `ONE_FORM` or a message that says what is wrong.
 
-    A module may have a sequential form of its algorithm, a parallel form, or both. Each must give
-    the right answers, and must lower for TPUs and for CUDA. A parallel form must have no loop.
+    A *form* is an implementation of the module's algorithm: either sequential or parallel. A module
+    may have one or both. Each form must give the right answers, and JAX must be able to lower it
+    for TPUs and for CUDA. A parallel form must have no loop.
     """
     examples = list(map(_examples, tasks))
     lines = (
         json.dumps({"source": source, "lists": lists.tolist()})
         for source, (lists, _) in zip(sources, examples, strict=True)
     )
-    # -P keeps the script's folder from shadowing a library. The child must leave the accelerator to
-    # this process.
+    # -P keeps the files in the script's folder from shadowing a library. The child process runs on
+    # the CPU, because this process may be using the accelerator.
     done = subprocess.run(
         [sys.executable, "-P", standalone.__file__],
         input="\n".join(lines),

@@ -12,12 +12,15 @@ Step = Callable[[Any, Any], Any]
 
 
 class SuiteTask(NamedTuple):
-    """The learner sees only examples of `task`. The prover also reads the fold behind it.
+    """One task of a suite.
+
+    Training sees only examples of `task`. If the task is defined by a `Fold`, the prover also reads
+    that definition.
 
     Attributes:
         between: the range of the inputs, if they are numbers.
-        checked_length: for a plain function, which no prover can read, the length of the fresh
-            lists on which the predictor must be right.
+        checked_length: set only if the task is a plain function, which the prover cannot read. The
+            predictor must then be right on fresh lists of this length.
     """
 
     task: Task

@@ -1,4 +1,7 @@
-"""Learns, extracts and proves each task of the suites, in a folder so that it can resume."""
+"""Learns, extracts and proves each task of the suites.
+
+Each outcome is stored in a folder, so an interrupted command can resume.
+"""
 
 import contextlib
 import csv
@@ -32,9 +35,14 @@ _CHECKED_LISTS = 64
 class Outcome(NamedTuple):
     """One task's result.
 
-    `family` is that of the best network. `learned` means exact in its tests, and right on fresh
-    lists if the task has a `checked_length`. `proved` means for every length. `module` is
-    the verdict of `check_modules` on a proved algorithm's JAX code, or empty until there is one.
+    Attributes:
+        family: the kind of network that did best in the search.
+        learned: whether the model is exact on the run's tests. If the task has a `checked_length`,
+            it must also be right on fresh lists of that length.
+        read_back: whether an algorithm was extracted from the weights.
+        proved: whether that algorithm was proved correct for every length.
+        module: the verdict of `check_modules` on a proved algorithm's JAX code, or "" if that code
+            has not been checked.
     """
 
     suite: str
@@ -48,7 +56,10 @@ class Outcome(NamedTuple):
 
 
 def run_suites(folder: Store, seed: int, only: Collection[str] = ()) -> Iterator[Outcome]:
-    """Yields each outcome as it is stored. `only` names suites or tasks."""
+    """Runs each task that has no stored outcome yet, and yields every task's outcome.
+
+    If `only` is not empty, it names the suites or tasks to include.
+    """
     problems = _all_problems()
     if strays := set(only).difference(*problems):
         raise InputError(
@@ -68,7 +79,10 @@ def run_suites(folder: Store, seed: int, only: Collection[str] = ()) -> Iterator
 
 
 def check_proved_modules(folder: Store, seed: int) -> str:
-    """Checks the stored modules that are still unchecked, and returns a line on all of them."""
+    """Checks the generated JAX module of each proved algorithm, unless it was checked before.
+
+    It returns a one-line summary of the verdicts, including the earlier ones.
+    """
     problems = _all_problems()
     proved = [o for key in problems if (o := _stored(folder, seed, *key)) and o.proved]
     names = {o: f"{_stem(seed, o.suite, o.task)}.py" for o in proved if not o.module}
@@ -86,7 +100,7 @@ def check_proved_modules(folder: Store, seed: int) -> str:
 
 
 def write_table(folder: Store, seed: int) -> list[str]:
-    """Writes this seed's stored outcomes as one table, and returns a line on each suite."""
+    """Writes this seed's stored outcomes as one table, and returns a summary line per suite."""
     keys = _all_problems()
     outcomes = [outcome for key in keys if (outcome := _stored(folder, seed, *key))]
     csv.writer(table := io.StringIO(), lineterminator="\n").writerows([Outcome._fields, *outcomes])
@@ -111,7 +125,11 @@ def write_table(folder: Store, seed: int) -> list[str]:
 def _attempt(
     problem: SuiteTask, workdir: str, seed: int
 ) -> tuple[tuple[str, bool, bool, bool, float], dict[str, str]]:
-    """Returns an outcome's facts, and the texts to store by their files' suffixes."""
+    """Trains a model on one task, extracts its algorithm, and tries to prove it.
+
+    It returns the fields of `Outcome` from `family` to `seconds`, and the texts to store, keyed by
+    file extension.
+    """
     started = time.monotonic()
     predictor = fit(problem.task, model="looped", seed=seed, workdir=workdir, progress=False)
     assert predictor.results is not None

@@ -1,7 +1,8 @@
 """A script that runs generated modules in a process that cannot import posjax.
 
-Each line that it reads is JSON, with a module's `source` and some `lists`. For each it prints the
-`answers` of every form that the module has, or else a `fault`.
+Each line that it reads is a JSON object with a module's `source` and some input `lists`. For each
+line it prints a JSON object. That holds the `answers` of each implementation that the module has,
+sequential or parallel, or else a `fault` that says what went wrong.
 """
 
 import functools

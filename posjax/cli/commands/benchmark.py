@@ -46,7 +46,8 @@ def main(arguments: Sequence[str]) -> None:
     flags.add_settings(Cluster, ["cpu_devices"])
     flags.parse(arguments)
     plan = _Plan(**flags.given(_Plan))
-    # These time subprocesses, so return before this process claims the accelerator.
+    # These benchmarks time subprocesses that may need the accelerator, so run them before this
+    # process claims it.
     if plan.only in _OF_COMMANDS:
         return _time_commands(plan)
     if plan.rival is not None:

@@ -33,8 +33,9 @@ def main(arguments: Sequence[str]) -> None:
         name = named("task", request.task.name)
         raise InputError(f"{name}: no dataset can be built, as its values may be infinite")
     config = request.resolve()
-    # A dataset holds the sampler's own values, which the run that reads it scales. It is the
-    # paper's benchmark, so it has other shapes only if they are asked for.
+    # A dataset holds the sampled values unscaled, since the run that reads it does its own scaling.
+    # By default the dataset is the paper's benchmark, so the `SHAPES` settings, which add other
+    # kinds of lists, are off unless the user gave them.
     off = [*SCALINGS, *(name for name in SHAPES if name not in config.chosen)]
     task = request.task.with_settings(config.values | dict.fromkeys(off, False))
     seed = config.run.seed

@@ -33,8 +33,9 @@ _MODEL: Json = {"n": 4, "num_layers": 2, "width": 16, "mlp_width": 16, "eval_sam
 _MODEL |= {"preset": "fast", "scales": (1,)}
 # Train with SGD, because the other optimisers amplify rounding differences.
 _RECIPE: Json = {"optimizer": "sgd", "learning_rate": 0.1, "warmup_steps": 0, "log_every": 1}
-# Float32 rounding stays far within these. The weights get more slack, because rounding can flip a
-# ReLU, which changes the gradient but hardly the loss.
+# The relative differences from one CPU device that are allowed in the losses and in the weight
+# updates. Float32 rounding stays far within these. The updates get more slack, because rounding can
+# flip a ReLU, which changes the gradient but hardly the loss.
 _LOSS_TOLERANCE, _MOVE_TOLERANCE = 1e-4, 1e-3
 _SUMMED = 2**16  # The floats that each device contributes to the all-reduce: about one gradient.
 _ON_ONE_CPU_DEVICE = """

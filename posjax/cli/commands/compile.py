@@ -67,7 +67,10 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _scored(exact: Predictor) -> Json:
-    """Scores the float32 network like a trained one. Its "train" split is just another sample."""
+    """Scores a compiled model in float32, and returns results in the same format as a run's.
+
+    The model was never trained, so its "train" split is just another random sample.
+    """
     started, (model, origin) = time.monotonic(), parts_of(exact)
     plan = SplitPlan(
         n=model.spec.n, train_samples=_SAMPLES, eval_samples=_SAMPLES, scales=_SCALES, seed=0
