@@ -1,1 +1,1 @@
-"""Treats numbers that take only a few distinct values as symbols, for the families on symbols."""
+"""Treats numbers that take few distinct values as symbols, so that methods for symbols apply."""

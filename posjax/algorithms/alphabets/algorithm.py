@@ -29,7 +29,10 @@ def symbols_of(x):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class AlphabetScan(Scan):
-    """A scan that accepts only its `alphabet`'s items, and runs `on_symbols` on their symbols."""
+    """A scan that converts each item to a symbol, and then runs the scan `on_symbols`.
+
+    It accepts only the items that are in its `alphabet`.
+    """
 
     alphabet: ItemAlphabet
     on_symbols: Scan
@@ -44,7 +47,7 @@ class AlphabetScan(Scan):
 
     @property
     def fold(self) -> Fold:
-        """The loop on symbols."""
+        """The inner scan's loop, which reads symbols rather than the original items."""
         return self._inner.fold
 
     def checked(self, values: Array, lengths: Array, shortest: int = 1) -> tuple[Array, Array]:
@@ -59,7 +62,10 @@ class AlphabetScan(Scan):
 
     @functools.cached_property
     def _inner(self) -> Scan:
-        """The scan on symbols, with any fields that a model has changed on this wrapper."""
+        """A copy of `on_symbols` with this wrapper's `per_example` and `gives_classes`.
+
+        A model may have changed those fields on the wrapper alone.
+        """
         return dataclasses.replace(
             self.on_symbols, per_example=self.per_example, gives_classes=self.gives_classes
         )

@@ -1,4 +1,7 @@
-"""The few values that a task's items take, and the same task on symbols that stand for them."""
+"""Finds a task's alphabet, the few values that its items take, and restates the task on symbols.
+
+A symbol is the index of an item in the alphabet.
+"""
 
 import dataclasses
 import functools
@@ -33,7 +36,7 @@ class ItemAlphabet:
         return self.items.shape[1] if self.items.ndim > 1 else None
 
     def as_json(self) -> list[Any]:
-        """Writes each number with the fewest digits that give it in float32."""
+        """Returns the items as JSON, with the fewest digits that identify each float32."""
         if not (self.items % 1).any():
             return self.items.astype(np.int64).tolist()
         return self.items.astype(np.float32).astype(str).astype(float).tolist()
@@ -48,7 +51,10 @@ class ItemAlphabet:
         return symbols
 
     def known_symbols(self, lists: np.ndarray, lengths: np.ndarray | None = None) -> np.ndarray:
-        """Refuses an item that has no symbol. Padding gets the symbol 0."""
+        """Returns each item's symbol, or raises InputError if an item is not in the alphabet.
+
+        Padding gets the symbol 0.
+        """
         symbols = self.symbols(lists)
         if lengths is not None:
             symbols = np.where(real_nodes(lengths, symbols), symbols, 0)
@@ -75,7 +81,7 @@ class ItemAlphabet:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class CodedTask(ListTask):
-    """A task on numbers, as one on the symbols of its alphabet."""
+    """The task `original`, restated so that its inputs are the symbols of `alphabet`."""
 
     original: ListTask
     alphabet: ItemAlphabet
@@ -106,7 +112,11 @@ class CodedTask(ListTask):
 
 
 def find_alphabet(task: ListTask) -> ItemAlphabet | None:
-    """Returns the values that the task's sampler draws, if they are few and the same at any n."""
+    """Returns the distinct items that the task's sampler draws, or None if they are no alphabet.
+
+    There must be at most `MOST_VALUES` of them, none may be rare, and longer lists must have the
+    same items.
+    """
     rng, n = task.split_plan(0).rng(TRAIN, 1, "alphabet"), task.settings.n
     found: list[np.ndarray] = []
     for count, length in (_FIRST_LISTS, n), (_LISTS, n), (_LISTS // _STRETCH, _STRETCH * n):

@@ -23,10 +23,11 @@ from posjax.tasks.numbers import is_traced
 from posjax.tasks.specs import ArraySpec, Query
 from posjax.types import Array, Json, Params
 
-# Only the cheapest descents are tried, so that a failing search still ends soon.
+# Of the stages that use gradient descent, only this many of the cheapest are tried, so that a
+# failing search still ends soon.
 _MOST_DESCENTS = 2
-# An algorithm on numbers accepts any value, which is better, so the descents that may find one come
-# first.
+# This is added to each stage's rank, so that these stages run after gradient descent on the numbers
+# themselves. An algorithm on numbers is preferred, because it accepts any value.
 _RANK = 2
 
 
@@ -42,7 +43,11 @@ class AlphabetModel(ScanModel):
 
 
 class Alphabets(ScanFamily[AlphabetScan]):
-    """The family of alphabets. Its sizes are the `alphabet`, and the inner `family` and `sizes`."""
+    """The family that wraps another family's algorithm on symbols with an `ItemAlphabet`.
+
+    A candidate's `sizes` hold the `alphabet`, the direction of the scan (`over`), and the name
+    (`family`) and `sizes` of the wrapped candidate.
+    """
 
     name = "alphabets"
     algorithm_type = AlphabetScan
@@ -86,7 +91,10 @@ class Alphabets(ScanFamily[AlphabetScan]):
         return super().read(model, params, inputs)
 
     def prove(self, algorithm: AlphabetScan, task: object, budget: Budget) -> Verdict:
-        """Proves it for the items of its alphabet, whatever the range that was asked for."""
+        """Proves or refutes the algorithm on lists of its alphabet's items.
+
+        Any range of items that `budget.limits` asks for is ignored.
+        """
         alphabet, inner = algorithm.alphabet, algorithm.on_symbols
         family = next(f for f in self._families.values() if isinstance(inner, f.algorithm_type))
         verdict = family.prove(inner, _on_symbols(task, alphabet), budget._replace(limits=None))
@@ -100,7 +108,7 @@ class Alphabets(ScanFamily[AlphabetScan]):
 
 
 class _OnSymbols(Stage):
-    """Another family's stage, which is shown the symbols in place of the items."""
+    """Runs another family's stage on examples whose items have been converted to symbols."""
 
     reserves_steps = False
 
@@ -134,9 +142,10 @@ class _OnSymbols(Stage):
             yield Candidate(Alphabets.name, outer | {"sizes": sizes}, params)
 
     def _coded(self, splits: Splits) -> Splits:
-        """Converts the splits.
+        """Converts the items of the training and validation splits to symbols.
 
-        An unknown item becomes symbol 0, as the number of examples is fixed.
+        The number of examples must not change, so a list with an unknown item cannot be dropped.
+        That item becomes symbol 0 instead.
         """
         train, validation = (
             examples._replace(inputs=self._task.alphabet.symbols(examples.inputs).clip(0))
@@ -155,7 +164,7 @@ def _coded_spec(sizes: Json, spec: ArraySpec) -> ArraySpec:
 
 
 def _on_symbols(task: object, alphabet: ItemAlphabet) -> Any:
-    """Returns the task restated on the symbols: as a fold if it has one, or else as a function."""
+    """Returns the task restated on symbols: as a `Fold` if possible, or else as a function."""
     function: Any = getattr(task, "function", task)
     meaning = specification_of(function)
     if isinstance(meaning, Fold) and meaning.in_features == alphabet.in_features:

@@ -19,7 +19,9 @@ _TERMS = Domain(lambda number: number, smallest, largest)
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ClampedRecurrence(ScanAlgorithm):
-    """Each answer is a maximum of minima of linear forms in the previous answers and the item.
+    """A recurrence whose step is piecewise linear, such as `min(max(level + x, 0), 100)`.
+
+    Each answer is a maximum of minima of affine functions of the previous answers and the item.
 
     Attributes:
         symbols: the number of symbols, if the items are symbols.
@@ -60,10 +62,11 @@ class ClampedRecurrence(ScanAlgorithm):
         return (x, []) if self.symbols else (0, x if self.features else [x])
 
     def _maps(self) -> Maps | None:
-        """Returns the parallel form of a clamp, whose entries are a slope, a shift and the limits.
+        """Returns the parallel form of a loop of `Clamp` steps, or None if this is not such a loop.
 
-        A step that is not a clamp may still be linear over a semiring, and then gets a derived
-        parallel form.
+        Two clamps compose to a clamp, so a stretch of items is represented by one slope, one shift
+        and the limits. A step that is not a clamp may still be linear over a semiring. Its parallel
+        form is then derived automatically from the `Loop`.
         """
         if self.rules.memory or len(self.rules.steps[0]) > 1:
             return None
@@ -102,7 +105,7 @@ class ClampedRecurrence(ScanAlgorithm):
 
 
 def _step_value(step: MaxMin, state: Numbers, item: Numbers) -> Any:
-    """Evaluates a step. A clamp is written in clamp form, which is shorter."""
+    """Evaluates a step. A `Clamp` is evaluated as one clipped sum, which gives shorter code."""
     if len(state) > 1 or not (clamp := Clamp.of(step)):
         return _value(step, [*state, *item])
     shift, low, high = (part and _value(part, [0, *item]) for part in clamp[1:])

@@ -1,4 +1,7 @@
-"""A step of one register that scales it, shifts it, and clips it. Such steps compose."""
+"""A clamp: a step that scales a single number of state, shifts it, and clips it to limits.
+
+The composition of two clamps is again a clamp, so a loop of clamps can run as a parallel scan.
+"""
 
 from fractions import Fraction
 from typing import NamedTuple, Self
@@ -9,8 +12,9 @@ from posjax.algorithms.steps.max_min import Form, MaxMin
 class Clamp(NamedTuple):
     """The step `max(min(slope * state + shift, high), low)`, with a slope of 0 or more.
 
-    `shift`, `low` and `high` are functions of the item alone. Like any step, each takes the state
-    and then the item's numbers, but its coefficient for the state is 0. Either limit may be None.
+    `shift`, `low` and `high` are functions of the item alone. Each is stored as a `MaxMin` with the
+    same operands as a whole step (the state, then the item's numbers), but with a coefficient of 0
+    for the state. Either limit may be None.
     """
 
     slope: Fraction
@@ -26,9 +30,11 @@ class Clamp(NamedTuple):
 
     @classmethod
     def like(cls, step: MaxMin) -> Self | None:
-        """Returns a clamp with the step's forms, or None if they have no single slope.
+        """Returns a clamp that is built from the step's affine pieces, or None.
 
-        The clamp may differ from the step, because it applies each upper limit to every shift.
+        The pieces that read the state must all have the same positive coefficient for it, which
+        becomes the slope. The clamp may differ from the step, because it applies the upper limit to
+        all of those pieces, whereas the step may cap only some of them.
         """
         slopes = {form.factors[0] for form in step.forms} - {0}
         if not slopes:

@@ -28,7 +28,11 @@ _FEWEST_LISTS = 16
 
 
 class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
-    """The family of clamped recurrences. Its sizes are `over`, and those of its `ClampRules`."""
+    """The family of clamped recurrences.
+
+    A candidate's `sizes` hold the direction of the scan (`over`), and the structure of its rules as
+    `ClampRules.stored` returns it.
+    """
 
     name = "clamps"
     algorithm_type = ClampedRecurrence
@@ -57,10 +61,10 @@ class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
 
 @dataclasses.dataclass(frozen=True)
 class _Regression(Stage):
-    """Fits the rules, but skips those that have a hidden register and no parallel form.
+    """Fits `ClampRules` by regression.
 
-    For such a task, gradient descent may find a (max, +) recurrence, which does have a parallel
-    form.
+    Rules that need a hidden register and have no parallel form are left to `_LateRegression`. For
+    such a task, gradient descent may find a (max, +) recurrence, which does have a parallel form.
     """
 
     problem: SearchProblem
@@ -81,7 +85,7 @@ class _Regression(Stage):
 
 
 class _LateRegression(_Regression):
-    """Offers the rules that `_Regression` skipped, once the other scans' descents have failed."""
+    """Yields the rules that `_Regression` skipped, after gradient descent has failed."""
 
     name = "sequential_clamp"
     description = "a clamped recurrence with no parallel form"
@@ -96,9 +100,11 @@ class _Fitting:
     over: str
 
     def rules(self) -> Iterator[ClampRules]:
-        """Yields first the rules that hold at every scale, then those that hold only unscaled.
+        """Yields rules that fit the training lists and the counterexamples.
 
-        The task is called on scaled lists only if some rules fit its training lists.
+        Rules that also fit scaled copies of the lists come first, since scaling reveals limits far
+        outside the training data. The task is called on the scaled lists only if some rules fit the
+        training lists.
         """
         rough = []
         for memory in _memories(self.problem.task.spec):
@@ -151,7 +157,10 @@ class _Fitting:
 
 
 def _memories(spec: ArraySpec) -> list[str | None]:
-    """Lists the kinds of hidden register to try. It is empty if the task does not suit."""
+    """Lists the values of `ClampRules.memory` to try, where None means no hidden register.
+
+    The list is empty if the answers are classes, or if a step would need too many operands.
+    """
     if spec.num_classes:
         return []
     options = [None] if spec.num_symbols else [None, *MEMORIES]
@@ -160,5 +169,8 @@ def _memories(spec: ArraySpec) -> list[str | None]:
 
 
 def _item_size(spec: ArraySpec) -> int:
-    """Counts an item's numbers among the operands. A symbol picks the step instead."""
+    """Returns how many of a step's operands come from the item.
+
+    A symbol gives none, because it selects which step is used instead.
+    """
     return 0 if spec.num_symbols else spec.in_features or 1

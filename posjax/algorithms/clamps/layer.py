@@ -1,4 +1,4 @@
-"""A clamped recurrence on weights that are traced, as under `jax.grad` of a model's parameters."""
+"""A clamped recurrence as a Flax module, for traced weights such as those under `jax.grad`."""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ class ClampLayer(nn.Module):
     """Maps symbols [count, n] or numbers [count, n, features] to [count, n, answers].
 
     Attributes:
-        sizes_text: the sizes of its `ClampRules` as JSON, since a module must be hashable.
+        sizes_text: the structure of the rules, from `ClampRules.stored`. It is a JSON string
+            because a module's fields must be hashable.
     """
 
     sizes_text: str
@@ -44,7 +45,7 @@ class ClampLayer(nn.Module):
                 answers = jnp.where(is_first, _results(sizes["first"], forms, symbol), answers)
             return answers, answers
 
-        # A start is kept finite, as a factor of 0 would turn an infinite one into NaN.
+        # Make the start state finite, since an infinite start times a coefficient of 0 is NaN.
         start = jnp.nan_to_num(weights.get("start", np.zeros(len(sizes["steps"][0]), np.float32)))
         start = jnp.tile(start, (count, 1)).astype(jnp.result_type(start, numbers))
         inputs = [np.arange(n) == 0, *(each.swapaxes(0, 1) for each in (symbols, *hidden, numbers))]
@@ -52,7 +53,11 @@ class ClampLayer(nn.Module):
 
 
 def _results(steps: list[list[list[list[int]]]], forms: jax.Array, symbols: jax.Array) -> jax.Array:
-    """Maps the forms' values [count, forms] to the answers [count, answers] for these symbols."""
+    """Returns the answers [count, answers], by applying the step that each symbol selects.
+
+    `forms` [count, forms] holds the values of the affine functions, and each step is a maximum of
+    minima of those values.
+    """
 
     def result(groups: list[list[int]]) -> jax.Array:
         return jnp.stack([forms[:, np.array(group)].min(axis=1) for group in groups]).max(axis=0)

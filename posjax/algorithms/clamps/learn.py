@@ -1,6 +1,7 @@
 """Fitting the rules of a clamped recurrence to examples of its step.
 
-The state is the answer itself, so this is plain regression, with no recurrence to train through.
+The state is the answer itself, so the examples show each step's inputs and its result. Fitting is
+therefore plain regression, and needs no backpropagation through the recurrence.
 """
 
 import itertools
@@ -19,7 +20,7 @@ from posjax.algorithms.steps.pieces import Points, refitted_form
 from posjax.algorithms.steps.regression import fit_max_min, fits
 
 _MOST_STARTS = 256
-_FAR = 1e30  # Stands for infinity while a start is tried.
+_FAR = 1e30  # Replaces an infinite start state while that state is tested on the examples.
 
 
 def fit_rules(
@@ -33,10 +34,11 @@ def fit_rules(
 
     Args:
         data: the examples.
-        num_symbols: 1 if the items are numbers.
-        memory: what the hidden registers among the operands hold.
+        num_symbols: the number of symbols, or 1 if the items are numbers.
+        memory: what the hidden registers in `data.operands` hold, as in `ClampRules`.
         seed: seeds the random choice of examples.
-        earlier: rules that fit some of the examples, and whose forms are likely to stay.
+        earlier: rules that were fitted to some of the examples. They are returned if they fit all
+            the examples. Otherwise their affine pieces are a starting point for the new fit.
     """
     if earlier and _explains(earlier, data):
         return earlier
@@ -86,10 +88,11 @@ def _fit_steps(
 
 
 def _as_clamps(steps: Sequence[MaxMin], data: Transitions) -> Steps:
-    """Restores limits that the fit omitted because the state never reaches them in that step.
+    """Gives each symbol's step the limits that the other steps have, where the examples allow.
 
-    For example, a step that decrements a counter needs no cap. But with the same limits in every
-    step, the steps compose, and read as a person would write them.
+    The fit omits a limit that the state never reaches in that step. For example, a step that
+    decrements a counter needs no cap. But with the same limits in every step, the steps compose,
+    and read as a person would write them.
     """
     clamps = [Clamp.like(step) for step in steps]
     moving = [clamp for clamp in clamps if clamp and clamp.slope]
@@ -111,7 +114,11 @@ def _as_clamps(steps: Sequence[MaxMin], data: Transitions) -> Steps:
 
 
 def _likely_starts(rng: np.random.Generator, steps: Steps, firsts: Transitions) -> Iterator[Start]:
-    """Yields candidate initial states: 0, the preimage of the first answer, or an infinity."""
+    """Yields initial states to try.
+
+    Each entry is 0, or a value that one of the step's affine pieces maps to the first answer, or an
+    infinity.
+    """
 
     def of_answer(answer: int) -> list[Fraction | float]:
         solved = [
@@ -119,7 +126,8 @@ def _likely_starts(rng: np.random.Generator, steps: Steps, firsts: Transitions) 
             for symbol, row in enumerate(steps)
             for form in row[answer].forms
         ]
-        # A factor other than 1 may underflow to 0 in the parallel form, and 0 * inf is NaN.
+        # Try infinite starts only if the state's coefficients are all 0 or 1. A long product of
+        # other coefficients may underflow to 0 in the parallel form, and 0 * inf is NaN.
         factors = {form.factors[answer] for row in steps for step in row for form in step.forms}
         infinite = [-math.inf, math.inf] if factors <= {0, 1} else []
         starts = dict.fromkeys([Fraction(0), *solved, *infinite])
@@ -131,7 +139,11 @@ def _likely_starts(rng: np.random.Generator, steps: Steps, firsts: Transitions) 
 def _solved_start(
     rng: np.random.Generator, form: Form, answer: int, firsts: Transitions
 ) -> Fraction | None:
-    """Returns the start from which this form gives the first answer of the most lists."""
+    """Solves for the initial value of the state's entry at index `answer`, or returns None.
+
+    This assumes that the affine function `form` gave the first answer. Each list then implies an
+    initial value, and the value that fits the most lists is returned.
+    """
     if not (form.factors[answer] and len(firsts.answers)):
         return None
     factor, rest = float(form.factors[answer]), MaxMin.of([[form]])(firsts.operands)

@@ -10,26 +10,29 @@ from posjax.algorithms.snapping import as_fraction
 from posjax.algorithms.steps.max_min import MaxMin
 from posjax.types import Json, Params
 
-# The kinds of hidden register. They come after the answers, with one for each number of an item.
+# What the hidden registers can hold. A hidden register is a number of the state that is not an
+# answer. These registers follow the answers in the state, one for each of an item's numbers.
 MEMORIES = PREVIOUS, TOTAL = "previous", "total"
 
-# For each symbol, a step for each answer. Items that are numbers count as one symbol.
+# `steps[symbol][answer]` computes one of the answers. If the items are numbers, there is only
+# symbol 0.
 Steps: TypeAlias = Sequence[Sequence[MaxMin]]
-# Each entry is a fraction, or a float if it is infinite.
+# An initial state. Each entry is a `Fraction`, or a float if it is infinite.
 Start: TypeAlias = tuple[Fraction | float, ...]
 
 
 class ClampRules(NamedTuple):
-    """How each answer follows from the answers before it and the item.
+    """How each answer follows from the previous answers and the item.
 
-    A step's operands are the last answers, then the hidden registers, then the item's numbers.
+    A step's operands are the previous answers, then the hidden registers, then the item's numbers.
 
     Attributes:
-        memory: what the hidden registers hold, if there are any: the previous item, or the total
-            of the items before this one. They start at 0.
+        memory: what the hidden registers hold, if there are any: the previous item, or the total of
+            the items before this one. They start at 0.
         start: the answers before the first item, or None if no initial state reproduces the first
             answers.
-        first: in that case, the answers for the first item. They read only the item.
+        first: if `start` is None, separate steps that give the answers for the first item. They
+            read only the item.
     """
 
     steps: Steps
@@ -40,8 +43,8 @@ class ClampRules(NamedTuple):
     def stored(self) -> tuple[Json, Params]:
         """Returns the rules' structure as JSON, and their weights.
 
-        The weights have one row for each distinct affine form. A step is a maximum of minima, so
-        the JSON lists the indices of the rows in each of its minima.
+        The weights have one row for each distinct affine function (`Form`). A step is a maximum of
+        minima of those functions, so the JSON lists the indices of the rows in each minimum.
         """
         every_step = [step for row in (*self.steps, *(self.first or ())) for step in row]
         forms = sorted({form for step in every_step for form in step.forms})

@@ -1,4 +1,4 @@
-"""Examples of a step, which come from the answers for a list's prefixes."""
+"""Turns the answers for a list's prefixes into examples of a single step, to regress on."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -16,8 +16,8 @@ from posjax.tasks.specs import ArraySpec
 # Lists are multiplied by these, so that the state hits limits far beyond the training data.
 _SCALES = [sign * 8**power for power in range(12) for sign in (1, -1)][1:]
 _LISTS_AT_A_SCALE = 4
-# If the task must be called on each prefix of a counterexample, it is given about this many items
-# in all, but at least this many prefixes.
+# Some tasks need a separate call for each prefix of a counterexample. Those calls get about
+# `_MOST_ITEMS_ASKED` items in total, but always cover at least `_FEWEST_PREFIXES` prefixes.
 _MOST_ITEMS_ASKED, _FEWEST_PREFIXES = 2**15, 3
 
 
@@ -57,7 +57,10 @@ def _delayed(values: np.ndarray) -> np.ndarray:
 
 
 def scaled_prefixes(task: ListTask, examples: Examples, over: str) -> Iterator[Prefixes]:
-    """Yields the task's answers on scaled copies of some lists, skipping any that it refuses."""
+    """Yields prefixes and targets for some lists multiplied by each of `_SCALES`.
+
+    A scale is skipped if the task rejects the scaled lists.
+    """
     longest = examples.inputs[examples.lengths == examples.inputs.shape[1]]
     for index, scale in enumerate(_SCALES if len(longest) else ()):
         chosen = (index * _LISTS_AT_A_SCALE + np.arange(_LISTS_AT_A_SCALE)) % len(longest)
@@ -68,7 +71,10 @@ def scaled_prefixes(task: ListTask, examples: Examples, over: str) -> Iterator[P
 
 
 def counterexample_prefixes(task: ListTask, example: Examples, over: str) -> Iterator[Prefixes]:
-    """Yields a counterexample's prefixes. If each needs a call, only the last few are computed."""
+    """Yields a counterexample's prefixes with their targets.
+
+    If each prefix needs its own call of the task, only the longest few prefixes get a target.
+    """
     n = example.inputs.shape[1] if example.lengths is None else int(example.lengths[0])
     if over != ALL:
         yield prefixes_of(task, example._replace(lengths=np.array([n])), over)

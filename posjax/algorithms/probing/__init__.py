@@ -1,1 +1,1 @@
-"""Calling a task's function on chosen lists, to find out how one item enters its answer."""
+"""Calls a task's function on chosen lists, to find out how the answer depends on one item."""

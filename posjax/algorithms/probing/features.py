@@ -1,4 +1,8 @@
-"""Features: simple functions of one item, such as x * y, 1 / x, or x where x > 2."""
+"""Features: simple functions of one item, such as x * y, 1 / x, or x * (x > 2).
+
+An item is treated as a vector of `width` numbers, and a "place" is an index into that vector. A
+feature is a product of `Factor`s.
+"""
 
 import itertools
 import math
@@ -29,10 +33,13 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Factor(NamedTuple):
-    """A function of the number at one `place` in an item. A comparison gives 0 or 1.
+    """One factor of a feature: a power, function or comparison of the item's number at `place`.
+
+    A comparison gives 0 or 1.
 
     Attributes:
-        argument: the exponent, the threshold, or the place of the number to compare with.
+        argument: the exponent of a power, or the threshold of a comparison. For `EXCEEDS` and
+            `MATCHES`, it is the place of the other number in the comparison.
     """
 
     operation: str
@@ -40,7 +47,7 @@ class Factor(NamedTuple):
     argument: float = 0
 
     def of(self, item: Sequence[Any]) -> Any:
-        """`item` holds a term, a symbol or an array for each place."""
+        """Evaluates the factor. Each entry of `item` is a symbolic term, a symbol or an array."""
         number = item[self.place]
         if self.operation == POWER:
             return math.prod([number] * int(self.argument))
@@ -60,7 +67,10 @@ def feature_of(feature: Feature, item: Sequence[Any]) -> Any:
 
 
 def weighted_sum(weights: Sequence[Any], features: Sequence[Feature], item: Sequence[Any]) -> Any:
-    """Returns the weighted sum of an item's features, with one `if` for each condition."""
+    """Returns the weighted sum of an item's features.
+
+    Consecutive features that start with the same comparison are put under a single `if`.
+    """
     pairs = zip(weights, features, strict=True)
     total: Any = 0
     for condition, terms in itertools.groupby(pairs, key=lambda pair: _condition_of(pair[1])):
@@ -70,7 +80,10 @@ def weighted_sum(weights: Sequence[Any], features: Sequence[Feature], item: Sequ
 
 
 def _condition_of(feature: Feature) -> Feature:
-    """Returns its comparison, if it has one. That is always its first factor."""
+    """Returns a tuple of the feature's comparison, or () if it has none.
+
+    A comparison is always the first factor of its feature.
+    """
     return feature[:1] if feature and feature[0].operation not in (POWER, *FUNCTIONS) else ()
 
 
@@ -98,7 +111,10 @@ def monomials(width: int, degree: int) -> list[Feature]:
 
 
 def highest_degree(width: int, most_monomials: int, at_most: int) -> int:
-    """Returns the highest degree up to which there are few enough monomials."""
+    """Returns the highest degree, up to `at_most`, that keeps the number of monomials in bounds.
+
+    A polynomial of that degree in `width` variables has at most `most_monomials` terms.
+    """
     return max(d for d in range(at_most + 1) if math.comb(width + d, d) <= most_monomials)
 
 

@@ -13,10 +13,11 @@ from posjax.tasks.examples import TRAIN, Examples
 from posjax.tasks.lists.prefixes import ALL, SUFFIX, Prefixes, prefixes_of
 from posjax.tasks.lists.task import ListTask
 
-# The relative error below which a fit counts as exact, if the answers are float64 or float32.
+# The relative error below which a fit counts as exact, for float64 and for float32 answers.
 DOUBLE_TOLERANCE, SINGLE_TOLERANCE = 1e-9, 2e-5
 _DRAWN_LISTS = 64
-_LENGTH_STEP = 4  # Lists are padded to a multiple of this, so that they make few batches.
+# Lengths are padded to a multiple of this, so that lists of similar length share a batch.
+_LENGTH_STEP = 4
 _LONGEST_TEST = 64
 
 
@@ -25,12 +26,16 @@ class OutOfQueries(Exception):
 
 
 class Oracle:
-    """Calls the task on lists given in reading order. Here an item is always a float64 vector.
+    """Answers a learner's queries by calling the task's function, up to `most_queries` lists.
+
+    Lists are given in the order in which the scan reads them, so they are reversed for a scan over
+    suffixes. Every item is a float64 vector, even if the task's items are single numbers or
+    symbols.
 
     Attributes:
-        rng: the source of every random choice of the learner that asks.
+        rng: the random generator that the learner uses for all its choices.
         drawn: [count, n, width], lists from the task's sampler.
-        has_whole_items: whether the sampler gives an integer type.
+        has_whole_items: whether the sampler's lists have an integer dtype.
     """
 
     def __init__(self, task: ListTask, over: str, evidence: Evidence, most_queries: int) -> None:
@@ -41,9 +46,10 @@ class Oracle:
         self.drawn, self.has_whole_items = _with_last_axis(drawn), drawn.dtype.kind in "iu"
 
     def __call__(self, lists: np.ndarray, lengths: np.ndarray | None = None) -> np.ndarray:
-        """Maps lists [count, n, width] to the answers [count, outputs] for the whole of each.
+        """Returns the final answer [count, outputs] for each of the lists [count, n, width].
 
-        An answer is NaN where the function fails. What lies past a length must be valid items.
+        An answer is NaN where the function fails. If `lengths` is given, the padding must consist
+        of valid items, because the function may be called on it.
         """
         self._queries_left -= len(lists)
         if self._queries_left < 0:
@@ -74,12 +80,19 @@ class Oracle:
         return np.allclose(others, answers, rtol=allowed, atol=allowed * np.abs(answers).mean())
 
     def training_prefixes(self, count: int) -> Prefixes:
-        """Returns the first few training lists. Fewer, if each prefix takes a call of its own."""
+        """Returns the prefixes and targets of the first `count` training lists.
+
+        If each prefix needs its own call of the function, only a quarter as many lists are used.
+        """
         count = count // 4 if self._over == ALL else count
         return as_vectors(self._task, self._evidence.train.rows(slice(count)), self._over)
 
     def with_runs(self, words: Sequence[np.ndarray]) -> list[Prefixes]:
-        """Joins words [length, width] at random into long lists, in which many items repeat."""
+        """Returns long test lists with their targets, or [] if the task rejects them.
+
+        Each list joins random choices among `words`, which are short lists [length, width]. Random
+        items are then repeated, to make runs of equal items.
+        """
         lists = []
         for chance in np.linspace(1, 0.1, 8 if self._over == ALL else 48):
             chosen = self.rng.integers(len(words), size=_LONGEST_TEST)
@@ -98,9 +111,9 @@ class Oracle:
 
     @functools.cached_property
     def counterexamples(self) -> list[Prefixes]:
-        """The start of each counterexample.
+        """The counterexamples, each cut to its first `_LONGEST_TEST` items.
 
-        A later failure would need more registers than are tried.
+        To fix a failure that shows only later, a learner would need a larger state than it tries.
         """
         starts = []
         for examples in self._evidence.counterexamples:

@@ -1,8 +1,9 @@
-"""Which features to try for a task's items, and on which items to tell them apart.
+"""Chooses the sets of features to try for a task, and the items on which to test each set.
 
-On the few values that a sampler may draw, a polynomial of high degree can fit anything. So the
-probes also lie between the drawn items and beyond them, wherever the function is defined. A formula
-that fits them all is then the function's true form, and not just an interpolation of the samples.
+Those items are called probes. If a sampler draws only a few values, a polynomial of high degree can
+fit any function on them. So the probes also lie between the drawn items and beyond them, wherever
+the function is defined. A formula that fits all the probes then describes the function itself, and
+does not just interpolate the samples.
 """
 
 import functools
@@ -29,7 +30,8 @@ from posjax.algorithms.probing.thresholds import Curve, find_thresholds
 from posjax.tasks.specs import ArraySpec
 
 _WIDEST_ITEM, _MOST_OUTPUTS = 32, 8
-_WIDEST_COMPARED = 4  # Thresholds and functions are sought only for items of so few numbers.
+# Comparisons, and functions such as log, are tried only if an item has at most this many numbers.
+_WIDEST_COMPARED = 4
 _MOST_MONOMIALS = 48
 _PROBES_PER_FEATURE, _SPARE_PROBES = 2, 12
 _POOL = 192
@@ -39,21 +41,32 @@ _DRAWN_CONTEXTS = 32
 
 
 class Dictionary(NamedTuple):
-    """Features, and enough `items` [count, width] to fit a sum of them and to check the fit."""
+    """A set of `features`, with the probe `items` [count, width] on which to fit them.
+
+    There are enough items both to fit a weighted sum of the features and to check the fit.
+    """
 
     features: list[Feature]
     items: np.ndarray
 
 
 def can_probe(spec: ArraySpec) -> bool:
-    """Whether the answers are a few numbers, and an item is a symbol or a few numbers."""
+    """Returns whether probing suits the task.
+
+    An answer must be a few numbers rather than a class, and an item must be a symbol or a few
+    numbers.
+    """
     is_small = (spec.in_features or 1) <= _WIDEST_ITEM and (spec.out_features or 1) <= _MOST_OUTPUTS
     return is_small and not spec.num_classes
 
 
 class Probes:
     def __init__(self, oracle: Oracle, contexts: Sequence[tuple[int, int]]) -> None:
-        """Each of `contexts` gives how many other items to put before and after the probed one."""
+        """Prepares to probe the oracle's function.
+
+        A context is a list in which one item is varied while the others stay fixed. Each pair in
+        `contexts` gives the numbers of fixed items before and after the varied item.
+        """
         self._contexts = contexts
         self._oracle, self._rng, self._width = oracle, oracle.rng, oracle.drawn.shape[-1]
         self._drawn = oracle.drawn.reshape(-1, self._width)
@@ -63,7 +76,11 @@ class Probes:
 
     @functools.cached_property
     def typical(self) -> np.ndarray:
-        """Items [count, width] in the sampler's range. Every second one lies between its values."""
+        """Items [count, width] within the sampler's range.
+
+        Drawn items alternate with items that are uniform over that range. If the items are symbols,
+        or the function fails on the uniform items, there are only drawn items.
+        """
         drawn = self._rng.permutation(self._drawn)[:_POOL]
         if self._oracle.spec.num_symbols:
             return drawn
@@ -72,7 +89,7 @@ class Probes:
         return _interleaved(drawn, between) if is_answered else drawn
 
     def dictionaries(self) -> Iterator[Dictionary]:
-        """Yields the simplest first. Each is worked out only when it is asked for."""
+        """Yields the dictionaries to try, the simplest first. Each is computed lazily."""
         if symbols := self._oracle.spec.num_symbols:
             yield Dictionary(one_hot(symbols), np.arange(symbols, dtype=float)[:, None])
             return
@@ -82,15 +99,19 @@ class Probes:
             is_defined = np.isfinite(feature_values(features, self._drawn)).all()
             if is_defined and len(np.unique(items, axis=0)) >= len(features) + 3:
                 yield Dictionary(features, items)
-        # The function may behave differently outside the sampler's range, so also fit within it
-        # only. The model then gets limits on its items.
+        # The function may behave differently outside the sampler's range, so the last dictionary
+        # uses only drawn items. A model that is learned this way later gets limits on the items
+        # that it accepts.
         features = monomials(self._width, highest_degree(self._width, _MOST_MONOMIALS, 2))
         if len(items := np.unique(self._drawn[:_POOL], axis=0)) > _POOL / 2:
             yield Dictionary(features, self._rng.permutation(items)[: _enough_for(features)])
 
     @functools.cached_property
     def comparisons(self) -> list[Factor] | None:
-        """The thresholds at which the answer jumps or bends, or None if there are too many."""
+        """A comparison for each threshold at which the answer has a jump or a kink.
+
+        It is None if there are too many thresholds, or if an item has too many numbers.
+        """
         if self._width > _WIDEST_COMPARED:
             return None
         found = []
@@ -104,7 +125,7 @@ class Probes:
         return found
 
     def _features(self) -> Iterator[tuple[list[Feature], np.ndarray]]:
-        """Yields sets of features, with any items that they need besides the pool's."""
+        """Yields each set of features, with any probe items that it needs besides `_pool`."""
         width, none = self._width, self._drawn[:0]
         degrees = sorted({highest_degree(width, _MOST_MONOMIALS, most) for most in (1, 2, 4)})
         for degree in degrees:
@@ -128,7 +149,10 @@ class Probes:
 
     @functools.cached_property
     def _pool(self) -> np.ndarray:
-        """Typical items, and every third one from further out."""
+        """The probes that all feature sets share.
+
+        Two in every three are `typical` items. The third is drawn from a wider range.
+        """
         wide = self._uniform(*self._wide_range, len(self.typical) // 2)
         if len(extremes := self._extremes):
             low, high = np.fmin(self._low, extremes.min(0)), np.fmax(self._high, extremes.max(0))
@@ -140,7 +164,7 @@ class Probes:
 
     @property
     def _extremes(self) -> np.ndarray:
-        """Those items of the counterexamples that have the least or the greatest number."""
+        """The counterexamples' items that have the smallest or the largest value at some place."""
         if not len(items := self._refuting):
             return items
         return items[np.unique([items.argmin(axis=0), items.argmax(axis=0)])]
@@ -149,13 +173,17 @@ class Probes:
     def _wide_range(self) -> tuple[np.ndarray, np.ndarray]:
         middle, reach = (self._low + self._high) / 2, _WIDENING * (self._high - self._low) / 2
         low = middle - reach
-        # Stay non-negative, as a user's loop over a number's digits may never end below 0.
+        # If the sampler's integers are never negative, keep the probes non-negative too. A user's
+        # loop over a number's digits may never end on a negative number.
         if self._oracle.has_whole_items:
             low = np.where(self._low >= 0, np.maximum(low, np.minimum(self._low, 1)), low)
         return low, middle + reach
 
     def _edges(self, place: int) -> list[float]:
-        """Cuts the range of one number into intervals that grow with their distance."""
+        """Returns the edges of the intervals to search for thresholds on the number at `place`.
+
+        One interval covers the sampler's range. The others grow with their distance from it.
+        """
         low, high = self._low[place], self._high[place]
         ends = [*(end[place] for end in self._wide_range), *self._extremes[:, place]]
         # Offset the edges by an irrational amount, so that no threshold at a simple number falls
@@ -171,7 +199,8 @@ class Probes:
     def _curve(self, place: int) -> Curve:
         """Returns the answers in a few fixed contexts, as a function of one number of one item.
 
-        In many contexts the item has no effect, so the ones whose answers differ most are picked.
+        In many contexts the item has no effect on the answer. So this draws many contexts, and
+        keeps the few in which the item's effects are largest and least alike.
         """
         before, after = np.resize(self._contexts, (_DRAWN_CONTEXTS, 2)).T
         lists = self._rng.choice(self.typical, (_DRAWN_CONTEXTS, 1 + max(before + after)))
@@ -188,7 +217,7 @@ class Probes:
         return functools.partial(answers, np.unique(columns * _DRAWN_CONTEXTS // effects.shape[1]))
 
     def _around(self, comparisons: list[Factor]) -> np.ndarray:
-        """Returns items at each threshold, and between each two."""
+        """Returns items at each threshold, and in each interval that the thresholds bound."""
         items = []
         for place in range(self._width):
             edges = self._edges(place)

@@ -19,17 +19,18 @@ class FeatureFit(NamedTuple):
 def sparse_fit(
     features: list[Feature], items: np.ndarray, targets: np.ndarray, tolerance: float
 ) -> FeatureFit | None:
-    """Writes each column of `targets` [items, columns] as a sum of the features that are needed.
+    """Fits each column of `targets` [items, columns] exactly as a weighted sum of features.
 
-    Among linearly dependent features, the earlier ones are used. The first feature is always kept.
-    If there is exactly one feature for each item, as in a look-up table, all are kept. An item
-    whose target is NaN is dropped.
+    Returns None if there is no exact fit. Features that the fit does not need are dropped, except
+    for the first feature, which is always kept. Among linearly dependent features, the earlier ones
+    are used. If there is exactly one feature for each item, as in a look-up table, all are kept. An
+    item whose target is NaN is ignored.
     """
     is_known = np.isfinite(targets).all(axis=1)
     values, targets = feature_values(features, items[is_known]), targets[is_known]
     if not is_known.all() and len(values) < len(features) + 3:
         return None
-    # Each row counts relative to its own size, or one huge item would hide all the others.
+    # Divide each row by its size, or one huge item would hide the errors on all the others.
     sizes = np.abs(targets).max(axis=1, keepdims=True)
     sizes = np.maximum(sizes, np.median(sizes) or 1)
     scales = np.maximum(np.abs(values / sizes).max(axis=0), np.finfo(float).tiny)

@@ -1,4 +1,4 @@
-"""Finding where a function of one number jumps or bends, by bisection."""
+"""Finds the thresholds at which a function of one number has a jump or a kink, by bisection."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,26 +13,32 @@ _POINTS, _DEGREE = 9, 6
 _DEEPEST, _MOST_INTERVALS = 30, 32
 # A smooth function looks polynomial after fewer bisections than this.
 _SHALLOWEST_THRESHOLD = 9
-_NUDGE, _JUMP = 1e-7, 1e-4  # Relative to the interval, and to the function's values.
+# A jump is detected by evaluating the function `_NUDGE` to each side of a point, as a fraction of
+# the narrowest interval. The values must differ by more than `_JUMP`, as a fraction of their size.
+_NUDGE, _JUMP = 1e-7, 1e-4
 
 _GRID = np.linspace(0, 1, _POINTS)
 _POLYNOMIALS = np.polynomial.chebyshev.chebvander(2 * _GRID - 1, _DEGREE)
 _RESIDUAL = np.eye(_POINTS) - _POLYNOMIALS @ np.linalg.pinv(_POLYNOMIALS)
 
-# Maps numbers [count] to values [count, several], which are NaN where it has none.
+# A function from numbers [count] to values [count, several]. It gives NaN where it is undefined.
 Curve = Callable[[np.ndarray], np.ndarray]
 
 
 def find_thresholds(
     curve: Curve, edges: Sequence[float], suspects: np.ndarray, tolerance: float
 ) -> list[tuple[str, float]] | None:
-    """Returns the thresholds at which the function is not smooth, or None if there are too many.
+    """Returns the thresholds at which `curve` is not smooth, or None if there are too many.
+
+    Each threshold comes with the comparison that describes it, as in `(ABOVE, 2.0)`.
 
     Args:
-        curve: the function.
-        edges: cut the range into intervals, each of which is searched at its own scale.
-        suspects: points at which it may have an isolated value, which bisection would miss.
-        tolerance: the relative error of its values.
+        curve: the function to examine.
+        edges: the boundaries of the intervals to search. Each interval is searched at its own
+            scale.
+        suspects: points at which the function may differ from its values on both sides, as `x == 3`
+            does at 3. Bisection would miss such points.
+        tolerance: the relative error of the function's values.
     """
     if (rough := _rough_intervals(curve, edges, tolerance)) is None:
         return None
@@ -60,7 +66,11 @@ def find_thresholds(
 def _rough_intervals(
     curve: Curve, edges: Sequence[float], tolerance: float
 ) -> list[tuple[float, float]] | None:
-    """Halves each interval on which no polynomial fits, and returns the smallest such ones."""
+    """Returns tiny intervals around the curve's jumps and kinks, or None if there are too many.
+
+    An interval is "rough" if no polynomial fits the curve on it. Rough intervals are halved
+    repeatedly, and the smallest rough intervals are returned.
+    """
     intervals = np.array(list(itertools.pairwise(edges)))
     parents, found = intervals[:0], []
     known: dict[float, np.ndarray] = {}
@@ -72,7 +82,8 @@ def _rough_intervals(
         if not depth:
             scales = np.abs(np.nan_to_num(values)).max(axis=1)
         is_rough = (np.abs(_RESIDUAL @ values).max(axis=1) > tolerance * scales / 10).any(axis=1)
-        # At this depth a kink is lost in rounding error, but a jump is not.
+        # A jump stays rough at every depth, but a kink eventually vanishes in rounding error. So if
+        # an interval was still rough this deep, record it even though both its halves look smooth.
         if depth > _SHALLOWEST_THRESHOLD:
             found += parents[~is_rough.reshape(-1, 2).any(axis=1)].tolist()
         parents, scales = intervals[is_rough], scales[is_rough].repeat(2, axis=0)

@@ -14,11 +14,15 @@ from posjax.layers.looped.scans import SEMIRINGS
 class Recurrence(ScanAlgorithm):
     """A recurrence with the weights of a `SemiringScan`. A weight of -inf marks an absent term.
 
+    A register is one number of the state. Its next value is the maximum or the sum of several
+    terms: one for each register, and two "fresh" terms that read no register.
+
     Attributes:
-        reads: "number", "vector" or "symbol".
-        first: [registers, 2, features], the weights of the terms for the first item.
+        reads: the kind of item, which is "number", "vector" or "symbol".
+        first: [registers, 2, features], the weights of the fresh terms for the first item.
         step: [registers, registers + 2, features], the weights of the terms for each later item.
-        readout: [registers + 1, outputs].
+        readout: [registers + 1, outputs], the affine map from the registers to the outputs. Its
+            last row is the bias.
     """
 
     semiring: str

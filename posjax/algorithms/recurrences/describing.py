@@ -22,11 +22,16 @@ _Weight: TypeAlias = tuple[Fraction, ...]
 
 
 class _Term(NamedTuple):
-    """One term of a step: a register (or None), and a weight that is affine in the item."""
+    """One term of a register's update, such as `h + 2 * x - 1` in `max(h + 2 * x - 1, 0)`.
+
+    `register` is the index of the register that the term reads, or None for a "fresh" term, which
+    reads no register. `weight` is an affine function of the item: its coefficients, then its
+    constant. The set of all the terms that update one register is called a row.
+    """
 
     register: int | None
     weight: _Weight
-    # Whether it reads the register's updated value instead of its previous one.
+    # Whether the term reads the register's updated value instead of its previous value.
     is_new: bool = False
 
 
@@ -36,7 +41,8 @@ _Row: TypeAlias = frozenset[_Term]
 class Describer:
     """Builds a recurrence's `Loop`.
 
-    A register that would hold a negated quantity is described by the quantity itself, with `min` in
+    A (max, +) recurrence can compute a minimum only as a negated maximum, so some of its registers
+    hold negated quantities. The loop stores such a quantity without the negation, and uses `min` in
     place of `max`.
     """
 
@@ -45,7 +51,8 @@ class Describer:
         features = list(range(step.shape[-1]))
         cases = [[symbol] for symbol in features] if reads == "symbol" else [features]
         self._firsts, self._steps = ([self._rows(w[..., c]) for c in cases] for w in (first, step))
-        self._one = *[Fraction(0)] * (len(cases[0]) - 1), Fraction(ring.one)  # The semiring's one.
+        # The semiring's multiplicative identity, as a weight. It leaves a register unchanged.
+        self._one = *[Fraction(0)] * (len(cases[0]) - 1), Fraction(ring.one)
         self._signs = [1] * self._size if ring.multiplies else _signs(step, reads == "symbol")
 
     def loop(self, readout: np.ndarray) -> Loop:
@@ -71,14 +78,14 @@ class Describer:
             register = new(term.register) if term.is_new else state[term.register]
             if not self._ring.multiplies:
                 return register
-            # A register at -inf must stay at -inf, even when its factor is 0.
+            # A term that reads a register at -inf must be -inf, even if its coefficient is 0.
             if self._ring.maximises and not any(term.weight):
                 return if_less(-math.inf, register, 0, -math.inf)
             return register * _plus(0, term.weight, numbers)
 
         @functools.cache
         def new(at: int) -> Any:
-            # Order the terms: the register's own first, and those that read no register last.
+            # Put the term that reads this same register first, and the fresh terms last.
             terms = sorted(
                 rows[at] - _fresh(rows[at]), key=lambda term: (term.register != at, term)
             )
@@ -90,7 +97,11 @@ class Describer:
         return [new(at) for at in range(self._size)]
 
     def _total(self, reads: list[Any], added: list[_Weight], numbers: Numbers, sign: int) -> Any:
-        """Joins terms, each a register that is read and a weight that is added to it."""
+        """Returns the sum, maximum or minimum of the terms `reads[i] + added[i]`.
+
+        Any part of the weights that all terms share is moved outside a maximum or minimum, so
+        `max(h + x, x)` becomes `max(h, 0) + x`.
+        """
 
         def plus(value: Any, weight: Sequence[Any]) -> Any:
             return _plus(value, [sign * factor for factor in weight], numbers)
@@ -135,7 +146,11 @@ class Describer:
         return frozenset({(term.register, term.weight[:-1]): term for term in by_size}.values())
 
     def _starts(self) -> Iterator[Sequence[Fraction | None]]:
-        """Yields each start state from which an ordinary step reproduces the first item's rule."""
+        """Yields the start states that make a special rule for the first item unnecessary.
+
+        From such a state, an ordinary step gives the same registers as the weights `first` do. An
+        entry of None stands for -inf.
+        """
         if not self._ring.maximises:
             fresh = [[_fresh(row) for row in rows] for rows in self._steps]
             yield from [[Fraction(0)] * self._size] if fresh == self._firsts else []
@@ -152,7 +167,11 @@ class Describer:
                 yield start
 
     def _may_start(self, register: int, value: Fraction | None) -> bool:
-        """Returns whether this register's start leaves the first item's result unchanged."""
+        """Returns whether `register` can start at `value`, whatever the others start at.
+
+        It cannot if that start adds a term to the first step that the weights `first` neither
+        contain nor dominate.
+        """
         start = [value if at == register else None for at in range(self._size)]
         pairs = zip(itertools.chain(*self._firsts), itertools.chain(*self._steps), strict=True)
         return all(self._simplest(iter(f | self._from(start, s))) == f for f, s in pairs)
@@ -167,7 +186,11 @@ class Describer:
         )
 
     def _with_new_values(self, rows: list[_Row]) -> list[_Row]:
-        """Shortens a row that contains all of another's terms, by reading that row's result."""
+        """Shortens each row that contains all the terms of another row.
+
+        Those terms are replaced by the other register's updated value. For example, after `a =
+        max(a + x, x)`, the update `b = max(b, old_a + x, x)` becomes `b = max(b, a)`.
+        """
         shortened = list(rows)
         by_length = sorted(range(self._size), key=lambda at: -len(rows[at]))
         for at, other in itertools.combinations(by_length, 2):
@@ -183,7 +206,7 @@ class Describer:
 
 
 def _plus(value: Any, weight: Sequence[Any], numbers: Numbers) -> Any:
-    """Adds a weight, which is affine in the item's numbers."""
+    """Returns `value` plus the affine function `weight` of the item's `numbers`."""
     pairs = zip(weight, [*numbers, 1], strict=True)
     return sum((number * factor for factor, number in pairs if factor), value)
 
@@ -193,7 +216,11 @@ def _fresh(row: _Row) -> _Row:
 
 
 def _signs(step: np.ndarray, of_symbols: bool) -> list[int]:
-    """Returns each register's sign. Connected registers share the sign of their total increment."""
+    """Returns -1 for each register that is best shown negated, and 1 for the others.
+
+    Registers that are linked by reading one another form a group with a single sign. The sign is -1
+    if the group's coefficients of the item (or its weights, on symbols) have a negative sum.
+    """
     is_there = np.isfinite(step).any(axis=-1) if of_symbols else np.isfinite(step[..., -1])
     _, groups = csgraph.connected_components(is_there[:, : len(step)])
     added = np.nan_to_num(step if of_symbols else step[..., :-1], neginf=0).sum(axis=(1, 2))

@@ -33,7 +33,8 @@ from posjax.tasks.lists.task import ListTask
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Json, Params, Values
 
-# The stages of gradient descent, in order: each one's objective, registers and steps.
+# The stages that use gradient descent, in the order in which they are tried. Each entry gives the
+# objective, the number of registers and the number of gradient steps.
 _DESCENTS = [
     (MaxPlusObjective, 2, 1000),
     (MaxPlusObjective, 3, 1200),
@@ -51,13 +52,18 @@ _RECIPE: Values = {
     "learning_rate": 0.05,
 }
 _REGRESSED_LISTS = 512
-# How many restarts to try snapping, and after how many exact ones to stop.
+# Snapping is tried on at most `_MOST_SNAPPED` restarts, and stops once `_ENOUGH_SNAPPED` of them
+# are exact. To snap is to round weights to simple, exact numbers (see `algorithms.snapping`).
 _MOST_SNAPPED, _ENOUGH_SNAPPED = 8, 2
 _COST_OF_A_FRACTION = 9
 
 
 class Recurrences(ScanFamily[Recurrence]):
-    """The family of recurrences. Its sizes are `semiring`, `registers`, `over` and `snapped`."""
+    """The family of recurrences over a semiring.
+
+    A candidate's `sizes` hold the name of the `semiring`, the number of `registers`, the direction
+    of the scan (`over`), and whether the weights were `snapped` to exact values.
+    """
 
     name = FAMILY_NAME
     algorithm_type = Recurrence
@@ -136,7 +142,10 @@ class _LongestSegment(Stage):
 
 
 class _SoftMaximum(Stage):
-    """Trains a recurrence of maxima through a soft maximum, and then snaps its best restarts."""
+    """Trains a (max, +) or (max, x) recurrence, and then snaps its best restarts.
+
+    During training, each maximum is replaced by a soft maximum, so that every term gets a gradient.
+    """
 
     def __init__(self, objective: MaxPlusObjective) -> None:
         self._objective, registers = objective, objective.model.module.registers
@@ -149,7 +158,10 @@ class _SoftMaximum(Stage):
         return jax.tree.map(np.float32, self._objective.model.module.initial(rng, _RESTARTS))
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Yields the simplest restart that snaps to exact weights, or else the most accurate."""
+        """Yields the simplest restart that snaps to exact weights.
+
+        If no restart does, this yields the one with the lowest validation error, unsnapped.
+        """
         objective = self._objective
         validation = objective.sample_of(evidence.validation)
         training = objective.sample_of(evidence.train, evidence.counterexamples)

@@ -1,8 +1,8 @@
 """Fitting a linear recurrence, by least squares.
 
-An output is regressed on the latest p items and the p outputs before it, for p = 1, 2, ... until
-the fit is exact. Its coefficients then give a `SemiringScan` over (+, x) with p registers for each
-output, of which the first is that output.
+Each output is regressed on the latest p items and the p previous outputs, for p = 1, 2, ... until
+the fit is exact. The regression's coefficients then give a `SemiringScan` over (+, x). That scan
+has p registers for each output, and the first of them holds the output itself.
 """
 
 import math
@@ -25,8 +25,8 @@ def fit_linear(features: np.ndarray, prefixes: Prefixes) -> Params | None:
     """Returns the weights of an exact recurrence, or None. `features` are from `item_features`."""
     y = np.float64(prefixes.targets).reshape(*prefixes.scored.shape, -1)
     for order in range(1, min(MOST_REGISTERS // y.shape[-1] + 1, y.shape[1])):
-        # Put items before past outputs, so that a sliding window is not expressed as a running sum,
-        # which would accumulate rounding error.
+        # `exact_fit` prefers earlier columns, so put the items before the past outputs. Otherwise a
+        # sliding window could be expressed as a running sum, which would accumulate rounding error.
         lags = [(features, lag) for lag in range(order)] + [(y, lag + 1) for lag in range(order)]
         rows = prefixes.scored[:, order:]
         columns = np.hstack([of[:, order - lag : of.shape[1] - lag][rows] for of, lag in lags])
@@ -41,7 +41,11 @@ def fit_linear(features: np.ndarray, prefixes: Prefixes) -> Params | None:
 def _as_registers(
     of_items: np.ndarray, of_outputs: np.ndarray, features: np.ndarray, y: np.ndarray
 ) -> Params | None:
-    """Builds the state-space form. Register i holds the known part of the output i items ahead."""
+    """Converts the regression's coefficients to a state-space model, as `SemiringScan` weights.
+
+    Register i holds the part of the output i steps ahead that the items and outputs so far already
+    determine. Returns None if no exact weights give the state after the first item.
+    """
     order, width = len(of_items), y.shape[-1]
     size, after_the_first = order * width, []
     for at in range(order):
@@ -56,8 +60,9 @@ def _as_registers(
     matrix = np.eye(size, k=width)
     matrix[:, :width] = np.hstack(list(of_outputs)).T
 
-    # Also try finite differences, such as a velocity, as the registers. That avoids cancellation
-    # between large values in float32.
+    # Also try a basis in which the registers are finite differences, such as a position and a
+    # velocity, and keep the basis with the smaller matrix entries. Finite differences avoid
+    # cancellation between large values in float32.
     pascal = [[math.comb(i, j) for i in reversed(range(order))] for j in reversed(range(order))]
     bases = np.eye(size), np.kron(pascal, np.eye(width))
     matrices = [basis @ matrix @ np.linalg.inv(basis).round() for basis in bases]
@@ -71,10 +76,13 @@ def _as_registers(
 
 
 def exact_fit(columns: np.ndarray, y: np.ndarray, scale: np.ndarray | int = 0) -> np.ndarray | None:
-    """Returns exact, snapped coefficients [columns, outputs], or None. Errors are relative per row.
+    """Solves `columns @ coefficients = y`, or returns None if it finds no exact solution.
 
-    If y is a difference of larger values, `scale` gives their size, since y may then be pure
-    rounding error.
+    The coefficients [columns, outputs] are snapped to simple numbers. Each row's error is measured
+    relative to the size of that row.
+
+    If `y` was computed as a difference of larger values, it may be pure rounding error. Pass the
+    size of those values as `scale`, so that errors are measured relative to them.
     """
     if columns.shape[1] > min(_MOST_COLUMNS, len(columns) / _ROWS_PER_COLUMN):
         return None

@@ -1,4 +1,6 @@
-"""Learns a (max, +) recurrence, by gradient descent on a soft maximum that is annealed.
+"""Learns a (max, +) recurrence by gradient descent.
+
+Each maximum is replaced by a soft maximum (log-sum-exp), whose temperature falls during training.
 
 Training runs sequentially along the list. With k registers, that costs k^2 per item, whereas the
 parallel scan costs k^3 for the same function. The batch axis is last, as there are too few
@@ -33,13 +35,18 @@ _COOLING = 4.0  # Over training, the temperature falls by a factor of exp(_COOLI
 _INITIAL_SCALE, GATE_GAIN, _LOGIT_GAIN = 0.3, 4.0, 3.0
 _SIZE_PENALTY, _CLOSING, _CLOSED = 1e-3, 1e-3, -30.0
 _MEASURED_LISTS = 64
-_MOST_SNAPPED_ITEMS = 40  # Per list, since the time of snapping grows with the number of items.
+# Snapping uses at most this many items of each list, since its time grows with their number.
+_MOST_SNAPPED_ITEMS = 40
 _HARD = 1e-4  # A temperature at which the soft maximum is effectively hard.
 
 
 @dataclasses.dataclass(frozen=True)
 class SoftRecurrence:
-    """A `SemiringScan`'s weights, with a learned gate on each term that can switch it off."""
+    """A differentiable version of a (max, +) `SemiringScan`, for training.
+
+    Each term of the step also has a learned gate: a non-negative amount that is subtracted from the
+    term. A large gate is "closed", since its term then never wins the maximum.
+    """
 
     registers: int
     spec: ArraySpec
@@ -61,7 +68,11 @@ class SoftRecurrence:
         return params | {"gates": rng.random(shapes["gates"]) / GATE_GAIN}
 
     def gated(self, params: Params) -> Array:
-        """Returns the step's weights. A gate lowers a symbol's weight, or a term's constant."""
+        """Returns the step's weights with the gates subtracted.
+
+        On symbols, each term has a gate for each symbol's weight. On numbers, each term has one
+        gate, which is subtracted from its constant.
+        """
         gates, step = GATE_GAIN * abs(params["gates"]), params["step"]
         is_gated = np.arange(step.shape[-1]) >= step.shape[-1] - gates.shape[-1]
         return step - gates * is_gated[None, None]
@@ -114,7 +125,11 @@ class MaxPlusObjective(Objective):
 
     @functools.cached_property
     def units(self) -> tuple[float, float]:
-        """The typical size of an item, and of the change from one target to the next."""
+        """The typical size of an item, and the typical change between consecutive targets.
+
+        The network's inputs are divided by the first, and its outputs are multiplied by the second.
+        For classes, the second is a fixed gain on the logits.
+        """
         lists, targets, scored = self.training_arrays(self._measured_examples())
         changes = np.diff(np.float64(targets), axis=1)[scored[:, 1:]]
         of_items = 1.0 if self.model.spec.num_symbols else _size(lists[scored].astype(float))
@@ -143,8 +158,8 @@ class MaxPlusObjective(Objective):
         loss = self._loss(weights, batch, self.temperature(step))
         if self.model.spec.num_classes:
             return loss
-        # Use the RMSE. Its gradient does not vanish at an exact fit, so a small penalty cannot move
-        # the weights away from one.
+        # Use the relative RMSE. Unlike the MSE's, its gradient does not vanish near an exact fit,
+        # so the small penalty in `regularised` cannot pull the weights away from such a fit.
         return jnp.sqrt(loss / (jnp.mean(batch.targets**2) + 1e-20) + 1e-12)
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
@@ -161,12 +176,16 @@ class MaxPlusObjective(Objective):
 
     @property
     def snapping_units(self) -> np.ndarray:
-        """The units for snapping: usually 1, or a power of ten, which keeps decimals simple."""
+        """The units in which items and targets are measured during snapping.
+
+        Each is 1, unless the values are very large or very small. It is then a power of ten, so
+        that a short decimal stays short when it is converted back to the task's units.
+        """
         powers = np.round(np.log10(self.units))
         return 10.0 ** np.where(np.abs(powers) > 2, powers, 0)
 
     def sample_of(self, examples: Examples, counterexamples: Sequence[Examples] = ()) -> Sample:
-        """Returns the first few examples, and the counterexamples, as snapping takes them."""
+        """Returns the `Sample` for snapping: the first few examples and the counterexamples."""
         batches = examples.rows(slice(self.snapped_lists)), *counterexamples
         parts = [prefixes_of(self.task, batch, self.over) for batch in batches]
         n = min(max(part.scored.shape[1] for part in parts), _MOST_SNAPPED_ITEMS)
@@ -186,7 +205,10 @@ class MaxPlusObjective(Objective):
         return Sample(item_features(spec, inputs), prefixes, *types, multiplies)
 
     def hardened(self, params: Params) -> Params:
-        """Returns the weights of a `SemiringScan`, in the units of `sample`."""
+        """Converts trained parameters to the weights of a `SemiringScan`, with hard maxima.
+
+        The gates are folded into the weights, and the result is in `snapping_units`.
+        """
         weights = {name: params[name] for name in ("first", "readout")}
         return rescaled(
             weights | {"step": self.model.module.gated(params)}, *self.units / self.snapping_units
@@ -196,7 +218,7 @@ class MaxPlusObjective(Objective):
         return self.first_temperature * jnp.exp(-_COOLING * self.progress(step))
 
     def outputs_at(self, params: Params, batch: Prefixes, temperature: Array) -> jax.Array:
-        """Returns numbers in the task's unit, or logits."""
+        """Returns the outputs at this temperature: logits, or numbers in the task's own units."""
         spec, (of_items, of_targets) = self.model.spec, self.units
         x = node_features(batch.inputs, spec.in_features is not None, spec.num_symbols)
         if not spec.num_symbols:
@@ -230,7 +252,8 @@ def weighted(weights: Array, item: Array) -> jax.Array:
     """Maps weights [k, terms, features] and items [features, batch] to [k, terms, batch]."""
     if len(item) > 3:
         return jnp.einsum("ijf,fb->ijb", weights, item)
-    # XLA fuses this with its neighbours, unlike a matmul.
+    # With few features, multiply and sum. XLA can fuse those with adjacent operations, which it
+    # cannot do with a matmul.
     return (weights[..., None] * item[None, None]).sum(axis=2)
 
 

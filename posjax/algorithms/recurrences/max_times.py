@@ -1,8 +1,8 @@
 """Learning a (max, x) recurrence on symbols, such as the greatest product of a segment.
 
 It is trained like a (max, +) recurrence, but on relative errors, since products soon span many
-orders of magnitude. A register's factor is never negative, or the matrix product over (max, x)
-would not be associative.
+orders of magnitude. A weight that multiplies a register is never negative, because the matrix
+product over (max, x) would otherwise not be associative.
 """
 
 import dataclasses
@@ -24,13 +24,18 @@ from posjax.tasks.specs import ArraySpec
 from posjax.types import Array, Params
 
 _SNAPPED_ITEMS = 6
-# A gate counts as closed once it lowers its term by this fraction of the largest term.
+# After training, a term is dropped if its gate exceeds the smallest gate of the same maximum by
+# this much. Gates are measured as fractions of the largest term's size.
 _CLOSED = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
 class SoftProducts(SoftRecurrence):
-    """The first registers are the outputs. A gate only lowers a term's share of the maximum."""
+    """A differentiable (max, x) recurrence, whose outputs are its first registers.
+
+    Each maximum is replaced by a softmax-weighted average of its terms. A term's gate lowers the
+    term's softmax weight, but does not change its value.
+    """
 
     def initial(self, rng: np.random.Generator, restarts: int) -> Params:
         params = super().initial(rng, restarts)
@@ -61,7 +66,7 @@ class MaxTimesObjective(MaxPlusObjective):
 
     @staticmethod
     def suits(spec: ArraySpec) -> bool:
-        """The items must be symbols, since a number could make a register's factor negative."""
+        """Requires symbols, as a weight that is affine in a number could become negative."""
         return bool(spec.num_symbols) and not spec.answer_shape
 
     def loss(self, weights: Params, batch: Prefixes, key: Array, step: Array = 0) -> jax.Array:
@@ -73,7 +78,7 @@ class MaxTimesObjective(MaxPlusObjective):
         return loss
 
     def sample(self, prefixes: Prefixes) -> Sample:
-        """Truncates the lists, as on long ones the derivatives differ too much in size."""
+        """Keeps only each list's first few items, as long products give ill-scaled Jacobians."""
         return super().sample(jax.tree.map(lambda array: array[:, :_SNAPPED_ITEMS], prefixes))
 
     def hardened(self, params: Params) -> Params:

@@ -10,7 +10,10 @@ FAMILY_NAME = "recurrences"
 
 
 def recurrence_candidate(params: Params, semiring: str, over: str, snapped: bool) -> Candidate:
-    """`params` are a `SemiringScan`'s, and `snapped` says that they fit the examples exactly."""
+    """Returns the `Candidate` for the weights `params` of a `SemiringScan`.
+
+    `snapped` says whether the weights were rounded to values that fit the examples exactly.
+    """
     registers = len(params["step"])
     sizes = {"semiring": semiring, "registers": registers, "over": over, "snapped": snapped}
     return Candidate(FAMILY_NAME, sizes, jax.tree.map(np.float32, params))

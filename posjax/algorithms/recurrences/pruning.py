@@ -1,8 +1,10 @@
-"""Prunes and snaps the trained weights of a recurrence of maxima to the simplest exact ones.
+"""Simplifies the trained weights of a (max, +) or (max, x) recurrence, and makes them exact.
 
 Once the winning term of each maximum is fixed, the registers are smooth in the weights, so
-Gauss-Newton steps quickly turn a near fit into an exact one. Each unneeded term is then set to
--inf. Training cannot do that, because on short lists a large negative weight behaves the same.
+Gauss-Newton steps quickly turn a near fit into an exact one. Each unneeded term is then pruned, by
+setting its weight to -inf. Training cannot prune terms, because on short lists a large negative
+weight behaves just like -inf. Last, the remaining weights are snapped: rounded to simple numbers
+that keep the fit exact.
 """
 
 import dataclasses
@@ -18,14 +20,18 @@ from posjax.layers.looped.scans import FRESH_TERMS
 from posjax.tasks.lists.prefixes import Prefixes
 from posjax.types import Params
 
-# The margin by which the right class's logit must lead. With real-valued items the logits can be
-# arbitrarily close, so it is tiny.
+# The margin by which the correct class's logit must exceed the others. With real-valued items the
+# logits can be arbitrarily close, so the margin for such items is tiny.
 _MARGIN, _MARGIN_ON_REALS = 0.02, 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """Lists as `features` [count, n, features], which are one-hot or end in a constant 1."""
+    """The examples against which weights are pruned and snapped.
+
+    `features` [count, n, features] encodes the items. A symbol is one-hot, and an item of numbers
+    is followed by a constant 1. `prefixes` holds the targets.
+    """
 
     features: np.ndarray
     prefixes: Prefixes
@@ -43,7 +49,10 @@ class Sample:
 
 
 def exact_weights(params: Params, sample: Sample) -> Params | None:
-    """Returns snapped weights of a `SemiringScan`, or None if these are not near exact ones."""
+    """Returns pruned and snapped `SemiringScan` weights that fit the sample exactly.
+
+    Returns None if there are no such weights near `params`.
+    """
     recurrence = _Terms.of(params, sample).without_idle_terms().refitted()
     if recurrence is None:
         return None
@@ -77,12 +86,14 @@ def _either(simpler: "_Terms", as_it_is: "_Terms") -> "_Terms":
 
 @dataclasses.dataclass(frozen=True)
 class _Terms:
-    """A recurrence being pruned. Each row has the step's terms, and then the first item's.
+    """A recurrence that is being pruned.
 
     Attributes:
-        terms: [registers, columns, features].
-        alive: a mask of the same shape, of the terms not yet pruned. For numbers, all of a term's
-            features are pruned together.
+        terms: [registers, columns, features], the weights. Row i holds the terms of register i. Its
+            columns are a term for each register, then the step's fresh terms (which read no
+            register), then the fresh terms for the first item.
+        alive: a mask of the same shape, which marks the weights that are not yet pruned. If the
+            items are numbers, all of a term's features are pruned together.
         readout: [registers + 1, outputs].
     """
 
@@ -101,7 +112,7 @@ class _Terms:
 
     @property
     def params(self) -> Params:
-        """The weights as a `SemiringScan`'s, without the registers that were pruned."""
+        """The weights in the layout of a `SemiringScan`, without the pruned registers."""
         used = np.flatnonzero(self.alive.any(axis=(1, 2)))
         used = used if used.size else np.arange(1)
         k, dead = len(self.terms), np.full(self.terms.shape[-1], -np.inf)
@@ -120,9 +131,10 @@ class _Terms:
 
     @property
     def free(self) -> np.ndarray:
-        """A mask of the weights to fit.
+        """A mask of the entries of `weights` that fitting may change.
 
-        The largest readout weight and class 0's logit are fixed.
+        The largest readout weight is held fixed, as are the readout weights of pruned registers.
+        For classes, the readout of class 0's logit is held fixed too.
         """
         free = np.ones(self.readout.shape, bool)
         free[:-1][~self.alive.any(axis=(1, 2))] = False
@@ -132,7 +144,10 @@ class _Terms:
 
     @property
     def adding_up(self) -> np.ndarray:
-        """A mask of the weights whose errors accumulate along the list, and so must be exact."""
+        """A mask of the weights whose errors accumulate along the list.
+
+        These weights must be exact, so they are snapped first.
+        """
         rows, columns, features = np.indices(self.terms.shape)
         is_slope = (features < features.max()) & (not self.sample.are_symbols)
         is_slope |= self.sample.multiplies & (columns < len(self.terms))
@@ -153,7 +168,10 @@ class _Terms:
         return self.with_weights(fit.weights) if fit.error <= NOISE_FLOOR else None
 
     def removals(self) -> list[np.ndarray]:
-        """Lists the masks to try pruning: whole registers, whole terms, then single symbols."""
+        """Lists masks of weights to try pruning, from the coarsest to the finest.
+
+        Whole registers come first, then whole terms, and then a term's weight for a single symbol.
+        """
         rows, columns, features = np.indices(self.terms.shape)
         least_read = np.argsort(np.abs(self.readout[:-1]).sum(axis=1))
         masks = [(rows == register) | (columns == register) for register in least_read]
@@ -187,7 +205,11 @@ class _Terms:
         return moved.without((rows == register) | (columns == register))
 
     def with_a_start(self) -> Iterator[Self]:
-        """Yields variants, on symbols, in which the first item is a step from some state."""
+        """Yields variants in which the first item is handled by an ordinary step.
+
+        Each variant infers a start state from one symbol's weights, and replaces the first item's
+        weights by one step from that state. If the items are numbers, there are no variants.
+        """
         k, terms = len(self.terms), np.where(self.alive, self.terms, -np.inf)
         first, own = terms[:, -FRESH_TERMS:].max(axis=1), terms[range(k), range(k)]
         for symbol in range(terms.shape[-1]) if self.sample.are_symbols else ():
@@ -222,8 +244,9 @@ class _Terms:
     def in_simple_units(self) -> Self:
         """Scales the registers so that the largest weight of the readout is 1.
 
-        Logits can be rescaled freely too, so for classes the largest slope or increment also
-        becomes 1.
+        Scaling all logits does not change the predicted class, so for classes a second scale is
+        free. It is chosen to make the largest coefficient of an item 1. On symbols, the largest
+        amount that a register adds to itself is made 1 instead.
         """
         largest = np.abs(self.readout[:-1]).max() or 1
         terms, readout = self.terms * largest, self.readout / largest
@@ -269,7 +292,7 @@ class _Terms:
         return outputs, np.concatenate(derivatives, axis=-1)
 
     def _states(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the registers [count, n, k], and their Jacobian in the live terms."""
+        """Returns the registers [count, n, k], and their Jacobian in the unpruned weights."""
         features, multiplies = self.sample.features, self.sample.multiplies
         (count, n, _), k, size = features.shape, len(self.terms), self.alive.sum()
         weights = np.einsum("bnf,ijf->nbij", features, self.terms, optimize=True)

@@ -1,9 +1,12 @@
-"""A (max, +) recurrence for the longest segment with some property, learned with no gradient.
+"""Learns a (max, +) recurrence for the length of the longest segment with some property.
 
-A string has the property if its answer equals its length. If a small automaton recognises such
-strings, the recurrence has a register for each of its states, which holds the length of the longest
-suffix that leads to that state. One more register keeps the longest length that has reached an
-accepting state.
+A segment is a run of consecutive items, and an example of a property is that they increase. The
+task itself reveals the property: a string has it if the task's answer for the string is the
+string's whole length. So no gradient descent is needed.
+
+If a small automaton recognises such strings, the recurrence gets a register for each state of the
+automaton. That register holds the length of the longest suffix that leads to the state. One more
+register holds the answer, which is the greatest length that has reached an accepting state so far.
 """
 
 import contextlib
@@ -24,12 +27,14 @@ from posjax.types import Params
 
 _MOST_STATES = 40
 _LISTS, _WITNESSES, _LONGEST_COUNTEREXAMPLE = 256, 64, 256
-_OFFSETS = (0, 1)  # A segment's score counts its items, or the steps between them.
+# A segment's score is its length minus an offset: 0 to count its items, or 1 to count the steps
+# between them.
+_OFFSETS = (0, 1)
 
 
 def fit_longest_segment(task: ListTask, over: str, evidence: Evidence) -> Params | None:
     """Returns the weights of a `SemiringScan`, if the task is of this kind."""
-    with contextlib.suppress(InputError):  # The function may reject a string that is asked about.
+    with contextlib.suppress(InputError):  # The task's function may reject a query.
         return _fitted(task, over, evidence)
     return None
 
@@ -52,7 +57,11 @@ def _fitted(task: ListTask, over: str, evidence: Evidence) -> Params | None:
 
 
 def _is_plausible(task: ListTask, over: str, examples: Prefixes, offset: int) -> bool:
-    """A quick test: wherever the answer rises, a segment ending there must give it alone."""
+    """Quickly tests whether the answers could be the scores of longest segments.
+
+    The answers must be integers that never fall. Wherever the answer rises, the best segment must
+    end at that item, so the task must give the same answer for that segment alone.
+    """
     strings, targets, scored = examples
     rises = np.diff(targets, axis=1, prepend=0) * scored
     lengths, room = targets.astype(int) + offset, np.arange(1, strings.shape[1] + 1)
@@ -99,7 +108,8 @@ def _as_recurrence(machine: Machine, offset: int) -> Params:
         is_live = is_live | is_live[transitions].any(axis=1)
     states = [state for state in np.unique(transitions) if is_live[transitions[state]].any()]
     best = len(states)  # The register of the answer.
-    # A segment may begin at any item, which the first fresh term stands for.
+    # Maps each column of `step` to the automaton state that it continues from. A new segment may
+    # begin at any item, so the first term that reads no register continues from the start state, 0.
     sources = {**dict(enumerate(states)), best + 1: 0}
     step = np.full((best + 1, best + 1 + FRESH_TERMS, transitions.shape[1]), -np.inf)
     for column, source in sources.items():

@@ -31,7 +31,11 @@ _LOGGED_LISTS = 256
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RunningStatistic(ScanAlgorithm):
-    """Its state is a `summary` of the items so far, and each output is a formula in that."""
+    """A running statistic, such as a mean or a variance, as an extracted algorithm.
+
+    The state is a `summary` of the items so far, such as their count and their sum. Each output is
+    computed from the summary by one of the `formulas`.
+    """
 
     summary: Summary | ShiftedMoments
     formulas: Sequence[Formula]
@@ -66,7 +70,11 @@ class RunningStatistic(ScanAlgorithm):
 
 
 class Statistics(ScanFamily[RunningStatistic]):
-    """The family of statistics. Its sizes are `summary`, `over` and the form of the `formulas`."""
+    """The family of running statistics.
+
+    A candidate's `sizes` describe its `summary`, the direction of the scan (`over`), and its
+    `formulas` apart from their coefficients. The coefficients are the candidate's parameters.
+    """
 
     name = "statistics"
     algorithm_type = RunningStatistic
@@ -107,7 +115,8 @@ class _FormulaFitting(Stage):
         else:
             logs = as_vectors(task, evidence.train.rows(slice(_LOGGED_LISTS)), self.over)
             found = learn.learn_from_logs(logs, np.random.default_rng(evidence.seed))
-        # Stop at the first. Later feature sets include the earlier ones, and would find it again.
+        # Use only the first statistic that is found. Later feature sets include the earlier ones,
+        # so they would only find the same statistic again.
         if statistic := next(found, None):
             summary, formulas = statistic
             yield _candidate(summary, formulas, self.over)

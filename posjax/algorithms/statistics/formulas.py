@@ -1,8 +1,9 @@
-"""Fits a rational function of a summary's statistics to a task's answers.
+"""Fits a task's answers as a rational function of a list's summary (see `summaries`).
 
-If y = P / Q, then y Q - P = 0 is linear in the coefficients of P and Q. So the monomials, and y
-times each of them, are taken as columns, the lowest degree first. The first column that depends on
-those before it gives the formula of the lowest degree.
+If the answer is y = P / Q for polynomials P and Q, then y Q - P = 0, which is linear in the
+coefficients of P and Q. So the fit builds a matrix with a row for each list. It has two columns for
+each monomial m of the summary, m and -y m, in order of increasing degree. The first column that is
+a linear combination of the earlier columns gives the formula of lowest degree.
 """
 
 import math
@@ -22,7 +23,10 @@ _MOST_ROUNDING = 1e-5
 
 
 class Link(NamedTuple):
-    """The last function to be applied, and its inverse, which is applied to the answers."""
+    """A function that is applied to the quotient P / Q to give the answer, such as a square root.
+
+    To fit P and Q, the `inverse` is applied to the task's answers.
+    """
 
     function: Callable[[Any], Any]
     inverse: Callable[[np.ndarray], np.ndarray]
@@ -37,12 +41,13 @@ LINKS = {
 
 
 class Formula(NamedTuple):
-    """The answer is link(numerator / denominator).
+    """The formula `link(numerator / denominator)`, for two polynomials in a list's summary.
 
     Attributes:
-        powers: [terms, summary's size], each term's exponents.
-        coefficients: [2, terms], those of the numerator and the denominator.
-        sign: the index of the summary statistic whose sign a square root takes, if any.
+        powers: [terms, summary's size], the exponents of each monomial.
+        coefficients: [2, terms], the coefficients of the numerator and of the denominator.
+        sign: if given, the answer is negated wherever the summary's entry at this index is
+            negative. This restores the sign of a square root, as in a correlation.
         fallback: the answer if the denominator is 0, or the list has fewer than `shortest` items.
     """
 
@@ -54,7 +59,7 @@ class Formula(NamedTuple):
     shortest: int = 1
 
     def of(self, summary: Sequence[Any]) -> Any:
-        """Evaluates the formula on a summary of symbolic terms."""
+        """Evaluates the formula on a summary whose entries are symbolic terms."""
         monomials = [
             math.prod(
                 number for number, power in zip(summary, row, strict=True) for _ in range(power)
@@ -70,7 +75,8 @@ class Formula(NamedTuple):
         answer = LINKS[self.link].function(numerator / denominator)
         if self.sign is not None:
             answer = terms.if_less(summary[self.sign], 0, -answer, answer)
-        # Otherwise no guard is needed, since division by 0 gives 0.
+        # Dividing a symbolic term by 0 gives 0. So a zero denominator needs a guard only if the
+        # fallback is not 0, or if the link function does not map 0 to 0.
         if self.fallback or self.link not in (PLAIN, ROOT):
             answer = terms.choose(denominator == 0, self.fallback, answer)
         if self.shortest > 1:
@@ -85,14 +91,17 @@ class Formula(NamedTuple):
 def fit_formula(
     summaries: np.ndarray, y: np.ndarray, powers: np.ndarray, link: str, tolerance: float
 ) -> Formula | None:
-    """Returns an exact formula in the monomials that `powers` lists, without its special cases."""
+    """Returns a formula in the monomials `powers` that gives the answers `y` exactly, or None.
+
+    The formula's special cases, `fallback` and `shortest`, are left at their defaults.
+    """
     with np.errstate(all="ignore"):
         monomials, quotients = _monomials(summaries, powers), LINKS[link].inverse(y)
         columns = np.stack([monomials, -quotients[:, None] * monomials], axis=-1)
     columns = columns[np.isfinite(columns).all(axis=(1, 2))]
     if len(columns) < max(len(y) / 2, _ROWS_PER_COLUMN * 2 * len(powers)):
         return None
-    # Rows of very different sizes would hide the errors of the small ones.
+    # Normalise the columns and then the rows, or large rows would hide the errors in small rows.
     scales = np.median(np.abs(columns), axis=0) + 1e-3 * np.abs(columns).mean(axis=0)
     scales = np.where(scales > 0, scales, 1)
     columns = columns / scales
@@ -105,7 +114,8 @@ def fit_formula(
     numerator, denominator = coefficients = coefficients[is_term].T
     if is_term.sum() > _MOST_TERMS or not (numerator.any() and denominator.any()):
         return None
-    # The leading term of the denominator sets the scale, and a typical denominator is positive.
+    # Scale both polynomials so that the denominator's leading coefficient is 1 or -1, with the sign
+    # that makes the denominator positive on most lists.
     leading = abs(denominator[np.flatnonzero(denominator)[-1]])
     leading *= np.sign(np.nansum(np.sign(monomials[:, used][:, is_term] @ denominator))) or 1
     formula = Formula(
@@ -121,7 +131,10 @@ def fit_formula(
 
 
 def _survives_rounding(formula: Formula, summaries: np.ndarray, quotients: np.ndarray) -> bool:
-    """Whether it is typically right in float32. For items far from 0, large terms may cancel."""
+    """Returns whether the formula stays accurate on enough lists when rounded to float32.
+
+    It may not if the items are far from 0, because large terms then cancel.
+    """
     with np.errstate(all="ignore"):
         rounded = formula._replace(coefficients=formula.coefficients.astype(np.float32))
         errors = np.divide(*rounded.parts(summaries.astype(np.float32))) - quotients
@@ -150,6 +163,10 @@ def _first_relation(columns: np.ndarray, tolerance: float) -> np.ndarray | None:
 
 
 def _monomials(summaries: np.ndarray, powers: np.ndarray) -> np.ndarray:
-    """Maps [count, size] to [count, monomials]. A table of powers is faster than each by itself."""
+    """Evaluates the monomials on summaries [count, size], which gives [count, monomials].
+
+    Each power is computed once and then looked up, which is faster than computing it again for
+    every monomial.
+    """
     table = summaries[..., None] ** np.arange(powers.max() + 1)
     return table[:, np.arange(summaries.shape[1]), powers].prod(axis=-1)

@@ -1,4 +1,4 @@
-"""Learning a running statistic: which summary it needs, and its formula for each output."""
+"""Learns a running statistic: the summary of the list to keep, and a formula for each output."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ class Statistic(NamedTuple):
 
 
 class AnsweredLists(NamedTuple):
-    """Padded `lists` [count, n, width], and the `answers` [count, outputs] for each whole one."""
+    """Padded `lists` [count, n, width], with the task's `answers` [count, outputs] for them."""
 
     lists: np.ndarray
     lengths: np.ndarray
@@ -53,7 +53,11 @@ def learn_from_queries(oracle: Oracle) -> Iterator[Statistic]:
 
 
 def learn_from_logs(prefixes: Prefixes, rng: np.random.Generator) -> Iterator[Statistic]:
-    """Learns from stored examples. Their float32 targets reveal only formulas of low degree."""
+    """Learns from stored examples, when there is no function to query.
+
+    Stored targets are rounded to float32, which is precise enough to identify only formulas of low
+    degree.
+    """
     lists, targets, scored = prefixes
     rows, ends = rng.permutation(np.argwhere(scored))[:_LISTS_FOR_MOMENTS].T
     sample, width = AnsweredLists(lists[rows], ends + 1, targets[rows, ends]), lists.shape[-1]
@@ -71,9 +75,10 @@ class _FormulaSearch:
         self._special = self._short_and_constant_lists()
 
     def statistics(self) -> Iterator[Statistic]:
-        """Yields candidates.
+        """Yields the statistics that fit the task, the preferred kinds first.
 
-        Central moments are preferred to power sums, except in a plain ratio.
+        First come ratios of two sums, such as a mean. Next come formulas in the central moments.
+        Last come formulas of higher degree in sums, which lose more precision than moments do.
         """
         few_sums = []
         for features, items in self._probes.dictionaries():
@@ -85,7 +90,9 @@ class _FormulaSearch:
         is_smooth = not (self._oracle.spec.num_symbols or self._probes.comparisons)
         if is_smooth and self._width <= _WIDEST_MOMENTS:
             yield from self._of_moments()
-        # The second feature set has the squares, and the largest has the thresholds or the symbols.
+        # Try higher degrees on one feature set only. For a smooth function, use the second set,
+        # which includes the squares. Otherwise use the largest, which includes the thresholds or
+        # the symbols.
         largest = sorted(few_sums, key=lambda pair: len(pair[0].features))[-1:]
         for sums, items in few_sums[1:2] if is_smooth else largest:
             degree = highest_degree(len(sums.features), _MOST_MONOMIALS, 3)
@@ -148,7 +155,11 @@ def _fitted(
 
 
 def _with_two_sums_each(sums: Summary, formulas: list[Formula]) -> Statistic:
-    """Keeps one sum for each numerator and each denominator, so that no large sums cancel."""
+    """Rewrites ratios of sums so that each numerator and each denominator is one running sum.
+
+    For example, `sum(x) - sum(y)` becomes `sum(x - y)`, which avoids cancellation between two large
+    sums.
+    """
     assert isinstance(sums, Sums)
     if any(formula.sign is not None for formula in formulas):
         return Statistic(sums, formulas)

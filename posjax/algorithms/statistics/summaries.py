@@ -1,4 +1,8 @@
-"""Summaries of a list that do not depend on its order. A summary's first number is the count."""
+"""Summaries: a few running numbers that describe a list, whatever the order of its items.
+
+A summary's first number is always the count of items. A summary can be updated with one more item
+(`with_item`), or merged with the summary of a later part of the list (`merged`).
+"""
 
 import dataclasses
 import functools
@@ -25,16 +29,21 @@ _Powers: TypeAlias = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Sums:
-    """Sums over the items. Each row of `weights` mixes the features into one summand."""
+    """Running sums over the items.
+
+    Each row of `weights` defines one sum. An item adds to that sum the linear combination of its
+    `features` that the row gives.
+    """
 
     features: Sequence[Feature]
     weights: Sequence[Sequence[float]]
 
     @classmethod
     def of_each(cls, features: Sequence[Feature]) -> Self:
-        """Returns one sum for each feature.
+        """Returns a summary with one sum for each feature.
 
-        The count replaces the first, which it makes redundant.
+        The first feature's sum is replaced by the count. This loses nothing, since that feature is
+        either the constant 1, or a one-hot feature that the count and the others determine.
         """
         return cls([(), *features[1:]], np.eye(len(features)).tolist())
 
@@ -44,7 +53,10 @@ class Sums:
         return ["count", *(["total"] if totals == 1 else (f"total{k}" for k in range(totals)))]
 
     def of_lists(self, lists: np.ndarray, is_item: np.ndarray) -> np.ndarray:
-        """Maps padded lists [count, n, width], whose items `is_item` marks, to [count, size]."""
+        """Returns the summaries [count, size] of padded lists [count, n, width].
+
+        `is_item` [count, n] is False on the padding.
+        """
         values = np.where(is_item[..., None], feature_values(self.features, lists), 0)
         return values.sum(axis=1) @ np.transpose(self.weights)
 
@@ -65,8 +77,10 @@ class Sums:
 class Moments:
     """The count, the means, and the sums of products of deviations from the means.
 
-    They are updated as Welford (1962) does, and merged as Chan et al. (1979) do, for any order
-    (Pébay, 2008). Sums of powers would lose the variance of values that lie far from zero.
+    `width` is how many numbers an item has, and `order` is the highest degree of a product. The
+    moments are updated by Welford's method (1962) and merged by that of Chan et al. (1979), both
+    generalised to any order (Pébay, 2008). Plain sums of powers would lose the variance of values
+    that lie far from zero to rounding error.
     """
 
     width: int
@@ -74,7 +88,11 @@ class Moments:
 
     @functools.cached_property
     def powers(self) -> list[_Powers]:
-        """For each register, the power of each place's deviation."""
+        """For each entry of the summary, the exponent of each of the item's numbers.
+
+        For example, with items (x, y), the exponents (1, 1) stand for the sum of `(x - mean_x) * (y
+        - mean_y)`. Degree 0 is the count, and degree 1 is a mean.
+        """
         return exponents(self.width, self.order)
 
     @property
@@ -107,7 +125,7 @@ class Moments:
 
     def with_item(self, state: Sequence[Any], item: Sequence[Any]) -> list[Any]:
         merged = self.merged(state, self.of_item(item))
-        # For the second moments, Welford's step is the same sum with fewer operations.
+        # For the second moments, Welford's update gives the same result with fewer operations.
         for at, powers in enumerate(self.powers):
             if sum(powers) == 2:
                 i, j = np.repeat(range(self.width), powers).tolist()
@@ -118,7 +136,10 @@ class Moments:
         return {"width": self.width, "order": self.order}
 
     def _about(self, summary: Sequence[Any], shifts: Sequence[Any]) -> list[Any]:
-        """Returns the higher moments once every deviation is shifted, by the binomial theorem."""
+        """Returns the moments of order 2 and above after `shifts` is added to every deviation.
+
+        They follow from the unshifted moments by the binomial theorem.
+        """
         moments = dict(zip(self.powers, summary, strict=True))
 
         def term(powers: _Powers, kept: _Powers) -> Any:
@@ -135,10 +156,13 @@ class Moments:
 
 @dataclasses.dataclass(frozen=True)
 class ShiftedMoments:
-    """The moments of the items after subtracting the first item, which the last registers keep.
+    """The moments of the items after the list's first item is subtracted from each.
 
-    Float32 cannot hold the mean of values near 1e6 well enough for a variance near 1. It holds
-    their differences exactly. The price is a larger error where the first item is an outlier.
+    The first item, called the origin, is kept in the last entries of the summary.
+
+    Float32 cannot hold the mean of values near 1e6 precisely enough to compute a variance near 1,
+    but it holds the differences between such values exactly. The price is a larger error if the
+    first item is an outlier.
     """
 
     moments: Moments

@@ -1,1 +1,1 @@
-"""The step that clamps, tables and path algorithms share: a maximum of minima of linear forms."""
+"""Piecewise-linear steps, shared by clamps, tables and path algorithms, and how to fit them."""

@@ -3,9 +3,9 @@
 A case is a value of the step's discrete input, such as a symbol. A form has the same coefficients
 (`factors`) in every case, but may have a different constant in each.
 
-No form in a maximum can exceed a target. So once a form's coefficients are known, its constant for
-a case is the largest one that exceeds none of that case's targets. A table of hundreds of constants
-therefore needs no search.
+If the targets are a maximum of forms, then no form can exceed any target. So once a form's
+coefficients are known, its constant for a case is the largest value that keeps the form at or below
+all of that case's targets. A table of hundreds of constants therefore needs no search.
 """
 
 import numpy as np
@@ -28,11 +28,13 @@ def fit_envelope(
     is_maximum: bool,
     factors: np.ndarray | None = None,
 ) -> MaxMin | None:
-    """Fits a maximum or a minimum. `cases` [count] must include every index up to its largest.
+    """Fits a maximum or a minimum of affine functions to `points`, or returns None.
 
-    If `factors` [forms, operands] is given, each form takes its coefficients from one of its rows.
+    `cases` [count] gives each point's case. Every case from 0 to the largest must occur. If
+    `factors` [forms, operands] is given, the coefficients are not searched for, and each form takes
+    them from a row of `factors`.
     """
-    sign = 1 if is_maximum else -1  # A minimum is a maximum of negated forms, negated.
+    sign = 1 if is_maximum else -1  # min(f, g) = -max(-f, -g)
     points = Points(points.operands, sign * points.targets)
     supports = [] if factors is None else [_Support(sign * row, points, cases) for row in factors]
     while not (covered := _covered(supports, len(points))).all():
@@ -62,7 +64,10 @@ def fit_envelope(
 
 
 class _Support:
-    """The highest affine function that has the coefficients `factors` and exceeds no target."""
+    """The highest affine function that has the coefficients `factors` and exceeds no target.
+
+    It has a constant for each case. `touches` marks the points at which it equals the target.
+    """
 
     def __init__(self, factors: np.ndarray, points: Points, cases: np.ndarray) -> None:
         self.factors, self._points, self._cases = factors, points, cases

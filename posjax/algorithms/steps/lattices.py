@@ -1,8 +1,8 @@
-"""Fits a piecewise-linear function: finds its linear pieces, then joins them as a max of minima.
+"""Fits a piecewise-linear function: finds its affine pieces, then joins them as a max of minima.
 
-An example's group is the pieces that do not fall below its target, so the group's minimum is right
-on that example. The maximum over all groups is right everywhere if no group's minimum ever exceeds
-a target.
+For each example, take the group of pieces that are at or above its target. One of them equals the
+target, so the minimum of the group is correct on that example. The maximum of all these minima is
+then correct on every example, provided that no group's minimum exceeds any example's target.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ import numpy as np
 from posjax.algorithms.steps.max_min import Form, MaxMin
 from posjax.algorithms.steps.pieces import MOST_FORMS, SAMPLE_SIZE, Points, commonest_form
 
-# On a few distinct integers, spurious forms can fit many points, so a failed fit is retried.
+# If the operands take only a few integer values, a wrong piece can fit many points by chance. So a
+# failed fit is tried again.
 _ATTEMPTS = 2
 
 
@@ -21,7 +22,8 @@ def fit_lattice(
 ) -> MaxMin | None:
     """Fits a maximum of minima, starting from the `likely` pieces. Returns None if it fails.
 
-    Each case after the first adds an indicator variable to the fit, so there should be few cases.
+    `cases` gives each point's discrete input, as in `Form`. Each case after the first adds an
+    indicator variable to the fit, so there should be few cases.
     """
     width = points.operands.shape[1] - 1
     indicators = cases[:, None] == np.arange(1, cases.max() + 1)
@@ -40,7 +42,11 @@ def fit_lattice(
 def _pieces(
     rng: np.random.Generator, points: Points, known: list[np.ndarray]
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Adds pieces until they suffice or no more are found. Returns them, and their `sides`."""
+    """Adds affine pieces to the `known` ones, until they can fit all points or no more are found.
+
+    Returns the pieces, and an array [pieces, points] that says whether each piece is above, on or
+    below each target (see `Points.sides`).
+    """
     pieces, sides = known.copy(), points.sides(np.reshape(known, (-1, points.operands.shape[1])))
     while len(pieces) <= MOST_FORMS:
         piece = None
@@ -67,9 +73,10 @@ def _patterns(sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _conflicts(patterns: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Returns the pairs of points (p, q), as [pairs, 2], that the pieces cannot both fit.
+    """Returns the pairs of points (p, q), as [pairs, 2], that no max of minima can both fit.
 
-    Such a pair arises when every piece that is at least the target at p is above the target at q.
+    Such a pair arises when every piece that is at or above the target at p is above the target at
+    q. Any minimum of pieces that is correct at p is then too large at q.
     """
     not_below, not_above = (side.astype(np.float32) for side in (patterns >= 0, patterns <= 0))
     return points[np.argwhere(not_below.T @ not_above == 0)]
@@ -78,9 +85,10 @@ def _conflicts(patterns: np.ndarray, points: np.ndarray) -> np.ndarray:
 def _separating_form(
     rng: np.random.Generator, points: Points, conflicts: np.ndarray
 ) -> np.ndarray | None:
-    """Finds a piece that is missing although every point is on some other piece.
+    """Finds a missing piece that resolves one of the `conflicts`, or returns None.
 
-    That happens on whole numbers, where many points are on several pieces.
+    A piece can be missing even though every point already lies on some other piece. This happens
+    with integer operands, where many points lie on several pieces at once.
     """
     first, second = (points.rows(rows) for rows in rng.permutation(conflicts)[:SAMPLE_SIZE].T)
 

@@ -1,7 +1,7 @@
-"""A maximum of minima of linear forms.
+"""A maximum of minima of affine functions. Each affine function is called a form (`Form`).
 
-Every continuous piecewise-linear function can be written so. A minimum or a maximum picks one of
-its operands, so it adds no rounding error, and an infinite operand is harmless.
+Every continuous piecewise-linear function can be written this way. A minimum or a maximum picks one
+of its operands, so it adds no rounding error, and an infinite operand is harmless.
 """
 
 import dataclasses
@@ -21,11 +21,12 @@ _ZERO, _ONE = Fraction(0), Fraction(1)
 
 
 class Form(NamedTuple):
-    """The sum of each operand times its factor, and a constant.
+    """An affine function: the sum of each operand times its coefficient, plus a constant.
 
     Attributes:
-        constants: one constant, or one for each case. A case is a discrete input of the step, such
-            as a symbol or a pair of symbols.
+        factors: the coefficient of each operand.
+        constants: one constant, or one for each case. A case is a value of the step's discrete
+            input, such as a symbol or a pair of symbols.
     """
 
     factors: Numbers
@@ -33,7 +34,7 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, factors: Iterable[float], constants: Iterable[float] = (0,)) -> Self:
-        """Takes the simple numbers that float32 weights stand for."""
+        """Builds a form from float32 weights, taking the simple fraction that each stands for."""
         by_case = tuple(map(as_fraction, constants))
         by_case = by_case if len(set(by_case)) > 1 else by_case[:1]
         return cls(tuple(map(as_fraction, factors)), by_case)
@@ -46,20 +47,23 @@ class Form(NamedTuple):
         return constants[cases] if len(constants) > 1 else constants
 
     def without(self, part: "Form") -> "Form":
-        """Subtracts a form that has one constant."""
+        """Returns this form minus `part`, which must have the same constant in every case."""
         factors = tuple(own - other for own, other in zip(self.factors, part.factors, strict=True))
         return Form(factors, tuple(each - part.constant(0) for each in self.constants))
 
 
 @dataclasses.dataclass(frozen=True)
 class MaxMin:
-    """The maximum over the `groups` of the minimum of each group's forms."""
+    """A piecewise-linear function: `max(min(forms of group) for group in groups)`."""
 
     groups: tuple[tuple[Form, ...], ...]
 
     @classmethod
     def of(cls, groups: Iterable[Iterable[Form]]) -> Self:
-        """Drops repeated forms, and each group that can never exceed another."""
+        """Builds a `MaxMin` in a canonical order, without repeated forms or redundant groups.
+
+        A group is redundant if it contains another group, since its minimum is then never larger.
+        """
         sets = {frozenset(group) for group in groups}
         needed = (group for group in sets if not any(other < group for other in sets))
         return cls(tuple(sorted(tuple(sorted(group)) for group in needed)))
@@ -72,7 +76,7 @@ class MaxMin:
         return cls.of([forms[at] for at in group] for group in groups)
 
     def stored(self) -> tuple[list[list[int]], Params]:
-        """Returns each group as places in `forms`, and the forms' weights in float32.
+        """Returns each group as a list of indices into `forms`, and the forms' float32 weights.
 
         The weights are `factors` [forms, operands] and `constants` [forms, 1 or cases].
         """
@@ -96,11 +100,15 @@ class MaxMin:
     def expression(
         self, operands: Sequence[Expression], look_up: Callable[[Numbers], Expression] | None = None
     ) -> Expression:
-        """Writes it as a person would, with what the forms share taken outside.
+        """Returns the function as an expression that a person might write.
+
+        Terms that the forms share are moved outside, so `max(a + x, b + x)` becomes `max(a, b) +
+        x`.
 
         Args:
-            operands: what each factor multiplies.
-            look_up: names the constant of a form that has one for each case.
+            operands: the expression for each operand.
+            look_up: is given the constants of a form that has one for each case, and returns an
+                expression that selects the current case's constant.
         """
 
         def written(form: Form, *others: Expression) -> Expression:
@@ -118,7 +126,9 @@ class MaxMin:
             frozenset(form.without(shift) for form in group)
             for group, shift in zip(groups, shifts, strict=True)
         }
-        if len(groups) > 1 and len(shapes) == 1:  # As in time warping: a cost plus a minimum.
+        # If the groups differ only by an added term, write the step as a cost plus one minimum, as
+        # in dynamic time warping.
+        if len(groups) > 1 and len(shapes) == 1:
             cost = _extreme("max", [*map(written, shifts)])
             return written(common, cost, _extreme("min", [*map(written, shapes.pop())]))
         shared = set.intersection(*groups)
@@ -130,7 +140,7 @@ class MaxMin:
 
 
 def _common_part(forms: Collection[Form]) -> Form:
-    """Returns the terms that are the same in all of two or more forms."""
+    """Returns the terms that all the forms share. For a single form, it returns the zero form."""
     first, *others = forms
 
     def shared(weights: Iterable[Fraction]) -> Fraction:
@@ -142,7 +152,10 @@ def _common_part(forms: Collection[Form]) -> Form:
 
 
 def _extreme(pick: Literal["min", "max"], operands: Collection[Expression]) -> Expression:
-    """Puts short operands first, but constants last, as in `min(state + x, 5)`."""
+    """Returns the minimum or maximum of the operands, in an order that is easy to read.
+
+    Shorter operands come first, but constants come last, as in `min(state + x, 5)`.
+    """
 
     def place(operand: Expression) -> tuple[bool, int, str]:
         return not getattr(operand, "terms", True), len(str(operand)), str(operand)

@@ -1,7 +1,8 @@
-"""Finding one linear piece of a piecewise-linear function from exact examples, by RANSAC.
+"""Finding one affine piece of a piecewise-linear function from exact examples, by RANSAC.
 
-Many candidate forms are each fitted through a few examples, and the one that fits the most other
-examples is kept. Here a form is an array of weights, whose last entry is the constant.
+Many candidate affine functions are each fitted through a few examples, and the candidate that fits
+the most other examples is kept. In this module, a "form" is an affine function stored as an array
+of weights: a coefficient for each operand, and then the constant.
 """
 
 import dataclasses
@@ -15,12 +16,13 @@ from posjax.algorithms.snapping import NOISE_FLOOR, as_fraction, root_mean_squar
 Filter: TypeAlias = Callable[[np.ndarray], np.ndarray]  # Returns a mask of the acceptable forms.
 
 MOST_FORMS = 12
-SAMPLE_SIZE = 256  # Points on which a proposed form is judged.
-# Tolerances, relative to the size of a form's terms and the target. The first allows for rounding
-# to float32. The second is for a form fitted through a few nearby points, which magnifies that
-# error.
+SAMPLE_SIZE = 256  # The number of points on which each candidate form is scored.
+# Tolerances, relative to the size of a form's terms and the target. `ROUNDING` allows for rounding
+# to float32. `ROUGH` is for a form that was fitted through a few nearby points, since such a fit
+# magnifies the rounding error.
 ROUNDING, ROUGH = 2e-6, 1e-4
-_LEAST_NOISE = 3e-8  # A snapped form may always be this far off, as a root mean square.
+# Rounding a form's weights to simple numbers may always leave this relative RMSE.
+_LEAST_NOISE = 3e-8
 _SIMPLE_DENOMINATOR, _FLOAT32_DIGITS = 1000, 6
 _PROPOSALS_PER_WEIGHT, _MOST_PROPOSALS = 96, 768
 
@@ -48,7 +50,7 @@ class Points:
         return Points(self.operands[chosen], self.targets[chosen])
 
     def sample(self, rng: np.random.Generator, count: int = SAMPLE_SIZE) -> "Points":
-        """Draws up to `count` distinct points, so that a common one does not outvote the rest."""
+        """Draws up to `count` distinct points, so that a repeated point cannot outvote the rest."""
         drawn = self.rows(rng.choice(len(self), min(len(self), 8 * count), replace=False))
         hashes = (drawn.operands * rng.random(drawn.operands.shape[1])).sum(axis=1) + drawn.targets
         return drawn.rows(rng.permutation(np.unique(hashes, return_index=True)[1])[:count])
@@ -67,7 +69,8 @@ def commonest_form(
 ) -> np.ndarray | None:
     """Returns the form that fits the most points, among those for which `is_wanted` holds.
 
-    It returns None if that form fits too few of them to be one of `MOST_FORMS` pieces.
+    Returns None if even that form fits too few points to be a plausible piece of a function with at
+    most `MOST_FORMS` pieces.
     """
     # With more operands, a random sample is less likely to lie on one piece, so try more often.
     for _ in range(max(points.operands.shape[1] - 2, 1)):
@@ -84,8 +87,9 @@ def _best_proposal(
     proposals = proposals[is_wanted(proposals)] if is_wanted else proposals
     if not len(proposals):
         return None
-    # Any k weights can be made to fit k points, so only further points count as evidence. Where
-    # there is none, as for a limit that was reached once, the form with fewest operands wins.
+    # Any k weights can be made to fit k points, so a form scores only the points that it fits
+    # beyond its number of nonzero weights. Ties go to the form that reads the fewest operands. That
+    # matters when no form fits an extra point, as for a limit that the data reaches only once.
     fitted = (sample.sides(proposals, ROUGH) == 0).sum(axis=1)
     evidence = np.where(fitted, fitted - np.count_nonzero(proposals, axis=1), -np.inf)
     best = np.lexsort((np.count_nonzero(proposals[:, :-1], axis=1), -evidence))[0]
@@ -95,7 +99,11 @@ def _best_proposal(
 def refitted_form(
     rough: np.ndarray, inliers: Points, only_constant: bool = False
 ) -> np.ndarray | None:
-    """Returns the simplest weights that fit a rough form's points as well as any weights do."""
+    """Refits the approximate form `rough` to the points on it, and simplifies its weights.
+
+    The result has the simplest weights that fit about as well as the least-squares weights do, or
+    is None if the fit fails. With `only_constant`, the coefficients are held fixed.
+    """
     form, tolerance = rough, ROUGH
     is_free = np.r_[(rough[:-1] != 0) & (not only_constant), True]
     # A point of a neighbouring piece may lie close to this one, so tighten the tolerance gradually.
@@ -118,7 +126,10 @@ def refitted_form(
 def _simplest(
     design: np.ndarray, targets: np.ndarray, form: np.ndarray, is_free: np.ndarray
 ) -> np.ndarray | None:
-    """Snaps the weights. A weight that is not a simple fraction gets the fewest digits that fit."""
+    """Rounds the weights to simple numbers that keep the fit exact, or returns None.
+
+    A weight that is not a simple fraction is rounded to the fewest digits that still fit.
+    """
     simple = snapped(lambda weights: (design @ weights - targets, design), form, is_free)
     if simple is None:
         return None
@@ -134,9 +145,10 @@ def _simplest(
 
 
 def _proposals(rng: np.random.Generator, points: Points) -> np.ndarray:
-    """Returns forms [proposals, operands + 1], each with random terms and through random points.
+    """Returns candidate forms [proposals, operands + 1] for RANSAC.
 
-    Points that are near one another tend to be on one piece, so most forms go through such points.
+    Each uses a random subset of the terms, and passes through as many random points as it has
+    terms. Nearby points tend to lie on the same piece, so most candidates use nearby points.
     """
     count, width = points.operands.shape
     number = min(_PROPOSALS_PER_WEIGHT * width, _MOST_PROPOSALS)

@@ -19,15 +19,16 @@ def fit_max_min(
     seed: int = 0,
     likely: Sequence[Form] = (),
 ) -> MaxMin | None:
-    """Returns a step of few forms that gives every target, or None if it finds none.
+    """Returns a `MaxMin` with few affine pieces that gives every target, or None if it finds none.
 
     Args:
         operands: finite numbers [count, operands].
         targets: finite numbers [count], which may have been rounded to float32.
-        cases: whole numbers [count] on which the constants may depend. Every number from 0 to the
-            largest must occur. With many cases, only a plain maximum or minimum is found.
+        cases: integers [count], such as symbols, on which the pieces' constants may depend. Every
+            integer from 0 to the largest must occur. With many cases, only a plain maximum or
+            minimum is found.
         seed: seeds the random choice of examples.
-        likely: forms to try first, such as those of a step that fits most of the examples.
+        likely: pieces to try first, such as those of a step that fits most of the examples.
     """
     cases = np.zeros(len(targets), int) if cases is None else np.asarray(cases, int)
     if not len(targets) or not np.bincount(cases).all():
@@ -45,10 +46,11 @@ def fit_max_min(
 def fit_best_operand(
     operands: np.ndarray, targets: np.ndarray, cases: np.ndarray | None = None
 ) -> MaxMin | None:
-    """Fits the step of a best path: the best of a constant, and of each operand plus a constant.
+    """Fits a step like that of a shortest path: `min(c0, a + c1, b + c2, ...)`, or such a maximum.
 
-    That needs no search. Where other steps give the same targets, it is the one that people write.
-    The arguments are as for `fit_max_min`.
+    Here a, b, ... are the operands, and only the constants are fitted, so no search is needed.
+    Other steps may give the same targets, but this is the one that a person would write. The
+    arguments are as for `fit_max_min`.
     """
     cases = np.zeros(len(targets), int) if cases is None else np.asarray(cases, int)
     if not len(targets) or not np.bincount(cases).all():

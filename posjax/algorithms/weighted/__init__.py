@@ -1,1 +1,1 @@
-"""Weighted automata: the state is linear, and each item picks its matrix."""
+"""Weighted automata, in which each item selects a matrix that multiplies the state vector."""

@@ -1,8 +1,9 @@
 """Learns a weighted automaton from stored examples, when there is no function to query.
 
-The state must then be observable, so it is taken to be the previous answer and the previous item.
-Each answer is regressed on those and on 1, each multiplied by the features of the new item. That
-covers a gated average, discounted returns with a done flag, and generalised advantage estimation.
+Without queries, the state must be visible in the data. So it is taken to be the previous answer,
+the previous item and the constant 1. Each answer is regressed on the products of these values with
+the features of the new item. This covers a gated average, discounted returns with a done flag, and
+generalised advantage estimation.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ _MOST_ROWS = 2048
 
 
 def regressed_weights(logs: Prefixes, num_symbols: int | None) -> ItemMatrices | None:
-    """Returns exact weights whose register 0 is the constant 1, if there are any."""
+    """Returns an automaton that fits `logs` exactly, or None. Its register 0 is the constant 1."""
     lists, targets, scored = logs
     is_a_step = scored[:, 1:]
     for features, remembered in _forms(lists.shape[-1], num_symbols):
@@ -49,7 +50,11 @@ def regressed_weights(logs: Prefixes, num_symbols: int | None) -> ItemMatrices |
 
 
 def _forms(width: int, num_symbols: int | None) -> Iterator[tuple[list[Feature], list[int]]]:
-    """Yields the features, and which of them the state keeps of the last item."""
+    """Yields the regressions to try, the simplest first.
+
+    Each is a list of features, and the indices of those features whose values for the previous item
+    are kept in the state.
+    """
     for remembers in False, True:
         if num_symbols:
             yield one_hot(num_symbols), list(range(1, num_symbols if remembers else 0))

@@ -1,8 +1,11 @@
 """Changing a weighted automaton to a basis in which it has few terms and simple numbers.
 
-The first registers are the constant 1 and the answers. Whatever else their steps read becomes a
-further register, and so on. Then a multiple of one register is added to another, or a register is
-rescaled, for as long as that makes the step simpler.
+A register is one entry of the state vector. The new basis starts with the constant 1 and the
+answers. If the update of a register reads a linear combination that the basis does not yet span,
+that combination becomes another register.
+
+The basis is then improved greedily, for as long as the step gets simpler. Each move either rescales
+a register, or adds a multiple of one register to another.
 """
 
 import itertools
@@ -21,12 +24,14 @@ _LEAST_GAIN = 1e-3
 def simplest_form(
     weights: ItemMatrices, items: np.ndarray, tolerance: float
 ) -> ItemMatrices | None:
-    """Returns an equivalent automaton whose register 0 is the constant 1, or None if unstable.
+    """Returns an equivalent, simpler automaton whose register 0 is the constant 1.
+
+    Returns None if no full basis can be told apart from rounding error.
 
     Args:
-        weights: a minimal automaton, as spectral learning gives it, whose state is a linear
-            combination of prefixes.
-        items: [count, width], typical ones.
+        weights: a minimal automaton from spectral learning. Its state holds the coefficients of a
+            linear combination of prefixes.
+        items: [count, width], typical items, which show how large each feature gets.
         tolerance: the relative error of the weights.
     """
     tolerance *= _SLACK
@@ -34,8 +39,8 @@ def simplest_form(
     sizes = np.where(sizes > 0, sizes, 1)
     weights, constant = _with_constant(weights, sizes, tolerance)
     forms = []
-    # Try two forms, since an accumulator is simplest when described by its change, and an
-    # overwritten register by its new value.
+    # Simplify both `step - identity` and `step` itself, and keep the better result. An accumulator
+    # is simplest when described by its change, and an overwritten register by its new value.
     for carried in weights.identity, 0 * weights.identity:
         changes = weights._replace(step=weights.step - carried)
         registers = _needed_registers(changes, constant, sizes, tolerance)
@@ -51,7 +56,7 @@ def simplest_form(
 
 
 def start_of(weights: ItemMatrices) -> np.ndarray | None:
-    """Returns a state before the first item from which `step` gives `first`, if there is one."""
+    """Returns a start state from which an ordinary step gives `weights.first`, or None."""
     matrix, wanted = np.concatenate(weights.step), weights.first.ravel()
     start, used = np.zeros(matrix.shape[1]), independent_columns(matrix, 1e-6)
     start[used] = np.linalg.lstsq(matrix[:, used], wanted)[0]
@@ -62,9 +67,10 @@ def start_of(weights: ItemMatrices) -> np.ndarray | None:
 def _with_constant(
     weights: ItemMatrices, sizes: np.ndarray, tolerance: float
 ) -> tuple[ItemMatrices, np.ndarray]:
-    """Returns the automaton, and the coefficients of a sum of its registers that is always 1.
+    """Returns the automaton, and the coefficients of a combination of registers that is always 1.
 
-    If the plain sum of the registers is not always 1, it adds a register that is.
+    If the registers always sum to 1, the coefficients are all 1. Otherwise the automaton is
+    extended with a new register that holds the constant 1.
     """
     first, step, unit = weights.first, weights.step, weights.unit
     # Check whether the registers sum to 1 after the first item, and every step keeps that sum.
@@ -106,7 +112,7 @@ def _needed_registers(
 def _without_noise(
     weights: ItemMatrices, registers: np.ndarray, sizes: np.ndarray, tolerance: float
 ) -> ItemMatrices:
-    """Drops each term that is tiny beside the register that it adds to."""
+    """Zeroes each term that is negligible compared with the register or output that it adds to."""
     norms = np.linalg.norm(registers, axis=1)
     of_first = np.abs(weights.first) * sizes[:, None]
     of_step = np.abs(weights.step) * sizes[:, None, None] * norms
@@ -120,7 +126,7 @@ def _without_noise(
 
 
 class _Simplifier:
-    """Greedy descent on the cost of the weights, by elementary changes of basis."""
+    """Greedily lowers the `_costs` of the weights, by elementary changes of basis."""
 
     def __init__(self, weights: ItemMatrices, tolerance: float) -> None:
         self._weights, self._tolerance = weights, tolerance
@@ -135,7 +141,7 @@ class _Simplifier:
         return self._weights
 
     def _rescale(self, i: int) -> bool:
-        """Multiplies register i by the best factor, and returns whether that was a gain."""
+        """Scales register i by the factor that lowers the cost most. Returns whether any does."""
         _, first, step, readout, _ = self._weights
         others = np.arange(step.shape[1]) != i
         written, read = step[:, i, others].ravel(), np.append(step[:, others, i], readout[:, i])
@@ -150,7 +156,11 @@ class _Simplifier:
         return True
 
     def _add_multiple(self, i: int, j: int) -> bool:
-        """Adds the best multiple of register j to register i. That changes row i and column j."""
+        """Adds to register i the multiple of register j that lowers the cost most.
+
+        This changes row i and column j of each matrix. Returns whether any multiple lowers the
+        cost.
+        """
         _, first, step, readout, _ = self._weights
         rows, columns = np.arange(step.shape[1]) != i, np.arange(step.shape[1]) != j
         now = np.r_[step[:, i, j], step[:, i, columns].ravel(), step[:, rows, j].ravel()]
@@ -188,13 +198,20 @@ def _sum(a: np.ndarray, b: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 def _costs(weights: np.ndarray, tolerance: float = 1e-9) -> np.ndarray:
-    """A nonzero weight costs 1, plus a little if it is far from 1, many-digit or negative."""
+    """Returns a cost for each weight, which measures how much it complicates the printed loop.
+
+    A zero costs nothing. Any other weight costs 1, plus a little more if its magnitude is far from
+    1, if it has many digits, or if it is negative.
+    """
     sizes = np.abs(np.where(weights == 0, 1, weights))
     digits = sum(np.abs(sizes - sizes.round(places)) > tolerance * sizes for places in (0, 4))
     return (weights != 0) + 0.2 * np.abs(np.log(sizes)) + 0.4 * digits + 0.02 * (weights < 0)
 
 
 def _complexity(weights: ItemMatrices) -> float:
-    """A register that is carried over as it is costs nothing."""
+    """Returns the total cost of the step and the readout.
+
+    A term that only carries a register's value over to the next step costs nothing.
+    """
     step = np.minimum(_costs(weights.step), _costs(weights.step - weights.identity))
     return float(step.sum() + _costs(weights.readout).sum())

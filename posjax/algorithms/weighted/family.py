@@ -28,15 +28,18 @@ _LOGGED_LISTS = 512
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class WeightedAutomaton(ScanAlgorithm):
-    """Register 0 of its `weights` is the constant 1, which the loop need not carry."""
+    """A weighted automaton as an extracted algorithm.
+
+    Register 0 of `weights` is always the constant 1, so the loop leaves it out of its state.
+    """
 
     weights: ItemMatrices
     spec: ArraySpec
 
     def describe(self) -> Loop:
-        """Returns the loop.
+        """Returns the automaton as a `Loop`.
 
-        An extra register counts the items, if the answer is divided by that.
+        An extra register counts the items, for answers that are divided by a power of the count.
         """
         _, first, step, readout, count_power = self.weights
 
@@ -77,7 +80,11 @@ def _affine(row: Sequence[Any], registers: Sequence[Any]) -> Any:
 
 
 class WeightedAutomata(ScanFamily[WeightedAutomaton]):
-    """The family of weighted automata. Its sizes are `features`, `size`, `count_power`, `over`."""
+    """The family of weighted automata.
+
+    A candidate's `sizes` hold the `features` and `count_power` of its `ItemMatrices`, the `size` of
+    its state, and the direction of the scan (`over`).
+    """
 
     name = "weighted"
     algorithm_type = WeightedAutomaton

@@ -1,4 +1,4 @@
-"""A weighted automaton's weights, and how they run in NumPy."""
+"""The weights of a weighted automaton, with NumPy code to run and test them."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,18 @@ _TARGET_ROUNDING = 1e-5  # The targets of examples are float32.
 
 
 class ItemMatrices(NamedTuple):
-    """Each entry of an item's matrix is a weighted sum of the item's features.
+    """A weighted automaton. Each item gives a matrix, which multiplies the state vector.
+
+    Each entry of that matrix is a weighted sum of the item's features, which are simple functions
+    of the item (see `probing.features`). An entry of the state vector is called a register.
 
     Attributes:
-        first: [features, size], the state after the first item.
-        step: [features, size, size], which maps a state, as a column, to the next.
-        readout: [outputs, size].
-        count_power: the answer is the readout over this power of the number of items.
+        first: [features, size]. The state after the first item is the sum of these rows, weighted
+            by that item's features.
+        step: [features, size, size], a matrix for each feature. Their weighted sum multiplies the
+            state, as a column vector, to give the next state.
+        readout: [outputs, size], the linear map from the state to the outputs.
+        count_power: the outputs are divided by the number of items raised to this power.
     """
 
     features: list[Feature]
@@ -28,13 +33,17 @@ class ItemMatrices(NamedTuple):
 
     @property
     def unit(self) -> np.ndarray:
-        """The sum of features that is 1 for every item: the constant, or all one-hot symbols."""
+        """The coefficients [features] of a weighted sum of features that is 1 for every item.
+
+        They select the constant feature if there is one. Otherwise the features are one-hot, and
+        the coefficients are all 1.
+        """
         is_constant = np.array([not feature for feature in self.features], float)
         return is_constant if is_constant.any() else np.ones(len(self.features))
 
     @property
     def identity(self) -> np.ndarray:
-        """The step that leaves every state as it is."""
+        """The value of `step` that would leave every state unchanged."""
         return self.unit[:, None, None] * np.eye(self.first.shape[1])
 
     def states(self, lists: np.ndarray) -> np.ndarray:
@@ -48,10 +57,11 @@ class ItemMatrices(NamedTuple):
         return np.stack(states, axis=1)
 
     def shortest_failure(self, examples: Prefixes, tolerance: float) -> np.ndarray | None:
-        """Returns the shortest prefix [length, width] on which its answer is not the target.
+        """Returns the shortest prefix [length, width] that the automaton gets wrong, or None.
 
-        `tolerance` is the weights' relative error. A product of large items magnifies that, so an
-        answer may also be off by as much as such an error in the weights moves it.
+        `tolerance` is the relative error of the weights. A product of large items magnifies that
+        error. To allow for this, the automaton is also run with slightly perturbed weights, and the
+        resulting change in each answer is added to the error that is allowed for that answer.
         """
         lists, targets, scored = examples
         noise = np.random.default_rng(0).normal(size=self.step.shape) * tolerance / 10
@@ -70,7 +80,11 @@ class ItemMatrices(NamedTuple):
         return lists[row, : at + 1]
 
     def in_basis(self, registers: np.ndarray) -> "ItemMatrices":
-        """Each row of `registers` [size, size] is a new register, as a sum of the old ones."""
+        """Returns the same automaton in another basis.
+
+        Each row of `registers` [size, size] defines a new register as a linear combination of the
+        old registers.
+        """
         inverse = np.linalg.inv(registers)
         return self._replace(
             first=self.first @ registers.T,

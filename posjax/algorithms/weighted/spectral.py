@@ -1,10 +1,14 @@
 """Spectral learning of a weighted automaton, from queries and counterexamples.
 
-The Hankel matrix H[u, v] = f(u v) has a row for each prefix u and a column for each suffix v. Its
-rank is the size of the smallest linear state that computes f. Pick that many independent rows and
-columns. The row of any list is then a linear combination of those rows, and its coefficients serve
-as the state. The matrix of item x is the one that maps H[u, v] to H[u x, v]. Random words give the
-first rows and columns, and each counterexample adds one more, as in Angluin's L*.
+Let f be the task's function, and call a list of items a word. The Hankel matrix H[u, v] = f(u v)
+has a row for each prefix u and a column for each suffix v. Its rank is the state size of the
+smallest weighted automaton that computes f.
+
+The learner picks that many independent rows and columns as a basis. The row of any word is then a
+linear combination of the basis rows, and the coefficients of that combination are the automaton's
+state after the word. The matrix of item x is the linear map that takes each row H[u, :] to H[u x,
+:]. Random words give the first rows and columns, and each counterexample adds one more of each, as
+in Angluin's L* algorithm.
 """
 
 import contextlib
@@ -27,13 +31,17 @@ from posjax.tasks.specs import ArraySpec
 # position of the maximum needs three entries for each value that the maximum may have.
 _MOST_ON_NUMBERS, _MOST_ON_SYMBOLS, _PER_SYMBOL = 10, (24, 40), 3
 _LEAST_QUERIES, _QUERIES_PER_ENTRY = 12_000, 25
-# The rank is taken as final once this many spare rows add nothing to it.
+# The first block of the Hankel matrix grows through these sizes. It stops growing once it has at
+# least `_SPARE_ROWS` more rows than its rank.
 _BLOCK_SIZES, _SPARE_ROWS = (8, 16, 28), 5
 _COUNT_POWERS = (0, 1, 2)
-_CONTEXTS = ((0, 0), (1, 0), (0, 1), (1, 2))  # Short, as any item may reset or end the state.
+# How many other items to put before and after an item that is being probed. There are few, because
+# any of them might reset the state or freeze it, and so hide the probed item's effect.
+_CONTEXTS = ((0, 0), (1, 0), (0, 1), (1, 2))
 _FEW_LISTS, _MANY_LISTS = 128, 2048
 
-_Word: TypeAlias = tuple[int, ...]  # A list, as the numbers of its items in the table's alphabet.
+# A list of items, each given by the index that `_Table` assigned to it.
+_Word: TypeAlias = tuple[int, ...]
 
 
 class _NoAutomaton(Exception):
@@ -41,10 +49,11 @@ class _NoAutomaton(Exception):
 
 
 def learn_weights(oracle: Oracle) -> ItemMatrices | None:
-    """Returns a smallest automaton that gives the targets of the examples, if one is found.
+    """Returns a minimal automaton that gives the targets of the examples, or None.
 
-    The answer may be divided by a power of the count, unless the items' order has no say in it.
-    Such a mean or variance is left to the running statistics, which round less.
+    The automaton's output may be divided by a power of the number of items, but only if the answer
+    depends on the items' order. A mean or a variance does not, and is left to the family of running
+    statistics, whose loops have less rounding error.
     """
     with contextlib.suppress(_NoAutomaton, OutOfQueries):
         return _SpectralLearner(oracle, (0,) if oracle.ignores_order() else _COUNT_POWERS).learned()
@@ -77,7 +86,10 @@ class _Table:
         return np.array(list(self._numbers))[np.asarray(words)]
 
     def block(self, prefixes: Sequence[_Word], suffixes: Sequence[_Word], power: int) -> np.ndarray:
-        """Returns [prefixes, suffixes * outputs], each answer times a power of its length."""
+        """Returns a block [prefixes, suffixes * outputs] of the Hankel matrix.
+
+        Each answer is multiplied by `length ** power`, where `length` is that of the whole word.
+        """
         words = [prefix + suffix for prefix in prefixes for suffix in suffixes]
         if new := [word for word in dict.fromkeys(words) if word not in self._answers]:
             lengths = np.array(list(map(len, new)))
@@ -91,7 +103,11 @@ class _Table:
 
 
 class _SpectralLearner:
-    """The learner's basis: independent `_prefixes`, and as many `_columns` from `_suffixes`."""
+    """Grows a basis of the Hankel matrix until the resulting automaton passes every test.
+
+    `_prefixes` are the basis rows, which are linearly independent. Each of `_suffixes` gives one
+    column per output, and `_columns` selects as many of those columns as there are basis rows.
+    """
 
     def __init__(self, oracle: Oracle, powers: Sequence[int]) -> None:
         self._oracle, self._probes, self._table = oracle, Probes(oracle, _CONTEXTS), _Table(oracle)
@@ -119,7 +135,9 @@ class _SpectralLearner:
                 return weights
             size = len(self._prefixes)
             self._grow(failure, weights)
-            if len(self._prefixes) <= size:  # The state is right, so the features must be wrong.
+            # If the counterexample did not raise the rank, the state is large enough, so the
+            # features must be wrong.
+            if len(self._prefixes) <= size:
                 self._dictionary = self._next_dictionary()
 
     def _tests(self) -> Iterator[Prefixes]:
@@ -157,7 +175,7 @@ class _SpectralLearner:
         return int((singular_values > self._oracle.tolerance * singular_values[0]).sum())
 
     def _choose_basis(self, prefixes: list[_Word], suffixes: list[_Word]) -> None:
-        """Keeps the rows and columns that are furthest from depending on each other."""
+        """Picks well-conditioned basis rows and columns among these, by QR with pivoting."""
         block = self._table.block(prefixes, suffixes, self._power)
         if (rank := self._rank(block)) > self._most:
             raise _NoAutomaton
@@ -172,7 +190,7 @@ class _SpectralLearner:
             self._start_from_an_answer()
 
     def _start_from_an_answer(self) -> None:
-        """If all random words have the answer 0, seeds the basis from an example that does not."""
+        """Starts the basis from an example with a nonzero answer, as all random words gave 0."""
         for lists, targets, scored in self._tests():
             if (places := np.argwhere((targets.any(axis=2) & scored).T)).size:
                 at, row = places[0]
@@ -185,7 +203,12 @@ class _SpectralLearner:
         return self._table.block(words, self._suffixes, self._power)[:, self._columns]
 
     def _hypothesis(self) -> ItemMatrices:
-        """Works out the matrix of each probe, and writes its entries as sums of features."""
+        """Returns the automaton that the current basis implies.
+
+        This appends each probe item to each basis prefix, and fits the resulting rows of the Hankel
+        matrix as weighted sums of the item's features. If the current set of features does not fit,
+        the next set is tried.
+        """
         size, rows = len(self._prefixes), self._rows(self._prefixes)
         answers = self._table.block(self._prefixes, [()], self._power)
         while True:
@@ -203,11 +226,13 @@ class _SpectralLearner:
         )
 
     def _grow(self, failure: np.ndarray, weights: ItemMatrices) -> None:
-        """Finds the item at which the hypothesis loses track (Rivest and Schapire, 1993).
+        """Extends the basis from a counterexample, as in Rivest and Schapire (1993).
 
-        After i items, the state stands for a linear combination of the prefixes. The true answer
-        for that combination, followed by the rest of the list, is right for i = 0 and wrong at the
-        end, so some item breaks it.
+        After i items of `failure`, the automaton's state stands for a linear combination of the
+        basis prefixes. Append the remaining items to each prefix, and combine the true answers in
+        the same way. For i = 0 the result is the true answer, and at the end of the list it is the
+        automaton's wrong answer. So the result changes at some item. The item with the largest
+        change gives the new prefixes, and the items after it give the new suffix.
         """
         word = self._table.word(failure)
         rests = [word[at:] for at in range(1, len(word) + 1)]
@@ -221,7 +246,10 @@ class _SpectralLearner:
 
 
 def _balanced(block: np.ndarray) -> np.ndarray:
-    """Scales down large rows and columns. Small ones are left, as they may be rounding error."""
+    """Scales down large rows and columns, so that they do not dominate the rank.
+
+    Tiny rows and columns are not scaled up to match, as they may be only rounding error.
+    """
     for axis in 0, 1:
         sizes = np.abs(block).max(axis=axis, keepdims=True)
         block = block / np.maximum(sizes, 1e-3 * np.median(sizes) + 1e-6 * sizes.max() + 1e-300)
