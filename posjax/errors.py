@@ -41,7 +41,10 @@ def naming_flags() -> Iterator[None]:
 
 
 def named(name: str, value: object = dataclasses.MISSING) -> str:
-    """Formats a setting as it was written: `task='sort'` in Python, `--task=sort` in a command."""
+    """Formats a setting for an error message, as the user would have written it.
+
+    That is `task='sort'` in Python, and `--task=sort` in a command.
+    """
     if value is dataclasses.MISSING:
         return f"--{name}" if _in_a_command.get() else name
     return f"--{name}={show(value)}" if _in_a_command.get() else f"{name}={value!r}"

@@ -1,4 +1,4 @@
-"""The registry of model kinds, and the function that builds the model that a config describes."""
+"""The registry of model kinds, and `build_model`, which builds a model from a run's config."""
 
 from posjax.algorithms import kinds as looped
 from posjax.config.recipe import Recipe
@@ -66,12 +66,14 @@ def build_model(
     """Builds a run's model.
 
     A stored model may need files from its `folder`. A config holds only the name of a user's code,
-    so the caller passes that code as `module` or `variant`. If it does not, the folder's exported
-    copy is used. `architecture` describes the network that a search found.
+    so the caller passes the code itself: a whole Flax module as `module`, or an attention layer as
+    `variant`. If the caller passes neither, the folder's exported copy of the model is used.
+    `architecture` describes the network that a search found.
     """
     kind, name = kind_for(task, config.values), config.run.model
-    # The module's name is not compared with the stored one, because its class may have moved. Its
-    # outputs are compared later.
+    # `name_of` only checks here that `module` is a Flax module. The name is not compared with the
+    # stored name, because the class may have moved to another file. The module's outputs are
+    # compared with the stored run's later.
     if module is not None and custom.name_of(module) and kind is not custom.KIND:
         raise InputError(f"model: this run trained {name!r}, not a module; drop it")
     spec = task.with_settings(config.values).spec
@@ -105,7 +107,10 @@ def _with_custom_attention(
 
 
 def read_config(stored: Json) -> tuple[Config, BaseTask]:
-    """Parses a stored config. It imports no user code, so a custom task cannot sample examples."""
+    """Parses a stored config, and returns it with its task.
+
+    No user code is imported, so if the task was the user's own, it cannot sample examples.
+    """
     try:
         run = RunSettings(**stored["run"])
         task = stored_task(run.task, stored["task"])

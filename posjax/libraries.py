@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import absl.logging
 
-# Logging is global, so the first active caller silences it, and the last one restores it.
+# Logging settings are global, so the callers of `quiet_libraries` are counted. The first to enter
+# silences the loggers, and the last to leave restores them.
 _callers = 0
 _restore = contextlib.ExitStack()
 _lock = threading.Lock()

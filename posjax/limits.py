@@ -15,6 +15,9 @@ def check_count(name: str, value: int, most: int | None = None) -> int:
 
 
 def check_size(size: int, what: str, most: int) -> None:
-    """Refuses a size that follows from several arguments."""
+    """Raises InputError if `size` exceeds `most`.
+
+    Use it for a size that is computed from several arguments. `what` names the things counted.
+    """
     if size > most:
         raise InputError(f"this needs {size:,} {what}, and the limit is {most:,}")

@@ -42,8 +42,8 @@ def load(
         workdir: the folder, local or `gs://`.
         seed: which seed to load from a run with `num_seeds`. By default, the first.
         model: your own module, if the run trained one. Without it, an exported copy of the module
-            is used. That computes the same function, but cannot show attention weights, take other
-            lengths or be trained further.
+            is used. The copy computes the same function, but cannot show attention weights, take
+            inputs of other lengths or be trained further.
         attention: your own attention layer, if the run trained with one. Without it you get an
             exported copy, as for `model`.
 
@@ -139,9 +139,9 @@ def _open_saved(
 
 
 def _compiled(folder: RunFolder, params: Params, origin: Origin) -> Predictor:
-    """Wraps compiled weights in a predictor.
+    """Returns the predictor for stored weights that `posjax.theory` compiled from an algorithm.
 
-    Their shapes define the network, so nothing compiles.
+    The weights' shapes define the network, so the algorithm need not be compiled again.
     """
     # Imported here, because no other model needs the compiler.
     from posjax.theory.compiler.exact_models import COMPILED_KINDS
@@ -161,7 +161,7 @@ def _scored_settings(folder: RunFolder) -> Values | None:
 def _check_unedited(folder: RunFolder, config: Json, copy: Values | None) -> None:
     """Detects an edited config.json by comparing it with the copy in a checkpoint or the results.
 
-    The weights would silently give different answers under edited settings.
+    Without this check, the model would silently give different answers under the edited settings.
     """
     if copy is not None and (found := differences(copy, settings_of(config))):
         raise folder.refusal(

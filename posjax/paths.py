@@ -1,7 +1,7 @@
-"""Paths on a local disk or in a `gs://` bucket. posjax does all its storage through them.
+"""Paths on a local disk or in a `gs://` bucket. posjax reads and writes its files through them.
 
-`etils.epath` is not used, because it hands `gs://` paths to TensorFlow wherever that is installed,
-and because it needs several requests for each upload or folder operation.
+`etils.epath` is not used, because it hands `gs://` paths to TensorFlow whenever TensorFlow is
+installed, and because it needs several requests for each upload or folder operation.
 """
 
 import concurrent.futures
@@ -46,7 +46,8 @@ def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> 
 
     If one call fails, the others still finish before its error is raised.
     """
-    # The context decides whether error messages write a setting as a flag or as an argument.
+    # Each thread runs in a copy of the caller's context, because a context variable decides whether
+    # error messages write a setting as a flag or as an argument.
     caller = contextvars.copy_context()
     with concurrent.futures.ThreadPoolExecutor(_MAX_THREADS) as pool:
         return list(pool.map(lambda item: caller.copy().run(action, item), items))
@@ -122,7 +123,7 @@ class Path:
         return set(os.listdir(self)) if os.path.isdir(self) else set()
 
     def files(self) -> list[str]:
-        """Returns the relative paths of all files below this folder. Empty if it does not exist."""
+        """Returns the relative paths of all files below this folder, if the folder exists."""
 
         def fail(error: OSError) -> None:
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
@@ -135,7 +136,10 @@ class Path:
         )
 
     def copy_to(self, target: "Path", names: Iterable[str] | None = None) -> None:
-        """Copies these files below it, or all of them, to the same names below `target`."""
+        """Copies files from this folder to the same relative paths below `target`.
+
+        `names` lists those relative paths. By default every file is copied.
+        """
         names = self.files() if names is None else names
         side_by_side(lambda name: (target / name).write_bytes((self / name).read_bytes()), names)
 
@@ -162,7 +166,10 @@ class _BucketPath(Path):
         _gcsfs().pipe_file(self.text, content)
 
     def mkdir(self) -> None:
-        """Does nothing. Buckets have no folders, and gcsfs would need bucket-level permission."""
+        """Does nothing, as buckets have no folders.
+
+        gcsfs's own `mkdir` is not called, because it would need bucket-level permission.
+        """
 
     def unlink(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -179,8 +186,9 @@ class _BucketPath(Path):
         return {name.partition("/")[0] for name in self.files()}
 
     def files(self) -> list[str]:
-        # Skip the empty objects that other tools use as folder markers, whose names end in a slash,
-        # and names with "..", which would escape a folder that they were copied to.
+        # Skip the empty objects that other tools use as folder markers, whose names end in a slash.
+        # Also skip names that contain "..", since copying such a file would write outside the
+        # target folder.
         return [name for name in self._objects() if not {"", ".."} & {*name.split("/")}]
 
     def _objects(self) -> list[str]:
@@ -191,10 +199,10 @@ class _BucketPath(Path):
 
 @contextlib.contextmanager
 def on_a_disk(folder: Path, names: Iterable[str]) -> Iterator[Path]:
-    """Yields a local folder that has these files, for a library that must not see a bucket.
+    """Yields a local folder that holds the files `names`, for a library that needs local files.
 
-    A bucket's files are downloaded first. So an error of the bucket is a RunError, and is never
-    mistaken for an error in what it holds.
+    If `folder` is in a bucket, the files are first downloaded to a temporary folder. A failed
+    download then raises RunError, and is never mistaken for a corrupt file.
     """
     if folder.is_local:
         yield folder
@@ -207,7 +215,11 @@ def on_a_disk(folder: Path, names: Iterable[str]) -> Iterator[Path]:
 
 
 def reading(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Turns any error into RunError. A failed read may be temporary, so it is never Damaged."""
+    """Turns any error into a RunError that says which path could not be read.
+
+    A failed read may be temporary, so it is never reported as `Damaged`, the error for a missing or
+    corrupt file.
+    """
     return _failing(f"could not read {path}. Nothing is lost; {same_again()} tries again")
 
 

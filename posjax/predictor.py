@@ -27,12 +27,14 @@ if TYPE_CHECKING:
 
 
 class Predictor:
-    """A trained or compiled model, as `fit`, `load` and `theory.exact_model` return it.
+    """A model with its weights, as `fit`, `load` and `theory.exact_model` return it.
+
+    The weights were either trained, or compiled from an algorithm by `posjax.theory`.
 
     Attributes:
-        model: the Flax module, for `model.apply(variables, x)`. If you trained an NNX instance, it
-            is a trained copy, for `model(x)`.
-        variables: its weights, and any state such as batch statistics.
+        model: the Flax module, which you can run as `model.apply(variables, x)`. If you trained an
+            NNX instance, this is a trained copy of it, which you run as `model(x)`.
+        variables: the module's weights, and any state such as batch statistics.
         history: the rows of `metrics.jsonl`, with one dict for every `log_every` steps.
         results: the contents of `results.json`, with the scores under "metrics". It is None for a
             model that has not been scored, such as that of an unfinished run.
@@ -54,8 +56,8 @@ class Predictor:
         """Returns the outputs for one input or a batch. For classification, these are logits.
 
         A batch may have any number of leading axes. The result is a NumPy array, except under
-        `jit`, `grad` or `vmap`. There the inputs cannot be validated, so a bad one gives NaN or
-        infinity instead of an error.
+        `jit`, `grad` or `vmap`. Under those transformations the inputs cannot be validated, so an
+        invalid input gives NaN or infinity instead of an error.
 
         Args:
             values: the input, shaped like the task's inputs. A model that was trained on different
@@ -85,11 +87,13 @@ class Predictor:
         return outputs.reshape(query.shape + outputs.shape[1:])[()]
 
     def predict(self, values: Array, lengths: Array = None) -> Array:
-        """Returns the label of the most likely class. For regression, it is the same as a call.
+        """Returns the label of the most likely class.
+
+        For a regression model, this is the same as calling the predictor.
 
         Args:
-            values: as in a call.
-            lengths: as in a call.
+            values: one input or a batch, as in `__call__`.
+            lengths: the length of each input in a padded batch, as in `__call__`.
 
         Example:
             >>> import posjax
@@ -109,8 +113,8 @@ class Predictor:
         """Returns the probability of each class, in the order of `classes`.
 
         Args:
-            values: as in a call.
-            lengths: as in a call.
+            values: one input or a batch, as in `__call__`.
+            lengths: the length of each input in a padded batch, as in `__call__`.
 
         Example:
             >>> import posjax
@@ -128,7 +132,8 @@ class Predictor:
         """Returns the attention weights [layers, heads, N, N]. Row i is what node i attends to.
 
         Args:
-            values: one input. A positional model's weights depend only on its length.
+            values: one input. A positional model's attention weights depend only on the input's
+                length, and not on its values.
 
         Example:
             >>> import posjax
@@ -169,9 +174,10 @@ class Predictor:
         """Returns a Matplotlib figure, which a notebook displays and `savefig` stores.
 
         Args:
-            *baselines: other predictors to draw beside it.
-            of: what to plot. "loss" is the loss against the step, "scale" and "length" are the test
-                error against those, and "attention" is the attention maps on a typical input.
+            *baselines: other predictors to draw in the same figure.
+            of: what to plot. "loss" is the loss against the training step. "scale" and "length" are
+                the test error against the inputs' scale and length. "attention" is the attention
+                maps on a typical input.
 
         Example:
             >>> import posjax
@@ -206,16 +212,17 @@ class Predictor:
     ) -> jax.export.Exported:
         """Exports the model and its weights as a `jax.export` program, which runs without posjax.
 
-        The program takes a float32 batch of any size. If the model was trained on different
-        lengths, it also takes their int32 `lengths`. A compiled protocol takes one batch for each
-        of its inputs, and stacks its outputs on a last axis. If float32 is too coarse for the data,
-        as it is for timestamps, the program takes float64 and needs `jax.enable_x64`.
+        The program takes a float32 batch of any size. If the model was trained on inputs of
+        different lengths, the program also takes their int32 `lengths`. For a protocol that
+        `posjax.theory` compiled, the program takes one batch for each of the protocol's inputs, and
+        stacks the outputs on a last axis. If float32 is too coarse for the data, as it is for
+        timestamps, the program takes float64 and needs `jax.enable_x64`.
 
         Args:
-            path: a file to write it to, for `jax.export.deserialize`.
-            length: the length of its inputs. By default, an exact algorithm on lists takes
-                any length, and other models take the training length.
-            platforms: the platforms that it must run on.
+            path: a file to write the program to, which `jax.export.deserialize` can read back.
+            length: the length of the program's inputs. By default, a model that is an exact
+                algorithm on lists takes any length, and other models take the training length.
+            platforms: the platforms that the program must run on.
 
         Example:
             >>> import posjax
@@ -252,7 +259,7 @@ class Predictor:
 
     @property
     def variable_length(self) -> bool:
-        """Whether it was trained on lists of different lengths."""
+        """Whether the model was trained on lists of different lengths."""
         return self._model.spec.variable_length
 
     @property
@@ -262,7 +269,7 @@ class Predictor:
 
     @property
     def operations(self) -> tuple[str, ...]:
-        """The operations, such as "min", that a model of mixed-type prompts was trained on."""
+        """The operations, such as "min", in the mixed-type prompts that the model trained on."""
         return getattr(self._model.spec, "operations", ())
 
     def __repr__(self) -> str:
@@ -318,10 +325,10 @@ class Predictor:
 
 
 class ScaledModule:
-    """Wraps a module together with its scaling, so that it works in the user's units.
+    """Wraps a module with its input and output scaling, so that it works in the user's units.
 
     Attributes:
-        module: the network itself, which reads and writes scaled values.
+        module: the network itself, whose inputs and outputs are scaled values.
     """
 
     def __init__(self, module: Any, predictor: Predictor) -> None:

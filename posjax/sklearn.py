@@ -91,20 +91,23 @@ class _Estimator(BaseEstimator):
 class PositionalRegressor(RegressorMixin, _Estimator):
     """A scikit-learn regressor that trains with `posjax.fit`.
 
-    X is [samples, nodes], such as a table, or [samples, nodes, features]. y is [samples], or
-    [samples, outputs]. A parameter that is None has the value that `posjax.fit` would choose.
+    X is a table [samples, nodes], or an array [samples, nodes, features]. A *node* is one position
+    that attention can read, such as a table's column. y is [samples], or [samples, outputs]. A
+    parameter that is None has the value that `posjax.fit` would choose.
 
     Args:
         model: "positional", a baseline such as "standard", or your own Flax module.
-        preset: the table of default settings, as in `posjax.fit`.
-        num_layers: blocks in the network.
-        width: features of each node within the network.
-        num_heads: attention heads.
-        max_steps: the setting `steps`. Training stops sooner once validation no longer improves.
-        batch_size: examples in each step.
+        preset: the name of a set of default settings, as in `posjax.fit`.
+        num_layers: the number of blocks in the network.
+        width: the number of features that each node has inside the network.
+        num_heads: the number of attention heads.
+        max_steps: the maximum number of training steps, which `posjax.fit` calls `steps`. Training
+            stops sooner once the validation loss no longer improves.
+        batch_size: the number of examples in each step.
         learning_rate: the peak learning rate.
         weight_decay: the decoupled weight decay.
-        random_state: the setting `seed`, or a NumPy `RandomState` or None to draw one from.
+        random_state: an integer, which is passed to `posjax.fit` as `seed`. With a NumPy
+            `RandomState` or None, the seed is drawn at random.
         settings: any other keywords of `posjax.fit`, such as `{"optimizer": "adam"}`.
 
     Attributes:
@@ -125,7 +128,7 @@ class PositionalRegressor(RegressorMixin, _Estimator):
         return self
 
     def predict(self, X: Array) -> np.ndarray:
-        """Returns [samples] or [samples, outputs], as y was."""
+        """Returns the predictions: [samples] or [samples, outputs], like y in training."""
         return self._outputs(X)
 
     def __sklearn_tags__(self) -> Tags:
@@ -137,20 +140,23 @@ class PositionalRegressor(RegressorMixin, _Estimator):
 class PositionalClassifier(ClassifierMixin, _Estimator):
     """A scikit-learn classifier that trains with `posjax.fit`.
 
-    X is [samples, nodes], such as a table, or [samples, nodes, features]. y has one label for each
-    sample. A parameter that is None has the value that `posjax.fit` would choose.
+    X is a table [samples, nodes], or an array [samples, nodes, features]. A *node* is one position
+    that attention can read, such as a table's column. y has one label for each sample. A parameter
+    that is None has the value that `posjax.fit` would choose.
 
     Args:
         model: "positional", a baseline such as "standard", or your own Flax module.
-        preset: the table of default settings, as in `posjax.fit`.
-        num_layers: blocks in the network.
-        width: features of each node within the network.
-        num_heads: attention heads.
-        max_steps: the setting `steps`. Training stops sooner once validation no longer improves.
-        batch_size: examples in each step.
+        preset: the name of a set of default settings, as in `posjax.fit`.
+        num_layers: the number of blocks in the network.
+        width: the number of features that each node has inside the network.
+        num_heads: the number of attention heads.
+        max_steps: the maximum number of training steps, which `posjax.fit` calls `steps`. Training
+            stops sooner once the validation loss no longer improves.
+        batch_size: the number of examples in each step.
         learning_rate: the peak learning rate.
         weight_decay: the decoupled weight decay.
-        random_state: the setting `seed`, or a NumPy `RandomState` or None to draw one from.
+        random_state: an integer, which is passed to `posjax.fit` as `seed`. With a NumPy
+            `RandomState` or None, the seed is drawn at random.
         settings: any other keywords of `posjax.fit`, such as `{"optimizer": "adam"}`.
 
     Attributes:
@@ -186,7 +192,7 @@ class PositionalClassifier(ClassifierMixin, _Estimator):
         return self.classes_[likeliest]
 
     def predict_proba(self, X: Array) -> np.ndarray:
-        """Returns [samples, classes], in the order of `classes_`."""
+        """Returns the probabilities [samples, classes], in the order of `classes_`."""
         return softmax(self._outputs(X), axis=-1)
 
 

@@ -10,7 +10,10 @@ from posjax.types import Array, Tree
 
 
 def by_path(tree: Tree) -> dict[str, Array]:
-    """Flattens a tree to a dict of dotted paths, so that storage is free of container types."""
+    """Flattens a tree to a dict keyed by dotted paths, such as "encoder.kernel".
+
+    Stored arrays then do not depend on the types of the tree's containers.
+    """
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -35,7 +38,7 @@ def checksum(tree: Tree) -> int:
 
 
 def stack(trees: list[Tree]) -> Tree:
-    """Returns one tree with a leading axis of seeds."""
+    """Stacks trees of the same structure, such as one for each seed, along a new first axis."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
@@ -49,9 +52,9 @@ def stacked_shapes(shapes: Tree, count: int) -> Tree:
 
 
 def random_like(shapes: Tree) -> Tree:
-    """Returns fixed pseudo-random weights.
+    """Returns pseudo-random weights of these shapes, which are the same in every call.
 
-    It uses NumPy, as JAX's streams change between versions.
+    They are drawn with NumPy, because JAX's random streams change between versions.
     """
     rng = np.random.RandomState(0)
 

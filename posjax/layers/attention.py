@@ -154,7 +154,11 @@ class _Attention(nn.Module):
 
     @nn.nowrap
     def _cache(self, x: jax.Array, num_nodes: int, value_features: int) -> Cache | None:
-        """Returns the stored cache. If there is none, creates it and returns None, like Flax."""
+        """Returns the stored cache.
+
+        If there is none yet, this creates an empty cache and returns None, so that the call runs
+        without decoding. Flax's attention does the same.
+        """
         names = "cached_value", "cache_index"
         if self.has_variable("cache", "cached_value"):
             return Cache(*(self.get_variable("cache", name) for name in names))

@@ -25,7 +25,7 @@ class Cache(NamedTuple):
     def empty(
         cls, nodes: tuple[int, ...], num_heads: int, value_features: int, dtype: Dtype
     ) -> "Cache":
-        """Returns a cache of zeros, for inputs [..., N, d] whose leading shape is `nodes`."""
+        """Returns a cache of zeros for inputs [..., N, d]. `nodes` is the shape [..., N]."""
         values = split_heads(jnp.zeros((*nodes, value_features), dtype), num_heads)
         return cls(values, jnp.zeros((), jnp.int32))
 
@@ -61,11 +61,11 @@ class Cache(NamedTuple):
 def absorb_key_projection(
     key_dense: Dense, query: jax.Array, p: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Moves the key projection onto the query, by q . (p Wk) = (Wk q) . p.
+    """Applies the key projection to the query instead, since q . (p Wk) = (Wk q) . p.
 
     Returns new queries and keys that give the same attention weights. The new keys are P itself, so
-    a decoding step costs O(N d_p) for each head. Projecting all N keys again would cost O(N d_p
-    d_k). The keys' bias is dropped, as it adds a constant to a row of logits, which softmax
+    a decoding step costs O(N d_p) for each head. Projecting all N keys again would cost
+    O(N d_p d_k). The keys' bias is dropped, as it adds a constant to a row of logits, which softmax
     ignores.
     """
     num_heads, key_features = query.shape[-2:]

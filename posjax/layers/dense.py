@@ -78,7 +78,7 @@ class NetworkSettings(BlockSettings, Protocol):
 
 
 def check_attention(attention: object) -> None:
-    """Raises ValueError unless this names a built-in attention layer, or can build a layer."""
+    """Raises ValueError unless `attention` is a built-in layer's name, a class or a function."""
     if isinstance(attention, type | functools.partial) or inspect.isroutine(attention):
         return
     if not (isinstance(attention, str) and attention in BUILT_IN_ATTENTION):
@@ -92,8 +92,8 @@ def check_attention(attention: object) -> None:
 def attention_settings(owner: AttentionSettings, attention: AttentionLike | None = None) -> Values:
     """Returns the keyword arguments with which a block builds its attention layer.
 
-    Any that `attention` has already fixed, as a `functools.partial`, are left out. Otherwise the
-    block's own values would silently replace them.
+    If `attention` is a `functools.partial`, the keywords that it already sets are left out.
+    Otherwise the block's values would silently override the user's.
     """
     fixed = attention.keywords if isinstance(attention, functools.partial) else {}
     names = (*DenseSettings.__annotations__, *AttentionSettings.__annotations__)
@@ -109,7 +109,10 @@ def block_settings(network: NetworkSettings) -> Values:
 def attention_specs(
     layer: AttentionSettings, kind: str, d: int, d_p: int, out_features: int | None = None
 ) -> DenseSpecs:
-    """Returns the specs of Wq, Wk, Wv and Wo, for x with d features and P with d_p."""
+    """Returns the specs of the query, key, value and output projections.
+
+    `d` is the number of features of x, and `d_p` that of the positional encodings P.
+    """
     source = {"positional": d_p, "hybrid": d + d_p}.get(kind, d)
     values = value_features(layer.num_heads, layer.qkv_features, d)
     default = source if layer.qkv_features is None else values // layer.num_heads
@@ -136,7 +139,7 @@ def attention_specs(
 
 
 def value_features(num_heads: int, qkv_features: int | None, d: int) -> int:
-    """Returns the total width of the values over all heads, and checks that they divide it."""
+    """Returns the total width of the values over all heads, which `num_heads` must divide."""
     total = d if qkv_features is None else qkv_features
     if num_heads < 1:
         raise ValueError(f"num_heads={num_heads} must be at least 1")
@@ -229,7 +232,7 @@ def placed(init: Initializer) -> Initializer:
 
 
 def stream_dtype(x: Array, fallback: Dtype) -> Dtype:
-    """Returns the dtype of x if it is a float, so that bfloat16 stays so, and else `fallback`."""
+    """Returns the dtype of x if that is a float type, such as bfloat16, or else `fallback`."""
     return jax.dtypes.result_type(x) if jnp.issubdtype(x.dtype, jnp.floating) else fallback
 
 
@@ -240,7 +243,10 @@ def _paper_dense(owner: AttentionSettings, fan_in: int, fan_out: int) -> DenseSp
 
 
 def _paper_query_key_init(key: jax.Array, shape: Shape, dtype: Dtype = jnp.float32) -> jax.Array:
-    """Xavier uniform with twice the fan-out, as the paper draws Wq and Wk as one fused matrix."""
+    """The paper's initialiser for Wq and Wk: Xavier uniform, with the fan-out doubled.
+
+    The fan-out is doubled because the paper initialises Wq and Wk together, as one fused matrix.
+    """
     fan_in, fan_out = shape
     return _uniform_within(math.sqrt(6 / (fan_in + 2 * fan_out)))(key, shape, dtype)
 

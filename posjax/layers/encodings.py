@@ -56,7 +56,8 @@ def sinusoidal_positions(num_nodes: int, features: int | None = None) -> jax.Arr
     Args:
         num_nodes: the number of nodes, N.
         features: the number of columns, which is N by default, as in the paper. Set it for long
-            sequences, because the attention layer's parameters grow with its square.
+            sequences, because the attention layer's parameter count grows with the square of this
+            number.
 
     Returns:
         [N, features].
@@ -136,13 +137,19 @@ def rotate_by_position(x: jax.Array, turned: jax.Array | None = None) -> jax.Arr
 
 
 def quarter_turn(x: jax.Array) -> jax.Array:
-    """Rotates each pair of features, i and i + d // 2, by 90 degrees. An odd last one is kept."""
+    """Rotates each pair of features (i, i + d // 2) by 90 degrees.
+
+    If the number of features d is odd, the last feature has no pair and is left unchanged.
+    """
     half = x.shape[-1] // 2
     first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
     return jnp.concatenate([-second, first, rest], axis=-1)
 
 
 def _angles(num_nodes: int, features: int, xp: ModuleType = jnp) -> Array:
-    """Multiplies each index by a geometric series of frequencies: [N, ceil(features / 2)]."""
+    """Returns the angles [N, ceil(features / 2)]: each node's index times each frequency.
+
+    The frequencies decrease geometrically. `xp` is the array library to use, `jnp` or `np`.
+    """
     frequencies = _WAVELENGTH_BASE ** (-xp.arange(0, features, 2) / max(features, 1))
     return xp.outer(xp.arange(num_nodes), frequencies)

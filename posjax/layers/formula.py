@@ -68,7 +68,10 @@ def attention_weights(
 def attention_logits(
     query: jax.Array, key: jax.Array, precision: PrecisionLike = None
 ) -> jax.Array:
-    """Computes Q K^T / sqrt(d_k) in float32 or wider, from [..., M or N, H, d_k]."""
+    """Computes Q K^T / sqrt(d_k) in float32 or wider.
+
+    `query` [..., M, H, d_k] and `key` [..., N, H, d_k] give logits [..., H, M, N].
+    """
     dtype = jnp.promote_types(query.dtype, jnp.float32)
     products = jnp.einsum(
         "...ihd,...jhd->...hij", query, key, precision=precision, preferred_element_type=dtype
@@ -77,7 +80,7 @@ def attention_logits(
 
 
 def masked_softmax(logits: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-    """Takes the softmax over the entries where `mask` is True. A row with none is all zeros."""
+    """Takes the softmax over the entries where `mask` is True. A fully masked row gives zeros."""
     if mask is None:
         return jax.nn.softmax(logits)
     # A whole row of -inf would give NaN.

@@ -104,7 +104,10 @@ def check_attended(attended: Array, x: jax.Array) -> jax.Array:
 
 
 def read_rules(shape: tuple[int, ...], mask: Array, bias: Array, is_causal: bool) -> Rules:
-    """Checks a mask and a bias against the weights' `shape`, [..., H, M, N], and bundles them."""
+    """Checks a mask and a bias, and returns them as `Rules`.
+
+    Both must broadcast to `shape`, the shape [..., H, M, N] of the attention weights.
+    """
     poison = None
     if mask is not None:
         mask = as_array("mask", mask)
@@ -135,7 +138,8 @@ def read_nodes(layer: DenseSettings, x: Array) -> jax.Array:
 def read_lengths(lengths: Array, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """Converts the lengths of a padded batch into a mask of its real nodes, [..., N, 1].
 
-    It also returns the result of `refuse_or_poison` for lengths that are out of range.
+    The second result reports lengths that are out of range under `jit`. It is None, or a scalar for
+    the caller to add to its output (see `refuse_or_poison`).
     """
     *batch, num_nodes, _ = x.shape
     lengths = as_array("lengths", lengths)
@@ -154,7 +158,10 @@ def read_lengths(lengths: Array, x: jax.Array) -> tuple[jax.Array, jax.Array | N
 
 
 def as_array(name: str, given: Array) -> Array:
-    """Converts real numbers or booleans to an array: JAX's if any is in JAX, and else NumPy's."""
+    """Converts real numbers or booleans to an array. `name` is used in error messages.
+
+    The result is a JAX array if `given` contains one, and otherwise a NumPy array.
+    """
     is_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
     try:
         array = jnp.asarray(given) if is_jax else np.asarray(given)
@@ -178,8 +185,8 @@ def refuse_or_poison(is_bad: Array, message: str) -> jax.Array | None:
     None. If it is traced, the compiled program cannot raise. So this returns a scalar, the
     "poison", for the caller to add to its result: NaN if the input is bad, and 0 if not.
 
-    Compute `is_bad` with Python's operators and not with `jnp`. For a NumPy input it is then
-    concrete even under `jit`.
+    Compute `is_bad` with Python's operators and not with `jnp`. If the input is a NumPy array,
+    `is_bad` then stays concrete even under `jit`, so the user gets an error.
     """
     if not isinstance(is_bad, bool):
         is_bad = is_bad.any()
@@ -196,7 +203,10 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 
 def _broadcastable(name: str, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Checks that a mask or a bias broadcasts to `shape` unambiguously, and gives it 3+ axes."""
+    """Checks that a mask or a bias broadcasts to `shape` unambiguously.
+
+    Returns the array with leading axes added if necessary, so that it has at least three.
+    """
     if not broadcasts_to(array.shape, shape):
         raise ValueError(
             f"{name} {array.shape} does not broadcast to [..., heads, queries, N] = {shape}; "

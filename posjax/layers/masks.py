@@ -57,23 +57,22 @@ class Rules(struct.PyTreeNode):
         return jnp.array(parts).all(axis=0).sum() if parts else None
 
     def without_masking(self) -> "Rules":
-        """Returns the rules for a fully visible tile: no masking, but weights of the same shape."""
+        """Returns the rules for a fully visible tile, which needs no masking.
+
+        The mask keeps its batch and head axes, so that the tile's weights keep their shape.
+        """
         mask = None if self.mask is None else jnp.ones((*self.mask.shape[:-2], 1, 1), bool)
         return self.replace(mask=mask, exists=None, is_causal=False)
 
     def split_off_padding(self) -> tuple["Rules", jax.Array, jax.Array, jax.Array]:
-        """Factors the mask into a part that all examples share, and each example's padding.
+        """Splits the mask into a part that all examples share, and each example's padding.
 
         Returns:
-            The rules with only the shared mask; each example's real keys, [..., 1, N]; its queries
-            that attend to any key, [..., M, 1]; and whether the mask equals the product of those
-            three, as Flax's padding and causal masks do. If it does not, the result is of no use,
-            and the shared mask hides everything so that its tiles are skipped.
-
-        Returns:
-            The rules with that shared mask, the real keys [..., 1, N], the queries [..., M, 1] that
-            attend to any, and whether the three give the mask, as they do for Flax's masks of
-            padding and causality. If they do not, the shared mask hides all, and so costs little.
+            Four values. The first is the rules with only the shared mask. The second marks each
+            example's real keys, [..., 1, N], and the third marks its queries that attend to any
+            key, [..., M, 1]. The fourth says whether the original mask is the logical AND of those
+            three masks, as Flax's padding and causal masks are. If it is not, the split is of no
+            use, and the shared mask hides everything so that its tiles are skipped.
         """
         assert self.mask is not None
         mask, shared, is_padding = self.mask, None, jnp.array(True)
@@ -116,7 +115,10 @@ class Rules(struct.PyTreeNode):
         return self.replace(dropout=Dropout(rng, rate, () if broadcast else shape))
 
     def real_keys(self) -> jax.Array | None:
-        """Returns a mask [..., N] of the nodes that are not padding: those that a query sees."""
+        """Returns a mask [..., N] of the *real* nodes: those that some query may attend to.
+
+        The other nodes count as padding. The result is None if there is no mask and no bias.
+        """
         return _all_of([part.any(axis=(-3, -2)) for part in self._masks()])
 
     def real_queries(self) -> jax.Array | None:
@@ -139,8 +141,8 @@ def clear_padding(nodes: Array, real: jax.Array | None, feature_axes: int = 1) -
     """
 
     def clear(nodes: jax.Array, real: jax.Array) -> jax.Array:
-        # An array that all examples share must not gain a batch axis. So its node counts as real if
-        # it is real in any example.
+        # If all examples share `nodes`, as they may share P, it must not gain a batch axis. So a
+        # node of such an array counts as real if it is real in any example.
         sizes = (1,) * real.ndim + nodes.shape[:-feature_axes]
         shared = [axis for axis in range(-real.ndim, -1) if sizes[axis] == 1]
         real = real.any(axis=shared, keepdims=True)

@@ -25,8 +25,9 @@ def from_torch(
     Args:
         state_dict: maps each parameter's name to a NumPy array or a CPU tensor. The model's sizes
             are read from their shapes.
-        attention: "positional" or "standard"; the weights alone do not say which. The
-            authors' standard model expects P already appended to x.
+        attention: which kind of attention the weights were trained with, "positional" or
+            "standard". The state dict does not record it. The authors' standard model expects the
+            positional encodings to be concatenated to x already.
 
     Returns:
         A `PositionalTransformer` that multiplies at full precision, and its variables.

@@ -34,12 +34,13 @@ class TransformerBlock(nn.Module):
 
     Args:
         num_heads: the number of attention heads.
-        mlp_features: hidden width of the ReLU MLP, or one width per hidden layer; that of x by
-            default.
-        attention: the attention layer. A name says what the queries and keys are computed from:
-            "positional" (P), "standard" (x), "rope" (x, rotated by position) or "hybrid" (both).
-            For a layer of your own, give its class or a `functools.partial` of it. The block
-            builds and calls it as it does `PositionalAttention`.
+        mlp_features: the hidden width of the ReLU MLP, or one width per hidden layer. By default
+            there is one hidden layer, as wide as x.
+        attention: the attention layer. The name of a built-in layer says what the queries and keys
+            are computed from: "positional" (P), "standard" (x), "rope" (x, rotated by position) or
+            "hybrid" (both x and P). For a layer of your own, give its class or a
+            `functools.partial` of the class. The block builds and calls your layer in the same way
+            as `PositionalAttention`.
         residual: whether to add the block's input to its output. The paper does not.
         qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
             default, as in the paper, the values are as wide as x, and each head's queries and keys
@@ -51,7 +52,7 @@ class TransformerBlock(nn.Module):
         param_dtype: the dtype of the parameters.
         precision: the precision of every matrix product.
         kernel_init: the initialiser of every matrix. If it is given, biases start at zero. By
-            default both start as in the paper.
+            default, both matrices and biases are initialised as in the paper.
         dropout_rate: the probability that an attention weight is dropped.
         decode: whether to decode autoregressively from a cache, as in `PositionalAttention`.
         deterministic: True turns dropout off. If `dropout_rate` is above 0, it must be given either
@@ -141,7 +142,7 @@ class PositionalTransformer(nn.Module):
         param_dtype: the dtype of the parameters.
         precision: the precision of every matrix product with the nodes' features.
         kernel_init: the initialiser of every matrix. If it is given, biases start at zero. By
-            default both start as in the paper.
+            default, both matrices and biases are initialised as in the paper.
         dropout_rate: the probability that an attention weight is dropped.
         decode: whether to decode autoregressively from a cache, as in `PositionalAttention`.
         deterministic: True turns dropout off. If `dropout_rate` is above 0, it must be given either
@@ -197,7 +198,7 @@ class PositionalTransformer(nn.Module):
         is_causal: bool = False,
         deterministic: bool | None = None,
     ) -> jax.Array:
-        """Maps x [..., N, d] to [..., N, out_features]. The arguments are those of a block."""
+        """Maps x [..., N, d] to [..., N, out_features]. See `TransformerBlock` for the options."""
         inputs = read_inputs(
             self, self.attention, x, p, mask, p_query, bias, is_causal, in_block=True
         )
@@ -245,7 +246,9 @@ class CausalBlock(nn.Module):
             use_bias=self.use_bias,
             precision=self.precision,
             kernel_init=SMALL_NORMAL,
-            parent=None,  # It only lends its fields, with their defaults, to the layer below.
+            # This module is never called. It only supplies the settings, with their defaults, for
+            # the attention layer that is built below.
+            parent=None,
         )
         attention = _build_attention(self.attention, **attention_settings(settings, self.attention))
         dense = functools.partial(

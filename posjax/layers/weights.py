@@ -1,7 +1,7 @@
 """A `PositionalTransformer`'s parameters as named tuples.
 
-Code that works on the weights directly reads them through this module, so that only it depends on
-their paths.
+Code that works on the weights directly reads them through this module, so that no other code
+depends on the names in the parameter tree.
 """
 
 import itertools

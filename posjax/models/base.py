@@ -60,11 +60,12 @@ class Network(Protocol):
 class Model:
     """Wraps a module that maps a batch of inputs, and optionally their lengths, to outputs.
 
-    Each kind of model subclasses it. `params` are always the parameters of a single seed.
+    Each kind of model subclasses this class. In every method, `params` holds the parameters of a
+    single seed, even if the run trains several. `spec` describes the task's inputs and outputs.
 
     Attributes:
-        architecture: a description of the network, if a search chose it. It is stored with the
-            weights.
+        architecture: a description of the network, if a search chose it (see `search.py`). It is
+            stored with the weights.
     """
 
     module: Network
@@ -106,7 +107,11 @@ class Model:
         return {}
 
     def filled(self, inputs: Tree, lengths: Array) -> tuple[Tree, Array]:
-        """Pads the inputs to a length that the module takes. Also returns any lengths it needs."""
+        """Pads the inputs to a length that the module accepts.
+
+        Returns the padded inputs, and each example's length, or None if the module takes no
+        lengths.
+        """
         if not self.spec.variable_length:
             return inputs, None
         if lengths is None:
@@ -118,11 +123,14 @@ class Model:
         return self.spec.read(given, lengths)
 
     def refuses(self, inputs: Tree) -> bool:
-        """Returns whether `read` rejects some value in a batch that the task itself allows."""
+        """Returns whether `read` would reject a value in `inputs`, although the task allows it."""
         return False
 
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
-        """Returns the outputs for any number of examples. Outside tracing, NaN becomes infinity."""
+        """Returns the outputs for any number of examples.
+
+        Unless the call is being traced, each NaN in the outputs is replaced by infinity.
+        """
         weights, batch = _fold(self, params), self.filled(inputs, lengths)
         if is_traced((weights, batch)):
             outputs = _apply(self, weights, batch)
@@ -163,7 +171,10 @@ class Model:
         return self.module.apply(variables, inputs, *_given(lengths), mutable="intermediates")[1]
 
     def layer_names(self, params: Params) -> list[str]:
-        """Returns a name for each layer in `attention`, or an empty list to just number them."""
+        """Returns a name for each layer that `attention` returns, to label a plot.
+
+        An empty list means that the layers are just numbered.
+        """
         return []
 
     def check_length(self, length: int, in_a_test: bool = False) -> None:
@@ -177,7 +188,7 @@ class Model:
         return self.spec.variable_length
 
     def has_open_length(self, params: Params) -> bool:
-        """Whether one traced program serves inputs of every length."""
+        """Whether the model can be traced and exported with a symbolic input length."""
         return False
 
     def _room_for(self, length: int) -> str:
@@ -195,7 +206,10 @@ class Model:
 
     @property
     def fingerprint(self) -> list[float]:
-        """Sample outputs that reveal an edit to the user's code. Empty if the model has none."""
+        """Sample outputs, which are stored to detect a later edit to the user's code.
+
+        The list is empty if the model contains no user code.
+        """
         return []
 
     @property

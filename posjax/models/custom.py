@@ -48,8 +48,8 @@ class CustomModel(Model):
     """A user's Linen module, or an NNX module behind Linen's interface.
 
     Its `params` also hold the module's state, such as batch statistics, so checkpoints and saved
-    predictors store both. They are kept in float32 and cast to the module's types for each call,
-    because half precision would lose small updates.
+    predictors store both. Parameters and state are kept in float32, because half precision would
+    lose small updates, and are cast to the module's own dtypes for each call.
     """
 
     module: "nn.Module | AsLinen"
@@ -108,7 +108,11 @@ class CustomModel(Model):
 
     @functools.cached_property
     def fingerprint(self) -> list[float]:
-        """Sample outputs that identify the module. Computing them also checks that it is usable."""
+        """Sample outputs that identify the module.
+
+        Computing them also checks the module, and raises InputError if its predictions are random
+        or depend on other examples in the batch.
+        """
         (first, second), (beside, _) = self._probe(self._random_params, None)
         if not agree(first, beside):
             raise self._refusal(
@@ -162,7 +166,11 @@ class CustomModel(Model):
         return self._probe(self._random_params, _key())
 
     def _probe(self, params: Params, key: Array) -> list[list[list[float]]]:
-        """Returns sample outputs for each row of two batches: [x, x] and [x, another input]."""
+        """Runs the module on two batches of two, and returns sample outputs for each row.
+
+        The first batch holds the same example twice. The second holds that example and a different
+        one. Comparing rows shows whether the module is random or mixes examples.
+        """
         with exact_float32():
             apply = jax.jit(self.apply)
             batches = [np.asarray(apply(params, *self._pair(it), key)) for it in (False, True)]
@@ -192,7 +200,7 @@ class CustomModel(Model):
         return nn.unbox(self.module.init(key, inputs, **self._arguments(lengths, training=False)))
 
     def _variables(self, params: Params) -> Variables:
-        """Converts `params` back to the module's variables. It is the inverse of `packed`."""
+        """Converts `params` back to the module's variables, as the inverse of `packed`."""
         trained = dict(params)
         variables = {"params": trained, **jax.lax.stop_gradient(trained.pop(_STATE, {}))}
         return jax.tree.map(lambda x, like: x.astype(like.dtype), variables, self._shapes)
@@ -263,10 +271,10 @@ def _build(blueprint: Blueprint[Settings, InputSpec]) -> Model:
 
 
 def _uses_nnx(module: object) -> bool:
-    """Whether this is an NNX instance, or an NNX class in Flax's bridge to Linen.
+    """Whether this is an NNX instance, or an NNX class wrapped by `nnx.bridge.to_linen`.
 
-    Neither can exist before its author has imported NNX, so NNX is never imported here. That keeps
-    Linen modules working with versions of JAX under which importing NNX fails.
+    Neither can exist unless the user has already imported NNX, so this function never imports it.
+    Linen modules then keep working with versions of JAX under which importing NNX fails.
     """
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
@@ -286,8 +294,8 @@ def _as_linen(module: Module) -> "nn.Module | AsLinen":
 def _plain_fields(attributes: Mapping[Any, Any]) -> dict[str, str]:
     """Returns as text each attribute that is a plain value or has a `__name__`, like a function.
 
-    A dict or a dataclass, such as a config or a Linen submodule, gives its own attributes under
-    dotted names like "config.width".
+    An attribute that is a dict or a dataclass, such as a config or a Linen submodule, is expanded
+    into its own attributes, under dotted names like "config.width".
     """
     fields: dict[str, str] = {}
     for name, given in attributes.items():

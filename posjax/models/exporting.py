@@ -19,7 +19,8 @@ from posjax.trees import by_path, from_paths
 from posjax.types import Array, Params, StoredPath, Tree, Variables
 
 PLATFORMS = ("cpu", "cuda", "tpu")
-PROBED_OUTPUTS = 32  # A fingerprint begins with this many of the model's outputs.
+# A model's fingerprint (see `Model.fingerprint`) begins with this many of its outputs.
+PROBED_OUTPUTS = 32
 _EXPORTED, _FINGERPRINT = "module/exported.bin", "module/fingerprint.json"
 _logger = logging.getLogger(__name__)
 
@@ -33,7 +34,8 @@ def export_for_any_batch(
 ) -> jax.export.Exported:
     """Exports `function(*fixed, *batch)` with a symbolic size for the first axis of `batch`.
 
-    If `longest` is given, any second axis is symbolic too, up to that size.
+    `fixed` and `batch` are example arguments, and those in `fixed` keep their shapes. If `longest`
+    is given, the second axis of each array in `batch` is symbolic too, up to that size.
     """
 
     def on_any_batch(*arguments: Tree) -> jax.Array:
@@ -68,7 +70,10 @@ def export_module(model: Model) -> bytes:
 
 
 def _with_named_keys(tree: Tree) -> Tree:
-    """Makes all keys strings, in the same order. NNX lists have int keys, which export rejects."""
+    """Converts a tree's keys to strings, and keeps their order.
+
+    NNX stores a list as a dict with integer keys, which `jax.export` rejects.
+    """
     if not isinstance(tree, Mapping):
         return tree
     kind = dict if all(isinstance(key, str) for key in tree) else collections.OrderedDict
@@ -80,8 +85,9 @@ class ExportedModule:
 
     Args:
         serialized: the exported program.
-        source: the file that it came from, for the error if this JAX cannot run it.
-        remedy: what that error tells the user to do.
+        source: the file that the program came from. It is named in the error that is raised if this
+            version of JAX cannot run the program.
+        remedy: the advice with which that error ends.
     """
 
     def __init__(self, serialized: bytes, source: str, remedy: str) -> None:
@@ -95,7 +101,8 @@ class ExportedModule:
         self.param_shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), shapes)
 
     def apply(self, variables: Variables, inputs: Tree, lengths: Array = None) -> jax.Array:
-        # An exported program has no batching rule, so vmap over it and its gradient with a loop.
+        # An exported program has no batching rule, so `sequential_vmap` implements vmap as a loop,
+        # for both the program and its gradient.
         forward = sequential_vmap(self._exported.call)
 
         @sequential_vmap
@@ -144,8 +151,8 @@ class ExportedModel(Model):
 def files_of_custom_code(model: Model, keyword: str) -> dict[str, bytes]:
     """Returns the files for a model that contains user code: its fingerprint and exported copy.
 
-    `keyword` names the argument of `load` that takes that code. If the export fails, the warning
-    tells the user to pass it.
+    `keyword` names the argument of `load` that takes the user's code. If the export fails, a
+    warning tells the user that `load` will need that argument.
     """
     files = {_FINGERPRINT: json.dumps(model.fingerprint).encode()}
     try:

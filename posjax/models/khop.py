@@ -15,11 +15,12 @@ from posjax.types import Array, Params
 
 
 class KHopModel(nn.Module):
-    """Maps ids [..., length] to logits [..., length, 16], causally.
+    """Maps token ids [..., length] to logits [..., length, 16], with causal attention.
 
     Attributes:
-        block: the settings of every layer.
-        n: the maximum input length, which is the number of rows of the learned P.
+        block: the block of which every layer is a copy, with its own parameters.
+        n: the maximum input length, which is the number of rows of the learned positional encodings
+            P.
         positions_in_input: whether P is also added to the token embeddings.
         random_codes: whether the letters are relabelled before the network sees them. See
             `through_codes`.

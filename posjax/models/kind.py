@@ -17,8 +17,9 @@ from posjax.tasks.base import BaseTask
 from posjax.tasks.specs import InputSpec
 from posjax.types import Json, Module, Params, StoredPath
 
-# The attention type of each model name that stacks the paper's blocks. "normalized" is a standard
-# Transformer that divides its input by the largest magnitude, and scales its output back.
+# Maps the name of each model that is built from the paper's blocks to its type of attention.
+# "normalized" is a standard Transformer that divides its input by the largest magnitude, and scales
+# its output back.
 ATTENTION_OF = {name: name for name in ATTENTION_TYPES} | {"normalized": "standard"}
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -39,18 +40,19 @@ class Blueprint(NamedTuple, Generic[SettingsT, SpecT]):
 
 @dataclasses.dataclass(frozen=True)
 class ModelKind(Generic[SettingsT, SpecT]):
-    """An entry in the registry of models.
+    """An entry in the registry of models, which is in `posjax/kinds.py`.
 
-    It is selected when the `model` setting is one of `names`, and the task's input spec is an
+    A kind is selected when the `model` setting is one of `names`, and the task's input spec is an
     instance of `reads`.
 
     Attributes:
-        search: builds the search that finds the model, from the objective and any initial
+        search: builds the `Search` that finds the model, from the objective and any initial
             parameters. It is None for a model that is trained by plain gradient descent.
         check_task: raises InputError for a task that this model cannot be trained on.
-        block: the value of the `block` setting that selects it among kinds with the same name.
-        pretrained: whether it starts from a large downloaded model, whose size is unknown until
-            then.
+        block: if several kinds have the same name, the value of the `block` setting that selects
+            this one.
+        pretrained: whether the model starts from large downloaded weights, whose size is unknown
+            until they are downloaded.
     """
 
     names: Collection[str]

@@ -16,7 +16,10 @@ from posjax.types import Array, Json, Params, Tree
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """By default, the task's loss and metrics. A kind of model may subclass it to change them."""
+    """The loss and metrics with which a model is trained and scored.
+
+    By default they are the task's. A kind of model may subclass this class to change them.
+    """
 
     model: Model
     task: BaseTask
@@ -72,7 +75,7 @@ class Objective:
         return self.task.metrics(outputs, examples)
 
     def validation_score(self, params: Params, examples: Examples) -> float:
-        """Returns the `criterion` on one split, by which sets of weights are ranked."""
+        """Returns the `criterion` metric on one split. Candidate weights are ranked by it."""
         return self.score(params, examples)[self.criterion]
 
     def training_score(self, params: Params, examples: Examples) -> Json:
@@ -81,7 +84,11 @@ class Objective:
 
 
 def in_batches(function: Callable[[Tree], Array], rows: Tree, batch_size: int) -> jax.Array:
-    """Maps a row-wise function over `rows` in batches. The last batch is padded by wrapping."""
+    """Applies a function to `rows` in batches, and concatenates the outputs.
+
+    The function must treat each row independently. The last batch is filled up with rows from the
+    start, whose outputs are dropped.
+    """
     count = len(jax.tree.leaves(rows)[0])
     size = min(batch_size, count)
     batches = jnp.arange(-(-count // size) * size).reshape(-1, size) % count

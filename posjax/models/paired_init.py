@@ -1,4 +1,4 @@
-"""Initial weights from which a deep residual network learns exact ReLU arithmetic sooner."""
+"""An initialisation that helps a deep residual network learn exact minima and maxima sooner."""
 
 import functools
 import math
@@ -28,8 +28,9 @@ _DENSE_PARAMS = (("kernel", 2), ("bias", 1))  # Each parameter's name and rank.
 def paired_init(shapes: Params, key: jax.Array, own_init: Callable[[jax.Array], Params]) -> Params:
     """Draws weights in which each MLP's hidden units come in pairs, w and -w.
 
-    After the ReLU, the pair's difference is w x and its sum is |w x|, which is all that a minimum
-    or a maximum needs. The weights are drawn with NumPy, which avoids a compilation.
+    The two units compute relu(w x) and relu(-w x). Their difference is w x and their sum is |w x|,
+    which is all that a minimum or a maximum needs: max(a, b) = (a + b + |a - b|) / 2. The weights
+    are drawn with NumPy, which avoids a compilation.
 
     A user's attention layer may have parameters besides the four projections. Those take their
     values from `own_init`, the module's own initialiser.

@@ -20,14 +20,18 @@ from posjax.types import Json, Params
 
 @dataclasses.dataclass(frozen=True)
 class Descent:
-    """One gradient descent of a search: random restarts of a network, trained on the same batches.
+    """One gradient-descent run within a search.
+
+    It trains several random initialisations of one network, the *restarts*, on the same batches.
 
     Attributes:
-        name: descents with the same name and number of steps share a compiled program.
+        name: identifies the descent. Descents with the same name and number of steps share a
+            compiled program.
         objective: what to minimise. Its recipe gives the optimiser and the number of steps.
         restarts: the number of initialisations.
         first_batch: the index of the first batch to use, in the seed's shuffled order of the data.
-        recode: turns the run's examples into those of the objective's task.
+        recode: converts the run's examples into examples of the objective's task, if that task
+            differs from the run's.
     """
 
     name: str
@@ -69,7 +73,7 @@ class Search(abc.ABC):
     @property
     @abc.abstractmethod
     def descents(self) -> Sequence[Descent]:
-        """Every descent that it might run, so that their memory use can be checked in advance."""
+        """Every descent that the search might run, so that memory use can be checked early."""
 
     @abc.abstractmethod
     def run(

@@ -12,9 +12,11 @@ from posjax.types import Array, Tree
 # Examples are processed in slices of about this many nodes, so that memory use does not grow with
 # the batch.
 _NODES_PER_SLICE_ON_CPU, _NODES_PER_SLICE_ELSEWHERE = 512, 65_536
-# On an accelerator, slice sizes start at the CPU's size and grow by this factor.
+# On an accelerator, the possible slice sizes start at the CPU's slice size, and each is this many
+# times the one before.
 _SLICE_GROWTH = 4
-# One cache-sized slice is too little work to pay for a call, so each call loops over several.
+# On a CPU, a single slice is too little work to justify the overhead of a call. So each call loops
+# over several slices, with up to this many nodes in total.
 _NODES_PER_CALL = 8192
 
 _Function = Callable[[Hashable, Tree, Tree], jax.Array]
@@ -28,7 +30,8 @@ def map_in_slices(
     `nodes` is the number of nodes in each example.
 
     On a CPU every call is padded to the same shape, so one compilation serves any number of
-    examples. On an accelerator there are five shapes.
+    examples. On an accelerator each call is padded to one of five shapes, so there are at most five
+    compilations.
     """
     on_cpu = jax.default_backend() == "cpu"
     count = len(jax.tree.leaves(examples)[0])
@@ -61,7 +64,10 @@ def map_in_slices(
 
 
 def _slice_to_hold(nodes: int) -> int:
-    """Returns the smallest of an accelerator's slices that holds these nodes, or the largest."""
+    """Returns the smallest slice size for an accelerator that holds this many nodes.
+
+    If none is large enough, it returns the largest.
+    """
     size = _NODES_PER_SLICE_ON_CPU
     while size < nodes:
         size *= _SLICE_GROWTH
@@ -81,9 +87,10 @@ def _each_slice(
 
 
 def _devices_for(weights: Tree) -> list[jax.Device | None]:
-    """Returns all local devices, unless the caller has placed the weights or set a mesh.
+    """Returns the devices over which to spread the calls. None stands for the default placement.
 
-    None stands for the default placement.
+    These are all the local devices, unless the caller has committed the weights to a device or set
+    a mesh. In that case only the default placement is used.
     """
     placed = any(leaf.committed for leaf in jax.tree.leaves(weights))
     alone = placed or not jax.sharding.get_abstract_mesh().empty

@@ -39,18 +39,22 @@ _TINY_LOSS = 1e-14  # Added under a square root, whose gradient is infinite at 0
 
 
 class ListModel(nn.Module):
-    """Adds the scratch node and P to lists, and runs `network` on them.
+    """Runs `network` on lists, with positional encodings P and a scratch node.
+
+    The *scratch node* is an extra node after the list's own, whose input is zero. The network can
+    use it as working space, or to hold an answer for the whole list.
 
     Attributes:
         network: the Transformer, which maps each node's input features to its output features.
-        n: the maximum list length. The scratch node comes after those nodes, with input 0.
-        encoding: the kind of P, one of `ENCODINGS`.
+        n: the maximum list length.
+        encoding: the kind of P: "one_hot", "binary", "sinusoidal" or "learned".
         positions_in_input: whether P is also appended to the network's input.
-        symmetries: the symmetries to enforce by normalising the input. For shift, each list's mean
-            is subtracted. For scale, each list is divided by its largest magnitude. If the symmetry
-            is equivariant, the normalisation is undone on the output.
-        sinusoids: the width of a sinusoidal P. It is set when the weights were trained with another
-            n.
+        symmetries: the symmetries to enforce by normalising the input. For a shift symmetry, each
+            list's mean is subtracted. For a scale symmetry, each list is divided by its largest
+            magnitude. For an equivariance, as opposed to an invariance, the normalisation is then
+            undone on the output.
+        sinusoids: the number of columns of a sinusoidal P, which by default is the number of nodes.
+            Set it to run weights that were trained with a different n.
         vectors_in: whether the input has a last axis of features.
         vectors_out: whether the output has a last axis of features.
         per_example: whether there is one output for the whole list, instead of one for each value.
@@ -148,7 +152,11 @@ class ListModel(nn.Module):
 
 
 def _normal_form(x: jax.Array, real: Array, symmetries: Symmetries) -> tuple[Array, Array, Array]:
-    """Normalises lists [B, N, d]. Also returns the gain and offset to apply to the output."""
+    """Normalises lists [B, N, d], as the `symmetries` attribute of `ListModel` describes.
+
+    Returns the normalised lists, and the gain and offset that turn the network's output y into the
+    answer, `gain * y + offset`.
+    """
     scale, shift = symmetries
     gain: Array = 1
     offset: Array = 0
@@ -225,10 +233,11 @@ class _ListObjective(Objective):
     settings: ListSettings
 
     def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
-        """With `root_loss`, reports the usual loss but uses the gradient of the mean root loss.
+        """Returns the loss on one batch.
 
-        Taking the square root of each example's loss keeps a few badly wrong lists from dominating
-        the gradient, so lists that are nearly right keep improving.
+        With `root_loss`, the value is still the usual loss, but the gradient is that of the mean of
+        the square roots of the examples' losses. The square root keeps a few badly wrong lists from
+        dominating the gradient, so lists that are nearly right keep improving.
         """
         if not self.settings.root_loss:
             return super().loss(weights, batch, key, step)
@@ -238,8 +247,8 @@ class _ListObjective(Objective):
             )
         alone = jax.tree.map(lambda x: x[:, None], (self.outputs(weights, batch, key), batch))
         losses = jax.vmap(self.task.training_loss)(*alone)
-        # Each loss already includes its example's weight once. A second factor makes its square
-        # root proportional to the weight.
+        # Each loss has already been multiplied by its example's weight. Multiplying by the weight
+        # again makes the square root proportional to the weight.
         weighted = losses if batch.weights is None else losses * batch.weights
         roots = jnp.sqrt(weighted + _TINY_LOSS).mean()
         return jax.lax.stop_gradient(losses.mean()) + (roots - jax.lax.stop_gradient(roots))
@@ -283,7 +292,8 @@ def _symmetries_to_enforce(
 ) -> Symmetries:
     """Returns the symmetries that must be enforced by normalising the network's input.
 
-    A positional network with no constants is already scale-equivariant. The "normalized" model
+    A positional network is already scale-equivariant if it has no biases and no positional
+    encodings in its input, so it needs no normalisation for that symmetry. The "normalized" model
     always has a scale symmetry.
     """
     name, settings, spec, *_ = blueprint

@@ -50,7 +50,11 @@ class Variant(NamedTuple):
 
 
 def read_variant(attention: "AttentionLike | Variant") -> Variant:
-    """Reads a layer's class, a `functools.partial` of one, or a name, which may cause an import."""
+    """Parses the `attention` argument.
+
+    It may be a layer's class, a `functools.partial` of a class, a built-in layer's name, or a
+    "module:name" string, in which case the module is imported.
+    """
     if isinstance(attention, Variant):
         return attention
     if isinstance(attention, str) and ":" in attention:
@@ -74,7 +78,7 @@ def read_variant(attention: "AttentionLike | Variant") -> Variant:
 
 
 def is_custom(attention: str | None) -> bool:
-    """Says whether this value of the setting names a user's own layer."""
+    """Says whether this value of the `attention` setting names a user's own layer."""
     return attention not in (None, *BUILT_IN_ATTENTION)
 
 
@@ -103,7 +107,8 @@ class VariantModel(Model):
                 np.resize(apply(params, *self._batch(differ))[0], PROBED_OUTPUTS).tolist()
                 for differ in (False, True)
             )
-        # The exported copy runs one example at a time, so it would give different answers.
+        # A layer that mixes examples is refused. The exported copy runs one example at a time, so
+        # it would give different answers from the model.
         if not agree(alone, beside_another, self.dtype):
             raise InputError(
                 f"{named('attention', self.variant.name)}: mixes the examples of a batch; "
@@ -124,14 +129,17 @@ class VariantModel(Model):
         return f"{named('attention', self.variant.name)}: {_HOW_IT_IS_USED}"
 
     def _batch(self, differ: bool) -> tuple[Tree, Array]:
-        """Returns a batch of two: the spec's example, and either a copy or a different one."""
+        """Returns a batch of two examples: the spec's example, and then a second one.
+
+        The second is a copy of the first, unless `differ` is true.
+        """
         example = self.spec.example()
         other = example[:, ::-1] // 2 if differ else example
         return self.filled(np.concatenate([example, other]), None)
 
 
 def with_variant(model: Model, variant: Variant) -> VariantModel:
-    """Returns the same model, whose module has the user's layer, with `VariantModel` mixed in."""
+    """Adds the `VariantModel` mixin to a model whose module already has the user's layer."""
     kind_of_model: type = type(model)
     mixed = _variant_class(kind_of_model)(model.module, model.spec, model.footprint, variant)
     with users_code(mixed._complaint), exact_float32():
@@ -142,7 +150,11 @@ def with_variant(model: Model, variant: Variant) -> VariantModel:
 
 @functools.cache
 def _variant_class(base: type) -> type[VariantModel]:
-    """Returns `base` with the mixin. Cached, as only models of one class share compilations."""
+    """Returns a subclass of `base` with the `VariantModel` mixin.
+
+    The class is cached, because two models can share compiled programs only if they have the same
+    class.
+    """
     return type(f"{base.__name__}Variant", (VariantModel, base), {})
 
 
@@ -159,7 +171,11 @@ def _imported(text: str) -> Variant:
 
 
 def _as_source(value: object) -> str:
-    """Returns a plain value as a Python literal, and anything else as its name or its type's."""
+    """Returns the text that stands for a field's value in a variant's name.
+
+    A plain value is written as a Python literal. Any other value is written as its `__name__`, or
+    as the name of its type if it has none.
+    """
     if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim:
         value = value.item()
     if isinstance(value, tuple | list):

@@ -17,7 +17,7 @@ _STATE = nnx.All(nnx.Variable, nnx.Not((nnx.Param, nnx.RngState, nnx.Intermediat
 
 
 class AsLinen:
-    """Gives Linen's interface to an NNX instance, or to an NNX class inside Flax's bridge.
+    """Gives Linen's interface to an NNX instance, or to the result of `nnx.bridge.to_linen`.
 
     It always runs a copy, so the user's own instance is never changed.
     """
@@ -27,7 +27,11 @@ class AsLinen:
         self.template: Any = self._build(jax.random.key(0)) if self.bridge else nnx.clone(given)
 
     def init(self, key: jax.Array, *_: object, **__: object) -> Variables:
-        """Returns new weights for a class in a bridge. An instance keeps its own, for any key."""
+        """Returns the initial variables.
+
+        A class wrapped by `to_linen` is initialised from `key`. An instance keeps the weights that
+        it already has, and `key` is ignored.
+        """
         return _variables_of(self._build(key) if self.bridge else self.template)
 
     def apply(
@@ -54,7 +58,10 @@ class AsLinen:
         return outputs, {name: collections[name] for name in mutable}
 
     def trained(self, variables: Variables) -> Module:
-        """Returns a copy of the user's instance with these weights, or their bridge unchanged."""
+        """Returns a copy of the user's instance, with these variables.
+
+        If the user passed the result of `to_linen`, that Linen module is returned unchanged.
+        """
         return self.bridge or self._copy_with(variables)
 
     def _copy_with(self, variables: Variables) -> Any:

@@ -62,7 +62,7 @@ class Attention(AttentionOwner):
                 By default they are `p`.
             bias: added to the logits; broadcasts like `mask`.
             is_causal: whether query i attends only to nodes 0 to i. Decoding is always causal.
-            deterministic: True turns dropout off; the module's attribute by default.
+            deterministic: True turns dropout off. By default the module's own attribute is used.
             rngs: the random stream for dropout, in place of the module's own.
             sow_weights: whether to sow `attention_weights`, for `nnx.capture` to collect.
 

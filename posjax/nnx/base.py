@@ -22,7 +22,10 @@ class DenseOwner(nnx.Module):
     kernel_init: Initializer | None = None
 
     def _build(self, specs: DenseSpecs, rngs: nnx.Rngs) -> None:
-        """Builds the Linear layers. Call it last, as it then clears the module's initialisers."""
+        """Builds the Linear layers, and then sets the module's `*_init` fields to None.
+
+        Call it last in `__post_init__`, after anything else that needs those initialisers.
+        """
         for name, dense in specs.items():
             linear = nnx.Linear(
                 dense.in_features,
@@ -54,7 +57,10 @@ class DenseOwner(nnx.Module):
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class AttentionOwner(DenseOwner):
-    """The base of every module that contains attention, with its settings but `num_heads`."""
+    """The base of every module that contains attention.
+
+    It holds all the attention settings except `num_heads`, which each subclass declares.
+    """
 
     qkv_features: int | None = None
     key_features: int | None = None

@@ -38,7 +38,7 @@ class BitwiseAttention(_TableOwner):
         in_features: width of x.
         num_heads: the number of attention heads.
         rngs: the random stream for the initial parameters.
-        qkv_features: width of the values over all heads; that of x by default.
+        qkv_features: the total width of the values over all heads. By default it is that of x.
         out_features: the width of the output. By default it is that of x.
         use_bias: whether the Dense layers have biases.
         dtype: the dtype of the computation and the output. By default it is that of x.
@@ -81,9 +81,9 @@ class LoopedTransformer(_TableOwner):
         features: the number of features that each node has between the blocks.
         out_features: the number of outputs for each node.
         num_heads: the number of attention heads.
-        mlp_features: the width of each hidden layer of the block's MLP, or of its only one.
-        inner_loop: whether the block, after running for bit l of the index, runs again for bits l -
-            1 down to 0.
+        mlp_features: the hidden width of the block's MLP, or one width per hidden layer.
+        inner_loop: whether the block, after running for bit l of the index, runs again for bits
+            l - 1 down to 0.
         use_bias: whether the Dense layers have biases.
         dtype: the dtype of the computation and the output. By default it is that of x.
         param_dtype: the dtype of the parameters.

@@ -26,7 +26,7 @@ class SemiringScan(nnx.Module):
     """`posjax.SemiringScan` in NNX: a recurrence on a few registers, for lists of any length.
 
     Args:
-        registers: the size of the state.
+        registers: the number of values, or registers, in the recurrence's state.
         rngs: the random stream for the initial parameters.
         in_features: width of x, if the inputs are numbers.
         out_features: the size of each node's output.
@@ -101,11 +101,14 @@ class AutomatonScan(nnx.Module):
 class PartnerTransformer(nnx.Module):
     """`posjax.PartnerTransformer` in NNX: the looped network that learns to sort.
 
+    The Linen module's docstring explains its levels, and the halves into which they split the
+    nodes.
+
     Args:
         in_features: width of x.
         rngs: the random stream for the initial parameters.
         features: the size of a node's state.
-        out_features: the size of its output.
+        out_features: the size of each node's output.
         mlp_features: the widths of the hidden layers of each half's MLP.
         inner_loop: whether each level is followed by all the lower ones again, as sorting needs.
         use_bias: whether each Dense has a bias.

@@ -34,7 +34,8 @@ class TransformerBlock(AttentionOwner):
         position_features: width of P.
         num_heads: the number of attention heads.
         rngs: the random streams for the initial parameters and for dropout.
-        mlp_features: hidden width of the MLP, or one width per hidden layer; that of x by default.
+        mlp_features: the hidden width of the MLP, or one width per hidden layer. By default there
+            is one hidden layer, as wide as x.
         attention: "positional", "standard", "rope" or "hybrid", as in Linen. For a layer of your
             own, give its class or a `functools.partial` of it. It is built and called as
             `posjax.nnx.PositionalAttention` is.
@@ -195,7 +196,7 @@ class PositionalTransformer(AttentionOwner):
         rngs: nnx.Rngs | None = None,
         sow_weights: bool = False,
     ) -> jax.Array:
-        """Maps x [..., N, d] to [..., N, out_features]. The arguments are those of a block."""
+        """Maps x [..., N, d] to [..., N, out_features]. See `TransformerBlock` for the options."""
         inputs = read_inputs(
             self, self.attention, x, p, mask, p_query, bias, is_causal, in_block=True
         )
@@ -222,8 +223,8 @@ class PositionalTransformer(AttentionOwner):
     def _cannot_fold(self, deterministic: bool | None) -> bool:
         """Says whether the blocks must be called one by one, because folding would be wrong.
 
-        That is so if a layer decodes or applies dropout, or if the user has supplied or replaced
-        one.
+        That is the case if an attention layer decodes or applies dropout, if the user supplied
+        their own attention layer, or if the user replaced a submodule with one of another type.
         """
         if not isinstance(self.attention, str):
             return True

@@ -1,1 +1,1 @@
-"""SOAP, and the optimiser and schedule of a recipe, as plain Optax transformations."""
+"""Optax transformations: SOAP, and the optimiser and schedule that a run's settings describe."""

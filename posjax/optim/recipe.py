@@ -14,7 +14,7 @@ from posjax.optim.stacks import Stacking, on_stacks
 from posjax.types import Array, Tree
 
 _MIN_PLATEAU_LEARNING_RATE = 1e-6
-# Each maps the fraction of the steps that remains to a fraction of the peak learning rate.
+# Each function maps the fraction of the steps that remain to a fraction of the peak learning rate.
 _DECAYS: dict[str, Callable[[Array], Array]] = {
     "linear": lambda left: left,
     "quadratic": lambda left: left**2,
@@ -28,7 +28,7 @@ _DECAYS: dict[str, Callable[[Array], Array]] = {
 def make_optimizer(
     recipe: Recipe, train_samples: int, learning_rate: Array
 ) -> optax.GradientTransformationExtraArgs:
-    """Returns the optimiser that a recipe describes.
+    """Returns the optimiser that `recipe`, a run's training settings, describes.
 
     Its `update` takes the batch's loss as `value`, for the plateau schedule. `learning_rate` may be
     traced, so that runs with different learning rates can share one compiled program.
@@ -72,7 +72,11 @@ def learning_rate_schedule(recipe: Recipe, peak: Array) -> optax.Schedule:
 
 
 def _scale_by_name(by_name: Mapping[str, float]) -> optax.GradientTransformation:
-    """Multiplies each parameter's update by the factor of every name in that parameter's path."""
+    """Multiplies each parameter's update by a factor that depends on the parameter's path.
+
+    `by_name` maps a name, such as "query" or "bias", to a factor. If a path contains several of the
+    names, their factors are multiplied together.
+    """
 
     def factors(path: jax.tree_util.KeyPath, update: Array) -> np.ndarray:
         factor = math.prod(by_name.get(name, 1) for name in _names(path))

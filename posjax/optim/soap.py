@@ -33,7 +33,10 @@ class _Side(NamedTuple):
 
 
 class _Moments(NamedTuple):
-    """The optimiser's state for one parameter. `rows` or `columns` is None if it is not rotated."""
+    """The optimiser's state for one parameter.
+
+    `rows` or `columns` is None if the gradient is not rotated along that axis.
+    """
 
     # Adam's first moment. It is not rotated, so it stays valid when the basis changes.
     mean: jax.Array
@@ -45,7 +48,7 @@ class _Moments(NamedTuple):
 class SoapState(NamedTuple):
     """The number of updates so far, and the moments of the parameters, stacked by shape.
 
-    Stacking iterations many tiny operations into a few large ones, which compile and run faster.
+    Stacking turns many tiny operations into a few large ones, which compile and run faster.
     """
 
     step: jax.Array
@@ -77,8 +80,8 @@ def soap(
             parameters.
         refresh_every: the number of steps between updates of the eigenbases.
         max_features: an axis longer than this is not rotated, as its covariance would be too large.
-            The default is 1,024. It determines the shapes of the state, so if you give it with
-            `optax.inject_hyperparams`, name it in `static_args`.
+            The default is 1,024. This argument determines the shapes of the state, so if you pass
+            it through `optax.inject_hyperparams`, name it in `static_args`.
 
     Returns:
         An Optax transformation.
@@ -90,8 +93,8 @@ def soap(
         >>> updates["kernel"].shape
         (3, 2)
     """
-    # Under `optax.inject_hyperparams` any hyperparameter may be traced. A bad one then makes the
-    # updates NaN, since it cannot raise an error.
+    # Under `optax.inject_hyperparams` any hyperparameter may be traced. An invalid traced value
+    # cannot raise an error, so it makes the updates NaN instead.
     faults = [
         refuse_or_poison(refresh_every < 1, f"refresh_every={refresh_every} must be at least 1"),
         refuse_or_poison(_is_invalid_decay(b1), f"b1={b1} must lie in [0, 1)"),
@@ -127,8 +130,8 @@ def soap(
             directions[shape], moments[shape] = jax.vmap(update_one)(
                 gradients, state.moments[shape]
             )
-        # A loop of zero or one iterations stands in for `cond`, which under vmap would run both
-        # branches, and so the QR, at every step.
+        # A loop of zero or one iterations stands in for `cond`. Under vmap, `cond` would run both
+        # branches, and so would compute the QR decompositions at every step.
         iterations = (step % refresh_every == 0).astype(jnp.int32)
         moments = jax.lax.fori_loop(0, iterations, lambda _, old: _refresh_bases(old), moments)
         return directions, SoapState(step, moments)
@@ -147,7 +150,7 @@ def _is_invalid_decay(rate: float) -> bool:
 
 
 def _by_shape(rule: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Turns a transformation of stacked arrays into one of any tree of parameters.
+    """Wraps a transformation of arrays stacked by shape, so that it takes any parameter tree.
 
     Each update keeps the dtype and the sharding of its gradient.
     """
@@ -238,8 +241,9 @@ def _orthonormalize(matrix: jax.Array) -> jax.Array:
     def by_qr(matrix: jax.Array) -> jax.Array:
         return jnp.linalg.qr(matrix).Q
 
-    # On a CPU, a batched LAPACK call waits for XLA's thread pool while running in it, so several
-    # such calls can deadlock. The matrices are therefore decomposed one at a time.
+    # On a CPU, a batched LAPACK call runs on one of XLA's threads and waits for other threads of
+    # the same pool, so several such calls can deadlock. The matrices are therefore decomposed one
+    # at a time.
     one_at_a_time = jax.custom_batching.sequential_vmap(by_qr)
     return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=by_qr)
 

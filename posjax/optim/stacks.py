@@ -1,8 +1,9 @@
 """Stacking the arrays of a tree by shape, so that an optimiser runs a few large operations.
 
 XLA compiles and runs a separate kernel for each array, and a deep, narrow network has about a
-hundred. Each part of the optimiser therefore stacks the arrays, works on the stacks, and unstacks
-them. When one part's unstacking is followed by the next part's stacking, XLA removes both.
+hundred parameter arrays. Each transformation in the optimiser's chain therefore stacks the arrays,
+works on the stacks, and unstacks them. When one transformation's unstacking is followed by the next
+one's stacking, XLA removes both.
 """
 
 import collections
@@ -57,9 +58,9 @@ class Stacking:
     def unstack_by_role(self, stacks: Stacks) -> Tree:
         """Like `unstack`, but first sorts each stack by kind of parameter and then by layer.
 
-        The folded network stacks each kind of parameter, such as the query kernel, over its layers.
-        In this order those arrays are a contiguous slice, so XLA can remove the unstacking and
-        restacking.
+        The folded path (`layers/fast/folded.py`) stacks each kind of parameter, such as the query
+        kernel, over the network's layers. After this sort, the arrays of one kind are a contiguous
+        slice of the stack, so XLA can remove the unstacking and restacking.
         """
 
         def role_then_layer(index: int) -> tuple[list[str], list[int]]:

@@ -16,7 +16,10 @@ matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class Affine(NamedTuple):
-    """The map x -> x @ kernel + bias. A kernel of None is the identity. A bias is [1, out]."""
+    """The affine map x -> x @ kernel + bias.
+
+    If `kernel` is None, the map is the identity. `bias` has shape [1, out_features], or is None.
+    """
 
     kernel: Array = None
     bias: Array = None
@@ -48,7 +51,7 @@ class Affine(NamedTuple):
         return Affine(matmul(self.kernel, other.kernel), bias)
 
     def beside_identity(self, size: int) -> "Affine":
-        """Returns the map concat(x, z) -> concat(self(x), z), for z of this size."""
+        """Returns the map concat(x, z) -> concat(self(x), z), where z has `size` features."""
         if self.kernel is None:
             return self
         bias = None if self.bias is None else jnp.pad(self.bias, ((0, 0), (0, size)))
@@ -66,7 +69,10 @@ class Affine(NamedTuple):
 
 
 def _tall_matmul(rows: jax.Array, kernel: jax.Array, precision: PrecisionLike) -> jax.Array:
-    """Computes rows @ kernel, so that the kernel's gradient has its longer axis last."""
+    """Computes rows @ kernel, in a way that makes the kernel's gradient fast on a CPU.
+
+    The backward pass then produces that gradient with its longer axis last.
+    """
     if kernel.shape[0] <= kernel.shape[1]:
         return jnp.matmul(rows, kernel, precision=precision)
     # XLA's CPU matmul is much slower when its result has few columns, so the kernel is transposed.

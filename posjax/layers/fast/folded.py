@@ -1,4 +1,4 @@
-"""The folded path: `PositionalTransformer`'s function, from the same parameters, in less work.
+"""The folded path, a faster way to compute `PositionalTransformer` from the same parameters.
 
 Once the attention weights are known, the network is linear between one ReLU and the next. So
 consecutive weight matrices can be multiplied together in advance, which we call *folding*. These
@@ -8,9 +8,10 @@ products are small and do not depend on the batch. `fold` computes two kinds:
     2. The attention's output projection Wo times the first matrix of the MLP.
 
 `apply_folded` then passes each block's last ReLU activations straight to the next block, and never
-computes the block's output, the *stream*. A residual network needs the stream, and so gains only
-from the second kind. So does a network whose MLP is so wide that the stream is the smaller of the
-two. In this file, `carried` is whichever array goes from block to block.
+computes the block's output, which we call the *stream*. The first kind of product is not used in
+two cases: in a residual network, which needs the stream, and in a network whose MLP is so wide that
+the stream is cheaper to pass on than the activations. The *carried* array is whichever of the two
+goes from block to block.
 
 All blocks but the first have the same shapes, so they are stacked and run under one `scan`. A deep
 network then compiles as fast as a shallow one.
@@ -34,18 +35,20 @@ from posjax.layers.masks import Rules
 from posjax.layers.weights import BlockWeights, read_weights
 from posjax.types import Params
 
-# Up to this many blocks, the scan is unrolled. A real loop must copy the activations that the
-# backward pass needs.
+# Up to this many blocks, the scan is unrolled, because a compiled loop has to copy the activations
+# that the backward pass needs.
 _MAX_UNROLLED_BLOCKS = 5
-# A block whose first matrix has at most this many entries is rematerialised in the backward pass,
-# which is faster than that copy.
+# If the scan is not unrolled, a block whose first matrix has at most this many entries is
+# recomputed in the backward pass. For so small a block, that is faster than copying its
+# activations.
 _MAX_REMATERIALISED_SIZE = 1024
 
 
 class _Layer(NamedTuple):
     """One folded block."""
 
-    # From the carried array to the first hidden layer. It includes the attention's biases.
+    # Maps the carried array to the first hidden layer, bypassing the attention. The attention's
+    # biases are folded into this map's bias.
     direct: Affine
     heads: Heads
     deeper: list[Affine]  # Further hidden layers.
@@ -69,10 +72,11 @@ def fold(
     p_query: jax.Array | None = None,
     rules: Rules | None = None,
 ) -> Folded:
-    """Does all of the computation that does not depend on x.
+    """Does all of the computation that does not depend on x, for `apply_folded` to use.
 
-    Pass `rules` to use a mask, a bias, causality or `p_query`, or for long inputs. That is
-    supported only for positional attention, and costs a little more.
+    Without `rules`, positional attention's weights are precomputed in full. Pass `rules` to compute
+    them in each call instead, which a mask, a bias, causality, `p_query` or a long input needs.
+    `rules` is supported only for positional attention, and makes each call a little slower.
     """
     encoder, blocks, decoder = read_weights(params)
     p = p.astype(decoder.kernel.dtype)

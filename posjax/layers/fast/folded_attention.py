@@ -28,7 +28,8 @@ _MAX_REPEATED_WEIGHTS = 8192
 class PositionalHeads(NamedTuple):
     """Positional attention with precomputed weights. It maps [d, N, B] to [m, N, B].
 
-    The batch is the last axis, so that every matrix product is wide however small d is.
+    The batch is the last axis, so that every matrix product has many columns, which keeps it
+    efficient even if d is small.
     """
 
     logits: jax.Array  # [H, N, N]
@@ -60,10 +61,11 @@ class PositionalHeads(NamedTuple):
 
 
 class RuledHeads(NamedTuple):
-    """Positional attention with any mask or bias and any length, through `tiled_attention`.
+    """Positional attention that follows `Rules` (a mask, a bias or causality), at any length.
 
-    It maps [..., N, d] to [..., N, m]. A fully masked row of weights sums to zero and not to one,
-    so the values' bias cannot be folded into the hidden layer's, and is applied here.
+    It maps [..., N, d] to [..., N, m] through `tiled_attention`. A fully masked row of weights sums
+    to zero and not to one, so the values' bias cannot be folded into the hidden layer's bias, and
+    is applied here.
     """
 
     query: jax.Array
@@ -81,9 +83,10 @@ class RuledHeads(NamedTuple):
 class ContentHeads(NamedTuple):
     """Attention whose weights depend on x. It maps [B, N, d] to [B, N, m].
 
-    Wv is folded into `out`, so every head averages the same carried features. One product with an
-    [N H, N] matrix then serves all heads of an example. That is faster, because the time of such
-    small products depends on their number and hardly on their size.
+    Wv is folded into `out`, so every head averages the same carried features. All heads of an
+    example can then be computed in one product with an [N H, N] matrix of weights. That is faster
+    than one product for each head, because the time of such small products depends on how many
+    there are, and hardly on their size.
     """
 
     logits: "_BilinearLogits | _RotaryLogits"  # Gives [B, N H, N].
@@ -102,9 +105,10 @@ Heads: TypeAlias = PositionalHeads | RuledHeads | ContentHeads
 
 
 class _BilinearLogits(NamedTuple):
-    """Computes the logits g_h(s_i) . s_j, where g_h is head h's Wq times its transposed Wk.
+    """Computes head h's logit for nodes i and j as the dot product g_h(s_i) . s_j.
 
-    s is the carried array, concatenated with P if that is given.
+    g_h is the head's Wq times its transposed Wk. s is the carried array, concatenated with P if `p`
+    is given.
     """
 
     g: Affine

@@ -19,11 +19,11 @@ from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.layers.weights import unboxed
 from posjax.types import Params, Tree
 
-# Multiplying the weight matrices together costs about as much as running the network on two nodes
-# for each feature. So folding pays only for a batch with several times that many nodes.
+# Multiplying the weight matrices together costs about as much as running the network on
+# 2 * features nodes. So folding pays only if the batch has several times that many nodes in total.
 _MIN_NODES_PER_FEATURE = 8
-# If the weights depend on x, each folded head averages all the features, so more heads than this
-# would be slower folded.
+# If the attention weights depend on x, each folded head averages all the features instead of its
+# own share. With more heads than this, that extra work makes folding slower.
 _MAX_CONTENT_HEADS = 2
 _MAX_PRECOMPUTED_WEIGHTS = 2**22  # Past this many attention weights, they are computed in tiles.
 

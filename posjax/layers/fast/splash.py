@@ -1,8 +1,9 @@
 """Long attention on a TPU through Splash Attention, the fused Pallas kernel that JAX ships.
 
-The kernel computes a matrix of weights for each example, so it is used only where none is shared.
-It has a first derivative in reverse mode and no other. Every other derivative is taken from the
-tiled implementation, so that the layers work under the same transformations on every backend.
+The kernel computes a matrix of attention weights for each example, so it is used only if the
+examples cannot share one matrix. It supports only first derivatives in reverse mode. Every other
+derivative is taken from the tiled implementation (`tiled.py`), so that the layers work under the
+same transformations on every backend.
 """
 
 import functools
@@ -30,7 +31,7 @@ _MAX_LENGTH = 2**16  # The kernel keeps a table of all its blocks in the TPU's s
 def can_use_splash(
     query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules, precision: PrecisionLike
 ) -> bool:
-    """Says whether the kernel computes this attention, and repeats no work that could be shared."""
+    """Says whether the kernel supports these arguments, and the examples share no weights."""
     num_queries, num_keys = query.shape[-3], key.shape[-3]
     weights_batch = jnp.broadcast_shapes(query.shape[:-3], key.shape[:-3])
     return (
@@ -57,7 +58,7 @@ def can_use_splash(
 def splash_attention(
     in_tiles: _Attention, query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules
 ) -> jax.Array:
-    """Computes the same as `in_tiles`, and falls back on it when not compiled for a TPU."""
+    """Runs the kernel on a TPU, and `in_tiles`, the tiled implementation, on other platforms."""
     fused = functools.partial(_fused_attention, in_tiles)
     return jax.lax.platform_dependent(query, key, value, rules, tpu=fused, default=in_tiles)
 
@@ -69,8 +70,9 @@ def _runs_on_one_device() -> bool:
         return jax.device_count() == 1
     if set(mesh.manual_axes) != set(mesh.axis_names):
         return False
-    # The kernel does not say along which axes its outputs vary, so `shard_map` must not be checking
-    # that, as it does not for `pmap`. Only then does this cast leave a type unchanged.
+    # The kernel does not declare along which mesh axes its outputs vary, so it needs `check_vma` to
+    # be off, as it is under `pmap`. To detect that setting, cast a constant to "varying": its type
+    # stays the same only if the check is off.
     zero = jnp.zeros(())
     return jax.typeof(jax.lax.pcast(zero, mesh.axis_names, to="varying")) == jax.typeof(zero)
 
@@ -88,28 +90,33 @@ def _fused_attention(
 def _with_derivatives(
     in_tiles: _Attention, mixed: jax.Array, pull_back: Tree, arrays: Tree, rules: Rules
 ) -> jax.Array:
-    """Returns the kernel's output, `mixed`, as a function of the query, key and value `arrays`."""
+    """Returns `mixed`, the kernel's output, with a custom derivative with respect to `arrays`.
+
+    `arrays` holds the query, key and value, and `pull_back` is the kernel's VJP function.
+    """
     return mixed
 
 
 @_with_derivatives.defjvp
 def _derivative(in_tiles: _Attention, primals: Tree, tangents: Tree) -> Tree:
-    """The JVP of `in_tiles`, whose transpose is the kernel's backward pass.
+    """A JVP that runs `in_tiles` in forward mode, and the kernel's VJP in reverse mode.
 
-    `custom_linear_solve` is JAX's public way to give a linear map a transpose of one's own, and it
-    differentiates only the system, never the solvers. So with J the Jacobian, the tangent J t is
-    written as the solution y of the triangular system x = t, y - J x = 0.
+    JAX gets reverse mode by transposing the JVP, so this JVP needs a custom transpose.
+    `custom_linear_solve` is JAX's public way to give a linear map one, and it differentiates only
+    the linear system, never the solvers. So the output tangent J t, for the Jacobian J and the
+    input tangent t, is written as the solution y of the triangular system x = t, y - J x = 0.
     """
     mixed, pull_back, arrays, rules = primals
 
     def attend(arrays: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         return in_tiles(*arrays, rules)
 
-    # With the checkpoint, the tiles cost nothing unless `push_forward` is really run.
+    # The checkpoint delays the tiled computation until `push_forward` runs, so it costs nothing if
+    # `push_forward` never does.
     _, push_forward = jax.linearize(jax.checkpoint(attend), arrays)
 
-    # JAX can transpose the solve only if every array in `b` depends on the tangents. The zeros do
-    # not, so all are joined into one vector.
+    # JAX can transpose the solve only if every array in the right-hand side `b` depends on the
+    # tangents. The zeros do not, so they are concatenated with the tangents into one vector.
     sides, unravel = ravel_pytree((tangents[2], jnp.zeros_like(mixed)))
 
     def shear(vector: jax.Array, sign: int) -> jax.Array:
@@ -155,7 +162,8 @@ def _call_kernel(query: jax.Array, key: jax.Array, value: jax.Array, rules: Rule
         kv=jnp.pad(real_keys, [(0, 0), (0, lengths[1] - num_keys)]).astype(jnp.int32),
     )
     query = by_head(query / math.sqrt(query.shape[-1]), lengths[0])
-    # The kernel gives a query that sees nothing the mean of hidden values, which must be finite.
+    # For a query whose keys are all masked, the kernel returns the mean of the masked values. Zero
+    # those values, so that the mean is finite.
     is_real = segments.kv[:, None, :, None] == 1
     key, value = (jnp.where(is_real, by_head(array, lengths[1]), 0) for array in (key, value))
 
@@ -178,5 +186,8 @@ def _call_kernel(query: jax.Array, key: jax.Array, value: jax.Array, rules: Rule
 
 
 def _block_side(length: int) -> int:
-    """Returns the largest block side that pads `length` by at most an eighth, or the smallest."""
+    """Returns the largest block size that pads `length` by at most an eighth.
+
+    If every size in `_BLOCK_SIDES` needs more padding than that, it returns the smallest.
+    """
     return next((side for side in _BLOCK_SIDES if -length % side <= length / 8), _LANES)

@@ -1,7 +1,9 @@
 """Attention for long sequences, computed one tile of the weight matrix at a time.
 
-The result is that of `plain_attention`. It uses the online softmax of FlashAttention: along a row
-of tiles, each query keeps its largest logit so far, and running sums that are scaled by it.
+The result equals that of `plain_attention`. It is computed with the online softmax of
+FlashAttention. Along a row of tiles, each query keeps its largest logit so far, and running sums of
+exp(logit - largest) and of the values weighted by it. The sums are rescaled when the largest logit
+grows.
 
 The derivative is a `custom_jvp` that holds those largest logits fixed. What remains are plain sums
 over tiles, which JAX can differentiate in forward and reverse mode. The backward pass recomputes
@@ -32,9 +34,9 @@ class TileSize(NamedTuple):
     shortest_side: int
 
 
-# On a CPU, a few tiles should fit in the last-level cache, and a pass over one should outlast the
-# waking of the threads that share it. On an accelerator, a tile should be large enough to hide the
-# overhead of one loop iteration.
+# On a CPU, a tile should be small enough that a few fit in the last-level cache, but large enough
+# that processing it takes longer than waking the threads that do the work. On an accelerator, a
+# tile should be large enough to hide the overhead of one loop iteration.
 _TILE_SIZES = {"cpu": TileSize(2**20, 64), "accelerator": TileSize(2**25, 128)}
 
 
@@ -84,9 +86,9 @@ def _attend_sharing_weights(
 ) -> jax.Array:
     """Uses one weight matrix for the whole batch if the examples' masks differ only by padding.
 
-    Let A be the weights under the mask that all examples share, and r an example's mask of real
-    keys. That example's output is then A (r V) / (A r), which renormalises each row over its real
-    keys.
+    Let A be the weights under the mask that all examples share, and V an example's values. Let r be
+    1 for that example's real keys and 0 for its padding. The example's output is then
+    A (r V) / (A r), which renormalises each row of A over the real keys.
     """
     if not _has_entries(query, key, value):
         return plain_attention(query, key, value, rules, precision)
@@ -106,13 +108,14 @@ def _attend_sharing_weights(
     sums, totals = jnp.split(attend(real_values, shared), [value.shape[-1]], axis=-1)
     if rules.dropout is not None:
         totals = attend(real_values[..., -1:], shared.replace(dropout=None))
-    # If padding takes nearly all of a row's weight, the weights of its real keys may have
-    # underflowed, and each example is then computed separately. The threshold is a fourth root
-    # because derivatives divide by powers of the total.
+    # If padding takes nearly all of a row's weight, the weights of the row's real keys may have
+    # underflowed, and each example is then computed separately. The threshold is the fourth root of
+    # the smallest normal float, because derivatives divide by powers of the total.
     underflowed = totals < float(jnp.finfo(value.dtype).tiny) ** 0.25
     attends = jnp.broadcast_to(attends.swapaxes(-2, -3), underflowed.shape)
     mixed = jnp.where(attends, sums / jnp.where(underflowed, 1, totals), 0)
-    # Without the checkpoint, the branch not taken would still fill its residuals with zeros.
+    # Without the checkpoint, `cond` would fill this branch's saved activations with zeros for the
+    # backward pass, even when it takes the other branch.
     each_alone = jax.checkpoint(lambda: attend(value, rules))
     return jax.lax.cond(is_padding & ~(attends & underflowed).any(), lambda: mixed, each_alone)
 
@@ -176,7 +179,10 @@ class _Tiling(NamedTuple):
 def _softmax_times_values(
     tiling: _Tiling, query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns softmax(logits) V, each row's largest logit, and its sum of exp(logit - largest)."""
+    """Computes softmax(logits) V in tiles.
+
+    Also returns each row's largest logit, and each row's sum of exp(logit - largest).
+    """
 
     def add_tile(so_far: Tree, query: jax.Array, columns: Tree, rules: Rules) -> Tree:
         (earlier, sums), (key, value) = so_far, columns
@@ -220,8 +226,8 @@ def _over_tiles(
     """Reduces each row of tiles with `add_tile`, and skips the tiles that are fully masked.
 
     `add_tile(so_far, row_slice, column_slice, rules)` returns the updated accumulators. It gets the
-    tile's slices of `rows` [..., M, d] and of `columns` [..., d, N]. `start` has the scalar with
-    which each accumulator is first filled.
+    tile's slices of `rows` [..., M, d] and of `columns` [..., d, N]. `start` holds each
+    accumulator's initial value, as a scalar.
     """
     recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
     num_rows, num_keys = rules.rows.size, rules.columns.size
@@ -263,12 +269,16 @@ def _over_tiles(
 
 
 def _cut(array: jax.Array, axis: int, side: int) -> jax.Array:
-    """Pads the query or key `axis`, cuts it into pieces of `side`, and stacks those on axis 0."""
+    """Pads `axis` to a multiple of `side`, and cuts it into pieces of that length.
+
+    `axis` is -2 for queries and -1 for keys. The pieces are stacked along a new first axis.
+    """
     if missing := -array.shape[axis] % side:
         padding = [(0, 0)] * array.ndim
         padding[axis] = (0, missing)
-        # Queries are padded by repeating the last one. A query of zeros could have logits far above
-        # its padded row maximum, and overflow.
+        # Queries are padded by repeating the last one. The backward pass pads each row's largest
+        # logit in the same way. A query of zeros could have logits far above its padded maximum, so
+        # that exp(logit - largest) would overflow.
         array = jnp.pad(array, padding, "edge" if axis == -2 else "constant")
     shape = (*array.shape[:axis], -1, side, *array.shape[axis:][1:])
     return jnp.moveaxis(array.reshape(shape), axis - 1, 0)
@@ -288,7 +298,7 @@ def _balanced_side(length: int, longest: int) -> int:
 
 
 def _weights_batch_shape(query: jax.Array, key: jax.Array, rules: Rules) -> tuple[int, ...]:
-    """Returns the leading shape [..., H] of the weights: one matrix for each entry of it."""
+    """Returns the attention weights' shape without its last two axes: [..., H]."""
     shapes = [(*array.shape[:-3], array.shape[-2]) for array in (query, key)]
     shapes += [array.shape[:-2] for array in (rules.mask, rules.bias) if array is not None]
     shapes += [rules.dropout.shape] if rules.dropout else []

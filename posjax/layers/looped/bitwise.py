@@ -1,13 +1,16 @@
 """Positional attention that is a product over the bits of the two nodes' indices.
 
-At level l, the weight that node i gives node j is the product of
+The *level* l selects one bit of the index, where bit 0 is the least significant. At level l, the
+weight that node i gives node j is the product of
 
     for each bit above l:  1 if i and j agree on it, else 0
     for bit l:             at_level[bit of i, bit of j]
     for each bit below l:  below[bit of i, bit of j]
 
-Each row of the two tables is a softmax. `at_level` has a third column: the weight given to the
-scratch node, which holds zero. No table depends on the level or on N, a power of two.
+`at_level` and `below` are learned tables, and each of their rows is a softmax. `at_level` has a
+third column, for the weight given to the *scratch node*: an extra node that holds zero, so that
+attending to it reads nothing. The number of nodes N is a power of two. Neither table depends on N
+or on the level.
 """
 
 import functools
@@ -36,8 +39,8 @@ from posjax.types import Array, Params
 # The tables of this many bits are combined into one matrix product, which uses a core better than
 # one bit at a time.
 _BITS_PER_FACTOR = 4
-# A long list amplifies any attention weight on a wrong node. This gain makes the softmaxes
-# saturate.
+# The tables' logits are multiplied by this gain, so that their softmaxes saturate. That matters
+# because a long list amplifies any attention weight that goes to a wrong node.
 _LOGIT_GAIN = 4.0
 _COLUMNS = {"at_level": 3, "below": 2}
 TABLE_INIT = nn.initializers.normal(1 / _LOGIT_GAIN)
@@ -49,7 +52,11 @@ class Tables(NamedTuple):
 
     @classmethod
     def of(cls, params: Params, num_heads: int) -> "Tables":
-        """Makes the tables from their stored logits, with a leading axis for the loops."""
+        """Makes the tables from their stored logits.
+
+        Each table gets a leading axis, with an entry for the outer loop and for any inner loop (see
+        `wiring.py`). `of_loop` selects one entry.
+        """
 
         def table(name: str) -> jax.Array:
             logits = replicate(params[name]).reshape(-1, num_heads, 2, _COLUMNS[name])
@@ -63,7 +70,11 @@ class Tables(NamedTuple):
 
 
 def table_shapes(num_heads: int, loops: int = 1) -> dict[str, tuple[int]]:
-    """Returns the logits' shapes. They are vectors, so optimisers neither mix nor decay them."""
+    """Returns the shapes in which the tables' logits are stored.
+
+    They are stored as flat vectors, because posjax's optimisers apply SOAP's rotations and weight
+    decay only to matrices.
+    """
     if num_heads < 1:
         raise ValueError(f"num_heads={num_heads} must be at least 1")
     return {name: (loops * num_heads * 2 * columns,) for name, columns in _COLUMNS.items()}
@@ -78,7 +89,10 @@ def linen_tables(module: nn.Module, num_heads: int, loops: int, dtype: Dtype) ->
 def attend_by_bits(
     tables: Tables, level: jax.typing.ArrayLike, x: jax.Array, precision: PrecisionLike = None
 ) -> jax.Array:
-    """Maps x [N, ...] to each head's A_h X, [H, N, ...], in O(N log N). `level` may be traced."""
+    """Applies each head's attention weights A_h to x, in O(N log N) time.
+
+    x is [N, ...], and the result is [H, N, ...]. `level` may be traced.
+    """
     num_bits, features = count_levels(len(x)), math.prod(x.shape[1:])
     mixed = x
     for low in reversed(range(0, num_bits, _BITS_PER_FACTOR)):
@@ -128,11 +142,12 @@ def bitwise_attention(
     the next power of two, hold zero.
 
     Args:
-        at_level: [H, 2, 2]. If a row sums to less than one, the remaining weight goes to a node
-            that holds zero.
-        below: [H, 2, 2].
+        at_level: the table for bit `level`, [H, 2, 2]. If a row sums to less than one, the
+            remaining weight goes to a node that holds zero.
+        below: the table for every lower bit, [H, 2, 2].
         value: [..., N, H, d_v].
-        level: a bit of the index, which may be traced; the highest by default.
+        level: which bit of the index `at_level` applies to, where 0 is the least significant. By
+            default it is the highest bit. It may be traced.
         precision: the precision of every matrix product.
 
     Returns:
@@ -174,21 +189,23 @@ def bitwise_attention(
 
 
 class BitwiseAttention(nn.Module):
-    """concat_h(A_h X Wv_h) Wo, where A_h is a learned product over the bits of the indices.
+    """Attention whose weights are a learned product over the bits of the nodes' indices.
 
-    This is the attention of `LoopedTransformer`. It needs no P, none of its parameters depends on
-    N, and it takes O(N log N) time. `bitwise_attention` defines A; here each row of its tables is
-    a softmax.
+    It computes concat_h(A_h X Wv_h) Wo, where `bitwise_attention` defines head h's weights A_h from
+    two small tables. Here each row of those tables is a softmax of learned logits.
+
+    This is the attention of `LoopedTransformer`. It needs no positional encodings, none of its
+    parameters depends on the number of nodes N, and it takes O(N log N) time.
 
     Args:
-        num_heads: H.
-        qkv_features: width of the values over all heads; that of x by default.
-        out_features: width of the output; that of x by default.
-        use_bias: without biases the layer is linear in x.
+        num_heads: the number of heads, H.
+        qkv_features: the total width of the values over all heads. By default it is that of x.
+        out_features: the width of the output. By default it is that of x.
+        use_bias: whether the projections have biases. Without them the layer is linear in x.
         dtype: the dtype of the computation and the output. By default, that of x.
         param_dtype: the dtype of the parameters.
         precision: the precision of every matrix product.
-        kernel_init: for Wv and Wo; Xavier uniform by default.
+        kernel_init: the initialiser of Wv and Wo. By default it is Xavier uniform.
 
     Example:
         >>> layer = BitwiseAttention(num_heads=2)
@@ -213,10 +230,11 @@ class BitwiseAttention(nn.Module):
         """Maps x [..., N, d] to [..., N, out_features].
 
         Args:
-            x: the nodes.
-            level: a node attends within its aligned group of 2^(level + 1) nodes. By default
-                that is all N of them, padding included.
-            lengths: integers [...]. The values of the nodes past them count as zero.
+            x: the nodes' features.
+            level: the nodes are split into consecutive groups of 2^(level + 1), and each node
+                attends within its group. By default one group holds all N nodes, padding included.
+            lengths: each example's length, as integers with the batch's shape. The values of the
+                nodes past that length count as zero.
         """
         x = read_nodes(self, x)
         dense = linen_dense(self, bitwise_specs(self, x.shape[-1]))

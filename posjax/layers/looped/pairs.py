@@ -1,8 +1,9 @@
-"""The network for graphs: a node for each pair of vertices (i, j), and a round for each vertex k.
+"""The looped network for graphs, which has the structure of the Floyd-Warshall algorithm.
 
-The step is a maximum of minima of linear forms, instead of a ReLU network. A minimum selects one of
-its operands, so it adds no rounding error, and an infinite state stays infinite. A ReLU network
-would compute infinity minus infinity.
+The network has a node for each pair of vertices (i, j), and runs one round for each vertex k, the
+*pivot*. In each round, a node's new state is a maximum of minima of linear functions, instead of
+the output of a ReLU network. A minimum selects one of its operands, so it adds no rounding error,
+and an infinite state stays infinite. A ReLU network would compute infinity minus infinity.
 """
 
 import functools
@@ -19,11 +20,17 @@ from posjax.types import Array, Params
 
 PAIRS = tuple((row, column) for row in "ijk" for column in "ijk")  # The pairs that a head may read.
 OWN, INTO_PIVOT, FROM_PIVOT = ("i", "j"), ("i", "k"), ("k", "j")
-_TABLE_GAIN = 4.0  # Makes the wiring tables converge sooner than the other weights.
+# Multiplies the logits of the tables that choose which pair each head reads, so that those tables
+# converge sooner than the other weights.
+_TABLE_GAIN = 4.0
 
 
 class Start(NamedTuple):
-    """The initial state of each pair. An edge of weight w gets `slope * w + intercept`."""
+    """The initial state of each pair of vertices (i, j).
+
+    A pair that is joined by an edge of weight w gets `slope * w + intercept`. A pair with no edge
+    gets `missing`, and a pair (i, i) gets `diagonal`.
+    """
 
     slope: Array
     intercept: Array
@@ -49,9 +56,12 @@ class Start(NamedTuple):
 class PairNetwork(nn.Module):
     """A looped network for graphs of any size, with 28 parameters.
 
-    Each pair of vertices (i, j) holds one number. In round k, each of two heads reads a pair whose
-    row and column are i, j or k, as its learned table says. The next state is the larger of two
-    minima, each of two linear forms in the node's own state and the two that it read.
+    Each pair of vertices (i, j) holds one number, its state. There is one round for each vertex k.
+    In that round, each of two attention heads reads the state of one pair, such as (i, k) or
+    (k, j). A learned table chooses that pair's row and column from among i, j and k.
+
+    The next state is max(min(f1, f2), min(f3, f4)). Each f is a learned linear function of three
+    numbers: the pair's own state, and the two states that the heads read.
 
     Example:
         >>> weights = jnp.array([[0, 2.5], [jnp.inf, 0]])
@@ -96,9 +106,10 @@ class PairNetwork(nn.Module):
         The states must be finite.
 
         Args:
-            weights: [batch, n, n].
-            sharpness: multiplies the tables' logits.
-            temperature: the softness of each maximum, in the units of the states.
+            weights: the graphs' edge weights, [batch, n, n].
+            sharpness: multiplies the tables' logits, so a larger value makes the attention harder.
+            temperature: how much each maximum is smoothed, in the units of the states. At 0 the
+                maximum is exact.
         """
         rows, columns = jax.nn.softmax(_TABLE_GAIN * sharpness * self.tables).swapaxes(0, 1)
         shares = rows[:, :, None] * columns[:, None, :]
@@ -128,7 +139,11 @@ def wiring(tables: Array) -> Array:
 
 
 def read(pair: tuple[str, str], states: Array, k: Array) -> Array:
-    """Returns the state that each (i, j) reads from `pair` in round k. It is not broadcast."""
+    """Returns the state that each node (i, j) reads from `pair` in round k.
+
+    For example, ("i", "k") gives `states[..., i, k]`. The result has size 1 along any axis on which
+    it does not depend, so it broadcasts to the shape of `states`.
+    """
     row, column = pair
     if row != column and "k" not in pair:
         return states if pair == OWN else states.swapaxes(-1, -2)
@@ -157,7 +172,11 @@ def step(
     maximum: Callable[[Array, Array], Array] = jnp.maximum,
     times: Callable[[Array, Array], Array] = _times,
 ) -> jax.Array:
-    """Returns the maximum over the first axis of `forms` of the minimum over the second."""
+    """Returns the next state, a maximum of minima of linear functions of the `operands`.
+
+    `forms` [2, 2, operands] holds the coefficients of the four functions. The minimum is taken over
+    its second axis, and the maximum over its first.
+    """
     sums = [[sum(map(times, form, operands)) for form in group] for group in forms]
     return maximum(*(-maximum(-first, -second) for first, second in sums))
 

@@ -1,10 +1,13 @@
-"""The partner network: one small block, applied once for each bit of the index.
+"""The partner network: one small block, applied once for each bit of a node's index.
 
-At each level the nodes form groups, and each group has a lower and an upper half. Each node reads
-one partner in the other half, and a residual MLP, one for each half, updates its state. A learned 2
-x 2 table maps each lower bit of the node's index to the partner's. So the partner is the other
-half's first node, its last, the one in the same place, or the mirror image. A node whose partner
-lies past the end of the list keeps its state.
+Each application is a *level*. At level l the nodes form consecutive groups of 2^(l + 1), and each
+group has a lower and an upper half. Each node reads one *partner* in the other half of its group,
+and a residual MLP then updates the node's state. The lower and upper halves have separate MLPs. A
+node whose partner lies past the end of the list keeps its state.
+
+A learned 2 x 2 *wiring table* chooses the partner, by mapping each bit of the node's index below
+bit l to the same bit of the partner's index. That gives four choices of partner: the other half's
+first node, its last node, the node at the same offset, or the node at the mirrored offset.
 
 States have the feature axis first, which makes products with so few features much faster.
 """
@@ -27,22 +30,25 @@ _TABLE_GAIN = 4.0  # Makes the wiring tables converge sooner than the other weig
 # Initial scales. They are small, so that the block starts near the identity.
 _TABLE_SCALE, _UPDATE_SCALE = 0.125, 0.1
 
-# Maps one half's states [features, N / 2, batch] and a step to what each node of the other half
-# reads.
+# A function that takes one half's states [features, N / 2, batch] and a step. For each node of the
+# other half, it returns the state of that node's partner.
 _Reader: TypeAlias = Callable[[jax.Array, Tree], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class PartnerNetwork:
-    """The network, as its sizes and pure functions. No parameter depends on the number of nodes.
+    """The partner network's sizes, with methods that are pure functions of its parameters.
+
+    No parameter depends on the number of nodes.
 
     Attributes:
-        mlp_features: the widths of each half's hidden layers. Every layer reads all earlier ones,
-            so a sum needs no ReLU and a maximum needs one.
-        inner_loop: whether level l is followed by levels l - 1 down to 0, which have their own
-            wiring table.
+        mlp_features: the widths of the hidden layers of each half's MLP. Every layer reads the
+            MLP's input and all earlier layers, so the MLP can compute a sum with no ReLU, and a
+            maximum with a single ReLU.
+        inner_loop: whether each level l is followed by levels l - 1 down to 0. Those extra steps
+            have their own wiring table.
         discrete: whether the states should form a finite set, like an automaton's. They are then
-            normalised to a mean square of 1. Each hidden unit is a product of two linear forms
+            normalised to a mean square of 1. Each hidden unit is the product of two tanh units
             instead of a ReLU, because composing transition matrices needs products.
     """
 
@@ -73,7 +79,8 @@ class PartnerNetwork:
             params[name] = {"kernel": kernel.reshape(shape) * scale / math.sqrt(shape[0])}
             params[name] |= {"bias": jnp.zeros(shape[1], np.float32)} if self.use_bias else {}
         for name in ("encoder", "decoder"):
-            # A single random factor would only have to be undone in training.
+            # A 1 x 1 kernel only rescales the values, and training would have to undo a random
+            # scale. So it starts at 1.
             if shapes[name] == (1, 1):
                 params[name]["kernel"] = jnp.ones((1, 1), np.float32)
         return params
@@ -96,7 +103,11 @@ class PartnerNetwork:
         return _dense(params["decoder"], states)
 
     def wiring(self, params: Params) -> jax.Array:
-        """Returns [loops, 2]: the partner's bit where a node's lower bit is 0, and is 1."""
+        """Returns the choice that each loop's wiring table makes, as integers [loops, 2].
+
+        Entry [loop, b] is the bit that the partner's index has wherever the node's index has bit b.
+        It applies to the bits below the level.
+        """
         return jnp.argmax(params["tables"].reshape(-1, 2, 2), axis=-1)
 
     def steps(self, num_nodes: int) -> np.ndarray:
@@ -128,15 +139,17 @@ class PartnerNetwork:
         sharpness: Array,
         jitter: Array,
     ) -> jax.Array:
-        """Returns [batch, all levels + 1, N, out_features] with soft attention, for training.
+        """Runs the network with soft attention, for training, and decodes after every level.
 
-        Row l holds the outputs for each group of 2^l nodes, treated as a separate list.
+        The result is [batch, L + 1, N, out_features], where L is ceil(log2 N). Entry l of its
+        second axis holds the outputs for each group of 2^l nodes, treated as a separate list.
 
         Args:
             params: the weights.
             x: as in `apply`.
             lengths: as in `apply`, or None.
-            levels: the number of levels to run. Later rows repeat the last of them.
+            levels: the number of levels to run. The entries for later levels repeat the outputs of
+                the last level that ran.
             sharpness: multiplies the tables' logits.
             jitter: noise that is added to the states before each step. It broadcasts to
                 [features, 2^levels, batch].
@@ -171,7 +184,11 @@ class PartnerNetwork:
     def _prepare(
         self, params: Params, x: Array, lengths: Array, read: _Reader
     ) -> tuple[jax.Array, Callable[[jax.Array, Tree], jax.Array], Tree]:
-        """Returns the first states [features, 2^levels, batch], a step function and the steps."""
+        """Returns the initial states, a function that applies one step, and the steps to scan.
+
+        The states are [features, 2^levels, batch]. Each step is its level, its loop (0 for the
+        outer and 1 for the inner), and the level that the outer loop has reached.
+        """
         count, n, _ = x.shape
         nodes = np.arange(2 ** max(count_levels(n), 1))
         if lengths is None and n < len(nodes):
@@ -208,14 +225,16 @@ class PartnerNetwork:
 class PartnerTransformer(nn.Module):
     """The looped network that learns to sort. It takes lists of any length.
 
-    At each level every node reads one partner in the other half of its group, and an MLP adds to
-    its state. A learned 2 x 2 table picks the partner, from the bits of the node's index alone.
+    The network runs one *level* for each bit of a node's index. At level l, the nodes form
+    consecutive groups of 2^(l + 1). Every node reads one partner in the other half of its group,
+    and a residual MLP updates the node's state. A learned 2 x 2 table picks the partner, from the
+    bits of the node's index alone.
 
     Args:
         features: the size of a node's state.
-        out_features: the size of its output.
-        mlp_features: the widths of the hidden layers. Lower and upper halves each have their own
-            MLP.
+        out_features: the size of each node's output.
+        mlp_features: the widths of the MLP's hidden layers. The lower and upper halves of a group
+            have separate MLPs.
         inner_loop: whether each level is followed by all the lower ones again, as sorting needs.
         use_bias: whether each Dense has a bias.
 
@@ -238,8 +257,9 @@ class PartnerTransformer(nn.Module):
 
         Args:
             x: the lists.
-            sharpness: makes the attention soft, so that the tables get a gradient, at a cost that
-                grows as n^2. Raise it from 1 to about 1,000 in training, and then leave it out.
+            sharpness: if given, the attention is soft, so that the tables get a gradient, and their
+                logits are multiplied by this number. Soft attention takes O(n^2) time. Raise
+                `sharpness` from 1 to about 1,000 during training, and leave it out afterwards.
         """
         x = read_lists(x)
         sizes = x.shape[-1], self.features, self.out_features, tuple(self.mlp_features)
@@ -290,7 +310,11 @@ def _permuted(states: jax.Array, order: jax.Array) -> jax.Array:
 
 
 def _soft_attention(log_tables: jax.Array, steps: np.ndarray) -> jax.Array:
-    """Returns soft attention [steps, N / 2, N / 2]: the table's product over the lower bits."""
+    """Returns soft attention weights [steps, N / 2, N / 2] from one half's nodes to the other's.
+
+    Within a group, a weight is the product of one table entry for each bit below the step's level.
+    Between groups it is zero.
+    """
     bits = np.arange(steps[:, 0].max())
     nodes = np.arange(2 ** len(bits))
     sides = np.eye(2, dtype=np.float32)[nodes[:, None] >> bits & 1]

@@ -1,7 +1,10 @@
-"""Scans whose merge is associative by construction: each item is a map, and maps compose.
+"""Prefix scans in which each item is a function of the state, and items merge by composition.
 
-At each level a node in an upper half reads the last node of the lower half, so who reads whom
-depends on positions alone, and n items take ceil(log2 n) levels. Arrays end in [batch, n].
+Composition is associative, so n items can be scanned in ceil(log2 n) parallel levels. At level l
+the nodes form groups of 2^(l + 1), and each node in a group's upper half reads the last node of the
+lower half. As in positional attention, which node reads which depends on positions alone.
+
+A *register* is one number of the state. The last two axes of the internal arrays are [batch, n].
 """
 
 import functools
@@ -19,11 +22,17 @@ from posjax.layers.looped.wiring import LAST, count_levels, partners
 from posjax.types import Array, Tree
 
 MAX_PLUS, PLUS_TIMES, MAX_TIMES = "max_plus", "plus_times", "max_times"
-FRESH_TERMS = 2  # The terms of a register that read no other register. An absolute value needs two.
+# Each register's update has this many *fresh* terms, which depend on the current item but on no
+# register. Two are needed for an absolute value, max(x, -x).
+FRESH_TERMS = 2
 
 
 class Semiring(NamedTuple):
-    """How a register's terms are combined, and how a weight acts on the register that it reads."""
+    """The two operations of a semiring, in which a scan's matrices are multiplied.
+
+    `maximises` says whether terms are combined by a maximum instead of a sum. `multiplies` says
+    whether a weight multiplies the register that it reads, instead of being added to it.
+    """
 
     maximises: bool
     multiplies: bool
@@ -69,16 +78,18 @@ def prefix_scan(merge: Callable[[Tree, Tree], Tree], items: Tree) -> Tree:
 
 
 class SemiringScan(nn.Module):
-    """A recurrence on a few registers, for lists of any length.
+    """A learned recurrence that is linear over a semiring, for lists of any length.
 
-    Each item becomes a matrix, and merging is matrix multiplication. Over (max, +), item x sets
-    `h[i] = max(h[j] + w[i, j] for all j, u[i], v[i])`, which is a dynamic program. Over (+, x), the
-    maximum becomes a sum and each + becomes a product, which gives a linear recurrence or a
-    weighted automaton. The weights w, u and v are affine in x, or are looked up if x is a symbol.
-    The first item has its own u and v, and the output is affine in the registers.
+    The state h is a few numbers, called *registers*. Over the (max, +) semiring, each item x
+    updates them by `h[i] = max(h[j] + w[i, j] for all j, u[i], v[i])`, which is a dynamic program.
+    Over the (+, *) semiring, the maximum becomes a sum and each + becomes a product, which gives a
+    linear recurrence or a weighted automaton. The weights w, u and v are affine functions of x, or
+    are looked up in a table if x is a symbol. The first item has separate parameters for u and v.
+    Each node's output is an affine function of the registers.
 
-    On an accelerator it runs in logarithmic depth, unless products of the matrices could grow and
-    lose precision. Then, and on a CPU, it takes one item after another.
+    Each update is a matrix over the semiring, so updates can be merged by matrix multiplication. On
+    an accelerator, the scan uses this to run in logarithmic depth, unless products of the matrices
+    could grow and lose precision. In that case, and on a CPU, it processes the items one by one.
 
     Args:
         registers: the size of the state h.
@@ -148,7 +159,11 @@ def semiring_named(name: str) -> Semiring:
 
 
 def semiring_shapes(registers: int, features: int, outputs: int) -> dict[str, tuple[int, ...]]:
-    """`features` counts the symbols, or an item's numbers and a 1."""
+    """Returns the shapes of a `SemiringScan`'s parameters.
+
+    For symbolic inputs, `features` is the number of symbols. For numeric inputs, it is the number
+    of features in an item, plus one for the intercept.
+    """
     return {
         "first": (registers, FRESH_TERMS, features),
         "step": (registers, registers + FRESH_TERMS, features),
@@ -204,7 +219,11 @@ def apply_automaton(transitions: Array, outputs: Array, x: jax.Array) -> jax.Arr
 
 
 def _registers(ring: Semiring, matrices: jax.Array, fresh: jax.Array) -> jax.Array:
-    """Returns the state [k, batch, n] after each item's matrix [k, k] and fresh terms [k]."""
+    """Runs the recurrence, and returns the k registers after each item, as [k, batch, n].
+
+    `matrices` [k, k, batch, n] holds each item's weights on the previous registers. `fresh`
+    [k, batch, n] holds the total of its terms that read no register.
+    """
 
     def applied(matrix: jax.Array, fresh: jax.Array, state: jax.Array) -> jax.Array:
         carried = ring.total(ring.times(matrix, state[None]), axis=1)

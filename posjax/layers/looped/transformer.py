@@ -33,28 +33,33 @@ Scan: TypeAlias = Callable[..., tuple[jax.Array, jax.Array]]
 
 
 class LoopedTransformer(nn.Module):
-    """A Dense layer, one residual block repeated at each of ceil(log2 N) levels, and a Dense layer.
+    """A Transformer that repeats one residual block, so that it takes any number of nodes N.
 
-    P is the bits of the index, and attention is a learned product over them. At level l a node
-    attends within its aligned group of 2^(l + 1) nodes, or to a scratch node that holds zero.
-    One set of weights takes any N, in O(N log N) a level. Unless N is a power of two, x is
-    padded with zeros.
+    It applies a Dense layer, then the block once at each of ceil(log2 N) *levels*, and then another
+    Dense layer. Each level takes O(N log N) time. Unless N is a power of two, x is padded with
+    zeros.
 
-    The block's MLP reads only the heads' outputs. Each of its layers reads all earlier ones, so a
-    sum needs no ReLU and a maximum needs one.
+    The bits of a node's index serve as its positional encoding, and the attention weights are a
+    learned product over those bits (see `BitwiseAttention`). At level l the nodes form consecutive
+    groups of 2^(l + 1). A node attends within its group, or to a *scratch node* that holds zero.
+
+    The block's MLP reads only the heads' outputs. Each of its layers reads those outputs and all
+    earlier layers, so the MLP can compute a sum with no ReLU, and a maximum with a single ReLU.
 
     Args:
-        features: width of the stream. Each head mixes all of it.
-        out_features: outputs per node.
-        num_heads: attention heads.
-        mlp_features: the width of each hidden layer of the block's ReLU MLP, or of its only one.
+        features: the number of features that each node has between levels. Each head averages all
+            of them.
+        out_features: the number of outputs for each node.
+        num_heads: the number of attention heads.
+        mlp_features: the hidden width of the block's ReLU MLP, or one width per hidden layer.
         inner_loop: whether each level l is followed by levels l - 1 down to 0, as in a bitonic
-            sorting network. Those steps have tables of their own.
-        use_bias: without biases, f(c x) = c f(x) for every c > 0.
+            sorting network. Those extra steps have their own attention parameters.
+        use_bias: whether the Dense layers have biases. Without them, f(c x) = c f(x) for every
+            c > 0.
         dtype: the dtype of the computation and the output. By default, that of x.
         param_dtype: the dtype of the parameters.
         precision: the precision of every matrix product.
-        kernel_init: for every matrix. By default the block starts near the identity.
+        kernel_init: the initialiser of every matrix. By default the block starts near the identity.
 
     Example:
         >>> model = LoopedTransformer()
@@ -81,11 +86,12 @@ class LoopedTransformer(nn.Module):
         """Maps x [..., N, d] to [..., N, out_features].
 
         Args:
-            x: the nodes.
-            every_level: whether to give [..., levels + 1, N, out_features]. Its row l is what
-                the model gives for each group of 2^l nodes, taken as an input by itself.
-            lengths: integers [...]. Each example then gets the same outputs as it would without its
-                padding, followed by zeros.
+            x: the nodes' features.
+            every_level: whether to return the outputs after every level, as
+                [..., levels + 1, N, out_features]. Entry l of the new axis holds the outputs for
+                each group of 2^l nodes, treated as a separate input.
+            lengths: each example's length, as integers with the batch's shape. Each example then
+                gets the same outputs as it would without its padding, followed by zeros.
         """
         x = read_nodes(self, x)
 
@@ -162,7 +168,7 @@ def apply_looped(
     needed = None
     if lengths is not None:
         # A padded list must skip the levels that it would not have without padding. It needs level
-        # l if it has a node 2^l.
+        # l only if the node at index 2^l is real.
         needed = jnp.moveaxis(real, -2, 0)[2 ** np.maximum.accumulate(steps[:, 0])]
     unroll = max(1, len(steps)) if len(steps) <= _MOST_UNROLLED else 1
     last, streams = scan(block, first, (tuple(jnp.asarray(steps.T)), needed), unroll=unroll)

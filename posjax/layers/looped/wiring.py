@@ -1,8 +1,14 @@
 """The steps of a looped network, and the partner that a node reads in each.
 
+A looped network takes one step for each *level* l, from 0 to ceil(log2 N) - 1. That is its outer
+loop. If it has an inner loop, each level l is followed by levels l - 1 down to 0.
+
 At level l, the nodes form groups of 2^(l + 1). Those whose index has bit l clear are the group's
-lower half, and the rest are its upper half. A wiring maps each lower bit of a node's index to the
-same bit of its partner's, as the pair (result for 0, result for 1).
+lower half, and the rest are its upper half. Each node reads one *partner* in the other half.
+
+A *wiring* chooses the partner. It maps each bit of the node's index below bit l to the same bit of
+the partner's index, and is written as the pair (what 0 becomes, what 1 becomes). For example,
+(1, 1) sets all those bits, and so selects the last node of the other half.
 """
 
 import operator
@@ -30,7 +36,10 @@ def loop_steps(num_levels: int, inner_loop: bool) -> np.ndarray:
 
 
 def same_group(nodes: Array, level: Array, wiring: Array) -> Array:
-    """Replaces each bit of these indices below `level`, as one loop's `wiring` says."""
+    """Maps each bit below `level` of the indices `nodes` through `wiring`.
+
+    The higher bits are unchanged, so each index stays in the same half of the same group.
+    """
     below = (1 << level) - 1
     return (nodes & ~below) | (~nodes & below) * wiring[0] | (nodes & below) * wiring[1]
 

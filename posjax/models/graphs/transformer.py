@@ -20,12 +20,16 @@ from posjax.tasks.graphs.matrices import GraphSpec, check_vertices
 from posjax.tasks.graphs.task import without_infinities
 from posjax.types import Array, Params
 
-# The model classifies each answer as finite, +inf or -inf, and adds this to its value.
+# The model outputs a value for each answer, and classifies the answer as finite, +inf or -inf. The
+# class's entry in this tuple is then added to the value.
 _KINDS = (0, np.inf, -np.inf)
 
 
 class GraphModule(nn.Module):
-    """Maps edge weights [..., n, n] to answers [..., n, n]. P is the one-hot row and column."""
+    """Maps edge weights [..., n, n] to answers [..., n, n].
+
+    The positional encoding of the pair (i, j) is the one-hot encodings of i and j, concatenated.
+    """
 
     network: PositionalTransformer
     positions_in_input: bool

@@ -27,7 +27,8 @@ def attention_of(
 ) -> np.ndarray:
     """Returns the wiring as one-hot attention weights [steps, 1, n + 1, n + 1], for plotting.
 
-    A node with no partner attends to the scratch node.
+    The last row and column belong to the scratch node, which stands for reading nothing: a node
+    with no partner attends to it. `layers/looped/wiring.py` defines wirings and partners.
     """
     check_between(n, 2, LONGEST_PICTURE, " for a picture")
     nodes = np.arange(n)

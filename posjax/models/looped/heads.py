@@ -1,4 +1,7 @@
-"""Loads stored runs of `--block=heads`, a `LoopedTransformer`. New ones cannot be trained."""
+"""The `--block=heads` model, a `LoopedTransformer`, which is kept only to load stored runs.
+
+New runs of it cannot be trained.
+"""
 
 import flax.linen as nn
 import jax

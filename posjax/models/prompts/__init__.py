@@ -1,1 +1,1 @@
-"""The models that answer mixed-type prompts."""
+"""The models for mixed-type prompts, which list named values and then ask about some of them."""

@@ -52,7 +52,10 @@ class FineTuned(Model):
         return decode_answers(self.source, {"params": jax.device_put(params)}, self.shown(inputs))
 
     def shown(self, prompts: Prompts, key: Array = None) -> Prompts:
-        """Returns the prompts that the network sees: with random codes for names, if enabled."""
+        """Returns the prompts as the network sees them.
+
+        If the task uses `random_codes`, the names in them are relabelled by `coded`.
+        """
         return jax.device_get(coded(prompts, key)) if self.spec.random_codes else prompts
 
     def attention(self, params: Params, inputs: Tree, lengths: Array = None) -> np.ndarray:
@@ -94,9 +97,9 @@ class NextToken(Objective):
         return {**self.task.metrics(outputs, examples), "unparsed": np.isnan(outputs).mean()}
 
     def training_score(self, params: Params, examples: Examples) -> Json:
-        """Scores only the first `eval_samples`.
+        """Scores only the first `eval_samples` training examples.
 
-        Decoding them all would take as long as training.
+        Generating an answer for every example would take as long as training.
         """
         return self.score(params, examples.rows(slice(self.task.settings.eval_samples)))
 

@@ -1,8 +1,11 @@
 """The layouts that encode a mixed-type prompt as a sequence of nodes.
 
+A prompt lists *items*, which are names with values, and *decoys*, which are names without values.
+It then asks for an operation, such as the minimum, on some of the items.
+
 A layout returns one-hot features of the text, [batch, N, d], and the values, [batch, N, 1]. It does
-not match the question to the items, because that is the task that the network must learn. The
-answer is read at node 0.
+not match the names in the question to the items, because that is the task that the network must
+learn. The network's answer is read at node 0.
 """
 
 from collections.abc import Callable
@@ -37,7 +40,7 @@ class PromptLayout(NamedTuple):
 
 
 def _compact(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
-    """A node for the operation, one for each item or decoy, and one for each queried name."""
+    """Uses one node for the operation, one for each item or decoy, and one per queried name."""
 
     def placed(array: jax.Array, before: int, after: int, fill: int = -1) -> jax.Array:
         return jnp.pad(array, ((0, 0), (before, after)), constant_values=fill)
@@ -54,7 +57,11 @@ def _compact(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
 
 
 def _characters(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
-    """The authors' layout: a node per character, then the items' values, then a scratch node."""
+    """The layout of the paper's authors.
+
+    It has a node for each character of the text, then a node for each item's value, and last a
+    scratch node, whose features are all zero.
+    """
     count = len(prompts["marks"])
     is_decoy = prompts["marks"] > 0
 

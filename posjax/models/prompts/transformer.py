@@ -24,28 +24,30 @@ from posjax.tasks.tokens.mixed import Prompts, coded
 from posjax.tasks.tokens.mixed_task import PromptSpec
 from posjax.types import Array, Params, Tree
 
-# The number of gates on the input of `lead_in`, and also on the output of `network`.
+# The number of gates in g0 and in g2, in the formula of `MixedModel`.
 _OUTER_GATES = 4
 
 
 class MixedModel(nn.Module):
     """Maps a batch of `Prompts` to answers [batch, 1].
 
-    Without gates, `network` reads the text and the values together. With them, the answer is
+    If `gates` is None, `network` reads the text and the values together. Otherwise the `gates`
+    network turns the text into multipliers g0, g1 and g2 for each node, and the answer is
 
         sum(g2 * network(g1 * lead_in(g0 * values))) at node 0,   g0, g1, g2 = 1 + gates(text).
 
     The gates depend only on the text. So if `lead_in` and `network` are positional and have no
-    biases, the model is exactly scale-equivariant in the values. `lead_in` lets each node compare
-    its value with the others before a gate zeroes it. A minimum needs that, since a zeroed value
-    would otherwise look like the smallest.
+    biases, the model is exactly scale-equivariant in the values. `lead_in` is a one-layer network
+    that lets each node compare its value with the others before a gate sets that value to zero. A
+    minimum needs this comparison, since a zeroed value would otherwise look like the smallest.
 
     Attributes:
-        layout: one of `LAYOUTS`.
-        positions_in_input: whether P, the identity, is also appended to the inputs.
+        layout: the name of the layout, in `LAYOUTS`, that turns a prompt into nodes.
+        positions_in_input: whether the one-hot positional encodings are also appended to the
+            inputs.
         normalize: whether to divide the values by the largest, and scale the answer back.
-        text_gain: a factor on the one-hot features of the text.
-        random_codes: whether the networks see codes in place of the names.
+        text_gain: a number by which the one-hot features of the text are multiplied.
+        random_codes: whether the names are relabelled by `coded` before the networks see them.
     """
 
     network: PositionalTransformer
@@ -75,9 +77,10 @@ class MixedModel(nn.Module):
     def __call__(
         self, prompts: Prompts, folded: Mapping[str, Folded] | None = None, key: Array = None
     ) -> jax.Array:
-        """Pass the result of `fold` as `folded` to use the fast path.
+        """Returns the answers, [batch, 1].
 
-        `key` randomises the codes.
+        Pass the result of `fold` as `folded` to use the fast path. With `random_codes`, `key` makes
+        the relabelling of the names random.
         """
         prompts = coded(prompts, key) if self.random_codes else prompts
         text, values = LAYOUTS[self.layout].encode(prompts)
