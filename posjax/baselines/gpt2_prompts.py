@@ -15,8 +15,8 @@ from posjax.tasks.tokens.mixed import Prompts
 from posjax.tasks.tokens.prompt_text import prompt_texts
 from posjax.types import Array, Variables
 
-# Enough tokens for an answer like " 012.50" and the end-of-text token, even if each character is a
-# token.
+# The number of tokens to generate. It is enough for an answer like " 012.50" and the end-of-text
+# token, even if each character is a separate token.
 ANSWER_TOKENS = 8
 _ANSWER_CUE = ". Answer:"
 _PROMPTS_PER_CALL = 32

@@ -33,14 +33,17 @@ _SUPPORTED_SETTINGS = {
 
 
 class Pretrained:
-    """A pretrained GPT-2. Its config and tokenizer are read at once, and its weights by `params`.
+    """A pretrained GPT-2.
+
+    The constructor reads the config and the tokenizer. The weights are read only when `params` is
+    called.
 
     Attributes:
         model: the Flax module, with this model's sizes.
         tokenizer: a `tokenizers.Tokenizer`.
         end_token: the id of the end-of-text token.
-        files: the contents of the config and the tokenizer, by file name. A run stores them, so
-            that it can be opened without the original model.
+        files: the contents of the config and the tokenizer, by file name. A run stores these files,
+            so that the run can be loaded without access to the original model.
     """
 
     def __init__(self, source: str) -> None:
@@ -65,7 +68,7 @@ class Pretrained:
             self.tokenizer = self.tokenizer.compile() or self.tokenizer
 
     def params(self, shapes: Params) -> Params:
-        """Returns the weights, as a tree like `shapes`."""
+        """Reads the weights, and returns them in a tree with the same structure as `shapes`."""
         stored = {
             name.removeprefix("transformer."): array
             for path in self._weight_files()

@@ -1,7 +1,7 @@
-"""The paper's model in idiomatic PyTorch, which the benchmarks compare with.
+"""The paper's model in idiomatic PyTorch, as a baseline for the benchmarks.
 
 It needs the `benchmark` extra. Its parameters have the names that `from_torch` reads, so tests can
-check that both models compute the same function.
+check that it computes the same function as the Flax model.
 """
 
 import torch
@@ -20,9 +20,10 @@ class _TorchAttention(nn.Module):
             nn.init.zeros_(linear.bias)
 
     def forward(self, x: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        """Computes queries and keys from `source`.
+        """Attends over `x`, with queries and keys that are computed from `source`.
 
-        If that is P, the whole batch shares one attention matrix.
+        For positional attention, `source` is the positional encodings P, so the whole batch shares
+        one attention matrix. For standard attention, `source` is `x`.
         """
         query, key = self._heads(self.qk_proj(source)).chunk(2, dim=-1)
         weights = torch.softmax(query @ key.mT * key.shape[-1] ** -0.5, dim=-1)
@@ -45,7 +46,10 @@ class _TorchLayer(nn.Module):
 
 
 class TorchTransformer(nn.Module):
-    """Maps x [batch, N, features] to [batch, N, 1]. The standard model expects P appended to x."""
+    """Maps x [batch, N, features] to [batch, N, 1].
+
+    With standard attention, x must already have the positional encodings P appended to it.
+    """
 
     def __init__(
         self,

@@ -1,5 +1,8 @@
-"""Every setting, with its help and limits. Each is a flag, and a keyword of `fit`.
+"""The declarations of all settings, with their help texts and limits.
 
-A stored run that lacks a field gets the field's default, so a default must never change. Improve
-the presets in `presets.py` instead. Nothing here imports JAX, so that `--help` is fast.
+A setting is both a command-line flag and a keyword of `fit`.
+
+If a stored run lacks a setting, it is loaded with that setting's default, so a default must never
+change. To improve what new runs do, edit the presets in `presets.py` instead. Nothing here imports
+JAX, so that `--help` is fast.
 """

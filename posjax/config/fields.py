@@ -60,9 +60,10 @@ class Settings:
 
 
 def check_limits(values: Values, groups: Sequence[type[Settings]]) -> None:
-    """Refuses a value that is invalid in every group that has a setting of that name.
+    """Raises InputError for a value that every group with a setting of that name would reject.
 
-    This early check does not need to know which groups the run will use.
+    Groups may give the same name different limits. This check can therefore run early, before it is
+    known which groups the run will use.
     """
     fields = [field for group in groups for field in dataclasses.fields(group)]
     for name, value in values.items():
@@ -89,7 +90,10 @@ def _refusal(field: Field, given: object) -> str | None:
 
 
 def _checked(field: Field, given: object) -> object:
-    """Converts a value to the field's type and checks its limits, alike for Python and flags."""
+    """Converts a value to the field's type, and checks it against the field's limits.
+
+    Python keywords and command-line flags both go through this check.
+    """
     kinds = typing.get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
     if given is None and NoneType in kinds:
         return None

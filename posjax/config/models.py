@@ -78,7 +78,7 @@ class LoopedSettings(SymmetrySettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadsSettings(Sizes, LoopedSettings):
-    """The sizes of the looped model's `heads` block, in a stored run."""
+    """The settings of a looped model with `block="heads"`, which only stored runs still use."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,12 @@
 """The presets: for each kind of model, named tables of default settings.
 
-A preset omits the settings that keep their field's default, and a user's choice overrides only that
-one setting. A preset may depend on the problem, but on other settings in only three ways: the
-number of heads divides the width, the paper's steps follow from its epochs, and biases are kept if
-`symmetries` is off.
+A preset is a function from a `Problem` to a dict of settings. It omits the settings that keep their
+field's default.
+
+When a user chooses a setting, the preset's other values stay as they are. A preset may depend on
+the task and its data, but it depends on other settings in only three ways: the number of heads is
+chosen to divide the width, the `paper` preset computes its steps from its number of epochs, and
+biases are kept if `symmetries` is off.
 
 A stored run resumes with the values that it began with, so a preset may be improved at any time.
 """
@@ -18,7 +21,8 @@ from posjax.config.tasks import SCALINGS
 from posjax.types import Values
 
 _HOLDOUT, _FEWEST_STEPS = 0.1, 600
-# With at least this many examples, a user's data gets the deep network of the paper's tasks.
+# With at least this many examples and per-node targets, a user's data gets the same deep network as
+# the paper's tasks.
 _MANY_EXAMPLES = 5000
 # Above these lengths, neighbouring values are grouped into one node.
 _LONG_SERIES, _LONG_LIST = 64, 256
@@ -34,13 +38,16 @@ _PAPER_ADAM: Values = {
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """What a preset may depend on. Each boolean is the task's attribute of the same name.
+    """The facts about a task and a model that a preset may depend on.
+
+    Each boolean field mirrors the task's attribute of the same name.
 
     Attributes:
         given: the settings that the user chose or the task fixes.
         find_symmetries: tests the task for symmetries. It is lazy, because it may call a user's
             function many times.
-        standardization: measures a sampler's values, for a model with the given symmetries.
+        standardization: returns whether the sampled inputs and targets need to be standardised, for
+            a model with the given symmetries.
     """
 
     model: str
@@ -68,7 +75,10 @@ class Problem:
 
     @property
     def needs_positions(self) -> bool:
-        """Whether P must be in the input, as standard attention cannot otherwise see order."""
+        """Whether the positional encodings P must be appended to the input.
+
+        Standard attention has no other way to see the order of the nodes.
+        """
         return self.model in ("standard", "normalized")
 
     def symmetries(self, by_default: bool) -> Values:
@@ -79,8 +89,8 @@ class Problem:
     def list_symmetries(self) -> Values:
         """A Transformer's symmetry settings, and a standardisation that preserves those symmetries.
 
-        By default the plain baselines have no symmetry. A positional model becomes
-        scale-equivariant simply by dropping its biases.
+        By default, symmetries are enforced only for the `positional` and `normalized` models. A
+        positional model becomes scale-equivariant simply by dropping its biases.
         """
         row = self.symmetries(by_default=self.model in ("positional", "normalized"))
         needed = self.standardization(self.found if row["symmetries"] else Symmetries())
@@ -94,8 +104,9 @@ class Problem:
     def looped_symmetries(self) -> Values:
         """The symmetry settings of a looped model.
 
-        It has only the scale equivariance that comes from dropping the biases, because normalising
-        its input would obscure the algorithm that is extracted from it.
+        The only symmetry that it can have is scale equivariance, which comes from dropping its
+        biases. The other symmetries would require normalising the input, and that would obscure the
+        algorithm that is extracted from the trained model.
         """
         row = self.symmetries(by_default=True)
         equivariant = row.get("scale_symmetry") == EQUIVARIANT
@@ -103,7 +114,11 @@ class Problem:
         return row | Symmetries(scale)._asdict() | {"use_bias": not equivariant}
 
     def shapes(self, in_training: bool) -> Values:
-        """Returns the settings for lists of other shapes, which need the paper's sampler."""
+        """Returns the settings that add non-uniform lists, such as those with heavy tails or ties.
+
+        Such lists are tested, and with `in_training` also trained on, but only if the task draws
+        its lists from the paper's sampler.
+        """
         applies = self.has_papers_lists and not self.stored
         return {"mixed_shapes": applies and in_training, "shape_tests": applies}
 
@@ -121,12 +136,18 @@ Presets = Mapping[str, Callable[[Problem], Values]]
 
 
 def default_preset(presets: Presets, model: str) -> str:
-    """Returns `quick` for positional attention, for which it was tuned, and otherwise `fast`."""
+    """Returns `quick` for the positional model, if `presets` has it, and otherwise `fast`.
+
+    The `quick` preset was tuned for positional attention only.
+    """
     return "quick" if "quick" in presets and model == "positional" else "fast"
 
 
 def _on_own_data(problem: Problem, most_steps: int) -> Values:
-    """Returns the settings for a user's arrays: steps to suit their size, and early stopping."""
+    """Returns the settings for training on a user's own arrays, or nothing for other tasks.
+
+    They standardise the data if needed, match the steps to its size, and turn on early stopping.
+    """
     if not problem.has_own_data:
         return {}
     samples = problem.given["train_samples"]
@@ -162,9 +183,9 @@ def _sized(problem: Problem, most_steps: int) -> Values:
 
 
 def _for_real_data(problem: Problem) -> Values:
-    """Returns a shallow network's settings.
+    """Returns the settings of a shallow network, which suits a user's small or per-example data.
 
-    Per-example targets also get a linear skip connection.
+    If there is one target per example, a linear skip connection (`linear_path`) is added too.
     """
     given = problem.given
     row = {
@@ -204,14 +225,15 @@ LISTS: Presets = {
         **problem.shapes(in_training=True),
         "positions_in_input": problem.needs_positions,
         "paired_init": True,
-        # A custom loss may be negative, and on noisy data the root loss estimates a median instead
-        # of a mean.
+        # `root_loss` minimises the square root of each example's loss. It is off for a custom loss,
+        # which may be negative. It is also off for a user's data, because with noisy targets it
+        # estimates their median instead of their mean.
         "root_loss": not (problem.custom_loss or problem.has_own_data or problem.has_classes),
         "steps": 5500,
         "schedule": "eased",
         "attention_lr_factor": 3.0,
-        # Biases become negligible for large inputs, so keep them small and make the weights do the
-        # work.
+        # On large inputs the biases become negligible, so a solution that relies on them does not
+        # extrapolate. Keep them small, so that the network relies on its weights.
         "bias_lr_factor": 0.1,
         "bias_decay": 0.2,
         **_sized(problem, most_steps=5500),
@@ -281,11 +303,13 @@ PROMPTS: Presets = {
         **(
             {"gate_layers": 1, "use_bias": False}
             if problem.model == "positional"
-            # Without gates, this network must also carry the names.
+            # With no gate layers to read the names, the main network must carry both names and
+            # values, so it is wider.
             else {"width": 32, "mlp_width": 64}
         ),
         "positions_in_input": problem.needs_positions,
-        # With a gain of 1, the loss stalls at the query-blind floor for thousands of steps.
+        # With a gain of 1, the loss stalls for thousands of steps at the best MSE that is possible
+        # without reading the query.
         "text_gain": 5.0,
         "steps": 12_000,
         "learning_rate": 5e-3,
@@ -395,7 +419,11 @@ GRAPHS: Presets = {
 
 
 def _for_a_users_module(problem: Problem) -> Values:
-    """Returns a user's module's settings. Possible ids are left unscaled, as it may embed them."""
+    """Returns the settings for training a user's own Flax module.
+
+    Inputs that might be integer ids are not standardised, since the module may use them to index an
+    embedding.
+    """
     needed = problem.standardization(Symmetries())
     row = needed.settings | problem.shapes(in_training=True)
     row |= _on_own_data(problem, most_steps=10_000)
@@ -403,7 +431,8 @@ def _for_a_users_module(problem: Problem) -> Values:
     return row | ({"standardize_inputs": False} if may_be_ids else {})
 
 
-# A table is fitted to the prefixes of pairs that it draws itself, so these examples only score it.
+# The presets for learning a dynamic program on two sequences. That search samples its own pairs and
+# fits the answers for their prefixes, so the examples here are used only for scoring.
 TABLES: Presets = {
     "fast": lambda problem: {
         "train_samples": 200,

@@ -71,7 +71,7 @@ class Cluster(Settings):
 
 
 def options_and_choices(settings: Values, workdir: object) -> tuple[Options, Values]:
-    """Splits a call's keywords into its options and the settings of its runs."""
+    """Splits the keywords of a Python call into its `Options` and the remaining run settings."""
     options = Options.of(settings)
     if of_process := settings.keys() & vars(Cluster()):
         raise InputError(

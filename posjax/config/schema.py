@@ -32,7 +32,7 @@ class Config:
 
     @property
     def stored(self) -> Json:
-        """The contents of its `config.json`."""
+        """The contents of the run's `config.json`."""
         chosen = {name: value for name, value in self.values.items() if name in self.chosen}
         return {"chosen": chosen} | {group: dict(vars(getattr(self, group))) for group in GROUPS}
 
@@ -40,7 +40,7 @@ class Config:
     def name(self) -> str:
         """The default name of the run's folder.
 
-        It ends in a hash, so different runs never collide.
+        It ends in a hash of the settings, so that runs with different settings get different names.
         """
         settings = json.dumps(self.values | {"dataset": None}, sort_keys=True)
         return f"{name_prefix(self.run.task, self.run.model)}{zlib.crc32(settings.encode()):08x}"
@@ -51,16 +51,19 @@ def name_prefix(task: str | None, model: str) -> str:
 
 
 def settings_of(stored: Json) -> Values:
-    """Flattens a stored config into one dict. A compiled or saved model's is returned as it is."""
+    """Flattens the contents of a `config.json` into one dict of settings.
+
+    The config of a compiled or saved model, which has the key "kind", is returned unchanged.
+    """
     if "kind" in stored:
         return stored
     return {name: value for group in GROUPS for name, value in stored[group].items()}
 
 
 def differences(there: Values, here: Values) -> list[str]:
-    """Describes how two sets of settings differ.
+    """Describes how the stored settings `there` differ from the requested settings `here`.
 
-    A dataset's path is ignored, because its checksum identifies it.
+    A dataset's path is ignored, because the dataset is identified by its checksum.
     """
     if there.get("kind") != here.get("kind"):
         return [f"a {there['kind']} model" if "kind" in there else "a training run"]

@@ -9,7 +9,12 @@ EQUIVARIANT, INVARIANT = "equivariant", "invariant"
 
 
 class Symmetries(NamedTuple):
-    """Each is "equivariant" (the output changes likewise), "invariant" (unchanged) or None."""
+    """How a function's output responds when its input is scaled, and when it is shifted.
+
+    Each field is "equivariant", "invariant", or None if neither holds. Equivariance means that f(c
+    x) = c f(x) for c > 0, or that f(x + b) = f(x) + b. Invariance means that the output does not
+    change. For example, sorting is equivariant to both, and argmax is invariant to both.
+    """
 
     scale_symmetry: str | None = None
     shift_symmetry: str | None = None
@@ -28,9 +33,9 @@ class Standardization(NamedTuple):
     """Which of a sampled task's values must be standardised for a network to learn them.
 
     Attributes:
-        symmetries: the symmetries that survive this standardisation.
-        inputs: whether the inputs need to be standardized.
-        targets: whether the targets do.
+        symmetries: the symmetries that still hold after this standardisation.
+        inputs: whether the inputs need to be standardised.
+        targets: whether the targets need to be standardised.
         inputs_may_be_ids: whether a user's module might use the inputs as embedding indices.
     """
 

@@ -7,12 +7,14 @@ from posjax.errors import InputError, named
 
 MOST_NODES, _MOST_TOKENS = 16_384, 256
 STANDARDIZATIONS = ("standardize_inputs", "standardize_targets")
-# These change the paper's sampler, and so apply only to a task that uses it.
+# The settings that add non-uniform lists (see `tasks/lists/shapes.py`). They modify the output of
+# the paper's sampler, and so apply only to a task that uses that sampler.
 SHAPES = ("mixed_shapes", "shape_tests")
 SCALINGS = (*STANDARDIZATIONS, "linear_path", "detrend")
 _MOST_TESTS = 100
-# At a scale closer to 1, rejection sampling would discard almost every list. Above the maximum,
-# attention logits overflow float32.
+# The limits on an out-of-distribution (OOD) scale, which is a multiple of the training range.
+# Closer to 1 than the minimum, rejection sampling would discard almost every list. Above the
+# maximum, attention logits overflow float32.
 MIN_OOD_SCALE = 1.05
 MAX_SCALE = 1e12
 
@@ -39,7 +41,10 @@ class DataSettings(Settings):
     dataset_checksum: int | None = setting(None, default=None)
 
     def check_sampling(self, sampled: bool) -> None:
-        """Raises InputError unless the settings suit the data: sampled, or else stored."""
+        """Raises InputError if the settings do not suit the source of the examples.
+
+        `sampled` is True if the examples are sampled, and False if they are stored.
+        """
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -119,7 +124,8 @@ class ArraySettings(ScaleSettings):
 class GraphSettings(ScaleSettings):
     n: int = setting("vertices in a graph", 5, between=(2, 64))
     lengths: tuple[int, ...] = setting("numbers of vertices to test at", ())
-    of_graphs: bool = setting(None, True)  # Marks a stored run of a user's task as a graph task.
+    # Lets a stored run of a user's own task be recognised as a graph task when it is loaded.
+    of_graphs: bool = setting(None, True)
 
     def check_sampling(self, sampled: bool) -> None:
         super().check_sampling(sampled)

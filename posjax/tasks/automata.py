@@ -1,4 +1,8 @@
-"""Finite automata as tasks: the target at each symbol is the class of the state after it."""
+"""Tasks that ask a model to track a finite automaton as it reads a string of symbols.
+
+Each state of the automaton has a class. The target at position i is the class of the state that the
+automaton is in after reading symbols 0 to i.
+"""
 
 import dataclasses
 import functools
@@ -44,8 +48,8 @@ class AutomatonTask(ListTask):
                 f"outputs must give each of the {states} states a class from 0 to "
                 f"{MOST_STATES - 1:,}, and not 0 to all of them"
             )
-        # UNDEFINED is -1, so it indexes this extra entry, and a forbidden string's class is
-        # UNDEFINED too.
+        # From a forbidden symbol onwards, the state is `UNDEFINED`, which is -1. That state
+        # therefore indexes the entry appended here, and gets the class `UNDEFINED`.
         class_of = np.append(classes, UNDEFINED).astype(np.int32)
 
         def run(strings: np.ndarray) -> np.ndarray:
@@ -74,7 +78,10 @@ class AutomatonTask(ListTask):
 
     @functools.cached_property
     def _forbidding(self) -> str | None:
-        """The table as text if it forbids some strings, which a predictor must then refuse."""
+        """The transition table as text, or None if the automaton allows every string.
+
+        A predictor needs the table only in order to refuse the forbidden strings.
+        """
         return table_as_text(self.transitions) if (self.transitions == UNDEFINED).any() else None
 
     @property

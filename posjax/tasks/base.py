@@ -1,4 +1,4 @@
-"""What every kind of task has: examples, a loss and metrics."""
+"""`BaseTask`, the interface that every task implements: examples, a loss and metrics."""
 
 import dataclasses
 import functools
@@ -21,8 +21,8 @@ from posjax.tasks.metrics import class_metrics, error_metrics, mean_loss
 from posjax.tasks.specs import ArraySpec, InputSpec, fields_of
 from posjax.types import Array, Json, Values
 
-# Reports and the exactness check read these scores by name, so a custom metric cannot use the
-# names.
+# Reports, and the check of whether a model is exact, look these scores up by name. A custom metric
+# may therefore not have one of these names.
 _RESERVED_METRICS = ("relative_error", "wrong_infinities", "floor_mse", "unparsed", "worst_error")
 _logger = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ _logger = logging.getLogger(__name__)
 class BaseTask:
     """The base class of every task.
 
-    To add a kind of task, subclass it, override `sample` and whatever else differs, and list an
-    instance in `registry.TASKS`.
+    To add a kind of task, subclass `BaseTask`, override `sample` and any other methods that differ,
+    and list an instance in `registry.TASKS`.
 
     Attributes:
         scores_all_training: whether the final training score uses every training example, or only
@@ -40,7 +40,8 @@ class BaseTask:
         has_own_data: whether the examples are a user's arrays, rather than samples of a known
             function.
         stored: the examples, if they are read from arrays or files instead of sampled.
-        settings: the task's settings. They are defaults until `with_settings` supplies a run's.
+        settings: the task's settings. They have their default values until `with_settings` supplies
+            those of a run.
     """
 
     Settings: ClassVar[type[DataSettings]] = ArraySettings
@@ -63,7 +64,10 @@ class BaseTask:
             raise InputError("metrics must be a dict from names to functions")
 
     def facts(self, choices: Values) -> Values:
-        """Returns the settings that the task's data determines, given those that the user chose."""
+        """Returns the settings that the task's data determines, such as the number of classes.
+
+        `choices` holds the settings that the user chose.
+        """
         return self.stored.settings if self.stored else {}
 
     def sizes(self, values: Values) -> Values:
@@ -71,11 +75,18 @@ class BaseTask:
         return {}
 
     def find_symmetries(self) -> Symmetries:
-        """Returns only the declared symmetry, since stored examples cannot be tested for one."""
+        """Returns how the targets respond when the input is scaled or shifted.
+
+        This default reports only a declared `scale_equivariant`. Detecting a symmetry needs a
+        function to call on new inputs, which stored examples do not provide.
+        """
         return Symmetries(EQUIVARIANT if self.scale_equivariant else None)
 
     def standardization(self, laws: Symmetries) -> Standardization:
-        """Returns which sampled values need standardising, for a model with these symmetries."""
+        """Returns whether the sampled inputs and targets need to be standardised.
+
+        `laws` holds the scale and shift symmetries that the model is to have.
+        """
         return Standardization(laws)
 
     def with_settings(self, values: Values) -> Self:
@@ -95,23 +106,35 @@ class BaseTask:
         raise InputError("a Task must be made by from_function, from_arrays or from_automaton")
 
     def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
-        """Yields the sets on which a search validates, of `count` examples each."""
+        """Yields validation sets for the search for an algorithm, of `count` examples each.
+
+        A task with a sampler overrides this to include inputs larger than those in training.
+        """
         yield self.splits(seed).validation
 
     def stress_tests(self, seed: int) -> Iterator[Examples]:
-        """Yields examples that sampling hardly ever draws, to refute a nearly right algorithm."""
+        """Yields edge cases that random sampling hardly ever draws, such as constant lists.
+
+        They serve as counterexamples to a learned algorithm that is right on typical inputs only.
+        """
         yield from ()
 
     def long_tests(self, seed: int) -> Iterator[Examples]:
-        """Yields much larger stress tests, which are run only on an unproved algorithm."""
+        """Yields much larger stress tests, for an algorithm that has not been proved correct."""
         yield from ()
 
     def example_of(self, given: np.ndarray) -> Examples | None:
-        """Returns a prover's counterexample as a batch of one, or None if it has no targets."""
+        """Labels the input `given`, which a prover has proposed as a counterexample.
+
+        Returns a batch of one example, or None if the task has no targets for that input.
+        """
         return None
 
     def sampled_limits(self, train: Examples) -> ItemLimits | None:
-        """Returns the range of a sampler's items, to which a model's inputs may then be limited."""
+        """Returns the range of the values that a custom sampler drew in `train`, or None.
+
+        A model that is correct only within that range can then refuse inputs outside it.
+        """
         return None
 
     @property
@@ -123,11 +146,14 @@ class BaseTask:
 
     @property
     def loss_unit(self) -> float:
-        """Training divides the loss by this, so the gradient ignores the targets' unit."""
+        """The divisor of the training loss, which makes gradients independent of target units.
+
+        It is the mean square of the `gain` that converts the network's outputs to those units.
+        """
         gain = self.spec.scaling.gain
         unit = 1.0 if gain is None else float(np.mean(np.float64(gain) ** 2))
-        # A custom loss may grow more slowly than a square, so never scale it down. If its gradient
-        # is too large as a result, clipping handles that.
+        # A custom loss may grow more slowly than the squared error does, so never divide it by more
+        # than 1. If that leaves its gradient too large, gradient clipping limits the step.
         return min(unit, 1.0) if self.custom_loss else unit
 
     def loss(self, outputs: Array, batch: Examples) -> jax.Array:
@@ -179,7 +205,10 @@ class BaseTask:
         return scores | ({"loss": float(self.loss(outputs, examples))} if self.custom_loss else {})
 
     def check_metrics(self, splits: Splits) -> None:
-        """Raises InputError if a custom metric fails, or shadows a different built-in score."""
+        """Raises InputError if a custom metric fails on dummy outputs, or its name is taken.
+
+        A metric may share the name of a built-in score only if the two have the same values.
+        """
         for name, metric in (self.custom_metrics or {}).items():
             is_taken = name in _RESERVED_METRICS or bool(name == "loss" and self.custom_loss)
             for examples in (*splits.held_out.values(), splits.train):
@@ -206,7 +235,10 @@ class BaseTask:
         return batch_loss(self.custom_loss, self.spec) if self.custom_loss else None
 
     def _trial_answers(self, examples: Examples) -> tuple[Array, Array, Array, Array]:
-        """Returns dummy outputs that any metric should accept, and its other arguments."""
+        """Returns (outputs, targets, lengths, weights) on which to try out a custom metric.
+
+        The outputs are random, and are chosen so that any metric should accept them.
+        """
         rng, targets = np.random.default_rng(0), self.spec.scaling.absolute(examples.targets)
         if self.spec.num_classes:
             answers = rng.standard_normal((*targets.shape, self.spec.num_classes), np.float32)

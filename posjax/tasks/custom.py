@@ -42,16 +42,19 @@ class Task(BaseTask):
         """The task of imitating a function, on inputs that are drawn at random.
 
         Args:
-            f: maps one input, a NumPy array, to a target for each of its nodes or to one number.
-            sampler: `sampler(rng, count, n)` gives inputs [count, n] or [count, n, d], drawn with
-                the NumPy generator `rng`. By default they are lists of values in [-2, 2].
+            f: maps one input, a NumPy array, either to one number or to a target for each node. A
+                node is one position of the input, such as one item of a list.
+            sampler: `sampler(rng, count, n)` returns inputs [count, n] or [count, n, d], drawn with
+                the NumPy generator `rng`. By default the inputs are lists of values in [-2, 2].
             num_symbols: if given, the inputs are strings of symbols from 0 to `num_symbols - 1`.
             num_classes: if given, the targets are classes from 0 to `num_classes - 1`.
-            per_example: whether the targets are for the whole input. By default they are if `f`
-                gives one number; pass True if it gives a vector.
-            scale_equivariant: declares that f(c x) = c f(x) for every c > 0, as the decorator of
-                that name does.
-            tests: further inputs to score the trained model on, by name.
+            per_example: whether there is one target for the whole input, instead of one for each
+                node. It defaults to True if `f` returns one number. Pass True if `f` returns a
+                vector that describes the whole input.
+            scale_equivariant: declares that f(c x) = c f(x) for every c > 0, as the decorator
+                `posjax.scale_equivariant` does.
+            tests: a dict from names to batches of inputs, on which the trained model is also
+                scored.
             loss: as in `from_arrays`.
             metrics: as in `from_arrays`.
 
@@ -85,27 +88,32 @@ class Task(BaseTask):
         loss: Score | None = None,
         metrics: Mapping[str, Score] | None = None,
     ) -> "Task":
-        """The task of predicting y from x. They hold S examples of N nodes each.
+        """The task of predicting y from x.
+
+        In the shapes below, S is the number of examples, and N is the number of nodes (positions)
+        in an example. A node has d input features, and a target has k values.
 
         Args:
             x: [S, N] or [S, N, d], or a list of examples of different lengths. A DataFrame's
                 columns are remembered, and later matched by name.
-            y: [S, N] or [S, N, k] for each node, or [S] or [S, k] for each example. Strings,
-                booleans and a Categorical are classes.
-            num_classes: if given, the numbers in y are classes: from 0, from 1, or one-hot.
-            per_example: whether y has one target for each example, instead of one for each node. By
-                default it does unless its second axis has length N, so pass True if k happens to
-                equal N.
-            lengths: [S], if x and y are padded. What lies past a length is never read.
+            y: [S, N] or [S, N, k] for a target at each node, or [S] or [S, k] for one target per
+                example. Strings, booleans and pandas Categoricals are treated as class labels.
+            num_classes: if given, the numbers in y are classes. They may count from 0, count from
+                1, or be one-hot.
+            per_example: whether y has one target for each example, instead of one for each node. It
+                defaults to True unless the second axis of y has length N, so pass True if k happens
+                to equal N.
+            lengths: [S], the length of each example, if x and y are padded. The padding is ignored.
             sample_weight: [S], how much each example counts in the loss, the scaling, the baselines
-                and the scores. Only their ratios matter, and a zero leaves an example out.
+                and the scores. Only the ratios between weights matter, and a weight of zero leaves
+                an example out.
             validation: `(x, y)`, `(x, y, lengths)` or `(x, y, lengths, sample_weight)`, where
                 `lengths` may be None. By default a tenth is held out.
             tests: named test sets to score the trained model on, each in the same form as
                 `validation`.
             loss: `loss(outputs, targets)`, written with `jax.numpy`, such as `optax.huber_loss`. It
                 is called on a batch, and its result is averaged. Class targets are passed as
-                indices from 0, or one-hot if it accepts only that.
+                indices from 0, or as one-hot rows if the loss fails on indices.
             metrics: extra scores by name. Each is called as `metric(outputs, targets)` on a whole
                 split, in NumPy. A metric with scikit-learn's parameter names, such as `y_true` and
                 `y_pred`, is called as scikit-learn would call it, with your own class labels.
@@ -148,12 +156,13 @@ class Task(BaseTask):
         """The task of imitating a function of two sequences. It trains with `model="looped"`.
 
         Args:
-            f: maps two NumPy arrays of any lengths to one number. It may refuse an empty one.
+            f: maps two NumPy arrays of any lengths to one number. It may raise an error if either
+                array is empty.
             num_symbols: if given, the items are symbols from 0 to `num_symbols - 1`. Otherwise they
                 are real numbers.
-            sampler: `sampler(rng, count, n)` gives sequences [count, n], for any n. Consecutive
-                ones are paired. By default numbers lie in [-2, 2], and in half of the pairs one
-                sequence is a mutated copy of the other.
+            sampler: `sampler(rng, count, n)` returns sequences [count, n], for any n. Rows 0 and 1
+                make the first pair, rows 2 and 3 the second, and so on. By default numbers lie in
+                [-2, 2], and in half of the pairs one sequence is a mutated copy of the other.
 
         Example:
             >>> from rapidfuzz.distance import Indel
@@ -191,17 +200,21 @@ class Task(BaseTask):
         empty_path: float | None = None,
         sampler: Sampler | None = None,
     ) -> "Task":
-        """The task of finding the best path's value for each pair of vertices. `prove` supports it.
+        """The task of finding the value of the best path between each pair of vertices.
+
+        For example, `along="sum", best="min"` gives shortest paths. A model that is trained on such
+        a task can be checked with `posjax.theory.prove`.
 
         Args:
-            along: how a path's value comes from its edges: "sum", "min" or "max".
-            best: which value is best: "min" or "max".
+            along: how the edge weights along a path are combined into its value: "sum", "min" or
+                "max".
+            best: whether the best path has the smallest value ("min") or the largest ("max").
             weighted: if False, every edge counts as 1.
             no_path: the answer where there is no path. By default it is inf if `best` is "min", and
                 -inf if it is "max".
-            empty_path: the answer on the diagonal. By default it is 0 if `along` is "sum", inf if
-                it is "min", and -inf if it is "max". Unless `along` is "sum", weights must lie
-                between this and `no_path`.
+            empty_path: the answer from a vertex to itself. By default it is 0 if `along` is "sum",
+                inf if `along` is "min", and -inf if `along` is "max". Unless `along` is "sum",
+                every weight must lie between `empty_path` and `no_path`.
             sampler: as in `from_graph_function`.
 
         Example:

@@ -1,7 +1,8 @@
-"""Calls a user's metrics, with the arrays that their parameters ask for.
+"""Calls a user's metric functions, choosing their arguments from their parameter names.
 
-A metric is either `metric(outputs, targets)`, which gets logits and class numbers, or is written
-as scikit-learn's are, with the true values first. That kind gets the user's own labels.
+Two conventions are supported. A metric written as `metric(outputs, targets)` receives, for
+classification, logits and class indices. A metric in scikit-learn's style, such as
+`metric(y_true, y_pred)`, receives the true values first, and the user's own class labels.
 """
 
 import functools
@@ -16,7 +17,8 @@ from posjax.errors import USERS_ERRORS, InputError, describe
 from posjax.tasks.custom_scores import TARGET_NAMES, Score
 from posjax.types import Array, Values
 
-# scikit-learn's names for a metric's second parameter, by what it expects from a classifier.
+# In scikit-learn, the name of a metric's second parameter says what the metric expects from a
+# classifier: predicted labels, probabilities or decision values (logits).
 _PREDICTED_LABELS = {"y_pred", "labels_pred"}
 _PROBABILITIES = {"y_score", "y_proba", "y_prob"}
 _DECISION_VALUES = "pred_decision"
@@ -55,10 +57,12 @@ class _Call(NamedTuple):
 
 
 def score_of(name: str, metric: Score, answers: Answers) -> float:
-    """Calls the metric in each possible way until one succeeds, and returns its mean.
+    """Returns the mean of a metric's result on these answers.
+
+    The ways of passing the arguments (see `_calls`) are tried in turn, until one succeeds.
 
     Raises:
-        InputError: if every way fails. It quotes the error from the first.
+        InputError: if every call fails. The message quotes the error from the first call.
     """
     errors: list[BaseException] = []
     for call in _calls(metric, answers):
@@ -95,7 +99,10 @@ def _takes_weights(metric: Score) -> bool:
 
 
 def _calls(metric: Score, answers: Answers) -> Iterator[_Call]:
-    """Yields the ways to call the metric, of which the first is what scikit-learn would do."""
+    """Yields the arguments to try the metric with, in order of preference.
+
+    For a metric in scikit-learn's style, the first are those that scikit-learn would pass.
+    """
     outputs, targets, _, classes = answers
     parameters = _parameters(metric)
     first, second = [*parameters, "", ""][:2]
@@ -116,10 +123,10 @@ def _calls(metric: Score, answers: Answers) -> Iterator[_Call]:
 def _calls_on_classes(
     metric: Score, second: str, options: Values, answers: Answers
 ) -> Iterator[_Call]:
-    """Yields calls with the labels, then with class indices, and then with one-hot rows.
+    """Yields calls whose targets are the user's labels, then class indices, then one-hot rows.
 
-    Indices are the fallback when scikit-learn refuses the labels, as it does a mixture of text and
-    numbers. Its ranking metrics take only one-hot rows.
+    Indices are the fallback for labels that scikit-learn refuses, such as a mixture of text and
+    numbers. One-hot rows are for its ranking metrics, which accept nothing else.
     """
     assert answers.classes is not None
     labels = answers.classes
@@ -171,7 +178,7 @@ def _positive_class(options: Values, labels: np.ndarray) -> int | None:
 
 
 def _parameters(metric: Score) -> Mapping[str, Any]:
-    """Returns the default of each parameter by its name, with any that `partial` has set."""
+    """Maps the name of each parameter to its default, or to the value that `partial` bound."""
     try:
         return {name: each.default for name, each in inspect.signature(metric).parameters.items()}
     except (TypeError, ValueError):  # Some built-in functions have no signature.

@@ -18,7 +18,9 @@ from posjax.types import Array
 
 Score = Callable[[Array, Array], Array]  # It takes outputs and targets.
 
-_LARGEST_BATCH = 4096  # A loss over all pairs of a whole split would not fit in memory.
+# The most examples passed to one call of a loss. If the loss compares all pairs of examples, a
+# whole split would not fit in memory.
+_LARGEST_BATCH = 4096
 TARGET_NAMES = {"y_true", "labels_true", "targets", "target", "labels"}
 
 
@@ -28,11 +30,11 @@ class BatchLoss(NamedTuple):
 
 
 def batch_loss(function: Score, spec: InputSpec) -> BatchLoss:
-    """Returns the user's loss as a function of a batch, after probing it on a random batch.
+    """Returns the user's loss as a function of a batch, after trying it on a random batch.
 
-    The probe's batch size differs from every other axis, so an accidental broadcast cannot go
-    unnoticed. A loss that fails on class indices is given one-hot targets, and one that fails on a
-    batch is mapped over single examples.
+    The size of that batch differs from the size of every other axis, so that an accidental
+    broadcast cannot go unnoticed. If the loss fails on class indices, it is given one-hot targets.
+    If it fails on a batch, it is applied to each example separately, with `vmap`.
     """
     loss, classes, shape = _outputs_first(function), spec.num_classes, spec.output_shape(spec.n)
     rng, count = np.random.default_rng(0), min({11, 13, 17} - set(shape))
@@ -64,10 +66,14 @@ def batch_loss(function: Score, spec: InputSpec) -> BatchLoss:
 def masked_loss(
     of_a_batch: BatchLoss, outputs: Array, targets: Array, lengths: Array, weights: Array
 ) -> jax.Array:
-    """Returns the mean of a `batch_loss`. `lengths` is None unless the targets are padded."""
+    """Returns the mean of a loss that `batch_loss` has prepared, ignoring any padding.
+
+    `lengths` is None unless the targets are padded.
+    """
     loss = of_a_batch.function
     if weights is not None and not of_a_batch.needs_whole_batch:
-        # Weighting needs a loss for each example, and it may return only the batch's mean.
+        # Weighting needs a loss for each example, but the user's function may return only the
+        # batch's mean. So call the function on one example at a time.
         loss = _on_each(loss)
     # Fill the padding with the first node's values, so that the loss has a finite gradient there.
     if lengths is not None:
@@ -112,15 +118,19 @@ def _on_each(loss: Score) -> Score:
 
 
 def _detect_reduction(loss: Score, outputs: Array, targets: Array) -> BatchLoss:
-    """Detects how the loss reduces over a batch, by comparing with single examples' losses."""
+    """Detects whether the loss is a mean over the batch, a sum, or something else.
+
+    It compares the loss of a batch, in both orders, with the losses of the single examples.
+    """
     whole = [np.mean(jax.jit(loss)(outputs[::order], targets[::order])) for order in (1, -1)]
     with contextlib.suppress(*USERS_ERRORS):
         alone = np.asarray(jax.jit(_on_each(loss))(outputs, targets)).reshape(len(outputs), -1)
         alone = alone.mean(axis=1)
         if np.allclose(whole, alone.mean(), rtol=1e-5, atol=0):
             return BatchLoss(loss)
-        # Map these over the examples: a sum would grow with the batch size, and a loss of
-        # `outputs[0]` would ignore the other examples.
+        # Two kinds of loss must be applied to each example separately. A sum over the batch would
+        # grow with the batch size, and a loss that reads only `outputs[0]` would ignore the other
+        # examples.
         if any(np.allclose(whole, it, rtol=1e-5, atol=0) for it in (alone.sum(), alone[[0, -1]])):
             return BatchLoss(_on_each(loss))
     return BatchLoss(loss, needs_whole_batch=True)

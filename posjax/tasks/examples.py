@@ -33,7 +33,7 @@ class Examples(NamedTuple):
         return self._replace(inputs=pad_nodes(self.inputs, n), targets=targets)
 
     def unpadded(self, per_example: bool | None) -> "Examples":
-        """Drops the padding that all of the examples have."""
+        """Trims the padding to the length of the longest example."""
         if self.lengths is None:
             return self
         n = int(self.lengths.max())
@@ -50,8 +50,10 @@ class Examples(NamedTuple):
 class Splits(NamedTuple):
     train: Examples
     validation: Examples
-    tests: dict[float, Examples]  # By scale.
-    # Further tests, keyed by their path in the metrics, such as "ood/skewed_letters".
+    # Keyed by scale: the multiple of the training range from which the inputs are drawn.
+    tests: dict[float, Examples]
+    # Further tests. Each key is the path under which the test's scores appear in the nested dict of
+    # metrics, such as "ood/skewed_letters".
     others: dict[str, Examples]
 
     def map(self, change: Callable[[Examples], Examples]) -> "Splits":
@@ -59,7 +61,7 @@ class Splits(NamedTuple):
 
     @property
     def held_out(self) -> dict[str, Examples]:
-        """All but the training examples, by their paths in the metrics."""
+        """The validation split and every test, each keyed by its path in the metrics."""
         by_scale = {f"scale/{scale_label(scale)}": tests for scale, tests in self.tests.items()}
         return {"validation": self.validation, **by_scale, **self.others}
 
@@ -69,7 +71,8 @@ class StoredData(NamedTuple):
 
     settings: Values  # The settings that the examples determine.
     read: Callable[[], Splits]
-    holds_out: bool = False  # Whether posjax chose the validation split, and so may redo it.
+    # True if the user gave no validation split. posjax then held one out, and may choose it anew.
+    holds_out: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,5 +99,5 @@ class SplitPlan:
 
 
 def scale_label(scale: float) -> str:
-    """Writes a scale for a key or for print: "1", "2.5", "1000000"."""
+    """Formats a scale for use in a key or a message, as in "1", "2.5" or "1000000"."""
     return np.format_float_positional(scale, trim="-")

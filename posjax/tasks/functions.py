@@ -45,7 +45,7 @@ def scale_equivariant(function: ListFunction) -> ListFunction:
         ...     return np.maximum.accumulate(values)
     """
 
-    # Use a wrapper, since built-in and jitted functions may not accept new attributes.
+    # Set the mark on a wrapper, since built-in and jitted functions may not accept new attributes.
     @functools.wraps(function)
     def declared(*args: object, **kwargs: object) -> Array:
         return function(*args, **kwargs)
@@ -56,7 +56,11 @@ def scale_equivariant(function: ListFunction) -> ListFunction:
 
 
 class BatchFunction(abc.ABC):
-    """A function, such as a `Fold`, that takes one list or a batch, and declares its item type."""
+    """A function that accepts either one list or a batch of lists, such as `theory.Fold`.
+
+    It also declares what its items are: symbols if `num_symbols` is set, vectors if `in_features`
+    is set, and otherwise plain numbers.
+    """
 
     name: str
     num_symbols: int | None = None
@@ -75,8 +79,8 @@ class FunctionTask(ListTask):
     """A list task whose `function` takes one input at a time.
 
     Attributes:
-        declared: the `num_classes` and `per_example` that the user gave, or None for each that they
-            did not.
+        declared: the values of `num_classes` and `per_example` that the user passed. A value that
+            the user left out is None.
         tests: extra test inputs, keyed by their path in the metrics.
     """
 
@@ -96,7 +100,10 @@ class FunctionTask(ListTask):
         return cls(function=function, scale_equivariant=bool(equivariant), **fields)
 
     def facts(self, choices: Values) -> Values:
-        """Finds the shapes by calling the function once."""
+        """Returns the settings that the function determines, such as the shape of its targets.
+
+        The shapes are found by calling the function on one sampled input.
+        """
         if self.stored:
             return self.stored.settings
         given = choices | {k: v for k, v in self.declared.items() if v is not None}
@@ -125,7 +132,10 @@ class FunctionTask(ListTask):
         return facts
 
     def find_symmetries(self) -> Symmetries:
-        """With a stored dataset, it never calls the function, whose code may be unavailable."""
+        """Detects the function's symmetries, unless the examples come from a stored dataset.
+
+        In that case the function's code may be unavailable, so only a declared symmetry is used.
+        """
         return BaseTask.find_symmetries(self) if self.stored else super().find_symmetries()
 
     @property
@@ -179,7 +189,7 @@ class FunctionTask(ListTask):
         function = self.function
         function = function.as_floats if isinstance(function, BatchFunction) else function
         try:
-            # A copy, in case the function sorts or edits its argument in place.
+            # Pass a copy, in case the function sorts or edits its argument in place.
             target = function(values.astype(int if values.dtype.kind in "iu" else float))
             return real_numbers(target, "its targets")
         except USERS_ERRORS as error:
@@ -218,9 +228,10 @@ class FunctionTask(ListTask):
 
 
 def imported_task(name: str, equivariant: bool | None = None) -> BaseTask:
-    """Imports a task or function.
+    """Returns the task named "module:name", which may refer to a task or to a function.
 
-    If `equivariant` is known, the import waits for the first call.
+    If `equivariant` is given, there is no need to read the function's declaration, so the import is
+    deferred until the function is first called.
     """
 
     @functools.cache
@@ -235,7 +246,10 @@ def imported_task(name: str, equivariant: bool | None = None) -> BaseTask:
 
 @contextlib.contextmanager
 def on_the_cpu() -> Iterator[None]:
-    """Runs a user's `jax.numpy` code on the CPU, where calls are fast and products precise."""
+    """Runs a user's `jax.numpy` code on the CPU, with matrix products at full precision.
+
+    The code is typically called once for each example, and such small calls are fast on the CPU.
+    """
     has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
     device = jax.default_device("cpu" if has_cpu else None)
     with device, jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
@@ -243,7 +257,7 @@ def on_the_cpu() -> Iterator[None]:
 
 
 def name_of(function: ListFunction) -> str:
-    """Returns `module:function`, which no built-in task can be mistaken for."""
+    """Returns the name `module:function`, which cannot clash with that of a built-in task."""
     if isinstance(function, BatchFunction):
         return function.name
     module = getattr(function, "__module__", None) or type(function).__module__

@@ -1,7 +1,7 @@
-"""Losses and metrics of arrays.
+"""The built-in losses and metrics, as functions of output and target arrays.
 
 Every example counts equally, whatever its length, unless there are `weights`. Padding does not
-count. `lengths` is None where the targets are for whole examples.
+count. `lengths` is None if the targets have no padding, as when each example has one target.
 """
 
 from collections.abc import Callable
@@ -17,9 +17,10 @@ _NUMBERS_AT_ONCE = 2**20
 
 
 def mean_loss(losses: jax.Array, lengths: Array, weights: Array = None) -> jax.Array:
-    """Averages losses [batch, n, ...], or [batch, ...] for whole examples.
+    """Averages per-node losses [batch, n, ...], or per-example losses [batch, ...].
 
-    The weights are not normalised here, so a batch's loss is the mean of its parts' losses.
+    The weights are not normalised here. That way, a batch can be split into equal parts, and the
+    mean of their losses is the loss of the batch.
     """
     if weights is not None:
         losses = losses * broadcastable(weights, losses)
@@ -32,12 +33,12 @@ def mean_loss(losses: jax.Array, lengths: Array, weights: Array = None) -> jax.A
 def error_metrics(
     outputs: Array, targets: Array, lengths: Array = None, weights: Array = None
 ) -> dict[str, float]:
-    """Scores the errors, in float64.
+    """Returns the regression metrics, computed in float64.
 
     Returns:
         mse: mean squared error.
         mape: mean of |error| / |target|, in percent. Zero targets are left out.
-        relative_error: root mean squared error over root mean squared target.
+        relative_error: the RMSE divided by the root mean square of the targets.
 
         The last two are NaN if every target is zero.
     """
@@ -73,7 +74,10 @@ def _means(
     lengths: Array,
     weights: Array,
 ) -> list[float]:
-    """Averages each term over an example's real nodes, and then over the examples."""
+    """Averages each array that `terms` returns, first within an example and then across examples.
+
+    Padding is excluded from the first average, and `weights` apply to the second.
+    """
 
     def sums(rows: slice) -> list[float]:
         real = True if lengths is None else real_nodes(lengths[rows], targets[rows])

@@ -1,4 +1,7 @@
-"""Converts a user's numbers to arrays, with clear errors. Traced values cannot be checked."""
+"""Converts a user's numbers to arrays, and raises InputError for invalid ones.
+
+Under a JAX transformation such as `jit`, the values are tracers, so they cannot be checked.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +43,10 @@ def fits_float32(values: np.ndarray) -> np.ndarray:
 
 
 def padded_batch(values: Array, name: str) -> tuple[Array, np.ndarray | None]:
-    """Pads ragged lists into one array. Also returns their lengths, or None if all are equal."""
+    """Pads ragged lists into one array, and returns that array and the lists' lengths.
+
+    The lengths are None if all the lists are equally long.
+    """
     rows = _unboxed(values)
     sized = isinstance(rows, list | tuple) and all(map(is_sequence, rows))
     if not sized or len(set(map(len, rows))) <= 1:

@@ -1,4 +1,4 @@
-"""The built-in tasks, and the names that pick a task."""
+"""The table of built-in tasks, and the lookup of a task by its name."""
 
 import dataclasses
 import difflib
@@ -22,7 +22,8 @@ TASKS: dict[str, BaseTask] = {
     **GRAPH_TASKS,
     **PAIR_TASKS,
 }
-# A stored run of a user's task gets the first of these classes that has all its settings.
+# A stored run does not include a user's own task, so the task's class is inferred on loading. It is
+# the first of these classes whose `Settings` has a field for each stored task setting.
 _KINDS_OF_TASK: tuple[type[BaseTask], ...] = GraphTask, SequencePairTask
 _ALIASES = {"sum": "cumsum", "min": "cummin", "median": "cummedian", "maxsub": "maxsubarray"}
 
@@ -39,7 +40,11 @@ def canonical_name(name: str) -> str:
 
 
 def stored_task(name: str | None, settings: Values) -> BaseTask:
-    """Returns a stored run's task if it is built in, and else a placeholder with no examples."""
+    """Returns the task of a stored run.
+
+    A built-in task is found by its name. A user's own task is replaced by a placeholder, which
+    cannot produce examples.
+    """
     if name in TASKS:
         return TASKS[name]
     for kind in _KINDS_OF_TASK:

@@ -1,4 +1,8 @@
-"""The regular tasks of Delétang et al. (2023, arXiv:2207.02098), and products in S5."""
+"""The built-in automaton tasks.
+
+Four are the regular-language tasks of Delétang et al. (2023, arXiv:2207.02098). The fifth is the
+running product in S5, the group of permutations of five items.
+"""
 
 import itertools
 from typing import NamedTuple
@@ -32,7 +36,10 @@ def _read_expression(state: _Expression, symbol: int) -> _Expression | None:
 
 
 def _products() -> list[list[int]]:
-    """Returns a table whose row p and column q is the permutation i -> p[q[i]]."""
+    """Returns the multiplication table of S5, over indices into `PERMUTATIONS`.
+
+    The entry in row p and column q is the index of the permutation i -> p[q[i]].
+    """
     number = {permutation: index for index, permutation in enumerate(PERMUTATIONS)}
     return [[number[tuple(p[i] for i in q)] for q in PERMUTATIONS] for p in PERMUTATIONS]
 

@@ -43,18 +43,20 @@ VALUES_FLAG = InputFlag(
 
 
 class InputSpec(abc.ABC):
-    """Describes one kind of input: its shapes, how to parse it, and how to label its size.
+    """Describes one kind of input, such as lists or graphs: its shapes, and how to read it.
 
     An input has a *size*, such as a list's length or a graph's number of vertices. The size in
-    training is `n`. The targets are either for each node or for the whole input.
+    training is `n`. A *node* is one position of the input, such as an item of a list or a pair of
+    vertices. There is either a target for each node, or one for the whole input.
 
-    To add a kind of input, subclass this, and name the subclass as a task's `SpecType` and a
-    `ModelKind`'s `reads`. The defaults here are those of a list.
+    To add a kind of input, write a subclass. Then set it as the `SpecType` of a task, and as the
+    `reads` field of each `ModelKind` that accepts such inputs. The defaults here suit a list.
 
     Attributes:
         size_label: the axis label for the input size in a figure.
         flags: the flags of `posjax predict` whose values `parse` takes.
-        may_be_infinite: whether an input or a target can be infinite, as a missing edge is.
+        may_be_infinite: whether an input or a target can be infinite, like the weight of a missing
+            edge.
     """
 
     n: int
@@ -97,7 +99,7 @@ class InputSpec(abc.ABC):
 
     @property
     def wraps_the_network(self) -> bool:
-        """Whether the network's inputs or outputs differ from those that a user sees."""
+        """Whether inputs or outputs are transformed, as by scaling, between user and network."""
         return not self.scaling.changes_nothing
 
     @property
@@ -122,24 +124,26 @@ class InputSpec(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class ArraySpec(InputSpec):
-    """The inputs and targets are numbers at each node.
+    """The spec of inputs that have a number, a vector or a symbol at each of n nodes.
 
     Attributes:
         pad_with_max: whether padding a list with its largest value leaves its targets unchanged.
         in_features: the size of the input's last axis; None if a node has one plain number.
-        out_features: the size of the targets' last axis, likewise.
+        out_features: the size of the targets' last axis; None if a target is one plain number.
         num_symbols: if given, each node holds an integer symbol from 0 to `num_symbols - 1`.
-        transitions: an automaton's table, if it forbids some strings.
+        transitions: an automaton's transition table, as `table_as_text` writes it. It is None
+            unless the automaton forbids some strings.
         detrend: whether each input's own mean is subtracted before the network reads it.
         labels: the user's class labels, unless they are simply 0, 1, and so on.
-        columns: the names by which a table's columns are picked.
+        columns: the column names of the training DataFrame. The columns of a later DataFrame are
+            selected by these names.
         target_columns: the names of the targets' columns, if they were a table of numbers.
         column_order: for each of the network's inputs, the index of the column that it reads.
             Fine-tuning sets this when the new table's columns are in a different order.
         item_limits: the range of items that `read` accepts, if the model is known to be wrong
-            outside it.
-        scaling: the standardisation. `read` applies it to the inputs, and the predictor applies it
-            to the network's outputs.
+            outside that range.
+        scaling: the standardisation. `read` uses it to standardise the inputs, and the predictor
+            uses it to convert the network's outputs to the user's units.
     """
 
     n: int
@@ -226,9 +230,10 @@ class ArraySpec(InputSpec):
 
 
 def answer_places(old: InputSpec, new: InputSpec) -> np.ndarray | None:
-    """Returns the index of each new class or target column among the old ones, or -1.
+    """Matches the outputs of two specs by name, for fine-tuning a model on a new task.
 
-    It returns None if no matching is needed, because the names are the same or absent.
+    For each class or target column of `new`, the result holds its index in `old`, or -1 if `old`
+    lacks it. The result is None if no matching is needed, because the names are the same or absent.
     """
     named_alike = bool(old.num_classes) == bool(new.num_classes) and old.answer_names
     if not (named_alike and new.answer_names) or old.answer_names == new.answer_names:
@@ -240,7 +245,10 @@ def answer_places(old: InputSpec, new: InputSpec) -> np.ndarray | None:
 
 
 def node_features(inputs: Array, are_vectors: bool, num_symbols: int | None) -> jax.Array:
-    """Returns [..., n, features]. A symbol becomes one-hot, and an unknown one NaN."""
+    """Returns the inputs as [..., n, features].
+
+    A symbol becomes a one-hot vector, or a vector of NaN if it is out of range.
+    """
     inputs = jnp.asarray(inputs)
     if not num_symbols:
         return inputs if are_vectors else inputs[..., None]
@@ -267,9 +275,9 @@ def table_as_text(table: np.ndarray) -> str:
 
 
 def visited_states(table: np.ndarray, strings: Array) -> Array:
-    """Returns an automaton's state after each symbol.
+    """Returns an automaton's state after each symbol of `strings`, as [count, n].
 
-    It is -1 from any forbidden symbol onwards.
+    From the first forbidden symbol onwards, the state is -1.
     """
     moves = np.vstack([table, np.full(table.shape[1], -1)]).astype(np.int32)
     states: Array = np.zeros(len(strings), np.int32)
@@ -282,9 +290,10 @@ def visited_states(table: np.ndarray, strings: Array) -> Array:
 
 
 def _allowed(strings: Array, lengths: Array, transitions: str) -> Array:
-    """Refuses a string with a forbidden transition.
+    """Returns the strings, or raises InputError if the automaton forbids one of them.
 
-    Under tracing, the symbol becomes NaN instead.
+    Traced code cannot raise. There, the symbols from the first forbidden one onwards are replaced
+    by an out-of-range id, which `node_features` turns into NaN.
     """
     table = np.array([row.split() for row in transitions.split(";")], np.int32)
     forbidden = visited_states(table, strings) < 0
@@ -310,7 +319,7 @@ def position_name(row: int, at: int, count: int) -> str:
 
 
 def fields_of(owner: type, settings: DataSettings) -> Values:
-    """Returns the settings that are also fields of this dataclass."""
+    """Returns the settings whose names are also fields of the dataclass `owner`."""
     names = {field.name for field in dataclasses.fields(owner)}
     return {name: value for name, value in vars(settings).items() if name in names}
 

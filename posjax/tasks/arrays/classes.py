@@ -69,7 +69,10 @@ def class_numbers(targets: np.ndarray, num_classes: int, name: str) -> np.ndarra
 
 
 def _check_are_classes(labels: Sequence[Label], count: int, name: str) -> None:
-    """Refuses labels that look like quantities or ids. `count` is the number of targets."""
+    """Raises InputError if the labels look like measurements or unique ids, and not like classes.
+
+    `count` is the total number of targets.
+    """
     many, mostly_unique = len(labels) > _FEW_LABELS, len(labels) > max(2, count / 2)
     texts = [str(label).strip() for label in labels]
     numbers = [text for text in texts if _WRITTEN_NUMBER.fullmatch(text)]

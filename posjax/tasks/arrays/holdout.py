@@ -7,7 +7,7 @@ from posjax.tasks.examples import Examples
 
 
 def last_tenth(examples: Examples) -> tuple[Examples, Examples]:
-    """Returns all but the last tenth, and that tenth."""
+    """Splits the examples into the first nine tenths and the last tenth."""
     if len(examples.targets) < 2:
         raise InputError("there must be at least 2 examples, so that one can be held out")
     count = max(1, len(examples.targets) // 10)
@@ -15,8 +15,9 @@ def last_tenth(examples: Examples) -> tuple[Examples, Examples]:
 
 
 def hold_out(examples: Examples, share: float, by_class: bool) -> tuple[Examples, Examples]:
-    """Returns (train, validation), with a random `share` held out. Duplicates stay together.
+    """Returns (train, validation), with a random `share` of the examples held out.
 
+    Identical inputs stay on the same side of the split, except as `_covers_every_input` describes.
     With `by_class`, the split is stratified, and each class keeps at least one training input.
     """
     groups = group_numbers(examples.inputs)
@@ -44,10 +45,10 @@ def group_numbers(inputs: np.ndarray) -> np.ndarray:
 
 
 def _covers_every_input(inputs: np.ndarray, distinct: int) -> bool:
-    """Returns whether the integer inputs cover at least half of their possible combinations.
+    """Returns whether the inputs are integers that cover at least half of all possible inputs.
 
-    In such data, like a truth table, future inputs will be duplicates too. Holding out every copy
-    of an input would only remove it from training.
+    In such data, like a truth table, future inputs will also be duplicates of training inputs.
+    Holding out every copy of an input would then only keep the model from learning that input.
     """
     possible_bits = np.log2(np.ptp(inputs, axis=0) + 1.0).sum()
     return possible_bits <= np.log2(distinct) + 1 and bool((inputs % 1 == 0).all())

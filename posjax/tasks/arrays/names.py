@@ -17,7 +17,10 @@ _EXACT_IN_FLOAT64 = 2**53
 
 
 def columns_of(table: Any) -> tuple[str, ...]:
-    """Returns the column names of a DataFrame or of a list of them, and otherwise none."""
+    """Returns the column names of a DataFrame, or of the first in a list of DataFrames.
+
+    For any other data, the result is empty.
+    """
     if isinstance(table, list | tuple) and table:
         return columns_of(table[0])
     names = tuple(map(str, getattr(table, "columns", ())))
@@ -87,7 +90,10 @@ def labels_in(targets: Sequence[Any], are_classes: bool) -> list[Label]:
 
 
 def label_array(labels: Sequence[Label]) -> np.ndarray:
-    """Returns an array of labels, of dtype object if NumPy would coerce some, as in ["a", 1]."""
+    """Returns the labels as an array.
+
+    Its dtype is object if NumPy would otherwise change a label, such as the 1 in ["a", 1].
+    """
     array = np.array(labels)
     return array if array.tolist() == list(labels) else np.array(labels, object)
 

@@ -1,4 +1,7 @@
-"""Validates a user's arrays, from `Task.from_arrays`, `.npz` files or TFDS, as examples."""
+"""Validates a user's arrays and converts them to `Examples`.
+
+The arrays come from `Task.from_arrays`, from an `.npz` file or from a TFDS dataset.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Self
@@ -16,13 +19,15 @@ from posjax.types import Array, Values
 
 TRAIN, VALIDATION = "train", "validation"
 _BYTES_TO_READ_A_NUMBER = 16
-# Relative to the largest weight. Smaller ones are dropped, because ridge regression divides by the
-# square root of each weight.
+# An example is dropped if its sample weight is at most this fraction of the largest weight, because
+# the ridge regression divides by the square root of each weight.
 _NEGLIGIBLE_WEIGHT = 1e-20
 
 
 class Reader(NamedTuple):
-    """The options for interpreting the targets, and the two arrays' names for error messages.
+    """Reads a user's arrays as examples.
+
+    The fields say how to interpret the targets, and what to call x and y in error messages.
 
     Attributes:
         custom_loss: whether the task has a custom loss. If so, booleans and one-hot rows may be
@@ -36,9 +41,10 @@ class Reader(NamedTuple):
     custom_loss: bool = False
 
     def stored(self, parts: Mapping[str, tuple[Array, ...]]) -> StoredData:
-        """Reads all splits.
+        """Reads all splits, and holds out a tenth for validation if `parts` has no such split.
 
-        Any part but `TRAIN` and `VALIDATION` is a test, keyed by metric path.
+        Any key of `parts` other than `TRAIN` and `VALIDATION` names a test, by the path under which
+        its scores are reported, such as "tests/name".
         """
         facts, examples = self.read(parts)
         examples = {name: _without_zero_weights(part) for name, part in examples.items()}
@@ -119,7 +125,10 @@ class Reader(NamedTuple):
         return Examples(x, y, lengths, weights), shapes
 
     def _resolve_one_hot_targets(self, x: Array, y: Array) -> Self:
-        """Treats one-hot targets as classes if `num_classes` matches. Refuses them if ambiguous."""
+        """Returns a reader that treats one-hot targets as classes, if `num_classes` is their width.
+
+        Raises InputError if the targets are one-hot and the options leave their meaning ambiguous.
+        """
         y = padded_batch(y, self.y_name)[0]
         if self.per_example is not None or not is_one_hot(y):
             return self

@@ -23,7 +23,7 @@ _LOGIT_GAINS = np.geomspace(1, 32, 11)
 class Ridge(NamedTuple):
     """A fitted ridge regression. Only `constant` is set if the weight matrix would be too large."""
 
-    constant: np.ndarray  # The best answer that ignores the input, as a batch of one.
+    constant: np.ndarray  # The best constant prediction, as a batch of one.
     weights: Array = None  # [flattened input size, flattened output size]
     bias: Array = None
     errors: Array = None  # Leave-one-out residuals, each times the square root of its weight.
@@ -58,7 +58,8 @@ def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool)
     projected = u.T @ (roots * centred)
     u /= roots
 
-    # Leave-one-out also leaves out an example's duplicates, which would leak its target.
+    # When an example is left out, leave out its duplicates too. Otherwise they would leak its
+    # target.
     groups = group_numbers(inputs)
     copies, totals = np.bincount(groups, counts)[groups, None], np.zeros_like(centred)
     np.add.at(totals, groups, column * centred)

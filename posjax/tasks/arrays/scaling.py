@@ -35,10 +35,11 @@ class Spread(NamedTuple):
         by_column: bool | None = None,
         weights: Array = None,
     ) -> "Spread":
-        """Measures values [examples, n, ...].
+        """Measures the mean and standard deviation of values [examples, n, ...].
 
-        By default, nodes with similar statistics, as in a time series, share one mean and
-        deviation. Dissimilar ones, like a table's columns, each get their own.
+        With `by_column=True`, each of the n positions gets its own mean and deviation, as suits a
+        table's columns. With False, all positions share them, as suits a time series. By default,
+        they are shared if the positions have similar statistics.
         """
         real = True if lengths is None else real_nodes(lengths, values)
 
@@ -60,7 +61,8 @@ class Spread(NamedTuple):
             by_column = (unlike | (means.std(axis=1) > deviations.mean(axis=1))).any()
         mean, deviation = over(0) if by_column else over(0, 1)
         constant = deviation <= 1e-15 * np.abs(mean)
-        # Round both, so that another machine's summation order gives the same scaled examples.
+        # Round the mean and the deviation, so that a machine that sums in another order still gets
+        # the same scaled examples.
         deviation = np.where(constant, np.maximum(np.abs(mean), 1), deviation).astype(np.float32)
         deviation = np.maximum(deviation, np.finfo(np.float32).tiny).astype(np.float64)
         return cls(np.round(1024 * mean / deviation) / 1024 * deviation, deviation)
@@ -91,7 +93,8 @@ class Scaling(NamedTuple):
         gain: multiplies the network's outputs.
         weights: the linear skip connection, [flattened input size, flattened output size].
         bias: the constant term.
-        origin: a constant too large to add in float32. It is subtracted from the training targets.
+        origin: an offset of the targets that is too large to add in float32, as for timestamps. It
+            is subtracted from the training targets, and `absolute` adds it back.
     """
 
     mean: Array = None
@@ -114,7 +117,10 @@ class Scaling(NamedTuple):
 
     @property
     def files(self) -> dict[str, bytes]:
-        """The file to store, so that `read` can restore this scaling."""
+        """The file from which `read` restores this scaling, as {name: contents}.
+
+        The dict is empty if the scaling changes nothing.
+        """
         arrays = {name: array for name, array in self._asdict().items() if array is not None}
         np.savez(archive := io.BytesIO(), **arrays)
         return {_FILE: archive.getvalue()} if arrays else {}
@@ -139,7 +145,8 @@ class Scaling(NamedTuple):
                 "transformation they must be float64; use jax.enable_x64(True)"
             )
         mean, deviation = self.mean, self.deviation
-        if is_traced(x) and x.dtype != np.float64:  # It may be on a TPU, which emulates float64.
+        # The code may run on a TPU, which only emulates float64, so stay in float32.
+        if is_traced(x) and x.dtype != np.float64:
             mean, deviation = np.float32(mean), np.float32(deviation)
         with np.errstate(over="ignore"):  # The predictor reports the overflow later.
             z = ((x - mean) / deviation).astype(np.float32)
@@ -150,7 +157,8 @@ class Scaling(NamedTuple):
         outputs = network_outputs if self.gain is None else self.gain * network_outputs
         if self.weights is not None:
             rows = z.reshape(len(z), np.prod(z.shape[1:], dtype=int))
-            weights = self.weights[: rows.shape[1]]  # Shorter lists need no padding.
+            # A shorter list uses only the first rows of the weights, so it needs no padding.
+            weights = self.weights[: rows.shape[1]]
             with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
                 if isinstance(rows, np.ndarray):
                     # Use float64, since NumPy's float32 result for a row depends on the batch size.
@@ -164,14 +172,17 @@ class Scaling(NamedTuple):
         return outputs + self.bias[tuple(map(slice, outputs.shape))]
 
     def examples(self, raw: Examples) -> Examples:
-        """Returns examples for training, with standardised inputs, and `origin` off the targets."""
+        """Returns the examples with standardised inputs, and `origin` taken off their targets."""
         targets = raw.targets
         if targets.dtype.kind == "f":
             targets = np.float32(targets if self.origin is None else targets - self.origin)
         return raw._replace(inputs=self.inputs(raw.inputs, raw.lengths), targets=targets)
 
     def network_targets(self, scaled: Examples) -> np.ndarray:
-        """Returns the outputs that the network must give, for the result of `examples`."""
+        """Returns the raw network outputs that would reproduce the targets exactly.
+
+        `scaled` must be the result of the `examples` method.
+        """
         left = scaled.targets - self.outputs(0 * scaled.targets, scaled.inputs)
         return left if self.gain is None else left / self.gain
 

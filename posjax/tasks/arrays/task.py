@@ -74,7 +74,10 @@ class ArrayTask(BaseTask):
 
     @property
     def follows_a_trend(self) -> bool:
-        """Whether each example's mean explains most of the variance of its inputs and targets."""
+        """Whether the mean of each input explains most of the variance of inputs and targets.
+
+        That is typical of windows cut from a time series with a trend.
+        """
         facts, (x, y, *_) = self.stored.settings, self.stored.read().train
         if facts["num_classes"] or facts["variable_length"] or (facts["in_features"] or 1) > 1:
             return False
@@ -157,7 +160,11 @@ class ArrayTask(BaseTask):
         return of_inputs, Spread.of(train.targets, lengths, by_column, train.weights)
 
     def _fit(self, train: Examples, inputs_like: Scaling | None = None) -> Scaling:
-        """Fits the scaling that the settings ask for. Reuses the input scaling of `inputs_like`."""
+        """Fits the scaling that the settings ask for.
+
+        If `inputs_like` is given, its input mean and deviation are reused, and only the scaling of
+        the outputs is fitted.
+        """
         settings = self.settings
         if not any(settings.scalings.values()):
             return Scaling()
@@ -171,8 +178,8 @@ class ArrayTask(BaseTask):
             of_inputs = Spread(shared_spread(train.inputs).mean, shared_spread(left).deviation)
         if inputs_like is not None:
             of_inputs = Spread(inputs_like.mean, inputs_like.deviation)
-        # Never leave the scaling empty, because loading expects its file whenever one of these
-        # settings is on.
+        # An empty scaling writes no file, but loading expects one whenever any of
+        # `settings.scalings` is on. So fall back on a gain of 1, which has no effect.
         scaling = (
             Scaling(*of_inputs) if settings.standardize_inputs else Scaling(gain=np.float32(1))
         )
@@ -189,7 +196,8 @@ class ArrayTask(BaseTask):
             raise InputError(f"{named('linear_path', True)}: needs all splits of one length")
         if settings.linear_path and (ridge := self._ridge(train)).weights is not None:
             scaling = scaling._replace(weights=np.float32(ridge.weights), bias=ridge.bias)
-            # The network learns only the ridge's residuals, so scale its outputs to their size.
+            # The network learns only the residuals of the ridge regression, so set the gain to the
+            # size of those residuals.
             if scales_targets:
                 shared = tuple(np.flatnonzero(np.equal(gain.shape, 1)))
                 errors = np.sqrt(np.mean(ridge.errors**2, axis=shared, keepdims=True))
@@ -207,7 +215,10 @@ class ArrayTask(BaseTask):
         return scaling if all(np.median(np.abs(each)) < 10 for each in sizes) else None
 
     def _sources_scaling(self, train: Examples) -> Scaling | None:
-        """Adapts the starting model's scaling to this task's outputs, or returns None."""
+        """Returns the starting model's scaling, adapted to this task's classes or target columns.
+
+        Returns None if there is no starting model, or if its spec is incompatible with this task's.
+        """
         source, spec = self.source, ArraySpec.of(self.settings)
         if not isinstance(source, ArraySpec):
             return None
@@ -217,7 +228,9 @@ class ArrayTask(BaseTask):
             return None
         places = answer_places(source, spec)
         if places is not None and not (source.answer_shape and spec.answer_shape):
-            return None  # The target columns are the nodes here, and nodes share one scaling.
+            # Here each target column is a node. The nodes share one scaling, so it cannot be
+            # rearranged by column.
+            return None
         names = ["columns", "column_order", "labels"]
         names += [] if places is None else ["num_classes", "out_features"]
         if dataclasses.replace(source, **{name: getattr(spec, name) for name in names}) != spec:
@@ -228,9 +241,9 @@ class ArrayTask(BaseTask):
         if (places < 0).all() or [it is None for it in old] != [it is None for it in fresh]:
             return fresh
         if spec.num_classes and old.weights is not None:
-            # A ridge's logits sum to the gain that it chose. Rescale the new classes to the
-            # starting model's gain, or they could outscore the old classes on those classes' own
-            # examples.
+            # A ridge regression's logits sum to the multiplier that `fit_ridge` chose for them.
+            # Rescale the logits of the new classes to the starting model's multiplier. Otherwise a
+            # new class could outscore an old class on the old class's own examples.
             ratio = np.float32(abs(old.bias.sum() / fresh.bias.sum()))
             fresh = fresh._replace(weights=ratio * fresh.weights, bias=ratio * fresh.bias)
         return old.with_answers(places, fresh)

@@ -1,6 +1,7 @@
 """Reads a user's graphs: dense, masked or sparse matrices, or networkx graphs.
 
-Within posjax a graph is a matrix with infinity wherever there is no edge, on its diagonal too.
+Within posjax, a graph is a matrix of edge weights, with infinity for each missing edge and on the
+diagonal.
 """
 
 import dataclasses
@@ -27,10 +28,13 @@ def read_graphs(
     prefers_heavy_edges: bool = False,
     rounded: bool = True,
 ) -> Array:
-    """Reads one graph or a batch, as `scipy.sparse.csgraph` does. Under `jit`, errors give NaN.
+    """Reads one graph or a batch of graphs, with the conventions of `scipy.sparse.csgraph`.
 
-    Among parallel edges it keeps the lightest, or the heaviest with `prefers_heavy_edges`. The
-    weights must fit in `dtype`. They are cast to it if `rounded`, and otherwise stay in float64.
+    An invalid weight raises InputError, or becomes NaN under `jit`.
+
+    Among parallel edges, the lightest is kept, or the heaviest with `prefers_heavy_edges`. The
+    weights must fit in `dtype`. They are cast to `dtype` if `rounded`, and otherwise stay in
+    float64.
     """
     values, stated = _entries(given, np.fmax if prefers_heavy_edges else np.fmin)
     xp, n = values.__array_namespace__(), values.shape[-1]
@@ -91,7 +95,7 @@ def _of_edges(shape: tuple[int, ...], ends: Array, weights: Array, better: np.uf
 
 def _stacked(parts: Sequence[Array], better: np.ufunc) -> tuple[Array, Array]:
     """Reads a list of graphs, which may each have a different format."""
-    # The rows of one graph.
+    # A list of one-dimensional masked arrays is the rows of a single graph.
     if all(np.ma.isMaskedArray(part) and part.ndim == 1 for part in parts):
         return _entries(np.ma.stack(parts), better)
     read = [_entries(part, better) for part in parts]
@@ -109,7 +113,8 @@ def _states_missing_edges(given: object) -> bool:
 
 
 def _is_of_networkx(given: object) -> bool:
-    networkx = sys.modules.get("networkx")  # If it is not imported, this cannot be its graph.
+    # If networkx has not been imported, `given` cannot be a networkx graph.
+    networkx = sys.modules.get("networkx")
     return networkx is not None and isinstance(given, networkx.Graph)
 
 
@@ -127,7 +132,7 @@ def check_vertices(n: int, fewest: int = 1, most: int = MOST_VERTICES, hint: str
 
 @dataclasses.dataclass(frozen=True)
 class GraphSpec(InputSpec):
-    """An input is a graph of n vertices, and its target a number for each pair of them."""
+    """An input is a graph of n vertices. Its target has a number for each pair of vertices."""
 
     n: int
     size_label = "vertices"

@@ -1,6 +1,10 @@
-"""Identifies the path problem that a step solves, and refuses graphs that have no solution.
+"""Identifies which path problem an update rule solves, and refuses graphs that have no solution.
 
-The task, the predictor and the extracted algorithm all validate graphs here, so they agree.
+The update rule, or "step", is that of Floyd-Warshall: it computes a new d[i, j] from d[i, j],
+d[i, k] and d[k, j]. For shortest paths, it is min(d[i, j], d[i, k] + d[k, j]).
+
+The task, the predictor and the algorithm that is extracted from a trained model all validate graphs
+here, so they accept the same graphs.
 """
 
 from collections.abc import Callable
@@ -33,9 +37,10 @@ class PathProblem(NamedTuple):
 
     @classmethod
     def of(cls, start: Start, step: Callable[..., Array], relaxes: Array) -> Self:
-        """Identifies the problem by probing the step.
+        """Identifies the problem by calling `step` on sample values.
 
-        `relaxes` says whether the step reads the pairs (i, k) and (k, j), as Floyd-Warshall does.
+        `start` gives the initial value of each pair of vertices. `relaxes` says whether the step
+        for the pair (i, j) reads the pairs (i, k) and (k, j), as Floyd-Warshall does.
         """
         # Edges of 1 and 2 form a path of value 1 (min), 2 (max) or 3 (sum). That path replaces a
         # known value of 9 if the step minimises, and a known value of 0 if it maximises.
@@ -53,9 +58,10 @@ class PathProblem(NamedTuple):
         return bool(self.applies and self.sign * self.start.slope < 0)
 
     def vetted(self, graphs: Array, answers: Array) -> Array:
-        """Returns the answers for graphs [..., n, n].
+        """Checks that the graphs [..., n, n] are valid for this problem, and returns `answers`.
 
-        Invalid graphs raise, or give NaN if traced.
+        An invalid graph, such as one with a negative cycle, raises InputError. Traced code cannot
+        raise, so there the answers for that graph become NaN.
         """
         xp = jnp if is_traced((self, graphs, answers)) else np
         graphs = xp.asarray(graphs)
@@ -70,8 +76,9 @@ class PathProblem(NamedTuple):
         cycles = loops & (careful < 0)
         if xp is np:
             _refuse(graphs, unknown, outside, cycles)
-        # Rounding can turn a cycle of weight 0 into a negative one, and each round may double that
-        # error. If it happened, return the carefully computed costs instead.
+        # Rounding can turn a cycle of weight 0 into a negative cycle, and each round of
+        # Floyd-Warshall may double that error. For a graph where that happened, return the
+        # `careful` costs instead of the given answers.
         drifted = self.applies & self.sums & loops & (self.sign * answers != best)
         drifted = _per_graph(drifted) & _per_graph(costs < 0)
         answers = xp.where(drifted, (self.sign * careful + 0).astype(answers.dtype), answers)

@@ -1,4 +1,7 @@
-"""Tasks whose targets are a function of a graph, including the path problems that can be proved."""
+"""Tasks whose targets are a function of a graph.
+
+They include the path problems (`Paths`), for which a trained model can be proved correct.
+"""
 
 import dataclasses
 import numbers
@@ -29,7 +32,7 @@ _DENSITIES = {
     "sparse": lambda n: (1 / n, 3 / n),
     "dense": lambda n: (0.5, 1),
 }
-# A search's result is validated on graphs with this many more vertices than in training.
+# A learned algorithm is validated on graphs with this many more vertices than in training.
 _MORE_VERTICES = 3
 _OPERATIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _NEUTRAL = {"sum": 0.0, "min": np.inf, "max": -np.inf}
@@ -157,7 +160,11 @@ class GraphTask(BaseTask):
         return jnp.where(jnp.isfinite(batch.targets), errors**2, 0).mean()
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
-        """Returns the errors, with infinity counted as 0, and the fraction of wrong infinities."""
+        """Returns the regression metrics, and the fraction of outputs with a wrong infinity.
+
+        The regression metrics treat each infinity as 0. `wrong_infinities` counts an output that
+        differs from its target when either of the two is infinite.
+        """
         wrong = (np.isinf(outputs) | np.isinf(examples.targets)) & (outputs != examples.targets)
         errors = error_metrics(*map(without_infinities, (outputs, examples.targets)))
         return errors | {"wrong_infinities": float(wrong.mean())}

@@ -31,7 +31,8 @@ def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> s
     """Writes the dataset unless it is already there, and returns its folder."""
     plan = task.split_plan(seed)
     shapes = {name: value for name, value in task.facts(vars(task.settings)).items() if value}
-    # `SHAPES` are stored only if they are on, so that the paper's lists keep their folder.
+    # The metadata is hashed into the folder's name. Leave out the `SHAPES` settings when they are
+    # off, so that they do not affect the name of a dataset of the paper's lists.
     drawn = {k: v for k, v in dataclasses.asdict(plan).items() if v or k not in SHAPES}
     metadata = {
         "settings": {"task": task.name, **drawn, **shapes},
@@ -81,7 +82,7 @@ def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> s
 
 
 def _prepare(builder: type[tfds.core.DatasetBuilder], local_root: Path) -> None:
-    """Builds on a disk. TFDS renames the folder into place once it is complete."""
+    """Builds the dataset on a local disk. TFDS renames the finished folder into place."""
     # Without these two settings TFDS looks for the dataset online.
     tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
     offline = tfds.download.DownloadConfig(try_download_gcs=False)
@@ -90,7 +91,7 @@ def _prepare(builder: type[tfds.core.DatasetBuilder], local_root: Path) -> None:
 
 
 def _prepare_in_a_bucket(builder: type[tfds.core.DatasetBuilder], root: Path, folder: str) -> None:
-    """ArrayRecord cannot write to a bucket, so the dataset is built on a disk and uploaded."""
+    """Builds the dataset locally and uploads it, since ArrayRecord cannot write to a bucket."""
     target = root / folder
     with reading(target):
         if (target / INFO_FILE).exists():
@@ -98,6 +99,7 @@ def _prepare_in_a_bucket(builder: type[tfds.core.DatasetBuilder], root: Path, fo
     with writing(target), tempfile.TemporaryDirectory() as staging:
         _prepare(builder, as_path(staging))
         built = as_path(staging) / folder
-        # A bucket cannot rename a folder, so the file that makes it a dataset is uploaded last.
+        # A bucket cannot rename a finished folder into place. Instead, upload `INFO_FILE` last:
+        # without that file, a partial upload does not count as a dataset.
         built.copy_to(target, set(built.files()) - {INFO_FILE})
         built.copy_to(target, [INFO_FILE])

@@ -9,7 +9,7 @@ _PACKAGES = ("tensorflow_datasets", "array_record")
 
 
 def check_tfds_installed() -> None:
-    """Raises InputError if a TFDS dataset can be neither read nor written here."""
+    """Raises InputError if a package that is needed to read or write TFDS datasets is missing."""
     missing = [name for name in _PACKAGES if importlib.util.find_spec(name) is None]
     if missing:
         raise InputError(

@@ -17,7 +17,11 @@ _SPLITS = {"": TRAIN, "train": TRAIN, **dict.fromkeys(("validation", "valid", "v
 
 
 def read_npz(path: Path, choices: Values, max_memory_gb: float) -> StoredData:
-    """Reads `x` and `y` for training, `x_val` and `y_val` for validation, and other named tests."""
+    """Reads the splits of an `.npz` file.
+
+    The arrays `x` and `y` are for training, and `x_val` and `y_val` are for validation. Any other
+    pair `x_NAME` and `y_NAME` is a test of that name.
+    """
     x, y = choices.get("input_feature", "x"), choices.get("target_feature", "y")
     source = path if path.is_local else _downloaded(path, max_memory_gb)
     with _archive(source) as archive:
@@ -31,7 +35,10 @@ def read_npz(path: Path, choices: Values, max_memory_gb: float) -> StoredData:
 
 
 def _downloaded(path: Path, max_memory_gb: float) -> io.BytesIO:
-    """Fetches the file before it is parsed, so that a bucket's error is not taken for damage."""
+    """Downloads the whole file into memory.
+
+    Doing so before parsing keeps an error from the bucket from being reported as a corrupt file.
+    """
     with reading(path):
         size = path.file_size() or 0
     check_reading_memory(size / 8, max_memory_gb)  # The file holds at least this many numbers.
@@ -69,7 +76,10 @@ def _keys_by_split(keys: list[str], x: str, y: str) -> dict[str, list[str]]:
 
 
 def _count_numbers(archive: np.lib.npyio.NpzFile) -> float:
-    """Counts the array elements from the headers, since a small file can unpack to gigabytes."""
+    """Counts the arrays' elements from their headers, without loading the arrays.
+
+    The file's size is no guide, since a small compressed file can unpack to gigabytes.
+    """
     npy, count = np.lib.format, 0.0
     assert archive.zip
     for member in archive.zip.namelist():

@@ -1,4 +1,4 @@
-"""Opens the file or folder that the `dataset` setting names, as a task."""
+"""Makes a task from the file or folder that the `dataset` setting names."""
 
 import dataclasses
 import functools
@@ -45,7 +45,7 @@ def dataset_task(choices: Values, max_memory_gb: float) -> BaseTask:
     except InputError as error:
         raise refusal(error) from error
 
-    # Each seed calls this, and a dataset in a bucket should be downloaded only once.
+    # `read` is called once for each seed, but a dataset in a bucket should be downloaded only once.
     @functools.cache
     def read() -> Splits:
         try:

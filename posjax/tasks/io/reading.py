@@ -32,12 +32,12 @@ class PreparedDataset:
     """A TFDS dataset in ArrayRecord format, whether posjax built it or not.
 
     A dataset that posjax did not build needs a `train` split. If it has no `validation` split, part
-    of `train` is held out. A `test` split counts as scale 1, and a split like `scale_10` as that
-    scale.
+    of `train` is held out. A split named `test` is reported as the test at scale 1, and a split
+    named like `scale_10` as the test at scale 10.
 
     Attributes:
-        scale_equivariant: the symmetry of the task that it was built from, or None if posjax did
-            not build it.
+        scale_equivariant: whether the task that the dataset was built from is scale-equivariant, or
+            None if posjax did not build the dataset.
     """
 
     def __init__(self, path: Path, choices: Values) -> None:
@@ -81,7 +81,11 @@ class PreparedDataset:
         return Splits(examples(TRAIN), examples(VALIDATION), tests, others)
 
     def _custom(self, max_memory_gb: float) -> StoredData:
-        """Reads a user's own dataset now, since only its examples show whether lengths vary."""
+        """Reads a dataset that posjax did not build.
+
+        The examples are read at once instead of lazily, because nothing else shows whether their
+        lengths vary.
+        """
         tests = ({1.0: "test"} if "test" in self._sizes else {}) | self._tests
         names = [name for name in (TRAIN, VALIDATION, *tests.values()) if name in self._sizes]
         (first,), count = self._records(TRAIN, most=1), sum(self._sizes[name] for name in names)
@@ -136,7 +140,10 @@ class PreparedDataset:
 
     @contextlib.contextmanager
     def _builder(self, shards: Sequence[str]) -> Iterator[tfds.core.DatasetBuilder]:
-        """Yields a builder that can read these shards. TFDS itself never touches a bucket."""
+        """Yields a TFDS builder that can read these shards.
+
+        Files in a bucket are first copied to a local disk, so TFDS itself never accesses a bucket.
+        """
         needed = [name for name in self._files if name in shards or not _SHARD.search(name)]
         with on_a_disk(self._folder, needed) as local:
             with _damage_to("its description"):
@@ -145,13 +152,13 @@ class PreparedDataset:
 
 
 def _plain(feature: Array) -> np.ndarray:
-    """Reads a feature [n, 1] as a plain list."""
+    """Drops the last axis of a feature of shape [n, 1], and leaves any other shape as it is."""
     array = np.asarray(feature)
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
 def _locate(path: Path) -> Path:
-    """Returns the folder of the dataset's version: `path` itself, or the only one below it."""
+    """Returns the folder that holds `INFO_FILE`: `path` itself, or the only such folder below."""
     with reading(path):
         if (path / INFO_FILE).exists():
             candidates = [path]

@@ -12,7 +12,7 @@ METADATA_KEY = "posjax"
 
 
 def as_record(examples: Examples) -> dict[str, Tree]:
-    """Returns the features by name. Only lists have a length."""
+    """Returns the examples as a dict of TFDS features. Only list tasks have a `length` feature."""
     length = {} if examples.lengths is None else {"length": examples.lengths}
     return {"inputs": examples.inputs, "targets": examples.targets, **length}
 

@@ -15,9 +15,10 @@ from posjax.types import Array, Json
 
 @dataclasses.dataclass(frozen=True)
 class ItemLimits:
-    """For each feature of an item: its lowest and highest value, and whether it must be whole.
+    """The allowed range of each feature of an item, and whether the feature must be an integer.
 
-    A plain number is an item with one feature. A limit may be infinite.
+    Each tuple has one entry per feature, and a plain number is an item with one feature. A limit
+    may be infinite.
     """
 
     low: tuple[float, ...]
@@ -30,9 +31,10 @@ class ItemLimits:
 
     @classmethod
     def around(cls, items: np.ndarray) -> Self:
-        """Returns the limits of a sample [count, features].
+        """Returns limits that enclose a sample of items [count, features].
 
-        A sample never quite reaches the ends of a continuous range, so they are rounded outwards.
+        A sample never quite reaches the ends of a continuous range, so its minimum and maximum are
+        rounded outwards.
         """
         items = items.astype(np.float64)
         low, high, whole = items.min(axis=0), items.max(axis=0), (items % 1 == 0).all(axis=0)
@@ -50,7 +52,7 @@ class ItemLimits:
         )
 
     def as_json(self) -> Json:
-        """JSON has no infinity, so a missing limit is null."""
+        """Returns the limits as JSON. An infinite limit becomes null, as JSON has no infinity."""
         return {
             "low": [value if math.isfinite(value) else None for value in self.low],
             "high": [value if math.isfinite(value) else None for value in self.high],
@@ -58,10 +60,10 @@ class ItemLimits:
         }
 
     def needed_to_exclude(self, lists: Iterable[np.ndarray]) -> Self:
-        """Keeps only the limits that these lists break.
+        """Returns a copy that keeps only the limits needed to exclude these lists.
 
-        A list that is out of range needs only the range limit, even if its items are also
-        fractional.
+        A limit that no list violates is dropped. If a list is out of range, the range already
+        excludes it, so its fractional items are no reason to keep the integer requirement.
         """
         needed = np.zeros((3, len(self.low)), bool)
         for items in lists:
@@ -82,7 +84,10 @@ class ItemLimits:
         return excluded if lengths is None else excluded & real_nodes(lengths, excluded)
 
     def enforced(self, inputs: Array, lengths: Array = None) -> Array:
-        """Refuses a list with an excluded item. Under tracing, the item becomes NaN instead."""
+        """Returns the inputs, or raises InputError if an item violates a limit.
+
+        Traced code cannot raise, so there the item is replaced by NaN.
+        """
         excluded = self.excludes(inputs, lengths)
         if is_traced(excluded):
             return jnp.where(broadcastable(excluded, inputs), jnp.nan, inputs)
@@ -94,7 +99,10 @@ class ItemLimits:
         return inputs
 
     def tests_in_jax(self, features: Sequence[str]) -> list[str]:
-        """Writes each limit as a comparison, given the code for each feature of an item."""
+        """Returns JAX source code for each limit, such as "(x >= 0.0)".
+
+        `features` holds the source expression for each feature of an item.
+        """
         tests = []
         for x, low, high, whole in zip(features, self.low, self.high, self.whole, strict=True):
             tests += [f"({x} >= {float(low)})"] if math.isfinite(low) else []
@@ -107,7 +115,10 @@ class ItemLimits:
         return texts[0] if len(set(texts)) == 1 else f"[{'; '.join(texts)}]"
 
     def _breaches(self, items: Array) -> tuple[Array, Array, Array]:
-        """Compares in float32, as that is what a model reads."""
+        """Returns masks of the features that are too low, too high, or wrongly fractional.
+
+        The comparison is in float32, since that is the precision in which a model reads items.
+        """
         items, leading = items.astype(np.float32), (1,) * (items.ndim - 1)
         low, high = np.array([self.low, self.high], np.float32).reshape(2, *leading, -1)
         whole = np.reshape(self.whole, (*leading, -1))

@@ -1,4 +1,8 @@
-"""Cuts lists into pieces of 1, 2, 4, ... values, and computes each piece's targets separately."""
+"""Cuts lists into pieces of 1, 2, 4, ... values, and computes each piece's targets separately.
+
+The looped model merges blocks that double in size at each level. The targets of the pieces let
+training supervise every level, and not only the last.
+"""
 
 from typing import NamedTuple
 
@@ -11,10 +15,11 @@ from posjax.types import Array
 
 
 class Pieces(NamedTuple):
-    """Targets at every level. `targets` and `scored` have shape [count, levels + 1, n].
+    """A batch of lists, with the targets of their pieces at every level.
 
-    Level l holds the targets of the pieces of 2^l values, and `scored` marks the nodes that have
-    one. A per-example target is stored at the last node of its piece.
+    `targets` and `scored` have shape [count, levels + 1, n]. Level l holds the targets of the
+    pieces of 2^l values, and `scored` marks the nodes that have a target. If the task has one
+    target per example, a piece's target is stored at its last node.
     """
 
     inputs: Array
@@ -24,7 +29,10 @@ class Pieces(NamedTuple):
 
 
 class PieceCutter:
-    """Cuts each batch only once, as that calls the task's function about 2n times for each list."""
+    """`cut_into_pieces` with a cache, so that each batch is cut only once.
+
+    Cutting is slow, because it calls the task's function about 2n times for each list.
+    """
 
     def __init__(self, task: ListTask) -> None:
         self._task, self._pieces = task, dict[int, Pieces]()

@@ -10,10 +10,13 @@ from posjax.tasks.lists.task import ListTask
 from posjax.tasks.numbers import real_nodes
 from posjax.types import Array
 
-# The items that the target at position i depends on: 0 to i, i to the end, or all of them.
+# A task's "range" says which items the target at position i depends on: items 0 to i (`PREFIX`),
+# items i to the end (`SUFFIX`), or the whole list (`ALL`).
 RANGES = PREFIX, SUFFIX, ALL = "prefix", "suffix", "all"
 _PROBED_LISTS, _COMPARED_LISTS = 64, 2000
-_CLEARLY = 2  # Stored examples are scanned backwards only if that fits this many times better.
+# Stored examples are scanned backwards only if the `disagreement` (see `_range_of_logs`) at the
+# last item is this many times smaller than at the first.
+_CLEARLY = 2
 _MOST_PREFIXES_ASKED = 1024
 
 
@@ -48,8 +51,10 @@ def find_range(task: ListTask) -> str | None:
 def _range_of_logs(examples: Examples) -> str:
     """Guesses a scan's direction from stored examples, when there is no function to call.
 
-    The target of the first item that a scan reads depends on that item alone. So at the starting
-    end of the lists, similar items have similar targets, which need not hold at the other end.
+    The target of the first item that a scan reads depends on that item alone. So at the end of the
+    lists where the scan starts, similar items have similar targets, which need not hold at the
+    other end. `disagreement` measures this at one position, as the mean difference between an
+    item's target and the target of the nearest item from another list.
     """
     inputs, targets, lengths, _ = examples
     rows = np.arange(len(inputs))
@@ -67,7 +72,11 @@ def _range_of_logs(examples: Examples) -> str:
 
 
 def prefixes_of(task: ListTask, examples: Examples, over: str) -> Prefixes:
-    """Returns every prefix's target. If each needs its own call, long lists are truncated."""
+    """Returns the lists in scan order, with the target of each of their prefixes.
+
+    `over` is one of `RANGES`. For `ALL`, each prefix needs its own call of the task's function, so
+    the lists are truncated to `_MOST_PREFIXES_ASKED` items.
+    """
     inputs, targets, lengths, _ = examples
     scored = real_nodes(lengths, inputs[..., 0] if inputs.ndim == 3 else inputs)
     if over == SUFFIX:
@@ -86,5 +95,5 @@ def prefixes_of(task: ListTask, examples: Examples, over: str) -> Prefixes:
 
 
 def reversal(lengths: Array, n: int) -> Array:
-    """Returns the order [count, n] that reverses each padded list, and leaves its padding last."""
+    """Returns indices [count, n] that reverse each padded list, and keep its padding at the end."""
     return (lengths[:, None] - 1 - np.arange(n)[None]) % n

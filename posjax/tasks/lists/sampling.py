@@ -1,20 +1,28 @@
-"""Samplers of lists: the paper's at any scale, and two more families for length tests."""
+"""Samplers of random lists: the paper's, and others for length tests, vectors and symbols.
+
+The paper's sampler has a scale c, which multiplies the range of its values. Training is at c = 1,
+and larger scales give out-of-distribution tests.
+"""
 
 import numpy as np
 
 from posjax.config.tasks import check_scale
 
 TRAINING_BOUND = 2.0
-_SKEW = 0.7  # The Dirichlet distribution's concentration.
-# A long list from the paper's sampler is dominated by its nonzero mean, so a wrong algorithm can
-# score well on it. The other two families expose such errors.
+_SKEW = 0.7  # The concentration of the Dirichlet distribution of a string's symbol frequencies.
+# The distributions ("families") of lists in the length tests: the paper's, uniform noise with mean
+# zero, and random walks. A long list from the paper's sampler is dominated by its nonzero mean, so
+# a wrong algorithm can score well on it. The other two families expose such errors.
 FAMILIES = ("paper", "zero_mean", "walk")
 
 
 def sample_lists(
     rng: np.random.Generator, count: int, length: int, scale: float = 1, strict: bool = False
 ) -> np.ndarray:
-    """Draws float32 lists [count, length], each uniform between two ends in [-2c, 2c].
+    """Draws float32 lists [count, length] as the paper does, at the scale c = `scale`.
+
+    For each list, the two ends of an interval are drawn uniformly from [-2c, 2c], and the values
+    are drawn uniformly from that interval.
 
     For c > 1, the ends are drawn again as long as both lie in the training range, [-2, 2]. With
     `strict`, a list is also drawn again if all of its values lie in that range.
@@ -47,7 +55,7 @@ def sample_family(rng: np.random.Generator, family: str, count: int, length: int
 
 
 def sample_vectors(rng: np.random.Generator, count: int, length: int, features: int) -> np.ndarray:
-    """Draws [count, length, features], in which each feature is one of the paper's lists."""
+    """Draws lists of vectors [count, length, features], using `sample_lists` for each feature."""
     lists = sample_lists(rng, count * features, length)
     return lists.reshape(count, features, length).swapaxes(1, 2)
 
@@ -57,8 +65,8 @@ def sample_symbols(
 ) -> np.ndarray:
     """Draws strings [count, length]. Half are uniform, and the rest each favour a few symbols.
 
-    Uniform strings have no long runs of one symbol, so on those alone a small automaton could
-    imitate a counter.
+    Uniform strings hardly ever have long runs of one symbol. On such strings alone, a small finite
+    automaton could pass for an unbounded counter.
     """
     frequencies = rng.dirichlet(np.full(num_symbols, _SKEW), count)
     frequencies[::2] = 1 / num_symbols

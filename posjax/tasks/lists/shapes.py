@@ -1,11 +1,13 @@
-"""Lists of other shapes than the paper's uniform ones, for training and for tests.
+"""Lists whose values are not uniformly distributed, for training and for tests.
 
-A model with the symmetries of scale and shift sees every one of the paper's lists, at any scale, as
-a sample from one uniform distribution. What is new to it is another shape: heavy tails, ties, an
-outlier or sorted order.
+A "shape" here is the shape of a list's distribution, not of an array. A model with scale and shift
+symmetries normalises each list, so to it all of the paper's lists, at any scale, look like samples
+from one uniform distribution. Only a different shape is out of distribution for such a model: heavy
+tails, ties, an outlier or sorted order.
 
-Each shape maps a batch of the paper's lists [count, n] to as many lists within the training range.
-So a test of shape is not also a test of scale, even for a model with no symmetry.
+A `Shape` function maps a batch of the paper's lists [count, n] to as many new lists, which stay
+within the training range. So a test of shape is not also a test of scale, even for a model with no
+symmetry.
 """
 
 import contextlib
@@ -23,8 +25,9 @@ from posjax.tasks.lists.stress import Targets
 
 Shape = Callable[[np.random.Generator, np.ndarray], np.ndarray]
 
-# A training target may be at most this many times the largest on the paper's lists. On heavy tails
-# a ratio of two values can be far larger, and a few such targets would dominate the loss.
+# A target of a reshaped training list may be at most this many times the largest target of the
+# paper's lists. With heavy-tailed values, a target such as the ratio of two values can be far
+# larger, and a few such targets would dominate the loss.
 _MOST_GROWTH = 10
 
 _logger = logging.getLogger(__name__)
@@ -53,7 +56,10 @@ def _signed_lognormal(rng: np.random.Generator, lists: np.ndarray) -> np.ndarray
 def _with_outlier(
     rng: np.random.Generator, lists: np.ndarray, decades: tuple[float, float]
 ) -> np.ndarray:
-    """One value is larger than the others by a number of powers of ten in the range `decades`."""
+    """Replaces one value of each list with an outlier, about 10^d times the other values.
+
+    The exponent d is drawn uniformly from the range `decades`.
+    """
     count, length = lists.shape
     values = lists / _magnitudes(lists)
     outliers = rng.choice([-1, 1], count) * 10 ** rng.uniform(*decades, count)
@@ -62,7 +68,10 @@ def _with_outlier(
 
 
 def _with_ties(rng: np.random.Generator, lists: np.ndarray, levels: tuple[int, int]) -> np.ndarray:
-    """Each list repeats a few random values, whose number lies in the range `levels`."""
+    """Fills each list with copies of a few random values.
+
+    `levels` gives the fewest and the most values that a list draws from.
+    """
     fewest, most = levels
     values = rng.uniform(-TRAINING_BOUND, TRAINING_BOUND, (len(lists), most))
     used = rng.integers(fewest, most, (len(lists), 1), endpoint=True)
@@ -70,7 +79,7 @@ def _with_ties(rng: np.random.Generator, lists: np.ndarray, levels: tuple[int, i
 
 
 def _nearly_sorted(rng: np.random.Generator, lists: np.ndarray) -> np.ndarray:
-    """Half of the lists rise and half fall. Each value is about one place from its sorted one."""
+    """Sorts each list, and then moves each value by about one place. Half are then reversed."""
     order = np.argsort(np.arange(lists.shape[1]) + rng.normal(size=lists.shape), axis=1)
     values = np.take_along_axis(np.sort(lists, axis=1), order, axis=1)
     values[::2] = values[::2, ::-1]
@@ -106,10 +115,11 @@ TEST_SHAPES: dict[str, Shape] = {
 
 
 def mixed_examples(targets_of: Targets, rng: np.random.Generator, lists: np.ndarray) -> Examples:
-    """Gives the `TRAINING_SHAPES` to their shares of the paper's lists, and labels them all.
+    """Reshapes the paper's lists in the shares that `TRAINING_SHAPES` gives, and adds targets.
 
-    A list stays as it was if its new shape has no target, as when a function divides by the
-    difference of two tied values, or if that target is huge.
+    A list keeps its original values if the reshaped list has no target, as when the function
+    divides by the difference of two tied values. It also keeps them if the new target would be too
+    large (see `_MOST_GROWTH`).
     """
     shapes, shares = zip(*TRAINING_SHAPES, strict=True)
     kinds = np.searchsorted(np.cumsum(shares), rng.random(len(lists)))
@@ -138,7 +148,10 @@ def mixed_examples(targets_of: Targets, rng: np.random.Generator, lists: np.ndar
 
 
 def shape_tests(targets_of: Targets, plan: SplitPlan) -> dict[str, Examples]:
-    """Tests each of `TEST_SHAPES` at length n, as in "shape/ties", on lists that have targets."""
+    """Returns a test set of length n for each of `TEST_SHAPES`, keyed like "shape/ties".
+
+    Lists on which the task's function is undefined are left out, with a warning.
+    """
     tests = {}
     for name, shape in TEST_SHAPES.items():
         rng = plan.rng(TEST, 1, "shape", name)

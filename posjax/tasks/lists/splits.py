@@ -10,11 +10,13 @@ from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
 from posjax.tasks.lists.shapes import mixed_examples
 from posjax.tasks.lists.stress import Targets
 
-# The two groups of length tests in the metrics, and the factor by which each scales the values.
+# Each length is tested twice: on the lists as drawn, and on the same lists times 1,000. This maps
+# the name of each group of tests in the metrics to its multiplier.
 LENGTH_GROUPS = {"length": 1, "length_times_1000": 1000}
 _FULLY_SAMPLED_LENGTH, _FEWEST_LISTS = 128, 4
 
-Sampler = Callable[[np.random.Generator, int, int, float, bool], np.ndarray]  # As `sample_lists`.
+# A function with the signature of `sample_lists`.
+Sampler = Callable[[np.random.Generator, int, int, float, bool], np.ndarray]
 
 
 def draw_batches(
@@ -27,7 +29,8 @@ def draw_batches(
 ) -> Iterator[Examples]:
     """Draws the examples of a split, as one batch for each length, the shortest first.
 
-    Only training and validation ever mix in the other families and shapes.
+    If the plan asks for them, the other `FAMILIES` and the non-uniform shapes are mixed into the
+    training and validation splits. They are never mixed into a test split.
     """
     rng = plan.rng(split, scale)
     lengths, counts = np.unique(_lengths(plan, count), return_counts=True)
@@ -54,7 +57,10 @@ def joined(batches: Iterable[Examples], plan: SplitPlan, per_example: bool) -> E
 def sample_splits(
     targets_of: Targets, plan: SplitPlan, sample: Sampler = sample_lists, per_example: bool = False
 ) -> Splits:
-    """Draws the training, validation and scale splits. The inputs keep the sampler's type."""
+    """Draws the training split, the validation split, and a test split for each scale.
+
+    The inputs keep the dtype that the sampler gave them.
+    """
 
     def draw(split: int, count: int, scale: float = 1) -> Examples:
         batches = draw_batches(targets_of, plan, split, count, scale, sample)
@@ -71,7 +77,10 @@ def sample_splits(
 def length_tests(
     targets_of: Targets, plan: SplitPlan, lengths: Sequence[int]
 ) -> dict[str, Examples]:
-    """Returns a test for each length, family and factor, keyed like "length/4096/walk"."""
+    """Returns test sets of the given lengths, keyed like "length/4096/walk".
+
+    Each length has one test for each combination of `FAMILIES` and `LENGTH_GROUPS`.
+    """
     tests = {}
     for length in lengths:
         count = lists_at_length(plan.eval_samples, length)
@@ -92,7 +101,10 @@ def values_in_length_tests(eval_samples: int, lengths: Sequence[int]) -> int:
 
 
 def lists_at_length(eval_samples: int, length: int) -> int:
-    """Returns a test's number of lists. Long lists get fewer, to bound the number of values."""
+    """Returns how many lists a test of this length has.
+
+    A test of long lists has fewer than `eval_samples`, to limit its total number of values.
+    """
     fair_share = eval_samples * _FULLY_SAMPLED_LENGTH // length
     return min(eval_samples, max(_FEWEST_LISTS, fair_share))
 

@@ -1,6 +1,6 @@
-"""Lists that random sampling hardly ever draws, and on which nearly right algorithms fail.
+"""Stress tests: lists that random sampling hardly ever draws, to expose nearly right algorithms.
 
-A cap of 500 on a sum shows only on a long run of large items, for example.
+For example, an algorithm that wrongly caps a sum at 500 fails only on a long run of large items.
 """
 
 import math
@@ -14,18 +14,21 @@ from posjax.errors import InputError
 from posjax.tasks.examples import Examples
 from posjax.tasks.lists.item_limits import ItemLimits
 
-# It maps lists [count, n, ...] to their targets, or raises InputError if one has none.
+# A function from lists [count, n, ...] to their targets. It raises InputError if the task is
+# undefined on any of the lists.
 Targets = Callable[[np.ndarray], np.ndarray]
 
-POOLED_LISTS = 256  # How many of the sampler's lists supply the items.
+POOLED_LISTS = 256  # Stress tests are built from the items of this many sampled lists.
 _SHORT_BATCH, _SHORT_LENGTH = 32, 256
 _BEYOND_BATCH, _BEYOND_LENGTH = 12, 32
 _LONG_BATCH, _LONG_LENGTH = 8, 2**14
 _LARGE_FACTORS = (8, 1024, 64)
 _FIRST_LENGTH = 8
-# The processor time that the targets of one batch may take.
+# The seconds of processor time allowed for computing the targets of one batch, depending on whether
+# the task's function appears to run in linear time.
 _SECONDS_IF_LINEAR, _SECONDS_OTHERWISE = 20.0, 2.0
-# Doubling the length doubles a linear time, and quadruples a quadratic one.
+# The function counts as quadratic if doubling the length multiplies its running time by this much.
+# The ratio would be 2 for a linear function, and 4 for a quadratic one.
 _QUADRATIC_GROWTH = 3.2
 _MOST_FEATURES_VARIED = 16
 # How far beyond a sampler's range to go, in multiples of its width.
@@ -35,12 +38,16 @@ _DISTANCES = (0.5, 1, 10, 1000)
 def short_lists(
     rng: np.random.Generator, drawn: np.ndarray, limits: ItemLimits | None, any_scale: bool
 ) -> Iterator[np.ndarray]:
-    """Yields batches of patterned lists, and then of lists with larger or other values.
+    """Yields the batches of the short stress tests.
+
+    The first batch has patterned lists (see `_patterned_lists`). With `any_scale`, the next has the
+    same lists multiplied by large numbers. With `limits`, the rest have items that violate those
+    limits.
 
     Args:
         rng: the source of randomness.
         drawn: lists from the task's sampler, whose items are rearranged.
-        limits: the range of those items, if the sampler confines them.
+        limits: the range of the sampled items, or None if the task is not limited to a range.
         any_scale: whether the task is meant for numbers of any size.
     """
     patterned = _patterned_lists(rng, drawn, _SHORT_BATCH // 4, _SHORT_LENGTH)
@@ -79,7 +86,8 @@ def _patterned_lists(
     values = np.unique(drawn.reshape(-1, *drawn.shape[2:]), axis=0)  # In rising order.
 
     def constant(index: int) -> np.ndarray:
-        if len(values) <= count or index < 2:  # The largest and the smallest come first.
+        # The first two lists repeat the largest value and the smallest value.
+        if len(values) <= count or index < 2:
             return np.full(length, (index - 1) % len(values))
         return np.full(length, rng.integers(len(values)))
 
@@ -129,10 +137,11 @@ def _lists_beyond(
 
 
 def _answered(targets_of: Targets, lists: np.ndarray) -> list[Examples]:
-    """Returns each list with its targets, cut to the longest length that the function handles.
+    """Returns each list as an example, truncated to a length that the task's function can handle.
 
-    The length doubles for as long as the function gives answers, and gives them quickly enough.
-    A list that it refuses even when short is left out.
+    Starting from a short prefix, the length is doubled for as long as the function returns targets,
+    and does so quickly enough. A list is left out if the function fails even on its shortest
+    prefix.
     """
     found: dict[int, Examples] = {}
     growing, length = list(range(len(lists))), min(_FIRST_LENGTH, lists.shape[1])
@@ -155,8 +164,8 @@ def _answered(targets_of: Targets, lists: np.ndarray) -> list[Examples]:
 def _is_too_slow(costs: Sequence[float]) -> bool:
     """Says whether to stop doubling the length, given the seconds that each length took.
 
-    A function that takes linear time is allowed far longer, so that a busy machine does not change
-    which lists it is tested on.
+    A function that runs in linear time gets a far larger time budget, so that the load on the
+    machine does not change which lists are tested.
     """
     growth = math.sqrt(costs[-1] / max(costs[-3], 1e-6)) if len(costs) > 2 else 2
     allowed = _SECONDS_IF_LINEAR if growth < _QUADRATIC_GROWTH else _SECONDS_OTHERWISE

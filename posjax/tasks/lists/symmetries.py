@@ -1,9 +1,11 @@
 """Detects whether a function of lists is invariant or equivariant to scaling and to shifting.
 
-A symmetry must pass two tests. First, probes check it on lists of many magnitudes, moderate ones
-first, so that a function with no symmetry is never called on extreme values. Then it is checked on
-the training lists: each target must be recoverable from the function's value on the normalised
-list, since that is all that the network will see.
+A symmetry must pass two tests. The first checks its equation, such as f(c x) = c f(x), on small
+random batches ("probes") of many magnitudes. Moderate magnitudes come first, so that a function
+with no symmetry is never called on extreme values.
+
+The second test uses the training lists. A model that enforces the symmetry gives its network only
+the normalised list, so each target must be recoverable from the function's value on that list.
 """
 
 import functools
@@ -20,8 +22,9 @@ LISTS_IN_A_PROBE = 30
 
 _UNITS = [2.0**power for size in (0, 3, 8, 14, 22, 32) for power in {size, -size}]
 _OFFSETS = (0.375, -1.25, 13, -97, 1024)  # In multiples of a list's largest magnitude.
-# Probes are exact in float32, so that a function which computes in it breaks no tie by rounding.
-# Its 24 bits must hold a value times 0.75, and a value plus the largest offset.
+# Probe values are rounded to this many bits, so that they stay exact in float32 after scaling or
+# shifting. Otherwise, in a function that computes in float32, rounding could break a tie. The 24
+# bits of float32 must hold a value times 0.75, and a value plus the largest offset.
 _BITS_FOR_SCALING, _BITS_FOR_SHIFTING = 22, 11
 _TOLERANCE = 1e-5
 # However large the targets are, an error may not exceed this share of their standard deviation.
@@ -77,7 +80,10 @@ def find_symmetries(
 
 
 def is_nearly_equivariant(function: Function, lists: np.ndarray, factor: float) -> bool:
-    """The lenient test of f(c x) = c f(x), for a function that is declared to have that law."""
+    """Checks f(c x) = c f(x) for c = `factor`, with a looser tolerance than detection uses.
+
+    This check is for a function that the user has declared to be scale-equivariant.
+    """
     actual, expected = function(factor * lists), factor * function(lists)
     errors, sizes = (
         np.abs(each).reshape(len(each), -1).max(axis=1) for each in (actual - expected, expected)
@@ -106,7 +112,8 @@ def _scale_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
 def _shift_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
     for unit in _UNITS:
         for drawn in draw():
-            # Each list is centred before it is rounded, or one far from zero would become flat.
+            # Centre each list before rounding it. Otherwise all the values of a list far from zero
+            # would round to the same number.
             lists = drawn.astype(np.float64)
             if lists[0].size > 1:
                 lists = lists - _like(lists, _means(lists))
@@ -121,10 +128,14 @@ def _shift_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
 def _normal_form_suffices(
     function: Function, lists: np.ndarray, targets: np.ndarray, laws: Symmetries
 ) -> bool:
-    """Returns whether normalising each list, applying the function and undoing that is exact.
+    """Returns whether the targets can be recovered from the function of the normalised lists.
 
-    The means and the factors have few bits, so that nothing is rounded. Otherwise a function that
-    compares a sum with a tied value would seem to break a law that it has.
+    Each list is centred if `laws` has a shift symmetry, and rescaled if it has a scale symmetry.
+    The function is applied, and for an equivariance the normalisation is undone on its result.
+
+    The means and the scale factors have few significant bits, so that normalising rounds nothing.
+    Otherwise a function that compares a sum with an exactly equal value could seem to violate a
+    symmetry that it does have.
     """
     scale, shift = laws
     means = _means(lists).astype(np.float32) if shift else np.zeros(len(lists))
@@ -139,9 +150,11 @@ def _normal_form_suffices(
 
 
 def _mean_swamps_the_targets(training: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
-    """Whether the network would have to cancel each list's mean more precisely than it can.
+    """Returns whether enforcing shift equivariance would make the targets too hard to learn.
 
-    The minimum of heavy-tailed values is an example: it is tiny beside their mean.
+    The network would predict each target minus its list's mean. If those differences vary far more
+    than the targets do, the network must cancel the mean more precisely than it can. An example is
+    the minimum of heavy-tailed values, which is tiny compared with their mean.
     """
     of_network = sum(np.var(y - _like(y, _means(x))) for x, y in training)
     return bool(of_network > _MOST_CANCELLATION**2 * sum(np.var(y) for _, y in training))
@@ -154,7 +167,11 @@ def _most_unusual(lists: np.ndarray, targets: np.ndarray) -> list[np.ndarray]:
 
 
 def _agree(actual: np.ndarray, expected: np.ndarray, slack: np.ndarray | float = 0) -> bool:
-    """Judges each output on its own scale, so that no large column or constant hides an error."""
+    """Returns whether two batches of outputs are equal, to within a tolerance.
+
+    The tolerance is relative to the size and standard deviation of each output column, so that
+    neither a large column nor a large constant term can hide an error.
+    """
     deviations = expected.std(axis=0)
     allowed = np.minimum(
         _TOLERANCE * (np.abs(expected) + deviations), _MOST_OF_THE_DEVIATION * deviations
@@ -172,7 +189,7 @@ def _magnitudes(lists: np.ndarray) -> np.ndarray:
 
 
 def _like(batch: np.ndarray, for_each_row: np.ndarray) -> np.ndarray:
-    """Adds axes to one number for each row, so that it broadcasts against the batch."""
+    """Reshapes `for_each_row`, of shape [count], so that it broadcasts against `batch`."""
     return for_each_row.reshape(-1, *(1,) * (batch.ndim - 1))
 
 

@@ -35,7 +35,10 @@ def cummedian(x: np.ndarray) -> np.ndarray:
 
 
 def _running_median(items: list[float]) -> Iterator[float]:
-    """Keeps the items sorted, which on long lists is far faster than a median of each prefix."""
+    """Yields the median of each prefix, by inserting each item into a sorted list.
+
+    On long lists, this is far faster than computing each median from scratch.
+    """
     ordered: list[float] = []
     for count, item in enumerate(items, start=1):
         bisect.insort(ordered, item)

@@ -42,7 +42,7 @@ UNDEFINED = -1  # The class target of an input that the task forbids.
 _CHECKED_VALUES = 2**23  # The most training values on which symmetries are checked.
 # Limits on the sample from which the standardisation is fitted.
 _MEASURED_LISTS, _MEASURED_VALUES = 1000, 2**20
-_FEWEST_LISTS = 100  # The least number of lists for either purpose.
+_FEWEST_LISTS = 100  # The symmetry check and the standardisation each use at least this many lists.
 _VALIDATION_STRETCH, _SHORT_LENGTHS = 4, (3, 6, 13)
 
 _logger = logging.getLogger(__name__)
@@ -54,14 +54,19 @@ class Overflow(InputError):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ListTask(BaseTask):
-    """Lists from the paper's sampler, with targets from a function.
+    """A task whose inputs are random lists, and whose targets are a function of each list.
+
+    The lists come from the paper's sampler, `sample_lists`, unless a subclass replaces it.
 
     Attributes:
         function: maps float64 [count, n] to [count, n].
         pad_with_max: whether padding a list with its largest value leaves its targets unchanged.
-        built_in: the symmetries of the run's model, which the scaling must not break.
-        source: the spec of the model that training starts from, whose scaling it keeps if it can.
-        memo: the examples on which the sizes are measured, which all copies of the task share.
+        built_in: the symmetries that the run's model enforces. Standardising the inputs and targets
+            must not break them.
+        source: when fine-tuning, the input spec of the starting model. Its scaling is reused if it
+            suits the new examples.
+        memo: a cache of the examples from which the scaling is fitted. All copies of the task share
+            it.
     """
 
     function: Callable[[np.ndarray], np.ndarray]
@@ -94,7 +99,10 @@ class ListTask(BaseTask):
     def draw(
         self, rng: np.random.Generator, count: int, n: int, scale: float = 1, strict: bool = False
     ) -> np.ndarray:
-        """Draws lists rounded as the model will see them, so that their targets match."""
+        """Draws lists, and rounds them to the precision in which the model will read them.
+
+        Their targets are then computed from exactly the values that the model sees.
+        """
         return self.rounded(self.draw_unrounded(rng, count, n, scale, strict))
 
     def draw_unrounded(
@@ -103,7 +111,7 @@ class ListTask(BaseTask):
         return sample_lists(rng, count, n, scale, strict)
 
     def rounded(self, lists: np.ndarray) -> np.ndarray:
-        """Rounds floats to float32, unless the scaling must subtract their mean before that."""
+        """Rounds floats to float32, unless the scaling must first centre them in float64."""
         is_kept = lists.dtype.kind in "iu" or self._scaling.needs_float64
         return lists if is_kept else lists.astype(np.float32)
 
@@ -128,8 +136,8 @@ class ListTask(BaseTask):
             plan = dataclasses.replace(self.split_plan(0), mixed_shapes=self.has_papers_lists)
             return draw_batches(self._precise_targets, plan, TRAIN, count, sample=draw)
 
-        # Logits and classes can only be invariant: shifting or scaling logits does not change the
-        # class.
+        # If the model outputs logits or logarithms, only invariance can be enforced. Scaling or
+        # shifting such outputs would not scale or shift the targets that they predict.
         kinds = (INVARIANT, EQUIVARIANT) if self._outputs_are_quantities else (INVARIANT,)
         with np.errstate(all="ignore"):
             found = symmetries.find_symmetries(self.evaluate, draw_probes, draw_training, kinds)
@@ -139,8 +147,8 @@ class ListTask(BaseTask):
     def standardization(self, laws: Symmetries) -> Standardization:
         if self.settings.num_symbols and self.settings.num_classes:
             return Standardization(laws)
-        # The paper's lists are of unit size, so accept targets up to n times larger or smaller,
-        # such as sums.
+        # The paper's lists are of unit size, but a target such as their sum can be n times as
+        # large. So leave the targets unscaled if they are within a factor of n of unit size.
         needed = self._units.standardization(laws, self.settings.n if self.has_papers_lists else 1)
         return needed._replace(targets=needed.targets and self._outputs_are_quantities)
 
@@ -169,10 +177,11 @@ class ListTask(BaseTask):
         return set(self.settings.lengths)
 
     def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
-        """Yields sets of several lengths, all padded to the longest so that they compile once."""
+        """Yields sets of several lengths, padded to the longest so that one compilation serves."""
         plan, longest = self.split_plan(seed), _VALIDATION_STRETCH * self.settings.n
-        # At a power of two, every node of a looped model has a partner, which hides some faults. So
-        # the other lengths are not powers of two.
+        # At each level of a looped model, a node reads one other node, its partner. If the length
+        # is a power of two, no partner is ever missing, which hides some faults. So the lengths
+        # other than `longest` are not powers of two.
         lengths = [longest, 5 * longest // 8 | 1, *(n for n in _SHORT_LENGTHS if n < longest)]
         for length, (number, family) in itertools.product(lengths, enumerate(FAMILIES)):
             rng = plan.rng(VALIDATION, 1, f"{length} {number}")
@@ -244,9 +253,10 @@ class ListTask(BaseTask):
         return self.function(lists.astype(np.float64))
 
     def targets(self, lists: np.ndarray) -> np.ndarray:
-        """Works out the targets in float64, and rounds them once, to float32.
+        """Computes the targets in float64, and rounds them once, to float32.
 
-        If the scaling has an `origin`, they stay in float64 until that has been subtracted.
+        If the scaling has an `origin` (a large offset), the targets are returned in float64, so
+        that the offset can be subtracted before they are rounded.
         """
         precise = self._precise_targets(lists)
         return precise.astype(np.float32) if self._scaling.origin is None else precise
@@ -316,7 +326,7 @@ class ListTask(BaseTask):
 
     @functools.cached_property
     def _outputs_are_quantities(self) -> bool:
-        """Whether the model answers in the targets' units, and not with logits or logarithms."""
+        """Whether the model's outputs are in the targets' units, and not logits or logarithms."""
         if self.settings.num_classes or not self.custom_loss:
             return not self.settings.num_classes
         return self.loss_is_least_at_targets(self._units.examples, self._units.targets.deviation)

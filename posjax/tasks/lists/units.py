@@ -1,7 +1,7 @@
 """Standardises a function's inputs and targets, without breaking the model's symmetries.
 
-A model with a scale symmetry needs a scaling that subtracts nothing. A model with a shift symmetry
-needs one that divides all columns by the same number.
+To preserve a scale symmetry, the standardisation may divide the values, but must not subtract
+anything from them. To preserve a shift symmetry, it must divide all columns by the same number.
 """
 
 import dataclasses
@@ -25,11 +25,14 @@ _FAR = 10
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """The sizes of a task's values, as measured on some of its examples.
+    """The means and deviations of a task's inputs and targets, measured on a sample.
+
+    They decide whether the values are standardised, and how. Values are "of unit size" if a network
+    can learn from them as they are (see `Spread.is_of_unit_size`).
 
     Attributes:
-        examples: in float64, as drawn.
-        has_other_lengths: whether some test has lists of another length than n.
+        examples: the sample, unscaled and in float64.
+        has_other_lengths: whether some test has lists of a length other than n.
     """
 
     examples: Examples
@@ -40,15 +43,16 @@ class Units:
         """Decides what to standardise, and drops any symmetry that would hinder learning.
 
         Args:
-            laws: the symmetries of the function.
-            leeway: the targets may be this many times larger or smaller than unit size.
+            laws: the scale and shift symmetries of the task's function.
+            leeway: targets that are within this factor of unit size are not standardised.
         """
         x, (scale, shift) = self.examples.inputs, laws
         if _has_mixed_columns(x, self._lengths):
             # A mean over different quantities, such as an amount and a rate, is meaningless.
             shift = None
         if not shift and _is_far_from_zero(self.inputs):
-            # Such values must be centred to be learned well, which would break the symmetry.
+            # Values far from zero must be centred to be learned well, and centring would break the
+            # scale symmetry.
             scale = None
         spreads = [self.inputs, self._centred_inputs] if shift else [self.inputs]
         inputs = not (self.settings.num_symbols or all(each.is_of_unit_size for each in spreads))
@@ -66,7 +70,8 @@ class Units:
             laws: the symmetries that the model has.
             target_of: gives the targets of a batch of lists, or None if it cannot.
         """
-        # Never leave the scaling empty, because loading expects its file.
+        # An empty scaling writes no file, but loading the run expects one. So start from a gain of
+        # 1, which has no effect.
         scaling = Scaling(gain=np.float32(1))
         if self.settings.standardize_inputs:
             scaling = Scaling(*self._input_scaling(laws))
@@ -83,14 +88,15 @@ class Units:
         centre = self._centre(target_of(zero if scaling.mean is None else zero + scaling.mean))
         size = self._size_of_targets_less(centre)
         scaling = scaling._replace(gain=np.float32(size))
-        # Unlike `origin`, a bias is truncated to the length of a shorter list.
+        # Per-node constants must be truncated for a shorter list. `Scaling` truncates `bias`, but
+        # not `origin`.
         must_be_cut = self._lengths_of_targets is not None and centre.shape[1] > 1
         if Spread(centre, size).is_lost_in_float32 and not must_be_cut:
             return scaling._replace(origin=centre)
         return scaling._replace(bias=np.float32(centre))
 
     def can_keep(self, scaling: Scaling) -> bool:
-        """Whether another task's scaling brings these values to about unit size too."""
+        """Returns whether another task's scaling also brings these values to about unit size."""
         scaled = scaling.examples(self.examples)
         values = [] if scaling.mean is None else [scaled.inputs]
         if self.settings.standardize_targets and not self.settings.num_classes:
@@ -111,10 +117,12 @@ class Units:
         return Spread.of(y, lengths, not self.has_other_lengths and _has_mixed_nodes(y, lengths))
 
     def _centre(self, at_zero: Array) -> np.ndarray:
-        """Returns what to subtract from the targets, given the target where the network reads 0.
+        """Returns the constant to subtract from the targets: `at_zero`, or else their mean.
 
-        That target is better than the mean if it lies among the others. The network then maps 0
-        to 0, and needs no biases to learn a sum or a range, which it would learn slowly.
+        `at_zero` is the target of the list that standardises to all zeros, or None if that is
+        unknown. It is preferred if it lies near the other targets, because the network then has to
+        map 0 to 0. Such a network needs no biases for a function like a sum or a range, which it
+        would otherwise learn slowly.
         """
         mean = self.targets.mean
         if at_zero is None:
@@ -126,7 +134,10 @@ class Units:
         return at_zero if is_near.all() else mean
 
     def _size_of_targets_less(self, centre: Array) -> np.ndarray:
-        """Returns the centred targets' root mean square, shared by nodes that are alike."""
+        """Returns the root mean square of the targets minus `centre`.
+
+        The nodes share one value, unless their statistics differ widely.
+        """
         left, lengths = self.examples.targets - centre, self._lengths_of_targets
         may_differ = lengths is None and not self.has_other_lengths
         by_column = self.settings.per_example or (may_differ and _has_mixed_nodes(left, None))
@@ -134,8 +145,8 @@ class Units:
 
     def _input_scaling(self, laws: Symmetries) -> Spread:
         if laws.shift_symmetry:
-            # The model subtracts each list's own mean, so subtract one here only if float32 needs
-            # it.
+            # The model itself subtracts each list's mean. So subtract the overall mean here only if
+            # it is so large that float32 would lose the differences between values.
             overall = Spread(self.inputs.mean.mean(keepdims=True), self._centred_inputs.deviation)
             mean = overall.mean if overall.is_lost_in_float32 else 0 * overall.mean
             return Spread(mean, _nearest_power_of_two(overall.deviation))
@@ -162,19 +173,27 @@ class Units:
 
 
 def _has_mixed_nodes(values: np.ndarray, lengths: Array) -> bool:
-    """Whether some feature of [count, n, ...] is a different quantity at different nodes."""
+    """Returns whether some feature of [count, n, ...] differs widely from node to node.
+
+    The nodes then probably hold different quantities, as the columns of a table do.
+    """
     values = _with_nan_for_padding(values, lengths).reshape(*values.shape[:2], -1)
     return any(_columns_differ(table) for table in np.moveaxis(values, -1, 0))
 
 
 def _has_mixed_columns(values: np.ndarray, lengths: Array) -> bool:
-    """Whether the nodes or the features of [count, n, ...] are different quantities."""
+    """Returns whether the nodes or features of [count, n, ...] differ widely from each other."""
     return _columns_differ(_with_nan_for_padding(values, lengths).reshape(len(values), -1))
 
 
 def _columns_differ(table: np.ndarray) -> bool:
-    """Compares medians, since the deviations of heavy-tailed columns differ by chance alone."""
-    with warnings.catch_warnings(action="ignore"):  # A constant column has no width.
+    """Returns whether the columns of a table differ widely in location or in spread.
+
+    It uses medians and median absolute deviations, because the standard deviations of heavy-tailed
+    columns can differ widely by chance alone.
+    """
+    # A constant column's width is NaN, which would cause a warning.
+    with warnings.catch_warnings(action="ignore"):
         medians = np.nanmedian(table, axis=0)
         distances = np.abs(table - medians)
         widths = np.nanmedian(np.where(distances > 0, distances, np.nan), axis=0)
@@ -202,5 +221,8 @@ def _with_nan_for_padding(values: np.ndarray, lengths: Array) -> np.ndarray:
 
 
 def _nearest_power_of_two(sizes: np.ndarray) -> np.ndarray:
-    """Dividing by a power of two rounds nothing, so a symmetry stays exact."""
+    """Rounds each size to a power of two.
+
+    Dividing by a power of two causes no rounding error, so the model's symmetries stay exact.
+    """
     return 2.0 ** np.round(np.log2(sizes))

@@ -16,7 +16,7 @@ LONGEST_SEQUENCE = 100_000
 
 
 class SequencePairs(NamedTuple):
-    """A batch of pairs. Each side is padded with zeros to its longest sequence."""
+    """A batch of pairs (a, b). `a` and `b` are each padded with zeros to a common length."""
 
     a: Array  # [count, m]
     b: Array  # [count, n]
@@ -29,7 +29,7 @@ class SequencePairs(NamedTuple):
 
     @classmethod
     def cut(cls, a: Array, b: Array, a_length: Array, b_length: Array) -> "SequencePairs":
-        """Pairs the prefixes of these lengths."""
+        """Returns the pairs with `a` and `b` truncated to these lengths, by zeroing the rest."""
         sides = _zero_padding(a, a_length), _zero_padding(b, b_length)
         return cls(*sides, a_length.astype(np.int32), b_length.astype(np.int32))
 
@@ -42,7 +42,8 @@ class Alphabet(NamedTuple):
 
     Attributes:
         size: the number of symbols, or None if the items are real numbers.
-        is_open: whether items are only ever compared for equality, so that any symbol will do.
+        is_open: whether the model only compares items for equality. It then accepts any symbols,
+            including text, and not only those that it was trained on.
         limits: the range of numbers to accept, if the model is right only within it.
     """
 
@@ -58,7 +59,11 @@ class _Sequences(NamedTuple):
 
 
 def read_sequence_pairs(a: Any, b: Any, lengths: Any, alphabet: Alphabet) -> Query:
-    """Returns `SequencePairs`. The two sides' batch axes broadcast. Traced items go unchecked."""
+    """Converts a user's sequences `a` and `b` to a `Query` whose inputs are `SequencePairs`.
+
+    The batch axes of `a` and `b` broadcast against each other. Items are checked against
+    `alphabet`, unless they are JAX tracers.
+    """
     if lengths is None:
         lengths = None, None
     if not (isinstance(lengths, tuple) and len(lengths) == 2):

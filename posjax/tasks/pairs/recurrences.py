@@ -27,10 +27,13 @@ _ON_ARRAYS = Operations(np.minimum, np.maximum, np.not_equal)
 
 @dataclasses.dataclass(frozen=True)
 class PairRecurrence:
-    """d[i, j] is the answer for the first i items of a and the first j of b, and d[0, 0] is 0.
+    """A dynamic program that fills a table d for two sequences, a and b.
+
+    d[i, j] is the answer for the first i items of a and the first j items of b. d[0, 0] is 0.
 
     Attributes:
-        gap: is added at each step along the first row and the first column. It may be infinite.
+        gap: the amount added at each step along the first row and the first column. It may be
+            infinite.
         step: gives d[i, j] from the `Operations`, d[i - 1, j], d[i, j - 1], d[i - 1, j - 1] and the
             two items.
     """
@@ -47,7 +50,8 @@ class PairRecurrence:
         a, b = (side.T.astype(float) if side.dtype.kind == "f" else side.T for side in pairs[:2])
         (m, count), n = a.shape, len(b)
         answers, ends = np.zeros(count), pairs.a_length + pairs.b_length
-        before = last = np.zeros((m + 1, count))  # Row i holds the cell in row i of the table.
+        # The two previous anti-diagonals. Entry i of each is its cell in row i of the table.
+        before = last = np.zeros((m + 1, count))
         for total in range(1, m + n + 1):
             current = np.full((m + 1, count), total * self.gap, float)
             i = np.arange(max(1, total - n), min(m + 1, total))

@@ -1,12 +1,12 @@
 """Random pairs of sequences.
 
-Two independent sequences have little in common, so their best alignment never pays for a costly
-gap. In half of the pairs, one side is therefore a mutated copy of the other.
+Two independent sequences have little in common, so a costly gap is never worthwhile in their best
+alignment. To make gaps matter, in half of the pairs one sequence is a mutated copy of the other.
 """
 
 import numpy as np
 
-_MOST_SUBSTITUTED = 0.3  # The share of a copy's items that are drawn afresh.
+_MOST_SUBSTITUTED = 0.3  # The largest probability with which each item of a copy is replaced.
 _ITEMS_PER_GAP, _LONGEST_GAP = 12, 4
 
 

@@ -15,7 +15,7 @@ from posjax.types import Array
 
 @dataclasses.dataclass(frozen=True)
 class SequencePairSpec(InputSpec):
-    """An input is two sequences, whose size is the longer one's. Its target is one number."""
+    """An input is two sequences, and its target is one number. Its size is the longer length."""
 
     n: int
     num_symbols: int | None = None
@@ -37,7 +37,12 @@ class SequencePairSpec(InputSpec):
         return read_sequence_pairs(*unpacked_pair(given, lengths), Alphabet(self.num_symbols))
 
     def parse(self, *given: Any) -> tuple[Any, ...]:
-        """Symbols are read as text, unless they are a list of numbers or one known symbol."""
+        """Converts the text of the flags `--a` and `--b` to a pair of sequences.
+
+        For a task on numbers, each must be a list like "3,1,2". For a task on symbols, they are
+        read as numbers if they are such lists, or if each is empty or one valid symbol id.
+        Otherwise they are kept as text, in which each character is a symbol.
+        """
         sides = [_numbers_in(text) for text in given]
         if not self.num_symbols:
             for text, numbers in zip(given, sides, strict=True):

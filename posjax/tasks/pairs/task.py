@@ -1,4 +1,4 @@
-"""A function of two sequences as a task, and the built-in ones."""
+"""Turns a function of two sequences into a task, and defines the built-in tasks of this kind."""
 
 import contextlib
 import dataclasses
@@ -79,9 +79,10 @@ class SequencePairTask(BaseTask):
         return SequencePairSpec(self.settings.n, self.settings.num_symbols)
 
     def facts(self, choices: Values) -> Values:
-        """Returns the settings that the task fixes.
+        """Returns the settings that the task determines.
 
-        Symbols and samplers default to scale 1 only.
+        A task on symbols is tested only at scale 1. So is a task with a custom sampler, unless the
+        user chooses other `scales`.
         """
         facts: Values = {"num_symbols": self.num_symbols}
         if self.num_symbols or self.sampler:
@@ -89,7 +90,7 @@ class SequencePairTask(BaseTask):
         return facts
 
     def draw(self, rng: np.random.Generator, count: int, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns a and b, each [count, n]. Numbers are ones that float32 holds."""
+        """Samples the sequences a and b, each [count, n]. Real numbers are rounded to float32."""
         if self.sampler is None:
             return sample_sides(rng, count, n, self.num_symbols)
         with users_code(f"sampler(rng, {2 * count}, {n}) failed"), on_the_cpu():
@@ -107,14 +108,21 @@ class SequencePairTask(BaseTask):
         )
 
     def evaluate(self, pairs: SequencePairs) -> np.ndarray:
-        """Returns float64 [count]. It is NaN where the function refuses an empty sequence."""
+        """Returns the targets, as float64 [count].
+
+        A target is NaN if the pair has an empty sequence and the function fails on that pair.
+        """
         if isinstance(self.function, PairRecurrence):
             return self.function.of_batch(pairs)
         with on_the_cpu():
             return np.array([self._answer(*pairs.pair(index)) for index in range(len(pairs.a))])
 
     def examples(self, pairs: SequencePairs) -> Examples:
-        """Returns examples. If the function refuses an empty sequence, it is given one item."""
+        """Returns the pairs with their targets.
+
+        If the function fails on a pair with an empty sequence, that sequence is replaced by a
+        sequence of one item.
+        """
         targets = self.evaluate(pairs)
         if (is_undefined := np.isnan(targets)).any():
             return self.examples(self._with_one_item(pairs, is_undefined))
@@ -149,7 +157,11 @@ class SequencePairTask(BaseTask):
             yield self.examples(self.draw_ragged(rng, count, n))
 
     def stress_tests(self, seed: int) -> Iterator[Examples]:
-        """Yields pairs that are lopsided, nearly equal, shifted, constant, tied, tiny or huge."""
+        """Yields edge cases that random sampling hardly ever draws.
+
+        These are pairs of very different lengths, and pairs of equal, nearly equal or constant
+        sequences. For real numbers, they also include tied, tiny and huge values.
+        """
         rng = self.split_plan(seed).rng(VALIDATION, 1, "stress")
         a, b = self.draw(rng, _STRESSED_PAIRS, _STRESSED_LENGTH)
         sides = [(a, b), (a, a), (a, b[:, :1]), (a[:, :3], b)]
@@ -161,13 +173,20 @@ class SequencePairTask(BaseTask):
         return self._where_defined(sides)
 
     def long_tests(self, seed: int) -> Iterator[Examples]:
-        """Yields long pairs, which expose a move that pays off only after hundreds of matches."""
+        """Yields pairs of long sequences.
+
+        They expose a wrong alignment move that becomes optimal only after hundreds of matches.
+        """
         a, b = self.draw(self.split_plan(seed).rng(VALIDATION, 1, "long"), 1, _LONG_LENGTH)
         sides = [(a, b[:, :_STRESSED_LENGTH])]
         return self._where_defined(sides if self.sampler else sides + _nearly_equal(a, b))
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
-        """Returns the errors, with infinity counted as 0, and the fraction of wrong infinities."""
+        """Returns the regression metrics, and the fraction of outputs with a wrong infinity.
+
+        The regression metrics treat each infinity as 0. `wrong_infinities` counts an output that
+        differs from its target when either of the two is infinite.
+        """
         wrong = (np.isinf(outputs) | np.isinf(examples.targets)) & (outputs != examples.targets)
         errors = error_metrics(*map(without_infinities, (outputs, examples.targets)))
         return errors | {"wrong_infinities": float(wrong.mean())}
@@ -182,7 +201,8 @@ class SequencePairTask(BaseTask):
 
     def _where_defined(self, sides: Iterable[_Sides]) -> Iterator[Examples]:
         for a, b in sides:
-            with contextlib.suppress(InputError):  # For example, its recursion may go too deep.
+            # Skip pairs on which the function fails, as when it exceeds the recursion limit.
+            with contextlib.suppress(InputError):
                 yield self.examples(SequencePairs.unpadded(a, b))
 
     def _with_one_item(self, pairs: SequencePairs, chosen: np.ndarray) -> SequencePairs:
@@ -220,7 +240,11 @@ def _shown(items: np.ndarray) -> str:
 
 
 def _nearly_equal(a: np.ndarray, b: np.ndarray) -> list[_Sides]:
-    """Pairs a with itself, after a substitution in its middle, and after cutting a piece out."""
+    """Pairs `a` with two edited copies of itself.
+
+    In the first copy, a few items in the middle are replaced by those of `b`. In the second, a run
+    of items is deleted, and items of `b` are appended to restore the length.
+    """
     n = a.shape[1]
     substituted = np.where(abs(np.arange(n) - n // 2) < 2, b, a)
     return [(a, substituted), (a, np.c_[a[:, : n // 3], a[:, n // 2 :], b[:, n // 3 : n // 2]])]

@@ -12,9 +12,10 @@ from posjax.types import Array
 
 
 def shuffled_codes(present: Array, key: Array = None) -> jax.Array:
-    """Maps a mask of present symbols [..., alphabet] to codes: 0, 1, ... in random order.
+    """Gives the symbols that are present the codes 0, 1, ... in random order.
 
-    Without a key, as outside training, the order is fixed so that answers are repeatable.
+    `present` is a mask [..., alphabet], and the result holds the code of each symbol. Without a
+    key, as outside training, the order is fixed so that answers are repeatable.
     """
     if key is None:
         fixed = jax.random.uniform(jax.random.key(0, impl="threefry2x32"), present.shape[-1:])
@@ -25,7 +26,10 @@ def shuffled_codes(present: Array, key: Array = None) -> jax.Array:
 
 
 def ranks(numbers: jax.Array) -> jax.Array:
-    """Returns each number's index in a stable sort. On so few, comparing all pairs is fastest."""
+    """Returns the index that each number would have after a stable sort of the last axis.
+
+    That axis is short, so comparing all pairs is faster than sorting.
+    """
     mine, others = numbers[..., :, None], numbers[..., None, :]
     earlier = jax.lax.broadcast_to_rank(jnp.tri(numbers.shape[-1], k=-1, dtype=bool), mine.ndim)
     return jnp.where(earlier, others <= mine, others < mine).sum(axis=-1, dtype=jnp.int32)

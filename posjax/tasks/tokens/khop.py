@@ -1,8 +1,11 @@
-"""k-hop induction heads (Sanford, Hsu and Telgarsky 2024).
+"""The k-hop induction heads task (Sanford, Hsu and Telgarsky 2024).
 
-An input is a hop count followed by letters. The target is a blank, followed by the letter that each
-input letter reaches in that many hops. A hop goes from a letter to the position just after its most
-recent earlier occurrence.
+An input is a hop count k followed by letters. A hop goes from a letter to the position just after
+that letter's most recent earlier occurrence. For example, in "a b c a", one hop from the last "a"
+reaches "b".
+
+The target of each letter is the letter that k hops reach from it, or `UNDEFINED` if a hop fails.
+The target of the hop count is `BLANK`.
 """
 
 import dataclasses
@@ -30,8 +33,8 @@ UNDEFINED, BLANK, VOCABULARY = 14, 15, 16
 _LETTERS = np.array([*TRAINED_LETTERS, *UNSEEN_LETTERS], np.int32)
 _IMPOSSIBLE = -1e4  # The logit of a letter that cannot be the answer.
 
-# The out-of-distribution tests, as letters and their relative frequencies. Only the first is from
-# the paper, and a model needs random codes to pass it.
+# The out-of-distribution tests, each given as its letters and their relative frequencies. Only the
+# first test is from the paper, and a model needs random codes (see `codes.py`) to pass it.
 _OOD_TESTS = {
     "unseen_letters": (UNSEEN_LETTERS, (1, 1, 1, 1, 1)),
     "three_letters": (TRAINED_LETTERS[:3], (1, 1, 1)),

@@ -1,4 +1,10 @@
-"""Mixed-type input: named values and decoy names, then a question about four of the names."""
+"""The mixed-type task, whose inputs are prompts that combine names and numbers.
+
+A prompt lists eight items, each a name with a value, such as "CatA 1.5". It also lists two decoys,
+which are names without a value, such as "Cat+K". It then asks for the minimum, maximum or sum of
+four of the items. In a name, the letter is called the symbol, and a decoy's extra character is
+called its mark.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -50,9 +56,9 @@ def answers(prompts: Prompts) -> np.ndarray:
 
 
 def query_blind_answers(prompts: Prompts) -> np.ndarray:
-    """Returns the guess with the least MSE that does not know which names are queried.
+    """Returns the best prediction, in MSE, that can be made without knowing the queried names.
 
-    All 70 possible queries are equally likely, so it is the mean of their answers.
+    All 70 possible queries are equally likely, so that prediction is the mean of their answers.
     """
     values = prompts["values"][prompts["marks"] == 0].reshape(-1, ITEMS)
     queries = list(itertools.combinations(range(ITEMS), QUERIED))
@@ -61,9 +67,10 @@ def query_blind_answers(prompts: Prompts) -> np.ndarray:
 
 
 def coded(prompts: Prompts, key: Array = None) -> Prompts:
-    """Replaces the names with random codes, which are the first ten symbols and first two marks.
+    """Renames each prompt's symbols and marks at random, as `codes.py` describes.
 
-    The codes depend on which names a prompt contains, but not on their order in it.
+    The new names use only the first ten `SYMBOLS` and the first two `MARKS`. They depend on which
+    names a prompt contains, but not on the order in which it lists them.
     """
     keys = (None, None) if key is None else jax.random.split(key)
     symbols = shuffled_codes(jax.nn.one_hot(prompts["symbols"], len(SYMBOLS)).any(axis=1), keys[0])
@@ -108,7 +115,11 @@ def sample_examples(
 
 
 def sample_splits(operations: Sequence[str], plan: SplitPlan) -> Splits:
-    """Samples the splits. Each scale has two tests, which differ only in seen or unseen names."""
+    """Samples the splits.
+
+    Each scale has two tests. They are the same, except that one uses the names seen in training and
+    the other uses unseen names.
+    """
 
     def draw(split: int, count: int, scale: float = 1, unseen: bool = False) -> Examples:
         return sample_examples(plan.rng(split, scale), count, operations, scale, unseen)
@@ -129,9 +140,10 @@ def sample_splits(operations: Sequence[str], plan: SplitPlan) -> Splits:
 
 
 def mixed_metrics(outputs: np.ndarray, examples: Examples) -> dict[str, float]:
-    """Returns the `error_metrics` of outputs [count, 1], and the query-blind MSE, `floor_mse`.
+    """Returns the `error_metrics` of outputs [count, 1], and `floor_mse`.
 
-    A NaN output means that the model gave no answer. It is excluded from the model's metrics.
+    `floor_mse` is the MSE of `query_blind_answers`, which a model can beat only by using the query.
+    A NaN output means that the model gave no answer, and is excluded from the model's metrics.
     """
     given = ~np.isnan(outputs[:, 0])
     floor = np.mean((query_blind_answers(examples.inputs) - examples.targets) ** 2)

@@ -60,7 +60,7 @@ def parse_prompts(texts: Sequence[str], operations: Sequence[str]) -> Prompts:
     """Parses prompts. As in training, the names are sorted, and missing decoys are added.
 
     Raises:
-        InputError: naming what is wrong with the first prompt that cannot be read.
+        InputError: if a prompt cannot be read. The message describes the first such prompt's fault.
     """
     if not len(texts) or not all(isinstance(text, str) for text in texts):
         raise InputError(f"expected prompts as text, like {EXAMPLE!r}")
