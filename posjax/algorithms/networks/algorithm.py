@@ -31,12 +31,15 @@ _WORDS = Domain(float, minimum, maximum)
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PartnerAlgorithm(ListAlgorithm):
-    """Each node holds one number. At each step it reads its partner's, if the partner exists.
+    """An algorithm in which each node holds one number, and updates it from its partner's.
+
+    At each step the list is cut into blocks, and a node's partner lies in the other half of its
+    block. A node whose partner would lie past the end of the list keeps its state.
 
     Attributes:
-        start: the initial state, as an expression in `X`.
-        steps: the next state of a node in the lower half of a block, and of one in the upper half,
-            as expressions in `STATE` and `PARTNER`.
+        start: a node's initial state, as an expression in its input `X`.
+        steps: two expressions in `STATE` and `PARTNER`. The first gives the next state of a node in
+            the lower half of a block, and the second that of a node in the upper half.
     """
 
     wiring: Wiring
@@ -58,18 +61,24 @@ class PartnerAlgorithm(ListAlgorithm):
 
     @property
     def active_sides(self) -> list[int]:
-        """The halves whose step changes the state."""
+        """The halves of a block (0 for lower, 1 for upper) whose step changes a node's state."""
         return [side for side in SIDES if self.steps[side] != STATE]
 
     def protocol(self, n: int) -> Protocol:
-        """Returns it as a protocol on n machines. A per-example answer is on the last machine."""
+        """Returns the algorithm as a protocol on n machines, one for each item of the list.
+
+        If the task has one answer for the whole list, that answer is the last machine's output.
+        """
         protocol = Protocol(n)
         state, nodes = self.first(protocol.input("values"), _WORDS), np.arange(protocol.machines)
         for links in links_of(self.wiring, protocol.machines):
             moving = {side: links[side] for side in self.active_sides if links[side][0].size}
             still = np.setdiff1d(nodes, [node for _, to in moving.values() for node in to])
-            # All machines run the same arithmetic, so each role (idle, lower, upper) gets its own
-            # words. A machine receives 0 in the words of the other roles.
+            # In this round a machine has one of three roles: it is idle, or it updates as a lower
+            # or as an upper node. All machines must run the same arithmetic, so each role gets its
+            # own words (protocol variables), and the results of the roles are added. A machine
+            # receives 0 in the words of the other roles, and the result that a step gives for those
+            # zeros is subtracted again.
             routes = [(still, still)]
             for senders, receivers in moving.values():
                 routes += [(receivers, receivers), (senders, receivers)]

@@ -1,4 +1,4 @@
-"""A `PartnerModel` whose weights were rounded to an exact algorithm, which it runs to predict."""
+"""The model for a partner network whose weights were snapped (rounded to an exact algorithm)."""
 
 import functools
 from typing import Any
@@ -14,7 +14,8 @@ from posjax.models.slices import map_in_slices
 from posjax.tasks.numbers import is_traced
 from posjax.types import Array, Params, Tree
 
-# The extracted algorithm is used in place of the network only if they differ by at most this much.
+# The extracted algorithm replaces the network only if the relative difference between their outputs
+# is at most this.
 _ROUNDING = 1e-5
 
 
@@ -50,7 +51,7 @@ class SnappedPartnerModel(PartnerModel):
 def _algorithm_of(network: PartnerModel, structure: Any, arrays: Any) -> Algorithm | None:
     leaves = [np.frombuffer(data, np.float32).reshape(shape) for shape, data in arrays]
     try:
-        # The weights are known, even if the caller is being traced.
+        # The weights are concrete arrays, so compute eagerly even inside a caller's `jit`.
         with jax.core.eval_context():
             return read_network(network, structure.unflatten(leaves), None, most_drift=_ROUNDING)
     except InputError:

@@ -1,9 +1,12 @@
 """The family of partner networks, and the stages that train them.
 
-Two small networks come first, as only those can be read back as an algorithm, and then a large one.
-Where a scan could do the task but none did, the large network can only approximate it, and would
-double the time until the search gives up. It then gets only the steps that a user adds to the
-default budget.
+Two small networks are trained first, because only a small network can be read back as an algorithm.
+A large network is trained last.
+
+A task that looks like a scan is treated differently. If the scan families have found no exact
+algorithm for it, the large network could only approximate it, and training that network would
+double the time until the search gives up. So the large network is the only stage for such a task,
+and it runs only for the training steps that the user asks for beyond the default budget.
 """
 
 import dataclasses
@@ -50,7 +53,9 @@ _OUTER_TABLE = slice(4)  # The first four logits in "tables" choose the outer lo
 class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
     """The family of partner networks.
 
-    Its sizes are `features`, `mlp_features`, `inner_loop`, `use_bias` and optionally `snapped`.
+    Its `sizes` dict has the keys `features`, `mlp_features`, `inner_loop` and `use_bias`, which are
+    arguments of `PartnerNetwork`. An optional key, `snapped`, marks weights that were rounded to an
+    exact algorithm.
     """
 
     name = "networks"
@@ -60,7 +65,8 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
     prove = staticmethod(prove_partner_algorithm)
 
     def stages(self, problem: SearchProblem) -> list[Stage]:
-        if not problem.can_query:  # Training must call the task on pieces of each list.
+        # Training needs targets for pieces of each list, so it must be able to call the task.
+        if not problem.can_query:
             return []
         settings, steps, start = problem.settings, problem.recipe.steps, problem.start
         cut = PieceCutter(problem.task)
@@ -91,7 +97,7 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
 
 
 class _PartnerTraining(Stage):
-    rank = 4  # They come last, as they are the slowest to train and to run.
+    rank = 4  # These stages run last, as partner networks are the slowest to train and to run.
     uses_counterexamples = False
 
     def __init__(
@@ -106,10 +112,12 @@ class _PartnerTraining(Stage):
         self.descent = Descent(name, objective, restarts)
 
     def initial_params(self, key: jax.Array, best: Candidate) -> Params:
-        """Initialises the restarts. The large network starts from a good wiring if one is known.
+        """Initialises the parameters of every restart, with a good wiring if one is known.
 
-        It is large enough to fit short lists with a poor wiring, so it would rarely find a good
-        one.
+        The large network can fit short lists even with a poor wiring, so training would rarely lead
+        it to a good one. If the task looks like a prefix or suffix scan, every restart therefore
+        begins with that scan's wiring. Otherwise, if the best candidate so far is a partner
+        network, the large network's first restart copies the wiring of that candidate's outer loop.
         """
         params = jax.tree.map(np.array, super().initial_params(key, best))
         if wiring := {PREFIX: LAST, SUFFIX: FIRST}.get(scan_direction(self._problem) or ""):
@@ -121,7 +129,8 @@ class _PartnerTraining(Stage):
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
         """Yields the best restart: first with snapped weights if possible, and then as trained.
 
-        Snapping keeps small errors from accumulating on long lists.
+        Snapping rounds the weights to simple numbers that fit the examples exactly. That keeps
+        small errors from accumulating on long lists.
         """
         share = math.ceil(evidence.task.settings.eval_samples / len(restarts))
         judge = Judge(evidence.task, evidence.seed, share)
@@ -138,7 +147,7 @@ class _PartnerTraining(Stage):
 
 
 class _FineTuning(_PartnerTraining):
-    """Continues training the network of `init_from`."""
+    """Continues training the network of the saved model that `init_from` names."""
 
     def initial_params(self, key: jax.Array, best: Candidate) -> Params:
         assert self._problem.start is not None
@@ -146,9 +155,10 @@ class _FineTuning(_PartnerTraining):
 
 
 def _network_sizes(settings: PartnerSettings, spec: ArraySpec) -> dict[str, Json]:
-    """Returns each network's sizes.
+    """Returns the sizes of the three networks, by stage name.
 
-    The settings give the large one's, and the others are minimal.
+    The settings give the sizes of the large network. The two small networks have one hidden layer
+    and a state of minimal width, and differ only in whether they have an inner loop.
     """
     large = {
         "features": settings.width,
@@ -164,7 +174,7 @@ def _network_sizes(settings: PartnerSettings, spec: ArraySpec) -> dict[str, Json
 
 
 def _name_of(start: Candidate, problem: SearchProblem) -> str:
-    """Returns the name of the network, among the three, that `init_from` holds."""
+    """Returns which of the three networks has the sizes of the model in `init_from`."""
     for name, sizes in _network_sizes(problem.settings, problem.task.spec).items():
         if sizes.items() <= start.sizes.items():
             return name

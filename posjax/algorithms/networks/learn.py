@@ -1,4 +1,4 @@
-"""The training objective of a partner network, and the snapping of its weights."""
+"""The training objective of a partner network, and the rounding of its trained weights."""
 
 import dataclasses
 import math
@@ -21,22 +21,24 @@ from posjax.tasks.lists.task import ListTask
 from posjax.tasks.numbers import real_nodes
 from posjax.types import Array, Params
 
-# The training schedule, in fractions of a stage's steps: when the soft wiring is annealed to a hard
-# one, when the ReLU penalty drops, and when the last level is switched on.
+# The training schedule, in fractions of a stage's steps. The soft wiring is annealed to a hard one
+# during `_HARDENING`. The ReLU penalty drops at `_PENALTY_EASED`. The levels are added to the loss
+# one at a time, and all are in it by `_ALL_LEVELS_ON`.
 _HARDENING, _PENALTY_EASED = (0.4, 0.5), 0.8
 _ALL_LEVELS_ON, _ALL_LEVELS_ON_FOR_CLASSES = 0.3, 0.8
 _HARDEST, _JITTER = 3000.0, 0.05
-# The penalty's final factor. Once the algorithm is found, a larger penalty would only distort it on
-# rare inputs.
+# Late in training, the ReLU penalty is multiplied by this. Once the algorithm is found, a larger
+# penalty would only distort it on rare inputs.
 _EASED_PENALTY = 0.05
 _MOST_SNAPPED_WEIGHTS = 200
 _SMALLEST_SIZE, _TINY_MSE, _LABEL_SMOOTHING = 1e-3, 1e-20, 0.01
 
 
 def snapped_network(model: PartnerModel, params: Params, examples: Examples) -> Params | None:
-    """Returns nearby simple weights that fit the examples exactly, or None.
+    """Rounds the weights to nearby simple numbers that fit the examples exactly.
 
-    It skips large networks.
+    Returns None if no such weights are found. It also returns None, without trying, for a
+    classifier or for a network of more than `_MOST_SNAPPED_WEIGHTS` weights.
     """
     others = {name: layer for name, layer in params.items() if name != "tables"}
     if model.spec.num_classes or model.count_parameters(others) > _MOST_SNAPPED_WEIGHTS:
@@ -92,29 +94,33 @@ class PartnerObjective(Objective):
         counted = batch.scored & (np.arange(losses.shape[1])[None, :, None] <= last_level)
         totals = jnp.where(counted, losses, 0).sum(axis=2)
         by_level = totals / jnp.maximum(counted.sum(axis=2), 1)
-        # Use the RMSE. Its gradient does not vanish at an exact fit, so a small penalty cannot move
-        # the weights away from one.
+        # Use the RMSE for numbers. Unlike the MSE's, its gradient does not vanish near an exact
+        # fit, so the small ReLU penalty cannot pull the weights away from that fit.
         return jnp.mean(by_level if classes else jnp.sqrt(by_level + _TINY_MSE))
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
-        """Adds a penalty on ReLUs, as the simplest block that fits short lists generalises best."""
+        """Adds an L2 penalty on the weights into and out of the ReLUs.
+
+        Many MLPs fit short lists, and the simplest of them generalises best to long lists.
+        """
         eased = jnp.where(self.progress(step) < _PENALTY_EASED, 1, _EASED_PENALTY)
         return loss + self.settings.relu_penalty * eased * self.model.network.relu_size(params)
 
     def _every_level(
         self, weights: Params, x: Array, lengths: Array, key: Array, step: Array
     ) -> tuple[jax.Array, Array]:
-        """Returns the outputs [batch, levels + 1, n, k], and the last level that is trained so far.
+        """Returns the outputs after each level, and the highest level that is trained at this step.
 
-        The levels are switched on one at a time, as a curriculum. The soft wiring is annealed to a
+        The outputs have shape [batch, levels + 1, n, k], with k outputs for each node. As a
+        curriculum, the levels are added to training one at a time. The soft wiring is annealed to a
         hard one by the middle of training.
         """
         network, spec, progress = self.model.network, self.model.spec, self.progress(step)
         levels = count_levels(spec.n)
         all_on = _ALL_LEVELS_ON_FOR_CLASSES if spec.num_classes else _ALL_LEVELS_ON
         last_level = 1 + progress * levels / all_on // 1
-        # Add noise to discrete states. States that learn to recover from it do not drift on long
-        # strings.
+        # A classifier's states should form a finite set, like an automaton's. Add noise to them,
+        # because a network that learns to correct the noise does not drift on long strings.
         noise = jax.random.uniform(key, (network.features, 2**levels, len(x)), minval=-1)
         outputs = network.every_level(
             weights,

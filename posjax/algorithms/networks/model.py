@@ -12,7 +12,7 @@ from posjax.models.looped.base import attention_of, step_names
 from posjax.tasks.specs import ArraySpec, node_features
 from posjax.types import Array, Json, Params
 
-_FLOATS_KEPT_PER_UNIT = 4  # What the backward pass saves for each unit and step.
+_FLOATS_KEPT_PER_UNIT = 4  # The floats saved for the backward pass, for each unit and step.
 
 
 class PartnerModule(ListNetwork):

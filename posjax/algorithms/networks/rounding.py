@@ -1,7 +1,10 @@
-"""Rounds a network whose state is one number to expressions with simple fractions.
+"""Turns the weights of a partner network into expressions whose coefficients are simple fractions.
 
-The state is first expressed in the output's units, which cancels the arbitrary scale and offset
-that the encoder and the decoder have learned.
+This works only if each node's state is a single number. The state is first converted to the units
+of the output, which cancels the arbitrary scale and offset that the encoder and the decoder have
+learned.
+
+In this file, a *kink* is the affine function that a ReLU is applied to.
 """
 
 import itertools
@@ -19,15 +22,22 @@ from posjax.layers.looped.partner import HALVES, PartnerNetwork
 from posjax.types import Params
 
 LARGEST_DENOMINATOR = 10
-TOLERANCE = 0.005  # Relative to the root mean square of a step's operands.
+# The largest RMSE that rounding may add to a step, relative to the root mean square of its
+# operands.
+TOLERANCE = 0.005
 
-_Row = tuple[Fraction, ...]  # The coefficients of the state and the partner, and a constant.
+# An affine function: the coefficients of a node's own state and of its partner's, and a constant.
+_Row = tuple[Fraction, ...]
 
 
 def rounded(
     network: PartnerNetwork, params: Params, wiring: Wiring, per_example: bool, x: np.ndarray
 ) -> PartnerAlgorithm:
-    """Rounds each step, and checks it on the operands that occur when the network runs on x."""
+    """Returns the network as an algorithm with simple coefficients, or raises InputError.
+
+    The network is run on the lists `x`. Each rounded step must match the network's step, within
+    `TOLERANCE`, on the operands that occur in that run.
+    """
     if network.features != 1 or len(network.mlp_features) != 1:
         raise InputError(
             f"its steps would not round: they are {len(network.mlp_features)} hidden layers on a "
@@ -73,7 +83,10 @@ def _start(x: np.ndarray, slope: float, intercept: float) -> Expression:
 
 
 def _step(half: str, operands: np.ndarray, results: np.ndarray, kinks: np.ndarray) -> Expression:
-    """Returns a step within tolerance, with the fewest ReLUs and then the smallest denominators."""
+    """Returns the simplest expression that maps `operands` to `results` within the tolerance.
+
+    It prefers fewer ReLUs, and then smaller denominators.
+    """
     kinks = _by_importance(kinks, operands, results)
     size, nearest = root_mean_square(operands[:, :2]), (np.inf, STATE)
     denominators = range(1, LARGEST_DENOMINATOR + 1)
@@ -97,8 +110,9 @@ def _step(half: str, operands: np.ndarray, results: np.ndarray, kinks: np.ndarra
 def _by_importance(kinks: np.ndarray, operands: np.ndarray, results: np.ndarray) -> np.ndarray:
     """Orders the ReLUs greedily by how much each improves the fit, and normalises their inputs.
 
-    Each input is scaled so that its largest coefficient is 1 in magnitude. Since relu(-z) = relu(z)
-    - z, its sign is arbitrary, and is chosen to make the first coefficient positive.
+    Each ReLU's input z is scaled so that the larger of its two coefficients has magnitude 1. The
+    sign of z is arbitrary, because `relu(-z) = relu(z) - z`. It is chosen to make the first
+    coefficient positive, or the second if the first is small.
     """
     largest = np.abs(kinks[:, :2]).max(axis=1, keepdims=True)
     kinks = (kinks / np.where(largest > 0, largest, 1))[largest[:, 0] > 0]
@@ -115,7 +129,11 @@ def _by_importance(kinks: np.ndarray, operands: np.ndarray, results: np.ndarray)
 
 
 def _expression(line: _Row, relus: dict[_Row, Fraction]) -> Expression:
-    """Builds the step's expression. One ReLU, `line + c relu(z)`, is written as a max or a min."""
+    """Builds the expression for an affine function `line` plus a weighted sum of ReLUs.
+
+    `relus` maps each ReLU's input z to its coefficient c. If there is only one ReLU, then
+    `line + c relu(z)` is written as the max (for c > 0) or the min of `line` and `line + c z`.
+    """
 
     def of(row: _Row, *more: tuple[Fraction, Expression]) -> Expression:
         return linear((row[0], STATE), (row[1], PARTNER), *more, constant=row[2])

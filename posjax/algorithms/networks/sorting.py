@@ -1,8 +1,11 @@
-"""Proves that a comparator network sorts, by the 0-1 principle: it suffices to sort all bit lists.
+"""Proves that a comparator network sorts.
 
-Each comparator puts the smaller value first, so a level leaves a sorted half unchanged. It is
-therefore enough that each level merges two sorted halves. A missing node acts like one that holds a
-1, so a proof for a power of two covers all shorter lengths.
+By the 0-1 principle, a comparator network sorts every list if it sorts every list of 0s and 1s.
+Each comparator puts the smaller value first, so comparisons within a sorted half of a block leave
+that half unchanged. It is therefore enough to show that each level merges two sorted halves.
+
+A node past the end of the list acts like a node that holds a 1. So a proof for a length that is a
+power of two covers all shorter lengths too.
 """
 
 import functools
@@ -27,7 +30,10 @@ _Bits = Callable[[z3.ArithRef], z3.BoolRef]  # Gives the bit at each index of on
 
 
 def only_compares(algorithm: PartnerAlgorithm) -> bool:
-    """Returns whether it is a comparator network: nodes pair up and sort their two values."""
+    """Returns whether the algorithm is a comparator network.
+
+    In such a network, the nodes form pairs at each step, and each pair sorts its two values.
+    """
     is_paired = set(algorithm.wiring) <= {SAME, MIRROR}
     return is_paired and (algorithm.start, algorithm.steps) == (X, _COMPARATOR)
 
@@ -35,10 +41,13 @@ def only_compares(algorithm: PartnerAlgorithm) -> bool:
 def by_bitonic_induction(solver: Solver, algorithm: PartnerAlgorithm) -> Iterator[Finding]:
     """Proves sorting for every length, from two lemmas that Z3 checks for halves of any size.
 
-    A list of bits is bitonic if it changes value at most twice. The lemmas say that the outer step,
-    given two sorted halves, and the inner step, given a bitonic block, each produce two bitonic
-    halves, with every bit of the lower at most every bit of the upper. By induction on the size,
-    the inner loop then sorts a bitonic block, so each level merges two sorted halves.
+    A list of bits is bitonic if it changes value at most twice. Say that a step *splits* a block if
+    it leaves both halves bitonic, with no bit of the lower half greater than any bit of the upper
+    half. The first lemma says that the outer loop's step splits a block whose halves are sorted.
+    The second says that the inner loop's step splits a bitonic block.
+
+    By induction on the block size, the inner loop then sorts any bitonic block. So each level
+    merges two sorted halves.
     """
     size, a, b = z3.Ints("size a b", solver.context)
     flipped = z3.Bool("flipped", solver.context)
@@ -80,7 +89,7 @@ def level_by_level(solver: Solver, algorithm: PartnerAlgorithm) -> Iterator[Find
     compare, n = functools.partial(algorithm.next, domain=solver.bits), 1
     while n < solver.budget.longest:
         earlier, n = len(steps_of(algorithm.wiring, n)), 2 * n
-        # `z3.BoolVector` ignores the context that it is given.
+        # `z3.BoolVector` ignores the Z3 context that it is given, so make the bits one by one.
         bits = np.array([z3.Bool(f"x{at}", solver.context) for at in range(n)], object)
         level = steps_of(algorithm.wiring, n)[earlier:]
         merged = communicate(algorithm.wiring, bits, compare, level)

@@ -1,4 +1,4 @@
-"""The text of a module that runs a partner algorithm, and imports only JAX."""
+"""Generates the source of a Python module that runs a `PartnerAlgorithm` and imports only JAX."""
 
 from collections.abc import Sequence
 

@@ -33,13 +33,16 @@ if TYPE_CHECKING:
 
 NAMES = {pair: f"d[{', '.join(pair)}]" for pair in PAIRS}
 _LARGEST_DENOMINATOR, _DRAWN_VERTICES, _LARGEST_PROTOCOL = 100, 4, 128
-# Relative to the largest answer. It allows for weights that were rounded to float32.
+# Two path values count as tied if they differ by at most this fraction of the largest answer. The
+# margin allows for edge weights that were rounded to float32.
 _NEAR_TIE = 1e-6
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PairAlgorithm(Algorithm):
-    """Each pair of vertices (i, j) holds a number d[i, j], which is updated once for each vertex k.
+    """An algorithm that keeps a number d[i, j] for each pair of vertices, like Floyd-Warshall.
+
+    It runs one round for each vertex k, and each round updates all of d at once.
 
     Attributes:
         step: the next d[i, j], as an expression in the variables of `NAMES`.
@@ -61,16 +64,16 @@ class PairAlgorithm(Algorithm):
         return paths_source(self._problem, self.step, names)
 
     def predecessors(self, weights: ArrayLike) -> np.ndarray:
-        """Returns the vertex before j on a best path from i, at [i, j].
+        """Returns a matrix whose entry [i, j] is the vertex before j on a best path from i to j.
 
-        As in SciPy, -9999 is none.
+        As in SciPy, the entry is -9999 if there is no such vertex.
         """
         graph = self._read(weights)
         if graph.ndim > 2 or not self.relaxes:
             raise InputError("predecessors need one graph, and Floyd and Warshall's wiring")
         answers, edges, missing = self._run(graph), self.start(graph), self.start.missing
-        # Keep only edges that are themselves best paths, since no other edge is needed. Near ties
-        # count, because sums round.
+        # A best path needs only those edges that are themselves best paths between their two ends.
+        # Keep the edges that nearly tie too, because sums have rounding errors.
         with np.errstate(invalid="ignore"):
             tie = _NEAR_TIE * np.abs(answers[np.isfinite(answers)]).max(initial=0)
             is_needed = np.isfinite(graph) & (np.abs(edges - answers) <= tie) & (edges != missing)
@@ -80,16 +83,19 @@ class PairAlgorithm(Algorithm):
             with np.errstate(invalid="ignore"):
                 through = np.where(tails == source, edges, self.relax(missing, best[tails], edges))
                 slack = np.where(through == missing, np.inf, np.abs(through - best[heads]))
-            # If paths tie, picking each vertex's best last edge could form a cycle. Dijkstra's
-            # algorithm on the slacks always gives a tree.
+            # An edge's slack is how much worse it is to reach its head through that edge than by a
+            # best path. If paths tie, picking the edge with the least slack into each vertex could
+            # form a cycle. Dijkstra's algorithm on the slacks always gives a tree.
             costs = csr_array((slack, (tails, heads)), graph.shape)
             _, trees[source] = dijkstra(costs, indices=source, return_predecessors=True)
         return trees
 
     def protocol(self, n: int) -> Protocol:
-        """Returns it as a protocol on n vertices, whose input and output are d, row by row.
+        """Returns the algorithm as a protocol for n vertices, with a machine for each pair (i, j).
 
-        Words are finite, so the input needs a large number in place of infinity.
+        The input is the initial matrix d and the output is the final one, both flattened row by
+        row. A protocol holds only finite numbers, so the input needs a large number in place of
+        infinity.
         """
         protocol = Protocol(check_count("n", n, _LARGEST_PROTOCOL) ** 2)
         states, nodes = protocol.input("d"), range(n * n)
@@ -114,7 +120,7 @@ class PairAlgorithm(Algorithm):
 
     @property
     def reads(self) -> list[tuple[str, str]]:
-        """The other pairs that the step reads."""
+        """The entries of d, besides d[i, j], that the step reads, such as `("i", "k")`."""
         return [pair for pair in PAIRS if pair != OWN and NAMES[pair] in str(self.step)]
 
     @property
@@ -123,7 +129,10 @@ class PairAlgorithm(Algorithm):
         return self.reads == [INTO_PIVOT, FROM_PIVOT]
 
     def relax(self, known: Array, first: Array, second: Array, domain: Domain = FLOATS) -> Array:
-        """Applies such a step to the values d[i, j], d[i, k] and d[k, j]."""
+        """Applies the step to `known` = d[i, j], `first` = d[i, k] and `second` = d[k, j].
+
+        The step must read no other entry of d, as is the case if `relaxes` is true.
+        """
         operands = {OWN: known, INTO_PIVOT: first, FROM_PIVOT: second}
         return self._next(operands.__getitem__, domain)
 
@@ -160,9 +169,10 @@ class PairAlgorithm(Algorithm):
 
 
 def read_pairs(model: PairModel, params: Params, inputs: ArrayLike | None) -> PairAlgorithm:
-    """Extracts the algorithm.
+    """Extracts the algorithm from the weights of a `PairNetwork`.
 
-    It ignores `inputs`, as an exact network's weights are already snapped.
+    `inputs` is not needed, because training has already rounded the weights of an exact network. A
+    weight that is not a simple fraction raises InputError.
     """
     heads = [OWN, *(PAIRS[at] for at in pairs.wiring(params["tables"]))]
 

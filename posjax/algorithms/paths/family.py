@@ -18,8 +18,8 @@ from posjax.models.search import Descent
 from posjax.tasks.graphs.matrices import GraphSpec
 from posjax.types import Json, Params
 
-_FLOATS_KEPT_PER_NODE_AND_ROUND = 16  # What the backward pass saves.
-_MOST_SNAPPED = 8  # The number of best restarts to try snapping.
+_FLOATS_KEPT_PER_NODE_AND_ROUND = 16  # The floats saved for the backward pass.
+_MOST_SNAPPED = 8  # Snapping is tried on this many restarts, those with the lowest error.
 
 
 class PathAlgorithms(Family[GraphSpec, PairModel, PairAlgorithm]):
@@ -57,16 +57,17 @@ class _PairTraining(Stage):
         self.descent = Descent(self.name, self._objective, restarts)
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Yields each of the best restarts that snaps.
+        """Yields those of the best restarts whose weights can be snapped to an exact algorithm.
 
-        If none does, yields the best one unchanged.
+        Snapping rounds and prunes the weights (see `paths/snapping.py`). If it fails for all of
+        these restarts, the best restart is yielded as it was trained.
         """
         examples = evidence.validation
         trained = [self._objective.in_the_tasks_units(params) for params in restarts]
         off_diagonal = ~np.eye(examples.inputs.shape[1], dtype=bool)
         if np.isfinite(examples.inputs[:, off_diagonal]).all():
-            # Training had no missing edge, so mark its value as unknown, which makes the model
-            # refuse one.
+            # No graph here lacks an edge, so the initial value for a missing edge was never
+            # learned. Set it to NaN, which makes the model refuse a graph with a missing edge.
             for params in trained:
                 params["start"]["bias"][1] = np.nan
         trained.sort(key=lambda params: error_of(params, examples))

@@ -12,7 +12,7 @@ from posjax.tasks.examples import Examples
 from posjax.tasks.graphs.task import GraphTask, without_infinities
 from posjax.types import Array, Params
 
-_SMALL_GRAPH = 3  # Vertices.
+_SMALL_GRAPH = 3  # The number of vertices in the smaller training graphs.
 # The soft wiring is annealed to a hard one between these fractions of the steps. The soft maxima
 # are annealed throughout.
 _HARDENING, _HARDEST = (0.3, 0.7), 20.0
@@ -21,9 +21,10 @@ _FAR = 5.0  # The hinge loss's margin for an infinite target, in units of the me
 
 
 class PathObjective(Objective):
-    """Trains on two graph sizes.
+    """Trains on graphs of two sizes.
 
-    At a single size, a step that rescales every state could also fit.
+    The number of rounds equals the number of vertices. With only one size, a wrong step that
+    multiplies every state by a constant in each round could fit too.
     """
 
     model: PairModel
@@ -31,9 +32,9 @@ class PathObjective(Objective):
 
     @functools.cached_property
     def units(self) -> tuple[float, ...]:
-        """The mean weight and mean target.
+        """The mean magnitudes of the edge weights and of the targets, ignoring 0 and infinity.
 
-        Training divides by them, so one recipe suits any unit.
+        Training divides the data by these, so the same hyperparameters suit data of any scale.
         """
         drawn = self.task.draw(np.random.default_rng(0), 100, self.model.spec.n)
         sizes = (np.abs(x[np.isfinite(x) & (x != 0)]) for x in self.task.examples(drawn)[:2])
@@ -53,7 +54,10 @@ class PathObjective(Objective):
         return params | {"start": scaled}
 
     def loss(self, weights: Params, batch: list[Examples], key: Array, step: Array = 0) -> Array:
-        """Sums the mean RMSE of each size. Unlike the MSE, it keeps a large gradient near a fit."""
+        """Returns the RMSE per graph, averaged within each graph size and summed over the sizes.
+
+        Unlike the MSE, the RMSE keeps a large gradient near an exact fit.
+        """
         progress = step / max(self.recipe.steps, 1)
         sharpness = _HARDEST ** jnp.interp(progress, np.array(_HARDENING), np.array([0.0, 1.0]))
         softness = sharpness, _FIRST_TEMPERATURE * jnp.exp(-_COOLING * progress)
@@ -62,8 +66,9 @@ class PathObjective(Objective):
             outputs: Array = self.model.module.apply(
                 {"params": weights}, graphs.inputs, *softness, method="soft"
             )
-            # Infinite targets use a hinge loss, except on the diagonal, where it would distort the
-            # paths.
+            # An infinite target gets a hinge loss, which pushes the output beyond `_FAR` in the
+            # target's direction. An infinite target on the diagonal gets no loss, because pushing
+            # that output would distort the values of the paths.
             off_diagonal = ~np.eye(outputs.shape[-1], dtype=bool)[None]
             short = off_diagonal * jax.nn.relu(_FAR - jnp.sign(graphs.targets) * outputs)
             near = outputs - without_infinities(graphs.targets)

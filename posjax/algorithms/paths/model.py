@@ -14,7 +14,7 @@ from posjax.tasks.numbers import is_traced
 from posjax.tasks.specs import Query, as_rows
 from posjax.types import Array, Params
 
-_LARGEST_PICTURE = 16  # In vertices.
+_LARGEST_PICTURE = 16  # The most vertices for which attention maps are returned.
 
 
 class PairModel(Model):
@@ -27,9 +27,13 @@ class PairModel(Model):
         check_vertices(length)
 
     def read(self, params: Params, given: Array, lengths: Array = None) -> Query:
-        """Reads graphs in float64 for `vetted`, as rounding can create or hide a negative cycle."""
+        """Converts the caller's graphs to a batch of matrices, without rounding them to float32.
+
+        `vetted` checks these matrices for negative cycles, and rounding could create or hide one.
+        """
         problem = _problem(params)
-        # With traced weights, it is unknown which of two parallel edges is better.
+        # Which of two parallel edges counts depends on the learned problem, and that is unknown
+        # while `params` are traced.
         prefers_heavy = not is_traced(problem) and problem.prefers_heavy_edges
         graphs = read_graphs(given, np.float32, prefers_heavy, rounded=False)
         return as_rows(graphs, graphs.ndim - 2)
@@ -41,7 +45,7 @@ class PairModel(Model):
         return _problem(params).vetted(inputs, outputs)
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
-        """Returns [rounds, heads, n^2, n^2], with the pairs row by row."""
+        """Returns the attention weights [rounds, heads, n^2, n^2]. Pair (i, j) is node n i + j."""
         check_vertices(n := inputs.shape[1], most=_LARGEST_PICTURE, hint=" for a picture")
         heads = np.asarray(pairs.wiring(params["tables"]))
         senders = [[pairs.senders(PAIRS[at], n, k) for at in heads] for k in range(n)]

@@ -1,8 +1,9 @@
 """Proofs about algorithms on graphs, for every number of vertices.
 
 Suppose that the path values form a semiring, and that no cycle is better than the empty path. Then,
-by induction on k, round k of Floyd-Warshall leaves in d[i, j] the best path through vertices up to
-k. So it is enough to show that the algorithm takes that step, and that the semiring laws hold.
+by induction on k, after round k of Floyd-Warshall, d[i, j] is the value of the best path from i to
+j whose intermediate vertices are all at most k. So it is enough to show that the algorithm's step
+is Floyd-Warshall's, and that the semiring axioms hold.
 """
 
 import itertools
@@ -67,7 +68,11 @@ def _samples(task: GraphTask) -> Iterator[np.ndarray]:
 
 
 def _triangles(values: np.ndarray | None) -> Iterator[np.ndarray]:
-    """Yields three-vertex graphs in which a step may see these d[i, j], d[i, k] and d[k, j]."""
+    """Turns the solver's counterexample into graphs of three vertices, on which to test.
+
+    `values` are a d[i, j], d[i, k] and d[k, j] for which the proof failed. Each graph has them as
+    the weights of those three edges, for one way of numbering i, j and k.
+    """
     for i, j, k in () if values is None else itertools.permutations(range(3)):
         graph = np.where(np.eye(3), 0, np.inf)
         graph[[i, i, k], [j, k, j]] = values

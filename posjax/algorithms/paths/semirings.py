@@ -1,4 +1,4 @@
-"""Checks with Z3 that a path problem is a semiring, and that an algorithm takes its step."""
+"""Checks with Z3 that an algorithm's step is Floyd-Warshall's, over a semiring of path values."""
 
 import dataclasses
 import functools
@@ -19,7 +19,11 @@ from posjax.tasks.graphs.task import Paths
 
 
 def check(algorithm: PairAlgorithm, paths: Paths, budget: Budget) -> Finding:
-    """Checks the step and the laws. On failure, `failing` holds a d[i, j], d[i, k] and d[k, j]."""
+    """Checks that the algorithm's step is Floyd-Warshall's, and that the semiring axioms hold.
+
+    If Z3 finds a counterexample, the result's `failing` holds its values of d[i, j], d[i, k] and
+    d[k, j].
+    """
     return Solver(budget).attempt(_by_the_laws, algorithm, paths)
 
 
@@ -71,7 +75,11 @@ def _by_the_laws(solver: Solver, algorithm: PairAlgorithm, paths: Paths) -> Iter
 
 @dataclasses.dataclass(frozen=True)
 class _Extended:
-    """An extended real. It is the Z3 term `real` if `infinite` is 0, and else inf, -inf or NaN."""
+    """A number that is either a symbolic real or infinite, as Z3's reals have no infinity.
+
+    If `infinite` is 0, the number is the Z3 term `real`. Otherwise the number is `infinite` itself,
+    which is inf, -inf or NaN.
+    """
 
     infinite: float
     real: Any

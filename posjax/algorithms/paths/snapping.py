@@ -1,8 +1,12 @@
-"""Snaps a nearly exact `PairNetwork` to simple weights, which stay exact at any graph size.
+"""Snaps (rounds and prunes) the weights of a nearly exact `PairNetwork`, to make it exact.
 
-Rounding is not enough. Gradient descent never reaches an infinite initial value, and a linear form
-that is never the maximum on small graphs may be on large ones. So rounding is followed by a greedy
-local search, which makes one change at a time as long as that lowers the cost.
+The network's step is the maximum of two minima, each of two linear functions. The parameter `forms`
+holds the coefficients of those four functions.
+
+Rounding alone does not give weights that are exact at every graph size. Gradient descent never
+reaches an infinite initial value, and a linear function that is never selected on small graphs may
+be selected on large ones. So rounding is followed by a greedy local search. It makes one change at
+a time, as long as that lowers the error plus a tiny penalty for each term.
 """
 
 import itertools
@@ -41,7 +45,10 @@ def snapped(params: Params, examples: Examples) -> Params | None:
 
 
 def error_of(params: Params, examples: Examples) -> float:
-    """Returns the relative MSE, with each error capped at 1 so that infinities count too."""
+    """Returns the relative MSE, with each entry's relative squared error capped at 1.
+
+    The cap keeps the mean finite when an output or a target is infinite.
+    """
     return float(_error(params, examples.inputs, examples.targets))
 
 
@@ -60,7 +67,9 @@ def _neighbours(params: Params) -> Iterator[Params]:
         array[at] = value
         return array
 
-    for group in (0, 1):  # Drop a form or a minimum by overwriting it with its sibling.
+    # Remove a whole minimum, or one of its two linear functions, by overwriting it with a copy of
+    # the other one.
+    for group in (0, 1):
         yield params | {"forms": changed(forms, group, forms[1 - group])}
         for form in (0, 1):
             yield params | {"forms": changed(forms, (group, form), forms[group, 1 - form])}

@@ -1,4 +1,4 @@
-"""The text of a module that runs an algorithm on pairs of vertices, and imports only JAX."""
+"""Generates the source of a Python module that runs a `PairAlgorithm` and imports only JAX."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,11 @@ _DOCSTRING = (
 def paths_source(
     problem: PathProblem, step: Expression, names: Mapping[tuple[str, str], str]
 ) -> str:
-    """Returns the module's text. `names` are the step's variables, with d[i, j] first."""
+    """Returns the module's source.
+
+    `names` maps each pair of indices that the step reads to its variable in `step`. The pair (i, j)
+    must come first.
+    """
     slope, intercept, missing, diagonal = problem.start
     edge = linear((as_written(slope), "weight"), constant=as_written(intercept))
     arguments = {name: f"d_{''.join(pair)}" for pair, name in names.items()}
@@ -47,7 +51,10 @@ def paths_source(
 
 
 def _read(pair: tuple[str, str]) -> str:
-    """Writes what every (i, j) reads in round k, in a shape that broadcasts to d's."""
+    """Returns code for the entry of d that `pair` names, such as d[i, k], for all i and j at once.
+
+    The code's result broadcasts to the shape of d.
+    """
     row, column = pair
     if row == column == "k":
         return "d[..., k, k, None, None]"

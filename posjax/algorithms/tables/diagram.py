@@ -8,7 +8,8 @@ import numpy as np
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MARGIN = 0.15  # Between an arrow's end and a cell, as a share of the arrow's length.
+# The gap at each end of an arrow, as a fraction of the distance between its two cells.
+_MARGIN = 0.15
 
 
 def table_figure(
@@ -17,9 +18,10 @@ def table_figure(
     axis_labels: tuple[str, str],
     title: str,
 ) -> "Figure":
-    """Draws a grid of cells, of which those that are not `is_inner` are the borders.
+    """Draws a grid of cells, with arrows into each inner cell from the neighbours that it reads.
 
-    `reads` gives, for each label, how many rows and columns back the neighbour is.
+    `is_inner` is a boolean matrix that is false for the border cells. `reads` maps each arrow's
+    label to the neighbour's offset, as (rows up, columns to the left).
     """
     from posjax.reporting.figures import Figure  # Matplotlib is slow to import.
 

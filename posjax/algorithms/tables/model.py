@@ -1,4 +1,4 @@
-"""A table as the model of a task. It answers through the algorithm's own generated code."""
+"""Wraps a table algorithm as a `Model`, which predicts by running the generated code."""
 
 import dataclasses
 import functools
@@ -22,7 +22,8 @@ class TableNetwork:
 
     Attributes:
         build: makes the algorithm from the sizes, the parameters and the spec.
-        sizes: as JSON text, so that the network can be hashed.
+        sizes: the structure of the table's rules. It is kept as JSON text and not as a dict, so
+            that this object can be hashed.
     """
 
     build: Callable[[Json, Params, Any], Any]
@@ -51,7 +52,11 @@ def _built(network: TableNetwork, weights: bytes, limits: object) -> Any:
 
 
 class TableModel(Model):
-    """Its sizes hold the structure of the rules, and the number of `weights` that they take."""
+    """A model whose network is a table algorithm.
+
+    Its `sizes` dict describes the structure of the table's rules. The numbers in those rules are
+    the parameter array `weights`, whose length is `sizes["weights"]`.
+    """
 
     module: TableNetwork
 

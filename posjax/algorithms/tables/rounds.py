@@ -1,4 +1,8 @@
-"""Writing a table as a protocol: each round computes at most one cell on each machine."""
+"""Helpers for writing a table algorithm as a `Protocol`.
+
+Each round of the protocol computes at most one cell on each machine. A *word* is a variable of the
+protocol, which holds one number on each machine.
+"""
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
@@ -15,17 +19,22 @@ WORDS = Domain(float, minimum, maximum)
 
 
 class Held(NamedTuple):
-    """A value that one machine holds in one of its words."""
+    """A reference to the number that `word` holds on one machine."""
 
     word: Word
     machine: int
 
 
-Value: TypeAlias = Held | float  # A plain number is known in advance, and may be infinite.
+# A float is a value that does not depend on the protocol's inputs. It may be infinite.
+Value: TypeAlias = Held | float
 
 
 class Job(NamedTuple):
-    """A cell to compute. `compute` maps its operands, as words or numbers, to its results."""
+    """The computation of one cell.
+
+    `compute` takes the cell's operands by name, each as a word or a plain number, and returns the
+    values that the cell holds.
+    """
 
     compute: Callable[[Mapping[str, Any]], Sequence[Any]]
     operands: Mapping[str, Value]
@@ -34,8 +43,10 @@ class Job(NamedTuple):
 def run_round(protocol: Protocol, jobs: Mapping[int, Job]) -> dict[int, list[Value]]:
     """Sends each machine the operands of its job, and returns the results by machine.
 
-    A word cannot be infinite. So cells that read an infinite border get a local step of their own,
-    from which those operands have been dropped. Jobs that read no word take no round.
+    A word cannot be infinite, so an infinite operand from the table's border is not sent. `compute`
+    gets it as a plain float and simplifies it away, which records separate arithmetic for the cells
+    that read it. A job whose operands are all plain numbers is computed at once, and if all jobs
+    are like that, no round is added.
     """
     results: dict[int, list[Value]] = {}
     wanted: dict[str, dict[int, Value]] = collections.defaultdict(dict)
@@ -74,7 +85,8 @@ def gathered(protocol: Protocol, wanted: Mapping[str, Mapping[int, Value]]) -> d
                 routes.append((value.machine, machine))
             else:
                 constants[name][machine] = value
-    # A machine that is sent nothing gets 0, so the parts of a word can simply be added.
+    # One name's values may arrive in several messages, or be constants. A machine that a message
+    # does not reach gets 0 from it, so adding these parts gives each machine its own value.
     parts = {name: [protocol.constant(c)] if c.any() else [] for name, c in constants.items()}
     for (name, _), word in zip(messages, protocol.round(*messages.values()), strict=True):
         parts[name].append(word)

@@ -1,6 +1,8 @@
-"""The rule of a cell is an expression in which a variable may be infinite.
+"""Operations on *rules*, the expressions that compute a table's cell from its operands.
 
-The same rule is printed, written as JAX, evaluated for the prover and for a protocol, and stored.
+A rule is an `Expression` made of sums, minima and maxima, whose variables may be infinite. The same
+rule can be printed as pseudo-code, written as JAX code, evaluated on the prover's symbols or a
+protocol's words, and stored as JSON.
 """
 
 import math
@@ -12,7 +14,8 @@ from posjax.algorithms.symbolic.expressions import Expression, Extreme, Linear, 
 from posjax.protocols.domains import Domain
 from posjax.tasks.lists.item_limits import ItemLimits
 
-INFINITY = "inf"  # The name of a variable, as a `Linear` has only finite constants.
+# A rule writes infinity as a variable of this name, because a `Linear` has only finite constants.
+INFINITY = "inf"
 
 
 def constant_rule(value: float | Fraction) -> Expression:
@@ -22,12 +25,16 @@ def constant_rule(value: float | Fraction) -> Expression:
 
 
 def is_unbounded(value: object) -> bool:
-    """Whether it is a plain infinity or NaN, which neither a solver nor a protocol can hold."""
+    """Whether `value` is an infinite or NaN float, which neither Z3 nor a protocol can hold."""
     return isinstance(value, float) and not math.isfinite(value)
 
 
 def evaluate(rule: Expression, variables: Mapping[str, Any], domain: Domain) -> Any:
-    """Computes a rule. Infinite variables are Python floats, and never reach the domain."""
+    """Evaluates a rule with the arithmetic of `domain`.
+
+    An infinite variable must be given as a Python float. It is handled here, so the domain never
+    has to represent infinity.
+    """
     if isinstance(rule, str):
         return math.inf if rule == INFINITY else variables[rule]
     if isinstance(rule, Extreme):
@@ -55,7 +62,7 @@ def extreme(pick: str, first: Any, second: Any, domain: Domain) -> Any:
 
 
 def operands_of(rule: Extreme) -> list[Expression]:
-    """Flattens a nest of minima, or one of maxima."""
+    """Returns the operands of nested minima or maxima: [a, b, c] for min(min(a, b), c)."""
     operands = []
     for operand in (rule.first, rule.second):
         is_nested = isinstance(operand, Extreme) and operand.pick == rule.pick
@@ -64,7 +71,11 @@ def operands_of(rule: Extreme) -> list[Expression]:
 
 
 def parts_in(rule: Expression) -> Iterator[Expression]:
-    """Yields the rule, and every expression within it. A flattened nest counts once."""
+    """Yields the rule and all its subexpressions.
+
+    Nested minima such as min(min(a, b), c) count as one expression with three operands, and so do
+    nested maxima.
+    """
     yield rule
     if not isinstance(rule, str):
         inner = operands_of(rule) if isinstance(rule, Extreme) else (term for _, term in rule.terms)
@@ -107,7 +118,7 @@ def number_test(limits: ItemLimits | None) -> str:
 
 
 def number_text(number: float | Fraction) -> str:
-    """Writes a decimal where that loses nothing, and otherwise a fraction."""
+    """Formats a number as a decimal if that is exact, such as 0.25, and otherwise as 1/3."""
     text = str(float(number)).removesuffix(".0")
     return text if math.isinf(number) or Fraction(text) == number else str(number)
 
@@ -140,7 +151,11 @@ def encoded(rule: Expression, weights: list[Fraction]) -> Any:
 
 
 def decoded(structure: Any, weights: Iterator[Fraction], known: set[str]) -> Expression:
-    """Undoes `encoded`. Names become code, so one that is not `known` raises ValueError."""
+    """Rebuilds a rule from the result of `encoded`, taking its numbers from `weights`.
+
+    Variable names end up in generated code that is executed, so a name that is not in `known`
+    raises ValueError.
+    """
     if isinstance(structure, str):
         if structure != INFINITY and structure not in known:
             raise ValueError(f"it has an unknown variable, {structure!r}")

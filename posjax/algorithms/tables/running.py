@@ -1,4 +1,7 @@
-"""Running a table's generated code on concrete inputs, in a few shapes that many calls share."""
+"""Helpers for running a table's generated code on concrete (not traced) inputs.
+
+Inputs are padded to one of a few standard shapes, so that many calls share one compilation.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -14,7 +17,7 @@ _SHORTEST = 64
 
 @contextlib.contextmanager
 def concretely(in_float64: bool) -> Iterator[None]:
-    """Within it, concrete inputs get a concrete answer, even inside a caller's `jit`.
+    """A context in which JAX computes on concrete inputs eagerly, even inside a caller's `jit`.
 
     Work in float64 stays on the CPU, as a TPU only emulates that type.
     """
@@ -24,7 +27,7 @@ def concretely(in_float64: bool) -> Iterator[None]:
 
 
 def size_class(lengths: np.ndarray) -> np.ndarray:
-    """Rounds lengths up to a power of four."""
+    """Rounds lengths up to a power of four, and to at least `_SHORTEST`."""
     return _power_of_four(np.maximum(lengths, _SHORTEST))
 
 
@@ -33,7 +36,11 @@ def is_little_work(*sizes: float) -> bool:
 
 
 def padded_shape(count: int, rows: int, columns: int) -> Sequence[int]:
-    """Pads a batch's shape: coarsely if the work is small, and otherwise by under 7%."""
+    """Returns the shape to which a batch of `count` tables of rows x columns cells is padded.
+
+    For a small batch, compiling costs more than the padding does, so each size is rounded up to a
+    power of four. For a large batch, each size grows by less than 7%.
+    """
     coarse = [int(_power_of_four(np.array(count))), *size_class(np.array([rows, columns])).tolist()]
     if is_little_work(*coarse):
         return coarse

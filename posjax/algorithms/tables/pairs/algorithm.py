@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 MOST_ALIGNED_CELLS = 25_000_000
 _LARGEST_PROTOCOL, _DRAWN_ITEMS = 128, 5
 _PAIRS_AT_ONCE = 1024  # So that one row of all these tables roughly fits in a core's cache.
-# Evenly spread lengths waste a factor of 4 on padding. Splitting the batch further would cost more
+# A batch is split by length only if padding would multiply its number of cells by more than this.
+# Uniformly distributed lengths give a factor of 4, and splitting those would cost more
 # compilations.
 _TOLERATED_PADDING = 6
 _WHOLE_IN_FLOAT32 = 2**24
@@ -56,7 +57,7 @@ class TableAlgorithm(Algorithm):
         return jnp.asarray(answers) if is_jax else answers[()]
 
     def answers(self, pairs: SequencePairs) -> Array:
-        """Computes [count] answers for pairs that have been read."""
+        """Computes the answers, of shape [count], for pairs from `read_sequence_pairs`."""
         if is_traced(pairs):
             return self.module.run(*pairs)
         dtype: np.dtype
@@ -76,10 +77,11 @@ class TableAlgorithm(Algorithm):
         return answers
 
     def alignment(self, a: Any, b: Any) -> list[Column]:
-        """Returns an optimal alignment of one pair, as a list of places (i, j) in a and b.
+        """Returns an optimal alignment of a and b, as a list of index pairs (i, j).
 
-        An item that faces a gap is paired with None. A warping path has no gaps, and repeats
-        places. A local alignment covers only the part that was aligned.
+        Each entry aligns a[i] with b[j]. If an item is aligned with a gap, the other index is None.
+        A time-warping path has no gaps, and repeats indices instead. A local alignment covers only
+        the parts of a and b that were aligned.
         """
         query = read_sequence_pairs(a, b, None, self.table.alphabet)
         if query.shape or is_traced(query.inputs):
@@ -93,7 +95,10 @@ class TableAlgorithm(Algorithm):
         return module_text(self.table)
 
     def protocol(self, n: int) -> Protocol:
-        """Writes it for a and b of n items each. The last machine's output is the answer."""
+        """Returns the algorithm as a protocol for two sequences of n items each.
+
+        The last machine's output is the answer.
+        """
         return table_protocol(self.table, check_count("n", n, _LARGEST_PROTOCOL))
 
     def diagram(self, task_name: str) -> "Figure":
@@ -111,13 +116,19 @@ class TableAlgorithm(Algorithm):
         return pseudocode(self.table)
 
     def _is_exact_in_float32(self, pairs: SequencePairs) -> bool:
-        """Returns whether every cell is an integer that float32, which is faster, holds exactly."""
+        """Returns whether every cell is sure to be an integer that float32 holds exactly.
+
+        If so, the table can be filled in float32, which is faster than float64.
+        """
         steps = pairs.a.shape[1] + pairs.b.shape[1] + 1
         return self.table.largest_whole_step * steps < _WHOLE_IN_FLOAT32
 
 
 def _batches_by_size(pairs: SequencePairs) -> Iterator[np.ndarray]:
-    """Yields groups of pairs of similar size, so that one long pair does not pad all the others."""
+    """Yields the indices of groups of pairs that have similar lengths.
+
+    Each group is padded separately, so one long pair does not force long padding on all the others.
+    """
     classes = running.size_class(np.stack([pairs.a_length, pairs.b_length], axis=1))
     padded = len(classes) * float(pairs.a.shape[1]) * pairs.b.shape[1]
     needed = (pairs.a_length.astype(float) * pairs.b_length).sum()

@@ -1,4 +1,7 @@
-"""Reading an optimal alignment off a filled table, by following each cell's choice backwards."""
+"""Traceback: finds an optimal alignment by following each cell's choice back through the table.
+
+A cell holds one or more named values, called registers. The main one is d (see `table.py`).
+"""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -25,7 +28,7 @@ Column: TypeAlias = tuple[int | None, int | None]  # An index into a and one int
 
 
 def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Column]:
-    """Aligns two unpadded sequences. On a tie, it prefers the move that pairs two items."""
+    """Aligns two unpadded sequences. On a tie, it prefers aligning two items to leaving a gap."""
     choices, cells = _Choices(table), table.filled(a[None], b[None])
     if not table.num_symbols:
         a, b = a.astype(float), b.astype(float)
@@ -40,15 +43,16 @@ def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Co
     _, last = known_at(i, j)
     if not np.isfinite(evaluate(table.answer, last, FLOATS)):
         raise InputError("these two sequences have no alignment, as their answer is infinite")
-    # In time warping, a step along one side pairs the other side's item again, and leaves no gap.
+    # Time warping has no gaps: when it advances in only one sequence, it aligns the current item of
+    # the other sequence again.
     inner = table.rules(INNER)[MAIN]
     has_gaps = any(gap_rule(inner, side, table.scores) for side in (FIRST_COLUMN, FIRST_ROW))
     columns: list[Column] = []
     source, has_begun = choices.source(table.answer, last), False
     while source is not None and (has_gaps or not has_begun or (i and j)):
         register, down, across = choices.moves[source]
-        # Until the traceback reaches register d, it is only locating the cell where the alignment
-        # ends.
+        # The traceback may start in a register that holds the best d so far. Until it reaches d
+        # itself, it is only locating the cell where the alignment ends, so it records nothing.
         if has_begun and (down or across):
             columns.append(
                 (i - 1 if down or not has_gaps else None, j - 1 if across or not has_gaps else None)
@@ -56,18 +60,22 @@ def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Co
         i, j, has_begun = i - down, j - across, has_begun or register == MAIN
         region, known = known_at(i, j)
         source = choices.source(table.rules(region)[register], known)
-    if table.answer == MAIN and has_gaps and not choices.can_restart:  # Leading gaps were free.
+    # If the traceback of a global alignment stopped before the corner, the leading gaps cost
+    # nothing. Add them.
+    if table.answer == MAIN and has_gaps and not choices.can_restart:
         columns += [(at, None) for at in reversed(range(i))]
         columns += [(None, at) for at in reversed(range(j))]
     return columns[::-1]
 
 
 class _Choices:
-    """Tells which register a rule's value came from.
+    """Works out which register, of which cell, a rule took its value from.
 
     Attributes:
-        moves: for each variable that is a register, its name and how many rows and columns back.
-        can_restart: whether an inner cell can take a constant, and so begin an alignment.
+        moves: maps each variable that reads a register to (the register's name, rows up, columns to
+            the left). For example, "d_above" maps to ("d", 1, 0).
+        can_restart: whether an inner cell's min or max has a constant operand, like the 0 of local
+            alignment. An alignment can then begin at any cell.
     """
 
     def __init__(self, table: PairTable) -> None:
@@ -100,7 +108,11 @@ class _Choices:
         return min(sources, key=self._preference)
 
     def _preference(self, source: str | None) -> int:
-        """Ties go to a fresh start, then to the cell's own d, and then to the diagonal."""
+        """Ranks tied choices, lowest first.
+
+        Beginning the alignment here comes first, then a register of the same cell, then the
+        diagonal neighbour, and last the neighbours above and to the left.
+        """
         if source is None:
             return 0
         return {(0, 0): 1, (1, 1): 2}.get(self.moves[source][1:], 3)

@@ -30,8 +30,8 @@ from posjax.tasks.pairs.task import SequencePairTask
 from posjax.tasks.specs import Query
 from posjax.types import Array, Json, Params
 
-# Multiples of the training length. A move that pays off only on long sequences, such as a costly
-# gap, shows at the second.
+# The lengths of the sequences to learn from, as multiples of the training length. The longer length
+# reveals a move that pays off only on long sequences, such as a costly gap.
 _STRETCHES = (1, 3)
 _NOTHING_FOUND = "the search found no table that gives this function's answers"
 
@@ -60,7 +60,7 @@ class PairTableModel(TableModel):
 
 
 class PairTables(Family[SequencePairSpec, PairTableModel, TableAlgorithm]):
-    """The family of tables on two sequences. Its sizes come from `PairTable.stored`."""
+    """The family of tables on two sequences. `PairTable.stored` defines its `sizes` dict."""
 
     name = "tables"
     reads = SequencePairSpec
@@ -93,7 +93,11 @@ class _PrefixRegression(Stage):
     uses_counterexamples = False
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Yields fitted tables. It queries longer pairs only if one fits and is then refuted."""
+        """Yields a table fitted at the training length, and then one fitted on longer sequences.
+
+        This is a generator, so the second fit runs only if the caller rejects the first table. If
+        no table fits at the training length, it yields nothing.
+        """
         task = evidence.task
         assert isinstance(task, SequencePairTask)
         for stretch in _STRETCHES:
@@ -112,7 +116,7 @@ def _fitted_table(task: SequencePairTask, rng: np.random.Generator, n: int) -> P
         yield answers
         if not task.num_symbols:
             yield [each._replace(cells=each.cells**2) for each in answers]
-        # The function may refuse a sequence with a tail appended.
+        # The function may refuse a sequence with a tail appended (see `learning/observing.py`).
         with contextlib.suppress(InputError):
             for tail in common_tails(task, rng, n):
                 yield [observe(task, grid, tail) for grid in grids]

@@ -1,4 +1,8 @@
-"""What a cell may read of its two items: simple functions of numbers, and scores of symbols."""
+"""The ways in which the rule for cell (i, j) may depend on the items a[i] and b[j].
+
+If the items are numbers, the rule reads *features*, such as abs(a - b). If they are symbols, it
+reads *scores*, which are looked up in a table such as a substitution matrix.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,7 +16,10 @@ from posjax.protocols.domains import Domain
 
 
 class Feature(NamedTuple):
-    """A function of the numbers a and b. Its `text` is both pseudo-code and JAX."""
+    """A function of two numbers a and b.
+
+    `text` is a format string for its formula, which is valid both as pseudo-code and as JAX code.
+    """
 
     text: str
     compute: Callable[[Any, Any, Domain], Any]
@@ -28,12 +35,13 @@ FEATURES = {
     "product": Feature("{a} * {b}", lambda a, b, domain: a * b),
 }
 
-# What a score depends on: whether the symbols are equal, the symbol of one side, or both symbols.
+# The kinds of score. A score depends on whether the two symbols are equal, on the symbol from a
+# alone, on the symbol from b alone, or on both symbols.
 SCORE_KINDS = EQUALITY, OF_A, OF_B, OF_BOTH = "equality", "a", "b", "both"
 
 
 def cases_of(kind: str, a: Any, b: Any, num_symbols: int) -> Any:
-    """Returns the place in a score's `values` that these symbols pick."""
+    """Returns the index into `SymbolScore.values` for the symbols a and b."""
     if kind == EQUALITY:
         return np.where(a == b, 0, 1)
     return a if kind == OF_A else b if kind == OF_B else a * num_symbols + b
@@ -41,7 +49,12 @@ def cases_of(kind: str, a: Any, b: Any, num_symbols: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class SymbolScore:
-    """A number for each case of the two symbols. An infinite one forbids a move."""
+    """A look-up table that gives a score for two symbols.
+
+    `kind` is one of `SCORE_KINDS`, and says how the symbols index `values`. For example, a score of
+    kind `EQUALITY` has two values: one for equal symbols and one for different symbols. An infinite
+    score forbids the move that it is added to.
+    """
 
     kind: str
     values: tuple[Fraction | float, ...]

@@ -1,8 +1,9 @@
-"""Proofs about a table on two sequences, for all lengths of both.
+"""Proves that a learned table computes a task's recurrence, for sequences of all lengths.
 
 If two tables have the same corner, and their rules give the same cell from the same neighbours,
-then they are equal, by induction on i + j. Z3 checks the rules for all real neighbours and items.
-The cells that touch an infinite border are checked as cases of their own.
+then they are equal, by induction on i + j. Z3 checks that the rules agree for all real neighbours
+and items. Z3's reals have no infinity, so the cells next to an infinite border are checked as
+separate cases.
 """
 
 import functools
@@ -37,7 +38,8 @@ from posjax.tasks.pairs.reading import Alphabet, SequencePairs, read_sequence_pa
 from posjax.tasks.pairs.recurrences import Operations, PairRecurrence
 from posjax.tasks.pairs.task import SequencePairTask
 
-_SAMPLED = {2: 64, 5: 256, 16: 256, 64: 16}  # The number of pairs, by their greatest length.
+# How many random pairs to test, for each maximum sequence length.
+_SAMPLED = {2: 64, 5: 256, 16: 256, 64: 16}
 _SCALES = (1, 1e-3, 1e3)
 _ROUNDING, _FLOAT32_ROUNDING = 1e-12, 1e-4
 
@@ -96,7 +98,8 @@ def _by_induction(solver: Solver, table: PairTable, task: PairRecurrence) -> Ite
         known = {read_from(MAIN, neighbour): value for neighbour, value in neighbours.items()}
         return table.cell(region, known | scored | table.features(region, a, b, reals), reals)[0]
 
-    # The values that a cell of a border may have, and what the next one is then.
+    # Each entry of `steps` is a possible value of a cell in the first row or column, and the value
+    # that the task's recurrence then gives the next cell along that border.
     if math.isinf(task.gap):
         steps = [(zero, task.gap), (task.gap, task.gap)]
     elif task.gap:
@@ -108,7 +111,9 @@ def _by_induction(solver: Solver, table: PairTable, task: PairRecurrence) -> Ite
         claims.append(_same(ours(FIRST_COLUMN, **{ABOVE: before}), after))
         claims.append(_same(ours(FIRST_ROW, **{LEFT: before}), after))
     cases = [(above, left, diagonal)]
-    if math.isinf(border := task.gap):  # The first cell, and the others of row 1 and of column 1.
+    # With infinite borders, add the cases of cell (1, 1), the rest of row 1 and the rest of column
+    # 1.
+    if math.isinf(border := task.gap):
         cases += [(border, border, zero), (border, left, border), (above, border, border)]
     for case in cases:
         theirs = task.step(operations, *case, a, b)
@@ -139,7 +144,7 @@ def _samples(task: SequencePairTask) -> Iterator[SequencePairs]:
 def _refutation(
     algorithm: TableAlgorithm, task: SequencePairTask, name: str, pairs: SequencePairs
 ) -> Verdict | None:
-    """Returns the refutation by the smallest of these pairs on which the algorithm fails."""
+    """Returns a verdict with the shortest of `pairs` on which the algorithm fails, or None."""
     try:
         wanted = task.evaluate(pairs)
     except InputError:  # A pair that the task refuses is not a counterexample.
@@ -161,6 +166,7 @@ def _refutation(
 
 
 def _refuted(pair: tuple[np.ndarray, np.ndarray], outcome: str) -> Verdict:
-    counterexample = cast(np.ndarray, pair)  # Unlike other inputs, it is a tuple of two arrays.
+    # `Verdict` expects one array, but this counterexample is a tuple of two.
+    counterexample = cast(np.ndarray, pair)
     text = f"Refuted: on {shown(counterexample)} the extracted algorithm {outcome}."
     return Verdict(text, counterexample=counterexample)

@@ -1,4 +1,7 @@
-"""A table as a protocol. Machine i holds row i + 1, and each round fills an anti-diagonal."""
+"""Writes a dynamic program on two sequences as a `Protocol`.
+
+Machine i holds row i + 1 of the table, and each round fills one anti-diagonal.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -27,11 +30,14 @@ from posjax.errors import InputError
 from posjax.protocols.protocol import Protocol
 from posjax.protocols.words import LARGEST_WHOLE, Word, minimum
 
-_LARGEST_OPEN_SYMBOL = LARGEST_WHOLE // 2  # It is past every code point of Unicode.
+_LARGEST_OPEN_SYMBOL = LARGEST_WHOLE // 2  # This exceeds every Unicode code point.
 
 
 def table_protocol(table: PairTable, n: int) -> Protocol:
-    """Takes a and b of n items each. Machine i outputs the answer for a[: i + 1] and all of b."""
+    """Returns a protocol whose inputs are two sequences, a and b, of n items each.
+
+    Machine i outputs the answer for a[: i + 1] and all of b.
+    """
     if table.takes_root or any(is_unbounded(v) for s in table.scores.values() for v in s.values):
         raise InputError("a protocol is piecewise linear, so it has no root and no infinite score")
     protocol = Protocol(n)
@@ -40,7 +46,7 @@ def table_protocol(table: PairTable, n: int) -> Protocol:
     cells: dict[tuple[int, int], list[Value]] = {}
 
     def compute(region: str, places: Mapping[int, tuple[int, int]]) -> None:
-        """`places` gives the cell that each machine is to compute."""
+        """Computes one cell on each machine in `places`, which maps a machine to its (i, j)."""
         jobs, wanted = {}, table.variables(region)
         for machine, (i, j) in places.items():
             operands: dict[str, Value] = {}

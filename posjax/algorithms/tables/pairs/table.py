@@ -1,8 +1,12 @@
-"""The one description of a dynamic program on two sequences.
+"""`PairTable`, the representation of a dynamic program on two sequences a and b.
 
-Cell (i, j) covers the first i items of a and the first j of b. It holds a few *registers*. The
-first, d, is the dynamic program's own value. Any others are running maxima or minima of d, which
-affine gaps and local alignment need.
+Cell (i, j) covers the first i items of a and the first j items of b. It holds one or more named
+values, called *registers*. The first register, d, is the dynamic program's own value. Any others
+are running maxima or minima of d, which affine gap costs and local alignment need.
+
+The table has four *regions*: the corner (0, 0), the rest of the first column, the rest of the first
+row, and the inner cells. The first three are its *borders*. In each region, each register is
+computed by an expression called its *rule*.
 """
 
 import dataclasses
@@ -40,18 +44,25 @@ from posjax.types import Json, Params
 
 MAIN = "d"
 ABOVE, LEFT, DIAGONAL = "above", "left", "diagonal"
-OFFSETS = {ABOVE: (1, 0), LEFT: (0, 1), DIAGONAL: (1, 1)}  # How many rows and columns back.
+# Each neighbour's offset from the cell, as (rows up, columns to the left).
+OFFSETS = {ABOVE: (1, 0), LEFT: (0, 1), DIAGONAL: (1, 1)}
 REGIONS = CORNER, FIRST_COLUMN, FIRST_ROW, INNER = "corner", "first_column", "first_row", "inner"
 NEIGHBOURS = {CORNER: (), FIRST_COLUMN: (ABOVE,), FIRST_ROW: (LEFT,), INNER: tuple(OFFSETS)}
 
 
 def read_from(register: str, neighbour: str) -> str:
-    """Names the variable for a neighbour's register. The cell's own has the register's name."""
+    """Returns the variable by which a rule reads a neighbour's register, such as "d_above".
+
+    A rule reads a register of its own cell by the register's plain name, such as "d".
+    """
     return f"{register}_{neighbour}"
 
 
 def on_border(rule: Expression, region: str) -> "Expression | None":
-    """Adapts an inner cell's rule to a border, by dropping what reads cells outside the table."""
+    """Adapts an inner cell's rule to a border, by dropping operands that lie outside the table.
+
+    Returns None if every operand is dropped.
+    """
     lacking = tuple(f"_{neighbour}" for neighbour in OFFSETS.keys() - set(NEIGHBOURS[region]))
     return without(rule, [name for name in variables_in(rule) if name.endswith(lacking)])
 
@@ -71,7 +82,11 @@ def gap_rule(
 
 
 class TableRegister(NamedTuple):
-    """A rule for each region. It may read neighbours, items, and the cell's earlier registers."""
+    """One named value that every cell holds, with the rule that computes it in each region.
+
+    A rule may read the registers of neighbouring cells, the cell's two items, and the earlier
+    registers of the same cell.
+    """
 
     name: str
     corner: Expression
@@ -81,7 +96,10 @@ class TableRegister(NamedTuple):
 
     @classmethod
     def from_inner(cls, name: str, inner: Expression) -> "TableRegister":
-        """Derives the borders' rules, for an inner rule that also reads the cell's own d."""
+        """Builds a register from its inner rule alone, which must also read the cell's own d.
+
+        Each border's rule is the inner rule without the neighbours that the border lacks.
+        """
         return cls(name, *(on_border(inner, region) or MAIN for region in REGIONS))
 
 
@@ -90,12 +108,12 @@ class PairTable:
     """The rules of every cell, and how the last cell gives the answer.
 
     Attributes:
-        scores: the scores of symbols that the rules read, by name.
-        answer: in terms of the last cell's registers.
-        takes_root: whether the square root of that is returned.
-        if_empty: the answer if either sequence is empty, where the borders do not give it.
-        limits: the range of items to accept, if the table is wrong on numbers that its sampler
-            never drew.
+        scores: the look-up tables of symbol scores that the rules read, by variable name.
+        answer: the final answer, as an expression in the last cell's registers.
+        takes_root: whether the square root of `answer` is returned instead.
+        if_empty: the answer when either sequence is empty, or None to use the borders as usual.
+        limits: the range of items to accept. It is set only if the table is wrong on numbers that
+            the task's sampler never draws.
     """
 
     num_symbols: int | None
@@ -122,7 +140,11 @@ class PairTable:
         return self._variables[region]
 
     def cell(self, region: str, known: Mapping[str, Any], domain: Domain) -> list[Any]:
-        """Computes a cell's registers from its neighbours' and from what it reads of the items."""
+        """Computes the registers of one cell in this region.
+
+        `known` holds the variables that the rules read: the neighbours' registers, and the features
+        or scores of the cell's two items.
+        """
         values = dict(known)
         for name, rule in self.rules(region).items():
             values[name] = evaluate(rule, values, domain)
@@ -133,7 +155,11 @@ class PairTable:
         return {name: FEATURES[name].compute(a, b, domain) for name in wanted}
 
     def operands(self, region: str, cells: np.ndarray, a: Any, b: Any, i: Any, j: Any) -> dict:
-        """Returns all that the cells (i, j) read, given filled `cells` and the two sides."""
+        """Returns the variables that the rules of cell (i, j) read, by name.
+
+        They come from the neighbours in `cells`, which must be filled already, and from the
+        sequences a and b. `i` and `j` may be arrays of indices.
+        """
         a_item = a[:, i - 1] if ABOVE in NEIGHBOURS[region] else None
         b_item = b[:, j - 1] if LEFT in NEIGHBOURS[region] else None
         known = self.features(region, a_item, b_item, FLOATS)
@@ -146,7 +172,10 @@ class PairTable:
         return known
 
     def filled(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """Returns every cell [registers, count, m + 1, n + 1] for unpadded sides, in float64."""
+        """Fills the whole table in float64, for unpadded sequences a [count, m] and b [count, n].
+
+        The result has shape [registers, count, m + 1, n + 1].
+        """
         if not self.num_symbols:
             a, b = a.astype(float), b.astype(float)
         (count, m), n = a.shape, b.shape[1]
@@ -170,7 +199,10 @@ class PairTable:
 
     @functools.cached_property
     def largest_whole_step(self) -> float:
-        """Bounds what a cell adds to a neighbour. It is infinite unless that is a whole number."""
+        """An upper bound on the magnitude that a rule adds to the value of a neighbouring cell.
+
+        It is infinite if a rule may add a fraction, scale a value, or add two cells together.
+        """
         rules = [rule for region in REGIONS for rule in self.rules(region).values()]
         sums = [part for rule in rules for part in parts_in(rule) if isinstance(part, Linear)]
         numbers: list[Any] = [each.constant for each in sums] + [self.if_empty or 0]
@@ -186,7 +218,7 @@ class PairTable:
         return float(max(finite) * (1 + len(self.scores)))
 
     def stored(self) -> tuple[Json, Params]:
-        """Returns its structure as JSON, and all its numbers as one float32 array."""
+        """Returns the table's structure as JSON, and all its numbers as one float32 array."""
         weights: list[Any] = [] if self.if_empty is None else [self.if_empty]
         weights += [value for score in self.scores.values() for value in score.values]
         sizes = {
@@ -204,7 +236,11 @@ class PairTable:
 
     @classmethod
     def from_stored(cls, sizes: Json, params: Params, num_symbols: int | None) -> Self:
-        """Undoes `stored`. Its names become code, so anything but an identifier is refused."""
+        """Rebuilds a table from the result of `stored`.
+
+        The stored names end up in generated code that is executed, so a name that is not a Python
+        identifier is refused.
+        """
         weights: Any = map(simple_number, np.asarray(params["weights"]).tolist())
         try:
             if_empty = next(weights) if sizes["has_if_empty"] else None

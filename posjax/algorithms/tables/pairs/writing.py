@@ -1,4 +1,4 @@
-"""A table as pseudo-code, and as a module that imports only JAX."""
+"""Writes a `PairTable` as pseudo-code, or as the source of a module that imports only JAX."""
 
 import inspect
 
@@ -76,7 +76,7 @@ def pseudocode(table: PairTable) -> str:
 
 
 def cell_names(table: PairTable, region: str) -> dict[str, str]:
-    """Returns how pseudo-code writes each variable of a cell in this region."""
+    """Maps each variable of this region's rules to its pseudo-code, such as `d[i - 1, j]`."""
     (i, j), a, b = _PLACES[region], "a[i]", "b[j]"
     names = {name: feature.text.format(a=a, b=b) for name, feature in FEATURES.items()}
     names |= {name: score.pseudocode(name, a, b) for name, score in table.scores.items()}

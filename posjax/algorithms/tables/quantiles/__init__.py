@@ -1,1 +1,1 @@
-"""Running quantiles, whose table has the sorted prefixes of a list as its rows."""
+"""Running quantiles, computed with a table whose row n holds a list's first n items, sorted."""

@@ -34,17 +34,24 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LONGEST_LIST = 65_536
-_ITEMS_AT_ONCE = 2**14  # So that their rows fit in a core's cache.
+# Lists run in batches of about this many items, so that their sorted rows fit in a core's cache.
+_ITEMS_AT_ONCE = 2**14
 _LARGEST_PROTOCOL, _DRAWN_ITEMS = 128, 6
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantileAlgorithm(ListAlgorithm):
-    """Keeps a row with a cell for each item so far, and reads the answer at a position in it.
+    """Computes a running quantile, in the manner of insertion sort.
+
+    It keeps a row with one cell for each item seen so far. Each new item updates all the cells at
+    once, and the answer is then read from the row at `position`. With the right step, the row is
+    always sorted.
 
     Attributes:
-        step: a cell's next value, from its own, its left neighbour's and the new item.
-        ends: what lies before the row's first cell, and after its last. Both are infinite.
+        step: a cell's next value, as an expression in its current value, its left neighbour's
+            current value and the new item.
+        ends: the sentinel values before the row's first cell and after its last. Each is inf or
+            -inf.
     """
 
     step: Expression
@@ -89,7 +96,10 @@ class QuantileAlgorithm(ListAlgorithm):
         return module_text(self.step, self.ends, self.position, self.per_example, self.limits)
 
     def protocol(self, n: int) -> Protocol:
-        """Writes it for lists of n. Machine k holds cell k, and a round inserts one item."""
+        """Returns the algorithm as a protocol for lists of n items.
+
+        Machine k holds cell k of the row, and each round inserts one item.
+        """
         protocol = Protocol(check_count("n", n, _LARGEST_PROTOCOL))
         items, row = protocol.input("values"), list[Value]()
         lower, upper, weights = {}, {}, np.zeros(n)
@@ -120,7 +130,7 @@ class QuantileAlgorithm(ListAlgorithm):
         return pseudocode(self.step, self.ends, self.position, self.per_example, self.limits)
 
     def stored(self) -> tuple[Json, Params]:
-        """Returns its structure as JSON, and all its numbers as one float32 array."""
+        """Returns the algorithm's structure as JSON, and all its numbers as one float32 array."""
         weights: list[Any] = [*self.ends, self.position.quantile, self.position.offset]
         sizes = {"step": encoded(self.step, weights), "rounding": self.position.rounding}
         return sizes | {"weights": len(weights)}, {"weights": np.array(weights, np.float32)}

@@ -58,7 +58,7 @@ class QuantileModel(TableModel, AnyLengthModel):
 
 
 class Quantiles(Family[ArraySpec, QuantileModel, QuantileAlgorithm]):
-    """The family of running quantiles. Its sizes come from `QuantileAlgorithm.stored`."""
+    """The family of running quantiles. `QuantileAlgorithm.stored` defines its `sizes` dict."""
 
     name = "quantiles"
     reads = ArraySpec
@@ -113,19 +113,24 @@ class _SortedRow(Stage):
             return None
         if position := next(positions.interpolating_positions(bounds), None):
             return position
-        # Short lists are ambiguous: many rounding rules pick the same items, and a low quantile
-        # equals the minimum.
+        # No interpolated position fits, so try those that round to an item. That takes a long list:
+        # on short lists, many rounding rules pick the same items, and a low quantile equals the
+        # minimum.
         with contextlib.suppress(InputError):  # The function may refuse a long list.
             return self._rounding_position() if self.problem.can_query else None
         return None
 
     def _rounding_position(self) -> positions.QuantilePosition | None:
-        """Asks about the list 0, 1, 2 and so on, for which each answer is its own position."""
+        """Finds a position that is rounded to an item or a midpoint, by querying one long list.
+
+        The list is 0, 1, 2 and so on, so each answer equals its own position in sorted order.
+        """
         task, n = self.problem.task, _ITEMS_TO_TELL_ROUNDINGS
         items = np.arange(n, dtype=np.float32)[None]
         half, whole = task.targets(items[:, : n // 2]), task.targets(items)
         if not 0 < whole.ravel()[-1] - half.ravel()[-1] < n // 2:
-            # The position stays a fixed distance from one end, as the second largest item's does.
+            # This is not a quantile. The position stays a fixed distance from one end of the sorted
+            # list, as it does for the second largest item.
             return None
         prefixes = prefixes_of(task, Examples(items, whole, np.array([n])), self.over)
         bounds = positions.position_bounds(prefixes)
@@ -133,7 +138,7 @@ class _SortedRow(Stage):
 
 
 def _comparing_steps() -> list[Expression]:
-    """Lists every maximum of minima of the operands, those with the fewest terms first."""
+    """Lists every expression that min and max can build from the three operands, shortest first."""
     forms = [Form.of(factors) for factors in np.eye(len(_OPERANDS))]
     steps = {MaxMin.of(groups) for groups in _subsets(list(_subsets(forms)))}
     by_size = sorted(steps, key=lambda step: (sum(map(len, step.groups)), step.groups))

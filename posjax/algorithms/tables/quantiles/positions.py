@@ -1,4 +1,7 @@
-"""Where a quantile lies in a sorted list, and finding that out from examples."""
+"""The position of a quantile in a sorted list, and how to infer that position from examples.
+
+A position is an index counted from 0. A fractional position interpolates between two items.
+"""
 
 import itertools
 import math
@@ -12,7 +15,8 @@ from posjax.algorithms.snapping import as_fraction
 from posjax.tasks.lists.prefixes import Prefixes
 
 LINEAR = "linear"
-# NumPy's ways to treat a position p that lies between two items: as code, and as a function.
+# The methods of `np.quantile` for a position p that lies between two items. Each is given as source
+# code, and as a function of p.
 ROUNDINGS: dict[str, tuple[str, Callable[[Fraction], Fraction | int]]] = {
     LINEAR: ("p", lambda p: p),
     "lower": ("floor(p)", math.floor),
@@ -21,14 +25,19 @@ ROUNDINGS: dict[str, tuple[str, Callable[[Fraction], Fraction | int]]] = {
     "nearest": ("round(p)", round),
 }
 _DENOMINATORS = (*range(2, 21), 100, 1000)
-_ROUNDING = 1e-6  # Of a target, as a share of the largest item. It allows for float32.
+# The rounding error allowed in a float32 target, as a fraction of the largest item.
+_ROUNDING = 1e-6
 
 # For each length, the lowest and the highest position that the examples allow.
 PositionBounds = Mapping[int, tuple[float, float]]
 
 
 class QuantilePosition(NamedTuple):
-    """In a sorted list of n, the answer is at `quantile * (n - 1) + offset`, counted from 0."""
+    """The position of the answer in a sorted list, as a function of the list's length n.
+
+    The position is `quantile * (n - 1) + offset`, counted from 0. It is clipped to the list, and
+    then rounded by the method that `rounding` names in `ROUNDINGS`.
+    """
 
     quantile: Fraction
     offset: Fraction = Fraction(0)
@@ -68,7 +77,11 @@ def position_bounds(prefixes: Prefixes) -> PositionBounds | None:
 
 
 def interpolating_positions(bounds: PositionBounds) -> Iterator[QuantilePosition]:
-    """Yields the lines through the observed positions, those with the simplest numbers first."""
+    """Yields the unrounded positions that fit `bounds`, those with the simplest numbers first.
+
+    Such a position is an affine function of the length. Its slope and offset are estimated from the
+    shortest and the longest length at which the answer is not the minimum or the maximum.
+    """
     inside = [
         (n, (low + high) / 2) for n, (low, high) in bounds.items() if low > 0 and high < n - 1
     ]
@@ -82,13 +95,17 @@ def interpolating_positions(bounds: PositionBounds) -> Iterator[QuantilePosition
 
 
 def rounding_positions(bounds: PositionBounds) -> Iterator[QuantilePosition]:
-    """Yields the rules that pick an item or a midpoint. Only long lists can tell these apart."""
+    """Yields the positions that fit `bounds`, trying each rounding method in `ROUNDINGS`.
+
+    Many of these agree on short lists, so `bounds` must come from a long list.
+    """
     longest = max(bounds)
     for denominator in _DENOMINATORS:
         for quantile in (Fraction(numerator, denominator) for numerator in range(1, denominator)):
             if abs(quantile * (longest - 1) - bounds[longest][0]) > 2:
                 continue
-            # Besides q (n - 1), common definitions use q n, counted from 0, from 1 or from 1/2.
+            # Common definitions put quantile q at position q (n - 1), or at q n minus 0, 1/2, 1 or
+            # 3/2.
             offsets = Fraction(0), *(quantile - Fraction(halves, 2) for halves in range(4))
             for offset, rounding in itertools.product(offsets, ROUNDINGS):
                 if (position := QuantilePosition(quantile, offset, rounding)).is_within(bounds):
@@ -96,7 +113,7 @@ def rounding_positions(bounds: PositionBounds) -> Iterator[QuantilePosition]:
 
 
 def _position_of(items: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Interpolates each value's position among its row of sorted items."""
+    """Returns the fractional index at which each value lies in its row of sorted `items`."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         shares = (values[:, None] - items[:, :-1]) / np.diff(items, axis=1)
     return np.clip(np.nan_to_num(shares), 0, 1).sum(axis=1)

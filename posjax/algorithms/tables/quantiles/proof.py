@@ -1,8 +1,9 @@
-"""Proofs that a table gives a quantile of every prefix, at every length.
+"""Proves that a `QuantileAlgorithm` gives a quantile of every prefix, at every length.
 
-By induction on the length, the row is the sorted prefix. Inserting x into a sorted row keeps the
-cells before x's place, puts x there, and moves the later cells up by one. Z3 checks that the step
-does each of the three, in the middle of the row and at both of its infinite ends.
+The invariant is that the algorithm's row holds the items so far in sorted order. Inserting x into a
+sorted row keeps the cells before x's position, puts x at that position, and shifts the later cells
+right by one. Z3 checks that the step is right in all three cases, both in the middle of the row and
+next to the infinite sentinels at its two ends.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from posjax.tasks.lists import targets
 
 _METHOD = "by induction, as the step inserts an item into a sorted row"
 _MEDIAN = QuantilePosition(Fraction(1, 2))
-_LONGEST_COUNTEREXAMPLE = 256  # It is checked in exact fractions, which is slow.
+_LONGEST_COUNTEREXAMPLE = 256  # A counterexample is checked in exact fractions, which is slow.
 
 
 def prove_quantile(algorithm: QuantileAlgorithm, task: object, budget: Budget) -> Verdict:
@@ -49,9 +50,10 @@ def prove_quantile(algorithm: QuantileAlgorithm, task: object, budget: Budget) -
 
 
 def _as_the_median(algorithm: QuantileAlgorithm, budget: Budget) -> Finding:
-    """Proves that it is the median.
+    """Proves that the algorithm computes the running median.
 
-    With a quantile of 1/2, the position moves by 2 whenever n grows by 4, so it is enough to
+    The row must stay sorted, and the algorithm's position must be the median's at every length.
+    With a quantile of 1/2, both positions move by 2 whenever n grows by 4, so it is enough to
     compare the first few lengths.
     """
     if not _sorts(algorithm, budget):
@@ -61,7 +63,7 @@ def _as_the_median(algorithm: QuantileAlgorithm, budget: Budget) -> Finding:
         if position(n) != _MEDIAN(n):
             ((low, high, _),) = Items(limits=budget.limits).ranges
             return Finding("", failing=np.linspace(low, high, n))
-    # Then it drifts away from the middle on some longer list.
+    # Any other quantile drifts away from the middle on some longer list.
     if position.quantile != _MEDIAN.quantile:
         return Finding("")
     return Finding(f"{_METHOD}, and the answer is read at its middle", math.inf)

@@ -1,4 +1,4 @@
-"""A running quantile as pseudo-code, and as a module that imports only JAX."""
+"""Writes a running quantile as pseudo-code, or as the source of a module that imports only JAX."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -14,7 +14,9 @@ from posjax.algorithms.tables.rules import (
 )
 from posjax.tasks.lists.item_limits import ItemLimits
 
-ABOVE, DIAGONAL = "own", "previous"  # In the table, these two cells are in the row above.
+# The step's variables for row[k] and row[k - 1] before the new item is inserted. If successive rows
+# are stacked as a table, these cells lie above the new cell and diagonally above it.
+ABOVE, DIAGONAL = "own", "previous"
 CELL_NAMES = {ABOVE: "row[k]", DIAGONAL: "row[k - 1]"}
 
 _MODULE = '''\

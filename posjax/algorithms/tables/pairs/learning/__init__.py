@@ -1,1 +1,1 @@
-"""Learns a table from a function's answers on the prefixes of random pairs."""
+"""Learns a dynamic program from a function's answers on all prefixes of random sequence pairs."""

@@ -1,9 +1,10 @@
-"""Learning a table from observed cells, with no gradient step.
+"""Learns a table's rules from the observed values of its cells, without gradient descent.
 
-The rule for the main register d is found by regression on the neighbouring cells. If no such rule
-fits, the cells above and to the left are replaced by running extremes of their column and row,
-which change by a constant (the drift) at each step. That is how Gotoh's algorithm makes extending a
-gap cheaper than opening one.
+The rule for the main value d of a cell is found by regression on the neighbouring cells. If no such
+rule fits, the fit is tried again with other operands. The cell above is replaced by a running
+maximum (or minimum) down the column, and the cell to the left by one along the row. Each of these
+running values changes by a constant, the *drift*, at every step. That is how Gotoh's algorithm for
+affine gaps makes extending a gap cheaper than opening one.
 """
 
 import dataclasses
@@ -41,11 +42,18 @@ from posjax.protocols.domains import FLOATS
 _Borders: TypeAlias = tuple[Expression, Expression, Expression]
 _PICKS: tuple[Literal["max", "min"], ...] = "max", "min"
 _AXES = {ABOVE: 1, LEFT: 2}
-_ROUNDING = 1e-5  # As a share of the largest cell. It allows for a function in float32.
+# The tolerance for comparing cells, as a fraction of the largest cell. It allows for a function
+# that computes in float32.
+_ROUNDING = 1e-5
 
 
 class RunningExtreme(NamedTuple):
-    """A register that keeps the best d so far, plus a drift for each step in each direction."""
+    """An extra value in each cell (a register) that holds a running maximum or minimum of d.
+
+    `drifts` names the neighbours that the value is carried from, each with a constant that is added
+    on the way. For example, with `pick="max"` and `drifts={LEFT: -1}`, the register is
+    `r[i, j] = max(d[i, j], r[i, j - 1] - 1)`.
+    """
 
     name: str
     pick: Literal["max", "min"]
@@ -59,7 +67,7 @@ class RunningExtreme(NamedTuple):
         return TableRegister.from_inner(self.name, rule)
 
     def of(self, cells: np.ndarray) -> np.ndarray:
-        """Computes it from tables of d, [count, m + 1, n + 1]."""
+        """Computes this register in every cell, from the values of d [count, m + 1, n + 1]."""
         accumulate = (np.maximum if self.pick == "max" else np.minimum).accumulate
         for neighbour, drift in self.drifts.items():
             drifted = float(drift) * np.indices(cells.shape)[_AXES[neighbour]]
@@ -68,7 +76,10 @@ class RunningExtreme(NamedTuple):
 
 
 def fit_table(observed: Sequence[Observed], num_symbols: int | None) -> PairTable | None:
-    """Returns a table whose d is the observed cells, on every pair that has no empty side."""
+    """Returns a table whose values d reproduce the observed cells, or None if none is found.
+
+    The first row and column need not match. They are the cells for which one prefix is empty.
+    """
     whole = [each for each in observed if each.has_borders]
     for memories in ({}, *_gap_memories(whole)):
         scores: dict[str, SymbolScore] = {}
@@ -85,7 +96,11 @@ def fit_table(observed: Sequence[Observed], num_symbols: int | None) -> PairTabl
 
 
 def with_answer(table: PairTable, answers: Sequence[Observed]) -> PairTable | None:
-    """Finds how the function's own answers follow from d: its last cell, or the best of several."""
+    """Returns the table with a rule for its final answer, or None if no such rule fits.
+
+    The answer may be d in the last cell, or its square root. It may also be the best d in the last
+    row, in the last column, in both, or in the whole table.
+    """
     whole = [each for each in answers if each.has_borders]
     tables = [table.filled(each.a, each.b)[0] for each in whole]
     for extremes, answer, takes_root in _readouts():
@@ -107,7 +122,11 @@ def with_answer(table: PairTable, answers: Sequence[Observed]) -> PairTable | No
 
 
 def _readouts() -> Iterator[tuple[list[RunningExtreme], Expression, bool]]:
-    """Yields the registers that a readout adds, its rule, and whether it takes the root."""
+    """Yields the candidate ways to get the final answer from the table.
+
+    Each is a tuple: the extra registers that it needs, the answer as an expression in the last
+    cell's registers, and whether to take the square root of that expression.
+    """
     yield [], MAIN, False
     yield [], MAIN, True
     zero = Fraction(0)
@@ -121,7 +140,9 @@ def _readouts() -> Iterator[tuple[list[RunningExtreme], Expression, bool]]:
 
 
 def _gap_memories(observed: Sequence[Observed]) -> Iterator[dict[str, RunningExtreme]]:
-    """Yields the running extremes to read in place of the cells above and to the left.
+    """Yields running maxima or minima for an affine gap cost, if the cells suggest such a cost.
+
+    Each dict maps the neighbours `ABOVE` and `LEFT` to the register to read there in place of d.
 
     The cost of a gap of length k is estimated as the most that d worsens between two cells that are
     k apart in a row or column. The drift is the cost of extending a gap by one, so it is the
@@ -147,7 +168,11 @@ def _gap_memories(observed: Sequence[Observed]) -> Iterator[dict[str, RunningExt
 def _rows(
     region: str, observed: Sequence[Observed], memories: Mapping[str, RunningExtreme]
 ) -> Rows:
-    """Skips inner cells next to a border, as a function may treat empty input specially."""
+    """Collects the regression data for one region: each cell's operands and its observed value.
+
+    Inner cells next to the first row or column are left out. They read the function's answers for
+    an empty sequence, which the function may treat as a special case.
+    """
     parts = []
     for each in observed:
         m, n = each.a.shape[1], each.b.shape[1]
@@ -178,11 +203,13 @@ def _borders(
     inner: Expression,
     scores: Mapping[str, SymbolScore],
 ) -> Iterator[tuple[_Borders, dict[str, SymbolScore]]]:
-    """Yields rules for the corner, the first column and the first row, with all scores in use.
+    """Yields candidate rules for the corner, the first column and the first row.
 
-    The first candidates are fitted to the function's answers for an empty sequence. Those may be
-    missing, or may differ from what its recurrence starts with. So the next candidates use the
-    inner rule's own gap costs, and the last are constants.
+    Each candidate comes with all the symbol scores that it and the inner rule read.
+
+    The first candidate is fitted to the function's answers for an empty sequence. Those answers may
+    be missing, or may differ from the values that the function's recurrence starts with. So the
+    next candidate uses the inner rule's own gap costs, and the remaining ones are constants.
     """
     corner, more_scores = observed[0].cells[0, 0, 0], dict(scores)
     column, row = (
@@ -200,7 +227,11 @@ def _borders(
 
 
 def _answer_if_empty(given: np.ndarray, wanted: np.ndarray) -> Fraction | float | None:
-    """Returns the function's one answer for an empty sequence, if the borders do not give it."""
+    """Returns the constant that the function answers when either sequence is empty.
+
+    Returns None if those answers are not all the same, or if the table's first row and column
+    already give them. `given` holds the table's answers, and `wanted` the function's.
+    """
     ours, theirs = (np.r_[cells[:, 0].ravel(), cells[:, :, 0].ravel()] for cells in (given, wanted))
     ours, theirs = ours[~np.isnan(theirs)], theirs[~np.isnan(theirs)]
     if len(np.unique(theirs)) != 1 or np.allclose(ours, theirs):

@@ -1,6 +1,8 @@
-"""Finds the range of items on which a table is right, if it was learned from a user's sampler.
+"""Finds the range of items on which a learned table is right.
 
-On 0s and 1s, for example, abs(a - b) is also the cost of a substitution in edit distance.
+A table that was learned from a user's sampler may be right only on the values that the sampler
+draws. For example, if edit distance is learned on sequences of 0s and 1s, then abs(a - b) fits as
+the cost of a substitution, but it is wrong for other numbers.
 """
 
 import math
@@ -15,13 +17,19 @@ from posjax.tasks.pairs.reading import SequencePairs
 from posjax.tasks.pairs.task import SequencePairTask
 
 _SAMPLED_PAIRS, _PROBED_PAIRS = 2048, 64
-_FURTHEST = 1000.0  # How far out a probe goes, in widths of the sampler's range.
+# The furthest that a test item lies outside the sampler's range, as a multiple of that range's
+# width.
+_FURTHEST = 1000.0
 
 
 def needed_limits(
     algorithm: TableAlgorithm, task: SequencePairTask, rng: np.random.Generator
 ) -> ItemLimits | None:
-    """Probes smaller, larger and fractional items, and returns limits that exclude the failures."""
+    """Returns the limits that the table's items must stay within, or None if it needs none.
+
+    It tests the table on items below the sampler's range, on items above it, and on fractions if
+    the sampler draws only integers. The limits exclude each kind of item on which the table fails.
+    """
     if task.num_symbols or task.sampler is None:
         return None
     sides = np.stack(task.draw(rng, _SAMPLED_PAIRS, task.settings.n))

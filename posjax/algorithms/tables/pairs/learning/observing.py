@@ -1,10 +1,11 @@
-"""Collects examples of a step, by calling a function on all prefixes of random pairs.
+"""Observes the cells of a function's table, by calling it on all prefixes of random sequences.
 
-Often those answers are the table's cells. In local alignment they are not, because the answer is
-the best of all cells. But if a long common *tail* is appended to both prefixes, the best alignment
-runs through their last cell and then along the tail. Subtracting the answer for the tail alone then
-reveals the hidden cell. A tail of symbols also reveals the borders of a function that refuses empty
-sequences.
+Often the answer for the prefixes a[:i] and b[:j] is cell (i, j) itself. In local alignment it is
+not, because the answer is the best of all cells. But if the same long sequence, the *tail*, is
+appended to both prefixes, then the best alignment runs through cell (i, j) and on along the tail.
+Subtracting the answer for the tail alone then reveals that cell.
+
+For symbols, a tail also reveals the first row and column when the function refuses empty sequences.
 """
 
 from typing import NamedTuple
@@ -14,14 +15,16 @@ import numpy as np
 from posjax.tasks.pairs.reading import SequencePairs
 from posjax.tasks.pairs.task import SequencePairTask
 
-MOST_SCORED_SYMBOLS = 32  # With more, only a function that treats all symbols alike is learned.
+# The largest alphabet for which a score is learned for each pair of symbols. With a larger
+# alphabet, the function must treat all symbols alike.
+MOST_SCORED_SYMBOLS = 32
 _CELLS, _CELLS_PER_PAIR_OF_SYMBOLS = 6000, 50
 _FEWEST_PAIRS = 12
 _OUTLIER = 1024  # An outlier's size, as a multiple of the largest item.
 
 
 class PrefixGrid(NamedTuple):
-    """Pairs whose prefixes are to be asked about, from `start` items on."""
+    """A batch of sequence pairs. The function is called on their prefixes of length >= `start`."""
 
     a: np.ndarray  # [count, m]
     b: np.ndarray  # [count, n]
@@ -29,7 +32,11 @@ class PrefixGrid(NamedTuple):
 
 
 class Observed(NamedTuple):
-    """The cells of a grid, from row and column `start` on. Its sides lack the earlier items."""
+    """The cells that were observed for a `PrefixGrid`, from row and column `start` on.
+
+    `a` and `b` omit their first `start` items, so that they line up with `cells`. `has_borders` is
+    true if `start` is 0, so that `cells` includes the table's first row and column.
+    """
 
     a: np.ndarray
     b: np.ndarray
@@ -38,9 +45,12 @@ class Observed(NamedTuple):
 
 
 def random_grids(task: SequencePairTask, rng: np.random.Generator, n: int) -> list[PrefixGrid]:
-    """Draws pairs of n items. For each two symbols, one pair matches and then ends in those two.
+    """Draws the pairs of sequences, of n items each, on whose prefixes the function is called.
 
-    If the best alignment ever pairs those symbols, it does so there, which reveals their score.
+    The first grid is random. For a small alphabet with no sampler of the user's, a second grid has
+    one pair of sequences for each pair of symbols (s, t). The two sequences are identical, except
+    that one ends in s and the other in t. If a best alignment ever aligns s with t, it does so
+    there, which reveals the score of (s, t).
     """
     symbols = task.num_symbols or 0
     symbols = symbols if symbols <= MOST_SCORED_SYMBOLS else 0
@@ -55,10 +65,11 @@ def random_grids(task: SequencePairTask, rng: np.random.Generator, n: int) -> li
 
 
 def common_tails(task: SequencePairTask, rng: np.random.Generator, n: int) -> list[np.ndarray]:
-    """Returns tails for prefixes of up to n items.
+    """Returns the candidate tails to append to prefixes of up to n items.
 
-    For symbols they are the best symbol repeated, and random ones. For numbers one outlier will do,
-    as it is too costly to pair it with anything but itself.
+    For symbols, one tail repeats the symbol that scores highest against itself, and another is
+    random. A task with its own sampler gets only the random tail. For numbers, the tail is a single
+    huge number, which is too costly to align with anything but its copy in the other sequence.
     """
     (random,), _ = task.draw(rng, 1, 2 * n)
     if not task.num_symbols:
@@ -71,7 +82,7 @@ def common_tails(task: SequencePairTask, rng: np.random.Generator, n: int) -> li
 
 
 def observe(task: SequencePairTask, grid: PrefixGrid, tail: np.ndarray | None = None) -> Observed:
-    """Asks the function about every pair of prefixes, each followed by the tail if there is one."""
+    """Calls the function on every pair of prefixes, with `tail` appended to both if it is given."""
     (count, m), n, start = grid.a.shape, grid.b.shape[1], grid.start
     pair, i, j = np.mgrid[:count, start : m + 1, start : n + 1].reshape(3, -1)
     ending = grid.a[0, :0] if tail is None else tail
@@ -83,7 +94,9 @@ def observe(task: SequencePairTask, grid: PrefixGrid, tail: np.ndarray | None = 
         # Subtracting leaves rounding error where a cell should be exactly 0.
         answers[np.abs(answers) < 1e-9 * np.abs(answers).max()] = 0
     cells = answers.reshape(count, m + 1 - start, n + 1 - start)
-    if tail is not None and not task.num_symbols:  # An infinite border would show as a large cost.
+    # With a huge number as the tail, an infinite cell in the first row or column would look like a
+    # large finite cost. So mark those cells as unknown.
+    if tail is not None and not task.num_symbols:
         cells[:, 0] = cells[:, :, 0] = np.nan
     return Observed(grid.a[:, start:], grid.b[:, start:], cells, has_borders=not start)
 

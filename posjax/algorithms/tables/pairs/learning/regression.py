@@ -1,4 +1,7 @@
-"""Fitting the rule of d in one region of a table, from its observed operands and results."""
+"""Fits the rule that computes a cell's main value d, from observed operands and results.
+
+Each region of the table (the first column, the first row and the inner cells) has its own rule.
+"""
 
 import itertools
 import math
@@ -25,7 +28,8 @@ from posjax.algorithms.tables.pairs.table import FIRST_COLUMN, FIRST_ROW, INNER,
 from posjax.algorithms.tables.rules import constant_rule
 from posjax.protocols.domains import FLOATS
 
-# What each region's rule may read of numbers, and of symbols. The simplest comes first.
+# For each region, the ways in which its rule may depend on the items, simplest first: sets of
+# features if the items are numbers, and kinds of score if they are symbols (see `items.py`).
 _FEATURES_TO_TRY: dict[str, list[tuple[str, ...]]] = {
     FIRST_COLUMN: [(), ("size_of_a",), ("a",)],
     FIRST_ROW: [(), ("size_of_b",), ("b",)],
@@ -43,12 +47,18 @@ _KINDS_TO_TRY: dict[str, list[str | None]] = {
     INNER: [EQUALITY, OF_BOTH],
 }
 _SCORE_NAMES = {EQUALITY: "match_score", OF_A: "a_score", OF_B: "b_score", OF_BOTH: "score"}
-_FORBIDDING = Fraction(2**100)  # Stands in for an infinite score, which a form cannot hold.
-_RARE = 0.02  # A move that wins in a smaller share of cells may win only by coincidence.
+# Stands in for an infinite score, as the constants of a `Form` (an affine function) must be finite.
+_FORBIDDING = Fraction(2**100)
+# If a move is the best one in less than this fraction of the cells, that may be a coincidence.
+_RARE = 0.02
 
 
 class Rows(NamedTuple):
-    """Observed cells of one region. Every array is [count]."""
+    """The regression data for one region. Every array has one entry for each observed cell.
+
+    `neighbours` holds the values that the cell reads, by variable name. `a` and `b` are the cell's
+    two items, and `targets` is its observed value.
+    """
 
     neighbours: Mapping[str, np.ndarray]
     a: np.ndarray
@@ -59,7 +69,10 @@ class Rows(NamedTuple):
 def fit_rule(
     region: str, rows: Rows, num_symbols: int | None, scores: dict[str, SymbolScore]
 ) -> "Expression | None":
-    """Returns a rule that gives every finite cell, and adds the scores it reads to `scores`."""
+    """Returns a rule that reproduces every finite cell, or None if none is found.
+
+    Any new symbol scores that the rule reads are added to `scores`, in place.
+    """
     if len(distinct := np.unique(rows.targets)) == 1 and not np.isnan(distinct[0]):
         return constant_rule(simple_number(distinct[0]))
     is_finite = np.isfinite([rows.targets, *rows.neighbours.values()]).all(axis=0)
@@ -117,9 +130,11 @@ def _simplified(
 ) -> MaxMin:
     """Sets the scores that the examples do not determine to values that should generalise.
 
-    For a move that never wins, the fit returns the best score consistent with the examples, so a
-    longer pair might wrongly take that move. To prevent that, a gap's score is made to depend on
-    only one symbol where that suffices, and a pairing that is never needed is forbidden.
+    A move is one operand of the rule's min or max. If a move is never the best one in the examples,
+    the fit gives it the most favourable score that is consistent with them, so the table might
+    wrongly take that move on longer sequences. Two changes prevent that, and each is kept only if
+    the rule still fits. A score of both symbols is replaced by a score of just one, as suits a gap.
+    And a move that is rarely best for unequal symbols is forbidden for them.
     """
     worst = min if len(step.groups) > 1 else max
     for form in step.forms:
