@@ -1,1 +1,5 @@
-"""Parallel protocols: writing them, and running them in NumPy."""
+"""Protocols: parallel programs in which machines exchange messages in a fixed pattern.
+
+This package records a protocol as it is written in Python, and runs it in NumPy.
+`posjax.theory.compiler` turns a protocol into the weights of a Transformer.
+"""

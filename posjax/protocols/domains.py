@@ -12,15 +12,17 @@ import numpy as np
 from posjax.tasks.numbers import is_traced
 from posjax.types import Array
 
-# Unlike a quotient, a reciprocal is infinite at 0, so that a harmonic mean is 0 there.
+# The reciprocal of 0 is infinite, whereas `Domain.divide` gives 0 for a zero divisor. That makes
+# the harmonic mean of a list that contains 0 come out as 0.
 FUNCTIONS = {"reciprocal": np.reciprocal, "sqrt": np.sqrt, "exp": np.exp, "log": np.log}
 HUGE = 10**150  # Stands in for an infinite result when computing with fractions.
 
 
 class Domain(NamedTuple):
-    """The operations of one number type. The values themselves must support + and *.
+    """The arithmetic of one number type, so that the same code can run on any such type.
 
-    Protocols use only the first three operations. Folds use all of them.
+    The values themselves must support + and *. Protocols use only `number`, `min` and `max`. A
+    `Fold` may use all the operations.
     """
 
     number: Callable[[Any], Any]  # Converts a constant, or an array of them, to this type.
@@ -44,7 +46,11 @@ def as_written(number: float | Fraction) -> Fraction:
 
 
 def function_of_fraction(name: str, x: Fraction) -> Fraction:
-    """Applies one of `FUNCTIONS`. Only a reciprocal is exact, and an undefined value is 0."""
+    """Applies one of `FUNCTIONS` to a fraction.
+
+    The reciprocal is exact, and the other functions are computed in floats. An undefined result
+    becomes 0, and an infinite one becomes `HUGE` or `-HUGE`.
+    """
     if name == "reciprocal":
         return 1 / Fraction(x) if x else Fraction(HUGE)
     with np.errstate(all="ignore"):

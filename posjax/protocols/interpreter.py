@@ -1,4 +1,4 @@
-"""Evaluates a protocol directly, and validates its inputs and its flags."""
+"""Evaluates a protocol without compiling it, and checks its inputs and its flags (assertions)."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,7 @@ def interpret(protocol: Protocol, *inputs: ArrayLike) -> Tree:
 
 
 def results_of(trace: Trace, inputs: Array) -> Array:
-    """Maps [..., machines, inputs] to [..., machines, outputs + flags]."""
+    """Runs a trace on inputs [..., machines, inputs], giving [..., machines, outputs + flags]."""
     xp = inputs.__array_namespace__()
     with jax.numpy_rank_promotion("allow"):  # Constants have no batch axes.
         results = evaluate(trace, xp.unstack(inputs, axis=-1), domain_of(inputs))
@@ -99,7 +99,10 @@ def _checked_input(word: Input, given: ArrayLike) -> Array:
 
 
 def checked_outputs(flags: Sequence[Flag], results: Array) -> Tree:
-    """Returns the outputs in `results` [..., machines, outputs + flags]. Fails on a raised flag."""
+    """Splits the outputs off `results` [..., machines, outputs + flags], and checks the flags.
+
+    A nonzero flag is a failed assertion. It raises InputError, or gives NaN if `results` is traced.
+    """
     count = results.shape[-1] - len(flags)
     raised = results[..., count:].round()
     if is_traced(results):

@@ -11,10 +11,11 @@ from posjax.layers.looped.wiring import count_levels
 
 
 def sorting_stages(wires: int) -> list[int]:
-    """Returns the stages of Batcher's bitonic sorter. The lower wire takes the smaller value.
+    """Returns the masks of the stages of Batcher's bitonic sorter.
 
-    With that convention a missing wire behaves as if it held infinity, so the number of wires need
-    not be a power of two.
+    In every comparison, the wire with the lower number takes the smaller value. With that
+    convention a missing wire behaves as if it held infinity, so the number of wires need not be a
+    power of two.
 
     >>> sorting_stages(8)
     [1, 3, 1, 7, 2, 1]
@@ -37,17 +38,21 @@ def benes_stages(wires: int) -> list[int]:
 
 
 def benes_switches(targets: Sequence[int]) -> np.ndarray:
-    """Returns the settings [stages, wires] that send wire w to `targets[w]`. 1 means crossed."""
+    """Returns the switch settings [stages, wires] that send each wire w to `targets[w]`.
+
+    A setting is 1 where the wire swaps with its partner in that stage, and otherwise 0.
+    """
     crossed = np.zeros((len(benes_stages(len(targets))), len(targets)), np.int32)
     _set_switches(list(targets), crossed)
     return crossed
 
 
 def _set_switches(targets: list[int], crossed: np.ndarray) -> None:
-    """Fills in `crossed` recursively.
+    """Fills in the switch settings `crossed`, in place and recursively.
 
-    The first and last stages send each word through one of two half-size networks, which are made
-    of the even wires and of the odd wires.
+    A Beneš network is a first stage, two half-size Beneš networks side by side, and a last stage.
+    One half-size network is made of the even wires, and the other of the odd wires. This function
+    sets the first and last stages, and then recurses into the two halves.
     """
     if len(crossed) <= 1:
         crossed[:] = np.not_equal(targets, range(len(targets)))
@@ -61,13 +66,14 @@ def _set_switches(targets: list[int], crossed: np.ndarray) -> None:
 
 
 def _choose_halves(targets: list[int]) -> list[int]:
-    """Assigns each word to a half-size network, by the looping algorithm.
+    """Assigns each input wire to a half-size network (0 or 1), by the looping algorithm.
 
-    Two words that share a switch in the first or last stage must go through different halves.
+    Two values that share a switch in the first or last stage must go through different halves.
+    These constraints form cycles of even length, along which the halves can simply alternate.
 
-    These constraints form cycles of even length. With an odd number of wires they also form one
-    path, whose ends are the input and the output that have no switch. Both ends must use the even
-    half, which they do if the path is walked first.
+    With an odd number of wires, the constraints also form one path, whose ends are the input and
+    the output that have no switch. Both ends must use the even half, which they do if the path is
+    walked first.
     """
     count = len(targets)
     sources = {target: wire for wire, target in enumerate(targets)}

@@ -142,7 +142,8 @@ class Protocol:
         Args:
             test: an integer word. The flag is raised where it is positive.
             reason: the text of the error message.
-            machine: the machine that the message names. By default, the one that raised the flag.
+            machine: a word that gives the machine to name in the error message. By default, the
+                message names the machine on which `test` is positive.
 
         Example:
             >>> from posjax.theory import interpret
@@ -174,7 +175,11 @@ class Protocol:
         self.trace.outputs.extend(self.trace.word(word) for word in words)
 
     def _wiring(self, pairs: Pairs, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each machine's sender, and the weight of its message: 1, or 0 if it gets none."""
+        """Turns the (sender, receiver) pairs of round `number` into two arrays [machines].
+
+        The first holds each machine's sender, or -1 if it has none. The second is 1 for a machine
+        that has a sender, and otherwise 0.
+        """
         try:
             listed = [(sender, receiver) for sender, receiver in pairs]
         except (TypeError, ValueError):
@@ -197,7 +202,10 @@ class Protocol:
 
 
 def precise_lists(values: Array) -> Array:
-    """Checks values as `finite_lists` does, but does not round them to float32."""
+    """Validates lists as `finite_lists` does, but returns them in float64 instead of float32.
+
+    Traced values that are not in float64 already are returned in float32.
+    """
     finite_lists(values)
     values = real_numbers(values)
     return values.astype(np.float32 if is_traced(values) and values.dtype != np.float64 else float)

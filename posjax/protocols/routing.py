@@ -1,8 +1,11 @@
-"""Rounds whose destinations are known only at run time, built from rounds with fixed patterns.
+"""Sends messages to destinations that are known only at run time, using only fixed rounds.
 
-Each machine has S slots for messages, where S is a power of two. Slot j of machine m is wire m * S
-+ j of the routing network. A record is the words that travel together on one wire. A word has a
-value on every machine, so a list of S records describes all the wires.
+Each machine has S slots for messages, where S is a power of two. Slot j of machine m is wire
+`m * S + j` of a routing network, such as a Beneš network or a sorting network.
+
+A *record* is the list of words that travel together on one wire. A word holds a number on every
+machine, so one record describes slot j of all N machines, and a list of S records describes all the
+wires.
 """
 
 import itertools
@@ -20,7 +23,7 @@ from posjax.protocols.words import Word, if_positive, maximum, minimum
 from posjax.tasks.numbers import finite_lists
 
 MOST_BENES_WIRES, MOST_SELF_ROUTED_WIRES = 2**20, 2**17
-# Per machine. Each message is compared with all the others on its machine.
+# The most messages from or to one machine. Each is compared with all the others on its machine.
 MOST_SELF_ROUTED_MESSAGES = 1024
 
 _Record = Sequence[Word]
@@ -66,8 +69,9 @@ def benes_settings(*destinations: ArrayLike) -> np.ndarray:
     """Returns the switch settings [inputs, ..., machines] that `benes_route` takes as inputs.
 
     Args:
-        *destinations: for each of the s words, the machine [..., machines] that it goes to,
-            or -1 for none. At most s may go to one machine.
+        *destinations: one array [..., machines] for each of the s words given to `benes_route`.
+            Entry m is the machine to which machine m sends that word, or -1 if it sends nothing. At
+            most s words may go to one machine.
 
     Example:
         >>> benes_settings([1, 0]).tolist()  # One switch, which crosses, and two real arrivals.
@@ -91,7 +95,11 @@ def benes_settings(*destinations: ArrayLike) -> np.ndarray:
 
 
 def _permutation(destinations: np.ndarray, slots: int) -> tuple[list[int], np.ndarray]:
-    """Turns destinations [N, s] into a permutation of the wires, and a mask of filled slots."""
+    """Turns destinations [N, s] into a permutation of the wires.
+
+    It also returns a mask [N, s] of the slots in which a message arrives. Wires that carry no
+    message are sent to the unused slots.
+    """
     machines, capacity = destinations.shape
     arrivals = np.zeros(machines, int)
     targets = {}
@@ -158,7 +166,10 @@ def self_route(
 
 
 def _sort(protocol: Protocol, records: list[_Record]) -> list[_Record]:
-    """Sorts the records by tag. Empty wires come first, then messages grouped by destination."""
+    """Sorts the records across all wires by their first word, the tag (destination plus 1).
+
+    Empty wires have tag 0, so they come first. The messages follow, grouped by destination.
+    """
     wires, largest_gap = _wires(protocol, records), protocol.machines
     for mask in sorting_stages(wires.size):
         others = _fetch(protocol, records, wires ^ mask)
@@ -175,14 +186,19 @@ def _sort(protocol: Protocol, records: list[_Record]) -> list[_Record]:
 
 
 def _address(protocol: Protocol, records: list[_Record], capacity: int) -> list[_Record]:
-    """Replaces each tag with its final wire plus 1, found by counting the equal tags before it."""
+    """Replaces each sorted record's tag with its address: the wire it must reach, plus 1.
+
+    That wire is a slot of the destination machine. The slot's number is the count of earlier
+    records with the same tag. A flag is raised if that count reaches `capacity`.
+    """
     slots, tags = len(records), [record[0] for record in records]
     pairs = list(itertools.pairwise(range(protocol.machines)))
     # The previous machine's tags, then this machine's.
     row = [*protocol.round(*((tag, pairs) for tag in tags)), *tags]
     addressed: list[_Record] = []
     for slot, (tag, *payload) in enumerate(records, slots):
-        # The tags are sorted, so each entry is 1 for an equal tag, and otherwise at most 0.
+        # Compare the tag with each of the `capacity` tags before it. The tags are sorted, so each
+        # entry of `equal` is 1 for an equal tag, and otherwise at most 0.
         equal = [1 - tag + row[slot - back] for back in range(1, capacity + 1)]
         protocol.flag(minimum(tag, equal[-1]), _too_many(capacity), machine=tag - 1)
         address = slots * (tag - 1) + 1 + sum(maximum(same, 0) for same in equal[:-1])
@@ -191,7 +207,10 @@ def _address(protocol: Protocol, records: list[_Record], capacity: int) -> list[
 
 
 def _spread(protocol: Protocol, records: list[_Record]) -> list[_Record]:
-    """Moves each record down to its address, in hops of halving length. Order is preserved."""
+    """Moves each record to the wire that its address names, in hops of halving length.
+
+    Records move only towards lower wires, and they keep their order.
+    """
     wires = _wires(protocol, records)
     for hop in (2**bit for bit in reversed(range(count_levels(wires.size)))):
         others = _fetch(protocol, records, wires + hop)
@@ -208,9 +227,10 @@ def _spread(protocol: Protocol, records: list[_Record]) -> list[_Record]:
 
 
 def _fetch(protocol: Protocol, records: Sequence[_Record], read: np.ndarray) -> list[_Record]:
-    """Adds a round in which each wire receives the record of the wire named in `read` [S, N].
+    """Adds a round in which each wire receives a copy of another wire's record.
 
-    A wire that names one past the end receives zeros.
+    `read[j, m]` is the wire that slot j of machine m reads. If that wire does not exist, the slot
+    receives zeros.
     """
     slots = len(records)
     messages = []

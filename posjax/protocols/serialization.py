@@ -1,7 +1,8 @@
-"""Converts a protocol to and from JSON, so that a saved network can still check its outputs.
+"""Converts a protocol to and from JSON.
 
-The JSON form is called a listing. It has one entry for each word, which refers to the word's
-operands by their indices in the listing.
+A compiled network checks its outputs against its protocol, so the protocol is saved with the
+network. The JSON is called a *listing*. It has one entry for each word (variable) of the protocol,
+and an entry refers to its operands by their indices in the listing.
 """
 
 import math
@@ -27,7 +28,10 @@ def listing_of(trace: Trace) -> Json:
 
 
 def trace_of(listing: Json) -> Trace:
-    """Rebuilds a trace that can be evaluated. It has no rounds, so it cannot be compiled."""
+    """Rebuilds a `Trace` from a listing.
+
+    The result can be evaluated but not compiled, because its `rounds` list is not restored.
+    """
     trace = Trace(listing["machines"])
     for line in listing["words"]:
         _word(trace, line, [trace.words[place] for place in line["of"]]).step = line["step"]

@@ -17,7 +17,8 @@ from posjax.protocols.domains import as_written
 Operand: TypeAlias = "Term | float | Fraction"
 
 VARIABLE, CONSTANT = "variable", "constant"
-# The outcomes to give to the remaining `if` tests on the execution path that is being recorded.
+# A function is recorded once for each execution path (see `on_path`). These are the results, True
+# or False, that its remaining `if` tests get on the current path.
 _outcomes: contextvars.ContextVar[Iterator[bool]] = contextvars.ContextVar("outcomes")
 # The non-constant divisors that the function has used so far on that path.
 _divisors: contextvars.ContextVar[list[Term]] = contextvars.ContextVar("divisors")
@@ -34,12 +35,15 @@ class Branch(BaseException):
 
 
 def _both_ways(build: Callable[[Term, Term], Term]) -> tuple[Callable[[Term, Any], Term], ...]:
-    """Returns the methods for `term + other` and for `other + term`."""
+    """Returns a binary operator's two methods, such as `__add__` and `__radd__`."""
     return lambda term, other: build(term, as_term(other)), lambda t, o: build(as_term(o), t)
 
 
 class Term:
-    """A node of an expression graph: a `Domain` operation on other terms. Booleans are 0 or 1.
+    """A symbolic number: a node of an expression graph.
+
+    A term is a variable, a constant, or an arithmetic operation on other terms. A comparison gives
+    a term whose value is 0 or 1.
 
     Attributes:
         value: the value of a constant, or the table of a look-up.
@@ -87,7 +91,8 @@ class Term:
         raise InputError("a state has no value while the fold is recorded, so it cannot be text")
 
 
-# The division-by-zero flag of a function that never divides by zero.
+# The constant 0. `on_path` returns it as the division-by-zero flag of a path with no variable
+# divisor.
 NEVER = Term(CONSTANT, value=Fraction(0))
 
 
@@ -104,12 +109,15 @@ def as_term(value: Operand) -> Term:
 
 
 def constant(value: Operand) -> Term:
-    """Unlike `as_term`, it also takes inf and -inf."""
+    """Converts a number to a term. Unlike `as_term`, it also accepts inf and -inf."""
     return Term(CONSTANT, value=float(value)) if _is_infinite(value) else as_term(value)  # type: ignore[arg-type]
 
 
 def largest(*values: Any) -> Any:
-    """Unlike Python's `max`, it is one operation, and not a branch for each value."""
+    """Returns the maximum of terms and numbers.
+
+    Python's `max` would record an `if` branch for each comparison. This records max operations.
+    """
     return _extreme(max, values)
 
 

@@ -1,7 +1,7 @@
-"""Words: the numbers that machines hold, recorded as a protocol is written.
+"""Words: the variables of a protocol, each of which holds one number on every machine.
 
-Arithmetic on words is recorded in a `Trace`. The interpreter evaluates the trace, and the compiler
-turns it into weights.
+A word is symbolic, like a JAX tracer: arithmetic on words is recorded in a `Trace`. The interpreter
+evaluates the trace, and the compiler turns it into weights.
 """
 
 from __future__ import annotations
@@ -72,14 +72,20 @@ class Trace:
             raise InputError(f"the protocol has no {missing}; call protocol.{missing}(...)")
 
     def constant(self, values: np.ndarray) -> Constant:
-        """Returns the constant with these values. Equal constants share one input column."""
+        """Returns the constant word with these values, one for each machine.
+
+        Equal constants are the same object, so they share one input column of the compiled network.
+        """
         key = values.astype(np.float64).tobytes()
         if key not in self.constants:
             self.constants[key] = Constant(self, values.astype(np.float64))
         return self.constants[key]
 
     def round(self, messages: list[tuple[Word, np.ndarray, np.ndarray]]) -> tuple[Received, ...]:
-        """Records a round. Each message is (word, senders, shares), as `Received` takes."""
+        """Records a round of communication, and returns the words that arrive.
+
+        Each message is a tuple (word, senders, shares), the arguments of `Received`.
+        """
         # Open the round first, so that the received words belong to the new local step.
         self.rounds.append(())
         self.rounds[-1] = tuple(Received(*message) for message in messages)
@@ -87,11 +93,15 @@ class Trace:
 
     @property
     def one(self) -> Constant:
-        """The constant 1, which replaces biases. Unlike a bias, it leaves the scratch node at 0."""
+        """The constant that is 1 on every machine, whose multiples take the place of biases.
+
+        The compiled network has an extra node, the scratch node, whose features must stay 0. A bias
+        would change them, whereas this constant is 0 on that node.
+        """
         return self.constant(np.ones(self.machines))
 
     def word(self, value: Word | float) -> Word:
-        """Turns a number into a word, and refuses a word of another trace."""
+        """Returns a word or a number as a word of this trace, refusing another trace's word."""
         if not isinstance(value, Word):
             return Sum(self, [(_finite(value), self.one)])
         if value.trace is not self:
@@ -117,7 +127,7 @@ class Word:
 
     Attributes:
         step: the index of the local step that computes it, which is the number of earlier rounds.
-        fixed: its value on each machine, if that depends on no input.
+        fixed: its value on each machine if it depends on no input, and otherwise None.
     """
 
     __array_ufunc__ = None  # So that a NumPy number on the left defers to these operators.
@@ -207,7 +217,9 @@ class Constant(Word):
 class Received(Word):
     """A word that arrives in a round.
 
-    Machine i receives the word of machine `senders[i]`, times `shares[i]`, which is from 0 to 1.
+    Machine i receives the value that machine `senders[i]` holds, multiplied by `shares[i]`. A share
+    is the attention weight on the sender: 1 for an ordinary message, 0 for no message, and a
+    fraction when the round is used to multiply by a constant (see `_scaled`).
     """
 
     def __init__(self, sent: Word, senders: np.ndarray, shares: np.ndarray) -> None:
@@ -245,10 +257,10 @@ class Maximum(Word):
 
 
 class IfPositive(Word):
-    """Selects one of two words.
+    """The word that is `then` where `test` is positive, and `otherwise` elsewhere.
 
-    `gate` exceeds the magnitude of both, so subtracting it from a ReLU's input switches off the
-    branch that is not selected.
+    `gate` is a number larger in magnitude than either branch can be. The compiled MLP subtracts it
+    from the inputs of the ReLUs that carry the unselected branch, which makes their outputs 0.
     """
 
     def __init__(self, test: Word, then: Word, otherwise: Word) -> None:
@@ -285,7 +297,7 @@ def maximum(*values: Word | float) -> Word:
         >>> interpret(protocol, [-1, 2, 3]).tolist()
         [0.0, 2.0, 3.0]
     """
-    # Plain numbers, or the terms of a fold.
+    # Without a word, the values are plain numbers or the symbolic `Term`s of a `Fold`.
     if not any(isinstance(value, Word) for value in values):
         return largest(*values)
     trace = _trace_of("maximum", *values)
@@ -348,9 +360,10 @@ def _trace_of(user: str, *values: Word | float) -> Trace:
 def _scaled(word: Word, factors: np.ndarray) -> Word:
     """Multiplies a word by a different factor on each machine.
 
-    The MLP cannot do this, because all machines share its weights. Attention can, in one round:
-    each machine attends to itself in proportion to its factor, and otherwise to the scratch node,
-    which holds 0.
+    The MLP cannot do this, because all machines share its weights. Attention can, in one round.
+    Each machine attends to itself in proportion to its factor, and gives the rest of its attention
+    to the scratch node, an extra node that holds 0. Positive and negative factors take one head
+    each.
     """
     trace = word.trace
     if (factors == factors[0]).all():

@@ -1,4 +1,4 @@
-"""From parallel protocols to weights, and from trained weights to algorithms with proofs.
+"""Compiles parallel protocols to weights, and extracts provable algorithms from trained weights.
 
 The names in `__all__` are the public interface.
 """

@@ -67,7 +67,10 @@ def explain(
 
 
 def _provenance(task_name: str, spec: InputSpec) -> str:
-    """Says what a module was learned from. A user's names go into it only as string literals."""
+    """Returns lines for the end of a generated module, which say what it was learned from.
+
+    The module will be executed, so names that come from the user go in only as string literals.
+    """
     lines = [f"TASK = {str(task_name)!a}"]
     if spec.labels:
         lines.append(f"LABELS = {[str(label) for label in spec.labels]!a}  # Of the classes.")
@@ -77,7 +80,11 @@ def _provenance(task_name: str, spec: InputSpec) -> str:
 
 
 def _allowed_strings(task: BaseTask | None, spec: InputSpec) -> np.ndarray | None:
-    """Samples valid strings if the task forbids some, as the model never saw the others."""
+    """Samples valid input strings for `extract`, if the task is an automaton that forbids some.
+
+    The model never saw the forbidden strings, so its outputs on them mean nothing. For any other
+    task this returns None, and `extract` picks its own inputs.
+    """
     if not (isinstance(task, AutomatonTask) and (task.transitions == UNDEFINED).any()):
         return None
     if task.transitions.shape[1] != getattr(spec, "num_symbols", None):
@@ -146,7 +153,7 @@ def _scores(
     """
     model, origin = parts_of(predictor)
     task, examples = _validation(model.spec, origin, task)
-    # Its `predict` would refuse an ablated network's wrong answers.
+    # A compiled model's `predict` checks its outputs, and would refuse those of an ablated network.
     if isinstance(model, CheckedModel):
         outputs = [np.array(model.unchecked(each, examples.inputs))[..., 0] for each in variants]
     else:

@@ -1,1 +1,1 @@
-"""A trained model's norms, capacity and Lipschitz bound."""
+"""Bounds for a trained model: its generalisation (from weight norms) and its Lipschitz constant."""

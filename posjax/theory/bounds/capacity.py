@@ -1,6 +1,7 @@
 """The weight norms in the paper's generalisation bound, and the capacity term made from them.
 
-The bound's constants are unknown, so the term can compare models but guarantees nothing.
+The *capacity term* is the summand of that bound that depends on the model (see docs/theory.md). The
+bound's constants are unknown, so the term can compare models but guarantees nothing.
 """
 
 import math
@@ -20,12 +21,18 @@ class Norms(NamedTuple):
 
 
 class LayerNorms(NamedTuple):
-    matrices: dict[str, Norms]  # By matrix name. For "value", the largest norms of any head.
+    # The norms of each weight matrix, by name. The entry "value" holds the largest norms over the
+    # heads' value matrices.
+    matrices: dict[str, Norms]
     query_key: float  # The largest spectral norm of a head's Wq Wk^T / sqrt(d_k).
 
 
 class Capacity(NamedTuple):
-    """The norms B2, B21 and B_QK (each maximised over layers), and the two capacity terms."""
+    """The norms in the generalisation bound, and the capacity terms that `capacity` computes.
+
+    `spectral`, `two_one` and `query_key` are the paper's B2, B21 and B_QK, each maximised over the
+    layers. `positional` and `standard` are the capacity terms for the two kinds of attention.
+    """
 
     spectral: float
     two_one: float
@@ -41,14 +48,18 @@ def layer_norms(network: PositionalTransformer, params: Params) -> list[LayerNor
 def capacity(
     network: PositionalTransformer, layers: list[LayerNorms], nodes: int, samples: int
 ) -> Capacity:
-    """Computes (H B2)^L B21 sqrt(log(H d m N) / m), and (1 + B_QK)^L times that.
+    """Computes the capacity terms for positional attention and for standard attention.
 
-    The network has L layers, H heads and width d. N is `nodes`, and m is `samples`. B2 and B21 are
-    the largest spectral and (2,1) norms of its matrices, and B_QK is the largest `query_key`.
+    The positional term is `(H B2)^L B21 sqrt(log(H d m N) / m)`. The network has L layers, H heads
+    and width d. N is `nodes`, and m is `samples`. B2 and B21 are the largest spectral and (2,1)
+    norms of its matrices.
 
-    The first term is for positional attention and the second for standard attention. The paper's
-    factor is B_QK^L, but that would give uniform attention a capacity of zero. The paper's constant
-    c is taken as 1, and ReLU's Lipschitz constant is 1.
+    The standard term is the positional term times `(1 + B_QK)^L`, where B_QK is the largest
+    `query_key`. The paper's factor is B_QK^L, but that would give uniform attention a capacity of
+    zero.
+
+    In the paper, the exponent is L times an unknown constant c, which is taken as 1 here. The
+    paper's bound also has the activation's Lipschitz constant, which is 1 for ReLU.
     """
     spectral, two_one = _largest([norms for layer in layers for norms in layer.matrices.values()])
     query_key = max(layer.query_key for layer in layers)

@@ -1,6 +1,7 @@
 """Bounds on a model's Lipschitz constant: a certified upper bound, and a lower bound by search.
 
-Both are in the maximum norm on lists: max_i |f(x)_i - f(y)_i| over max_i |x_i - y_i|.
+The constant is for the maximum norm. It is the largest value, over lists x and y, of
+`max_i |f(x)_i - f(y)_i| / max_i |x_i - y_i|`.
 """
 
 import functools
@@ -40,10 +41,12 @@ _Stream = list[tuple[_Change, np.ndarray]]
 def lipschitz_bound(predictor: Predictor) -> float:
     """Returns an upper bound on the Lipschitz constant, for two lists of the same length.
 
-    The bound holds for any P and any positional attention weights.
+    The bound holds for any positional encodings P and any positional attention weights.
+    docs/theory.md derives it.
     """
     network = predictor.model.network
-    # Then the slope can grow without limit as the values grow.
+    # If the attention weights depend on the values, the slope can grow without limit as the values
+    # grow.
     if network.attention != "positional":
         raise InputError("this model's attention reads the values")
     if predictor.model.symmetries.scale_symmetry:
@@ -65,7 +68,8 @@ def lipschitz_bound(predictor: Predictor) -> float:
 def _paths(block: BlockWeights, heads: int) -> list[np.ndarray]:
     """Returns the linear maps from a layer's input to its first ReLU.
 
-    The first is for the node's own features, and then there is one for each head.
+    The first map applies to the node's own features. Each of the others applies to the features
+    that one head has averaged over the nodes.
     """
     own, attended = np.split(block.hidden[0].kernel, 2)
     values = np.split(block.value.kernel, heads, axis=1)
@@ -80,9 +84,10 @@ def _read(stream: _Stream, paths: Sequence[np.ndarray]) -> _Change:
 
 
 def _through(change: _Change, paths: Sequence[np.ndarray]) -> _Change:
-    """Bounds the sum of u_k @ paths[k], where each u_k lies within `change`.
+    """Bounds the sum of `u_k @ paths[k]` over k, for any vectors u_k within the bounds `change`.
 
-    Averaging over nodes and applying a ReLU both preserve such bounds, so they need no term here.
+    Attention's averaging over nodes and a ReLU both keep a change within its bounds, so neither
+    appears here.
     """
     from_box, from_ball = change.box @ np.abs(paths), change.radius * np.linalg.norm(paths, axis=1)
     box = np.minimum(from_box, from_ball).sum(axis=0)
@@ -96,8 +101,9 @@ def steepest_slope(predictor: Predictor, starts: int = 128, rounds: int = 12) ->
     """Returns a lower bound on the Lipschitz constant: the largest gradient 1-norm a search finds.
 
     A ReLU network's gradient is piecewise constant, so its norm cannot be maximised by gradient
-    ascent. Each round instead maximises the slope of a chord (a finite difference), and then
-    bisects the chord. The chords get shorter from round to round.
+    ascent. The search instead uses a *chord*, a line segment between two inputs, whose slope is a
+    finite difference. Each round moves the chord to make it steeper, and then bisects it to find a
+    point with a gradient at least as steep. The chords get shorter from round to round.
     """
     rng, n, varies = np.random.default_rng(0), predictor.model.n, predictor.variable_length
     variables = jax.device_put(in_float64(predictor.variables), _float64_device())
@@ -138,7 +144,11 @@ def _float64_device() -> jax.Device | None:
 
 
 def _bisect(probe: Callable[[np.ndarray], _Reading], middle: np.ndarray, chord: np.ndarray) -> None:
-    """Repeatedly keeps the chord's steeper half, to approach a point at least as steep as it."""
+    """Bisects the segment from `middle - chord` to `middle + chord`, keeping the steeper half.
+
+    This approaches a point where the model is at least as steep as over the whole segment. Nothing
+    is returned, because `probe` records the slope at every point that it is called on.
+    """
     behind, ahead = probe(middle - chord).value, probe(middle + chord).value
     for _ in range(_BISECTIONS):
         here = probe(middle).value

@@ -71,7 +71,7 @@ def _capacity_section(
 
 
 def _uncounted(model: ListModel) -> list[str]:
-    """Lists the parts of this model that the paper's term has no factor for."""
+    """Lists the parts of this model that the paper's capacity term does not account for."""
     network = model.network
     parts = {
         "the input and output Dense": True,

@@ -1,9 +1,9 @@
-"""The five list tasks and list ranking as protocols, and their compiled networks.
+"""Protocols for the five built-in list tasks and for list ranking, compiled to exact networks.
 
 The protocols of the list tasks use no constants and no `if_positive`, so they need no bound on
-their inputs and are correct at any scale. Machines differ only in what they are sent. A machine
-with nothing to do in a round is sent a neutral value: 0 for a sum, or its own word for a minimum or
-a maximum.
+their inputs and are correct at any scale. All machines do the same arithmetic, and differ only in
+what they are sent. A machine with nothing to do in a round is sent a value that leaves its state
+unchanged: 0 for a sum, or its own value for a minimum or a maximum.
 """
 
 import dataclasses
@@ -34,7 +34,8 @@ from posjax.theory.compiler.weights import DEFAULT_ERROR, compile_protocol
 from posjax.types import Array, Params
 
 EXACT_KIND = "compiled"
-# The attention tables hold layers x heads x n^2 numbers, and cummedian has n layers.
+# The lengths are limited because the attention logits take layers x heads x n^2 numbers, and
+# cummedian has n layers.
 LONGEST_LIST, LONGEST_RANKED_LIST = 128, 512
 
 
@@ -156,13 +157,18 @@ def _cummin(protocol: Protocol, least: Word) -> Word:
 
 
 def _maxsubarray(protocol: Protocol, values: Word) -> Word:
-    """A doubling scan. A machine keeps its window's sum and best prefix, suffix and segment."""
+    """Computes the maximum subarray sum of every prefix, by a parallel (Hillis-Steele) scan.
+
+    Each machine covers a window of the list that ends at its own item and doubles in each round. It
+    keeps the window's total, and the largest sum of a prefix, of a suffix and of any subarray.
+    """
     total = prefix = suffix = best = values
     for shift, shift_or_stay in _doubling_shifts(protocol.machines):
         left_total, left_suffix, left_prefix, left_best = protocol.round(
             (total, shift), (suffix, shift), (prefix, shift_or_stay), (best, shift_or_stay)
         )
-        # A total can be hugely negative. As the second operand of `maximum` it costs no precision.
+        # A total can be hugely negative, so sums with a total go last in `maximum`. The network
+        # computes max(a, b) as `a + relu(b - a)`, in which a hugely negative b costs no precision.
         total, prefix, suffix, best = (
             left_total + total,
             maximum(left_prefix, left_total + prefix),
@@ -204,10 +210,11 @@ def _cummedian(protocol: Protocol, values: Word) -> Word:
 
 
 def _doubling_shifts(n: int) -> list[tuple[Pairs, Pairs]]:
-    """Returns the messages of a doubling scan, which shift by 1, 2, 4 and so on.
+    """Returns the (sender, receiver) pairs for each round of a scan that shifts by 1, 2, 4, ...
 
-    Each shift comes in two forms. Machines that have no sender get nothing in the first form, and
-    their own word in the second.
+    Each round has two versions of its pairs. They differ for the first machines, which have no
+    sender at that distance. Those machines get nothing in the first version, and their own value in
+    the second.
     """
     shifts: list[tuple[Pairs, Pairs]] = []
     for distance in (2**level for level in range(count_levels(n))):

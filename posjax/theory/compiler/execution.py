@@ -1,12 +1,14 @@
 """Runs compiled weights and checks the outputs, so that a call never returns a wrong answer.
 
 A ReLU network computes min(a, b) as a - relu(a - b), and rounding loses b if a is far larger. So
-the network runs in float64, and its outputs are compared with the expected ones.
+the network's outputs are compared with the *expected* outputs, which are computed without it.
 
-Concrete inputs run in NumPy, which needs no device and no compilation. Rows that fail the check are
-run again in exact fractions. Traced inputs stay in their own type, as a TPU only emulates float64.
-They get the expected outputs where the Flax module agrees with those up to its own rounding, and
-otherwise NaN.
+Concrete inputs run in NumPy's float64, which needs no device and no compilation. Rows that fail the
+check are run again in exact fractions.
+
+Traced inputs run through the Flax module in their own dtype, as a TPU only emulates float64. Where
+the module agrees with the expected output up to its own rounding error, the call returns the
+expected output. Elsewhere it returns NaN.
 """
 
 import dataclasses
@@ -27,21 +29,23 @@ from posjax.protocols.domains import as_fractions
 from posjax.tasks.numbers import is_traced
 from posjax.types import Array, Params, Values
 
-# An output's tolerance is the first factor times its expected magnitude, plus the second factor
-# times the smallest nonzero input or constant.
+# An output's tolerance is `_RELATIVE_TOLERANCE` times the magnitude of its expected value, plus
+# `_INPUT_TOLERANCE` times the smallest nonzero magnitude of any input or constant.
 _RELATIVE_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 1e-7
-# A traced network's error may be this many rounding errors of the largest number in it.
+# In a traced call, an output may also be off by this many times the dtype's epsilon, times an
+# estimate of the largest number in the network.
 _ROUNDINGS = 256
 # Multiplying the logits by this factor turns softmax into argmax. A much larger factor could
-# overflow in float32: XLA may round a row's largest logit in two ways before it subtracts one from
-# the other.
+# overflow in float32. Softmax subtracts each row's largest logit from that row, and XLA may round
+# the two copies of that logit differently, so their difference need not be 0.
 _HARDENING = 2.0**16
 
 
 def network_of(params: Params) -> PositionalTransformer:
-    """Builds the module for compiled weights: the paper's network, with no biases and 1-wide heads.
+    """Builds the `PositionalTransformer` that compiled weights belong to, from their shapes.
 
-    Stored models are rebuilt by this function, so what it returns must never change.
+    It is the paper's architecture, with no biases and with one value feature for each head. Stored
+    models are rebuilt by this function, so what it returns must never change.
     """
     _, blocks, decoder = read_weights(params)
     width, heads = blocks[0].value.kernel.shape
@@ -55,7 +59,8 @@ def network_of(params: Params) -> PositionalTransformer:
         key_features=len(blocks[0].query.kernel),
         use_bias=False,
         precision="highest",
-        folded=False,  # With folded matrices, rounding would depend on the batch size.
+        # Folding would premultiply kernels, and make rounding depend on the batch size.
+        folded=False,
     )
 
 
@@ -70,7 +75,7 @@ def hardened(params: Params) -> Params:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckedModel(Model):
-    """A network that was built to compute a known function.
+    """A model that was built to compute a known function, and checks each call against it.
 
     Attributes:
         error: the most that soft attention may change an output, relative to the largest input. It
@@ -101,7 +106,7 @@ class CheckedModel(Model):
 
     @functools.partial(jax.jit, static_argnums=0)
     def unchecked(self, params: Params, inputs: Array) -> jax.Array:
-        """Runs the Flax module on any weights, and returns [count, length, outputs]."""
+        """Runs the Flax module and returns its outputs [count, length, outputs], unchecked."""
         kernels, x = self.kernels(params), self.encode(inputs)
         outputs: Array = network_of(kernels).apply({"params": kernels}, x, jnp.eye(x.shape[1]))
         return outputs[:, : inputs.shape[1]]
@@ -111,7 +116,7 @@ class CheckedModel(Model):
         return np.array([_attention(block) for block in blocks], np.float32)
 
     def predict(self, params: Params, inputs: Array, lengths: Array = None) -> Array:
-        # The weights are being trained, so they are not expected to stay exact.
+        # Traced weights are being trained, so they are not expected to stay exact. Skip the check.
         if is_traced(params):
             outputs = self.unchecked(params, inputs)
             return outputs.reshape(inputs.shape[:2] + outputs.shape[2 : inputs.ndim])
@@ -165,7 +170,7 @@ def _forward(kernels: Params, x: np.ndarray) -> np.ndarray:
 
 
 def _attention(block: BlockWeights) -> np.ndarray:
-    """Computes the weights [heads, nodes, nodes], given that P is the identity."""
+    """Computes the attention weights [heads, nodes, nodes], for one-hot positional encodings."""
     heads, nodes = block.value.kernel.shape[1], len(block.query.kernel)
     queries, keys = (np.array(np.hsplit(dense.kernel, heads)) for dense in (block.query, block.key))
     logits = queries @ keys.mT / math.sqrt(nodes)
@@ -184,7 +189,11 @@ def _product(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _checked(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Array:
-    """Returns a traced call's outputs. Their gradient is the network's."""
+    """Returns the checked outputs for traced inputs, with NaN where the check fails.
+
+    The values are the expected outputs, unless the attention is soft. The gradient is always the
+    network's.
+    """
     expected = model.expected(jax.lax.stop_gradient(inputs))
     outputs = model.unchecked(params, inputs).reshape(expected.shape)
     rounded = jax.lax.stop_gradient(outputs)
@@ -200,7 +209,7 @@ def _checked(model: CheckedModel, params: Params, inputs: jax.Array) -> jax.Arra
 
 
 def _largest_gain(kernels: Params) -> jax.Array:
-    """Returns the largest weight outside the attention logits."""
+    """Returns the largest magnitude of any weight, leaving out the query and key kernels."""
     by_path = traverse_util.flatten_dict(kernels).items()
     sizes = [abs(kernel).max() for path, kernel in by_path if path[-2] not in ("query", "key")]
     return jnp.stack(sizes).max()

@@ -1,4 +1,8 @@
-"""Splits a protocol into local steps, and lowers the arithmetic of each to a ReLU MLP."""
+"""Splits a protocol into local steps, and lowers the arithmetic of each to a ReLU MLP.
+
+A *local step* is the arithmetic between two rounds of communication, and a *word* is a variable of
+the protocol. A *unit* is an input of the MLP or the output of one ReLU.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,7 +18,11 @@ _Linear = dict[int, float]  # A linear combination of units: each unit's index a
 
 
 class Step(NamedTuple):
-    """A round and the local step after it. Step 0 has no round: it starts from the inputs."""
+    """A round of communication and the local step after it.
+
+    The step starts with the words in `held`, gets those in `received` from the round, and computes
+    those in `computed`. Step 0 has no round, and starts from the inputs and the constants.
+    """
 
     held: list[Word]
     received: tuple[Received, ...]
@@ -23,7 +31,10 @@ class Step(NamedTuple):
 
 
 def schedule(protocol: Protocol) -> list[Step]:
-    """Returns the initial step and one step for each round. Refuses a memory overflow."""
+    """Returns the initial step and one step for each round, without unused computations.
+
+    Raises InputError if a machine would hold more words at once than `protocol.words` allows.
+    """
     trace = protocol.trace
     trace.check_complete()
     last_read = dict.fromkeys(trace.results, len(trace.rounds) + 1)
@@ -66,9 +77,10 @@ def _check_memory(
 
 
 class Circuit:
-    """One step's arithmetic, as ReLU units that each combine earlier units linearly.
+    """One step's arithmetic as a graph of ReLUs, each applied to a linear mix of earlier units.
 
-    The first 2 x `width` units are the MLP's inputs: the held words, then the received ones.
+    The first 2 x `width` units are the MLP's inputs: `width` for the words that the machine already
+    holds, and then `width` for those that it has just received.
 
     Attributes:
         depth: the number of hidden layers that it needs.
@@ -102,7 +114,11 @@ class Circuit:
         return [_kernel(inputs, sums), *reversed(kernels)]
 
     def _neurons(self, readers: Sequence[_Linear], level: int) -> dict[tuple[int, int], _Linear]:
-        """Returns the neurons, keyed by unit and sign, that `readers` need in one layer."""
+        """Returns the neurons that hidden layer `level` needs, for the next layer to read.
+
+        `readers` are the linear combinations of units that the next layer computes. The result maps
+        (unit, sign) to the linear combination that goes into that neuron's ReLU.
+        """
         neurons = {}
         for unit in sorted({unit for linear in readers for unit in linear}):
             # A unit from an earlier layer is passed through. A ReLU's output is non-negative and
@@ -122,8 +138,9 @@ class Circuit:
                 return _combine((1, first), (1, self._relu((1, second), (-1, first))))
             case IfPositive():
                 test, then, otherwise, one = operands
-                # Both conditions are units of their own. The selected branch then has exactly 0
-                # subtracted from it, so a large gate costs no precision.
+                # `holds` is nonzero only if the test is positive, and `fails` only if it is not.
+                # Each is a ReLU of its own, so the selected branch has exactly 0 subtracted from
+                # it, and a large gate costs no precision.
                 fails, holds = self._relu((1, one), (-1, test)), self._relu((1, test))
                 return _combine(
                     *(

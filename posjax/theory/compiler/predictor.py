@@ -1,4 +1,7 @@
-"""A compiled protocol as a predictor. It is made from its weights and its config alone."""
+"""`CompiledProtocol`, the `Predictor` that runs a compiled protocol.
+
+It is built from weights and a JSON config alone, so loading a saved one never runs the compiler.
+"""
 
 import dataclasses
 import math
@@ -28,10 +31,11 @@ PROTOCOL_KIND = "protocol"
 
 
 class CompiledProtocol(Predictor):
-    """A compiled protocol. Call it with the inputs that `interpret` takes after the protocol.
+    """A protocol compiled to a network. `compiled(*inputs)` is `interpret(protocol, *inputs)`.
 
     Attributes:
-        model: an ordinary `PositionalTransformer`. Its outputs are the protocol's, then its flags.
+        model: an ordinary `PositionalTransformer`. Its output features are the protocol's outputs,
+            followed by the protocol's flags (run-time assertions).
         variables: its weights.
         temperature: T. Attention logits are T at a message's sender, and -T elsewhere.
         error: the most that soft attention can change an output, as a multiple of max(1, the
@@ -68,7 +72,11 @@ class CompiledProtocol(Predictor):
     predict = __call__  # type: ignore[assignment]
 
     def encode(self, *inputs: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """Returns x and p for `model.apply`, with the constant columns and the scratch node."""
+        """Returns the arguments x and p for `model.apply`.
+
+        x holds the inputs, a column for each of the protocol's constants, and a last row of zeros
+        for the scratch node. p is the one-hot positional encodings.
+        """
         query = self._read(inputs)
         x = self._model.encode(query.inputs).astype(np.float32)
         return x.reshape(query.shape + x.shape[1:]), np.eye(x.shape[1], dtype=np.float32)
@@ -107,12 +115,14 @@ class _ProtocolSpec(InputSpec):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _ProtocolModel(CheckedModel):
-    """The network, with the constant columns and the scratch node added on the way in.
+    """The compiled network, which takes just the protocol's inputs.
+
+    `encode` appends a column for each constant, and a row of zeros for the scratch node.
 
     Attributes:
         columns: the values of the constants, [machines, constants].
         residues: the errors from rounding the weights to float32, which are added back in float64.
-            For each Dense layer's path, a list of (row, column, error).
+            It maps each Dense layer's parameter path to a list of (row, column, error).
     """
 
     spec: _ProtocolSpec

@@ -1,6 +1,9 @@
-"""Compiles a protocol to `PositionalTransformer` weights: a layer per round, a head per message.
+"""Compiles a protocol to the weights of a `PositionalTransformer`.
 
-Shapes: N machines and so N + 1 nodes, the scratch node last; H heads; d words in the stream.
+Each round becomes a layer, each message of the round a head, and the arithmetic after the round the
+layer's MLP. Each of the N machines is a node, and each word (variable) that it holds is a feature.
+One more node, the *scratch node*, comes last and holds zeros. A machine that is sent nothing
+attends to it. docs/protocols.md describes the construction.
 """
 
 import itertools
@@ -24,7 +27,8 @@ from posjax.theory.compiler.predictor import PROTOCOL_KIND, CompiledProtocol
 
 MOST_WEIGHTS = 2**31
 MOST_HIDDEN_LAYERS = 2**14  # Summed over all rounds. XLA takes minutes to compile that many.
-# Float32's resolution. At or below this error, the compiler saturates the softmax.
+# About float32's resolution. If the allowed error is at most this, the compiler saturates the
+# softmax, which makes the attention hard.
 DEFAULT_ERROR = 1e-7
 SATURATED = 400.0  # At this temperature, exp(-2T) is 0 even in float64.
 
@@ -95,8 +99,9 @@ class _Kernel(NamedTuple):
 def _least_temperature(trace: Trace, error: float, log_growth: float) -> float:
     if error <= DEFAULT_ERROR:
         return SATURATED
-    # Flags are rounded to integers, so their error must stay below 1/2. They depend only on bounded
-    # inputs.
+    # Flags (run-time assertions) are rounded to integers, so their absolute error must stay below
+    # 1/2. `error` is relative to the largest input, and flags depend only on inputs that have a
+    # bound, so divide by the largest bound.
     if trace.flags:
         bounds = [word.span.high for word in trace.inputs if word.span.high < math.inf]
         error = min(error, 0.25 / max([1.0, *bounds]))
@@ -134,7 +139,11 @@ def _build(
 def _attention(
     step: Step, nodes: int, heads: int, width: int, temperature: float
 ) -> dict[str, _Kernel]:
-    """Returns one layer's attention kernels. P and Wk are the identity, so Wq holds the logits."""
+    """Returns one layer's attention kernels.
+
+    The positional encodings and the key kernel are identity matrices, so the query kernel is simply
+    the matrix of attention logits, times sqrt(d_k).
+    """
     messages = [*step.received, *[None] * (heads - len(step.received))]
     sent = np.eye(width)[:, _places(step.held, [word.operands[0] for word in step.received])]
     return {
@@ -146,7 +155,11 @@ def _attention(
 
 
 def _query(message: Received | None, nodes: int, temperature: float) -> np.ndarray:
-    """Row i has T at node i's sender, or at the scratch node if it has none, and -T elsewhere."""
+    """Returns one head's query kernel [nodes, nodes], which is its logits times sqrt(d_k).
+
+    With T the temperature, row i of the logits is T at node i's sender and -T elsewhere. A node
+    with no sender has T at the scratch node. `message` is None for an unused head.
+    """
     scale, scratch = math.sqrt(nodes), nodes - 1  # Attention divides by sqrt(d_k).
     senders, shares = np.full(nodes, scratch), np.ones(nodes)
     if message is not None:
@@ -154,11 +167,12 @@ def _query(message: Received | None, nodes: int, temperature: float) -> np.ndarr
         senders[receivers] = message.senders[receivers]
         shares[receivers] = message.shares[receivers]
     with np.errstate(over="ignore"):
-        # Round it here, so that no rounding error needs to be stored for it.
+        # Round the logit to float32 here, so that no rounding error needs to be stored for it.
         peak = float(np.float32(temperature * scale))
     query = np.where(np.eye(nodes, dtype=bool)[senders], peak, -peak)
-    # A row with a fractional share splits its attention between its sender and the scratch node.
-    # Its logits are shifted down by T, because float32 is most precise near 0.
+    # A node that receives only a fraction of the sender's value splits its attention between the
+    # sender and the scratch node. Its logits are shifted down by T, because float32 is most precise
+    # near 0.
     (rows,) = (shares < 1).nonzero()
     query[rows] = -2 * peak
     query[rows, senders[rows]] = scale * np.log(shares[rows])
@@ -172,7 +186,10 @@ def _places(words: Sequence[Word], wanted: Sequence[Word]) -> list[int]:
 
 
 def _kernel(matrix: np.ndarray, padded_shape: tuple[int, int] | None = None) -> _Kernel:
-    """Rounds a matrix to float32 and pads it with zeros, as all layers share their shapes."""
+    """Rounds a matrix to float32, and records the rounding errors.
+
+    It also pads the matrix with zeros to `padded_shape`, as all layers must have the same shapes.
+    """
     if not (usable := fits_float32(matrix)).all():
         raise InputError(f"this needs a weight of {matrix[~usable][0]:g}, which overflows float32")
     rounded = np.zeros(padded_shape or matrix.shape, np.float32)
