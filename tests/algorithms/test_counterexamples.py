@@ -87,6 +87,19 @@ def test_a_function_that_wraps_around_in_int64_refutes_nothing():
     assert scrutiny_of(params, task).refutation is None
 
 
+def test_a_function_that_never_returns_on_a_negative_item_does_not_hang(monkeypatch):
+    def digit_sum(number):
+        total = 0
+        while number:
+            total, number = total + number % 10, number // 10
+        return total
+
+    monkeypatch.setattr("posjax.tasks.lists.time_limit._MOST_SECONDS", 0.3)
+    task = posjax.Task.from_function(lambda x: np.cumsum(list(map(digit_sum, x))), sampler=digits)
+    scrutiny = scrutiny_of_a_running_sum(task)
+    assert (scrutiny.refutation, scrutiny.limits.high) == (None, (9,))
+
+
 def test_a_model_refuses_the_items_on_which_it_is_known_to_be_wrong(tmp_path):
     task = posjax.Task.from_function(lambda x: np.cumsum(np.floor(x)), sampler=digits)
     predictor = posjax.fit(task, **FEW, workdir=tmp_path / "run")

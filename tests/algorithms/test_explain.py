@@ -125,6 +125,7 @@ def test_a_bad_flag_is_named(flag, cause, tmp_path, refusal):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("task", ["cummin", "cumsum", "parity", "cycle_navigation", "sort"])
+@pytest.mark.exhaustive
 def test_a_default_run_ends_in_a_proof(task, seed, tmp_path, explained, capsys):
     flags = [f"--task={task}", "--model=looped", f"--seed={seed}", f"--workdir={tmp_path}"]
     assert main(["run", *flags]) == 0

@@ -144,6 +144,7 @@ def test_the_heads_block_and_its_settings_are_refused(choice, cause):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["cummin", "cumsum", "sort", "maxsubarray"])
+@pytest.mark.exhaustive
 def test_trained_on_16_values_it_is_right_on_4096(task):
     by_length = posjax.fit(task, model="looped").results["metrics"]["length"]
     for family in FAMILIES:

@@ -146,6 +146,7 @@ def test_n_leaves_room_for_longer_lists_and_the_refusal_says_so():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_series_of_4096_values_is_learned_in_patches():
     loud = np.arange(90) % 2 == 0
     # The random phase defeats any linear model.

@@ -28,6 +28,7 @@ def test_calls_take_turns_and_warm_up_is_not_counted(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_tiny_benchmark_prints_its_tables(monkeypatch, capsys):
     monkeypatch.setattr(models, "HAS_TORCH", False)  # torch.compile takes minutes.
     for part in ("step", "inference"):
@@ -100,6 +101,7 @@ def test_each_row_of_the_layers_table_is_printed_before_the_next_is_measured(mon
         ("long", "and is_causal"),
     ],
 )
+@pytest.mark.exhaustive
 def test_the_layers_tables(part, row, capsys):
     flags = ["--batch_size=64", "--rounds=1", "--max_nodes=64", "--long_nodes=64"]
     assert main(["benchmark", *flags, f"--only={part}"]) == 0
@@ -107,6 +109,7 @@ def test_the_layers_tables(part, row, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_seeds_are_timed_against_one_seed_on_one_device(capsys):
     assert main(["benchmark", "--only=seeds", "--rounds=1"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
@@ -115,6 +118,7 @@ def test_seeds_are_timed_against_one_seed_on_one_device(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_looped_models_memory_is_far_from_quadratic(capsys):
     assert main(["benchmark", "--only=looped", "--rounds=1"]) == 0
     short, long = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])

@@ -178,6 +178,7 @@ def test_a_group_writes_side_by_side_and_is_scored_while_the_next_trains(bucket,
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmark_sweeps_to_a_folder_and_to_its_own_server(monkeypatch, capsys):
     for name, value in {"RUNS": 1, "STEPS": 1, "ROUNDS": 1}.items():
         monkeypatch.setattr(benchmark, name, value)

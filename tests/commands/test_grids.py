@@ -248,6 +248,7 @@ def start_sweep(count, *flags):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_four_hosts_lose_one_and_two_finish_the_grid(tmp_path):
     flags = [*GRID[1:], "--seeds=0,1,2,3", "--steps=100", "--checkpoint_every=25"]
     flags += ["--peer_timeout=60", f"--workdir={tmp_path}"]

@@ -196,6 +196,7 @@ def finished(run):
 
 
 @pytest.mark.parametrize("size", [0, 256, 257, pytest.param(2**31 + 1, marks=pytest.mark.slow)])
+@pytest.mark.exhaustive
 def test_a_message_of_any_size_arrives_whole(size):
     message = bytes(size - size // 2) + b"\n" * (size // 2)
     assert bytes_from_all(message) == [message]
@@ -213,6 +214,7 @@ def ending_of(process):
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.exhaustive
 def test_a_lost_host_ends_the_other(start_hosts, tmp_path, victim, fate):
     flags = [*TINY, "--steps=1000", "--checkpoint_every=100", "--peer_timeout=15"]
     processes = start_hosts(*flags, f"--workdir={tmp_path}")

@@ -17,6 +17,7 @@ SIZES = ["--train_samples=2000", "--eval_samples=20", "--scales=1", "--batch_siz
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_trained_on_8_values_it_sums_100(tmp_path, capsys, refusal):
     flags = ["--task=cumsum", "--model=looped", "--n=8", "--lengths=3,100", *SIZES]
     assert main(["run", *flags, f"--workdir={tmp_path}"]) == 0
@@ -37,6 +38,7 @@ def test_trained_on_8_values_it_sums_100(tmp_path, capsys, refusal):
 
 @pytest.mark.parametrize("baseline", ["--model=rope", "--encoding=sinusoidal"])
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_baselines_are_tested_at_other_lengths(baseline, tmp_path):
     flags = ["--n=4", "--num_layers=1", "--variable_length", "--families", "--lengths=2,4,9"]
     flags += ["--steps=0", f"--workdir={tmp_path}"]

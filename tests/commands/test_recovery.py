@@ -117,6 +117,7 @@ def test_what_a_whole_checkpoint_gives_is_made_again_without_training(name, text
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_any_one_file_may_be_cut_or_deleted(copy, rerun, finished_run):
     rng = np.random.default_rng(0)
     paths = [path for path in sorted(copy.rglob("*")) if path.is_file() and path.suffix != ".png"]

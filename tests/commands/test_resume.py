@@ -69,6 +69,7 @@ def test_a_stopped_process_finishes_bit_identical(number, status, unbroken, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_twenty_kills_at_random_moments(tmp_path):
     # Checkpoint so often that most kills land in the middle of a save.
     flags = [*LONG, "--steps=15000", "--checkpoint_every=60", "--cpu_devices=1"]

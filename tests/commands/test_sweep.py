@@ -79,7 +79,9 @@ def test_a_deleted_run_is_to_do_again_and_the_new_one_takes_its_rows(runs_to_do,
     before = table_of(workdir, "scale/3")
     shutil.rmtree(workdir / before[0]["run"])
     assert runs_to_do(TINY_SWEEP, workdir, "--dry_run") == 1
-    config = config_of("cummin", model="standard", num_layers=1, mlp_width=2, steps=4)
+    config = config_of(
+        "cummin", model="standard", num_layers=1, mlp_width=2, steps=4, mixed_shapes=False
+    )
     store_run(workdir, config.name, config, {"scale": {"3": {"mse": 7.0}}})
     assert runs_to_do(TINY_SWEEP, workdir) == 0
     assert main(["report", f"--workdir={workdir}"]) == 0
@@ -131,7 +133,7 @@ def test_it_goes_on_past_a_failed_run_and_workers_share_the_rest(monkeypatch, tm
 
 
 def test_a_sweep_reuses_a_lone_run_and_a_dry_run_writes_nothing(runs_to_do, tmp_path):
-    config = config_of("cummin", model="standard")
+    config = config_of("cummin", model="standard", mixed_shapes=False)
     store_run(tmp_path, config.name, config)
     assert runs_to_do("sweep --experiment=scale --tasks=min --seeds=0 --dry_run", tmp_path) == 4
     assert [path.name for path in tmp_path.iterdir()] == [config.name]

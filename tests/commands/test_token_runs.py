@@ -31,6 +31,7 @@ def test_khop_trains_and_predicts(tmp_path, capsys, refusal):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_mixed_learns_to_read_the_query_and_answers_a_prompt(
     tmp_path, capsys, refusal, monkeypatch
 ):

@@ -48,6 +48,7 @@ def test_the_default_run_is_exact_on_large_graphs_and_is_proved(task, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_standard_transformer_learns_small_graphs():
     predictor = posjax.fit("shortest_paths", model="standard", n=3, steps=1000, progress=False)
     assert validation(predictor) < 0.05

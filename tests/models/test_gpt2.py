@@ -188,6 +188,7 @@ def test_a_damaged_folder_is_named(name, content, message, tiny_gpt2, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
+@pytest.mark.exhaustive
 def test_logits_match_transformers_on_the_real_weights(name):
     """Downloads the model."""
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))

@@ -79,6 +79,7 @@ class Recurrent(nn.Module):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_other_models_learn_a_users_automaton_and_refuse_unknown_symbols(model):
     has_a_one = Task.from_automaton([[0, 1], [2, 2], [2, 2]], outputs=[0, 1, 1])
     sizes = {"n": 3, "steps": 150, "warmup_steps": 0, "batch_size": 16, "train_samples": 64}

@@ -64,6 +64,7 @@ def test_khop_with_codes_is_causal_and_follows_a_renaming(key):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_khop_with_codes_learns_letters_that_it_never_met():
     recipe = {"train_samples": 2000, "eval_samples": 100, "warmup_steps": 20, "steps": 400}
     trained = posjax.fit("khop", n=8, progress=False, **recipe, **SMALL)

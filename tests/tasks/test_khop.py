@@ -25,7 +25,7 @@ def splits(n, samples=200):
 @pytest.mark.parametrize("n", [2, 3, 9, 40])
 def test_every_split_matches_the_oracle(n):
     drawn = splits(n)
-    for inputs, targets, _ in [drawn.train, drawn.validation, *drawn.others.values()]:
+    for inputs, targets, *_ in [drawn.train, drawn.validation, *drawn.others.values()]:
         assert targets.tolist() == [oracle(row) for row in inputs.tolist()]
         assert (targets == khop.UNDEFINED).any()
         assert (inputs[:, 1:] != inputs[:, :-1]).all()

@@ -24,7 +24,7 @@ def draw(task, count, scale=1, unseen=False):
 @pytest.mark.parametrize("task", MIXED_TASKS)
 @pytest.mark.parametrize(("scale", "unseen"), [(1, False), (10, True)])
 def test_answers_and_the_floor_match_plain_python(task, scale, unseen):
-    prompts, targets, _ = draw(task, 200, scale, unseen)
+    prompts, targets, *_ = draw(task, 200, scale, unseen)
     blind = mixed.query_blind_answers(prompts)
     traps = 0
     for row in range(200):

@@ -56,6 +56,7 @@ def test_a_clear_case_is_settled_without_compiling(limit, fits, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.exhaustive
 def test_the_estimate_is_near_the_real_peak_of_a_large_run():
     refusal, peak = run_python(PEAK)[0].splitlines()
     estimate = float(re.search(r"needs about ([\d.]+) GB", refusal)[1])

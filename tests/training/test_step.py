@@ -93,6 +93,7 @@ def test_every_epoch_is_a_new_permutation_whatever_the_batch():
     ["positional", "standard"]
     + [pytest.param(name, marks=pytest.mark.slow) for name in ("rope", "hybrid", "normalized")],
 )
+@pytest.mark.exhaustive
 def test_every_model_learns_every_task(model):
     # A task only supplies data, so all five tasks train in one program, as if they were five seeds.
     sizes = {"model": model, "num_layers": 2, "train_samples": 1000, "learning_rate": 0.03}

@@ -11,6 +11,7 @@ from posjax.errors import InputError
 from posjax.tasks.examples import Examples
 from posjax.tasks.lists.prefixes import ALL, Prefixes, prefixes_of
 from posjax.tasks.lists.task import ListTask
+from posjax.tasks.lists.time_limit import TimeLimited
 from posjax.tasks.specs import ArraySpec
 
 # Lists are multiplied by these, so that the state hits limits far beyond the training data.
@@ -62,12 +63,13 @@ def scaled_prefixes(task: ListTask, examples: Examples, over: str) -> Iterator[P
     A scale is skipped if the task rejects the scaled lists.
     """
     longest = examples.inputs[examples.lengths == examples.inputs.shape[1]]
+    targets_of = TimeLimited(task.targets)
     for index, scale in enumerate(_SCALES if len(longest) else ()):
         chosen = (index * _LISTS_AT_A_SCALE + np.arange(_LISTS_AT_A_SCALE)) % len(longest)
         lists = scale * longest[chosen].astype(np.float32)
         lengths = np.full(len(lists), lists.shape[1])
         with contextlib.suppress(InputError):
-            yield prefixes_of(task, Examples(lists, task.targets(lists), lengths), over)
+            yield prefixes_of(task, Examples(lists, targets_of(lists), lengths), over)
 
 
 def counterexample_prefixes(task: ListTask, example: Examples, over: str) -> Iterator[Prefixes]:

@@ -123,8 +123,11 @@ class Claim:
 
     def _draw(self, rng: np.random.Generator, count: int, n: int) -> np.ndarray:
         symbols, features, limits = self.items
-        if isinstance(self.task, ListTask) and not (self.task.has_papers_lists or limits):
-            return self.task.draw(rng, count, n)
+        if isinstance(self.task, ListTask) and not self.task.has_papers_lists:
+            drawn = self.task.draw(rng, count, n)
+            # A plain function may not even return on an item that its sampler never draws.
+            if not limits or (self.tolerance and not limits.excludes(drawn).any()):
+                return drawn
         if symbols:
             return sample_symbols(rng, count, n, symbols)
         columns = []

@@ -79,7 +79,9 @@ class ItemLimits:
 
     def excludes(self, inputs: Array, lengths: Array = None) -> Array:
         """Returns [count, n]: whether each item of a padded batch of lists breaks a limit."""
-        below, above, fractional = self._breaches(inputs.reshape(*inputs.shape[:2], len(self.low)))
+        below, above, fractional = self._breaches(
+            inputs.reshape(*inputs.shape[:2], math.prod(inputs.shape[2:]))
+        )
         excluded = (below | above | fractional).any(axis=-1)
         return excluded if lengths is None else excluded & real_nodes(lengths, excluded)
 

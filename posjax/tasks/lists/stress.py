@@ -35,28 +35,28 @@ _MOST_FEATURES_VARIED = 16
 _DISTANCES = (0.5, 1, 10, 1000)
 
 
-def short_lists(
-    rng: np.random.Generator, drawn: np.ndarray, limits: ItemLimits | None, any_scale: bool
-) -> Iterator[np.ndarray]:
-    """Yields the batches of the short stress tests.
-
-    The first batch has patterned lists (see `_patterned_lists`). With `any_scale`, the next has the
-    same lists multiplied by large numbers. With `limits`, the rest have items that violate those
-    limits.
+def short_lists(rng: np.random.Generator, drawn: np.ndarray, any_scale: bool) -> list[np.ndarray]:
+    """Returns a batch of patterned lists (see `_patterned_lists`), and perhaps a larger copy.
 
     Args:
         rng: the source of randomness.
         drawn: lists from the task's sampler, whose items are rearranged.
-        limits: the range of the sampled items, or None if the task is not limited to a range.
-        any_scale: whether the task is meant for numbers of any size.
+        any_scale: whether the task is meant for numbers of any size. If so, a second batch has the
+            same lists multiplied by large numbers.
     """
     patterned = _patterned_lists(rng, drawn, _SHORT_BATCH // 4, _SHORT_LENGTH)
-    yield patterned
-    if any_scale:
-        yield np.resize(_LARGE_FACTORS, (len(patterned), 1)).astype(np.float32) * patterned
-    if limits:
-        items = drawn.reshape(-1, *drawn.shape[2:])
-        yield from _lists_beyond(rng, rng.choice(items, (_BEYOND_BATCH, _BEYOND_LENGTH)), limits)
+    if not any_scale:
+        return [patterned]
+    factors = np.resize(_LARGE_FACTORS, (len(patterned), 1)).astype(np.float32)
+    return [patterned, factors * patterned]
+
+
+def lists_outside(
+    rng: np.random.Generator, drawn: np.ndarray, limits: ItemLimits
+) -> Iterator[np.ndarray]:
+    """Yields batches of the `drawn` items, in which some are changed to violate the limits."""
+    items = drawn.reshape(-1, *drawn.shape[2:])
+    return _lists_beyond(rng, rng.choice(items, (_BEYOND_BATCH, _BEYOND_LENGTH)), limits)
 
 
 def long_lists(rng: np.random.Generator, drawn: np.ndarray) -> np.ndarray:

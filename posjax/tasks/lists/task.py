@@ -33,6 +33,7 @@ from posjax.tasks.lists.splits import (
     lists_at_length,
     sample_splits,
 )
+from posjax.tasks.lists.time_limit import TimeLimited
 from posjax.tasks.lists.units import Units
 from posjax.tasks.numbers import real_nodes
 from posjax.tasks.specs import ArraySpec, InputSpec
@@ -200,8 +201,11 @@ class ListTask(BaseTask):
         rng = self.split_plan(seed).rng(VALIDATION, 1, "stress")
         drawn = self.draw(rng, stress.POOLED_LISTS, self.settings.n)
         limits = self.sampled_limits(Examples(drawn, None))
-        batches = stress.short_lists(rng, drawn, limits, any_scale=self.has_papers_lists)
-        return stress.as_tests(self.defined_targets, batches, self.spec.per_example)
+        batches = stress.short_lists(rng, drawn, any_scale=self.has_papers_lists)
+        yield from stress.as_tests(self.defined_targets, batches, self.spec.per_example)
+        for batch in stress.lists_outside(rng, drawn, limits) if limits else ():
+            targets_of = TimeLimited(self.defined_targets)
+            yield from stress.as_tests(targets_of, [batch], self.spec.per_example)
 
     def long_tests(self, seed: int) -> Iterator[Examples]:
         rng = self.split_plan(seed).rng(VALIDATION, 1, "long")
