@@ -46,6 +46,7 @@ def test_trained_on_16_values_it_sorts_4096_within_tenfold_of_the_docs(tmp_path)
     tests = [*metrics["length"]["4096"].values(), *metrics["length_times_1000"]["4096"].values()]
     worst = max(test["relative_error"] for test in tests) ** 2
     assert worst < 10 * promised("docs/length.md", r"^\| sort \|.* (\S+) \|$")
+    assert "Proved for every length" in command("explain", f"--workdir={tmp_path}")
 
 
 def test_the_readmes_two_commands_print_its_algorithm_and_its_proof(tmp_path):

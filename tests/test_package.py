@@ -33,7 +33,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES
 }
-WHOLE_SEARCHES = ("algorithms.md", "functions.md", "graphs.md", "tables.md")
 WITH_VERBATIM_OUTPUT = ("functions.md",)  # Each example is followed by all that it prints.
 
 LIGHT_IMPORT = """
@@ -158,7 +157,7 @@ def test_no_two_classes_have_one_name():
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in WHOLE_SEARCHES))
+        pytest.param(name, marks=[pytest.mark.slow] * (name != "README.md"))
         for name, blocks in EXAMPLES.items()
         if blocks
     ],

@@ -20,6 +20,7 @@ BEST_SUFFIX_PRODUCT = theory.Fold(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "stage", "task", "choices"),
     [

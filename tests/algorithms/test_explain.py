@@ -69,6 +69,7 @@ def test_a_looped_model_with_no_algorithm_still_shows_its_senders(tmp_path, expl
     assert "Proved" not in text
 
 
+@pytest.mark.slow
 def test_a_transformer_gets_a_row_for_each_head(finished_run, tmp_path, explained):
     workdir = shutil.copytree(finished_run, tmp_path / "run")
     text, predictor = explained(workdir), posjax.load(workdir)

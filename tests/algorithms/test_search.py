@@ -143,9 +143,9 @@ def test_the_heads_block_and_its_settings_are_refused(choice, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["cummin", "cumsum", "sort", "maxsubarray"])
-@pytest.mark.exhaustive
+@pytest.mark.parametrize("task", ["cummin", "cumsum", "cummedian", "maxsubarray"])
 def test_trained_on_16_values_it_is_right_on_4096(task):
+    """The paper's fifth task, sort, is in test_headlines.py."""
     by_length = posjax.fit(task, model="looped").results["metrics"]["length"]
     for family in FAMILIES:
         assert by_length["4096"][family]["relative_error"] ** 2 < 1e-5

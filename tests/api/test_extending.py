@@ -80,6 +80,7 @@ def test_both_train_from_the_command_with_their_own_flags(tmp_path, capsys, refu
     assert "--links=9: must be from 1 to 4" in refusal("run", *flags, "--links=9")
 
 
+@pytest.mark.slow
 def test_each_works_with_what_is_built_in():
     untrained, trained = (
         tiny_fit("rotation", steps=steps, learning_rate=0.05) for steps in (0, 180)

@@ -34,6 +34,7 @@ def prices(folder):
     return posjax.fit(task, workdir=folder, progress=False)
 
 
+@pytest.mark.slow
 def test_the_default_call_beats_a_linear_model_and_scores_in_the_users_units(prices):
     error, baselines = rmse(prices(TABLE[300:]), PRICES[300:]), prices.results["baselines"]
     assert prices.results["metrics"]["tests"]["new"]["mse"] == pytest.approx(error**2, rel=1e-3)
@@ -86,6 +87,7 @@ def test_timestamps_keep_their_seconds():
         np.testing.assert_allclose(program.call(np.float64(x)), y, rtol=0, atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_trend_is_followed_past_the_training_range():
     months = np.arange(400)
     series = 300 + 0.2 * months + 3 * np.sin(months * np.pi / 6) + 0.1 * Z[:, 0]
@@ -157,6 +159,7 @@ def test_a_series_of_4096_values_is_learned_in_patches():
     assert predictor.attention(x[0]).shape == (1, 4, 65, 65)
 
 
+@pytest.mark.slow
 def test_patches_answer_for_each_value_and_never_read_the_padding():
     x = random_normal(0, 300, 5)
     lengths = 1 + np.arange(300) % 5
@@ -178,6 +181,7 @@ def test_a_string_that_the_automaton_forbids_has_no_answer(tmp_path):
     assert np.isnan(answers[1, 2:]).all()
 
 
+@pytest.mark.slow
 def test_a_long_list_of_a_function_goes_through_in_patches_too():
     model = objective_of("cumsum", n=4096).model
     x = jax.ShapeDtypeStruct((2, 4096), np.float32)

@@ -185,6 +185,7 @@ def trained_nnx(tmp_path_factory):
     return tiny_fit(SHIFTED, **settings), settings
 
 
+@pytest.mark.slow
 def test_an_nnx_instance_is_trained_as_a_copy_with_its_state(trained_nnx):
     predictor, settings = trained_nnx
     assert validation(predictor) < 0.1

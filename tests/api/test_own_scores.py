@@ -111,6 +111,7 @@ def test_a_loss_over_all_pairs_gets_a_large_split_in_parts():
     assert max(sizes) == 3000
 
 
+@pytest.mark.slow
 def test_a_correlation_is_trained_on_whole_batches_and_r2_is_that_of_the_whole_split():
     y, metrics = LISTS @ [1, -2, 0.5], {"r2": sklearn.metrics.r2_score}
     held_out = LISTS[256:], y[256:]

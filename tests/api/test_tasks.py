@@ -41,6 +41,7 @@ def test_arrays_are_learned_and_answered_in_their_own_shape(x, y):
     assert (predictor(x).shape, predictor(x[0]).shape) == (y.shape, y.shape[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "y", [X.argmax(axis=2), np.digitize(LISTS.sum(axis=1), [-1, 1])], ids=["nodes", "examples"]
 )
@@ -55,6 +56,7 @@ def test_classes_come_as_logits_and_are_scored_by_accuracy(y):
     assert scores["all"]["cross_entropy"] == pytest.approx(float(expected), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_ragged_lists_and_padded_ones_are_the_same_task_whatever_the_padding_holds():
     targets = [row.cumsum() for row in RAGGED]
     padding = np.where(np.arange(3) < LENGTHS[:, None], 0, np.nan)
@@ -69,6 +71,7 @@ def test_ragged_lists_and_padded_ones_are_the_same_task_whatever_the_padding_hol
     np.testing.assert_allclose(from_padded[1], [*answers[1], 0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_function_may_give_one_number_at_any_length():
     task = Task.from_function(max, scale_equivariant=True, tests={"mine": [[1, 5], [2, 0, 7]]})
     predictor = tiny_fit(task, variable_length=True, **LEARN)
@@ -78,6 +81,7 @@ def test_a_function_may_give_one_number_at_any_length():
     assert predictor.results["metrics"]["tests"]["mine"]["mse"] == pytest.approx(np.mean(errors**2))
 
 
+@pytest.mark.slow
 def test_a_sampler_gives_the_inputs_with_their_features_and_type():
     def sampler(rng, count, n):
         return rng.integers(2, size=(count, n, 2))
@@ -88,6 +92,7 @@ def test_a_sampler_gives_the_inputs_with_their_features_and_type():
     assert predictor([[1, 1], [0, 1], [1, 0]]).argmax(axis=-1).tolist() == [1, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_custom_loss_is_what_is_minimised_and_never_sees_the_padding():
     def upper_quantile(outputs, targets):
         return jnp.maximum(0.9 * (targets - outputs), 0.1 * (outputs - targets))
@@ -225,6 +230,7 @@ def test_a_faulty_task_is_refused_before_anything_is_written(task, more, message
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_an_npz_file_trains_as_its_arrays_do(tmp_path, capsys):
     y = LISTS.argmax(axis=1)
     np.savez(tmp_path / "d.npz", x=X, y=y, lengths=LENGTHS, x_new=X[:9], y_new=y[:9])

@@ -144,6 +144,7 @@ def test_errors_that_pass_within_a_few_tries_go_unnoticed(bucket, finished_run, 
     assert any(name.endswith(".xplane.pb") for name in under(bucket, f"{RUN}/profile/"))
 
 
+@pytest.mark.slow
 def test_a_group_writes_side_by_side_and_is_scored_while_the_next_trains(bucket, monkeypatch):
     """Each step below waits for another, so the sweep fails unless they run concurrently."""
     answer, advance, finish = bucket.answer, Dispatcher.advance, Run.score
@@ -231,6 +232,7 @@ def test_any_other_url_is_refused(url):
         as_path(url)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lacking", [None, "list", "get", "create", "delete"])
 def test_check_needs_just_the_permissions_that_a_run_does(lacking, bucket, monkeypatch, capsys):
     monkeypatch.setattr(check, "_training", lambda: "left out")

@@ -41,6 +41,7 @@ def run_check(tmp_path, capsys, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes(run_check):
     assert run_check("--expect_devices=4", trying=NAMES) == {}
 

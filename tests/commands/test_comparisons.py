@@ -122,6 +122,7 @@ def test_attention_layers_are_labelled_by_their_fields_and_keep_the_default_reci
     assert {run.config.recipe for run in plan.values()} == {config_of("cummin").recipe}
 
 
+@pytest.mark.slow
 def test_modules_that_differ_in_a_field_train_as_they_do_alone(tmp_path):
     brief = {"n": 2, "steps": 5, "optimizer": "sgd", "scales": 1, "progress": False}
     brief |= {"train_samples": 128, "eval_samples": 8}

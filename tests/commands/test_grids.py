@@ -77,6 +77,7 @@ def test_seeds_tasks_and_learning_rates_share_a_program_and_train_as_alone(trace
     assert_trained_alike(tmp_path / last["workdir"], alone)
 
 
+@pytest.mark.slow
 def test_tasks_whose_losses_differ_in_a_constant_share_no_program(tmp_path):
     def weighted(function, weights):
         return posjax.Task.from_function(function, loss=lambda a, b: ((a - b) ** 2)[0] @ weights)

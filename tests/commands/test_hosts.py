@@ -92,6 +92,7 @@ def pod(folder):
     return {name: (first[name], other[name]) for name in first}
 
 
+@pytest.mark.slow
 def test_two_hosts_match_one_device_over_20_sgd_steps(pod, folder):
     first, other = pod["one seed"]
     assert first == other
@@ -128,6 +129,7 @@ def test_a_compilation_cache_that_the_hosts_share_is_used(pod):
     assert set(pod["cache"]) == {jax.config.values["jax_compilation_cache_dir"]}
 
 
+@pytest.mark.slow
 def test_a_compilation_cache_on_each_hosts_own_disk_is_not_used(tmp_path):
     """Only process 0 would write to it, so after a restart the others alone would compile."""
     folders = on_two_hosts("cache", tmp_path, [tmp_path / "0", tmp_path / "1"])

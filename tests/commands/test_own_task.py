@@ -45,6 +45,7 @@ def test_any_function_from_list_to_list_will_do(name):
     assert lists[0].tolist() == [1, 3, 2]
 
 
+@pytest.mark.slow
 def test_it_trains_and_then_loads_without_its_module(tmp_path):
     flags = ["--task=own_tasks:plain_python", "--num_layers=2", "--steps=400", "--log_every=200"]
     assert main(["run", *TINY, *flags, "--checkpoint_every=400", "--workdir=relative path"]) == 0

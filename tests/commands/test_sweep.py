@@ -74,6 +74,7 @@ def test_a_released_run_gets_the_command_that_makes_it_today(runs_to_do, tmp_pat
     assert config_of(**flags.choices()) == SweepFolder(workdir).stored_runs()[entry.run].config
 
 
+@pytest.mark.slow
 def test_a_deleted_run_is_to_do_again_and_the_new_one_takes_its_rows(runs_to_do, tmp_path):
     workdir = released("release_1", "sweep", tmp_path)
     before = table_of(workdir, "scale/3")

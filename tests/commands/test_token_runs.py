@@ -10,6 +10,7 @@ from support import results_of
 RECIPE = ["--train_samples=2000", "--eval_samples=100", "--batch_size=32", "--warmup_steps=20"]
 
 
+@pytest.mark.slow
 def test_khop_trains_and_predicts(tmp_path, capsys, refusal):
     network = ["--n=6", "--num_layers=1", "--width=12", "--mlp_width=24"]
     flags = [*network, *RECIPE, "--steps=300", "--learning_rate=0.02", f"--workdir={tmp_path}"]

@@ -19,6 +19,7 @@ def test_the_graph_model_learns_from_each_graphs_own_p():
     assert error < 0.5 * with_another_p
 
 
+@pytest.mark.slow
 def test_the_attention_variant_is_swept_against_the_built_in_layer(tmp_path):
     tiny = ["--n=3", "--num_layers=1", "--steps=20", "--optimizer=adam", "--seeds=0"]
     errors = main_of("attention_variant.py")([*tiny, "--slopes=2", f"--workdir={tmp_path}"])

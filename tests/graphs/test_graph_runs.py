@@ -24,6 +24,7 @@ def test_a_saved_model_predicts_and_is_explained(tmp_path, capsys, refusal):
     )
 
 
+@pytest.mark.slow
 def test_a_short_search_learns_a_function_of_graphs_exactly(tmp_path):
     task = posjax.Task.from_graph_function(lambda w: np.isfinite(csgraph.dijkstra(w)))
     sizes = {"n": 4, "restarts": 16, "steps": 400, "train_samples": 400, "eval_samples": 100}

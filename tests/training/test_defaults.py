@@ -30,6 +30,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choices", RUNS.values(), ids=RUNS)
 def test_giving_a_setting_its_default_changes_nothing(choices):
     default = config_of(**choices)
@@ -63,6 +64,7 @@ def test_a_run_stores_its_choices_beside_its_own_settings(finished_run):
     assert not {"gate_layers", "block", "pretrained"} & stored["model"].keys()
 
 
+@pytest.mark.slow
 def test_the_same_choices_resume_a_run_whatever_the_defaults_have_become(
     tmp_path, monkeypatch, capsys, refusal
 ):

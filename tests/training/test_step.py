@@ -6,6 +6,7 @@ from posjax.config.models import ENCODINGS
 from posjax.models.kind import ATTENTION_OF
 from posjax.tasks.lists.task import LIST_TASKS
 from posjax.training.dispatch import DataOrder, Dispatcher, argument_shapes, make_program
+from posjax.training.restarts import trainers_of
 from posjax.training.step import Trainer
 from posjax.trees import unstack
 from support import (
@@ -93,7 +94,6 @@ def test_every_epoch_is_a_new_permutation_whatever_the_batch():
     ["positional", "standard"]
     + [pytest.param(name, marks=pytest.mark.slow) for name in ("rope", "hybrid", "normalized")],
 )
-@pytest.mark.exhaustive
 def test_every_model_learns_every_task(model):
     # A task only supplies data, so all five tasks train in one program, as if they were five seeds.
     sizes = {"model": model, "num_layers": 2, "train_samples": 1000, "learning_rate": 0.03}
@@ -149,7 +149,7 @@ def test_evaluation_counts_each_example_once_whatever_the_remainder():
     ],
 )
 def test_the_step_lowers_for_accelerators_at_full_precision(choices, monkeypatch):
-    trainer = training_of(**{"task": "cummin"} | choices)[1].trainers[0]
+    trainer = trainers_of(*training_of(**{"task": "cummin"} | choices))[0]
     placement = trainer.placement(1)
     share = trainer.objective.recipe.batch_size // placement.parts
     monkeypatch.setattr(Trainer, "micro_batch", lambda *_: share)

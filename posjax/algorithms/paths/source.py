@@ -70,7 +70,9 @@ def _without_an_answer(problem: PathProblem) -> list[str]:
         return []
     low, high = sorted([problem.start.diagonal, problem.start.missing])
     if problem.sums:
-        return [f"is_wrong |= ~apart & (d != {_number(problem.start.diagonal)})  # A cycle pays."]
+        return [
+            f"is_wrong |= ~apart & (d != {_number(problem.start.diagonal)})  # Going round a cycle improves a path."
+        ]
     return [f"is_wrong |= (first < {_number(low)}) | (first > {_number(high)})"]
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from posjax.config.symmetry import EQUIVARIANT, Symmetries
 from posjax.errors import InputError
 from posjax.tasks.examples import Examples
+from posjax.tasks.lists.time_limit import TimeLimited
 
 LISTS_IN_A_PROBE = 30
 
@@ -54,8 +55,9 @@ def find_symmetries(
             probes.
         kinds: which of `INVARIANT` and `EQUIVARIANT` the model's outputs can have.
     """
+    limited = TimeLimited(function)  # The probes lie far outside the sampler's range.
     scales, shifts = (
-        [kind for kind in kinds if _passes(probes(function, draw_probes, kind))]
+        [kind for kind in kinds if _passes(probes(limited, draw_probes, kind))]
         for probes in (_scale_probes, _shift_probes)
     )
     if not (scales or shifts):

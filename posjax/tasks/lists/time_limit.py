@@ -13,7 +13,7 @@ import numpy as np
 
 from posjax.errors import InputError
 
-_MOST_SECONDS = 3.0  # Of processor time, for one call.
+_MOST_SECONDS = 10.0  # Of processor time, for one call.
 _LINES_BETWEEN_CHECKS = 10_000
 
 
