@@ -112,6 +112,11 @@ class Stage(abc.ABC):
     reserves_steps: bool = True
 
     @property
+    def summary(self) -> str:
+        """Names it in the message of a failed search. Stages that share one are named once."""
+        return self.description
+
+    @property
     def rank(self) -> int:
         """The stage's priority. Stages of lower rank are tried first.
 

@@ -176,7 +176,7 @@ class AlgorithmSearch(Search):
         if found.exact:
             _logger.warning("seed %d: the network is not exact, as it fails a test set", seed)
         elif self.stages:
-            tried = "; ".join(stage.description for stage in self.stages)
+            tried = "; ".join(dict.fromkeys(stage.summary for stage in self.stages))
             advice = (each.advice(self.problem) for each in families_for(self.problem.task.spec))
             sentences = filter(None, [f"The search tried {tried}", _flaw(found), *advice])
             _logger.warning("seed %d: no network was exact. %s.", seed, ". ".join(sentences))

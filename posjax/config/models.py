@@ -84,7 +84,9 @@ class HeadsSettings(Sizes, LoopedSettings):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PartnerSettings(LoopedSettings):
     semirings: bool = setting("try scans over semirings, if the examples allow one", False)
-    candidates: int = setting("restarts of the largest looped network", 1, between=(1, 64))
+    candidates: int = setting(
+        "random initialisations to train of the large partner network", 1, between=(1, 64)
+    )
     num_layers: int = setting("hidden layers of the largest network's MLPs", between=(1, 64))
     width: int = setting("width of the largest network's state", between=(1, 4096))
     mlp_width: int = setting("hidden width of each MLP", between=(1, 16384))

@@ -111,6 +111,7 @@ class _OnSymbols(Stage):
     """Runs another family's stage on examples whose items have been converted to symbols."""
 
     reserves_steps = False
+    summary = "such loops again, with each distinct item as a symbol"
 
     def __init__(self, stage: Stage, task: CodedTask) -> None:
         self._stage, self._task = stage, task

@@ -71,7 +71,7 @@ def _without_an_answer(problem: PathProblem) -> list[str]:
     low, high = sorted([problem.start.diagonal, problem.start.missing])
     if problem.sums:
         return [
-            f"is_wrong |= ~apart & (d != {_number(problem.start.diagonal)})  # Going round a cycle improves a path."
+            f"is_wrong |= ~apart & (d != {_number(problem.start.diagonal)})  # An improving cycle."
         ]
     return [f"is_wrong |= (first < {_number(low)}) | (first > {_number(high)})"]
 
