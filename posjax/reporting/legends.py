@@ -9,7 +9,8 @@ from posjax.config.schema import settings_of
 from posjax.errors import show
 from posjax.types import Json, Values
 
-# Any other setting is written as its name and its value, such as "learning rate 0.01".
+# How each setting is worded, with its value in place of {}. A setting that is in none of the tables
+# below is written as its name and its value, such as "learning rate 0.01".
 _PHRASES = {
     "attention": "{} attention",
     "preset": "{} preset",
@@ -51,7 +52,8 @@ _SWITCHED = {
     "mixed_shapes": "lists of mixed shapes",
 }
 _OPTIMISERS = {"soap": "SOAP", "adam": "Adam", "sgd": "SGD"}
-_MAX_NAMED = 4  # A legend inside the axes would cover the curves if it named more settings.
+# The most differing settings that a legend entry names. Longer entries would cover the curves.
+_MAX_NAMED = 4
 
 
 def label_of(model: str, settings: Values) -> str:
@@ -70,6 +72,7 @@ def in_words(label: str) -> str:
     """Turns a label such as "positional num_layers=2" into "positional, 2 layers"."""
     model, settings = label.partition(" ")[0], settings_in(label)
     phrases = [_phrase(name, value) for name, value in settings.items()]
+    # Leave out the default model's name if the label names an attention layer, because
     # "positional, standard attention" would read as a contradiction.
     layer_says_it = "attention" in settings and model == RunSettings.model
     return ", ".join(phrases if layer_says_it else [model, *phrases])

@@ -26,7 +26,8 @@ from posjax.training.restarts import trainers_of
 from posjax.training.run import Run
 from posjax.types import Array, Params, Tree
 
-# One of these small models keeps a CPU core busy, but leaves most of an accelerator idle.
+# The most runs that one GPU or TPU trains at once. A single small model would leave most of it
+# idle. A CPU device takes only one run, which is enough to keep it busy.
 _RUNS_PER_ACCELERATOR = 8
 _logger = logging.getLogger(__name__)
 

@@ -1,4 +1,7 @@
-"""The family that runs other families' stages on symbols, if the items take only a few values."""
+"""The family for tasks whose items take only a few distinct values.
+
+It treats each value as a symbol, and lets the other families learn an algorithm on those symbols.
+"""
 
 import dataclasses
 import itertools
@@ -23,8 +26,8 @@ from posjax.tasks.numbers import is_traced
 from posjax.tasks.specs import ArraySpec, Query
 from posjax.types import Array, Json, Params
 
-# Of the stages that use gradient descent, only this many of the cheapest are tried, so that a
-# failing search still ends soon.
+# At most this many gradient-descent stages are tried, the cheapest first, so that a failing search
+# still ends soon.
 _MOST_DESCENTS = 2
 # This is added to each stage's rank, so that these stages run after gradient descent on the numbers
 # themselves. An algorithm on numbers is preferred, because it accepts any value.

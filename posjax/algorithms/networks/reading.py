@@ -33,7 +33,10 @@ def read_network(
 
 
 def _automaton_from_outputs(model: PartnerModel, weights: Params, x: np.ndarray) -> Automaton:
-    """Fits an automaton to the network's outputs, since its states cannot be read directly."""
+    """Fits an automaton to the network's outputs on the strings `x`.
+
+    The network's hidden states are real vectors, which do not directly give discrete states.
+    """
     spec, (count, n) = model.spec, x.shape
     if not (spec.num_symbols and spec.num_classes):
         raise InputError("a partner network on symbols is read only if it answers with classes")

@@ -32,8 +32,8 @@ class PairModel(Model):
         `vetted` checks these matrices for negative cycles, and rounding could create or hide one.
         """
         problem = _problem(params)
-        # Which of two parallel edges counts depends on the learned problem, and that is unknown
-        # while `params` are traced.
+        # If two edges join the same vertices, the learned problem decides whether the lighter or
+        # the heavier is kept. Traced `params` hide the problem, so then the lighter is kept.
         prefers_heavy = not is_traced(problem) and problem.prefers_heavy_edges
         graphs = read_graphs(given, np.float32, prefers_heavy, rounded=False)
         return as_rows(graphs, graphs.ndim - 2)

@@ -102,13 +102,13 @@ class MaxMin:
     ) -> Expression:
         """Returns the function as an expression that a person might write.
 
-        Terms that the forms share are moved outside, so `max(a + x, b + x)` becomes `max(a, b) +
-        x`.
+        Terms that all the forms share are factored out. For example, `max(a + x, b + x)` becomes
+        `max(a, b) + x`.
 
         Args:
             operands: the expression for each operand.
-            look_up: is given the constants of a form that has one for each case, and returns an
-                expression that selects the current case's constant.
+            look_up: needed only if a form's constant depends on the case (see `Form`). It takes
+                that form's `constants`, and returns an expression that picks the right one.
         """
 
         def written(form: Form, *others: Expression) -> Expression:

@@ -17,7 +17,9 @@ import numpy as np
 
 from posjax.types import Array
 
-FIRST, LAST, SAME, MIRROR = (0, 0), (1, 1), (0, 1), (1, 0)  # The partner's place in its half.
+# The four wirings. In the other half of its group, a node reads the first node, the last node, the
+# node at the same offset as its own, or the node at that offset from the end.
+FIRST, LAST, SAME, MIRROR = (0, 0), (1, 1), (0, 1), (1, 0)
 
 
 def count_levels(num_nodes: int) -> int:

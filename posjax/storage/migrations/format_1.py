@@ -107,8 +107,8 @@ def _task_settings(values: Values) -> type[Settings]:
 def _model_settings(values: Values) -> tuple[type[Settings], Values]:
     """Returns the class of the run's model settings, and the defaults that applied to the run."""
     model, task = values["model"], _task_settings(values)
-    # These defaults depended on other settings, or on a task's symmetry, which was not stored. So
-    # take their stored values as the defaults.
+    # The defaults of these settings depended on other settings, or on the task's symmetry, which
+    # was not stored. So assume that the run left each of them at its default.
     implied = ["preset", "block", "paired_init", "root_loss", "bias_decay", *_RENAMED.values()]
     symmetric = values["task"] in _LIST_TASKS and model in ("positional", "looped")
     preset = {"use_bias": not symmetric, "positions_in_input": model in ("standard", "normalized")}
