@@ -31,8 +31,9 @@ class Algorithm(abc.ABC):
     def __call__(self, values: Array) -> Array:
         """Computes the outputs for one input of any size, or for a batch.
 
-        A JAX array, traced or not, runs through `module.run` in its own float type. Any other input
-        is validated first, and gives a NumPy array.
+        If the input is a JAX array, traced or not, it is passed to the generated code
+        (`module.run`), which computes in the array's float type. Any other input is validated
+        first, and the result is a NumPy array.
         """
 
     def source(self) -> str:
@@ -47,7 +48,11 @@ class Algorithm(abc.ABC):
     def scan(
         self, x: Array, state: Tree = None, parallel: bool | None = None, lengths: Array = None
     ) -> tuple[jax.Array, Tree]:
-        """Returns the answers, and a state from which to continue. Only scans support this."""
+        """Processes the next chunk of a list, and returns the answers and the new state.
+
+        Only an algorithm that carries a state along the list supports this method. See `Scan.scan`
+        in `scans/base.py` for the arguments.
+        """
         raise InputError("this algorithm carries no state along a list; call it on whole inputs")
 
     def protocol(self, n: int) -> Protocol:
@@ -81,8 +86,8 @@ class ListAlgorithm(Algorithm):
     Attributes:
         per_example: whether there is one answer for the whole list, which is the last node's
             output.
-        limits: the item values that the algorithm accepts. They are set if it is known to be wrong
-            on other values.
+        limits: bounds on the item values that the algorithm accepts, or None if it accepts any
+            value. An algorithm has such bounds if it is known to be wrong on values outside them.
     """
 
     per_example: bool

@@ -15,15 +15,17 @@ from posjax.tasks.specs import ArraySpec
 def extract(predictor: Predictor, inputs: ArrayLike | None = None) -> Algorithm:
     """Returns the algorithm that a looped model has learned, using only its weights.
 
-    Call the result on a list or a graph of any size, or print it as code. Its `protocol(n)` is a
-    `Protocol` for `compile_protocol`. If no algorithm can be extracted from the model, it raises
-    ValueError with the reason.
+    Call the result on a list or a graph of any size, or print it as code. Its method `protocol(n)`
+    returns the algorithm as a parallel program for inputs of size n, which `compile_protocol`
+    accepts. If no algorithm can be extracted from the model, `extract` raises ValueError with the
+    reason.
 
     Args:
         predictor: from `fit(task, model="looped")`.
-        inputs: sample inputs [count, n], on which a partner network must agree with the algorithm.
-            By default they are random. Pass them if the model was trained on only some strings or
-            values.
+        inputs: sample inputs [count, n]. They matter only for a partner network (a looped model in
+            which each node reads one other node per step), which must agree with the extracted
+            algorithm on them. By default they are random. Pass your own if the model was trained on
+            only some strings or values.
 
     Example:
         >>> import posjax

@@ -73,8 +73,8 @@ class Evidence:
     """The data from which the search learns for one seed. It excludes the run's test sets.
 
     Attributes:
-        counterexamples: inputs on which earlier candidates were wrong, with their right targets.
-            Each holds one input, which may be much longer than the training inputs.
+        counterexamples: inputs on which earlier candidates were wrong, with their correct targets.
+            Each is a batch of one input, which may be much longer than the training inputs.
     """
 
     seed: int
@@ -91,7 +91,7 @@ class Evidence:
 class Stage(abc.ABC):
     """One step of the search, in which a family tries one kind of network.
 
-    An example is fitting a recurrence whose state has three registers.
+    For example, one stage fits a recurrence whose state consists of three numbers.
 
     Attributes:
         name: identifies the stage in a checkpoint, so it must be unique and should never change.
@@ -100,7 +100,7 @@ class Stage(abc.ABC):
         descent: the gradient descent to run before `candidates` is called, or None if the stage
             needs no training. The search may give the descent fewer steps than its recipe asks for.
         uses_counterexamples: whether `candidates` reads the counterexamples in its evidence. If so,
-            the search calls it again when new counterexamples are found.
+            the search calls `candidates` again when new counterexamples are found.
         reserves_steps: whether earlier stages must leave a share of the run's gradient steps for
             this stage's descent.
     """
@@ -113,7 +113,10 @@ class Stage(abc.ABC):
 
     @property
     def summary(self) -> str:
-        """Names it in the message of a failed search. Stages that share one are named once."""
+        """The phrase that stands for this stage in the warning about a failed search.
+
+        If several stages have the same summary, the warning includes it only once.
+        """
         return self.description
 
     @property
@@ -160,7 +163,7 @@ class Family(abc.ABC, Generic[SpecT, ModelT, AlgorithmT]):
 
     @abc.abstractmethod
     def stages(self, problem: SearchProblem) -> list[Stage]:
-        """Lists the family's stages, cheapest first. It lists none for an unsuitable task."""
+        """Lists the family's stages, cheapest first. The list is empty for an unsuitable task."""
 
     @abc.abstractmethod
     def model(self, sizes: Json, spec: SpecT) -> ModelT:

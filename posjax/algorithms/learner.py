@@ -1,4 +1,8 @@
-"""Counterexample-guided learning: a stage proposes networks, and is told where they fail."""
+"""Counterexample-guided learning.
+
+A stage of the search proposes networks. Each network is tested, and the inputs that it gets wrong
+are handed back to the stage, which can then propose a better network.
+"""
 
 import dataclasses
 import logging
@@ -20,7 +24,11 @@ _logger = logging.getLogger(__name__)
 
 
 class Attempt(NamedTuple):
-    """A judged network: its weights as a run stores them, its judgement, and inputs it fails on."""
+    """A network that a stage proposed, together with the result of testing it.
+
+    `weights` are in the format in which a run stores them, and `counterexamples` are inputs that
+    the network gets wrong.
+    """
 
     weights: Weights
     judgement: Judgement
@@ -42,10 +50,11 @@ class Learner:
 
         A network can be exact on the item values that the task samples, yet have counterexamples
         outside that range. The stage then gets one more round, in which it may find a network that
-        needs no limits on its items.
+        is also correct outside the range.
         """
-        # Drop the counterexamples before a descent. A run can resume there, and checkpoints do not
-        # store them, so keeping them would make a resumed run differ.
+        # Forget the counterexamples at a stage that uses gradient descent. A run can resume in such
+        # a stage, and checkpoints do not store counterexamples. If they were kept, a resumed run
+        # would differ from an uninterrupted one.
         if stage.descent and self._evidence.counterexamples:
             self._evidence = dataclasses.replace(self._evidence, counterexamples=())
         seen, had_an_exact_one = set(), False
@@ -71,8 +80,8 @@ class Learner:
     def examined(self, candidate: Candidate, wants_near_misses: bool = False) -> Attempt:
         """Judges a network on the validation sets and, if it passes, tries to refute it.
 
-        With `wants_near_misses`, a network that fails validation only rarely gets the inputs that
-        it failed on as counterexamples (see `Judge.near_misses`).
+        If `wants_near_misses` is set and the network fails validation on only a few inputs, the
+        shortest of those inputs are returned as counterexamples (see `Judge.near_misses`).
         """
         architecture, evidence = candidate.architecture, self._evidence
         model = model_for(architecture, evidence.task.spec)

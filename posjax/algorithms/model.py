@@ -46,7 +46,7 @@ class AnyLengthModel(LoopedModel):
         return dataclasses.replace(self.spec, variable_length=True).read(given, lengths)
 
     def filled(self, inputs: Array, lengths: Array) -> tuple[Array, Array]:
-        """Pads to a power of two, so that many lengths share one compiled program."""
+        """Pads the lists to a power-of-two length, so that many lengths share one compilation."""
         count, n = inputs.shape[:2]
         lengths = np.full(count, n, np.int32) if lengths is None else lengths
         return pad_nodes(inputs, 2 ** count_levels(n)), lengths

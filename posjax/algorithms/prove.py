@@ -31,19 +31,19 @@ def prove(
 ) -> Verdict:
     """Proves that an extracted algorithm computes a task, or finds an input on which it fails.
 
-    The verdict prints what was shown, and by which method. It has the attributes `proved`,
-    `every_length`, `longest`, and `counterexample`, which is the failing input or None. If no
-    method applies or the time runs out, the verdict is undecided.
+    Printing the returned verdict shows what was established, and by which method. The verdict has
+    the attributes `proved`, `every_length`, `longest`, and `counterexample`, which is the failing
+    input or None. If no method applies or the time runs out, the verdict is undecided.
 
     Args:
         algorithm: from `extract`.
         task: a built-in task's name, a `Fold`, or a task from `Task.from_automaton` or
-            `Task.from_paths`. Any other function, even a wrapper of one of those, can be refuted
-            but never proved.
+            `Task.from_paths`. Any other function, even a wrapper around one of those, can only be
+            tested on samples. The verdict is then either refuted or undecided.
         seconds: the time allowed.
         longest: the length at which to stop checking, if no method covers every length.
-        between: `(low, high)`, to prove it only for lists of numbers in that range. A graph
-            task states its own.
+        between: `(low, high)`, to prove the algorithm only for lists whose numbers are in that
+            range. It cannot be used with a graph task, which states its own range of edge weights.
 
     Example:
         >>> import posjax

@@ -1,4 +1,4 @@
-"""The search for an algorithm: it tries each family's stages in turn, until one is exact.
+"""The search for an algorithm: it tries the families' stages until one finds an exact network.
 
 The stages that take gradient steps share the run's budget of steps. All seeds go through the
 stages together, and a seed drops out as soon as it has an exact network.
@@ -136,7 +136,11 @@ class AlgorithmSearch(Search):
         return list(itertools.dropwhile(lambda stage: not stage.descent, self.stages))
 
     def _steps_for(self, descent: Descent, state: SearchState, descents_left: int) -> int:
-        """Returns the steps that a descent asks for, capped at an even share of those remaining."""
+        """Returns the number of gradient steps to give a descent.
+
+        The descent gets as many steps as it asks for, up to an equal share of the run's remaining
+        steps. That share is computed among `descents_left` descents, including this one.
+        """
         steps_left = self.problem.recipe.steps - state.steps_spent
         return min(descent.steps, math.ceil(steps_left / descents_left))
 

@@ -1,8 +1,9 @@
 """Snapping: rounding the weights of a nearly exact fit to simple numbers that are exactly right.
 
-Gradient descent ends near an algorithm, but with arbitrary scales and offsets in its weights.
-Gauss-Newton steps first make the fit exact. Each weight in turn is then fixed at a simple number,
-if refitting the remaining free weights keeps the fit exact.
+Gradient descent ends with weights that approximate an algorithm, but have arbitrary scales and
+offsets. Gauss-Newton steps first reduce the error to the level of float32 rounding. Each weight in
+turn is then fixed at a simple number, such as 0, 1 or 1/2, provided that refitting the remaining
+free weights keeps the error at that level.
 """
 
 import itertools
@@ -18,8 +19,8 @@ Linearization: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 # Targets are rounded to float32, so no fit can get its relative RMSE much below this.
 NOISE_FLOOR = 2e-6
-# Refitting stops after `_MOST_STEPS` steps, or after a step that leaves more than the fraction
-# `_LEAST_GAIN` of the error.
+# Refitting stops after `_MOST_STEPS` steps, or as soon as a step fails to reduce the error to
+# `_LEAST_GAIN` times its previous value.
 _MOST_STEPS, _LEAST_GAIN = 30, 0.95
 # Levenberg-Marquardt dampings, tried in turn until a step lowers the error.
 _DAMPINGS = (1e-10, 1e-4, 1e-2, 1)
@@ -82,8 +83,9 @@ def as_fraction(weight: float) -> Fraction:
     places = len(np.format_float_positional(single).partition(".")[2])
     for denominator in _DENOMINATORS:
         simple = Fraction(float(single)).limit_denominator(denominator)
-        # Fractions with denominators up to q are about as dense as decimals with steps of 1 / q^2.
-        # Allowing larger denominators would match a weight such as 1234.56 by chance.
+        # Accept a fraction only if it is no more complex than the weight's decimal. Fractions with
+        # denominators up to q are about as dense as decimals spaced 1 / q^2 apart, so with a larger
+        # q some fraction would match a weight such as 1234.56 by chance.
         if np.float32(simple) == single and simple.denominator**2 <= 10**places:
             return simple
     return Fraction(str(single))
@@ -103,7 +105,8 @@ def _with_weight_at(
 ) -> Fit | None:
     expected = fit.residuals + fit.jacobian[:, index] * (value - fit.weights[index])
     step = _step(expected, fit.jacobian, free, _DAMPINGS[0])
-    # The linearisation rules out most values without running the network again.
+    # The linear approximation predicts the error after refitting. This prediction rules out most
+    # values without running the network again.
     if root_mean_square(expected + fit.jacobian @ step) > 10 * NOISE_FLOOR:
         return None
     weights = fit.weights + step

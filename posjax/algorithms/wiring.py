@@ -1,6 +1,8 @@
 """The wiring of an extracted algorithm: which partner each node reads at each step.
 
-`layers/looped/wiring.py` defines the levels and the loops that the steps run through.
+A node's *partner* is the one other node whose state it reads in a step. A step at *level* l cuts
+the list into blocks of 2^(l + 1) nodes, and each node's partner is in the other half of its block.
+`layers/looped/wiring.py` defines the outer and inner loops over the levels.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,11 +24,10 @@ from posjax.models.looped.base import step_names
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Each step cuts the list into blocks, and a node reads a partner in the other half of its block. A
-# pair of bits (a, b) selects that partner: write the node's index within its half in binary, and
-# replace each 0 with a and each 1 with b. The result is the partner's index within the other half.
-# So (0, 1) selects the node at the same index, and (1, 1) selects the last node. A wiring has one
-# pair for the outer loop, and a second pair if there is an inner loop.
+# A pair of bits (a, b) selects each node's partner. Write the node's index within its half of the
+# block in binary, and replace each 0 with a and each 1 with b. The result is the partner's index
+# within the other half. So (0, 1) selects the node at the same index, and (1, 1) selects the last
+# node. A wiring has one pair for the outer loop, and a second pair if there is an inner loop.
 Wiring: TypeAlias = tuple[tuple[int, int], ...]
 Links: TypeAlias = tuple[np.ndarray, np.ndarray]  # Senders, receivers.
 
@@ -36,12 +37,20 @@ _DRAWN_NODES = 16
 
 
 def steps_of(wiring: Wiring, n: int) -> np.ndarray:
-    """Returns [steps, 2]: each step's level, and 0 for the outer loop or 1 for the inner."""
+    """Returns the schedule of steps for n nodes, as an array [steps, 2].
+
+    Each row holds the step's level, and then 0 if the step belongs to the outer loop or 1 if it
+    belongs to the inner loop.
+    """
     return loop_steps(count_levels(n), inner_loop=len(wiring) > 1)
 
 
 def links_of(wiring: Wiring, n: int, steps: np.ndarray | None = None) -> Iterator[list[Links]]:
-    """Yields each step's messages: the (senders, receivers) of the lower and the upper halves."""
+    """Yields the messages of each step, as two pairs of index arrays (senders, receivers).
+
+    The first pair is for the receivers in the lower half of their block, and the second pair is for
+    those in the upper half.
+    """
     nodes = np.arange(n)
     for level, loop in steps_of(wiring, n) if steps is None else steps:
         read = partners(nodes, level, wiring[loop])
@@ -55,7 +64,11 @@ def communicate(
     update: Callable[[int, np.ndarray, np.ndarray], np.ndarray],
     steps: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Runs the steps on states [..., n]. `update(side, own, partner)` gives the new states."""
+    """Runs all the steps on the nodes' states [..., n], and returns the final states.
+
+    `update(side, own, partner)` computes the new states of the nodes in one half of each block
+    (`LOWER` or `UPPER`), from their own states and their partners' states.
+    """
     for links in links_of(wiring, states.shape[-1], steps):
         before, states = states, states.copy()
         for side, (senders, receivers) in enumerate(links):

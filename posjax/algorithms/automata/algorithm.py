@@ -74,7 +74,11 @@ class Automaton(Scan):
 
 @dataclasses.dataclass(frozen=True)
 class _WordTables(WordMaps):
-    """An automaton as a parallel protocol. A map has one entry per state: the next state."""
+    """An automaton's parallel form, computed on the variables (words) of a `Protocol`.
+
+    The map of a run of symbols has one entry for each state, which is the state that the automaton
+    reaches from there by reading those symbols.
+    """
 
     transitions: np.ndarray
     answers: np.ndarray

@@ -20,9 +20,9 @@ from posjax.tasks.specs import visited_states
 
 String: TypeAlias = tuple[int, ...]
 
-# The longest string that may be needed to reach a state. Without a limit, a task that counts would
-# add states forever. If the longest sample is longer than this, its length is used instead, as that
-# sample may show where a counter saturates.
+# Learning gives up if a state can be reached only by a string longer than this. Without a limit, a
+# task that counts would add states forever. If some sample is longer than this, that sample's
+# length is used as the limit, because the sample may show that the count stops at a maximum.
 _MOST_DEPTH = 128
 _MOST_ITEMS_ASKED = 4_000_000
 _MOST_SECONDS = 5.0  # A limit on CPU time, in case the task's function is slow on long strings.
@@ -135,7 +135,8 @@ class _ObservationTable:
         def target_after(read: int) -> bytes:
             """Returns the target of `mistake` after replacing its first `read` symbols.
 
-            They are replaced by the table's own string for the state that they lead to.
+            Those symbols lead to some state of `machine`. They are replaced by the string that
+            represents that state in the table.
             """
             start = self._states[states[read - 1]] if read else ()
             return self._teacher.targets_along([start + mistake[read:]], ())[0].tobytes()

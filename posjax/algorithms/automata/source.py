@@ -9,8 +9,9 @@ import numpy as np
 from posjax.algorithms.scans.source import COSTS_MUCH, Definitions
 from posjax.algorithms.symbolic.writing import wrapped
 
-# A symbol's *map* lists the next state for each current state. With up to this many states, plus
-# the sink state, a map packs into the eight hexadecimal digits of an int32.
+# A symbol's *map* lists the next state for each current state. If an automaton has at most this
+# many states, not counting the sink state, a map fits in one int32, with one hexadecimal digit for
+# each state.
 _MOST_PACKED_STATES = 7
 # With more states than this, the parallel form is not the default. Each item's map has an entry per
 # state, so composing maps costs far more than the sequential loop.

@@ -16,7 +16,8 @@ from posjax.tasks.lists.prefixes import Prefixes
 from posjax.tasks.specs import visited_states
 
 MOST_STATES = 1024
-# Start with a small sample and grow it, since a few strings usually suffice and are much faster.
+# The first fit uses `_FIRST_SAMPLE` strings, and each retry uses `_GROWTH` times as many. A small
+# sample usually suffices, and is much faster to fit.
 _FIRST_SAMPLE, _GROWTH = 500, 7
 # Limits on the pairs of tree nodes that are compared: for one possible merge, and in total.
 _MOST_COMPARED, _MOST_COMPARED_IN_ALL = 2000, 2_000_000
@@ -109,9 +110,11 @@ class _Merger:
         )
 
     def _best_known_fringe(self) -> list[tuple[_Prefix, int]]:
-        """Returns the edges from states to unmerged prefixes that the most examples pass through.
+        """Returns the edges (state, symbol) whose child prefixes should be merged next.
 
-        The other edges are left for later, since merges may add to the evidence for them.
+        An edge qualifies if it leads from a state to a prefix that is not yet merged, and at least
+        half as many examples pass through it as through the busiest such edge. The other edges are
+        left for later, since merges may add to the evidence for them.
         """
         strings = {
             (state, symbol): child.strings

@@ -17,15 +17,15 @@ from posjax.tasks.lists.prefixes import ALL, SUFFIX
 from posjax.types import Tree
 
 _LENGTH = 2**20
-# An answer counts as bounded if its maximum is at most `_GROWTH` times its maximum over the first
-# 1/`_EARLY` of the list.
+# Only bounded answers are checked for drift. A list's answers count as bounded if their largest
+# magnitude is at most `_GROWTH` times the largest in the first 1/`_EARLY` of the list.
 _EARLY, _GROWTH = 64, 2
-# A register counts as large if it exceeds the largest answer by this factor. Smaller registers
-# cannot cause much cancellation.
+# A register counts as large if it exceeds the largest answer by this factor. Drift is checked only
+# where a register is large, since subtracting smaller registers cannot lose much precision.
 _LARGE_STATE = 100
-# A mean or a variance is a quotient of running totals, so it inherits their relative error however
-# the loop is written. An answer may therefore have up to this multiple of the totals' relative
-# error. Anything larger must come from cancellation.
+# A mean or a variance is a quotient of running totals, so it inherits their relative error no
+# matter how the loop is written. An answer is therefore allowed up to this multiple of the totals'
+# relative error. A larger error must come from catastrophic cancellation.
 _MOST_AMPLIFIED = 16
 
 
@@ -76,7 +76,11 @@ def _rounding_of_totals(rounded: Tree, precise: Tree, size: np.ndarray) -> float
 
 
 def _long_lists(inputs: np.ndarray, may_be_fractions: bool) -> np.ndarray:
-    """Draws three long lists: from all the items, from the smallest 50% and the largest 50%."""
+    """Draws three long lists of items from `inputs`.
+
+    The first list is drawn from all the items, the second from the smaller half of them, and the
+    third from the larger half.
+    """
     rng, items = np.random.default_rng(0), inputs.reshape(-1, *inputs.shape[2:])
     ranked = items[np.argsort(items.reshape(len(items), -1)[:, 0])]
     lists = np.array([rng.choice(pool, _LENGTH) for pool in (items, *np.array_split(ranked, 2))])

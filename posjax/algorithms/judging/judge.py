@@ -5,8 +5,8 @@ A predicted class is wrong if it is not the target. A predicted number is wrong 
 inputs and targets are all integers, an error of 1 is wrong even where that tolerance would allow it
 (for targets up to `_LARGEST_COUNT`).
 
-A network is tested first on the validation sets, in this module, and then by everything in
-`refuting.py`. The run's test sets come last, and do not influence the search.
+A network is tested first on the validation sets, by this module. If it passes, `refuting.py` tries
+to find an input that it gets wrong. The run's test sets come last, and do not influence the search.
 """
 
 import functools
@@ -28,7 +28,8 @@ from posjax.types import Array, Params
 TOLERANCE = 1e-3
 # Up to this magnitude, float32's rounding error on an integer result is much less than 0.5.
 _LARGEST_COUNT = 2**20
-# The relative error allowed per item, as float32 errors can accumulate along a list, as in a sum.
+# On long inputs, the tolerance grows to this value times the number of items, because float32
+# errors can accumulate along a list, for example in a sum.
 _ROUNDING_PER_ITEM = 2.0**-22
 _TINY = 1e-20
 _RARELY = 0.01
@@ -114,9 +115,10 @@ def wrong_examples(outputs: np.ndarray, examples: Examples, spec: InputSpec) -> 
         wrong = (outputs.argmax(axis=-1) != examples.targets) | ~np.isfinite(outputs).all(axis=-1)
         return _by_example(wrong & _is_scored(examples, spec)).any(axis=1)
     errors, targets = _errors_and_targets(outputs, examples, spec)
-    # Each example has its own scale. With a shared scale, one huge target, such as a long product,
-    # would hide the errors on all other examples. No scale is allowed below the median scale, since
-    # a target near zero may be a difference of large numbers.
+    # Errors are measured relative to a scale, which is each example's largest target. With one
+    # scale for all examples, a huge target such as a long product would hide the errors on the
+    # others. A scale below the median is raised to the median, because a target near zero may be a
+    # difference of large numbers, and so have their rounding error.
     scales = np.abs(targets).max(axis=1)
     scales = np.maximum(scales, np.median(scales[scales > 0]) if scales.any() else _TINY)
     allowed = max(TOLERANCE, _ROUNDING_PER_ITEM * spec.size_of(examples.inputs)) * scales
@@ -137,7 +139,11 @@ def _error(outputs: np.ndarray, examples: Examples, spec: InputSpec) -> float:
 def _errors_and_targets(
     outputs: np.ndarray, examples: Examples, spec: InputSpec
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns absolute errors and targets [count, answers]. Padding and infinite targets give 0."""
+    """Returns the absolute errors and the targets, each as an array [count, answers].
+
+    Both are 0 at padded positions. An infinite target is returned as 0, and its error is 0 if the
+    output is the same infinity.
+    """
     targets, is_scored = np.float64(examples.targets), _is_scored(examples, spec)
     errors = np.where(is_scored & (outputs != targets), np.abs(outputs - targets), 0)
     return _by_example(errors), _by_example(np.where(is_scored & np.isfinite(targets), targets, 0))

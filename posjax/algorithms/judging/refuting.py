@@ -1,8 +1,9 @@
 """Trying to refute a network that has passed validation.
 
-The network goes through stress tests, a test for accumulated float32 rounding error, and the
-prover. If no proof is found, it is also tested on long inputs. Any input that it gets wrong is a
-counterexample, which the search hands back to the stage that proposed the network.
+The network is run on the task's stress tests, checked for accumulated float32 rounding error, and
+given to the prover. If no proof is found, the network is also tested on long inputs. Any input that
+it gets wrong is a counterexample, which the search hands back to the stage that proposed the
+network.
 """
 
 import dataclasses
@@ -79,7 +80,10 @@ class _Failures:
 
     @property
     def limits(self) -> ItemLimits | None:
-        """The bounds of the sampler's range that are needed to exclude the `outside` failures."""
+        """The limits to put on the network's items, or None if it needs none.
+
+        Of the bounds in `sampled`, only those needed to exclude the `outside` failures are kept.
+        """
         if self.sampled is None or not self.outside:
             return None
         return self.sampled.needed_to_exclude([each.items for each in self.outside])
@@ -169,7 +173,7 @@ def _failures_on(examples: Examples, model: Model, params: Params) -> list[_Fail
     failures = []
     for row in rows:
         example = examples.rows(slice(row, row + 1)).unpadded(model.spec.per_example)
-        if model.refuses(example.inputs):  # A refusal is not a wrong answer.
+        if model.refuses(example.inputs):  # Rejecting an input does not count as a wrong answer.
             continue
         text = f"is wrong on an input of size {model.spec.size_of(example.inputs):,}"
         if isinstance(example.inputs, np.ndarray):

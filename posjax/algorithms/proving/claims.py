@@ -15,8 +15,8 @@ from posjax.tasks.lists.sampling import sample_symbols
 from posjax.tasks.lists.task import UNDEFINED, ListTask
 from posjax.tasks.specs import axis_of
 
-# A check of lists up to some length counts as a proof only if it reaches this length, or the length
-# that the user asked for if that is shorter.
+# Some methods check only lists up to a certain length. Such a check counts as a proof if it reaches
+# this length, or reaches the user's `longest` if that is smaller.
 ENOUGH = 16
 _SAMPLED_LENGTHS, _SAMPLED_SYMBOLS, _SAMPLED_NUMBERS = (5, 9, 16, 27, 64, 250), 512, 128
 _CHECKED_LENGTH, _CHECKED_SCALES = 12, (1.0,) * 8 + (1e-6, 1e-3, 1e1, 1e2, 1e3, 1e4, 1e6, 1e12)
@@ -28,7 +28,8 @@ class Claim:
     """The claim that an algorithm's outputs equal the task's `targets` on every list.
 
     Attributes:
-        task: the task. If it allows only certain inputs, its own sampler draws the test inputs.
+        task: the task. If it allows only certain inputs, the test inputs are drawn with the task's
+            own sampler.
         targets: computes the targets of a batch of lists. It calls the user's own function, and not
             the prover's symbolic copy of that function.
         tolerance: the relative difference that is allowed between outputs and targets.
@@ -71,7 +72,11 @@ class Claim:
         return targets[:, -1] if self.algorithm.per_example else targets
 
     def misfit(self) -> np.ndarray | None:
-        """Returns a counterexample if the algorithm's input or output type is not the task's."""
+        """Returns a counterexample if the algorithm and the task differ in input or output type.
+
+        For example, the algorithm may read symbols where the task reads numbers. The result is a
+        list of one item, or None if no mismatch is found.
+        """
         ours, theirs = self.algorithm.num_symbols, self.items.num_symbols
         if self.algorithm.in_features != self.items.in_features:
             return self._draw(np.random.default_rng(0), 1, 1)[0]
@@ -125,7 +130,8 @@ class Claim:
         symbols, features, limits = self.items
         if isinstance(self.task, ListTask) and not self.task.has_papers_lists:
             drawn = self.task.draw(rng, count, n)
-            # A plain function may not even return on an item that its sampler never draws.
+            # Keep to the sampler's items where possible. A user's black-box function may never
+            # terminate on an item that its sampler does not draw.
             if not limits or (self.tolerance and not limits.excludes(drawn).any()):
                 return drawn
         if symbols:

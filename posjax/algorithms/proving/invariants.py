@@ -1,9 +1,10 @@
 """Proves that two folds agree at every length, by finding an inductive invariant of their states.
 
-A candidate relation between the two states is fitted to runs on random lists. Z3 then looks for a
-counterexample to induction: a state inside the relation from which one item leads outside it. The
-relation is widened to include the new state, until no counterexample remains. It is then inductive,
-and the proof is complete if the outputs agree everywhere in it.
+A candidate invariant, which is a relation between the two folds' states, is fitted to runs on
+random lists. Z3 then looks for a counterexample to induction: a pair of states that satisfies the
+relation, but no longer does after one more item. The relation is widened to include the new pair,
+and this is repeated until no counterexample remains. The relation is then inductive, and the proof
+is complete if the folds' outputs agree on every pair of states that satisfies it.
 """
 
 import itertools
@@ -34,9 +35,10 @@ class _Attempt(NamedTuple):
     Attributes:
         most_values: a variable with at most this many distinct values is treated as discrete, and
             the relation has a separate cell (set of constraints) for each of its values.
-        looks_ahead: whether the variables also include the next states, for a few fixed next items.
-            This helps when the two folds apply the same operation one step apart, for example if
-            one clips a sum at 0 at the end of a step and the other at the start of the next step.
+        looks_ahead: whether the variables also include the states that would follow if the next
+            item were one of a few fixed values. This helps when the two folds apply the same
+            operation one step apart, for example if one clips a sum at 0 at the end of a step and
+            the other at the start of the next step.
         with_signs: whether the variables also include the sign of each state component, and the
             sign of the difference of each pair of components.
     """
@@ -104,7 +106,7 @@ def _becomes_inductive(
     allowed, (item, next_item) = solver.allowed(x, items), map(list, x.reshape(2, -1, 1))
 
     def described(state: Columns, item: Columns) -> tuple[np.ndarray, z3.BoolRef]:
-        """Returns the relation's variables, and the claim that the outputs agree."""
+        """Returns the values of the relation's variables, and a formula for "the outputs agree"."""
         wanted, given = map(np.ravel, pair.outputs(state, reals))
         agree = z3.And(*(a == b for a, b in zip(wanted, given, strict=True)))
         agree = z3.Or(agree, wanted[0] == UNDEFINED) if pair.is_partial else agree
@@ -135,7 +137,11 @@ def _becomes_inductive(
 
 
 def _random_lists(items: Items) -> np.ndarray:
-    """Draws fractions [length, features, lists]. Each list of numbers has its own random range."""
+    """Draws random lists, as an array [length, features, lists] of fractions.
+
+    If the items are numbers, half of the lists span the items' whole range, and each of the others
+    is confined to a random part of that range.
+    """
     rng = np.random.default_rng(0)
     if items.num_symbols:
         strings = sample_symbols(rng, _LISTS, _LENGTH, items.num_symbols)

@@ -26,14 +26,15 @@ from posjax.tasks.automata import AutomatonTask
 from posjax.tasks.lists.prefixes import PREFIX, SUFFIX
 from posjax.tasks.lists.task import UNDEFINED
 
-# For comparing with a black-box function, which may round as coarsely as float32.
+# The relative tolerance for comparing an algorithm with a black-box function, whose results may
+# have float32 rounding errors.
 _TOLERANCE = 1e-4
-# The most symbols, summed over all strings of one length, to test exhaustively.
+# All strings of a given length are tested only if they contain at most this many symbols in total.
 _MOST_ENUMERATED = 2**16
 
 
-# Proof methods that are specific to one family: a function from the task's specification to their
-# findings.
+# The proof methods that are specific to one family, as a single function. It takes the task's
+# specification, and yields the result of each method.
 Methods = Callable[[Specification], Iterable[Finding]]
 
 
@@ -87,7 +88,11 @@ def prove_on_lists(
 def _where_defined(
     findings: Iterator[Finding], claim: Claim, specification: Specification, budget: Budget
 ) -> Iterator[Finding]:
-    """Caps each finding at the length up to which the task's fold never divides by zero."""
+    """Limits each finding to the list lengths at which the task is known to have an answer.
+
+    A fold has no answer on a list where it divides by zero. If such a list is found, it is yielded
+    first, as a counterexample.
+    """
     defined = Finding("", math.inf)
     if isinstance(specification, Fold):
         defined = where_defined(specification, claim.items, budget)
@@ -172,7 +177,8 @@ def _about_a_function(
 
     items = Items(algorithm.num_symbols, algorithm.in_features, budget.limits)
     claim = Claim(algorithm, task, name, targets, items, _TOLERANCE)
-    # If the function refuses these lists or returns another shape, that is no counterexample.
+    # If the function raises an error on these lists, or returns an array of another shape, the
+    # algorithm is not refuted. The verdict is then undecided.
     with contextlib.suppress(InputError), users_code(name), np.errstate(all="ignore"):
         if (failing := claim.failing_sample()) is not None:
             return claim.refutation(failing)

@@ -42,8 +42,9 @@ class Pair:
     def judge(self, state: Columns) -> tuple[np.ndarray, np.ndarray]:
         """Returns two masks over a batch of joint states, which hold exact fractions.
 
-        The first marks the states that the task forbids. The second marks the other states in which
-        the algorithm's output differs from the task's.
+        The first mask marks the states that are reached by a string which the task forbids. The
+        second marks those of the remaining states in which the algorithm's output differs from the
+        task's.
         """
         wanted, given = map(np.array, self.outputs(state, FRACTIONS))
         forbidden = self.is_partial & (wanted[0] == UNDEFINED)

@@ -15,7 +15,9 @@ import numpy as np
 import z3
 
 MOST_CELLS = 300
-_MOST_MOVES = 2  # Widening: a bound that has to be relaxed more often than this is dropped.
+# A bound that has to be relaxed more often than this is dropped, so that the search for an
+# invariant converges. In abstract interpretation, this is called widening.
+_MOST_MOVES = 2
 
 
 class Relation:
@@ -66,8 +68,8 @@ class _Cell:
         context: z3.Context,
     ) -> None:
         self._forms, self._fact, self._context = forms, fact, context
-        # Each equation is a row of coefficients, one per variable and then a constant, whose
-        # weighted sum is 0.
+        # Each equation is a row of coefficients, one per variable and then a constant. It states
+        # that `row . (variables, 1) == 0`.
         self._equations = _cleared(np.c_[np.eye(points.shape[1], dtype=int), -points[0]])
         self._moves = np.zeros(len(forms), int)
         self._bounds = self._largest(points[: (len(points) + 3) // 4])
@@ -91,7 +93,8 @@ class _Cell:
     @functools.cached_property
     def formula(self) -> z3.BoolRef:
         facts = [self._fact(*row, is_equation=True) for row in self._equations.tolist()]
-        # Skip bounds on a constant variable, which would only repeat an equation or another bound.
+        # If an equation fixes a variable at one value, skip the bounds that involve that variable.
+        # They would only repeat an equation or another bound.
         has = self._equations[:, :-1] != 0
         is_fixed = has[has.sum(axis=1) == 1].any(axis=0)
         is_useful = (self._moves <= _MOST_MOVES) & ~self._forms[:, is_fixed].any(axis=1)
@@ -99,7 +102,9 @@ class _Cell:
         return z3.And(*facts, *(self._fact(*row) for row in bounds.tolist()), self._context)
 
     def _largest(self, points: np.ndarray) -> np.ndarray:
-        """Returns each linear form's maximum over the points.
+        """Returns the maximum, over the points, of each expression that the cell bounds.
+
+        Each expression is a row of `_forms`, such as the coefficients of `a - b`.
 
         For speed, the maximising point is chosen in floating point. If rounding picks the wrong
         point, the bound is too tight, and a later counterexample from Z3 corrects it.
@@ -119,7 +124,10 @@ def _fact(variables: list[z3.ArithRef], *row: Fraction, is_equation: bool = Fals
 
 
 def _cleared(rows: np.ndarray) -> np.ndarray:
-    """Clears each row's denominators, as integer arithmetic is many times faster than fractions."""
+    """Multiplies each row of fractions by its least common denominator, to give integers.
+
+    Python's arithmetic is many times faster on integers than on fractions.
+    """
     scales = [math.lcm(*(entry.denominator for entry in row)) for row in rows]
     pairs = zip(rows, scales, strict=True)
     whole = [[each.numerator * (scale // each.denominator) for each in row] for row, scale in pairs]

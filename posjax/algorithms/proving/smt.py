@@ -80,7 +80,7 @@ class Solver:
         return found[-1]
 
     def find_counterexample(self, claims: Sequence[object]) -> "z3.ModelRef | None":
-        """Returns values at which some claim fails, or None if the claims always hold."""
+        """Returns a Z3 model that falsifies some claim, or None if the claims always hold."""
         self._check_time()
         self._z3.reset()
         self._z3.add(z3.Not(z3.And(*claims, self.context)))

@@ -24,7 +24,8 @@ def specification_of(function: Any) -> "Specification | None":
     has none, as the wrapper may compute anything.
     """
     # The only wrapper that is safe to remove is `scale_equivariant`. It is recognised by its code
-    # object, because `functools.wraps` would copy a marker attribute to other wrappers.
+    # object. A marker attribute would be unreliable, because `functools.wraps` would copy the
+    # marker to any other wrapper around it.
     while getattr(function, "__code__", None) is scale_equivariant(abs).__code__:
         function = function.__closure__[0].cell_contents
     if type(function).__call__ is Fold.__call__:

@@ -4,8 +4,8 @@ For example, one fold may keep a sum of squares, while the other keeps the count
 the sum of squared deviations. Then the sum of squares equals `m2 + count * mean^2`.
 
 Such polynomials are fitted to runs on random lists, and substituted for one fold's state. The
-induction step then becomes an identity that Z3 checks quickly. Z3 times out if it is given the same
-equations as an invariant instead.
+induction step then becomes an identity that Z3 checks quickly. If the same equations were stated as
+an invariant between the two states, as in `invariants.py`, Z3 would time out.
 """
 
 import math
@@ -81,8 +81,9 @@ def _is_inductive(
     `factors` their coefficients.
 
     `seen` holds sampled states of `free`. A component that is a non-negative integer in all of them
-    is treated as a count. The induction assumes that a count is at least 0 (or at least 1, if it
-    was in every sample), and so must also prove that bound.
+    is treated as a count. The induction hypothesis includes a lower bound on each count, so that
+    bound is proved as well. The bound is 1 if the count is at least 1 in every sample, and
+    otherwise 0.
     """
     reals, zero = solver.reals, solver.number(0)
     x = np.array(z3.RealVector("x", items.in_features or 1, solver.context), object)

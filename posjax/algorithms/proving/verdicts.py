@@ -44,7 +44,11 @@ class Items(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """The limits of a proof: the longest length to check, a deadline, and the items to cover."""
+    """What a proof attempt must cover, and how long it may take.
+
+    `longest` is the list length at which to stop checking, if no method covers every length.
+    `limits`, if given, restricts the proof to lists whose items are within those bounds.
+    """
 
     longest: int
     deadline: float  # On the monotonic clock.
@@ -73,9 +77,11 @@ class Verdict:
     """The result of `prove`: proved, refuted or undecided. It is truthy only if proved.
 
     Attributes:
-        longest: the algorithm is right on every input up to this length. It may be 0 or infinite.
-        counterexample: if it is refuted, an input on which the algorithm fails. It holds
-            fractions if floats would not show the failure.
+        longest: the length up to which the algorithm is shown to be correct on every input. It may
+            be 0 or infinite.
+        counterexample: an input on which the algorithm fails, or None if the algorithm was not
+            refuted. The input holds exact fractions if rounding it to floats would hide the
+            failure.
     """
 
     text: str

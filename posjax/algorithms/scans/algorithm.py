@@ -17,8 +17,9 @@ from posjax.algorithms.symbolic.fold import Fold
 from posjax.errors import InputError
 from posjax.protocols.terms import if_less, largest
 
-# Two maps over (+, x) are normally composed by code with one formula for each matrix entry. With
-# more registers or more operations than these limits, the code calls `jnp.matmul` instead.
+# If a step is linear in the ordinary sense, its maps are matrices, and the generated code normally
+# multiplies two of them with a separate formula for each entry. With more registers or more
+# operations than these limits, the code calls `jnp.matmul` instead.
 _MOST_REGISTERS_SPELLED_OUT, _MOST_OPERATIONS_SPELLED_OUT = 16, 200
 # If the state depends only on the last k items, and k is at most this limit, the parallel form just
 # applies the step k times.
@@ -32,7 +33,8 @@ class ScanAlgorithm(Scan):
     A subclass only implements `describe`. The pseudo-code, the JAX code and the `Fold` used in
     proofs are derived from the `Loop` that it returns.
 
-    With `gives_classes`, the loop's output is either the class's index, or a score for each class.
+    If `gives_classes` is set, the loop outputs either the index of a class or a score for each
+    class.
     """
 
     @abc.abstractmethod
@@ -83,8 +85,8 @@ class ScanAlgorithm(Scan):
 
     def _loop_definitions(self) -> Definitions:
         recorded = self._recorded
-        # If the items are symbols, the cheapest step is a product with a single matrix whose
-        # entries are looked up by symbol.
+        # If the items are symbols, the cheapest way to compute a linear step is to look up the
+        # entries of the symbol's matrix in tables, and multiply the state by that matrix.
         linear = self._linear if self.num_symbols else None
         step = linear.step() if linear else recorded.joined(recorded.steps)
         return Definitions(

@@ -114,7 +114,11 @@ class Scan(ListAlgorithm):
         return wiring_figure((place,), {side: label}, [side], task_name)
 
     def protocol(self, n: int) -> Protocol:
-        """Returns the scan as a protocol on n machines. Each class's score is a separate output."""
+        """Returns the scan as a parallel `Protocol` for lists of n items, one on each machine.
+
+        If the scan computes a score for each class, the protocol outputs all the scores, and not
+        their argmax.
+        """
         return scan_protocol(self._word_maps(), n, self.over, self.num_symbols, self.in_features)
 
     def _on_host(self, x: np.ndarray) -> np.ndarray:

@@ -14,9 +14,10 @@ _CHECKED_LISTS, _CHECKED_LENGTH = 12, 4
 class Composition:
     """The parallel form of a scan, simplified.
 
-    Each item acts on the state as a map, which is described by a few numbers, its entries. A merge
-    composes two maps. An entry that is the same constant in every map is not stored, and entries
-    that are always equal to each other are stored only once.
+    Each item defines a *map*, the function from the old state to the new state. A map is described
+    by a few numbers, its *entries*, and a *merge* composes two maps. An entry that is the same
+    constant in every map is not stored, and entries that are always equal to each other are stored
+    only once.
 
     Attributes:
         names: the names of the remaining entries.
@@ -30,11 +31,11 @@ class Composition:
     def __init__(self, recorded: RecordedLoop, maps: Maps) -> None:
         self._recorded, self.grows = recorded, maps.grows
         element = recorded.joined(recorded.for_each_case(maps.element))
-        # Find the redundant entries by fixed-point iteration. Start by assuming that entries which
-        # are constant, or equal to each other, in one item's map are also so in every composed map.
-        # Drop each assumption that a merge breaks, until those that remain are an invariant.
-        # Entries with the same value in `kinds` are assumed equal, and those marked in `fixed` are
-        # assumed constant.
+        # Find the redundant entries by fixed-point iteration. Some entries of a single item's map
+        # are constant, or equal to each other. Start by assuming that the same is true of every
+        # composed map. Then drop each assumption that a merge breaks, until a merge preserves all
+        # those that remain. Entries with the same value in `kinds` are assumed equal, and those
+        # marked in `fixed` are assumed constant.
         kinds: list[object] = [id(entry) for entry in element]
         fixed = [is_constant(entry) for entry in element]
         while True:
@@ -63,7 +64,10 @@ class Composition:
         return sum(bool(term.operands) for term in subterms(self.merged))
 
     def check(self) -> None:
-        """Checks that the maps which a family supplies agree with its loop, on exact fractions."""
+        """Raises RunError if the maps that a family supplies disagree with its loop.
+
+        The two are compared on a few short random lists, in exact rational arithmetic.
+        """
         recorded, rng = self._recorded, random.Random(0)
         simplified, symbols = recorded.simplifier.simplified, recorded.loop.num_symbols
 

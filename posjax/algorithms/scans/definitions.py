@@ -102,11 +102,13 @@ class LoopWriter:
     def matrices(self, linear: LinearStep) -> list[str]:
         """Returns the source of `element`, `merge` and `apply`, with maps as dense matrices.
 
-        This is for a linear step over (+, x) that has too many registers for `maps` to write out.
+        This is used for an ordinary linear step that is too large for the method `maps`, which
+        writes a separate formula for each matrix entry.
         """
         zero, one = map(self._recorded.simplifier.constant, (0, 1))
         size = len(linear.matrix)
-        # Treat the `started` flag as one more register, which the constant column sets to 1.
+        # Treat the `started` flag as one more register. Its row is 0 except for a 1 in the last
+        # column, which holds the constant terms, so every item sets the flag to 1.
         rows = [[*row[:-1], *[zero] * self._has_flag, row[-1]] for row in linear.matrix]
         rows += [[*[zero] * (size + self._has_flag), one]] * (1 + self._has_flag)
         texts = (", ".join(expression(entry, self._item, "like") for entry in row) for row in rows)

@@ -1,9 +1,9 @@
 """Finds the matrix of a scan's step, if the step is linear in the state over some semiring.
 
-The semirings are (+, x), (max, +) and (max, x). For example, `h = max(h + x, 0)` is linear in `h`
-over (max, +). The step's expressions are expanded by the distributive law to find the coefficients.
-Matrix products over a semiring are associative, so on real numbers the resulting parallel form
-equals the loop.
+A semiring is named by its sum and its product. The three that are tried are (+, *), (max, +) and
+(max, *). For example, `h = max(h + x, 0)` is linear in `h` over (max, +). The step's expressions
+are expanded by the distributive law to find the coefficients. Matrix products over a semiring are
+associative, so on real numbers the resulting parallel form equals the loop.
 """
 
 import dataclasses
@@ -19,11 +19,13 @@ from posjax.algorithms.symbolic.simplifying import Simplifier, any_of, is_consta
 from posjax.layers.looped.scans import MAX_PLUS, MAX_TIMES, PLUS_TIMES, SEMIRINGS, Semiring
 from posjax.protocols.terms import Term
 
-# A linear form, as a dict from each source to its coefficient. A source is either a pair (register
-# index, sign with which the register is read), or None for the term that depends only on the item.
+# A linear combination of the registers plus a constant, as a dict of coefficients. A register's key
+# is the pair (register index, sign), where the sign is -1 if the register is read negated. The key
+# None holds the constant term, which may depend on the item but not on the state.
 _Form: TypeAlias = dict[tuple[int, int] | None, Term]
 
-# A matrix counts as growing if some power up to 2^24 has an entry as large as 64.
+# A matrix counts as growing if squaring it repeatedly, up to 24 times, gives an entry whose
+# magnitude exceeds 64.
 _MOST_GAIN, _SQUARINGS = 64, 24
 
 
@@ -39,8 +41,9 @@ class LinearStep:
     semiring's sum and product.
 
     Attributes:
-        signs: for each register, -1 if its update takes a minimum, so that its row is over
-            (min, +), and otherwise 1. A row negates any register whose sign differs from its own.
+        signs: for each register, -1 if its update takes a minimum, so that its row of M is over
+            (min, +), and otherwise 1. If registers i and j have different signs, the update of
+            register i reads `-h[j]` instead of `h[j]`.
         cases: a matrix for each symbol, or a single matrix if the items are numbers. A matrix's
             last column is the constant term.
     """
@@ -95,8 +98,9 @@ class LinearStep:
         if any((bounds.sum(axis) <= 1 + 1e-12).all() for axis in (1, 2)):
             return False
         same = [entry for row in self.matrix for entry in row[:-1]]
-        # Every item has the same matrix. Test it with its signs, since its entries may cancel in
-        # the powers.
+        # If every item has the same matrix, test the powers of that matrix itself. Positive and
+        # negative entries may cancel in the powers, which the bounds on their magnitudes would
+        # miss.
         if all(map(is_constant, same)) and not self.ring.maximises:
             return _powers_grow(np.reshape([float(entry.value) for entry in same], bounds[0].shape))
         return _powers_grow(bounds.max(axis=0))
@@ -106,7 +110,7 @@ class LinearStep:
         """The matrix's infinity norm (largest absolute row sum), as a term in the item.
 
         Matrix products cannot grow on a list where the norm is at most 1 for every item. The result
-        is None if the norm is constant, the items are symbols, or the semiring is not (+, x).
+        is None if the norm is constant, the items are symbols, or the semiring is not (+, *).
         """
         simplifier, build = self.recorded.simplifier, self.recorded.simplifier.build
         if self.ring.maximises or self.recorded.loop.num_symbols:
@@ -178,10 +182,11 @@ class _Expansion:
         return rows
 
     def _options(self, at: int) -> dict[int, set[tuple[int, int]]]:
-        """Finds the signs (+1, -1 or both) with which the update of register `at` is linear.
+        """Finds whether the update of register `at` is linear as it is, when negated, or both.
 
-        The result maps each such sign to the registers that the update then reads, as pairs
-        (register index, sign that this register must have).
+        The result has the key +1 if the update is linear as it is, and the key -1 if its negation
+        is linear. Each value lists the registers that the update then reads, as pairs (register
+        index, sign that this register must have).
         """
         options, recorded = {}, self._recorded
         start = recorded.simplifier.constant(recorded.start[at] if recorded.start else 0)
@@ -266,7 +271,7 @@ def _product(simplifier: Simplifier, ring: Semiring, a: Any, b: Any) -> Term:
         return build("add", a, b)
     if not ring.maximises:
         return build("multiply", a, b)
-    # Over (max, x), -inf marks an absent term, so its product with anything must be -inf.
+    # Over (max, *), -inf marks an absent term, so its product with anything must be -inf.
     product = build("if_less", -math.inf, b, build("multiply", a, b), -math.inf)
     return build("if_less", -math.inf, a, product, -math.inf)
 

@@ -49,8 +49,8 @@ class Loop(NamedTuple):
         output: `output(state)` gives the answer, as a sequence of numbers.
         names: the names of the registers.
         first: if `start` is None, `first(x)` gives the state after the first item.
-        maps: the parallel form. It can be left out if the step is linear over a semiring, as it is
-            then derived automatically.
+        maps: the parallel form. If the step is linear over a semiring, `maps` can be left out,
+            because `linearity.py` then derives the parallel form from the step.
     """
 
     start: Numbers | None
@@ -98,8 +98,9 @@ class RecordedLoop:
         else:
             self.firsts = [self.at(step, self.start) for step in self.steps]
 
-        # After the first item most registers are finite, so the outputs can skip their checks for
-        # infinity.
+        # Most registers that start out infinite are finite after the first item. Outputs are
+        # computed only after an item, so their checks for infinity can be simplified away for those
+        # registers.
         self.infinities = self._infinities()
         registers = self._declared(self.infinities)
         self.outputs = self.simplifier.simplified(
@@ -150,7 +151,10 @@ class RecordedLoop:
         return [self.record(function, tuple(self.item) if self.loop.in_features else self.item[0])]
 
     def joined(self, cases: Sequence[list[Term]]) -> list[Term]:
-        """Combines the cases into one list of terms, which use table look-ups on the symbol."""
+        """Combines the terms of all the cases into one list that is valid for every symbol.
+
+        Where the cases differ, the combined terms use the item's symbol to index a table.
+        """
         if not self.loop.num_symbols:
             return cases[0]
         return self.simplifier.simplified(by_symbol(self.item[0], cases))
@@ -220,7 +224,7 @@ class RecordedLoop:
 
 
 def default_names(count: int) -> Iterator[str]:
-    """Yields a, b, c and so on, or s0, s1, s2 if there are too many for that."""
+    """Yields register names: a, b, c and so on, or s0, s1, s2, ... if letters would run out."""
     letters = string.ascii_lowercase.partition(X)[0]
     return iter(letters[:count]) if count <= len(letters) else (f"s{at}" for at in range(count))
 

@@ -23,13 +23,13 @@ from posjax.tasks.numbers import is_traced
 from posjax.tasks.specs import ArraySpec
 from posjax.types import Array, Json, Params
 
-# In an exact scan, the right class may score only 0.02 more than the next. Scaling the logits
-# brings its probability near 1.
+# Even in an exact scan, the correct class may score only 0.02 more than the runner-up. The scores
+# are multiplied by this factor, so that softmax gives the correct class a probability near 1.
 _EXACT_LOGIT_SCALE = 1000.0
 
 
 class ScanReader(abc.ABC):
-    """Interprets the stored weights of one family of scans."""
+    """The interface through which a `ScanNetwork` turns a family's weights into an algorithm."""
 
     @abc.abstractmethod
     def shapes(self, sizes: Json, spec: ArraySpec) -> dict[str, tuple[int, ...]]:
@@ -160,7 +160,7 @@ class ScanModel(AnyLengthModel):
         return sum(int(np.isfinite(array).sum()) for array in jax.tree.leaves(params))
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
-        """Returns the wiring of a parallel prefix scan, as attention weights.
+        """Returns attention weights that show which node reads which in a parallel prefix scan.
 
         A node that reads no partner in a step attends to the scratch node, the extra node at index
         n.
@@ -204,6 +204,9 @@ def item_features(spec: ArraySpec, inputs: np.ndarray) -> np.ndarray:
 
 
 def constant_weights(features: np.ndarray) -> np.ndarray:
-    """Returns the weights whose dot product with every item's `item_features` is 1."""
+    """Returns the weights that represent the constant function 1 on these `item_features`.
+
+    The dot product of the weights with any item's feature vector is 1.
+    """
     end_in_a_one = (features[..., -1] == 1).all()
     return np.eye(features.shape[-1])[-1] if end_in_a_one else np.ones(features.shape[-1])

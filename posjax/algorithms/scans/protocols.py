@@ -1,8 +1,8 @@
 """Converts a scan's parallel form to a `Protocol`.
 
 A protocol is a parallel program in which machines exchange numbers in rounds. Here each machine
-holds one item. A number on a machine is a `Word` (see `protocols/words.py`), whose arithmetic is
-recorded so that it can be compiled to weights.
+holds one item. A `Word` (see `protocols/words.py`) is a variable of that program, with one value on
+each machine. Arithmetic on words is recorded, so that it can be compiled to a network's weights.
 """
 
 import abc
@@ -44,7 +44,10 @@ class WordMaps(abc.ABC):
 
     @abc.abstractmethod
     def of_item(self, item: list[Word], n: int) -> tuple[Entries, Entries]:
-        """Returns the state after this item if it starts the list, and the item's map."""
+        """Returns two lists of entries for an item: an initial state, and the item's map.
+
+        The initial state is the state after this item, supposing that it is the first in the list.
+        """
 
     @abc.abstractmethod
     def applied(self, window: Entries, state: Entries) -> Entries: ...
@@ -57,7 +60,10 @@ class WordMaps(abc.ABC):
 
 
 class WordMatrices(WordMaps):
-    """Maps that are the matrices of a linear step. A minimum is computed as a negated maximum."""
+    """The parallel form of a linear step, in which each map is a matrix.
+
+    A register whose update takes a minimum is stored negated, so that only maxima are needed.
+    """
 
     def __init__(self, linear: LinearStep) -> None:
         if linear.ring.maximises and linear.ring.multiplies:
@@ -93,7 +99,10 @@ class WordMatrices(WordMaps):
         return [column[i] for i in range(k) for column in columns]
 
     def outputs(self, state: list[Word]) -> Entries:
-        """Returns the outputs. Words are always finite, so an infinite register arrives as 0."""
+        """Returns the scan's outputs for a state.
+
+        A word cannot hold an infinity, so a register that would be infinite is 0 in `state`.
+        """
         recorded = self._recorded
         finite = [recorded.simplifier.variable() for _ in state]
         signed = [word * sign for word, sign in zip(state, self._linear.signs, strict=True)]
@@ -114,7 +123,10 @@ class WordMatrices(WordMaps):
 
 
 class WordComposition(WordMaps):
-    """Maps that a family supplies in `Loop.maps`. All entries and registers must be finite."""
+    """The parallel form that a family supplies in `Loop.maps`, computed on words.
+
+    Every entry of a map and every register must be finite.
+    """
 
     def __init__(self, recorded: RecordedLoop, composition: Composition) -> None:
         self._recorded, self._composition = recorded, composition
@@ -142,9 +154,10 @@ def scan_protocol(
 ) -> Protocol:
     """Builds the protocol that runs a scan on lists of n items, with one item on each machine.
 
-    It uses recursive doubling. At level l, each machine holds the composed map of the 2^l items
-    that end with its own item. The first 2^l machines also know their final states, and send them
-    to the next 2^l machines, which apply their maps to them.
+    The protocol uses recursive doubling. At the start of step l, each machine holds the composed
+    map of the 2^l items that end with its own item, and the first 2^l machines already know their
+    final states. Those machines send their states 2^l positions ahead. Each receiver applies its
+    composed map to the state that it receives, and so obtains its own final state.
     """
     protocol = Protocol(n)
     machines = np.arange(n)[:: -1 if over == SUFFIX else 1]
@@ -154,8 +167,9 @@ def scan_protocol(
         state = _gathered(protocol, states, machines)
         routes = list(zip(machines, machines[reach:], strict=False))
         arrived = _sent(protocol, [*state, *(window if 2 * reach < n else ())], routes)
-        # The positions' states differ in structure only in which registers are -inf. There are few
-        # such patterns, so the map is applied once per pattern and not once per position.
+        # A state's *pattern* says which of its registers are -inf. Positions with the same pattern
+        # need the same arithmetic. There are few distinct patterns, so the map is applied once per
+        # pattern and not once per position.
         patterns = [tuple(word is None for word in each) for each in states]
         handing = patterns[: n - reach]
         moved = {p: maps.applied(window, _masked(arrived, p)) for p in dict.fromkeys(handing)}
@@ -202,7 +216,11 @@ def _evaluated(
 
 
 def looked_up(table: np.ndarray, index: Word) -> Word | float:
-    """Looks up a table by linear interpolation, with a ReLU wherever the slope changes."""
+    """Returns `table[index]` for an index that is a word.
+
+    The table is written as a piecewise-linear function of the index, which is a sum with one ReLU
+    for each point where the slope changes.
+    """
     bends = np.diff(np.diff(table), prepend=0)
     relus = [(float(bend), maximum(index - at, 0)) for at, bend in enumerate(bends) if bend]
     return Sum(index.trace, relus) + float(table[0]) if relus else float(table[0])

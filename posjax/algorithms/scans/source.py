@@ -29,18 +29,18 @@ class Definitions(NamedTuple):
             empty if there is no parallel form.
         memory: if not 0, the state depends only on the last `memory` items. The parallel form then
             needs no maps.
-        why_sequential: the reason why the parallel form is never used by default, or "" if it may
-            be.
+        why_sequential: the reason why the parallel form is never used by default. It is "" if the
+            parallel form can be the default.
         has_gain: whether `maps` also defines `gain(x)`, a bound on how much an item scales the
             state. The parallel form is then the default only if every item in the batch has a gain
             of at most 1.
-        first_differs: whether the first item of a list is handled separately, by `step` and not by
-            its map.
+        first_differs: whether the first item of a list needs special handling. If so, the parallel
+            form processes that item with `step`, and uses maps only for the later items.
         marks_unknown: whether `step` and `element` handle an out-of-range symbol themselves, so
             that the surrounding code need not check for one.
         gives_scores: whether `output` gives a score for each class, rather than a class index.
-        has_alphabet: whether the items are numbers from a finite set, which `loop` converts to
-            symbols with a function `symbols_of(x)`.
+        has_alphabet: whether the items are numbers from a finite set. If so, `loop` also defines
+            `symbols_of(x)`, which converts those numbers to symbols.
     """
 
     loop: Sequence[str]

@@ -15,7 +15,7 @@ from posjax.algorithms.scans.base import Scan
 from posjax.layers.looped.wiring import count_levels
 from posjax.tasks.lists.prefixes import ALL, SUFFIX
 
-# The shape of a tile: lists by items.
+# A tile holds this many lists, and this many consecutive items of each list.
 _LISTS, _ITEMS = 32, 256
 # If a batch needs more tiles than this, it is faster to compile for a tile shape that fits the
 # batch.

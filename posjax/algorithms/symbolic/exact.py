@@ -55,7 +55,8 @@ def nearest_floats(numbers: np.ndarray) -> np.ndarray:
 class Real(Fraction):
     """A fraction that stays exact in arithmetic with floats.
 
-    A float operand is read as the fraction that it was meant as, so 0.1 is exactly 1/10.
+    A float operand is converted to the fraction that its author presumably meant, and not to its
+    binary value. For example, 0.1 becomes exactly 1/10.
     """
 
     @classmethod

@@ -1,7 +1,8 @@
 """Piecewise-linear expressions with exact coefficients, which print as pseudo-code.
 
-`value_of` evaluates an expression in any `Domain`: on floats, on fractions, on the numbers of a
-parallel protocol (`Word`) or on Z3 terms.
+`value_of` evaluates an expression in any `Domain`, which supplies the arithmetic of one type of
+number. The type may be floats, fractions, the variables of a parallel protocol (`Word`) or Z3
+terms.
 """
 
 import dataclasses

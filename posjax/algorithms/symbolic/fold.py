@@ -21,8 +21,9 @@ from posjax.tasks.numbers import real_numbers
 from posjax.tasks.specs import MOST_SYMBOLS
 
 Columns = Sequence[np.ndarray]  # One array for each component of a state or of an item.
-# The relative tolerance of `check_recording`. Python rounds when it combines a float constant with
-# a boolean, while the recorded program is exact.
+# The relative tolerance of `check_recording`. The comparison cannot be exact, because the user's
+# Python code rounds when it does arithmetic on a float constant and a boolean, while the traced
+# program does not round.
 _ROUNDING = Fraction(1, 10**9)
 
 
@@ -35,21 +36,23 @@ class DivisionByZero(InputError):
 class Fold(BatchFunction):
     """Defines a task, for `fit` and `prove`, as a state that is updated at each item of a list.
 
-    Its functions are ordinary Python, with arithmetic, comparisons, `if`, `min`, `max` and `abs`.
-    They are traced once with symbolic numbers, so they must depend only on the values of their
-    arguments. A function that uses `is`, `isinstance`, `type` or `try`, or that changes a variable
-    outside itself, is refused. In a proof, their constants are exact, so 2.54 is 127/50.
+    `step`, `start` and `output` are ordinary Python functions, which may use arithmetic,
+    comparisons, `if`, `min`, `max` and `abs`. They are traced once with symbolic numbers, so they
+    must depend only on the values of their arguments. A function that uses `is`, `isinstance`,
+    `type` or `try`, or that changes a variable outside itself, is refused. A proof treats their
+    float constants as exact fractions, so 2.54 is 127/50.
 
     Calling the fold returns floats, or Python ints if a float would round an integer result.
 
     Args:
         step: `step(state, x)` gives the next state, which is a number or a tuple of numbers.
-        start: the state before the first item, or a function `start(x)` that gives the state
-            after it. By default the state after the first item is that item.
+        start: the state before the first item, or a function `start(x)` that gives the state after
+            the first item x. By default, the state after the first item is the item itself.
         output: `output(state)` gives the target, a number or a tuple; by default the state.
         over: the items that the target at position i depends on. "prefix" is items 0 to i, "suffix"
             is the last item back to item i, and "all" is the whole list.
-        num_symbols: if given, an item is a symbol, which is a plain int from 0.
+        num_symbols: if given, each item is a symbol, which is a plain int from 0 to `num_symbols -
+            1`.
         in_features: if given, an item is a tuple of this many numbers.
 
     Example:
@@ -62,7 +65,7 @@ class Fold(BatchFunction):
         [1.0, 2.0, 0.0]
     """
 
-    # The task's name in stored runs, so it must not change.
+    # Stored runs identify a fold's task by this name, so it must not change.
     name = "posjax.theory.proofs.specifications:Fold"
 
     def __init__(
@@ -124,7 +127,10 @@ class Fold(BatchFunction):
             self.zero_divisions = flags
 
     def check_recording(self, lists: np.ndarray) -> None:
-        """Checks that the traced programs agree with the user's functions on exact `lists`."""
+        """Raises InputError if the traced programs disagree with the user's Python functions.
+
+        The two are compared on `lists`, whose items are exact fractions.
+        """
         self._check_outside("since it was recorded; make the Fold again")
         step, start, output = self._python
         for values, wanted in zip(lists, self(lists), strict=True):
@@ -195,10 +201,10 @@ class Fold(BatchFunction):
         return exact.nearest_floats(self(values))
 
     def _without_rounding(self, x: np.ndarray) -> np.ndarray:
-        """Evaluates in float64, and redoes with Python ints any list that may have been rounded.
+        """Evaluates the fold in float64, but uses Python ints where an integer might be rounded.
 
-        A list is redone if an intermediate value may have reached 2^53, beyond which float64 cannot
-        hold every integer.
+        A list is evaluated again with Python's numbers if an intermediate value may have reached
+        2^53, beyond which float64 cannot hold every integer.
         """
         items = self._items(x)
         if x.dtype == object:
@@ -238,7 +244,11 @@ class Fold(BatchFunction):
         return self._output(state, domain)
 
     def states(self, items: np.ndarray, domain: Domain) -> np.ndarray:
-        """Maps items [n, features, ...], in the order of reading, to states [size, n, ...]."""
+        """Runs the fold on items [n, features, ...], and returns all its states [size, n, ...].
+
+        Both arrays are in the order in which the fold reads the items, which is last to first for a
+        fold over suffixes.
+        """
         states = [self.first(list(items[0]), domain)]
         for item in items[1:]:
             states.append(self.next(states[-1], list(item), domain))
@@ -248,13 +258,17 @@ class Fold(BatchFunction):
         return self._shaped(self._results(self.states(self._items(x), domain), domain), x)
 
     def _items(self, x: np.ndarray) -> np.ndarray:
-        """Returns the lists as [n, features, lists], in the order of reading."""
+        """Rearranges the lists to [n, features, lists], in the order that the fold reads them."""
         x = x if self.in_features else x[..., None]
         items = x.reshape(-1, *x.shape[-2:]).transpose(1, 2, 0)
         return items[::-1] if self.over == "suffix" else items
 
     def _results(self, states: np.ndarray, domain: Domain) -> np.ndarray:
-        """Maps states [size, n, lists], in the order of reading, to targets [lists, n, outputs]."""
+        """Computes the targets [lists, n, outputs] from the states [size, n, lists].
+
+        The states are in the order in which the fold reads the items, and the targets are in the
+        list's own order.
+        """
         results = np.array(self.last(list(states), domain)).T
         if self.over == "all":
             results[:] = results[:, -1:]
@@ -275,7 +289,7 @@ class Fold(BatchFunction):
 
 
 class BuiltFold(Fold):
-    """A fold that posjax builds from terms itself, so that there is no user code to check."""
+    """A fold whose functions are posjax's own, so the checks on a user's code are skipped."""
 
     def _record(self, step: Any, start: Any, output: Any) -> None:
         self._build(step, start, output)

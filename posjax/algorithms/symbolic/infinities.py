@@ -15,7 +15,7 @@ from posjax.protocols.terms import VARIABLE, Term
 
 
 class Flagged(NamedTuple):
-    """A number that may be infinite, as two real terms.
+    """A number that may be infinite, represented by a finite value and a flag.
 
     `is_finite` is 1 or 0. Where it is 0, the number is infinite and `value` is arbitrary.
     """

@@ -84,7 +84,10 @@ class Program:
         return any(term.operands[1].operation != CONSTANT for term in divisions)
 
     def largest_number(self, bounds: Sequence[np.ndarray]) -> np.ndarray:
-        """Bounds every intermediate integer's magnitude, given bounds on the variables."""
+        """Returns an upper bound on the magnitude of every integer that the program computes.
+
+        `bounds` holds an upper bound on the magnitude of each variable.
+        """
         sizes: list[Any] = list(bounds)
         constants: dict[int, float] = {}
         for term, places in self._steps:
@@ -127,8 +130,8 @@ def variables(count: int) -> list[Term]:
 def recorded(function: Callable[[], Sequence[Any]]) -> list[Term]:
     """Traces a function by calling it once for each path through its `if` statements.
 
-    The paths' results are combined into conditional terms. One extra term is appended: a flag that
-    is 1 where the function divides by zero.
+    The results of all the paths are combined into terms that select a result by the same
+    conditions. One extra term is appended: a flag that is 1 where the function divides by zero.
     """
     paths = 0
 

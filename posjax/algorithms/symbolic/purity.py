@@ -23,7 +23,8 @@ import numpy as np
 from posjax.errors import InputError
 from posjax.protocols.terms import Term
 
-# These modules inspect a term's type only to dispatch arithmetic, or to store it in a container.
+# The code of these modules is not checked. They inspect a term's type only to dispatch arithmetic,
+# or to store the term in a container.
 _TRUSTED = (
     "posjax.algorithms.",
     "posjax.protocols.",
@@ -51,7 +52,7 @@ _PLAIN_VALUES = (int, float, complex, str, bytes, np.generic)
 def inspected(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a function so that its bytecode is checked for refused constructs when it is called.
 
-    Every helper that it calls with a term as an argument is checked too.
+    If the function passes a term to another function, that function is checked too.
     """
     checked: set[types.CodeType] = set()
 
@@ -136,7 +137,8 @@ def _held_by(value: Any) -> Iterable[object]:
     # do not.
     if hasattr(type(value), "cache_info"):
         return [getattr(value, "__wrapped__", None)]
-    # Python creates `__dict__` lazily. Reading it first makes the referents the same on every call.
+    # Python creates an object's `__dict__` lazily. Accessing it first forces that creation, so that
+    # `gc.get_referents` returns the same objects on every call.
     return [getattr(value, "__dict__", None), *gc.get_referents(value)]
 
 

@@ -50,7 +50,7 @@ class Simplifier:
     def simplified(
         self, terms: Sequence[Term], variables: Sequence[Term] = (), values: Sequence[Any] = ()
     ) -> list[Term]:
-        """Rebuilds the terms, with these `values` in place of these `variables`."""
+        """Returns the terms simplified, after substituting any given `values` for `variables`."""
         rebuilt = {
             id(variable): value if isinstance(value, Term) else self.constant(value)
             for variable, value in zip(variables, values, strict=True)
@@ -145,7 +145,10 @@ class Simplifier:
 
 
 def any_of(infinities: Iterable[int]) -> int:
-    """Combines results of `infinity_of`, for a term that may equal any one of several terms."""
+    """Returns which infinity a value may take, if it may equal any one of several terms.
+
+    `infinities` holds the result of `Simplifier.infinity_of` for each of those terms.
+    """
     signs = set(infinities) - {0}
     return EITHER if len(signs) > 1 else sum(signs)
 

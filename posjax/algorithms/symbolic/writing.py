@@ -21,7 +21,7 @@ _WIDTH = 96
 # A subterm that is used more than once gets its own variable if it has more operations than this.
 _MOST_REPEATED = 2
 
-# Distinguishes a generated module from a user's own file.
+# Every generated module starts with this text, which distinguishes it from a user's own file.
 MODULE_OPENING = '"""A learned algorithm.'
 
 # The helper functions that generated JAX code may call, besides those of `jnp`.
@@ -51,8 +51,8 @@ def assignments(
     Every right-hand side sees the values that the variables had before any of the assignments.
 
     Args:
-        targets: maps each name to assign to its simplified term. A name may also be one of the
-            variables.
+        targets: maps each name that is to be assigned to the simplified term for its new value. A
+            target may have the same name as one of the `variables`, which it then overwrites.
         variables: maps source text, such as `a` or `x[0]`, to the variable that it stands for.
         like: for JAX code, the name of an array whose shape and dtype every target must have. If it
             is None, the lines are plain Python.
@@ -72,13 +72,17 @@ def assignments(
 def expression(term: Term, variables: Mapping[str, Term], like: str | None = None) -> str:
     """Returns a term as a single expression, with no temporary variables.
 
-    A constant is written as a plain number, whereas `assignments` would broadcast it to `like`.
+    The arguments `variables` and `like` are as for `assignments`. Unlike there, a constant term is
+    written as a plain number, and is not broadcast to the shape of the array `like`.
     """
     return _Writer({id(variable): name for name, variable in variables.items()}, like).operand(term)
 
 
 def wrapped(head: str, text: str) -> list[str]:
-    """Returns the line `head + text`, or several with the text in brackets if that is too long."""
+    """Returns `head + text` as lines of code.
+
+    If the result is too long for one line, `text` is put in brackets and wrapped.
+    """
     if len(head + text) <= _WIDTH:
         return [head + text]
     body = textwrap.wrap(text, _WIDTH - 4, break_long_words=False, break_on_hyphens=False)
