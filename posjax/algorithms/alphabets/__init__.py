@@ -1,1 +1,1 @@
-"""Treats numbers that take few distinct values as symbols, so that methods for symbols apply."""
+"""Treats items that take few distinct values as symbols, so that the methods for symbols apply."""

@@ -64,7 +64,8 @@ class AlphabetScan(Scan):
     def _inner(self) -> Scan:
         """A copy of `on_symbols` with this wrapper's `per_example` and `gives_classes`.
 
-        A model may have changed those fields on the wrapper alone.
+        The copy is needed because a model may replace those two fields on this wrapper without
+        updating `on_symbols`.
         """
         return dataclasses.replace(
             self.on_symbols, per_example=self.per_example, gives_classes=self.gives_classes

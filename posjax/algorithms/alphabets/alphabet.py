@@ -18,13 +18,18 @@ from posjax.tasks.numbers import real_nodes
 MOST_VALUES = 100
 UNKNOWN = -1
 _FIRST_LISTS, _LISTS, _STRETCH = 32, 1024, 4
-_LEAST_OFTEN = 8  # If some value is drawn fewer times than this, rarer values were probably missed.
+# An alphabet is rejected if some value is drawn fewer times than this, because the sampler then
+# probably has even rarer values that were not drawn at all.
+_LEAST_OFTEN = 8
 _MOST_SHOWN = 12
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ItemAlphabet:
-    """Symbol i stands for `items[i]`, a number or a vector. Items are compared in float32."""
+    """The distinct values that a task's items take.
+
+    Symbol i stands for `items[i]`, which is a number or a vector. Items are compared in float32.
+    """
 
     items: np.ndarray
 
@@ -112,10 +117,10 @@ class CodedTask(ListTask):
 
 
 def find_alphabet(task: ListTask) -> ItemAlphabet | None:
-    """Returns the distinct items that the task's sampler draws, or None if they are no alphabet.
+    """Returns the distinct items that the task's sampler draws, as an alphabet, or None.
 
-    There must be at most `MOST_VALUES` of them, none may be rare, and longer lists must have the
-    same items.
+    Returns None if there are more than `MOST_VALUES` distinct items, if any of them is rare, or if
+    longer lists hold a different set of items.
     """
     rng, n = task.split_plan(0).rng(TRAIN, 1, "alphabet"), task.settings.n
     found: list[np.ndarray] = []

@@ -29,8 +29,9 @@ from posjax.types import Array, Json, Params
 # At most this many gradient-descent stages are tried, the cheapest first, so that a failing search
 # still ends soon.
 _MOST_DESCENTS = 2
-# This is added to each stage's rank, so that these stages run after gradient descent on the numbers
-# themselves. An algorithm on numbers is preferred, because it accepts any value.
+# Stages with a higher rank run later. This is added to each stage's rank, so that the stages on
+# symbols run after gradient descent on the numbers themselves. An algorithm on numbers is
+# preferred, because it accepts any value.
 _RANK = 2
 
 
@@ -46,7 +47,9 @@ class AlphabetModel(ScanModel):
 
 
 class Alphabets(ScanFamily[AlphabetScan]):
-    """The family that wraps another family's algorithm on symbols with an `ItemAlphabet`.
+    """The family of algorithms that convert each item to a symbol, and then run a scan.
+
+    An `ItemAlphabet` does the conversion. The scan on the symbols comes from another family.
 
     A candidate's `sizes` hold the `alphabet`, the direction of the scan (`over`), and the name
     (`family`) and `sizes` of the wrapped candidate.

@@ -1,1 +1,4 @@
-"""Clamped recurrences, such as a battery or a tank, whose step is a maximum of minima."""
+"""Clamped recurrences, which keep a level between limits, as in a battery or a tank.
+
+Their step is a maximum of minima of affine functions.
+"""

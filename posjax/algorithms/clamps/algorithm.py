@@ -1,4 +1,4 @@
-"""A clamped recurrence as a loop, and its parallel form."""
+"""A clamped recurrence as a sequential loop and, where possible, as an associative scan."""
 
 import dataclasses
 import functools
@@ -62,11 +62,12 @@ class ClampedRecurrence(ScanAlgorithm):
         return (x, []) if self.symbols else (0, x if self.features else [x])
 
     def _maps(self) -> Maps | None:
-        """Returns the parallel form of a loop of `Clamp` steps, or None if this is not such a loop.
+        """Returns the `Maps` that run the loop as an associative scan, or None.
 
-        Two clamps compose to a clamp, so a stretch of items is represented by one slope, one shift
-        and the limits. A step that is not a clamp may still be linear over a semiring. Its parallel
-        form is then derived automatically from the `Loop`.
+        This applies only if every step is a `Clamp`. Two clamps compose to a clamp, so the effect
+        of any run of consecutive items is described by one slope, one shift and the limits. A step
+        that is not a clamp may still be linear over a semiring, in which case the scan is derived
+        automatically from the `Loop`.
         """
         if self.rules.memory or len(self.rules.steps[0]) > 1:
             return None
@@ -83,7 +84,8 @@ class ClampedRecurrence(ScanAlgorithm):
         def element(x: Any) -> Numbers:
             case, item = self._case_and_item(x)
             clamp = clamps[case]
-            # A step that resets the state has no limits, so use its constant result as both limits.
+            # A step with slope 0 resets the state to `shift`, and has no limits of its own. So use
+            # `shift` as both limits.
             parts = (getattr(clamp, name) or clamp.shift for name in names[1:])
             return [clamp.slope, *(_value(part, [0, *item]) for part in parts)]
 

@@ -1,4 +1,4 @@
-"""A clamp: a step that scales a single number of state, shifts it, and clips it to limits.
+"""A clamp: a step that scales a scalar state, shifts it, and clips it to limits.
 
 The composition of two clamps is again a clamp, so a loop of clamps can run as a parallel scan.
 """

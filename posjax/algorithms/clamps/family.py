@@ -63,8 +63,10 @@ class ClampedRecurrences(ScanFamily[ClampedRecurrence]):
 class _Regression(Stage):
     """Fits `ClampRules` by regression.
 
-    Rules that need a hidden register and have no parallel form are left to `_LateRegression`. For
-    such a task, gradient descent may find a (max, +) recurrence, which does have a parallel form.
+    Some rules need a hidden register (a number of the state that is not an answer) and cannot run
+    as a parallel scan. This stage skips such rules, and leaves them to `_LateRegression`. That
+    gives gradient descent a chance to find a (max, +) recurrence for the task first, which can run
+    in parallel.
     """
 
     problem: SearchProblem
@@ -102,9 +104,9 @@ class _Fitting:
     def rules(self) -> Iterator[ClampRules]:
         """Yields rules that fit the training lists and the counterexamples.
 
-        Rules that also fit scaled copies of the lists come first, since scaling reveals limits far
-        outside the training data. The task is called on the scaled lists only if some rules fit the
-        training lists.
+        The first rules to be yielded also fit copies of the lists that are multiplied by large
+        factors, since those copies reveal limits far outside the training data. The task is called
+        on the scaled copies only after some rules have been found that fit the training lists.
         """
         rough = []
         for memory in _memories(self.problem.task.spec):
@@ -133,7 +135,8 @@ class _Fitting:
 
     @functools.cached_property
     def _required(self) -> list[Prefixes]:
-        # With a fixed dataset, use far more of it, as the state may reach a limit on only one list.
+        # If the task is a fixed dataset and cannot be queried, use many more of its lists, because
+        # the state may reach a limit on only one of them.
         if not self.problem.can_query:
             return [self._training_prefixes(_MOST_LOGGED_ITEMS)]
         return [
@@ -144,7 +147,11 @@ class _Fitting:
 
     @functools.cached_property
     def _scaled(self) -> list[Prefixes]:
-        """The task's answers on scaled lists, which may be outside a custom sampler's domain."""
+        """The task's answers on training lists that are multiplied by large factors.
+
+        These lists may lie outside the range that a user's sampler is meant to cover, so the rules
+        are not required to fit them.
+        """
         task = self.problem.task
         if task.spec.num_symbols or not self.problem.can_query:
             return []
@@ -171,6 +178,6 @@ def _memories(spec: ArraySpec) -> list[str | None]:
 def _item_size(spec: ArraySpec) -> int:
     """Returns how many of a step's operands come from the item.
 
-    A symbol gives none, because it selects which step is used instead.
+    This is 0 if the items are symbols. A symbol is not an operand; it selects which step is used.
     """
     return 0 if spec.num_symbols else spec.in_features or 1

@@ -1,4 +1,7 @@
-"""A clamped recurrence as a Flax module, for traced weights such as those under `jax.grad`."""
+"""A clamped recurrence as a Flax module.
+
+It is used when the weights are JAX tracers, as they are under `jax.grad`.
+"""
 
 import json
 from collections.abc import Sequence

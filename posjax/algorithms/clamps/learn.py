@@ -88,11 +88,11 @@ def _fit_steps(
 
 
 def _as_clamps(steps: Sequence[MaxMin], data: Transitions) -> Steps:
-    """Gives each symbol's step the limits that the other steps have, where the examples allow.
+    """Adds to each symbol's step any limit that another symbol's step has, if it still fits.
 
-    The fit omits a limit that the state never reaches in that step. For example, a step that
-    decrements a counter needs no cap. But with the same limits in every step, the steps compose,
-    and read as a person would write them.
+    Fitting omits any limit that the state never reaches in a step. For example, a step that
+    decrements a counter needs no upper limit. Adding the limit anyway lets the steps be composed in
+    a parallel scan, and makes them read as a person would write them.
     """
     clamps = [Clamp.like(step) for step in steps]
     moving = [clamp for clamp in clamps if clamp and clamp.slope]
@@ -116,8 +116,8 @@ def _as_clamps(steps: Sequence[MaxMin], data: Transitions) -> Steps:
 def _likely_starts(rng: np.random.Generator, steps: Steps, firsts: Transitions) -> Iterator[Start]:
     """Yields initial states to try.
 
-    Each entry is 0, or a value that one of the step's affine pieces maps to the first answer, or an
-    infinity.
+    Each entry of a state is tried with three kinds of value: 0, a value from which one of the
+    step's affine pieces would give the first answer, and an infinity.
     """
 
     def of_answer(answer: int) -> list[Fraction | float]:

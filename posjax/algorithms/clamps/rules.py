@@ -10,12 +10,13 @@ from posjax.algorithms.snapping import as_fraction
 from posjax.algorithms.steps.max_min import MaxMin
 from posjax.types import Json, Params
 
-# What the hidden registers can hold. A hidden register is a number of the state that is not an
-# answer. These registers follow the answers in the state, one for each of an item's numbers.
+# A hidden register is a number of the state that is not an answer. The hidden registers hold either
+# the previous item or the running total of the items. They come after the answers in the state, and
+# there is one for each of an item's numbers.
 MEMORIES = PREVIOUS, TOTAL = "previous", "total"
 
-# `steps[symbol][answer]` computes one of the answers. If the items are numbers, there is only
-# symbol 0.
+# `steps[symbol][i]` is the function that computes answer i when the item is `symbol`. If the items
+# are numbers, `symbol` is always 0.
 Steps: TypeAlias = Sequence[Sequence[MaxMin]]
 # An initial state. Each entry is a `Fraction`, or a float if it is infinite.
 Start: TypeAlias = tuple[Fraction | float, ...]

@@ -17,13 +17,17 @@ from posjax.tasks.specs import ArraySpec
 # Lists are multiplied by these, so that the state hits limits far beyond the training data.
 _SCALES = [sign * 8**power for power in range(12) for sign in (1, -1)][1:]
 _LISTS_AT_A_SCALE = 4
-# Some tasks need a separate call for each prefix of a counterexample. Those calls get about
-# `_MOST_ITEMS_ASKED` items in total, but always cover at least `_FEWEST_PREFIXES` prefixes.
+# Some tasks need a separate call for each prefix of a counterexample. Only the longest prefixes are
+# then evaluated: as many as hold about `_MOST_ITEMS_ASKED` items in total, but at least
+# `_FEWEST_PREFIXES` of them.
 _MOST_ITEMS_ASKED, _FEWEST_PREFIXES = 2**15, 3
 
 
 class Transitions(NamedTuple):
-    """Examples of a step, one row per item. A list's first item has 0 as its previous answers."""
+    """Examples of a single step, with one row for each item.
+
+    A list's first item has no previous answers, so those operands are 0.
+    """
 
     operands: np.ndarray  # [count, operands], in the order that `ClampRules` gives.
     answers: np.ndarray  # [count, answers]

@@ -69,7 +69,8 @@ def feature_of(feature: Feature, item: Sequence[Any]) -> Any:
 def weighted_sum(weights: Sequence[Any], features: Sequence[Feature], item: Sequence[Any]) -> Any:
     """Returns the weighted sum of an item's features.
 
-    Consecutive features that start with the same comparison are put under a single `if`.
+    If consecutive features are multiplied by the same comparison, such as `x > 2`, their terms are
+    grouped so that the printed code tests that comparison in a single `if`.
     """
     pairs = zip(weights, features, strict=True)
     total: Any = 0
@@ -80,7 +81,7 @@ def weighted_sum(weights: Sequence[Any], features: Sequence[Feature], item: Sequ
 
 
 def _condition_of(feature: Feature) -> Feature:
-    """Returns a tuple of the feature's comparison, or () if it has none.
+    """Returns a tuple that holds only the feature's comparison, or () if it has none.
 
     A comparison is always the first factor of its feature.
     """
@@ -111,7 +112,7 @@ def monomials(width: int, degree: int) -> list[Feature]:
 
 
 def highest_degree(width: int, most_monomials: int, at_most: int) -> int:
-    """Returns the highest degree, up to `at_most`, that keeps the number of monomials in bounds.
+    """Returns the highest polynomial degree, up to `at_most`, that has few enough monomials.
 
     A polynomial of that degree in `width` variables has at most `most_monomials` terms.
     """

@@ -26,7 +26,9 @@ class OutOfQueries(Exception):
 
 
 class Oracle:
-    """Answers a learner's queries by calling the task's function, up to `most_queries` lists.
+    """Answers a learner's queries by calling the task's function.
+
+    A query is one list. After `most_queries` lists, a further call raises `OutOfQueries`.
 
     Lists are given in the order in which the scan reads them, so they are reversed for a scan over
     suffixes. Every item is a float64 vector, even if the task's items are single numbers or
@@ -67,7 +69,10 @@ class Oracle:
 
     @functools.cached_property
     def tolerance(self) -> float:
-        """The tolerance of an exact fit. It is looser if the function computes in float32."""
+        """The relative error below which a fit counts as exact.
+
+        It is larger if the function's answers appear to have been rounded to float32.
+        """
         answers = self(self.drawn[:, :6])
         with np.errstate(all="ignore"):
             is_rounded = (np.float32(answers) == answers).all() and (answers * 64 % 1).any()
@@ -90,8 +95,8 @@ class Oracle:
     def with_runs(self, words: Sequence[np.ndarray]) -> list[Prefixes]:
         """Returns long test lists with their targets, or [] if the task rejects them.
 
-        Each list joins random choices among `words`, which are short lists [length, width]. Random
-        items are then repeated, to make runs of equal items.
+        Each list is a concatenation of randomly chosen `words`, which are short lists
+        [length, width]. Some of its items are then repeated, to make runs of equal items.
         """
         lists = []
         for chance in np.linspace(1, 0.1, 8 if self._over == ALL else 48):
@@ -113,7 +118,8 @@ class Oracle:
     def counterexamples(self) -> list[Prefixes]:
         """The counterexamples, each cut to its first `_LONGEST_TEST` items.
 
-        To fix a failure that shows only later, a learner would need a larger state than it tries.
+        The later items are dropped because an error that first appears so late could be fixed only
+        with a larger state than the learners try.
         """
         starts = []
         for examples in self._evidence.counterexamples:
@@ -125,7 +131,7 @@ class Oracle:
     def _answers(self, lists: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         inputs = lists if self.spec.in_features else lists[..., 0]
         try:
-            # These are posjax's probes and not the user's inputs, so hide the function's warnings.
+            # posjax chose these inputs and the user did not, so hide any warnings that they cause.
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 targets = self._task.evaluate(inputs[:, :: -1 if self._over == SUFFIX else 1])
         except InputError:

@@ -1,9 +1,10 @@
 """Chooses the sets of features to try for a task, and the items on which to test each set.
 
-Those items are called probes. If a sampler draws only a few values, a polynomial of high degree can
-fit any function on them. So the probes also lie between the drawn items and beyond them, wherever
-the function is defined. A formula that fits all the probes then describes the function itself, and
-does not just interpolate the samples.
+A feature is a simple function of one item (see `features`), and the test items are called probes.
+If a sampler draws only a few values, a polynomial of high degree can fit any function on those
+values. So the probes also lie between the drawn items and beyond them, wherever the function is
+defined. A formula that fits all the probes then describes the function itself, and does not just
+interpolate the samples.
 """
 
 import functools
@@ -89,7 +90,10 @@ class Probes:
         return _interleaved(drawn, between) if is_answered else drawn
 
     def dictionaries(self) -> Iterator[Dictionary]:
-        """Yields the dictionaries to try, the simplest first. Each is computed lazily."""
+        """Yields each set of features with its probe items, the simplest set first.
+
+        Each set is computed only when it is requested.
+        """
         if symbols := self._oracle.spec.num_symbols:
             yield Dictionary(one_hot(symbols), np.arange(symbols, dtype=float)[:, None])
             return
@@ -99,9 +103,9 @@ class Probes:
             is_defined = np.isfinite(feature_values(features, self._drawn)).all()
             if is_defined and len(np.unique(items, axis=0)) >= len(features) + 3:
                 yield Dictionary(features, items)
-        # The function may behave differently outside the sampler's range, so the last dictionary
-        # uses only drawn items. A model that is learned this way later gets limits on the items
-        # that it accepts.
+        # The function may behave differently outside the sampler's range, so the last set of
+        # features is fitted only on items that the sampler drew. A model that is learned from this
+        # set is later restricted to a limited range of items.
         features = monomials(self._width, highest_degree(self._width, _MOST_MONOMIALS, 2))
         if len(items := np.unique(self._drawn[:_POOL], axis=0)) > _POOL / 2:
             yield Dictionary(features, self._rng.permutation(items)[: _enough_for(features)])
@@ -151,7 +155,7 @@ class Probes:
     def _pool(self) -> np.ndarray:
         """The probes that all feature sets share.
 
-        Two in every three are `typical` items. The third is drawn from a wider range.
+        Two thirds of them are `typical` items. The others are drawn from a wider range.
         """
         wide = self._uniform(*self._wide_range, len(self.typical) // 2)
         if len(extremes := self._extremes):
@@ -164,7 +168,11 @@ class Probes:
 
     @property
     def _extremes(self) -> np.ndarray:
-        """The counterexamples' items that have the smallest or the largest value at some place."""
+        """The most extreme items in the counterexamples.
+
+        For each of an item's numbers, they include the item in which that number is smallest and
+        the item in which it is largest.
+        """
         if not len(items := self._refuting):
             return items
         return items[np.unique([items.argmin(axis=0), items.argmax(axis=0)])]
@@ -180,14 +188,17 @@ class Probes:
         return low, middle + reach
 
     def _edges(self, place: int) -> list[float]:
-        """Returns the edges of the intervals to search for thresholds on the number at `place`.
+        """Returns the edges of the intervals in which to search for thresholds.
 
-        One interval covers the sampler's range. The others grow with their distance from it.
+        The thresholds are on the number at index `place` of an item.
+
+        One interval covers the sampler's range. The others are wider the further they lie from that
+        range.
         """
         low, high = self._low[place], self._high[place]
         ends = [*(end[place] for end in self._wide_range), *self._extremes[:, place]]
-        # Offset the edges by an irrational amount, so that no threshold at a simple number falls
-        # exactly on one.
+        # Offset the edges by an irrational amount, so that a threshold at a simple number never
+        # falls exactly on an edge.
         margin = (high - low or 1) / (10 * np.pi)
         edges = [max(low - margin, min(ends) + margin / 100), high + margin / np.e]
         while edges[-1] < max(ends):
@@ -197,7 +208,11 @@ class Probes:
         return edges
 
     def _curve(self, place: int) -> Curve:
-        """Returns the answers in a few fixed contexts, as a function of one number of one item.
+        """Returns a function that shows how the task's answer depends on one number of an item.
+
+        The function takes values for the number at index `place`. It puts each value into one item
+        of a few otherwise fixed lists (the contexts), and returns the task's answers for those
+        lists.
 
         In many contexts the item has no effect on the answer. So this draws many contexts, and
         keeps the few in which the item's effects are largest and least alike.

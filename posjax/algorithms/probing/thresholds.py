@@ -11,17 +11,20 @@ from posjax.algorithms.probing.features import ABOVE, AT_LEAST, EQUAL_TO
 MOST_THRESHOLDS = 4
 _POINTS, _DEGREE = 9, 6
 _DEEPEST, _MOST_INTERVALS = 30, 32
-# A smooth function looks polynomial after fewer bisections than this.
+# For a smooth function, a polynomial fits each interval after fewer bisections than this. So an
+# interval that still has no fit at this depth is taken to hold a threshold.
 _SHALLOWEST_THRESHOLD = 9
-# A jump is detected by evaluating the function `_NUDGE` to each side of a point, as a fraction of
-# the narrowest interval. The values must differ by more than `_JUMP`, as a fraction of their size.
+# To detect a jump at a point, the function is evaluated just below and just above the point. The
+# offset is `_NUDGE` times the width of the narrowest interval. Two values count as different if
+# they differ by more than `_JUMP` times their magnitude.
 _NUDGE, _JUMP = 1e-7, 1e-4
 
 _GRID = np.linspace(0, 1, _POINTS)
 _POLYNOMIALS = np.polynomial.chebyshev.chebvander(2 * _GRID - 1, _DEGREE)
 _RESIDUAL = np.eye(_POINTS) - _POLYNOMIALS @ np.linalg.pinv(_POLYNOMIALS)
 
-# A function from numbers [count] to values [count, several]. It gives NaN where it is undefined.
+# A function that maps each of some numbers [count] to a vector of values, giving [count, values].
+# It gives NaN where it is undefined.
 Curve = Callable[[np.ndarray], np.ndarray]
 
 
@@ -36,8 +39,8 @@ def find_thresholds(
         curve: the function to examine.
         edges: the boundaries of the intervals to search. Each interval is searched at its own
             scale.
-        suspects: points at which the function may differ from its values on both sides, as `x == 3`
-            does at 3. Bisection would miss such points.
+        suspects: points to check for an isolated spike, such as the one that `x == 3` has at 3.
+            Bisection would miss such a spike.
         tolerance: the relative error of the function's values.
     """
     if (rough := _rough_intervals(curve, edges, tolerance)) is None:
@@ -82,8 +85,9 @@ def _rough_intervals(
         if not depth:
             scales = np.abs(np.nan_to_num(values)).max(axis=1)
         is_rough = (np.abs(_RESIDUAL @ values).max(axis=1) > tolerance * scales / 10).any(axis=1)
-        # A jump stays rough at every depth, but a kink eventually vanishes in rounding error. So if
-        # an interval was still rough this deep, record it even though both its halves look smooth.
+        # An interval with a jump stays rough at every depth, but a kink eventually becomes too
+        # small to tell from rounding error. So if an interval was still rough after many
+        # bisections, record it even though both its halves look smooth.
         if depth > _SHALLOWEST_THRESHOLD:
             found += parents[~is_rough.reshape(-1, 2).any(axis=1)].tolist()
         parents, scales = intervals[is_rough], scales[is_rough].repeat(2, axis=0)

@@ -1,1 +1,4 @@
-"""Recurrences on a few registers, over the semirings (+, x), (max, +) and (max, x)."""
+"""Recurrences over the semirings (+, x), (max, +) and (max, x).
+
+The state of such a recurrence is a few numbers, which are called registers.
+"""

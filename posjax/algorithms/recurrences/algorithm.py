@@ -15,7 +15,9 @@ class Recurrence(ScanAlgorithm):
     """A recurrence with the weights of a `SemiringScan`. A weight of -inf marks an absent term.
 
     A register is one number of the state. Its next value is the maximum or the sum of several
-    terms: one for each register, and two "fresh" terms that read no register.
+    terms. There is one term that reads each register, and there are two "fresh" terms that depend
+    on the item alone. For example, in `h = max(h + x, x)`, the term `h + x` reads a register and
+    the term `x` is fresh.
 
     Attributes:
         reads: the kind of item, which is "number", "vector" or "symbol".

@@ -24,9 +24,10 @@ _Weight: TypeAlias = tuple[Fraction, ...]
 class _Term(NamedTuple):
     """One term of a register's update, such as `h + 2 * x - 1` in `max(h + 2 * x - 1, 0)`.
 
-    `register` is the index of the register that the term reads, or None for a "fresh" term, which
-    reads no register. `weight` is an affine function of the item: its coefficients, then its
-    constant. The set of all the terms that update one register is called a row.
+    `register` is the index of the register (one number of the state) that the term reads. It is
+    None for a "fresh" term, which depends on the item alone. `weight` is an affine function of the
+    item, stored as its coefficients followed by its constant. In this module, a "row" is the set of
+    all the terms in one register's update.
     """
 
     register: int | None
@@ -99,8 +100,8 @@ class Describer:
     def _total(self, reads: list[Any], added: list[_Weight], numbers: Numbers, sign: int) -> Any:
         """Returns the sum, maximum or minimum of the terms `reads[i] + added[i]`.
 
-        Any part of the weights that all terms share is moved outside a maximum or minimum, so
-        `max(h + x, x)` becomes `max(h, 0) + x`.
+        If `added` has a coefficient or a constant that is the same in every term, that part is
+        moved outside the maximum or minimum. So `max(h + x, x)` becomes `max(h, 0) + x`.
         """
 
         def plus(value: Any, weight: Sequence[Any]) -> Any:
@@ -148,8 +149,8 @@ class Describer:
     def _starts(self) -> Iterator[Sequence[Fraction | None]]:
         """Yields the start states that make a special rule for the first item unnecessary.
 
-        From such a state, an ordinary step gives the same registers as the weights `first` do. An
-        entry of None stands for -inf.
+        A start state qualifies if an ordinary step from it gives the same registers as the special
+        weights for the first item (`first`) do. In a start state, None stands for -inf.
         """
         if not self._ring.maximises:
             fresh = [[_fresh(row) for row in rows] for rows in self._steps]
@@ -169,8 +170,9 @@ class Describer:
     def _may_start(self, register: int, value: Fraction | None) -> bool:
         """Returns whether `register` can start at `value`, whatever the others start at.
 
-        It cannot if that start adds a term to the first step that the weights `first` neither
-        contain nor dominate.
+        With that start value, each term that reads the register becomes a term of the first step.
+        The value is ruled out unless the special weights for the first item (`first`) already
+        contain each such term, or contain a term that is always at least as large.
         """
         start = [value if at == register else None for at in range(self._size)]
         pairs = zip(itertools.chain(*self._firsts), itertools.chain(*self._steps), strict=True)
@@ -186,7 +188,7 @@ class Describer:
         )
 
     def _with_new_values(self, rows: list[_Row]) -> list[_Row]:
-        """Shortens each row that contains all the terms of another row.
+        """Shortens each register's update that contains all the terms of another's update.
 
         Those terms are replaced by the other register's updated value. For example, after `a =
         max(a + x, x)`, the update `b = max(b, old_a + x, x)` becomes `b = max(b, a)`.
@@ -218,8 +220,9 @@ def _fresh(row: _Row) -> _Row:
 def _signs(step: np.ndarray, of_symbols: bool) -> list[int]:
     """Returns -1 for each register that is best shown negated, and 1 for the others.
 
-    Registers that are linked by reading one another form a group with a single sign. The sign is -1
-    if the group's coefficients of the item (or its weights, on symbols) have a negative sum.
+    Registers are in the same group if one reads the other, directly or indirectly, and all the
+    registers of a group get the same sign. The sign is -1 if the item's coefficients in the group's
+    terms have a negative sum. If the items are symbols, the symbols' weights are summed instead.
     """
     is_there = np.isfinite(step).any(axis=-1) if of_symbols else np.isfinite(step[..., -1])
     _, groups = csgraph.connected_components(is_there[:, : len(step)])

@@ -42,7 +42,8 @@ _DESCENTS = [
     (MaxPlusObjective, 5, 2000),
 ]
 _RESTARTS = 32
-# With a fast decay of Adam's second moment, many more restarts find an algorithm.
+# The optimiser's settings. `adam_b2` is 0.9 because many more restarts find an algorithm when
+# Adam's estimate of the second moment decays quickly.
 _RECIPE: Values = {
     "optimizer": "adam",
     "adam_b2": 0.9,
@@ -158,9 +159,10 @@ class _SoftMaximum(Stage):
         return jax.tree.map(np.float32, self._objective.model.module.initial(rng, _RESTARTS))
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Yields the simplest restart that snaps to exact weights.
+        """Yields one candidate: the simplest restart whose weights snap to an exact fit.
 
-        If no restart does, this yields the one with the lowest validation error, unsnapped.
+        If there is no such restart, the candidate is the restart with the lowest validation error,
+        and its weights are left unsnapped.
         """
         objective = self._objective
         validation = objective.sample_of(evidence.validation)
@@ -185,7 +187,11 @@ class _SoftMaximum(Stage):
 
 
 def _complexity(params: Params) -> float:
-    """Counts the step's terms, and adds a cost for each weight that is large or not whole."""
+    """Returns a score that is lower for a simpler recurrence.
+
+    The score is the number of terms in the step, plus a penalty for each weight's magnitude and a
+    larger penalty for each weight that is not an integer.
+    """
     weights = np.concatenate([array[np.isfinite(array)] for array in params.values()])
     terms, fractions = np.isfinite(params["step"][..., -1]).sum(), np.count_nonzero(weights % 1)
     return terms + np.minimum(np.abs(weights), 2).sum() + _COST_OF_A_FRACTION * fractions

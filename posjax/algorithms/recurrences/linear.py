@@ -1,8 +1,9 @@
 """Fitting a linear recurrence, by least squares.
 
 Each output is regressed on the latest p items and the p previous outputs, for p = 1, 2, ... until
-the fit is exact. The regression's coefficients then give a `SemiringScan` over (+, x). That scan
-has p registers for each output, and the first of them holds the output itself.
+the fit is exact. The regression's coefficients are then converted to the weights of a
+`SemiringScan` over (+, x). That scan's state has p numbers (registers) for each output, and the
+first of those registers holds the output itself.
 """
 
 import math
@@ -43,8 +44,10 @@ def _as_registers(
 ) -> Params | None:
     """Converts the regression's coefficients to a state-space model, as `SemiringScan` weights.
 
-    Register i holds the part of the output i steps ahead that the items and outputs so far already
-    determine. Returns None if no exact weights give the state after the first item.
+    Consider the output that is i steps in the future. The regression writes it as a sum of terms,
+    and some of those terms read only items and outputs that are already known. Register i holds the
+    sum of those terms. Returns None if the state after the first item is not an exact linear
+    function of that item's features.
     """
     order, width = len(of_items), y.shape[-1]
     size, after_the_first = order * width, []
@@ -81,8 +84,9 @@ def exact_fit(columns: np.ndarray, y: np.ndarray, scale: np.ndarray | int = 0) -
     The coefficients [columns, outputs] are snapped to simple numbers. Each row's error is measured
     relative to the size of that row.
 
-    If `y` was computed as a difference of larger values, it may be pure rounding error. Pass the
-    size of those values as `scale`, so that errors are measured relative to them.
+    If `y` was computed as a difference of larger values, it may consist of nothing but rounding
+    error. In that case, pass the size of those larger values as `scale`, and errors are measured
+    relative to that size.
     """
     if columns.shape[1] > min(_MOST_COLUMNS, len(columns) / _ROWS_PER_COLUMN):
         return None

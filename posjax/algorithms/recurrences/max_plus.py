@@ -2,9 +2,9 @@
 
 Each maximum is replaced by a soft maximum (log-sum-exp), whose temperature falls during training.
 
-Training runs sequentially along the list. With k registers, that costs k^2 per item, whereas the
-parallel scan costs k^3 for the same function. The batch axis is last, as there are too few
-registers to fill SIMD lanes.
+Training runs sequentially along the list. If the state has k numbers (registers), that costs k^2
+operations per item, whereas a parallel scan costs k^3. The batch axis is last so that XLA can
+vectorise over it, as there are too few registers to fill the SIMD lanes.
 """
 
 import dataclasses
@@ -35,7 +35,8 @@ _COOLING = 4.0  # Over training, the temperature falls by a factor of exp(_COOLI
 _INITIAL_SCALE, GATE_GAIN, _LOGIT_GAIN = 0.3, 4.0, 3.0
 _SIZE_PENALTY, _CLOSING, _CLOSED = 1e-3, 1e-3, -30.0
 _MEASURED_LISTS = 64
-# Snapping uses at most this many items of each list, since its time grows with their number.
+# Snapping (rounding the weights to simple, exact numbers) uses at most this many items of each
+# list, because it takes longer on longer lists.
 _MOST_SNAPPED_ITEMS = 40
 _HARD = 1e-4  # A temperature at which the soft maximum is effectively hard.
 
@@ -70,8 +71,9 @@ class SoftRecurrence:
     def gated(self, params: Params) -> Array:
         """Returns the step's weights with the gates subtracted.
 
-        On symbols, each term has a gate for each symbol's weight. On numbers, each term has one
-        gate, which is subtracted from its constant.
+        If the items are symbols, a term has one weight for each symbol, and each weight has its own
+        gate. If the items are numbers, a term is an affine function of the item, and its single
+        gate is subtracted from that function's constant.
         """
         gates, step = GATE_GAIN * abs(params["gates"]), params["step"]
         is_gated = np.arange(step.shape[-1]) >= step.shape[-1] - gates.shape[-1]
@@ -106,7 +108,11 @@ class SoftModel(Model):
 
 @dataclasses.dataclass(frozen=True)
 class MaxPlusObjective(Objective):
-    """Trains on the first few items of each list, rescaled to unit size."""
+    """The training objective of a (max, +) recurrence.
+
+    It uses only the first few items of each list. Items and outputs are rescaled by `units`, so
+    that the network works with numbers of about size 1.
+    """
 
     semiring: ClassVar[str] = MAX_PLUS
     operations: ClassVar[str] = "(max, +)"
@@ -127,16 +133,17 @@ class MaxPlusObjective(Objective):
     def units(self) -> tuple[float, float]:
         """The typical size of an item, and the typical change between consecutive targets.
 
-        The network's inputs are divided by the first, and its outputs are multiplied by the second.
-        For classes, the second is a fixed gain on the logits.
+        The network's inputs are divided by the first value, and its outputs are multiplied by the
+        second. If the targets are classes, the second value is instead a constant that scales the
+        logits.
         """
         lists, targets, scored = self.training_arrays(self._measured_examples())
         changes = np.diff(np.float64(targets), axis=1)[scored[:, 1:]]
         of_items = 1.0 if self.model.spec.num_symbols else _size(lists[scored].astype(float))
         if self.model.spec.num_classes:
             return of_items, _LOGIT_GAIN
-        # If the two sizes are similar, use one unit for both, which keeps the weights near
-        # integers.
+        # If the two sizes are similar, use the same unit for items and targets. Weights that are
+        # integers in the task's own units then stay integers after rescaling.
         ratio = _size(changes) / of_items
         return of_items, of_items * (1 if 0.1 < ratio < 4 else ratio)
 
@@ -178,8 +185,9 @@ class MaxPlusObjective(Objective):
     def snapping_units(self) -> np.ndarray:
         """The units in which items and targets are measured during snapping.
 
-        Each is 1, unless the values are very large or very small. It is then a power of ten, so
-        that a short decimal stays short when it is converted back to the task's units.
+        Each unit is 1, unless the values are very large or very small. In that case the unit is a
+        power of ten, so that a weight with few decimal digits still has few digits after it is
+        converted back to the task's units.
         """
         powers = np.round(np.log10(self.units))
         return 10.0 ** np.where(np.abs(powers) > 2, powers, 0)

@@ -24,14 +24,15 @@ from posjax.tasks.specs import ArraySpec
 from posjax.types import Array, Params
 
 _SNAPPED_ITEMS = 6
-# After training, a term is dropped if its gate exceeds the smallest gate of the same maximum by
-# this much. Gates are measured as fractions of the largest term's size.
+# A term's gate is a learned penalty that keeps the term from winning its maximum. After training, a
+# term is dropped if its gate exceeds the smallest gate in the same maximum by at least this much.
+# Gates are measured as fractions of the largest term's magnitude.
 _CLOSED = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
 class SoftProducts(SoftRecurrence):
-    """A differentiable (max, x) recurrence, whose outputs are its first registers.
+    """A differentiable (max, x) recurrence. Output i is simply the value of register i.
 
     Each maximum is replaced by a softmax-weighted average of its terms. A term's gate lowers the
     term's softmax weight, but does not change its value.
@@ -66,7 +67,11 @@ class MaxTimesObjective(MaxPlusObjective):
 
     @staticmethod
     def suits(spec: ArraySpec) -> bool:
-        """Requires symbols, as a weight that is affine in a number could become negative."""
+        """Returns whether the items are symbols and each answer is a single value.
+
+        Numeric items are not supported. A weight would then be an affine function of the item, so
+        it could become negative, which a weight that multiplies a register must never be.
+        """
         return bool(spec.num_symbols) and not spec.answer_shape
 
     def loss(self, weights: Params, batch: Prefixes, key: Array, step: Array = 0) -> jax.Array:
@@ -78,7 +83,10 @@ class MaxTimesObjective(MaxPlusObjective):
         return loss
 
     def sample(self, prefixes: Prefixes) -> Sample:
-        """Keeps only each list's first few items, as long products give ill-scaled Jacobians."""
+        """Returns the `Sample` for snapping, with only the first few items of each list.
+
+        Products of more items would make the Jacobian badly scaled.
+        """
         return super().sample(jax.tree.map(lambda array: array[:, :_SNAPPED_ITEMS], prefixes))
 
     def hardened(self, params: Params) -> Params:

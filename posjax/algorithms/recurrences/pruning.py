@@ -1,10 +1,13 @@
 """Simplifies the trained weights of a (max, +) or (max, x) recurrence, and makes them exact.
 
-Once the winning term of each maximum is fixed, the registers are smooth in the weights, so
-Gauss-Newton steps quickly turn a near fit into an exact one. Each unneeded term is then pruned, by
-setting its weight to -inf. Training cannot prune terms, because on short lists a large negative
-weight behaves just like -inf. Last, the remaining weights are snapped: rounded to simple numbers
-that keep the fit exact.
+There are three steps. First, Gauss-Newton iterations turn the approximate fit into an exact one.
+They converge quickly because the state is a smooth function of the weights, as long as the same
+term wins each maximum.
+
+Second, each unneeded term is pruned, by setting its weight to -inf. Training cannot do this,
+because on short lists a large negative weight behaves just like -inf.
+
+Last, the remaining weights are snapped: rounded to simple numbers that keep the fit exact.
 """
 
 import dataclasses
@@ -20,8 +23,9 @@ from posjax.layers.looped.scans import FRESH_TERMS
 from posjax.tasks.lists.prefixes import Prefixes
 from posjax.types import Params
 
-# The margin by which the correct class's logit must exceed the others. With real-valued items the
-# logits can be arbitrarily close, so the margin for such items is tiny.
+# The margin by which the correct class's logit must exceed the others. If the items are not all
+# integers, an item can lie arbitrarily close to a class boundary, so the second, tiny margin is
+# used.
 _MARGIN, _MARGIN_ON_REALS = 0.02, 1e-5
 
 
@@ -29,15 +33,15 @@ _MARGIN, _MARGIN_ON_REALS = 0.02, 1e-5
 class Sample:
     """The examples against which weights are pruned and snapped.
 
-    `features` [count, n, features] encodes the items. A symbol is one-hot, and an item of numbers
-    is followed by a constant 1. `prefixes` holds the targets.
+    `features` [count, n, features] encodes the items. A symbol is encoded as a one-hot vector. A
+    numeric item is encoded as its numbers followed by a constant 1. `prefixes` holds the targets.
     """
 
     features: np.ndarray
     prefixes: Prefixes
     are_symbols: bool
     are_classes: bool
-    multiplies: bool = False  # Whether a weight multiplies its register, or is added to it.
+    multiplies: bool = False  # True if a weight multiplies its register; False if it is added.
 
     @functools.cached_property
     def margin(self) -> float:
@@ -133,8 +137,8 @@ class _Terms:
     def free(self) -> np.ndarray:
         """A mask of the entries of `weights` that fitting may change.
 
-        The largest readout weight is held fixed, as are the readout weights of pruned registers.
-        For classes, the readout of class 0's logit is held fixed too.
+        The largest readout weight is held fixed, as are the readout weights of pruned registers. If
+        the targets are classes, the readout weights that give class 0's logit are held fixed too.
         """
         free = np.ones(self.readout.shape, bool)
         free[:-1][~self.alive.any(axis=(1, 2))] = False
@@ -189,7 +193,7 @@ class _Terms:
         return dataclasses.replace(self, alive=alive, readout=readout)
 
     def with_constant_for(self, register: int) -> Self:
-        """Replaces every read of this register by the register's mean value."""
+        """Removes a register, and makes the terms that read it use its mean value instead."""
         k, terms, alive = len(self.terms), self.terms.copy(), self.alive.copy()
         values, _ = self._outputs(np.eye(k + 1)[:, [register]])
         mean = np.nan_to_num(values).mean()
@@ -205,10 +209,12 @@ class _Terms:
         return moved.without((rows == register) | (columns == register))
 
     def with_a_start(self) -> Iterator[Self]:
-        """Yields variants in which the first item is handled by an ordinary step.
+        """Yields variants of the recurrence that need no special rule for the first item.
 
-        Each variant infers a start state from one symbol's weights, and replaces the first item's
-        weights by one step from that state. If the items are numbers, there are no variants.
+        There is one variant for each symbol. It guesses a start state from the registers' values
+        after a list that holds only that symbol. It then replaces the weights for the first item by
+        the result of one ordinary step from that start state. If the items are numbers, nothing is
+        yielded.
         """
         k, terms = len(self.terms), np.where(self.alive, self.terms, -np.inf)
         first, own = terms[:, -FRESH_TERMS:].max(axis=1), terms[range(k), range(k)]
@@ -231,8 +237,9 @@ class _Terms:
     def in_simple_basis(self) -> Self:
         """Snaps the weights to simple ones that give exactly the same logits.
 
-        Class targets give only inequalities, which do not pin the weights down. So the current
-        logits are used as regression targets.
+        A class label only says that one logit must exceed the others, which does not determine the
+        weights. So this treats the current logits as the targets of a regression, and snaps the
+        weights against those targets.
         """
         logits, _ = self._outputs(self.readout)
         prefixes = self.sample.prefixes._replace(targets=logits)
@@ -242,11 +249,12 @@ class _Terms:
         return self if weights is None else self.with_weights(weights)
 
     def in_simple_units(self) -> Self:
-        """Scales the registers so that the largest weight of the readout is 1.
+        """Rescales the registers so that the largest readout weight has magnitude 1.
 
-        Scaling all logits does not change the predicted class, so for classes a second scale is
-        free. It is chosen to make the largest coefficient of an item 1. On symbols, the largest
-        amount that a register adds to itself is made 1 instead.
+        If the targets are classes, the logits can be rescaled too, since that does not change the
+        predicted class. Their scale is chosen so that the largest coefficient of an item has
+        magnitude 1. If the items are symbols, it is instead chosen so that the largest amount by
+        which a step increments or decrements a register is 1.
         """
         largest = np.abs(self.readout[:-1]).max() or 1
         terms, readout = self.terms * largest, self.readout / largest
@@ -292,7 +300,10 @@ class _Terms:
         return outputs, np.concatenate(derivatives, axis=-1)
 
     def _states(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the registers [count, n, k], and their Jacobian in the unpruned weights."""
+        """Returns the registers [count, n, k], and their Jacobian.
+
+        The Jacobian is taken with respect to the weights of the terms that are not yet pruned.
+        """
         features, multiplies = self.sample.features, self.sample.multiplies
         (count, n, _), k, size = features.shape, len(self.terms), self.alive.sum()
         weights = np.einsum("bnf,ijf->nbij", features, self.terms, optimize=True)

@@ -1,12 +1,13 @@
 """Learns a (max, +) recurrence for the length of the longest segment with some property.
 
-A segment is a run of consecutive items, and an example of a property is that they increase. The
-task itself reveals the property: a string has it if the task's answer for the string is the
-string's whole length. So no gradient descent is needed.
+A segment is a run of consecutive items. For example, the task may ask for the longest segment whose
+items increase. No gradient descent is needed, because the task can be used to test for the
+property: a string has the property if the task's answer for that string equals the string's length.
 
-If a small automaton recognises such strings, the recurrence gets a register for each state of the
-automaton. That register holds the length of the longest suffix that leads to the state. One more
-register holds the answer, which is the greatest length that has reached an accepting state so far.
+If a small automaton recognises the strings with the property, the recurrence gets one register (one
+number of its state) for each state of the automaton. That register holds the length of the longest
+suffix of the items so far that takes the automaton to that state. One more register holds the
+answer, which is the length of the longest segment that the automaton has accepted so far.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ _OFFSETS = (0, 1)
 
 
 def fit_longest_segment(task: ListTask, over: str, evidence: Evidence) -> Params | None:
-    """Returns the weights of a `SemiringScan`, if the task is of this kind."""
+    """Returns `SemiringScan` weights if the task asks for a longest segment, or else None."""
     with contextlib.suppress(InputError):  # The task's function may reject a query.
         return _fitted(task, over, evidence)
     return None
@@ -59,8 +60,9 @@ def _fitted(task: ListTask, over: str, evidence: Evidence) -> Params | None:
 def _is_plausible(task: ListTask, over: str, examples: Prefixes, offset: int) -> bool:
     """Quickly tests whether the answers could be the scores of longest segments.
 
-    The answers must be integers that never fall. Wherever the answer rises, the best segment must
-    end at that item, so the task must give the same answer for that segment alone.
+    The answers for a list's successive prefixes must be integers that never decrease. Wherever the
+    answer increases, the longest segment must end at that item. The answer then says where the
+    segment begins, and the task must give the same answer for that segment alone.
     """
     strings, targets, scored = examples
     rises = np.diff(targets, axis=1, prepend=0) * scored
@@ -82,7 +84,11 @@ def _scores_in_full(task: ListTask, over: str, offset: int, strings: np.ndarray)
 
 
 def _all_segments(membership: ListTask, over: str, strings: np.ndarray) -> Prefixes:
-    """Returns examples for every segment of the strings, as prefixes of their rotations."""
+    """Returns an example for every segment of the strings, labelled by the task `membership`.
+
+    Every segment of a string is a prefix of one of the string's rotations, so this labels all the
+    prefixes of all the rotations.
+    """
     n = strings.shape[1]
     rotations = np.concatenate([np.roll(strings, -start, axis=1) for start in range(n)])
     rotations = rotations[:, :: -1 if over == SUFFIX else 1]

@@ -1,1 +1,5 @@
-"""Running statistics: formulas in the count and in sums or central moments of the items."""
+"""Running statistics, such as a mean or a variance.
+
+Each is a formula whose inputs are the number of items, and either sums over the items or their
+central moments.
+"""

@@ -64,7 +64,7 @@ class RunningStatistic(ScanAlgorithm):
             num_symbols=self.spec.num_symbols,
             in_features=self.spec.in_features,
             names=summary.names,
-            # For plain sums, the parallel form is derived automatically.
+            # Plain sums need no `maps`, since their parallel scan is derived from the step.
             maps=None if isinstance(summary, Sums) else maps,
         )
 
@@ -72,8 +72,8 @@ class RunningStatistic(ScanAlgorithm):
 class Statistics(ScanFamily[RunningStatistic]):
     """The family of running statistics.
 
-    A candidate's `sizes` describe its `summary`, the direction of the scan (`over`), and its
-    `formulas` apart from their coefficients. The coefficients are the candidate's parameters.
+    A candidate's `sizes` hold its `summary`, the direction of the scan (`over`), and everything
+    about its `formulas` except their coefficients. The coefficients are the candidate's parameters.
     """
 
     name = "statistics"

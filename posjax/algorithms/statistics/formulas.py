@@ -1,4 +1,6 @@
-"""Fits a task's answers as a rational function of a list's summary (see `summaries`).
+"""Fits a task's answers as a rational function of a list's summary.
+
+A summary is a few running numbers, such as the count and the sum (see `summaries`).
 
 If the answer is y = P / Q for polynomials P and Q, then y Q - P = 0, which is linear in the
 coefficients of P and Q. So the fit builds a matrix with a row for each list. It has two columns for
@@ -133,7 +135,8 @@ def fit_formula(
 def _survives_rounding(formula: Formula, summaries: np.ndarray, quotients: np.ndarray) -> bool:
     """Returns whether the formula stays accurate on enough lists when rounded to float32.
 
-    It may not if the items are far from 0, because large terms then cancel.
+    A formula can fail this test if the items are far from 0, because it then subtracts large terms
+    that are nearly equal.
     """
     with np.errstate(all="ignore"):
         rounded = formula._replace(coefficients=formula.coefficients.astype(np.float32))
@@ -143,7 +146,11 @@ def _survives_rounding(formula: Formula, summaries: np.ndarray, quotients: np.nd
 
 
 def _first_relation(columns: np.ndarray, tolerance: float) -> np.ndarray | None:
-    """Returns a minimal linear dependency among the earliest possible columns, or None."""
+    """Returns the coefficients of a combination of columns that equals zero, or None.
+
+    The combination uses the first column that depends linearly on the earlier ones, and only those
+    earlier columns that it needs.
+    """
     norms = np.linalg.norm(columns, axis=0)
     columns = columns / np.where(norms > 0, norms, 1)
     is_dependent = np.abs(np.diagonal(np.linalg.qr(columns, mode="r"))) < tolerance / 10

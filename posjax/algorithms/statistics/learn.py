@@ -1,4 +1,8 @@
-"""Learns a running statistic: the summary of the list to keep, and a formula for each output."""
+"""Learns a running statistic, such as a mean or a variance.
+
+The result says which summary of the list to keep (see `summaries`), and gives a formula that
+computes each output from that summary.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -90,9 +94,10 @@ class _FormulaSearch:
         is_smooth = not (self._oracle.spec.num_symbols or self._probes.comparisons)
         if is_smooth and self._width <= _WIDEST_MOMENTS:
             yield from self._of_moments()
-        # Try higher degrees on one feature set only. For a smooth function, use the second set,
-        # which includes the squares. Otherwise use the largest, which includes the thresholds or
-        # the symbols.
+        # Try formulas of higher degree with only one set of features. If the task's function is
+        # smooth, use the second set, which includes the squares of the item's numbers. Otherwise
+        # use the largest set, which includes the comparisons with thresholds or the one-hot
+        # symbols.
         largest = sorted(few_sums, key=lambda pair: len(pair[0].features))[-1:]
         for sums, items in few_sums[1:2] if is_smooth else largest:
             degree = highest_degree(len(sums.features), _MOST_MONOMIALS, 3)
@@ -143,7 +148,11 @@ def _fitted(
     special: AnsweredLists,
     tolerance: float,
 ) -> Iterator[Statistic]:
-    """Yields a statistic if every output has a formula in this summary."""
+    """Yields one statistic if every output can be computed by a formula from this summary.
+
+    The formulas are fitted to `sample`. The lists in `special`, such as very short ones, are used
+    to find each formula's special cases.
+    """
     summaries, of_special, formulas = sample.summarised(summary), special.summarised(summary), []
     for y, special_y in zip(sample.answers.T, special.answers.T, strict=True):
         fits = (fit_formula(summaries, y, powers, link, tolerance) for link in links)
@@ -180,7 +189,11 @@ def _with_two_sums_each(sums: Summary, formulas: list[Formula]) -> Statistic:
 def _with_special_cases(
     formula: Formula, summaries: np.ndarray, y: np.ndarray, tolerance: float
 ) -> Formula:
-    """Finds the fallback answer for a zero denominator, and for very short lists."""
+    """Returns the formula with its `fallback` and `shortest` fitted to these examples.
+
+    The fallback is the constant that the task returns where the denominator is 0, or where a list
+    is too short for the formula to hold.
+    """
     with np.errstate(all="ignore"):
         numerators, denominators = formula.parts(summaries)
         wanted = LINKS[formula.link].inverse(y)

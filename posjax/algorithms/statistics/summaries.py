@@ -31,8 +31,9 @@ _Powers: TypeAlias = tuple[int, ...]
 class Sums:
     """Running sums over the items.
 
-    Each row of `weights` defines one sum. An item adds to that sum the linear combination of its
-    `features` that the row gives.
+    Each row of `weights` defines one sum, and has a coefficient for each of the `features` (simple
+    functions of an item). Each item adds the weighted sum of its features to that sum. For example,
+    with the features 1, x and x^2, the row [0, 0, 1] defines the sum of squares.
     """
 
     features: Sequence[Feature]
@@ -75,7 +76,10 @@ class Sums:
 
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    """The count, the means, and the sums of products of deviations from the means.
+    """A summary that holds the count, the means and the central moments of the items.
+
+    A central moment is stored as a sum of products of deviations from the means, and is not divided
+    by the count.
 
     `width` is how many numbers an item has, and `order` is the highest degree of a product. The
     moments are updated by Welford's method (1962) and merged by that of Chan et al. (1979), both
@@ -90,8 +94,9 @@ class Moments:
     def powers(self) -> list[_Powers]:
         """For each entry of the summary, the exponent of each of the item's numbers.
 
-        For example, with items (x, y), the exponents (1, 1) stand for the sum of `(x - mean_x) * (y
-        - mean_y)`. Degree 0 is the count, and degree 1 is a mean.
+        For example, with items (x, y), the exponents (1, 1) stand for the sum of
+        `(x - mean_x) * (y - mean_y)`. The entry whose exponents are all 0 is the count, and an
+        entry whose exponents add up to 1 is a mean.
         """
         return exponents(self.width, self.order)
 
@@ -148,7 +153,7 @@ class Moments:
 
         def shifted(powers: _Powers) -> Any:
             lower = itertools.product(*(range(power + 1) for power in powers))
-            # First central moments are 0.
+            # Skip the terms of degree 1, since deviations from the mean sum to 0.
             return sum(term(powers, kept) for kept in lower if sum(kept) != 1)
 
         return [shifted(powers) for powers in self.powers[1 + self.width :]]

@@ -79,7 +79,7 @@ class _Support:
         self.touches = self._gaps - self._noise <= self._limits[cases]
 
     def share_constant(self, needed: np.ndarray) -> None:
-        """Uses one constant for all cases, if the form then still touches the `needed` points."""
+        """Switches to a single constant for all cases, if that still fits the `needed` points."""
         touches = self._gaps - self._noise <= self._limits.min()
         if touches[needed].all():
             self.touches, self._cases = touches, np.zeros_like(self._cases)

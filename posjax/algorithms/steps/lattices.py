@@ -22,8 +22,9 @@ def fit_lattice(
 ) -> MaxMin | None:
     """Fits a maximum of minima, starting from the `likely` pieces. Returns None if it fails.
 
-    `cases` gives each point's discrete input, as in `Form`. Each case after the first adds an
-    indicator variable to the fit, so there should be few cases.
+    `cases` gives each point's case, which is the value of a discrete input such as a symbol. A
+    piece may have a different constant in each case. Each case after the first adds an indicator
+    variable to the fit, so there should be few cases.
     """
     width = points.operands.shape[1] - 1
     indicators = cases[:, None] == np.arange(1, cases.max() + 1)
@@ -42,7 +43,9 @@ def fit_lattice(
 def _pieces(
     rng: np.random.Generator, points: Points, known: list[np.ndarray]
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Adds affine pieces to the `known` ones, until they can fit all points or no more are found.
+    """Adds affine pieces to the `known` ones, until a max of minima of them can fit every point.
+
+    It stops early if no further piece is found, or if there are too many pieces.
 
     Returns the pieces, and an array [pieces, points] that says whether each piece is above, on or
     below each target (see `Points.sides`).
@@ -67,16 +70,21 @@ def _weights(form: Form, num_cases: int) -> np.ndarray:
 
 
 def _patterns(sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the distinct columns of `sides`, and the index of one point for each."""
+    """Returns the distinct columns of `sides`, and the index of one point that has each column.
+
+    A column, or "pattern", says whether each piece is above, on or below one point's target.
+    """
     _, points = np.unique(3 ** np.arange(len(sides)) @ (sides + 1), return_index=True)
     return sides[:, points], points
 
 
 def _conflicts(patterns: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Returns the pairs of points (p, q), as [pairs, 2], that no max of minima can both fit.
+    """Returns the pairs of points (p, q), as [pairs, 2], that conflict with each other.
 
-    Such a pair arises when every piece that is at or above the target at p is above the target at
-    q. Any minimum of pieces that is correct at p is then too large at q.
+    Two points conflict if no maximum of minima of the current pieces is correct on both.
+
+    This happens when every piece that is at or above p's target at p is strictly above q's target
+    at q. Any minimum of pieces that is correct at p is then too large at q.
     """
     not_below, not_above = (side.astype(np.float32) for side in (patterns >= 0, patterns <= 0))
     return points[np.argwhere(not_below.T @ not_above == 0)]
@@ -101,7 +109,8 @@ def _separating_form(
 def _groups(sides: np.ndarray) -> list[list[int]]:
     """Groups the pieces into minima, dropping every piece and group that no point needs."""
     patterns, points = _patterns(sides)
-    kept = np.argsort((sides == 0).sum(axis=1), kind="stable").tolist()  # The rarest come first.
+    # Try first to drop the pieces on which the fewest points lie.
+    kept = np.argsort((sides == 0).sum(axis=1), kind="stable").tolist()
     for piece in kept.copy():
         others = [other for other in kept if other != piece]
         kept = kept if _conflicts(patterns[others], points).size else others

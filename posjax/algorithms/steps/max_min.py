@@ -34,7 +34,10 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, factors: Iterable[float], constants: Iterable[float] = (0,)) -> Self:
-        """Builds a form from float32 weights, taking the simple fraction that each stands for."""
+        """Builds a form from float32 weights, converting each to an exact number.
+
+        Each weight becomes the simple fraction or short decimal that rounds to it in float32.
+        """
         by_case = tuple(map(as_fraction, constants))
         by_case = by_case if len(set(by_case)) > 1 else by_case[:1]
         return cls(tuple(map(as_fraction, factors)), by_case)
@@ -70,7 +73,7 @@ class MaxMin:
 
     @classmethod
     def from_stored(cls, groups: Sequence[Sequence[int]], params: Params) -> Self:
-        """Undoes `stored`."""
+        """Rebuilds a `MaxMin` from the groups and weights that `stored` returns."""
         rows = (np.asarray(params[name]).tolist() for name in ("factors", "constants"))
         forms = [Form.of(*row) for row in zip(*rows, strict=True)]
         return cls.of([forms[at] for at in group] for group in groups)
@@ -126,8 +129,9 @@ class MaxMin:
             frozenset(form.without(shift) for form in group)
             for group, shift in zip(groups, shifts, strict=True)
         }
-        # If the groups differ only by an added term, write the step as a cost plus one minimum, as
-        # in dynamic time warping.
+        # If every group is the same minimum plus a term of its own, write the step as the maximum
+        # of those terms plus that minimum. For example, the step of dynamic time warping becomes
+        # `max(x - y, y - x) + min(a, b, c)`.
         if len(groups) > 1 and len(shapes) == 1:
             cost = _extreme("max", [*map(written, shifts)])
             return written(common, cost, _extreme("min", [*map(written, shapes.pop())]))

@@ -17,11 +17,12 @@ Filter: TypeAlias = Callable[[np.ndarray], np.ndarray]  # Returns a mask of the 
 
 MOST_FORMS = 12
 SAMPLE_SIZE = 256  # The number of points on which each candidate form is scored.
-# Tolerances, relative to the size of a form's terms and the target. `ROUNDING` allows for rounding
-# to float32. `ROUGH` is for a form that was fitted through a few nearby points, since such a fit
-# magnifies the rounding error.
+# Tolerances for deciding whether a form fits a point. Each is relative to the summed magnitudes of
+# the form's terms and the target. `ROUNDING` allows for rounding to float32. `ROUGH` is for a form
+# that was fitted through a few nearby points, since such a fit magnifies the rounding error.
 ROUNDING, ROUGH = 2e-6, 1e-4
-# Rounding a form's weights to simple numbers may always leave this relative RMSE.
+# When a form's weights are rounded to simple numbers, a relative RMSE of up to this much is always
+# accepted, even if the unrounded weights fit better.
 _LEAST_NOISE = 3e-8
 _SIMPLE_DENOMINATOR, _FLOAT32_DIGITS = 1000, 6
 _PROPOSALS_PER_WEIGHT, _MOST_PROPOSALS = 96, 768
@@ -29,7 +30,7 @@ _PROPOSALS_PER_WEIGHT, _MOST_PROPOSALS = 96, 768
 
 @dataclasses.dataclass(frozen=True)
 class Points:
-    """Examples of a step.
+    """Examples of a piecewise-linear function: its inputs (operands) and its results (targets).
 
     Attributes:
         operands: [count, operands + 1], with a last column of ones.
@@ -87,9 +88,10 @@ def _best_proposal(
     proposals = proposals[is_wanted(proposals)] if is_wanted else proposals
     if not len(proposals):
         return None
-    # Any k weights can be made to fit k points, so a form scores only the points that it fits
-    # beyond its number of nonzero weights. Ties go to the form that reads the fewest operands. That
-    # matters when no form fits an extra point, as for a limit that the data reaches only once.
+    # Any k weights can be made to fit k points, so a form's score is the number of points that it
+    # fits minus its number of nonzero weights. Ties go to the form that reads the fewest operands.
+    # That matters when no form has a positive score, as happens for a constant limit that the data
+    # reaches only once.
     fitted = (sample.sides(proposals, ROUGH) == 0).sum(axis=1)
     evidence = np.where(fitted, fitted - np.count_nonzero(proposals, axis=1), -np.inf)
     best = np.lexsort((np.count_nonzero(proposals[:, :-1], axis=1), -evidence))[0]
@@ -99,14 +101,15 @@ def _best_proposal(
 def refitted_form(
     rough: np.ndarray, inliers: Points, only_constant: bool = False
 ) -> np.ndarray | None:
-    """Refits the approximate form `rough` to the points on it, and simplifies its weights.
+    """Refits the approximate form `rough` to its inliers, and simplifies its weights.
 
     The result has the simplest weights that fit about as well as the least-squares weights do, or
     is None if the fit fails. With `only_constant`, the coefficients are held fixed.
     """
     form, tolerance = rough, ROUGH
     is_free = np.r_[(rough[:-1] != 0) & (not only_constant), True]
-    # A point of a neighbouring piece may lie close to this one, so tighten the tolerance gradually.
+    # A point that belongs to a neighbouring piece may lie close to this piece too. To exclude such
+    # points, tighten the tolerance gradually.
     while tolerance >= ROUNDING / 2:
         if not len(inliers := inliers.rows(inliers.sides(form, tolerance) == 0)):
             return None
@@ -147,12 +150,14 @@ def _simplest(
 def _proposals(rng: np.random.Generator, points: Points) -> np.ndarray:
     """Returns candidate forms [proposals, operands + 1] for RANSAC.
 
-    Each uses a random subset of the terms, and passes through as many random points as it has
-    terms. Nearby points tend to lie on the same piece, so most candidates use nearby points.
+    Each candidate has a random subset of the weights set to 0. The other k weights are solved for,
+    so that the candidate passes through k random points. Nearby points tend to lie on the same
+    piece, so most candidates use points that are near one another.
     """
     count, width = points.operands.shape
     number = min(_PROPOSALS_PER_WEIGHT * width, _MOST_PROPOSALS)
-    # Measure distance by rank, so that a few huge operands do not make all the others look alike.
+    # Replace each operand by its rank among the points before measuring distances. Otherwise a few
+    # huge operands would make all the other points look equally close together.
     places = np.array([np.sort(each).searchsorted(each) for each in points.operands.T], float).T
     norms = (places**2).sum(axis=1)
     nearest = np.argsort(norms[:, None] + norms - 2 * places @ places.T, axis=1)

@@ -25,8 +25,8 @@ def fit_max_min(
         operands: finite numbers [count, operands].
         targets: finite numbers [count], which may have been rounded to float32.
         cases: integers [count], such as symbols, on which the pieces' constants may depend. Every
-            integer from 0 to the largest must occur. With many cases, only a plain maximum or
-            minimum is found.
+            integer from 0 to the largest must occur. With more than six cases, the result can only
+            be a single maximum or a single minimum of affine pieces.
         seed: seeds the random choice of examples.
         likely: pieces to try first, such as those of a step that fits most of the examples.
     """
@@ -64,7 +64,10 @@ def fit_best_operand(
 
 
 def _has_two_answers(rng: np.random.Generator, points: Points, cases: np.ndarray) -> bool:
-    """Whether the same inputs have clearly different targets, which quickly rules out any step."""
+    """Returns whether two examples have the same inputs but clearly different targets.
+
+    No function can fit such examples, so this quick test saves a search that would fail.
+    """
     inputs = np.c_[points.operands, cases]
     order = np.argsort((inputs * rng.random(inputs.shape[1])).sum(axis=1))
     inputs, targets = inputs[order], points.targets[order]

@@ -1,9 +1,9 @@
 """Learns a weighted automaton from stored examples, when there is no function to query.
 
-Without queries, the state must be visible in the data. So it is taken to be the previous answer,
-the previous item and the constant 1. Each answer is regressed on the products of these values with
-the features of the new item. This covers a gated average, discounted returns with a done flag, and
-generalised advantage estimation.
+Without queries, the learner can use only a state whose values appear in the data. So it assumes
+that the state consists of the previous answer, the previous item and the constant 1. Each answer is
+regressed on the products of these values with the features of the new item. This covers a gated
+average, discounted returns with a done flag, and generalised advantage estimation.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,10 @@ _MOST_ROWS = 2048
 
 
 def regressed_weights(logs: Prefixes, num_symbols: int | None) -> ItemMatrices | None:
-    """Returns an automaton that fits `logs` exactly, or None. Its register 0 is the constant 1."""
+    """Returns an automaton that fits the stored examples `logs` exactly, or None.
+
+    Entry 0 of the automaton's state is the constant 1.
+    """
     lists, targets, scored = logs
     is_a_step = scored[:, 1:]
     for features, remembered in _forms(lists.shape[-1], num_symbols):
@@ -52,8 +55,8 @@ def regressed_weights(logs: Prefixes, num_symbols: int | None) -> ItemMatrices |
 def _forms(width: int, num_symbols: int | None) -> Iterator[tuple[list[Feature], list[int]]]:
     """Yields the regressions to try, the simplest first.
 
-    Each is a list of features, and the indices of those features whose values for the previous item
-    are kept in the state.
+    Each regression is a pair. Its first element lists the features of an item. Its second element
+    gives the indices of the features that the state remembers from the previous item.
     """
     for remembers in False, True:
         if num_symbols:

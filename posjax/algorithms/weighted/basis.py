@@ -1,8 +1,8 @@
 """Changing a weighted automaton to a basis in which it has few terms and simple numbers.
 
-A register is one entry of the state vector. The new basis starts with the constant 1 and the
-answers. If the update of a register reads a linear combination that the basis does not yet span,
-that combination becomes another register.
+A register is one entry of the state vector. In the new basis, the first registers are the constant
+1 and the answers. If the update of a register needs a quantity that is not a linear combination of
+the registers chosen so far, that quantity becomes another register.
 
 The basis is then improved greedily, for as long as the step gets simpler. Each move either rescales
 a register, or adds a multiple of one register to another.
@@ -26,7 +26,8 @@ def simplest_form(
 ) -> ItemMatrices | None:
     """Returns an equivalent, simpler automaton whose register 0 is the constant 1.
 
-    Returns None if no full basis can be told apart from rounding error.
+    Returns None if it cannot find enough registers for a basis, because the remaining choices are
+    linearly dependent to within rounding error.
 
     Args:
         weights: a minimal automaton from spectral learning. Its state holds the coefficients of a
@@ -39,8 +40,9 @@ def simplest_form(
     sizes = np.where(sizes > 0, sizes, 1)
     weights, constant = _with_constant(weights, sizes, tolerance)
     forms = []
-    # Simplify both `step - identity` and `step` itself, and keep the better result. An accumulator
-    # is simplest when described by its change, and an overwritten register by its new value.
+    # Simplify both `step - identity` and `step` itself, and keep the better result. The first suits
+    # a register that accumulates, as in `s += x`. The second suits a register that each step
+    # overwrites, as in `s = x`.
     for carried in weights.identity, 0 * weights.identity:
         changes = weights._replace(step=weights.step - carried)
         registers = _needed_registers(changes, constant, sizes, tolerance)
@@ -56,7 +58,10 @@ def simplest_form(
 
 
 def start_of(weights: ItemMatrices) -> np.ndarray | None:
-    """Returns a start state from which an ordinary step gives `weights.first`, or None."""
+    """Returns a start state that needs no special rule for the first item, or None.
+
+    An ordinary step from that state gives the same result as `weights.first` does.
+    """
     matrix, wanted = np.concatenate(weights.step), weights.first.ravel()
     start, used = np.zeros(matrix.shape[1]), independent_columns(matrix, 1e-6)
     start[used] = np.linalg.lstsq(matrix[:, used], wanted)[0]
@@ -141,7 +146,10 @@ class _Simplifier:
         return self._weights
 
     def _rescale(self, i: int) -> bool:
-        """Scales register i by the factor that lowers the cost most. Returns whether any does."""
+        """Scales register i by the factor that lowers the cost most.
+
+        Returns False, and changes nothing, if no factor lowers the cost.
+        """
         _, first, step, readout, _ = self._weights
         others = np.arange(step.shape[1]) != i
         written, read = step[:, i, others].ravel(), np.append(step[:, others, i], readout[:, i])

@@ -30,7 +30,7 @@ _LOGGED_LISTS = 512
 class WeightedAutomaton(ScanAlgorithm):
     """A weighted automaton as an extracted algorithm.
 
-    Register 0 of `weights` is always the constant 1, so the loop leaves it out of its state.
+    Entry 0 of the automaton's state vector is always the constant 1, so the loop does not store it.
     """
 
     weights: ItemMatrices
@@ -39,7 +39,8 @@ class WeightedAutomaton(ScanAlgorithm):
     def describe(self) -> Loop:
         """Returns the automaton as a `Loop`.
 
-        An extra register counts the items, for answers that are divided by a power of the count.
+        The loop's state also counts the items, since the answer may be divided by a power of that
+        count.
         """
         _, first, step, readout, count_power = self.weights
 

@@ -4,11 +4,13 @@ Let f be the task's function, and call a list of items a word. The Hankel matrix
 has a row for each prefix u and a column for each suffix v. Its rank is the state size of the
 smallest weighted automaton that computes f.
 
-The learner picks that many independent rows and columns as a basis. The row of any word is then a
-linear combination of the basis rows, and the coefficients of that combination are the automaton's
-state after the word. The matrix of item x is the linear map that takes each row H[u, :] to H[u x,
-:]. Random words give the first rows and columns, and each counterexample adds one more of each, as
-in Angluin's L* algorithm.
+The learner picks as many independent rows and columns as that rank, and uses them as a basis. The
+row of any word is then a linear combination of the basis rows, and the coefficients of that
+combination are the automaton's state after the word. The matrix of item x is the linear map that
+takes each row H[u, :] to H[u x, :].
+
+The first rows and columns come from random words. Each counterexample adds one more row and one
+more column, as in Angluin's L* algorithm.
 """
 
 import contextlib
@@ -27,16 +29,18 @@ from posjax.algorithms.weighted.machine import ItemMatrices
 from posjax.tasks.lists.prefixes import Prefixes
 from posjax.tasks.specs import ArraySpec
 
-# Limits on the size of the state. On symbols the limit grows with the alphabet. For example, the
-# position of the maximum needs three entries for each value that the maximum may have.
+# Limits on the size of the state. If the items are symbols, the limit is about `_PER_SYMBOL`
+# entries for each symbol, clipped to the range `_MOST_ON_SYMBOLS`. For example, the position of the
+# maximum needs three entries for each value that the maximum may have.
 _MOST_ON_NUMBERS, _MOST_ON_SYMBOLS, _PER_SYMBOL = 10, (24, 40), 3
 _LEAST_QUERIES, _QUERIES_PER_ENTRY = 12_000, 25
-# The first block of the Hankel matrix grows through these sizes. It stops growing once it has at
-# least `_SPARE_ROWS` more rows than its rank.
+# The learner starts from a block of the Hankel matrix with random prefixes and suffixes. It tries
+# these numbers of rows in turn, until the block has at least `_SPARE_ROWS` more rows than its rank.
 _BLOCK_SIZES, _SPARE_ROWS = (8, 16, 28), 5
 _COUNT_POWERS = (0, 1, 2)
-# How many other items to put before and after an item that is being probed. There are few, because
-# any of them might reset the state or freeze it, and so hide the probed item's effect.
+# To see how one item affects the answer, that item is varied inside a short list. Each pair gives
+# the numbers of fixed items before and after it. The numbers are small, because any fixed item
+# might reset the state or freeze it, and so hide the varied item's effect.
 _CONTEXTS = ((0, 0), (1, 0), (0, 1), (1, 2))
 _FEW_LISTS, _MANY_LISTS = 128, 2048
 
@@ -51,9 +55,9 @@ class _NoAutomaton(Exception):
 def learn_weights(oracle: Oracle) -> ItemMatrices | None:
     """Returns a minimal automaton that gives the targets of the examples, or None.
 
-    The automaton's output may be divided by a power of the number of items, but only if the answer
-    depends on the items' order. A mean or a variance does not, and is left to the family of running
-    statistics, whose loops have less rounding error.
+    The result may divide its output by a power of the number of items, but that is tried only if
+    the answer depends on the order of the items. Answers that ignore the order, such as a mean or a
+    variance, are left to the family of running statistics, whose loops have less rounding error.
     """
     with contextlib.suppress(_NoAutomaton, OutOfQueries):
         return _SpectralLearner(oracle, (0,) if oracle.ignores_order() else _COUNT_POWERS).learned()
@@ -71,7 +75,7 @@ def _largest_state(spec: ArraySpec) -> int:
 
 
 class _Table:
-    """Asks the oracle for the entries of the Hankel matrix, and for each only once."""
+    """Gets entries of the Hankel matrix from the oracle, and caches them."""
 
     def __init__(self, oracle: Oracle) -> None:
         self._oracle = oracle
@@ -142,8 +146,8 @@ class _SpectralLearner:
 
     def _tests(self) -> Iterator[Prefixes]:
         yield self._few_lists
-        # On short lists any function has low rank, so also test long lists built from the basis
-        # prefixes.
+        # Any function looks as if it had low rank when it is seen only on short lists. So also test
+        # long lists, which are built by joining the basis prefixes and suffixes.
         if self._prefixes:
             words = [*self._prefixes, *filter(None, self._suffixes)]
             yield from self._oracle.with_runs([self._table.items(word) for word in words])
@@ -175,7 +179,7 @@ class _SpectralLearner:
         return int((singular_values > self._oracle.tolerance * singular_values[0]).sum())
 
     def _choose_basis(self, prefixes: list[_Word], suffixes: list[_Word]) -> None:
-        """Picks well-conditioned basis rows and columns among these, by QR with pivoting."""
+        """Chooses a well-conditioned basis from these prefixes and suffixes, by pivoted QR."""
         block = self._table.block(prefixes, suffixes, self._power)
         if (rank := self._rank(block)) > self._most:
             raise _NoAutomaton
@@ -190,7 +194,10 @@ class _SpectralLearner:
             self._start_from_an_answer()
 
     def _start_from_an_answer(self) -> None:
-        """Starts the basis from an example with a nonzero answer, as all random words gave 0."""
+        """Starts the basis from an example whose answer is not 0.
+
+        This is needed when the answer for every random word was 0, which leaves the basis empty.
+        """
         for lists, targets, scored in self._tests():
             if (places := np.argwhere((targets.any(axis=2) & scored).T)).size:
                 at, row = places[0]
@@ -228,11 +235,14 @@ class _SpectralLearner:
     def _grow(self, failure: np.ndarray, weights: ItemMatrices) -> None:
         """Extends the basis from a counterexample, as in Rivest and Schapire (1993).
 
-        After i items of `failure`, the automaton's state stands for a linear combination of the
-        basis prefixes. Append the remaining items to each prefix, and combine the true answers in
-        the same way. For i = 0 the result is the true answer, and at the end of the list it is the
-        automaton's wrong answer. So the result changes at some item. The item with the largest
-        change gives the new prefixes, and the items after it give the new suffix.
+        After i items of the counterexample `failure`, the automaton's state is the coefficients of
+        a linear combination of the basis prefixes. Append the remaining items of `failure` to each
+        of those prefixes, and combine the task's answers for them with the same coefficients. Call
+        the result r(i).
+
+        Then r(0) is the true answer for `failure`, and the last r(i) is the automaton's wrong
+        answer, so r must change at some item. Take the item at which r changes most. Appending that
+        item to each basis prefix gives the new prefixes, and the items after it are the new suffix.
         """
         word = self._table.word(failure)
         rests = [word[at:] for at in range(1, len(word) + 1)]
