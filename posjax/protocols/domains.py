@@ -12,8 +12,8 @@ import numpy as np
 from posjax.tasks.numbers import is_traced
 from posjax.types import Array
 
-# The reciprocal of 0 is infinite, whereas `Domain.divide` gives 0 for a zero divisor. That makes
-# the harmonic mean of a list that contains 0 come out as 0.
+# Here the reciprocal of 0 is infinite, whereas `Domain.divide` gives 0 for a zero divisor. The
+# infinity is needed so that the harmonic mean of a list that contains 0 comes out as 0.
 FUNCTIONS = {"reciprocal": np.reciprocal, "sqrt": np.sqrt, "exp": np.exp, "log": np.log}
 HUGE = 10**150  # Stands in for an infinite result when computing with fractions.
 
@@ -22,7 +22,7 @@ class Domain(NamedTuple):
     """The arithmetic of one number type, so that the same code can run on any such type.
 
     The values themselves must support + and *. Protocols use only `number`, `min` and `max`. A
-    `Fold` may use all the operations.
+    `Fold` (a loop over a list, recorded symbolically) may use all the operations.
     """
 
     number: Callable[[Any], Any]  # Converts a constant, or an array of them, to this type.
@@ -62,7 +62,8 @@ as_fractions: Callable[[Any], Any] = np.frompyfunc(Fraction, 1, 1)
 FLOATS = Domain(lambda c: c if isinstance(c, np.ndarray) else float(c), np.minimum, np.maximum)
 FRACTIONS = FLOATS._replace(
     number=np.frompyfunc(as_written, 1, 1),
-    # Both branches of an `if` are evaluated, so a division by zero must not raise here.
+    # Both branches of an `if_less` are evaluated, and the unused branch may divide by zero. So
+    # division must not raise an error.
     divide=np.frompyfunc(lambda a, b: Fraction(a) / b if b else b, 2, 1),
     floor=np.frompyfunc(math.floor, 1, 1),
     look_up=lambda table, index: table[_positions(index)].astype(object),

@@ -44,7 +44,7 @@ def results_of(trace: Trace, inputs: Array) -> Array:
 
 
 def evaluate(trace: Trace, inputs: Sequence[Array], domain: Domain) -> list[Array]:
-    """Returns the values of the outputs and then the flags. Each word is computed once."""
+    """Computes each word of the trace once, and returns the outputs followed by the flags."""
     values: dict[Word, Array] = dict(zip(trace.inputs, inputs, strict=True))
     last_reader: dict[Word, Word | None] = {
         operand: word for word in trace.words for operand in word.operands
@@ -99,7 +99,7 @@ def _checked_input(word: Input, given: ArrayLike) -> Array:
 
 
 def checked_outputs(flags: Sequence[Flag], results: Array) -> Tree:
-    """Splits the outputs off `results` [..., machines, outputs + flags], and checks the flags.
+    """Checks the flags in `results` [..., machines, outputs + flags], and returns the outputs.
 
     A nonzero flag is a failed assertion. It raises InputError, or gives NaN if `results` is traced.
     """

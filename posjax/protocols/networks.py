@@ -71,9 +71,9 @@ def _choose_halves(targets: list[int]) -> list[int]:
     Two values that share a switch in the first or last stage must go through different halves.
     These constraints form cycles of even length, along which the halves can simply alternate.
 
-    With an odd number of wires, the constraints also form one path, whose ends are the input and
-    the output that have no switch. Both ends must use the even half, which they do if the path is
-    walked first.
+    With an odd number of wires, one input and one output have no switch, and the constraints form a
+    path between those two. Both of them must use the even half (0). Assigning the halves along that
+    path first, before the cycles, ensures that they do.
     """
     count = len(targets)
     sources = {target: wire for wire, target in enumerate(targets)}

@@ -54,7 +54,7 @@ class Protocol:
         self.trace = Trace(self.machines)
 
     def input(self, name: str, bound: float | None = None, whole: bool = False) -> Word:
-        """Declares the next argument of the protocol: one number for each machine.
+        """Adds an input to the protocol, and returns it as a word: one number on each machine.
 
         Args:
             name: the input's name in error messages.
@@ -78,10 +78,11 @@ class Protocol:
         return self.trace.inputs[-1]
 
     def constant(self, values: ArrayLike) -> Word:
-        """Returns a word with a fixed value on each machine, which gives machines different roles.
+        """Returns a word whose value on each machine is fixed in advance.
 
-        Constants can be compared, which gives 0 or 1. Any word can be multiplied or divided by a
-        constant, at the cost of one round.
+        Use a constant to make machines behave differently, although they run the same program.
+        Constants can be compared with each other, which gives 0 or 1. Any word can be multiplied or
+        divided by a constant, at the cost of one round.
 
         Args:
             values: the value on each machine, with shape [machines].
@@ -112,10 +113,12 @@ class Protocol:
         return self.constant(np.arange(self.machines))
 
     def round(self, *messages: tuple[Word | float, Pairs]) -> tuple[Word, ...]:
-        """Sends words between machines, and returns what arrives: a word for each message.
+        """Sends words between machines, and returns one received word for each message.
 
-        A machine that is sent nothing gets 0. A sender may have many receivers, itself included. A
-        round without messages just ends the local step, which splits a deep step over two layers.
+        A machine that is sent nothing gets 0. A sender may have many receivers, itself included.
+
+        A round without messages only ends the local step. Use such a round to spread a long chain
+        of arithmetic over two Transformer layers, so that each layer needs a shallower MLP.
 
         Args:
             *messages: tuples of a word and the (sender, receiver) pairs that it travels along.
@@ -159,10 +162,11 @@ class Protocol:
         self.trace.flags.append(Flag(if_positive(test, blamed + 1, 0), str(reason)))
 
     def output(self, *words: Word | float) -> None:
-        """Declares the next results of the protocol.
+        """Adds outputs to the protocol, after any that were declared earlier.
 
         Args:
-            *words: each becomes an array [..., machines]. Several come back as a tuple.
+            *words: the words to output. Running the protocol gives an array [..., machines] for
+                each, and returns a tuple if there are several.
 
         Example:
             >>> from posjax.theory import interpret

@@ -30,7 +30,7 @@ _Record = Sequence[Word]
 
 
 def benes_route(protocol: Protocol, *words: Word) -> tuple[Word, ...]:
-    """Moves each machine's s words to any machines, through a Beneš network.
+    """Sends s words from each machine to destinations chosen at run time, by a Beneš network.
 
     The network's switch settings are declared as further inputs of the protocol. `benes_settings`
     computes them from the destinations.
@@ -40,7 +40,8 @@ def benes_route(protocol: Protocol, *words: Word) -> tuple[Word, ...]:
         *words: the s words that each machine sends. The inputs that they depend on need a `bound`.
 
     Returns:
-        The s words that arrive, in the order of their senders, and then zeros.
+        s words. On each machine, they hold the values that arrived there, ordered by sender. If
+        fewer than s values arrived, the remaining words hold 0.
 
     Example:
         >>> from posjax.theory import interpret
@@ -120,15 +121,19 @@ def self_route(
 ) -> tuple[tuple[Word, ...], ...]:
     """Delivers messages to destinations that the protocol computes, through a sorting network.
 
-    A flag is raised if too many messages go to one machine, or if a destination does not exist.
+    Running the protocol fails (see `Protocol.flag`) if too many messages go to one machine, or if a
+    destination does not exist.
 
     Args:
         protocol: the protocol to which the rounds are added.
-        *messages: each is (destination, word, ...). A negative destination sends nothing.
-        capacity: how many messages may arrive at one machine. By default, as many as it sends.
+        *messages: tuples (destination, word, ...), which give the receiving machine and the words
+            to send it. Where the destination is negative, nothing is sent.
+        capacity: how many messages may arrive at one machine. The default is the number of
+            `messages`.
 
     Returns:
-        `capacity` tuples of words: the messages that arrive, in any order, and then zeros.
+        `capacity` tuples of words. On each machine, they hold the messages that arrived there, in
+        no particular order. If fewer messages arrived, the remaining tuples hold zeros.
 
     Example:
         >>> from posjax.theory import interpret
@@ -159,8 +164,8 @@ def self_route(
     records += [[protocol.trace.word(0)] * len(records[0])] * (slots - len(records))
 
     records = _spread(protocol, _address(protocol, _sort(protocol, records), capacity))
-    # End the local step. Otherwise the caller's next arithmetic would join it, and deepen the MLP
-    # of every layer.
+    # End the local step with an empty round. Otherwise the caller's next arithmetic would be part
+    # of the same step. All layers have the same shape, so that would deepen every MLP.
     protocol.round()
     return tuple(tuple(payload) for _, *payload in records[:capacity])
 
@@ -177,8 +182,9 @@ def _sort(protocol: Protocol, records: list[_Record]) -> list[_Record]:
         sides = np.sign((wires ^ mask) - wires) * (wires ^ mask < wires.size)
         swapped: list[_Record] = []
         for own, other, side in zip(records, others, map(protocol.constant, sides), strict=True):
-            # The pair must swap if the difference of the tags has the sign of `side`. That is
-            # exactly when `gap` exceeds `largest_gap` in magnitude.
+            # The two wires must swap records if the difference of their tags has the sign of
+            # `side`. Multiplying by `side` would cost a round, so test instead whether `gap`
+            # exceeds `largest_gap` in magnitude, which is equivalent.
             gap = own[0] - other[0] + largest_gap * side
             swapped.append(_choose(abs(gap) - largest_gap, other, own))
         records = swapped
@@ -193,7 +199,7 @@ def _address(protocol: Protocol, records: list[_Record], capacity: int) -> list[
     """
     slots, tags = len(records), [record[0] for record in records]
     pairs = list(itertools.pairwise(range(protocol.machines)))
-    # The previous machine's tags, then this machine's.
+    # `row` lists the previous machine's tags, followed by this machine's own.
     row = [*protocol.round(*((tag, pairs) for tag in tags)), *tags]
     addressed: list[_Record] = []
     for slot, (tag, *payload) in enumerate(records, slots):

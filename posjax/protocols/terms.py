@@ -17,8 +17,8 @@ from posjax.protocols.domains import as_written
 Operand: TypeAlias = "Term | float | Fraction"
 
 VARIABLE, CONSTANT = "variable", "constant"
-# A function is recorded once for each execution path (see `on_path`). These are the results, True
-# or False, that its remaining `if` tests get on the current path.
+# A function is recorded by running it once for each execution path (see `on_path`). This iterator
+# gives the outcome, True or False, of each remaining `if` test on the current path.
 _outcomes: contextvars.ContextVar[Iterator[bool]] = contextvars.ContextVar("outcomes")
 # The non-constant divisors that the function has used so far on that path.
 _divisors: contextvars.ContextVar[list[Term]] = contextvars.ContextVar("divisors")
@@ -65,7 +65,7 @@ class Term:
     __ge__, __le__ = _both_ways(lambda a, b: if_less(a, b, 0, 1))
     __eq__, _ = _both_ways(lambda a, b: if_less(a, b, 0, a <= b))  # type: ignore[assignment]
     __ne__, _ = _both_ways(lambda a, b: if_less(a, b, 1, a > b))  # type: ignore[assignment]
-    __hash__ = None  # type: ignore[assignment]  # A set or a dict would not see that two are equal.
+    __hash__ = None  # type: ignore[assignment]  # A set or dict could not detect equal terms.
 
     def __neg__(self) -> Term:
         return as_term(-self.value) if self.operation == CONSTANT else self * -1
@@ -91,8 +91,8 @@ class Term:
         raise InputError("a state has no value while the fold is recorded, so it cannot be text")
 
 
-# The constant 0. `on_path` returns it as the division-by-zero flag of a path with no variable
-# divisor.
+# The constant 0, meaning "never divides by zero". `on_path` returns it as its flag when the path
+# divides only by constants.
 NEVER = Term(CONSTANT, value=Fraction(0))
 
 
@@ -116,7 +116,8 @@ def constant(value: Operand) -> Term:
 def largest(*values: Any) -> Any:
     """Returns the maximum of terms and numbers.
 
-    Python's `max` would record an `if` branch for each comparison. This records max operations.
+    Python's `max` would branch on each comparison, and each branch is another execution path to
+    record. This function builds "max" terms instead, with no branching.
     """
     return _extreme(max, values)
 
@@ -150,8 +151,9 @@ def look_up(table: Sequence[Any], index: Term) -> Term:
 def on_path(outcomes: Sequence[bool], function: Callable[[], Sequence[Any]]) -> list[Term]:
     """Records one execution path of a function, on which its `if` tests take the given outcomes.
 
-    A test beyond the last outcome raises `Branch`. Returns the function's results, followed by a
-    flag that is 1 if the path divides by zero, even in a quotient that is never used.
+    If the function reaches more tests than there are outcomes, `Branch` is raised. Returns the
+    function's results, followed by a flag that is 1 if the path divides by zero, even in a quotient
+    that is never used.
     """
     divisors: list[Term] = []
     outcomes_token, divisors_token = _outcomes.set(iter(outcomes)), _divisors.set(divisors)

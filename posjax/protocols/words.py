@@ -43,7 +43,11 @@ class Span(NamedTuple):
 
 
 class Flag(NamedTuple):
-    """A run-time assertion. Its word is 0 on success, or else 1 + the failing machine's index."""
+    """A run-time assertion.
+
+    `word` is 0 where the assertion holds. Where it fails, `word` is 1 plus the index of the machine
+    to name in the error message.
+    """
 
     word: Word
     reason: str
@@ -96,7 +100,8 @@ class Trace:
         """The constant that is 1 on every machine, whose multiples take the place of biases.
 
         The compiled network has an extra node, the scratch node, whose features must stay 0. A bias
-        would change them, whereas this constant is 0 on that node.
+        would be added at every node, including that one. This constant is instead an input column,
+        which is 1 on the machines and 0 on the scratch node.
         """
         return self.constant(np.ones(self.machines))
 
@@ -190,8 +195,9 @@ class Word:
         return fixed
 
     __radd__, __rmul__ = __add__, __mul__
-    # The default == would return False, which arithmetic would silently accept as 0. Because == is
-    # overridden, `in` and `.index` do not work on lists of words.
+    # Override ==, because Python's default would return False for two different words, and
+    # arithmetic would silently treat that as 0. As a result, `in` and `.index` do not work on lists
+    # of words.
     __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)  # type: ignore[assignment]
     __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
     __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
@@ -284,11 +290,13 @@ class IfPositive(Word):
 
 
 def maximum(*values: Word | float) -> Word:
-    """Returns the largest of some words and numbers. It takes ceil(log2 count) hidden layers.
+    """Returns the maximum of words and numbers, on each machine.
+
+    When compiled, the maximum of k values needs ceil(log2 k) hidden layers of the MLP.
 
     Args:
-        *values: words or numbers. If one may be hugely negative, put it last, where it costs the
-            result no precision.
+        *values: words or numbers. If one of them may be hugely negative, put it last. The network
+            computes max(a, b) as `a + relu(b - a)`, so a hugely negative a would round b away.
 
     Example:
         >>> from posjax.theory import Protocol, interpret
@@ -297,7 +305,8 @@ def maximum(*values: Word | float) -> Word:
         >>> interpret(protocol, [-1, 2, 3]).tolist()
         [0.0, 2.0, 3.0]
     """
-    # Without a word, the values are plain numbers or the symbolic `Term`s of a `Fold`.
+    # If no value is a word, they are plain numbers, or the symbolic `Term`s with which a `Fold` is
+    # recorded.
     if not any(isinstance(value, Word) for value in values):
         return largest(*values)
     trace = _trace_of("maximum", *values)
@@ -309,11 +318,13 @@ def maximum(*values: Word | float) -> Word:
 
 
 def minimum(*values: Word | float) -> Word:
-    """Returns the smallest of some words and numbers. It takes ceil(log2 count) hidden layers.
+    """Returns the minimum of words and numbers, on each machine.
+
+    When compiled, the minimum of k values needs ceil(log2 k) hidden layers of the MLP.
 
     Args:
-        *values: words or numbers. If one may be hugely positive, put it last, where it costs the
-            result no precision.
+        *values: words or numbers. If one of them may be hugely positive, put it last. The network
+            computes min(a, b) as `a - relu(a - b)`, so a hugely positive a would round b away.
 
     Example:
         >>> from posjax.theory import Protocol, interpret
@@ -329,15 +340,16 @@ def minimum(*values: Word | float) -> Word:
 
 
 def if_positive(test: Word, then: Word | float, otherwise: Word | float) -> Word:
-    """Returns `then` where `test` is positive, and else `otherwise`. It takes two hidden layers.
+    """Returns `then` where `test` is positive, and `otherwise` elsewhere.
 
-    A ReLU network is continuous, so it can select exactly only if the test is an integer and both
-    branches are bounded.
+    When compiled, this needs two hidden layers of the MLP. A ReLU network is continuous, so it can
+    select exactly only if the test is an integer and both branches are bounded.
 
     Args:
-        test: made from constants, and from inputs declared with `whole=True`.
-        then: the result where `test` is above 0. The inputs that it reads need a `bound`.
-        otherwise: the result elsewhere. The inputs that it reads need a `bound` too.
+        test: an integer word, computed from constants and from inputs declared with `whole=True`.
+        then: the result where `test` is above 0. Every input on which it depends must be declared
+            with a `bound`.
+        otherwise: the result elsewhere. Its inputs need a `bound` too.
 
     Example:
         >>> from posjax.theory import Protocol, interpret

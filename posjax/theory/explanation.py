@@ -1,4 +1,4 @@
-"""What a trained model does, as text and a diagram."""
+"""Explains what a trained model does, as text and a diagram, for `posjax explain`."""
 
 import contextlib
 import re
@@ -56,7 +56,7 @@ def explain(
         yield from _about_heads(predictor, task)
         return
     yield str(algorithm)
-    with contextlib.suppress(InputError):  # A user's own family may not write any code.
+    with contextlib.suppress(InputError):  # A user's own algorithm may have no source code.
         yield ModuleText(f"{algorithm.source()}\n\n{_provenance(origin.task_name, model.spec)}")
     if figure := algorithm.diagram(origin.task_name):
         yield figure

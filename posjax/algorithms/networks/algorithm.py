@@ -31,7 +31,7 @@ _WORDS = Domain(float, minimum, maximum)
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PartnerAlgorithm(ListAlgorithm):
-    """An algorithm in which each node holds one number, and updates it from its partner's.
+    """An algorithm in which each node repeatedly combines its number with that of a partner node.
 
     At each step the list is cut into blocks, and a node's partner lies in the other half of its
     block. A node whose partner would lie past the end of the list keeps its state.
@@ -74,11 +74,12 @@ class PartnerAlgorithm(ListAlgorithm):
         for links in links_of(self.wiring, protocol.machines):
             moving = {side: links[side] for side in self.active_sides if links[side][0].size}
             still = np.setdiff1d(nodes, [node for _, to in moving.values() for node in to])
-            # In this round a machine has one of three roles: it is idle, or it updates as a lower
-            # or as an upper node. All machines must run the same arithmetic, so each role gets its
-            # own words (protocol variables), and the results of the roles are added. A machine
-            # receives 0 in the words of the other roles, and the result that a step gives for those
-            # zeros is subtracted again.
+            # In this round a machine has one of three roles: it is idle, it updates as a lower
+            # node, or it updates as an upper node. All machines must run the same arithmetic, so
+            # every machine computes the results of all the roles and adds them up. Each role has
+            # its own words (protocol variables), and a machine receives 0 in the words of the roles
+            # that it does not have. A step need not map 0 to 0, so its result for zeros,
+            # `of_zeros`, is subtracted on those machines.
             routes = [(still, still)]
             for senders, receivers in moving.values():
                 routes += [(receivers, receivers), (senders, receivers)]

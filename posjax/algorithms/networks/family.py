@@ -1,12 +1,13 @@
 """The family of partner networks, and the stages that train them.
 
-Two small networks are trained first, because only a small network can be read back as an algorithm.
-A large network is trained last.
+The search trains two small networks first, because an algorithm can be extracted only from a small
+network. It trains a large network last.
 
-A task that looks like a scan is treated differently. If the scan families have found no exact
-algorithm for it, the large network could only approximate it, and training that network would
-double the time until the search gives up. So the large network is the only stage for such a task,
-and it runs only for the training steps that the user asks for beyond the default budget.
+A task that looks like a scan (each answer depends only on a prefix, or only on a suffix, of the
+list) is treated differently. The scan families run earlier. If they have found no exact algorithm,
+the large network could only approximate the task, and training it would double the time until the
+search gives up. So such a task gets no small networks, and its large network trains only for the
+steps that the user asks for beyond `_STEPS_FOR_SCANS`.
 """
 
 import dataclasses
@@ -65,7 +66,8 @@ class PartnerNetworks(Family[ArraySpec, PartnerModel, PartnerAlgorithm]):
     prove = staticmethod(prove_partner_algorithm)
 
     def stages(self, problem: SearchProblem) -> list[Stage]:
-        # Training needs targets for pieces of each list, so it must be able to call the task.
+        # Training needs the targets of sublists of each list, so it must be able to call the task's
+        # function on new inputs.
         if not problem.can_query:
             return []
         settings, steps, start = problem.settings, problem.recipe.steps, problem.start
@@ -112,7 +114,7 @@ class _PartnerTraining(Stage):
         self.descent = Descent(name, objective, restarts)
 
     def initial_params(self, key: jax.Array, best: Candidate) -> Params:
-        """Initialises the parameters of every restart, with a good wiring if one is known.
+        """Initialises each restart (an independently trained copy), with a good wiring if known.
 
         The large network can fit short lists even with a poor wiring, so training would rarely lead
         it to a good one. If the task looks like a prefix or suffix scan, every restart therefore

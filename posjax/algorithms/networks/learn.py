@@ -21,14 +21,15 @@ from posjax.tasks.lists.task import ListTask
 from posjax.tasks.numbers import real_nodes
 from posjax.types import Array, Params
 
-# The training schedule, in fractions of a stage's steps. The soft wiring is annealed to a hard one
-# during `_HARDENING`. The ReLU penalty drops at `_PENALTY_EASED`. The levels are added to the loss
-# one at a time, and all are in it by `_ALL_LEVELS_ON`.
+# The training schedule, in fractions of a stage's steps. Each node's choice of partner starts as a
+# softmax, which is sharpened to a hard choice during the interval `_HARDENING`. The L2 penalty on
+# the MLP's weights is reduced at `_PENALTY_EASED`. The levels are added to the loss one at a time,
+# and the last has been added by `_ALL_LEVELS_ON`.
 _HARDENING, _PENALTY_EASED = (0.4, 0.5), 0.8
 _ALL_LEVELS_ON, _ALL_LEVELS_ON_FOR_CLASSES = 0.3, 0.8
 _HARDEST, _JITTER = 3000.0, 0.05
-# Late in training, the ReLU penalty is multiplied by this. Once the algorithm is found, a larger
-# penalty would only distort it on rare inputs.
+# Late in training, the L2 penalty is multiplied by this factor. Once the algorithm is found, a
+# larger penalty would only distort the algorithm's outputs on rare inputs.
 _EASED_PENALTY = 0.05
 _MOST_SNAPPED_WEIGHTS = 200
 _SMALLEST_SIZE, _TINY_MSE, _LABEL_SMOOTHING = 1e-3, 1e-20, 0.01
@@ -63,7 +64,7 @@ def snapped_network(model: PartnerModel, params: Params, examples: Examples) -> 
 
 @dataclasses.dataclass(frozen=True)
 class PartnerObjective(Objective):
-    """Trains on lengths 1, 2, 4, ..., n at once.
+    """The loss of a partner network, which covers the list lengths 1, 2, 4, ..., n at once.
 
     After l levels, the network has processed each block of 2^l values as a separate list. So one
     forward pass gives its outputs at every such length.
@@ -81,8 +82,8 @@ class PartnerObjective(Objective):
         classes, x = self.model.spec.num_classes, self.model.module.features(batch.inputs)
         outputs, last_level = self._every_level(weights, x, batch.lengths, key, step)
         if classes:
-            # Label smoothing gives the logits a finite target, which pulls all states of one class
-            # together.
+            # Without label smoothing, the loss would push the logits towards infinity. With it,
+            # they have a finite optimum, so all states of one class are pulled to the same logits.
             wanted = optax.smooth_labels(jax.nn.one_hot(batch.targets, classes), _LABEL_SMOOTHING)
             losses = optax.kl_divergence(jax.nn.log_softmax(outputs), wanted)
         else:
@@ -94,8 +95,8 @@ class PartnerObjective(Objective):
         counted = batch.scored & (np.arange(losses.shape[1])[None, :, None] <= last_level)
         totals = jnp.where(counted, losses, 0).sum(axis=2)
         by_level = totals / jnp.maximum(counted.sum(axis=2), 1)
-        # Use the RMSE for numbers. Unlike the MSE's, its gradient does not vanish near an exact
-        # fit, so the small ReLU penalty cannot pull the weights away from that fit.
+        # For regression, use the RMSE. Its gradient does not vanish near an exact fit, as the MSE's
+        # does, so the small L2 penalty cannot pull the weights away from that fit.
         return jnp.mean(by_level if classes else jnp.sqrt(by_level + _TINY_MSE))
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:

@@ -40,7 +40,11 @@ class PartnerModel(AnyLengthModel):
 
     @classmethod
     def of(cls, sizes: Json, spec: ArraySpec, restarts: int = 1) -> "PartnerModel":
-        """Builds the model. `restarts` is the number trained at once, for the memory estimate."""
+        """Builds the model for these sizes.
+
+        `restarts` is the number of copies that train at once. It affects only the estimate of the
+        memory that training needs.
+        """
         network = PartnerNetwork(
             in_features=spec.num_symbols or spec.in_features or 1,
             features=sizes["features"],

@@ -33,15 +33,17 @@ def prove_partner_algorithm(algorithm: PartnerAlgorithm, task: object, budget: B
 def by_associativity(solver: Solver, algorithm: PartnerAlgorithm, fold: Fold) -> Iterator[Finding]:
     """Proves that the algorithm computes a fold, by showing that its merge is associative.
 
-    The merge is the step by which a node combines its own state with its partner's. The proof is by
-    induction on the levels. The invariant is that after each level, a node holds the merge of those
-    values in its block that its target depends on. For a prefix scan, these are the values from the
-    start of the block up to the node.
+    A fold is a loop over the list that carries a state, such as a running sum. The *merge* is the
+    step by which a node combines its own state with its partner's.
+
+    The proof is by induction on the levels. Its invariant is that after each level, a node holds
+    the merge of all the values in its block on which its answer depends. For a prefix scan, these
+    are the values from the start of the block up to the node.
 
     To preserve the invariant, a node's partner must hold the merge of the whole other half of the
-    block, and that partner must exist whatever the length of the list. `wired` is that condition.
-    The other claims say that the merge is associative, and that it agrees with the fold on the
-    first item and on each later item.
+    block, and that partner must exist whatever the length of the list. The variable `wired` states
+    that condition. The other claims given to the solver say that the merge is associative, and that
+    it agrees with the fold on the first item and on each later item.
     """
     reader, other = (LOWER, UPPER) if fold.over == SUFFIX else (UPPER, LOWER)
     (a, b, c, x, *state), reals = real_variables(solver, 4 + fold.size, 1), solver.reals

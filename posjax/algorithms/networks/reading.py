@@ -35,7 +35,8 @@ def read_network(
 def _automaton_from_outputs(model: PartnerModel, weights: Params, x: np.ndarray) -> Automaton:
     """Fits an automaton to the network's outputs on the strings `x`.
 
-    The network's hidden states are real vectors, which do not directly give discrete states.
+    The automaton is inferred from the outputs alone, because the network's hidden states are real
+    vectors and cannot be read directly as discrete states.
     """
     spec, (count, n) = model.spec, x.shape
     if not (spec.num_symbols and spec.num_classes):

@@ -1,8 +1,8 @@
 """Turns the weights of a partner network into expressions whose coefficients are simple fractions.
 
-This works only if each node's state is a single number. The state is first converted to the units
-of the output, which cancels the arbitrary scale and offset that the encoder and the decoder have
-learned.
+This works only if each node's state is a single number. The encoder may store that number with any
+scale and offset, which the decoder then undoes. To remove that freedom, the weights are first
+rewritten for the decoded state, which has the units of the output.
 
 In this file, a *kink* is the affine function that a ReLU is applied to.
 """
@@ -91,8 +91,9 @@ def _step(half: str, operands: np.ndarray, results: np.ndarray, kinks: np.ndarra
     size, nearest = root_mean_square(operands[:, :2]), (np.inf, STATE)
     denominators = range(1, LARGEST_DENOMINATOR + 1)
     for count, denominator in itertools.product(range(len(kinks) + 1), denominators):
-        # After rounding, duplicate and mirrored ReLUs are equal. Keep one of each, and refit its
-        # coefficient.
+        # After rounding, two ReLUs may have the same input. That includes relu(z) and relu(-z),
+        # whose signs `_by_importance` has aligned. Drop the duplicates, and then refit the
+        # coefficients by least squares.
         rows = list(dict.fromkeys(_fractions(kink, denominator) for kink in kinks[:count]))
         columns = _columns(operands, np.array(rows, float))
         factors = _fractions(np.linalg.lstsq(columns, results)[0], denominator)
@@ -110,9 +111,10 @@ def _step(half: str, operands: np.ndarray, results: np.ndarray, kinks: np.ndarra
 def _by_importance(kinks: np.ndarray, operands: np.ndarray, results: np.ndarray) -> np.ndarray:
     """Orders the ReLUs greedily by how much each improves the fit, and normalises their inputs.
 
-    Each ReLU's input z is scaled so that the larger of its two coefficients has magnitude 1. The
-    sign of z is arbitrary, because `relu(-z) = relu(z) - z`. It is chosen to make the first
-    coefficient positive, or the second if the first is small.
+    Each ReLU's input z is an affine function of the node's own state and its partner's. It is
+    scaled so that the larger of those two coefficients has magnitude 1. Its sign is free to choose,
+    because `relu(-z) = relu(z) - z` and the fit has a linear part too. The sign is chosen to make
+    the first coefficient positive, or the second if the first is small.
     """
     largest = np.abs(kinks[:, :2]).max(axis=1, keepdims=True)
     kinks = (kinks / np.where(largest > 0, largest, 1))[largest[:, 0] > 0]

@@ -4,8 +4,8 @@ By the 0-1 principle, a comparator network sorts every list if it sorts every li
 Each comparator puts the smaller value first, so comparisons within a sorted half of a block leave
 that half unchanged. It is therefore enough to show that each level merges two sorted halves.
 
-A node past the end of the list acts like a node that holds a 1. So a proof for a length that is a
-power of two covers all shorter lengths too.
+A node past the end of the list acts like a node that holds a 1, the largest value. So a proof for a
+length that is a power of two covers all shorter lengths too.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The algorithm that is extracted from a looped model of graphs."""
+"""The path algorithm that is extracted from a trained `PairNetwork`."""
 
 import dataclasses
 import functools
@@ -45,7 +45,8 @@ class PairAlgorithm(Algorithm):
     It runs one round for each vertex k, and each round updates all of d at once.
 
     Attributes:
-        step: the next d[i, j], as an expression in the variables of `NAMES`.
+        step: the new value of d[i, j], as an expression in entries of d such as d[i, k]. `NAMES`
+            gives the variable name of each entry.
     """
 
     start: Start
@@ -72,8 +73,8 @@ class PairAlgorithm(Algorithm):
         if graph.ndim > 2 or not self.relaxes:
             raise InputError("predecessors need one graph, and Floyd and Warshall's wiring")
         answers, edges, missing = self._run(graph), self.start(graph), self.start.missing
-        # A best path needs only those edges that are themselves best paths between their two ends.
-        # Keep the edges that nearly tie too, because sums have rounding errors.
+        # An edge from u to v is needed only if it is itself a best path from u to v. Keep the edges
+        # that are nearly as good too, because sums have rounding errors.
         with np.errstate(invalid="ignore"):
             tie = _NEAR_TIE * np.abs(answers[np.isfinite(answers)]).max(initial=0)
             is_needed = np.isfinite(graph) & (np.abs(edges - answers) <= tie) & (edges != missing)
@@ -83,9 +84,10 @@ class PairAlgorithm(Algorithm):
             with np.errstate(invalid="ignore"):
                 through = np.where(tails == source, edges, self.relax(missing, best[tails], edges))
                 slack = np.where(through == missing, np.inf, np.abs(through - best[heads]))
-            # An edge's slack is how much worse it is to reach its head through that edge than by a
-            # best path. If paths tie, picking the edge with the least slack into each vertex could
-            # form a cycle. Dijkstra's algorithm on the slacks always gives a tree.
+            # The slack of an edge from u to v is how much worse it is to reach v through that edge
+            # than by a best path. Simply picking the edge with the least slack into each vertex
+            # could form a cycle when paths tie. So run Dijkstra's algorithm with the slacks as edge
+            # costs, which always gives a tree.
             costs = csr_array((slack, (tails, heads)), graph.shape)
             _, trees[source] = dijkstra(costs, indices=source, return_predecessors=True)
         return trees
@@ -171,8 +173,9 @@ class PairAlgorithm(Algorithm):
 def read_pairs(model: PairModel, params: Params, inputs: ArrayLike | None) -> PairAlgorithm:
     """Extracts the algorithm from the weights of a `PairNetwork`.
 
-    `inputs` is not needed, because training has already rounded the weights of an exact network. A
-    weight that is not a simple fraction raises InputError.
+    The sample `inputs`, on which a family may check its rounding, are unused here, because the
+    weights of an exact network were already rounded at the end of training. A weight that is not a
+    simple fraction raises InputError.
     """
     heads = [OWN, *(PAIRS[at] for at in pairs.wiring(params["tables"]))]
 

@@ -57,10 +57,11 @@ class _PairTraining(Stage):
         self.descent = Descent(self.name, self._objective, restarts)
 
     def candidates(self, evidence: Evidence, restarts: Sequence[Params]) -> Iterator[Candidate]:
-        """Yields those of the best restarts whose weights can be snapped to an exact algorithm.
+        """Tries to turn each of the best restarts into an exact algorithm, and yields the results.
 
-        Snapping rounds and prunes the weights (see `paths/snapping.py`). If it fails for all of
-        these restarts, the best restart is yielded as it was trained.
+        A restart is an independently trained copy of the network. Its weights are *snapped*, that
+        is, rounded and pruned (see `paths/snapping.py`). If no restart becomes exact, the best
+        restart is yielded with its trained weights.
         """
         examples = evidence.validation
         trained = [self._objective.in_the_tasks_units(params) for params in restarts]

@@ -13,18 +13,22 @@ from posjax.tasks.graphs.task import GraphTask, without_infinities
 from posjax.types import Array, Params
 
 _SMALL_GRAPH = 3  # The number of vertices in the smaller training graphs.
-# The soft wiring is annealed to a hard one between these fractions of the steps. The soft maxima
-# are annealed throughout.
+# Each head's choice of which entry of d to read starts as a softmax. It is sharpened to a hard
+# choice between these two fractions of the training steps. The temperature of the soft maxima falls
+# throughout training.
 _HARDENING, _HARDEST = (0.3, 0.7), 20.0
 _FIRST_TEMPERATURE, _COOLING = 0.5, 6.0
-_FAR = 5.0  # The hinge loss's margin for an infinite target, in units of the mean target.
+# Where a target is infinite, the loss pushes the output beyond this multiple of the mean target
+# magnitude.
+_FAR = 5.0
 
 
 class PathObjective(Objective):
-    """Trains on graphs of two sizes.
+    """The loss of a `PairNetwork`, which is computed on graphs of two sizes.
 
-    The number of rounds equals the number of vertices. With only one size, a wrong step that
-    multiplies every state by a constant in each round could fit too.
+    The number of rounds equals the number of vertices. With only one size, a wrong step could fit
+    too: it could multiply every entry by a constant in each round, and the initial values could be
+    scaled to compensate.
     """
 
     model: PairModel

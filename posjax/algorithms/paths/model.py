@@ -32,8 +32,9 @@ class PairModel(Model):
         `vetted` checks these matrices for negative cycles, and rounding could create or hide one.
         """
         problem = _problem(params)
-        # If two edges join the same vertices, the learned problem decides whether the lighter or
-        # the heavier is kept. Traced `params` hide the problem, so then the lighter is kept.
+        # If two edges join the same vertices, only the better edge is kept: the lighter for
+        # shortest paths, and the heavier for widest paths. The weights `params` determine which
+        # problem was learned. If they are traced, that is unknown, and the lighter edge is kept.
         prefers_heavy = not is_traced(problem) and problem.prefers_heavy_edges
         graphs = read_graphs(given, np.float32, prefers_heavy, rounded=False)
         return as_rows(graphs, graphs.ndim - 2)
@@ -45,7 +46,10 @@ class PairModel(Model):
         return _problem(params).vetted(inputs, outputs)
 
     def attention(self, params: Params, inputs: Array, lengths: Array = None) -> np.ndarray:
-        """Returns the attention weights [rounds, heads, n^2, n^2]. Pair (i, j) is node n i + j."""
+        """Returns the attention weights [rounds, heads, n^2, n^2].
+
+        The pair of vertices (i, j) is the node with index `n * i + j`.
+        """
         check_vertices(n := inputs.shape[1], most=_LARGEST_PICTURE, hint=" for a picture")
         heads = np.asarray(pairs.wiring(params["tables"]))
         senders = [[pairs.senders(PAIRS[at], n, k) for at in heads] for k in range(n)]

@@ -68,10 +68,11 @@ def _samples(task: GraphTask) -> Iterator[np.ndarray]:
 
 
 def _triangles(values: np.ndarray | None) -> Iterator[np.ndarray]:
-    """Turns the solver's counterexample into graphs of three vertices, on which to test.
+    """Turns the solver's counterexample into test graphs of three vertices.
 
-    `values` are a d[i, j], d[i, k] and d[k, j] for which the proof failed. Each graph has them as
-    the weights of those three edges, for one way of numbering i, j and k.
+    `values` holds the values of d[i, j], d[i, k] and d[k, j] for which the proof failed. Each graph
+    uses them as the weights of the edges (i, j), (i, k) and (k, j). There is one graph for each way
+    of assigning the vertices 0, 1 and 2 to i, j and k.
     """
     for i, j, k in () if values is None else itertools.permutations(range(3)):
         graph = np.where(np.eye(3), 0, np.inf)

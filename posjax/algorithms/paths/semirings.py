@@ -75,10 +75,10 @@ def _by_the_laws(solver: Solver, algorithm: PairAlgorithm, paths: Paths) -> Iter
 
 @dataclasses.dataclass(frozen=True)
 class _Extended:
-    """A number that is either a symbolic real or infinite, as Z3's reals have no infinity.
+    """An extended real number for Z3, whose own reals have no infinity.
 
-    If `infinite` is 0, the number is the Z3 term `real`. Otherwise the number is `infinite` itself,
-    which is inf, -inf or NaN.
+    For a finite number, the field `infinite` is 0 and `real` is the number's Z3 term. For any other
+    number, `infinite` is the Python float inf, -inf or NaN, and `real` is ignored.
     """
 
     infinite: float

@@ -5,8 +5,9 @@ holds the coefficients of those four functions.
 
 Rounding alone does not give weights that are exact at every graph size. Gradient descent never
 reaches an infinite initial value, and a linear function that is never selected on small graphs may
-be selected on large ones. So rounding is followed by a greedy local search. It makes one change at
-a time, as long as that lowers the error plus a tiny penalty for each term.
+be selected on large ones. So rounding is followed by a greedy local search, which changes one
+weight or drops one part of the step at a time. The search minimises the error plus a tiny penalty
+for each term of the step.
 """
 
 import itertools

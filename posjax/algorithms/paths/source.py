@@ -21,8 +21,8 @@ def paths_source(
 ) -> str:
     """Returns the module's source.
 
-    `names` maps each pair of indices that the step reads to its variable in `step`. The pair (i, j)
-    must come first.
+    `names` has a key for each entry of d that the step reads, such as `("i", "k")`. The value is
+    that entry's variable name in `step`. The key `("i", "j")` must come first.
     """
     slope, intercept, missing, diagonal = problem.start
     edge = linear((as_written(slope), "weight"), constant=as_written(intercept))

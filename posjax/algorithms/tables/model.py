@@ -18,7 +18,9 @@ from posjax.types import Array, Json, Params, Tree, Variables
 
 @dataclasses.dataclass(frozen=True)
 class TableNetwork:
-    """Takes the place of a Flax module. Its only parameter is the array `weights`.
+    """Gives a table algorithm the `apply` method of a Flax module.
+
+    Its only parameter is the array `weights`, which holds the numbers in the table's rules.
 
     Attributes:
         build: makes the algorithm from the sizes, the parameters and the spec.
@@ -44,8 +46,9 @@ class TableNetwork:
 def _built(network: TableNetwork, weights: bytes, limits: object) -> Any:
     """Builds the algorithm, with a cache.
 
-    `limits` is passed only to be part of the cache's key, since specs that differ in their limits
-    compare equal.
+    `limits`, the range of items that the algorithm accepts, is an argument only so that it becomes
+    part of the cache's key. `network` alone would not do, because two specs that differ only in
+    their limits compare equal.
     """
     params = {"weights": np.frombuffer(weights, np.float32)}
     return network.build(json.loads(network.sizes), params, network.spec)

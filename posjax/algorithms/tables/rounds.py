@@ -25,7 +25,8 @@ class Held(NamedTuple):
     machine: int
 
 
-# A float is a value that does not depend on the protocol's inputs. It may be infinite.
+# A cell's value is either held in a word or, if it does not depend on the protocol's inputs, a
+# plain float. Such a float may be infinite.
 Value: TypeAlias = Held | float
 
 
@@ -44,9 +45,11 @@ def run_round(protocol: Protocol, jobs: Mapping[int, Job]) -> dict[int, list[Val
     """Sends each machine the operands of its job, and returns the results by machine.
 
     A word cannot be infinite, so an infinite operand from the table's border is not sent. `compute`
-    gets it as a plain float and simplifies it away, which records separate arithmetic for the cells
-    that read it. A job whose operands are all plain numbers is computed at once, and if all jobs
-    are like that, no round is added.
+    gets it as a plain float and simplifies it away, as in min(x, inf) = x. The cells that read such
+    an operand therefore get their own copy of the arithmetic.
+
+    A job whose operands are all plain numbers is computed directly in Python. If that is true of
+    every job, no round is added to the protocol.
     """
     results: dict[int, list[Value]] = {}
     wanted: dict[str, dict[int, Value]] = collections.defaultdict(dict)
@@ -85,8 +88,9 @@ def gathered(protocol: Protocol, wanted: Mapping[str, Mapping[int, Value]]) -> d
                 routes.append((value.machine, machine))
             else:
                 constants[name][machine] = value
-    # One name's values may arrive in several messages, or be constants. A machine that a message
-    # does not reach gets 0 from it, so adding these parts gives each machine its own value.
+    # The word for one name is the sum of several parts: a constant, and one message for each word
+    # that its values come from. Each machine gets its value from one of these parts and 0 from all
+    # the others.
     parts = {name: [protocol.constant(c)] if c.any() else [] for name, c in constants.items()}
     for (name, _), word in zip(messages, protocol.round(*messages.values()), strict=True):
         parts[name].append(word)

@@ -1,8 +1,8 @@
 """Operations on *rules*, the expressions that compute a table's cell from its operands.
 
 A rule is an `Expression` made of sums, minima and maxima, whose variables may be infinite. The same
-rule can be printed as pseudo-code, written as JAX code, evaluated on the prover's symbols or a
-protocol's words, and stored as JSON.
+rule can be printed as pseudo-code, written as JAX code, evaluated on Z3 terms or on a protocol's
+variables, and stored as JSON.
 """
 
 import math
@@ -32,8 +32,8 @@ def is_unbounded(value: object) -> bool:
 def evaluate(rule: Expression, variables: Mapping[str, Any], domain: Domain) -> Any:
     """Evaluates a rule with the arithmetic of `domain`.
 
-    An infinite variable must be given as a Python float. It is handled here, so the domain never
-    has to represent infinity.
+    An infinite variable must be given as a Python float. This function handles infinities itself,
+    so the domain never has to represent infinity.
     """
     if isinstance(rule, str):
         return math.inf if rule == INFINITY else variables[rule]

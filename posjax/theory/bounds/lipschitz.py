@@ -33,8 +33,9 @@ class _Change(NamedTuple):
     radius: float  # The bound on the Euclidean norm.
 
 
-# A change in the residual stream, as a sum of terms: each is a change in some activations times a
-# matrix. Biases do not appear, because they cancel in a difference.
+# A change in the residual stream, written as a sum of terms. Each term is a pair: the bounds on a
+# change in some earlier activations, and the matrix that multiplies that change. Biases do not
+# appear, because they cancel in a difference.
 _Stream = list[tuple[_Change, np.ndarray]]
 
 
@@ -60,7 +61,8 @@ def lipschitz_bound(predictor: Predictor) -> float:
             change = _through(change, [dense.kernel])
         stream = [*(stream if network.residual else []), (change, block.out.kernel)]
     bound = _ROUNDED_UP * _read(stream, [decoder.kernel]).radius
-    # Subtracting the mean can double a change, and adding the mean back contributes 1 more.
+    # If the model subtracts each list's mean, the network's inputs can change by twice as much. If
+    # it adds the mean back to its outputs, they can change by 1 more.
     shift = predictor.model.symmetries.shift_symmetry
     return 2 * bound + (shift == EQUIVARIANT) if shift else bound
 
@@ -86,8 +88,8 @@ def _read(stream: _Stream, paths: Sequence[np.ndarray]) -> _Change:
 def _through(change: _Change, paths: Sequence[np.ndarray]) -> _Change:
     """Bounds the sum of `u_k @ paths[k]` over k, for any vectors u_k within the bounds `change`.
 
-    Attention's averaging over nodes and a ReLU both keep a change within its bounds, so neither
-    appears here.
+    Attention's averaging over nodes and the ReLUs are left out of this computation, because neither
+    can take a change outside its bounds.
     """
     from_box, from_ball = change.box @ np.abs(paths), change.radius * np.linalg.norm(paths, axis=1)
     box = np.minimum(from_box, from_ball).sum(axis=0)
@@ -96,9 +98,11 @@ def _through(change: _Change, paths: Sequence[np.ndarray]) -> _Change:
     return _Change(box, min(change.radius * min(apart, together), math.hypot(*box)))
 
 
-@jax.enable_x64(True)  # In float32, rounding alone can lift a slope above a tight bound.
+@jax.enable_x64(True)  # Float32 rounding could push a slope above the certified bound.
 def steepest_slope(predictor: Predictor, starts: int = 128, rounds: int = 12) -> float:
-    """Returns a lower bound on the Lipschitz constant: the largest gradient 1-norm a search finds.
+    """Returns a lower bound on the Lipschitz constant, by searching for a steep gradient.
+
+    The result is the largest 1-norm found for the gradient of one output with respect to the list.
 
     A ReLU network's gradient is piecewise constant, so its norm cannot be maximised by gradient
     ascent. The search instead uses a *chord*, a line segment between two inputs, whose slope is a
@@ -162,7 +166,7 @@ def _bisect(probe: Callable[[np.ndarray], _Reading], middle: np.ndarray, chord: 
 def _gradient(
     model: ListModel, variables: Variables, lists: jax.Array, lengths: Array, outputs: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Computes the gradient and the value of output `outputs[b]` of each list b."""
+    """For each list b, returns the gradient and the value of its output number `outputs[b]`."""
 
     def chosen(lists: jax.Array) -> tuple[jax.Array, jax.Array]:
         results: Array = model.apply(variables, lists, lengths)

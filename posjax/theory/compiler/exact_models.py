@@ -108,8 +108,9 @@ class _ExactModel(CheckedModel, ListTransformer):
         return (_IN_JAX[str(self.task.name)] if is_traced(inputs) else self.task.function)(inputs)
 
     def kernels(self, params: Params) -> Params:
-        # A stored model's softmax may saturate in float32 but not in float64, where its tiny stray
-        # weights would let huge values leak to other nodes. So sharpen it.
+        # A stored model's softmax may give exactly 0 and 1 in float32 but not in float64. There,
+        # the tiny weights on the wrong nodes would let huge values leak to other nodes. So scale up
+        # the logits until the attention is hard.
         kernels = super().kernels(params["network"])
         is_float64 = kernels["decoder"]["kernel"].dtype == np.float64
         return hardened(kernels) if is_float64 and not self.error else kernels
@@ -119,7 +120,7 @@ def list_ranking(n: int) -> CompiledProtocol:
     """Returns a network that gives each node of a linked list its distance from the end.
 
     Its input is each node's successor, or -1 at an end. Several lists may share the n nodes.
-    It refuses two nodes with one successor, and cycles.
+    The network refuses an input in which two nodes have the same successor, or which has a cycle.
 
     Args:
         n: the number of nodes, up to 512.
@@ -132,7 +133,7 @@ def list_ranking(n: int) -> CompiledProtocol:
     successor = protocol.input("successor", bound=n, whole=True)
     distance = if_positive(successor + 1, 1, 0)
     for _ in range(max(1, count_levels(protocol.machines))):
-        # Pointer jumping: each node asks its successor for that node's successor and distance.
+        # Pointer jumping: each node asks its successor s for the successor and the distance of s.
         # Machine indices are sent plus one, because 0 means that no message arrived.
         ((asker,),) = self_route(protocol, (successor, protocol.index + 1))
         ((beyond, further),) = self_route(protocol, (asker - 1, successor + 1, distance))
@@ -193,7 +194,11 @@ def _sort(protocol: Protocol, values: Word) -> Word:
 
 
 def _cummedian(protocol: Protocol, values: Word) -> Word:
-    """Insertion sort. Round k reads the median of the first k values, and inserts the next."""
+    """Computes the running median by insertion sort.
+
+    Before round k, the first k machines hold the first k values in sorted order. The round sends
+    their median to machine k - 1, and inserts the next value among them.
+    """
     n, median = protocol.machines, protocol.trace.word(0)
     for k in range(1, n + 1):
         shifting = range(k + 1) if k < n else ()
@@ -203,7 +208,8 @@ def _cummedian(protocol: Protocol, values: Word) -> Word:
             (values, [((k - 1) // 2, k - 1)]),
             (values, [(k // 2, k - 1)]),
         )
-        # The new value, clipped to lie between the left neighbour's and the machine's own.
+        # To insert the new value, each machine clips it to the interval from its left neighbour's
+        # value to its own.
         values = minimum(values, new) + maximum(new, left) - new
         median = median + (low + high) / 2
     return median

@@ -32,12 +32,13 @@ from posjax.types import Array, Params, Values
 # An output's tolerance is `_RELATIVE_TOLERANCE` times the magnitude of its expected value, plus
 # `_INPUT_TOLERANCE` times the smallest nonzero magnitude of any input or constant.
 _RELATIVE_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 1e-7
-# In a traced call, an output may also be off by this many times the dtype's epsilon, times an
-# estimate of the largest number in the network.
+# In a traced call, an output also passes if its error is at most `_ROUNDINGS * eps * largest`. Here
+# eps is the dtype's machine epsilon, and `largest` estimates the largest number in the network.
 _ROUNDINGS = 256
-# Multiplying the logits by this factor turns softmax into argmax. A much larger factor could
-# overflow in float32. Softmax subtracts each row's largest logit from that row, and XLA may round
-# the two copies of that logit differently, so their difference need not be 0.
+# Multiplying the logits by this factor turns softmax into argmax. A much larger factor is unsafe in
+# float32. Softmax subtracts each row's largest logit from the row, but XLA may round its two copies
+# of that logit differently. With huge logits, the leftover difference could overflow the
+# exponential.
 _HARDENING = 2.0**16
 
 
@@ -59,7 +60,8 @@ def network_of(params: Params) -> PositionalTransformer:
         key_features=len(blocks[0].query.kernel),
         use_bias=False,
         precision="highest",
-        # Folding would premultiply kernels, and make rounding depend on the batch size.
+        # With `folded=True`, consecutive kernels may be multiplied together in advance, and the
+        # rounding errors would then depend on the batch size.
         folded=False,
     )
 
@@ -101,7 +103,7 @@ class CheckedModel(Model):
         return np.zeros(0)
 
     def kernels(self, params: Params) -> Params:
-        """Returns the parameters in float64, or in float32 for JAX arrays when x64 is disabled."""
+        """Converts the parameters to float64. JAX arrays stay in float32 unless x64 is enabled."""
         return jax.tree.map(lambda kernel: kernel.astype(float), params)
 
     @functools.partial(jax.jit, static_argnums=0)

@@ -77,14 +77,14 @@ def _check_memory(
 
 
 class Circuit:
-    """One step's arithmetic as a graph of ReLUs, each applied to a linear mix of earlier units.
+    """One step's arithmetic as a graph of ReLUs, each of a weighted sum of earlier units.
 
     The first 2 x `width` units are the MLP's inputs: `width` for the words that the machine already
     holds, and then `width` for those that it has just received.
 
     Attributes:
-        depth: the number of hidden layers that it needs.
-        gain: its Lipschitz constant in the maximum norm.
+        depth: the number of hidden layers that the step's MLP needs.
+        gain: an upper bound, at least 1, on the step's Lipschitz constant in the maximum norm.
     """
 
     def __init__(self, step: Step, width: int) -> None:
@@ -114,15 +114,16 @@ class Circuit:
         return [_kernel(inputs, sums), *reversed(kernels)]
 
     def _neurons(self, readers: Sequence[_Linear], level: int) -> dict[tuple[int, int], _Linear]:
-        """Returns the neurons that hidden layer `level` needs, for the next layer to read.
+        """Returns the neurons that hidden layer `level` must have, given what the next layer reads.
 
         `readers` are the linear combinations of units that the next layer computes. The result maps
         (unit, sign) to the linear combination that goes into that neuron's ReLU.
         """
         neurons = {}
         for unit in sorted({unit for linear in readers for unit in linear}):
-            # A unit from an earlier layer is passed through. A ReLU's output is non-negative and
-            # needs one neuron. An input needs two, for its positive and negative parts.
+            # A unit from an earlier layer must pass through this layer unchanged. If it is a ReLU's
+            # output, it is non-negative, and one neuron is enough. An input x of the MLP may be
+            # negative, so it needs two neurons, relu(x) and relu(-x).
             neurons[unit, 1] = self._sources[unit] if self._levels[unit] == level else {unit: 1.0}
             if self._levels[unit] == 0:
                 neurons[unit, -1] = {unit: -1.0}
@@ -138,9 +139,10 @@ class Circuit:
                 return _combine((1, first), (1, self._relu((1, second), (-1, first))))
             case IfPositive():
                 test, then, otherwise, one = operands
-                # `holds` is nonzero only if the test is positive, and `fails` only if it is not.
-                # Each is a ReLU of its own, so the selected branch has exactly 0 subtracted from
-                # it, and a large gate costs no precision.
+                # Each branch is switched off by subtracting a large number, `word.gate`, times
+                # `fails` or `holds` before a ReLU. `holds` is nonzero only if the test is positive,
+                # and `fails` only if it is not. Both are ReLU outputs, so exactly 0 is subtracted
+                # from the selected branch, which therefore loses no precision.
                 fails, holds = self._relu((1, one), (-1, test)), self._relu((1, test))
                 return _combine(
                     *(

@@ -31,13 +31,16 @@ PROTOCOL_KIND = "protocol"
 
 
 class CompiledProtocol(Predictor):
-    """A protocol compiled to a network. `compiled(*inputs)` is `interpret(protocol, *inputs)`.
+    """A protocol compiled to a network.
+
+    Calling it as `compiled(*inputs)` gives the same outputs as `interpret(protocol, *inputs)`.
 
     Attributes:
         model: an ordinary `PositionalTransformer`. Its output features are the protocol's outputs,
             followed by the protocol's flags (run-time assertions).
         variables: its weights.
-        temperature: T. Attention logits are T at a message's sender, and -T elsewhere.
+        temperature: the magnitude T of the attention logits. A logit is T at a message's sender,
+            and -T elsewhere.
         error: the most that soft attention can change an output, as a multiple of max(1, the
             largest input magnitude). It is 0 if the softmax saturates.
     """

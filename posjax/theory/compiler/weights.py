@@ -1,9 +1,9 @@
 """Compiles a protocol to the weights of a `PositionalTransformer`.
 
-Each round becomes a layer, each message of the round a head, and the arithmetic after the round the
-layer's MLP. Each of the N machines is a node, and each word (variable) that it holds is a feature.
-One more node, the *scratch node*, comes last and holds zeros. A machine that is sent nothing
-attends to it. docs/protocols.md describes the construction.
+Each round becomes a layer, and each of its messages becomes an attention head. The arithmetic after
+the round becomes the layer's MLP. Each of the N machines is a node, and each word (variable) that
+it holds is a feature. One more node, the *scratch node*, comes last and holds zeros. A machine that
+is sent nothing attends to it. docs/protocols.md describes the construction.
 """
 
 import itertools
@@ -66,8 +66,9 @@ def compile_protocol(
     circuits = [Circuit(step, width) for step in steps]
     constants = [word for word in steps[0].held if isinstance(word, Constant)]
 
-    # The error is at most 2 N exp(-2T) * rounds * (product of the steps' Lipschitz constants) *
-    # (largest input or constant).
+    # With N machines and temperature T, the error is at most exp(-2T) times a growth factor. That
+    # factor is 2 N * rounds * (product of the steps' Lipschitz constants) * (largest input or
+    # constant). `log_growth` is its logarithm, for inputs of magnitude at most 1.
     largest = max([1.0, *(word.span.magnitude for word in constants)])
     log_growth = math.log(2 * trace.machines * largest * max(1, len(trace.rounds)))
     log_growth += sum(math.log(circuit.gain) for circuit in circuits)
@@ -100,8 +101,8 @@ def _least_temperature(trace: Trace, error: float, log_growth: float) -> float:
     if error <= DEFAULT_ERROR:
         return SATURATED
     # Flags (run-time assertions) are rounded to integers, so their absolute error must stay below
-    # 1/2. `error` is relative to the largest input, and flags depend only on inputs that have a
-    # bound, so divide by the largest bound.
+    # 1/2. But `error` is relative to the largest input. Flags depend only on inputs that have a
+    # declared bound, so the largest such bound converts the absolute limit to a relative one.
     if trace.flags:
         bounds = [word.span.high for word in trace.inputs if word.span.high < math.inf]
         error = min(error, 0.25 / max([1.0, *bounds]))
@@ -171,8 +172,8 @@ def _query(message: Received | None, nodes: int, temperature: float) -> np.ndarr
         peak = float(np.float32(temperature * scale))
     query = np.where(np.eye(nodes, dtype=bool)[senders], peak, -peak)
     # A node that receives only a fraction of the sender's value splits its attention between the
-    # sender and the scratch node. Its logits are shifted down by T, because float32 is most precise
-    # near 0.
+    # sender and the scratch node. Softmax ignores a common shift, so this node's logits are all
+    # lowered by T. That puts the two logits that matter near 0, where float32 is most precise.
     (rows,) = (shares < 1).nonzero()
     query[rows] = -2 * peak
     query[rows, senders[rows]] = scale * np.log(shares[rows])

@@ -1,4 +1,4 @@
-"""The algorithm that is read from a looped model of two sequences."""
+"""`TableAlgorithm`, which runs a learned dynamic program on two sequences."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -27,13 +27,17 @@ if TYPE_CHECKING:
 
 MOST_ALIGNED_CELLS = 25_000_000
 _LARGEST_PROTOCOL, _DRAWN_ITEMS = 128, 5
-_PAIRS_AT_ONCE = 1024  # So that one row of all these tables roughly fits in a core's cache.
-# A batch is split by length only if padding would multiply its number of cells by more than this.
-# Uniformly distributed lengths give a factor of 4, and splitting those would cost more
-# compilations.
+# The most pairs that run together. One row from each of their tables then roughly fits in a core's
+# cache.
+_PAIRS_AT_ONCE = 1024
+# A batch is split into groups of similar lengths only if padding the whole batch would multiply its
+# number of cells by more than this factor. Uniformly distributed lengths give a factor of 4, and
+# such a batch is left whole because each group would need its own compilation.
 _TOLERATED_PADDING = 6
 _WHOLE_IN_FLOAT32 = 2**24
-_SAFE_IN_FLOAT32 = 1e15  # Squares of such numbers can be summed along any path without overflow.
+# If all items are smaller than this, their squares can be summed along any path through the table
+# without overflowing float32.
+_SAFE_IN_FLOAT32 = 1e15
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -46,8 +50,8 @@ class TableAlgorithm(Algorithm):
         """Computes the answer for two sequences, or for batches whose leading axes broadcast.
 
         A batch is an array, or a list of strings or sequences of any lengths. If it is padded,
-        give `lengths=(a_lengths, b_lengths)`. It also runs under `jit`, `vmap` and `grad`, where a
-        bad item gives NaN in place of an error.
+        give `lengths=(a_lengths, b_lengths)`. The algorithm also runs under `jit`, `vmap` and
+        `grad`, where a bad item gives NaN in place of an error.
         """
         if b is None:
             raise InputError("this algorithm takes two sequences, as in algorithm(a, b)")

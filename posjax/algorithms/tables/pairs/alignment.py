@@ -51,8 +51,9 @@ def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Co
     source, has_begun = choices.source(table.answer, last), False
     while source is not None and (has_gaps or not has_begun or (i and j)):
         register, down, across = choices.moves[source]
-        # The traceback may start in a register that holds the best d so far. Until it reaches d
-        # itself, it is only locating the cell where the alignment ends, so it records nothing.
+        # In local alignment, the answer is read from a register that holds the best d so far. The
+        # traceback first follows that register to the cell whose d was the best, which is where the
+        # alignment ends. It records no columns until it gets there.
         if has_begun and (down or across):
             columns.append(
                 (i - 1 if down or not has_gaps else None, j - 1 if across or not has_gaps else None)
@@ -60,8 +61,8 @@ def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Co
         i, j, has_begun = i - down, j - across, has_begun or register == MAIN
         region, known = known_at(i, j)
         source = choices.source(table.rules(region)[register], known)
-    # If the traceback of a global alignment stopped before the corner, the leading gaps cost
-    # nothing. Add them.
+    # If leading gaps cost nothing, the traceback of a global alignment can stop before it reaches
+    # cell (0, 0). Add those gaps.
     if table.answer == MAIN and has_gaps and not choices.can_restart:
         columns += [(at, None) for at in reversed(range(i))]
         columns += [(None, at) for at in reversed(range(j))]
@@ -69,7 +70,7 @@ def optimal_alignment(table: PairTable, a: np.ndarray, b: np.ndarray) -> list[Co
 
 
 class _Choices:
-    """Works out which register, of which cell, a rule took its value from.
+    """Works out which operand won a rule's min or max, and so which cell to trace back to.
 
     Attributes:
         moves: maps each variable that reads a register to (the register's name, rows up, columns to
@@ -110,8 +111,9 @@ class _Choices:
     def _preference(self, source: str | None) -> int:
         """Ranks tied choices, lowest first.
 
-        Beginning the alignment here comes first, then a register of the same cell, then the
-        diagonal neighbour, and last the neighbours above and to the left.
+        The first preference is to begin the alignment at this cell. The second is another register
+        of the same cell, and the third is the diagonal neighbour. The neighbours above and to the
+        left come last.
         """
         if source is None:
             return 0

@@ -30,8 +30,9 @@ from posjax.tasks.pairs.task import SequencePairTask
 from posjax.tasks.specs import Query
 from posjax.types import Array, Json, Params
 
-# The lengths of the sequences to learn from, as multiples of the training length. The longer length
-# reveals a move that pays off only on long sequences, such as a costly gap.
+# The lengths of the sequences to learn from, as multiples of the training length. Some moves, such
+# as opening a costly gap, are optimal only on long sequences, so only the longer length reveals
+# them.
 _STRETCHES = (1, 3)
 _NOTHING_FOUND = "the search found no table that gives this function's answers"
 
@@ -55,7 +56,10 @@ class PairTableModel(TableModel):
         return self.module.algorithm(params).answers(inputs)
 
     def vetted(self, params: Params, inputs: SequencePairs, outputs: Array) -> Array:
-        """Accepts any outputs. Infinity is a valid answer, as for warping an empty sequence."""
+        """Returns the outputs unchecked, because infinity is a valid answer here.
+
+        For example, time warping an empty sequence onto a nonempty one costs infinity.
+        """
         return outputs
 
 
@@ -116,7 +120,8 @@ def _fitted_table(task: SequencePairTask, rng: np.random.Generator, n: int) -> P
         yield answers
         if not task.num_symbols:
             yield [each._replace(cells=each.cells**2) for each in answers]
-        # The function may refuse a sequence with a tail appended (see `learning/observing.py`).
+        # The answers may not be the table's cells. Appending a common tail to both sequences can
+        # reveal the cells (see `learning/observing.py`), but the function may refuse such input.
         with contextlib.suppress(InputError):
             for tail in common_tails(task, rng, n):
                 yield [observe(task, grid, tail) for grid in grids]

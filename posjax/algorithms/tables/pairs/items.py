@@ -53,7 +53,8 @@ class SymbolScore:
 
     `kind` is one of `SCORE_KINDS`, and says how the symbols index `values`. For example, a score of
     kind `EQUALITY` has two values: one for equal symbols and one for different symbols. An infinite
-    score forbids the move that it is added to.
+    score forbids a move, such as substituting one symbol for another, because that move can then
+    never be the best.
     """
 
     kind: str

@@ -98,8 +98,8 @@ def _by_induction(solver: Solver, table: PairTable, task: PairRecurrence) -> Ite
         known = {read_from(MAIN, neighbour): value for neighbour, value in neighbours.items()}
         return table.cell(region, known | scored | table.features(region, a, b, reals), reals)[0]
 
-    # Each entry of `steps` is a possible value of a cell in the first row or column, and the value
-    # that the task's recurrence then gives the next cell along that border.
+    # Each entry of `steps` is a pair (before, after). If a cell in the first row or column holds
+    # `before`, the task's recurrence gives `after` for the next cell along that border.
     if math.isinf(task.gap):
         steps = [(zero, task.gap), (task.gap, task.gap)]
     elif task.gap:
@@ -111,14 +111,14 @@ def _by_induction(solver: Solver, table: PairTable, task: PairRecurrence) -> Ite
         claims.append(_same(ours(FIRST_COLUMN, **{ABOVE: before}), after))
         claims.append(_same(ours(FIRST_ROW, **{LEFT: before}), after))
     cases = [(above, left, diagonal)]
-    # With infinite borders, add the cases of cell (1, 1), the rest of row 1 and the rest of column
-    # 1.
+    # If the borders are infinite, the cells next to them have infinite neighbours. Add three cases:
+    # cell (1, 1), the other cells of row 1, and the other cells of column 1.
     if math.isinf(border := task.gap):
         cases += [(border, border, zero), (border, left, border), (above, border, border)]
     for case in cases:
         theirs = task.step(operations, *case, a, b)
         neighbours = dict(zip((ABOVE, LEFT, DIAGONAL), case, strict=True))
-        # The cases cover every cell only if no inner cell is infinite.
+        # The cases assume that inner cells are finite, so the claim must establish that too.
         claims.append(not is_unbounded(theirs) and _same(ours(INNER, **neighbours), theirs))
     if solver.find_counterexample(claims) is None:
         method = "by induction on i + j, as its borders and its step are the task's recurrence"

@@ -72,7 +72,9 @@ def gap_rule(
 ) -> "Expression | None":
     """Adapts the inner rule to the first row or column, where only one sequence has an item.
 
-    It returns None if no part of the rule applies there, or if that part reads the other sequence.
+    The result is the part of the inner rule that aligns an item with a gap. For edit distance and
+    the first column, that is `d_above + 1`. Returns None if the rule has no such part, or if that
+    part reads an item of the other sequence.
     """
     own, other = (OF_A, "{b}") if region == FIRST_COLUMN else (OF_B, "{a}")
     lacking = {name for name, score in scores.items() if score.kind != own}
@@ -96,9 +98,10 @@ class TableRegister(NamedTuple):
 
     @classmethod
     def from_inner(cls, name: str, inner: Expression) -> "TableRegister":
-        """Builds a register from its inner rule alone, which must also read the cell's own d.
+        """Builds a register from its rule for inner cells, and derives its rules for the borders.
 
-        Each border's rule is the inner rule without the neighbours that the border lacks.
+        Each border's rule is the inner rule without the neighbours that the border lacks. The
+        corner has no neighbours, so the inner rule must also read the d of its own cell.
         """
         return cls(name, *(on_border(inner, region) or MAIN for region in REGIONS))
 
@@ -199,9 +202,10 @@ class PairTable:
 
     @functools.cached_property
     def largest_whole_step(self) -> float:
-        """An upper bound on the magnitude that a rule adds to the value of a neighbouring cell.
+        """An upper bound on how much any rule adds to or subtracts from a neighbour's value.
 
-        It is infinite if a rule may add a fraction, scale a value, or add two cells together.
+        It is used to decide whether float32 can hold every cell exactly. It is infinite if a rule
+        may add a non-integer, scale a value, or add two cells together.
         """
         rules = [rule for region in REGIONS for rule in self.rules(region).values()]
         sums = [part for rule in rules for part in parts_in(rule) if isinstance(part, Linear)]

@@ -1,4 +1,4 @@
-"""The algorithm that is read from a looped model of a running quantile."""
+"""`QuantileAlgorithm`, which runs a learned algorithm for a running quantile."""
 
 import dataclasses
 import itertools
@@ -44,8 +44,8 @@ class QuantileAlgorithm(ListAlgorithm):
     """Computes a running quantile, in the manner of insertion sort.
 
     It keeps a row with one cell for each item seen so far. Each new item updates all the cells at
-    once, and the answer is then read from the row at `position`. With the right step, the row is
-    always sorted.
+    once, and the answer is then read from the row at `position`. If the learned step is correct,
+    the row always holds those items in sorted order.
 
     Attributes:
         step: a cell's next value, as an expression in its current value, its left neighbour's

@@ -1,11 +1,12 @@
 """The family of running quantiles, and the one stage that learns them.
 
-The algorithm fills a table in which each row is a sorted prefix of the list. The targets do not
-reveal whole rows, so the rule for a cell cannot be found by regression. But sorting only compares
-items, and only 18 functions of a cell's three operands can be built from min and max.
+The algorithm fills a table in which each row is a sorted prefix of the list. A cell has three
+operands: two cells of the previous row, and the new item. The targets do not reveal whole rows, so
+the rule for a cell cannot be found by regression. But sorting only compares items, and min and max
+can build only 18 different functions of three operands.
 
 The stage first infers from the examples where the answer lies in the sorted list. It then tries all
-18 rules, with each of the table's two borders set to inf or to -inf.
+18 rules, with each combination of inf and -inf as the sentinels at the two ends of a row.
 """
 
 import contextlib
@@ -113,15 +114,15 @@ class _SortedRow(Stage):
             return None
         if position := next(positions.interpolating_positions(bounds), None):
             return position
-        # No interpolated position fits, so try those that round to an item. That takes a long list:
-        # on short lists, many rounding rules pick the same items, and a low quantile equals the
-        # minimum.
+        # No interpolated position fits, so try positions that are rounded to a whole index.
+        # Identifying such a position needs a long list. On short lists, many rounding methods pick
+        # the same items, and a low quantile is simply the minimum.
         with contextlib.suppress(InputError):  # The function may refuse a long list.
             return self._rounding_position() if self.problem.can_query else None
         return None
 
     def _rounding_position(self) -> positions.QuantilePosition | None:
-        """Finds a position that is rounded to an item or a midpoint, by querying one long list.
+        """Finds a rounded quantile position, by calling the task's function on one long list.
 
         The list is 0, 1, 2 and so on, so each answer equals its own position in sorted order.
         """

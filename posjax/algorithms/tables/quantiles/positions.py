@@ -52,10 +52,10 @@ class QuantilePosition(NamedTuple):
 
 
 def position_bounds(prefixes: Prefixes) -> PositionBounds | None:
-    """Returns the range of sorted positions that the answers allow at each length, or None.
+    """For each length, finds the range of positions in the sorted list that fit the targets.
 
-    It is None if no single position explains all answers of one length. That quickly rules out any
-    function that depends on the order of the items.
+    Returns None if, at some length, no single position gives the targets of all the examples. That
+    quickly rules out any function that depends on the order of the items.
     """
     bounds = {}
     for n, is_scored in enumerate(prefixes.scored.T, start=1):
@@ -77,7 +77,7 @@ def position_bounds(prefixes: Prefixes) -> PositionBounds | None:
 
 
 def interpolating_positions(bounds: PositionBounds) -> Iterator[QuantilePosition]:
-    """Yields the unrounded positions that fit `bounds`, those with the simplest numbers first.
+    """Yields the interpolated positions that fit `bounds`, simplest fractions first.
 
     Such a position is an affine function of the length. Its slope and offset are estimated from the
     shortest and the longest length at which the answer is not the minimum or the maximum.

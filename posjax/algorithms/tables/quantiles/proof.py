@@ -53,8 +53,9 @@ def _as_the_median(algorithm: QuantileAlgorithm, budget: Budget) -> Finding:
     """Proves that the algorithm computes the running median.
 
     The row must stay sorted, and the algorithm's position must be the median's at every length.
-    With a quantile of 1/2, both positions move by 2 whenever n grows by 4, so it is enough to
-    compare the first few lengths.
+    If the algorithm's quantile is 1/2, then both positions grow by exactly 2 whenever the length
+    grows by 4, whatever the rounding method. So it is enough to compare the positions at the first
+    few lengths.
     """
     if not _sorts(algorithm, budget):
         return Finding("")
@@ -80,7 +81,8 @@ def _by_insertion(solver: Solver, algorithm: QuantileAlgorithm) -> Iterator[Find
     claims: list[Any] = []
     for low, high in itertools.product((previous, -math.inf), (own, math.inf)):
         cell = algorithm.next({DIAGONAL: low, ABOVE: high, X: x}, solver.reals)
-        # For each order of the three values, insertion must leave the middle one in the cell.
+        # After the insertion, the cell must hold the median of its left neighbour, its own old
+        # value and x. Check that for each of the three places where x can fall.
         for order in ((low, high, x), (low, x, high), (x, low, high)):
             if is_unbounded(order[1]):  # A real x is never beyond an infinite end.
                 continue

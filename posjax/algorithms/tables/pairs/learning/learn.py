@@ -76,9 +76,10 @@ class RunningExtreme(NamedTuple):
 
 
 def fit_table(observed: Sequence[Observed], num_symbols: int | None) -> PairTable | None:
-    """Returns a table whose values d reproduce the observed cells, or None if none is found.
+    """Fits a table whose main value d matches every observed cell, or returns None.
 
-    The first row and column need not match. They are the cells for which one prefix is empty.
+    The first row and column need not match. They hold the answers for an empty sequence, which the
+    function may treat as a special case.
     """
     whole = [each for each in observed if each.has_borders]
     for memories in ({}, *_gap_memories(whole)):
@@ -142,11 +143,12 @@ def _readouts() -> Iterator[tuple[list[RunningExtreme], Expression, bool]]:
 def _gap_memories(observed: Sequence[Observed]) -> Iterator[dict[str, RunningExtreme]]:
     """Yields running maxima or minima for an affine gap cost, if the cells suggest such a cost.
 
-    Each dict maps the neighbours `ABOVE` and `LEFT` to the register to read there in place of d.
+    Each dict has the keys `ABOVE` and `LEFT`. Its values are the running maxima or minima that the
+    rule reads from those two neighbours, instead of reading their d.
 
-    The cost of a gap of length k is estimated as the most that d worsens between two cells that are
-    k apart in a row or column. The drift is the cost of extending a gap by one, so it is the
-    estimate for k = 2 minus the estimate for k = 1.
+    To estimate the cost of a gap of length k, take all pairs of cells that are k apart in a row or
+    column, and find the pair between which d gets worse by the most. The drift is the cost of
+    extending a gap by one, so it is the estimate for k = 2 minus the estimate for k = 1.
     """
     for pick in _PICKS:
         memories, is_affine = {}, False
@@ -205,7 +207,8 @@ def _borders(
 ) -> Iterator[tuple[_Borders, dict[str, SymbolScore]]]:
     """Yields candidate rules for the corner, the first column and the first row.
 
-    Each candidate comes with all the symbol scores that it and the inner rule read.
+    Each candidate comes with a dict of all the symbol scores (see `items.py`) that the table would
+    need, including those of the inner rule.
 
     The first candidate is fitted to the function's answers for an empty sequence. Those answers may
     be missing, or may differ from the values that the function's recurrence starts with. So the

@@ -17,8 +17,7 @@ from posjax.tasks.pairs.reading import SequencePairs
 from posjax.tasks.pairs.task import SequencePairTask
 
 _SAMPLED_PAIRS, _PROBED_PAIRS = 2048, 64
-# The furthest that a test item lies outside the sampler's range, as a multiple of that range's
-# width.
+# Test items lie outside the sampler's range by up to this many times the range's width.
 _FURTHEST = 1000.0
 
 
@@ -27,8 +26,9 @@ def needed_limits(
 ) -> ItemLimits | None:
     """Returns the limits that the table's items must stay within, or None if it needs none.
 
-    It tests the table on items below the sampler's range, on items above it, and on fractions if
-    the sampler draws only integers. The limits exclude each kind of item on which the table fails.
+    It tests the table on three kinds of item that the sampler never draws: numbers below its range,
+    numbers above its range, and non-integers if it draws only integers. The limits rule out each
+    kind on which the table gives a wrong answer.
     """
     if task.num_symbols or task.sampler is None:
         return None

@@ -20,7 +20,9 @@ from posjax.tasks.pairs.task import SequencePairTask
 MOST_SCORED_SYMBOLS = 32
 _CELLS, _CELLS_PER_PAIR_OF_SYMBOLS = 6000, 50
 _FEWEST_PAIRS = 12
-_OUTLIER = 1024  # An outlier's size, as a multiple of the largest item.
+# For sequences of numbers, the tail is one item that is this many times as large as the largest
+# sampled item.
+_OUTLIER = 1024
 
 
 class PrefixGrid(NamedTuple):
@@ -34,8 +36,9 @@ class PrefixGrid(NamedTuple):
 class Observed(NamedTuple):
     """The cells that were observed for a `PrefixGrid`, from row and column `start` on.
 
-    `a` and `b` omit their first `start` items, so that they line up with `cells`. `has_borders` is
-    true if `start` is 0, so that `cells` includes the table's first row and column.
+    `cells` holds the function's answer for each pair of prefixes. `a` and `b` omit their first
+    `start` items, so that they line up with `cells`. `has_borders` is true if `start` is 0, so that
+    `cells` includes the table's first row and column.
     """
 
     a: np.ndarray
@@ -47,10 +50,10 @@ class Observed(NamedTuple):
 def random_grids(task: SequencePairTask, rng: np.random.Generator, n: int) -> list[PrefixGrid]:
     """Draws the pairs of sequences, of n items each, on whose prefixes the function is called.
 
-    The first grid is random. For a small alphabet with no sampler of the user's, a second grid has
-    one pair of sequences for each pair of symbols (s, t). The two sequences are identical, except
-    that one ends in s and the other in t. If a best alignment ever aligns s with t, it does so
-    there, which reveals the score of (s, t).
+    The first `PrefixGrid` holds random sequences. If the alphabet is small and the user gave no
+    sampler, there is a second grid, with one pair of sequences for each pair of symbols (s, t).
+    Those two sequences are identical, except that one ends in s and the other in t. This is the
+    most favourable case for aligning s with t, so it reveals their score if any input can.
     """
     symbols = task.num_symbols or 0
     symbols = symbols if symbols <= MOST_SCORED_SYMBOLS else 0

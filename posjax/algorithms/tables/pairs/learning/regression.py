@@ -49,7 +49,8 @@ _KINDS_TO_TRY: dict[str, list[str | None]] = {
 _SCORE_NAMES = {EQUALITY: "match_score", OF_A: "a_score", OF_B: "b_score", OF_BOTH: "score"}
 # Stands in for an infinite score, as the constants of a `Form` (an affine function) must be finite.
 _FORBIDDING = Fraction(2**100)
-# If a move is the best one in less than this fraction of the cells, that may be a coincidence.
+# A move is one operand of a rule's min or max. If a move attains the cell's value in less than this
+# fraction of the cells, those matches may be coincidences.
 _RARE = 0.02
 
 
@@ -128,13 +129,16 @@ def _simplified(
     targets: np.ndarray,
     cases: np.ndarray,
 ) -> MaxMin:
-    """Sets the scores that the examples do not determine to values that should generalise.
+    """Makes cautious choices for the scores that the examples leave undetermined.
 
     A move is one operand of the rule's min or max. If a move is never the best one in the examples,
     the fit gives it the most favourable score that is consistent with them, so the table might
-    wrongly take that move on longer sequences. Two changes prevent that, and each is kept only if
-    the rule still fits. A score of both symbols is replaced by a score of just one, as suits a gap.
-    And a move that is rarely best for unequal symbols is forbidden for them.
+    wrongly take that move on longer sequences.
+
+    Two changes prevent that, and each is kept only if the rule still fits the examples. First, a
+    score that depends on both symbols is replaced by a score that depends on only one of them, as
+    the cost of a gap does. Second, if a move is rarely the best when the two symbols differ, it
+    gets an infinite score in that case, which forbids it.
     """
     worst = min if len(step.groups) > 1 else max
     for form in step.forms:
