@@ -61,7 +61,7 @@ class GPT2(nn.Module):
         cache: Cache | None = None,
         start: Array = 0,
     ) -> tuple[jax.Array, Cache]:
-        """Returns next-token logits [B, last, vocabulary], and the cache with these tokens in it.
+        """Returns next-token logits [B, last, vocabulary], and the updated key-value cache.
 
         Args:
             tokens: [B, T]. With a cache, only the new tokens, which begin at index `start`.

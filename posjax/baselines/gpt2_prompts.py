@@ -1,4 +1,4 @@
-"""Converts the mixed-type tasks' prompts into GPT-2's tokens, and its answers into numbers."""
+"""Tokenises the mixed-type tasks' prompts for GPT-2, and parses its answers as numbers."""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ _LENGTH_MULTIPLE = 8
 
 
 class Texts(NamedTuple):
-    """Tokenised prompts with their answers, padded on the left. Each array is [count, T]."""
+    """Tokenised prompts with their answers, padded on the left. Each array is [count, T].
+
+    `real` is True for the tokens that are not padding, and `in_answer` for the answer's tokens.
+    """
 
     tokens: Array
     real: Array

@@ -95,7 +95,10 @@ class Pretrained:
         return list(map(self._find, shards))
 
     def _read_weights(self, path: Path) -> dict[str, np.ndarray]:
-        """Reads a file's float tensors. `safetensors.numpy` is not used, as it lacks bfloat16."""
+        """Reads a file's float tensors.
+
+        The loader in `safetensors.numpy` is not used, because it does not support bfloat16.
+        """
         import safetensors
 
         try:
@@ -109,7 +112,7 @@ class Pretrained:
         }
 
     def _find(self, *names: str) -> Path:
-        """Returns the first of these files that the source has."""
+        """Returns the path of the first of `names` that the model's folder or repository has."""
         folder, wanted = as_path(self._source), " or ".join(names)
         if not folder.is_local or os.path.isdir(folder):
             for name in names:

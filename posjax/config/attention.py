@@ -26,7 +26,10 @@ def join_name(target: str, fields: Mapping[str, str]) -> str:
 
 
 def split_name(text: str) -> tuple[str, dict[str, str]]:
-    """Undoes `join_name`. It only parses the text, and imports and evaluates nothing."""
+    """Splits `module:name(field=value, ...)` into `module:name` and a dict of the fields.
+
+    This is the inverse of `join_name`. The text is only parsed: nothing is imported or evaluated.
+    """
     target, bracket, arguments = text.partition("(")
     if not bracket:
         return target, {}

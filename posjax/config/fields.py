@@ -1,4 +1,7 @@
-"""Dataclass fields that carry their own help and limits, so that each can become a flag."""
+"""Declares settings as dataclass fields that carry a help text and limits on their values.
+
+The command-line flags are generated from these fields.
+"""
 
 import dataclasses
 import numbers
@@ -60,10 +63,11 @@ class Settings:
 
 
 def check_limits(values: Values, groups: Sequence[type[Settings]]) -> None:
-    """Raises InputError for a value that every group with a setting of that name would reject.
+    """Raises InputError if a value is invalid whichever of `groups` the run turns out to use.
 
-    Groups may give the same name different limits. This check can therefore run early, before it is
-    known which groups the run will use.
+    Several groups may declare a setting of the same name, with different limits. A value is
+    rejected here only if all of those groups reject it, so this check can run before the task and
+    the model are known.
     """
     fields = [field for group in groups for field in dataclasses.fields(group)]
     for name, value in values.items():

@@ -23,7 +23,7 @@ class Sizes(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StackSettings(Sizes):
-    """The sizes of a stack of blocks, whose width is divided among the heads."""
+    """The sizes of a stack of Transformer blocks. `num_heads` must divide `width`."""
 
     positions_in_input: bool = setting("also append the positional encodings P to the input", False)
 
@@ -78,7 +78,7 @@ class LoopedSettings(SymmetrySettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadsSettings(Sizes, LoopedSettings):
-    """The settings of a looped model with `block="heads"`, which only stored runs still use."""
+    """The settings of a looped model with `block="heads"`, which is kept to load old runs."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 A preset is a function from a `Problem` to a dict of settings. It omits the settings that keep their
 field's default.
 
-When a user chooses a setting, the preset's other values stay as they are. A preset may depend on
-the task and its data, but it depends on other settings in only three ways: the number of heads is
-chosen to divide the width, the `paper` preset computes its steps from its number of epochs, and
-biases are kept if `symmetries` is off.
+A preset may depend on the task and its data. But when a user overrides one setting, the preset's
+other values stay as they are, with three exceptions: the number of heads is chosen to divide the
+width, the `paper` preset computes its steps from its number of epochs, and biases are kept if
+`symmetries` is off.
 
 A stored run resumes with the values that it began with, so a preset may be improved at any time.
 """
@@ -24,7 +24,9 @@ _HOLDOUT, _FEWEST_STEPS = 0.1, 600
 # With at least this many examples and per-node targets, a user's data gets the same deep network as
 # the paper's tasks.
 _MANY_EXAMPLES = 5000
-# Above these lengths, neighbouring values are grouped into one node.
+# In an input longer than this, neighbouring values are grouped into one node (one position of the
+# network's input). The first limit is for a user's own data with one target per example, and the
+# second is for all other tasks.
 _LONG_SERIES, _LONG_LIST = 64, 256
 _PAPER_EPOCHS = 2001
 _PAPER_ADAM: Values = {
@@ -43,9 +45,9 @@ class Problem:
     Each boolean field mirrors the task's attribute of the same name.
 
     Attributes:
-        given: the settings that the user chose or the task fixes.
-        find_symmetries: tests the task for symmetries. It is lazy, because it may call a user's
-            function many times.
+        given: the settings that are already decided, either by the user or by the task's data.
+        find_symmetries: tests the task for symmetries. It is a callback, so that the test runs only
+            if a preset needs it: the test may call a user's function many times.
         standardization: returns whether the sampled inputs and targets need to be standardised, for
             a model with the given symmetries.
     """
@@ -87,10 +89,11 @@ class Problem:
 
     @property
     def list_symmetries(self) -> Values:
-        """A Transformer's symmetry settings, and a standardisation that preserves those symmetries.
+        """The symmetry, standardisation and bias settings of a Transformer on lists.
 
-        By default, symmetries are enforced only for the `positional` and `normalized` models. A
-        positional model becomes scale-equivariant simply by dropping its biases.
+        The standardisation is chosen so that it preserves the symmetries. By default, symmetries
+        are enforced only for the `positional` and `normalized` models. A positional model becomes
+        scale-equivariant simply by dropping its biases.
         """
         row = self.symmetries(by_default=self.model in ("positional", "normalized"))
         needed = self.standardization(self.found if row["symmetries"] else Symmetries())
@@ -116,8 +119,8 @@ class Problem:
     def shapes(self, in_training: bool) -> Values:
         """Returns the settings that add non-uniform lists, such as those with heavy tails or ties.
 
-        Such lists are tested, and with `in_training` also trained on, but only if the task draws
-        its lists from the paper's sampler.
+        The model is tested on such lists, and with `in_training` it is trained on them too. Both
+        settings are off unless the task draws its lists from the paper's sampler.
         """
         applies = self.has_papers_lists and not self.stored
         return {"mixed_shapes": applies and in_training, "shape_tests": applies}
@@ -146,7 +149,8 @@ def default_preset(presets: Presets, model: str) -> str:
 def _on_own_data(problem: Problem, most_steps: int) -> Values:
     """Returns the settings for training on a user's own arrays, or nothing for other tasks.
 
-    They standardise the data if needed, match the steps to its size, and turn on early stopping.
+    These settings standardise the data if needed, choose the number of steps from the number of
+    examples, and turn on early stopping.
     """
     if not problem.has_own_data:
         return {}
@@ -163,29 +167,34 @@ def _on_own_data(problem: Problem, most_steps: int) -> Values:
 
 
 def _sized(problem: Problem, most_steps: int) -> Values:
-    """Returns a Transformer's overrides for a user's own arrays, and for long lists."""
+    """Returns the settings that adapt a Transformer to a user's own arrays or to long lists.
+
+    They override the preset's usual values. For any other task, the result is empty.
+    """
     n, per_example = problem.given.get("n", 8), problem.given.get("per_example")
     row = _on_own_data(problem, most_steps)
     if row and (per_example or problem.given["train_samples"] < _MANY_EXAMPLES):
         row |= _for_real_data(problem)
     if n <= (_LONG_SERIES if row and per_example else _LONG_LIST):
         return row
-    # Use about sqrt(n) nodes of sqrt(n) values each. For a target at each value, a node must be
-    # wide enough to carry all of its values.
+    # Use about sqrt(n) nodes of sqrt(n) values each. If every value has its own target, the
+    # network's width must be large enough for a node to carry all of its values.
     patch_size = math.isqrt(n - 1) + 1
     width = 32 if per_example else 2 ** (2 * patch_size - 1).bit_length()
     sizes = {"patch_size": patch_size, "width": width, "mlp_width": 2 * width, "batch_size": 32}
     sampled = {"train_samples": 2**23 // n, "eval_samples": 2**18 // n, "num_layers": 4}
     if row and per_example and problem.has_classes and not problem.custom_loss:
-        # Smooth the labels, or overconfidence triggers early stopping long before accuracy peaks.
+        # Without label smoothing, overconfident predictions raise the validation loss, and early
+        # stopping ends training long before the accuracy peaks.
         row["label_smoothing"] = 0.1
     return sizes | sampled | row | ({"pooling": "mean"} if per_example else {})
 
 
 def _for_real_data(problem: Problem) -> Values:
-    """Returns the settings of a shallow network, which suits a user's small or per-example data.
+    """Returns the settings of a shallow network, for training on a user's own arrays.
 
-    If there is one target per example, a linear skip connection (`linear_path`) is added too.
+    They are used if there are few examples, or if there is one target per example. In the second
+    case, a linear skip connection (`linear_path`) is added too.
     """
     given = problem.given
     row = {
@@ -199,7 +208,8 @@ def _for_real_data(problem: Problem) -> Values:
         "bias_lr_factor": 1.0,
         "bias_decay": 0.0,
     }
-    # The remaining settings would tie the model to its training length.
+    # The settings below make the model accept only inputs of its training length. So skip them if a
+    # held-out split has another length.
     if problem.has_other_lengths:
         return row
     # Only the linear skip connection can extrapolate a trend past the training range.
@@ -226,8 +236,8 @@ LISTS: Presets = {
         "positions_in_input": problem.needs_positions,
         "paired_init": True,
         # `root_loss` minimises the square root of each example's loss. It is off for a custom loss,
-        # which may be negative. It is also off for a user's data, because with noisy targets it
-        # estimates their median instead of their mean.
+        # which may be negative. It is also off for a user's data, because a model trained with it
+        # predicts the median of noisy targets instead of their mean.
         "root_loss": not (problem.custom_loss or problem.has_own_data or problem.has_classes),
         "steps": 5500,
         "schedule": "eased",
@@ -303,8 +313,8 @@ PROMPTS: Presets = {
         **(
             {"gate_layers": 1, "use_bias": False}
             if problem.model == "positional"
-            # With no gate layers to read the names, the main network must carry both names and
-            # values, so it is wider.
+            # Only the positional model has a separate network (`gate_layers`) that reads the names.
+            # In the other models, one network must carry both names and values, so it is wider.
             else {"width": 32, "mlp_width": 64}
         ),
         "positions_in_input": problem.needs_positions,
@@ -402,7 +412,8 @@ PAIRS: Presets = {
         "adam_b2": 0.99,
         "learning_rate": 0.03,
         "warmup_steps": 20,
-        # The initial value for a missing edge is a bias, which may need to grow very large.
+        # The network learns a bias as the starting value for a pair of vertices with no edge. That
+        # bias may need to grow very large, so biases get a higher learning rate.
         "bias_lr_factor": 3.0,
     }
 }
@@ -431,8 +442,9 @@ def _for_a_users_module(problem: Problem) -> Values:
     return row | ({"standardize_inputs": False} if may_be_ids else {})
 
 
-# The presets for learning a dynamic program on two sequences. That search samples its own pairs and
-# fits the answers for their prefixes, so the examples here are used only for scoring.
+# The presets for learning a dynamic program on two sequences. The search for the program samples
+# its own pairs of sequences, and fits the answers for their prefixes. So the examples that are
+# configured here are used only for scoring.
 TABLES: Presets = {
     "fast": lambda problem: {
         "train_samples": 200,

@@ -1,4 +1,7 @@
-"""How and where a run is carried out. These settings may change when it resumes."""
+"""The settings for how and where a run executes, such as its logging and its devices.
+
+Unlike the other settings, these may be changed when a run is resumed.
+"""
 
 import dataclasses
 
@@ -27,7 +30,7 @@ class Options(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cluster(Settings):
-    """Which devices and hosts take part."""
+    """The settings that choose the devices and hosts on which a run trains."""
 
     distributed: bool = setting("start jax.distributed, to train on many hosts", default=False)
     coordinator: str | None = setting("HOST:PORT of process 0, if not detected", default=None)

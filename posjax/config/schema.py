@@ -17,7 +17,11 @@ GROUPS = ("run", "task", "model", "recipe")
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """A run's settings. Equality ignores which of them the user chose."""
+    """A run's settings, in four groups.
+
+    `chosen` holds the names of the settings that the user gave explicitly. It is ignored when two
+    configs are compared.
+    """
 
     run: RunSettings
     task: DataSettings

@@ -11,9 +11,10 @@ EQUIVARIANT, INVARIANT = "equivariant", "invariant"
 class Symmetries(NamedTuple):
     """How a function's output responds when its input is scaled, and when it is shifted.
 
-    Each field is "equivariant", "invariant", or None if neither holds. Equivariance means that f(c
-    x) = c f(x) for c > 0, or that f(x + b) = f(x) + b. Invariance means that the output does not
-    change. For example, sorting is equivariant to both, and argmax is invariant to both.
+    Each field is "equivariant", "invariant", or None if neither holds. Invariance means that the
+    output does not change. Scale equivariance means that f(c x) = c f(x) for every c > 0, and shift
+    equivariance means that f(x + b) = f(x) + b. For example, sorting is equivariant to both scaling
+    and shifting, and argmax is invariant to both.
     """
 
     scale_symmetry: str | None = None
@@ -30,7 +31,7 @@ class Symmetries(NamedTuple):
 
 
 class Standardization(NamedTuple):
-    """Which of a sampled task's values must be standardised for a network to learn them.
+    """Whether a task's sampled inputs and targets must be standardised before training.
 
     Attributes:
         symmetries: the symmetries that still hold after this standardisation.

@@ -1,4 +1,4 @@
-"""The settings that say which examples a run has."""
+"""The settings of a run's data: how many examples there are, and how they are drawn or read."""
 
 import dataclasses
 
@@ -13,8 +13,9 @@ SHAPES = ("mixed_shapes", "shape_tests")
 SCALINGS = (*STANDARDIZATIONS, "linear_path", "detrend")
 _MOST_TESTS = 100
 # The limits on an out-of-distribution (OOD) scale, which is a multiple of the training range.
-# Closer to 1 than the minimum, rejection sampling would discard almost every list. Above the
-# maximum, attention logits overflow float32.
+# Test lists are drawn again until they reach outside the training range, so at a scale between 1
+# and the minimum almost every list would be rejected. Above the maximum, attention logits overflow
+# float32.
 MIN_OOD_SCALE = 1.05
 MAX_SCALE = 1e12
 
@@ -80,7 +81,7 @@ class ArraySettings(ScaleSettings):
     per_example: bool = setting("the targets are for whole examples, not for each node", False)
     holdout: float | None = setting(
         "fraction of your examples to validate on; duplicates stay on the same side",
-        None,  # None holds out a random tenth of the rows, without regard to duplicates or classes.
+        None,  # With None, a random tenth is held out, regardless of duplicates and classes.
         between=(0, 0.9),
     )
     standardize_inputs: bool = setting("bring the inputs to unit size", False)
@@ -93,8 +94,8 @@ class ArraySettings(ScaleSettings):
     labels: tuple[object, ...] | None = setting(None, None)
     columns: tuple[str, ...] | None = setting(None, None)
     target_columns: tuple[str, ...] | None = setting(None, None)
-    # Whether fine-tuning matched classes and columns to the starting model's by name. If not, they
-    # were matched by position.
+    # Whether, in fine-tuning, the new data's classes and columns were matched by name to those of
+    # the starting model. If False, they were matched by position.
     matched_by_name: bool = setting(None, False)
     column_order: tuple[int, ...] | None = setting(None, None)
     transitions: str | None = setting(None, None)

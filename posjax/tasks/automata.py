@@ -48,8 +48,8 @@ class AutomatonTask(ListTask):
                 f"outputs must give each of the {states} states a class from 0 to "
                 f"{MOST_STATES - 1:,}, and not 0 to all of them"
             )
-        # From a forbidden symbol onwards, the state is `UNDEFINED`, which is -1. That state
-        # therefore indexes the entry appended here, and gets the class `UNDEFINED`.
+        # From a forbidden symbol onwards, the state is `UNDEFINED`, which is -1. As an index, -1
+        # selects the last entry, so append an entry that gives this state the class `UNDEFINED`.
         class_of = np.append(classes, UNDEFINED).astype(np.int32)
 
         def run(strings: np.ndarray) -> np.ndarray:

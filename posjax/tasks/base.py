@@ -21,8 +21,8 @@ from posjax.tasks.metrics import class_metrics, error_metrics, mean_loss
 from posjax.tasks.specs import ArraySpec, InputSpec, fields_of
 from posjax.types import Array, Json, Values
 
-# Reports, and the check of whether a model is exact, look these scores up by name. A custom metric
-# may therefore not have one of these names.
+# A custom metric may not have one of these names. posjax looks these scores up by name when it
+# writes reports, and when it checks whether a model is exact.
 _RESERVED_METRICS = ("relative_error", "wrong_infinities", "floor_mse", "unparsed", "worst_error")
 _logger = logging.getLogger(__name__)
 
@@ -106,9 +106,10 @@ class BaseTask:
         raise InputError("a Task must be made by from_function, from_arrays or from_automaton")
 
     def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
-        """Yields validation sets for the search for an algorithm, of `count` examples each.
+        """Yields validation sets of `count` examples each, on which learned algorithms are checked.
 
-        A task with a sampler overrides this to include inputs larger than those in training.
+        This default yields only the ordinary validation split. A task with a sampler overrides it
+        to include inputs larger than those in training.
         """
         yield self.splits(seed).validation
 
@@ -124,7 +125,7 @@ class BaseTask:
         yield from ()
 
     def example_of(self, given: np.ndarray) -> Examples | None:
-        """Labels the input `given`, which a prover has proposed as a counterexample.
+        """Computes the targets of `given`, an input that a prover proposes as a counterexample.
 
         Returns a batch of one example, or None if the task has no targets for that input.
         """
@@ -146,9 +147,10 @@ class BaseTask:
 
     @property
     def loss_unit(self) -> float:
-        """The divisor of the training loss, which makes gradients independent of target units.
+        """The number by which the training loss is divided.
 
-        It is the mean square of the `gain` that converts the network's outputs to those units.
+        The division makes the gradients independent of the targets' units. The number is the mean
+        square of the scaling's `gain`, which converts the network's outputs to those units.
         """
         gain = self.spec.scaling.gain
         unit = 1.0 if gain is None else float(np.mean(np.float64(gain) ** 2))
@@ -168,8 +170,8 @@ class BaseTask:
     def loss_is_least_at_targets(self, examples: Examples, deviation: np.ndarray) -> bool:
         """Returns whether the loss is smallest when the outputs equal the targets.
 
-        That is false for a loss that expects logits or logarithms, whose outputs must not be
-        rescaled.
+        That is false for a custom loss that expects the outputs to be logits or logarithms. With
+        such a loss, the outputs must not be rescaled to the targets' units.
         """
         unscaled = BaseTask(custom_loss=self.custom_loss, settings=self.settings)
         if not self.custom_loss or unscaled.spec.num_classes:
@@ -198,8 +200,8 @@ class BaseTask:
             try:
                 scores[name] = score_of(name, metric, Answers.of(*arrays, self.spec.classes))
             except InputError as error:
-                # For example, Poisson deviance is undefined for a negative output. Such a failure
-                # must not lose the trained model.
+                # For example, Poisson deviance is undefined for a negative output. Only warn,
+                # because raising here would lose the trained model.
                 _logger.warning("%s, so it has no value for these answers", error)
                 scores[name] = np.nan
         return scores | ({"loss": float(self.loss(outputs, examples))} if self.custom_loss else {})

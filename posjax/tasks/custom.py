@@ -1,4 +1,4 @@
-"""The public `Task`, which makes a task from a user's function, arrays, automaton or paths."""
+"""The public `Task`, which is made from a user's function, arrays, automaton or path problem."""
 
 from collections.abc import Callable, Mapping
 
@@ -104,11 +104,12 @@ class Task(BaseTask):
                 defaults to True unless the second axis of y has length N, so pass True if k happens
                 to equal N.
             lengths: [S], the length of each example, if x and y are padded. The padding is ignored.
-            sample_weight: [S], how much each example counts in the loss, the scaling, the baselines
-                and the scores. Only the ratios between weights matter, and a weight of zero leaves
-                an example out.
+            sample_weight: [S], how much each example counts in the loss, the standardisation, the
+                baselines and the scores. Only the ratios between weights matter, and a weight of
+                zero leaves an example out.
             validation: `(x, y)`, `(x, y, lengths)` or `(x, y, lengths, sample_weight)`, where
-                `lengths` may be None. By default a tenth is held out.
+                `lengths` may be None. By default, a tenth of the examples in x and y is held out
+                for validation.
             tests: named test sets to score the trained model on, each in the same form as
                 `validation`.
             loss: `loss(outputs, targets)`, written with `jax.numpy`, such as `optax.huber_loss`. It
@@ -178,9 +179,10 @@ class Task(BaseTask):
 
         Args:
             f: maps a NumPy matrix of weights [n, n] to a matrix [n, n], which may hold infinities.
-            sampler: `sampler(rng, count, n)` returns the matrices [count, n, n] for `f`, for any n.
-                A model treats 0, inf and NaN in them as missing edges, and ignores the diagonal. By
-                default, weights are up to 2, a missing edge is inf, and the diagonal is 0.
+            sampler: `sampler(rng, count, n)` returns weight matrices [count, n, n], and must accept
+                any n. `f` receives these matrices unchanged. A model treats 0, inf and NaN in them
+                as missing edges, and ignores the diagonal. By default, weights are up to 2, a
+                missing edge is inf, and the diagonal is 0.
 
         Example:
             >>> from scipy.sparse.csgraph import shortest_path

@@ -101,7 +101,8 @@ def _takes_weights(metric: Score) -> bool:
 def _calls(metric: Score, answers: Answers) -> Iterator[_Call]:
     """Yields the arguments to try the metric with, in order of preference.
 
-    For a metric in scikit-learn's style, the first are those that scikit-learn would pass.
+    For a metric in scikit-learn's style, the first attempt uses the arguments that scikit-learn
+    would pass.
     """
     outputs, targets, _, classes = answers
     parameters = _parameters(metric)
@@ -123,10 +124,11 @@ def _calls(metric: Score, answers: Answers) -> Iterator[_Call]:
 def _calls_on_classes(
     metric: Score, second: str, options: Values, answers: Answers
 ) -> Iterator[_Call]:
-    """Yields calls whose targets are the user's labels, then class indices, then one-hot rows.
+    """Yields the arguments to try a scikit-learn classification metric with.
 
-    Indices are the fallback for labels that scikit-learn refuses, such as a mixture of text and
-    numbers. One-hot rows are for its ranking metrics, which accept nothing else.
+    The targets are passed first as the user's labels, then as class indices, and last as one-hot
+    rows. Indices are the fallback for labels that scikit-learn refuses, such as a mixture of text
+    and numbers. One-hot rows are for scikit-learn's ranking metrics, which accept nothing else.
     """
     assert answers.classes is not None
     labels = answers.classes
@@ -167,8 +169,8 @@ def _calls_on_classes(
 def _positive_class(options: Values, labels: np.ndarray) -> int | None:
     """Returns the index of the class that `pos_label` names, if the metric has that parameter.
 
-    scikit-learn's default, 1 or None, may not be one of the labels. It is then taken to mean the
-    second of two classes.
+    In scikit-learn, `pos_label` defaults to 1 or None, which might not be among the user's labels.
+    In that case, if there are two classes, the second is the positive class.
     """
     if "pos_label" not in options:
         return None

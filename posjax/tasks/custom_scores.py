@@ -32,9 +32,9 @@ class BatchLoss(NamedTuple):
 def batch_loss(function: Score, spec: InputSpec) -> BatchLoss:
     """Returns the user's loss as a function of a batch, after trying it on a random batch.
 
-    The size of that batch differs from the size of every other axis, so that an accidental
-    broadcast cannot go unnoticed. If the loss fails on class indices, it is given one-hot targets.
-    If it fails on a batch, it is applied to each example separately, with `vmap`.
+    The trial batch's size differs from the length of every other axis, so that an accidental
+    broadcast shows in the shape of the result. If the loss fails on class indices, it is given
+    one-hot targets. If it fails on a batch, it is applied to each example separately, with `vmap`.
     """
     loss, classes, shape = _outputs_first(function), spec.num_classes, spec.output_shape(spec.n)
     rng, count = np.random.default_rng(0), min({11, 13, 17} - set(shape))
@@ -120,7 +120,8 @@ def _on_each(loss: Score) -> Score:
 def _detect_reduction(loss: Score, outputs: Array, targets: Array) -> BatchLoss:
     """Detects whether the loss is a mean over the batch, a sum, or something else.
 
-    It compares the loss of a batch, in both orders, with the losses of the single examples.
+    It computes the loss of the batch, and of the batch in reverse order, and compares both with the
+    losses of the individual examples.
     """
     whole = [np.mean(jax.jit(loss)(outputs[::order], targets[::order])) for order in (1, -1)]
     with contextlib.suppress(*USERS_ERRORS):

@@ -15,11 +15,15 @@ TRAIN, VALIDATION, TEST = range(3)
 
 
 class Examples(NamedTuple):
-    """NumPy or JAX arrays, or dicts of them, with a leading axis of examples."""
+    """A batch of examples.
+
+    Each field is a NumPy or JAX array, or a dict of arrays, whose first axis indexes the examples.
+    """
 
     inputs: Tree
     targets: Array
-    lengths: Array = None  # For lists, which are padded with zeros to n: [count] int32.
+    # [count] int32: the length of each list, before it was padded with zeros.
+    lengths: Array = None
     weights: Array = None  # How much each example counts: [count], with a mean of 1 in a split.
 
     def rows(self, chosen: Array) -> "Examples":
@@ -41,7 +45,11 @@ class Examples(NamedTuple):
         return self._replace(inputs=self.inputs[:, :n], targets=targets)
 
     def with_unit_mean_weights(self) -> "Examples":
-        """Rescales any weights to mean 1, so that a batch's mean loss is an unbiased estimate."""
+        """Rescales the sample weights, if there are any, to have a mean of 1.
+
+        The mean loss of a random batch is then an unbiased estimate of the whole split's weighted
+        loss.
+        """
         if self.weights is None:
             return self
         return self._replace(weights=np.float32(self.weights / self.weights.mean(dtype=np.float64)))
@@ -50,7 +58,7 @@ class Examples(NamedTuple):
 class Splits(NamedTuple):
     train: Examples
     validation: Examples
-    # Keyed by scale: the multiple of the training range from which the inputs are drawn.
+    # A test set for each scale c. Its inputs are drawn from a range c times as wide as in training.
     tests: dict[float, Examples]
     # Further tests. Each key is the path under which the test's scores appear in the nested dict of
     # metrics, such as "ood/skewed_letters".
@@ -71,7 +79,8 @@ class StoredData(NamedTuple):
 
     settings: Values  # The settings that the examples determine.
     read: Callable[[], Splits]
-    # True if the user gave no validation split. posjax then held one out, and may choose it anew.
+    # True if the user gave no validation split. posjax has then held out some training examples,
+    # and may redo that split according to the `holdout` setting.
     holds_out: bool = False
 
 

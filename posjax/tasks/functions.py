@@ -45,7 +45,8 @@ def scale_equivariant(function: ListFunction) -> ListFunction:
         ...     return np.maximum.accumulate(values)
     """
 
-    # Set the mark on a wrapper, since built-in and jitted functions may not accept new attributes.
+    # Record the declaration on a wrapper, since built-in and jitted functions may not accept new
+    # attributes.
     @functools.wraps(function)
     def declared(*args: object, **kwargs: object) -> Array:
         return function(*args, **kwargs)
@@ -71,7 +72,7 @@ class BatchFunction(abc.ABC):
 
     @abc.abstractmethod
     def as_floats(self, values: Array) -> np.ndarray:
-        """Returns the results rounded to floats. The exact results may be huge integers."""
+        """Like `__call__`, but rounds the results to floats. Exact results may be huge integers."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -134,7 +135,8 @@ class FunctionTask(ListTask):
     def find_symmetries(self) -> Symmetries:
         """Detects the function's symmetries, unless the examples come from a stored dataset.
 
-        In that case the function's code may be unavailable, so only a declared symmetry is used.
+        With a stored dataset, the function's code may be unavailable, so only a declared symmetry
+        is used.
         """
         return BaseTask.find_symmetries(self) if self.stored else super().find_symmetries()
 
@@ -230,8 +232,9 @@ class FunctionTask(ListTask):
 def imported_task(name: str, equivariant: bool | None = None) -> BaseTask:
     """Returns the task named "module:name", which may refer to a task or to a function.
 
-    If `equivariant` is given, there is no need to read the function's declaration, so the import is
-    deferred until the function is first called.
+    `equivariant` says whether the function is scale-equivariant. If it is None, the function is
+    imported at once, to see whether it has the `scale_equivariant` decorator. Otherwise the import
+    is deferred until the function is first called.
     """
 
     @functools.cache

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from posjax.tasks.automata import AutomatonTask, tabulated
 
 _CYCLE = _MODULUS = 5
-PLUS, MINUS, TIMES = range(_MODULUS, _MODULUS + 3)  # The symbols after the digits.
+PLUS, MINUS, TIMES = range(_MODULUS, _MODULUS + 3)  # Symbols 0 to 4 are digits.
 PERMUTATIONS = list(itertools.permutations(range(5)))
 
 
@@ -52,7 +52,8 @@ REGULAR_TASKS = {
     str(task.name): task
     for task in (
         AutomatonTask.of([[0, 1], [1, 0]], name="parity"),
-        # The count of 01s and 10s is odd exactly when the first and last bits differ.
+        # The number of adjacent pairs "01" and "10" is odd exactly when the first and last bits
+        # differ.
         tabulated("even_pairs", 2, "", _first_and_last, lambda bits: int(bits in ("01", "10"))),
         tabulated("cycle_navigation", 3, 0, lambda at, move: (at + move - 1) % _CYCLE, int),
         tabulated(

@@ -99,7 +99,7 @@ class InputSpec(abc.ABC):
 
     @property
     def wraps_the_network(self) -> bool:
-        """Whether inputs or outputs are transformed, as by scaling, between user and network."""
+        """Whether the network's inputs or outputs differ from the user's, as when standardised."""
         return not self.scaling.changes_nothing
 
     @property
@@ -239,7 +239,8 @@ def answer_places(old: InputSpec, new: InputSpec) -> np.ndarray | None:
     if not (named_alike and new.answer_names) or old.answer_names == new.answer_names:
         return None
     places = places_in(old.answer_names, new.answer_names)
-    # A renamed target column is assumed to keep its meaning. A renamed class is not.
+    # A target column with a new name in the same position is assumed to be the old column, renamed.
+    # A class with a new name is always treated as a new class.
     is_renamed = not new.num_classes and all(at in (-1, i) for i, at in enumerate(places))
     return None if is_renamed and len(places) == len(old.answer_names) else places
 
@@ -258,8 +259,8 @@ def node_features(inputs: Array, are_vectors: bool, num_symbols: int | None) -> 
 
 def as_ids(values: Array, num_symbols: int) -> Array:
     known = (values >= 0) & (values < num_symbols) & (values % 1 == 0)
-    # A compiled program cannot raise, so use an out-of-range id, which `node_features` turns into
-    # NaN.
+    # A compiled program cannot raise an error. So replace an invalid symbol with an out-of-range
+    # id, which `node_features` turns into NaN.
     if is_traced(values):
         return jnp.where(known, values, num_symbols).astype(np.int32)
     if not known.all():
@@ -270,7 +271,7 @@ def as_ids(values: Array, num_symbols: int) -> Array:
 
 
 def table_as_text(table: np.ndarray) -> str:
-    """Writes an automaton's table for a config, as in "0 1; 1 -1"."""
+    """Formats an automaton's transition table as text to store in a config, like "0 1; 1 -1"."""
     return "; ".join(" ".join(map(str, row)) for row in table)
 
 

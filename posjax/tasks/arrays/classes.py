@@ -23,7 +23,10 @@ def is_one_hot(y: np.ndarray) -> bool:
 def read_classes(
     parts: dict[str, Examples], facts: Values, labels: Sequence[Label], name: str
 ) -> tuple[Values, dict[str, Examples]]:
-    """Returns the class settings, and the splits with their targets as class indices from 0.
+    """Converts the targets to class indices, which count from 0.
+
+    Returns the settings that describe the classes, such as `num_classes` and `labels`, and the
+    converted splits.
 
     Args:
         parts: the splits, whose targets are numbers.
@@ -91,10 +94,13 @@ def _check_are_classes(labels: Sequence[Label], count: int, name: str) -> None:
 def _values_and_labels(
     present: np.ndarray, labels: Sequence[Label], count: int | None, name: str
 ) -> tuple[np.ndarray, Sequence[Label]]:
-    """Returns the target value that stands for each class, in order, and the classes' labels."""
+    """Returns, for each class in order, the number that marks it in the targets, and its label.
+
+    `present` holds the distinct numbers in the targets, and `count` is the user's `num_classes`.
+    """
     if labels:
-        # A label with no examples, or one that occurs only in padding, is not a class, unless
-        # `num_classes` counts it.
+        # A label that has no examples, or occurs only in padding, is dropped. It is kept as a class
+        # only if `num_classes` equals the total number of labels.
         values = np.arange(len(labels)) if count == len(labels) else present.astype(int)
         if len(values) != (count or len(values)) or len(values) < 2:
             wanted = named("num_classes", count) if count else "at least 2"

@@ -17,8 +17,9 @@ def last_tenth(examples: Examples) -> tuple[Examples, Examples]:
 def hold_out(examples: Examples, share: float, by_class: bool) -> tuple[Examples, Examples]:
     """Returns (train, validation), with a random `share` of the examples held out.
 
-    Identical inputs stay on the same side of the split, except as `_covers_every_input` describes.
-    With `by_class`, the split is stratified, and each class keeps at least one training input.
+    Identical inputs stay on the same side of the split, unless the data covers most possible inputs
+    (see `_covers_every_input`). With `by_class`, the split is stratified, and each class keeps at
+    least one training input.
     """
     groups = group_numbers(examples.inputs)
     if _covers_every_input(examples.inputs, groups.max() + 1):

@@ -30,7 +30,7 @@ def columns_of(table: Any) -> tuple[str, ...]:
 
 
 def by_name(table: Any, columns: Sequence[str] | None) -> Any:
-    """Selects these columns by name from a DataFrame, a row of one, or a list of either.
+    """Selects `columns` by name from a DataFrame, a DataFrame's row, or a list of either.
 
     Data without column names is returned unchanged, and is assumed to be in the right order.
     """

@@ -43,8 +43,9 @@ class Reader(NamedTuple):
     def stored(self, parts: Mapping[str, tuple[Array, ...]]) -> StoredData:
         """Reads all splits, and holds out a tenth for validation if `parts` has no such split.
 
-        Any key of `parts` other than `TRAIN` and `VALIDATION` names a test, by the path under which
-        its scores are reported, such as "tests/name".
+        `parts` maps each split's name to its arrays. Every name other than `TRAIN` and `VALIDATION`
+        is a test set. Such a name is also the path under which the test's scores appear in the
+        nested dict of metrics, such as "tests/name".
         """
         facts, examples = self.read(parts)
         examples = {name: _without_zero_weights(part) for name, part in examples.items()}
@@ -125,7 +126,7 @@ class Reader(NamedTuple):
         return Examples(x, y, lengths, weights), shapes
 
     def _resolve_one_hot_targets(self, x: Array, y: Array) -> Self:
-        """Returns a reader that treats one-hot targets as classes, if `num_classes` is their width.
+        """Returns a reader that treats one-hot rows of length `num_classes` as classes.
 
         Raises InputError if the targets are one-hot and the options leave their meaning ambiguous.
         """
@@ -238,7 +239,7 @@ def stored_data(facts: Values, splits: Splits, holds_out: bool) -> StoredData:
 
 
 def check_reading_memory(numbers: float, max_memory_gb: float) -> None:
-    """Raises InputError unless this many numbers can be read and checked within the limit."""
+    """Raises InputError if reading and checking this many numbers would exceed `max_memory_gb`."""
     if (gigabytes := _BYTES_TO_READ_A_NUMBER * numbers / 1e9) > max_memory_gb:
         limit = named("max_memory_gb", max_memory_gb)
         raise InputError(f"needs about {gigabytes:,.1f} GB to be read, and the limit is {limit}")

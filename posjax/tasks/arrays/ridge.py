@@ -1,7 +1,8 @@
 """Ridge regression, for the linear baseline and for a model's linear skip connection.
 
-The penalty is chosen by leave-one-out cross-validation. For classes, it regresses on one-hot rows
-and scales the result into logits, as in Dempster et al. (2024, arXiv:2401.15610).
+The penalty is chosen by leave-one-out cross-validation. For classification, the regression is
+fitted to one-hot targets, and its outputs are multiplied by a constant to serve as logits, as in
+Dempster et al. (2024, arXiv:2401.15610).
 """
 
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from posjax.tasks.metrics import class_metrics
 from posjax.tasks.numbers import broadcastable, real_nodes
 from posjax.types import Array
 
-_MOST_NUMBERS = 2**22  # Limits the size of both the weight matrix and the fitted sample.
+# The most numbers in the weight matrix, and also in the subsample of examples that is fitted.
+_MOST_NUMBERS = 2**22
 _MOST_EXAMPLES = 20_000
 _PENALTIES = np.logspace(-10, 2, 25)  # Relative to the largest squared singular value.
 _LOGIT_GAINS = np.geomspace(1, 32, 11)
@@ -26,11 +28,15 @@ class Ridge(NamedTuple):
     constant: np.ndarray  # The best constant prediction, as a batch of one.
     weights: Array = None  # [flattened input size, flattened output size]
     bias: Array = None
-    errors: Array = None  # Leave-one-out residuals, each times the square root of its weight.
+    # The leave-one-out residuals, each multiplied by the square root of its example's weight.
+    errors: Array = None
 
 
 def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool) -> Ridge:
-    """Fits a ridge regression. Large data is subsampled evenly, to take at most a few seconds."""
+    """Fits a ridge regression.
+
+    A large dataset is subsampled at even intervals, so that fitting takes at most a few seconds.
+    """
     size = examples.inputs[0].size + examples.targets[0].size * (num_classes or 1)
     count = min(len(examples.inputs), _MOST_EXAMPLES, max(_MOST_NUMBERS // size, 2))
     sample = examples.rows(np.arange(count) * len(examples.inputs) // count)
@@ -58,8 +64,8 @@ def fit_ridge(examples: Examples, num_classes: int | None, padded_targets: bool)
     projected = u.T @ (roots * centred)
     u /= roots
 
-    # When an example is left out, leave out its duplicates too. Otherwise they would leak its
-    # target.
+    # In leave-one-out cross-validation, leave out an example's duplicates along with it. Otherwise
+    # they would leak its target.
     groups = group_numbers(inputs)
     copies, totals = np.bincount(groups, counts)[groups, None], np.zeros_like(centred)
     np.add.at(totals, groups, column * centred)

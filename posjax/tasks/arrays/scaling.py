@@ -12,8 +12,8 @@ from posjax.tasks.numbers import broadcastable, is_traced, real_nodes
 from posjax.types import Array, StoredPath, Values
 
 _FILE = "scaling.npz"
-# When a mean is this many standard deviations from zero, float32's rounding error reaches a
-# thousandth of a standard deviation.
+# Values whose mean is more than this many standard deviations from zero need float64. At that
+# distance, float32's rounding error reaches a thousandth of a standard deviation.
 _MAX_MEAN_IN_DEVIATIONS = 2**14
 # Columns share one mean and standard deviation, unless one column's deviation is this many times
 # another's, or their means differ widely.
@@ -61,8 +61,8 @@ class Spread(NamedTuple):
             by_column = (unlike | (means.std(axis=1) > deviations.mean(axis=1))).any()
         mean, deviation = over(0) if by_column else over(0, 1)
         constant = deviation <= 1e-15 * np.abs(mean)
-        # Round the mean and the deviation, so that a machine that sums in another order still gets
-        # the same scaled examples.
+        # The last bits of a sum depend on the order of summation, which differs between machines.
+        # Round the mean and the deviation, so that every machine gets the same scaled examples.
         deviation = np.where(constant, np.maximum(np.abs(mean), 1), deviation).astype(np.float32)
         deviation = np.maximum(deviation, np.finfo(np.float32).tiny).astype(np.float64)
         return cls(np.round(1024 * mean / deviation) / 1024 * deviation, deviation)
@@ -84,7 +84,7 @@ def may_be_ids(values: np.ndarray, spread: Spread) -> bool:
 
 
 class Scaling(NamedTuple):
-    """The affine maps around a network.
+    """The affine maps that are applied to a network's inputs and to its outputs.
 
     The network reads z = (x - mean) / deviation. The answer is gain * network(z) + z @ weights +
     bias + origin. Each array broadcasts against a batch, and a term that is None is omitted.
@@ -109,7 +109,7 @@ class Scaling(NamedTuple):
         try:
             with np.load(io.BytesIO((folder / _FILE).read_bytes())) as archive:
                 return cls(**archive)
-        except Exception as error:  # The file is missing or corrupt, which raises many types.
+        except Exception as error:  # A missing or corrupt file can raise many types of error.
             raise InputError(
                 f"{folder / _FILE} cannot be read ({describe(error)}); "
                 "the call that wrote the folder writes it again"
@@ -135,7 +135,7 @@ class Scaling(NamedTuple):
         return self.mean is not None and Spread(self.mean, self.deviation).is_lost_in_float32
 
     def inputs(self, x: Array, lengths: Array) -> Array:
-        """Returns the standardised inputs z. It subtracts the mean before casting to float32."""
+        """Returns the standardised inputs z, in float32. The mean is subtracted before the cast."""
         self._check_length(x.shape[1])
         if self.mean is None:
             return x.astype(np.float32)
@@ -172,7 +172,7 @@ class Scaling(NamedTuple):
         return outputs + self.bias[tuple(map(slice, outputs.shape))]
 
     def examples(self, raw: Examples) -> Examples:
-        """Returns the examples with standardised inputs, and `origin` taken off their targets."""
+        """Standardises the examples' inputs, and subtracts `origin` from their targets."""
         targets = raw.targets
         if targets.dtype.kind == "f":
             targets = np.float32(targets if self.origin is None else targets - self.origin)

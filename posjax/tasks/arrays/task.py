@@ -28,7 +28,10 @@ class _Prepared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ArrayTask(BaseTask):
-    """A task on stored examples. Its splits are scaled, but its metrics are in the user's units.
+    """A task whose examples are a user's arrays, instead of being sampled.
+
+    `splits` returns the examples as the network reads them, after any standardisation. The metrics
+    are nevertheless in the user's original units.
 
     Attributes:
         source: when fine-tuning, the input spec of the starting model. Its scaling is reused if it
@@ -44,7 +47,10 @@ class ArrayTask(BaseTask):
     memo: dict[object, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def facts(self, choices: Values) -> Values:
-        """Returns the settings that the data fixes. With variable lengths, the user may raise n."""
+        """Returns the settings that the data determines.
+
+        If the examples vary in length, the user may choose an `n` larger than the longest example.
+        """
         facts = self.stored.settings
         room = choices.get("n", 1) if facts["variable_length"] else 1
         return facts | {"n": max(facts["n"], room)}
@@ -74,9 +80,10 @@ class ArrayTask(BaseTask):
 
     @property
     def follows_a_trend(self) -> bool:
-        """Whether the mean of each input explains most of the variance of inputs and targets.
+        """Whether the mean of each example's input values explains most of the data's variance.
 
-        That is typical of windows cut from a time series with a trend.
+        Subtracting that mean must remove over three quarters of the variance of the inputs, and
+        also of the targets. That is typical of windows cut from a time series with a trend.
         """
         facts, (x, y, *_) = self.stored.settings, self.stored.read().train
         if facts["num_classes"] or facts["variable_length"] or (facts["in_features"] or 1) > 1:
@@ -102,7 +109,10 @@ class ArrayTask(BaseTask):
         return (1 - share) * loss + share * of_all_classes
 
     def baselines(self) -> dict[str, Json]:
-        """Scores the best constant and a ridge regression, on the held-out splits of length n."""
+        """Scores two baselines: the best constant prediction, and a ridge regression.
+
+        They are scored on each held-out split whose inputs have the training length n.
+        """
         splits, spec = self.splits(0), self.spec
         ridge, scaling = self._ridge(splits.train), spec.scaling
         rules = {"constant": Scaling(bias=ridge.constant)}
@@ -110,7 +120,8 @@ class ArrayTask(BaseTask):
             rules["linear"] = Scaling(weights=ridge.weights, bias=ridge.bias)
 
         def score(rule: Scaling, examples: Examples) -> Json:
-            # The metrics take raw network outputs, so invert the scaling to get those.
+            # `metrics` expects raw network outputs. So invert the scaling, to find the outputs that
+            # would give the baseline's predictions.
             z, zeros = examples.inputs, np.zeros((len(examples.inputs), *spec.output_shape(spec.n)))
             gap = rule.outputs(zeros, z) - scaling.outputs(zeros, z)
             return self.metrics(gap if scaling.gain is None else gap / scaling.gain, examples)
@@ -178,8 +189,9 @@ class ArrayTask(BaseTask):
             of_inputs = Spread(shared_spread(train.inputs).mean, shared_spread(left).deviation)
         if inputs_like is not None:
             of_inputs = Spread(inputs_like.mean, inputs_like.deviation)
-        # An empty scaling writes no file, but loading expects one whenever any of
-        # `settings.scalings` is on. So fall back on a gain of 1, which has no effect.
+        # An empty `Scaling` is not saved, but loading a run expects a saved scaling whenever any of
+        # `settings.scalings` is on. So if the inputs are not standardised, start from a gain of 1,
+        # which has no effect.
         scaling = (
             Scaling(*of_inputs) if settings.standardize_inputs else Scaling(gain=np.float32(1))
         )
@@ -241,9 +253,10 @@ class ArrayTask(BaseTask):
         if (places < 0).all() or [it is None for it in old] != [it is None for it in fresh]:
             return fresh
         if spec.num_classes and old.weights is not None:
-            # A ridge regression's logits sum to the multiplier that `fit_ridge` chose for them.
-            # Rescale the logits of the new classes to the starting model's multiplier. Otherwise a
-            # new class could outscore an old class on the old class's own examples.
+            # `fit_ridge` multiplies its outputs by a constant to make logits, and the logits sum to
+            # that constant. The old and the new regression may have different constants, so rescale
+            # the new classes' logits to match the old constant. Otherwise a new class could
+            # outscore an old class on the old class's own examples.
             ratio = np.float32(abs(old.bias.sum() / fresh.bias.sum()))
             fresh = fresh._replace(weights=ratio * fresh.weights, bias=ratio * fresh.bias)
         return old.with_answers(places, fresh)

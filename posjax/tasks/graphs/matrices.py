@@ -61,7 +61,8 @@ def read_graphs(
 def _entries(given: Array, better: np.ufunc) -> tuple[Array, Array]:
     """Returns the weights [..., n, n], and whether the format marks missing edges explicitly.
 
-    If it does, a 0 is an edge of weight zero. Otherwise a 0 means no edge.
+    Sparse matrices, masked arrays and networkx graphs do, so in those a 0 is an edge of weight
+    zero. In a plain array, a 0 means no edge. The ufunc `better` chooses among parallel edges.
     """
     if scipy.sparse.issparse(given):
         check_square(given.shape)

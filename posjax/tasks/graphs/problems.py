@@ -42,8 +42,9 @@ class PathProblem(NamedTuple):
         `start` gives the initial value of each pair of vertices. `relaxes` says whether the step
         for the pair (i, j) reads the pairs (i, k) and (k, j), as Floyd-Warshall does.
         """
-        # Edges of 1 and 2 form a path of value 1 (min), 2 (max) or 3 (sum). That path replaces a
-        # known value of 9 if the step minimises, and a known value of 0 if it maximises.
+        # Try the step on a path of two edges, with weights 1 and 2. The path's value is 1, 2 or 3,
+        # according to whether edges are combined by min, max or sum. A step that minimises prefers
+        # this path to a current d[i, j] of 9, and a step that maximises prefers it to one of 0.
         low, high = (step(known, 1.0, 2.0) for known in (0.0, 9.0))
         xp = jnp if is_traced((start, low, relaxes)) else np
         minimises = (low == 0) & ((high == 2) | (high == 3))
@@ -77,8 +78,8 @@ class PathProblem(NamedTuple):
         if xp is np:
             _refuse(graphs, unknown, outside, cycles)
         # Rounding can turn a cycle of weight 0 into a negative cycle, and each round of
-        # Floyd-Warshall may double that error. For a graph where that happened, return the
-        # `careful` costs instead of the given answers.
+        # Floyd-Warshall may double that error. For a graph where that happened, replace the given
+        # answers with the costs in `careful`, which were computed with a margin for rounding.
         drifted = self.applies & self.sums & loops & (self.sign * answers != best)
         drifted = _per_graph(drifted) & _per_graph(costs < 0)
         answers = xp.where(drifted, (self.sign * careful + 0).astype(answers.dtype), answers)
@@ -89,8 +90,9 @@ class PathProblem(NamedTuple):
 def _least_costs_despite_rounding(costs: Array) -> Array:
     """Runs Floyd-Warshall so that only a truly negative cycle makes the diagonal negative.
 
-    Each cost is first increased by the most that rounding could subtract from it, both when it was
-    stored and when it is added to a path. If no cost is negative, the work is skipped.
+    Rounding could make a cycle of cost 0 look negative. To prevent that, each edge's cost is first
+    increased by a bound on its rounding error, which covers both storing the cost and adding it to
+    a path. If no cost is negative, the work is skipped.
     """
     xp, n = costs.__array_namespace__(), costs.shape[-1]
 

@@ -160,10 +160,10 @@ class GraphTask(BaseTask):
         return jnp.where(jnp.isfinite(batch.targets), errors**2, 0).mean()
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
-        """Returns the regression metrics, and the fraction of outputs with a wrong infinity.
+        """Returns the regression metrics, and `wrong_infinities`.
 
-        The regression metrics treat each infinity as 0. `wrong_infinities` counts an output that
-        differs from its target when either of the two is infinite.
+        The regression metrics treat each infinity as 0. `wrong_infinities` is the fraction of
+        outputs that are infinite when they should not be, or that fail to match an infinite target.
         """
         wrong = (np.isinf(outputs) | np.isinf(examples.targets)) & (outputs != examples.targets)
         errors = error_metrics(*map(without_infinities, (outputs, examples.targets)))

@@ -31,8 +31,8 @@ def build_dataset(task: BaseTask, seed: int, splits: Splits, data_dir: str) -> s
     """Writes the dataset unless it is already there, and returns its folder."""
     plan = task.split_plan(seed)
     shapes = {name: value for name, value in task.facts(vars(task.settings)).items() if value}
-    # The metadata is hashed into the folder's name. Leave out the `SHAPES` settings when they are
-    # off, so that they do not affect the name of a dataset of the paper's lists.
+    # The metadata is hashed into the folder's name. The `SHAPES` settings, which add non-uniform
+    # lists, are left out when they are off, so that they then have no effect on the name.
     drawn = {k: v for k, v in dataclasses.asdict(plan).items() if v or k not in SHAPES}
     metadata = {
         "settings": {"task": task.name, **drawn, **shapes},

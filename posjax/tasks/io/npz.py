@@ -37,7 +37,8 @@ def read_npz(path: Path, choices: Values, max_memory_gb: float) -> StoredData:
 def _downloaded(path: Path, max_memory_gb: float) -> io.BytesIO:
     """Downloads the whole file into memory.
 
-    Doing so before parsing keeps an error from the bucket from being reported as a corrupt file.
+    The download is kept separate from parsing, so that a failure to read the bucket is not reported
+    as a corrupt file.
     """
     with reading(path):
         size = path.file_size() or 0
@@ -47,7 +48,10 @@ def _downloaded(path: Path, max_memory_gb: float) -> io.BytesIO:
 
 
 def _keys_by_split(keys: list[str], x: str, y: str) -> dict[str, list[str]]:
-    """Returns the names of each split's x, y and optional lengths. Refuses any unused array."""
+    """Returns, for each split, the archive's keys for its x, its y and any lengths.
+
+    Raises InputError if the archive has an array that no split uses.
+    """
     roles = x, y, "lengths"
     found: dict[str, dict[str, str]] = {}
     for key in keys:

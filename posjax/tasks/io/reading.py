@@ -83,8 +83,8 @@ class PreparedDataset:
     def _custom(self, max_memory_gb: float) -> StoredData:
         """Reads a dataset that posjax did not build.
 
-        The examples are read at once instead of lazily, because nothing else shows whether their
-        lengths vary.
+        The examples are read immediately instead of lazily, because reading them is the only way to
+        find out whether their lengths vary.
         """
         tests = ({1.0: "test"} if "test" in self._sizes else {}) | self._tests
         names = [name for name in (TRAIN, VALIDATION, *tests.values()) if name in self._sizes]

@@ -18,7 +18,10 @@ def as_record(examples: Examples) -> dict[str, Tree]:
 
 
 def other_split(path: str) -> str:
-    """Converts a path in the metrics to a TFDS split name, which allows no slash or dot."""
+    """Converts a test's path in the metrics, such as "shape/ties", to a TFDS split name.
+
+    A split name may not contain a slash or a dot.
+    """
     return path.replace("/", "_").replace(".", "p")
 
 

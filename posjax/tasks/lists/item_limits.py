@@ -62,8 +62,9 @@ class ItemLimits:
     def needed_to_exclude(self, lists: Iterable[np.ndarray]) -> Self:
         """Returns a copy that keeps only the limits needed to exclude these lists.
 
-        A limit that no list violates is dropped. If a list is out of range, the range already
-        excludes it, so its fractional items are no reason to keep the integer requirement.
+        A limit that none of the lists violates is dropped. The requirement that a feature be an
+        integer is kept only if some list violates it while staying within the range, since the
+        range already excludes the other lists.
         """
         needed = np.zeros((3, len(self.low)), bool)
         for items in lists:
@@ -117,7 +118,7 @@ class ItemLimits:
         return texts[0] if len(set(texts)) == 1 else f"[{'; '.join(texts)}]"
 
     def _breaches(self, items: Array) -> tuple[Array, Array, Array]:
-        """Returns masks of the features that are too low, too high, or wrongly fractional.
+        """Returns masks of the features that are too low, too high, or not integers as required.
 
         The comparison is in float32, since that is the precision in which a model reads items.
         """

@@ -1,7 +1,7 @@
 """Cuts lists into pieces of 1, 2, 4, ... values, and computes each piece's targets separately.
 
-The looped model merges blocks that double in size at each level. The targets of the pieces let
-training supervise every level, and not only the last.
+The looped model merges blocks that double in size at each level. With the targets of the pieces,
+training can apply a loss at every level, and not only to the final output.
 """
 
 from typing import NamedTuple

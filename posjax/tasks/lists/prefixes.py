@@ -14,14 +14,18 @@ from posjax.types import Array
 # items i to the end (`SUFFIX`), or the whole list (`ALL`).
 RANGES = PREFIX, SUFFIX, ALL = "prefix", "suffix", "all"
 _PROBED_LISTS, _COMPARED_LISTS = 64, 2000
-# Stored examples are scanned backwards only if the `disagreement` (see `_range_of_logs`) at the
-# last item is this many times smaller than at the first.
+# When the scan's direction is guessed from stored examples, it is taken to be backwards only if the
+# evidence is clear: `disagreement` (see `_range_of_logs`) must be this many times smaller at the
+# last item than at the first.
 _CLEARLY = 2
 _MOST_PREFIXES_ASKED = 1024
 
 
 class Prefixes(NamedTuple):
-    """`targets[:, i]` is the answer for `inputs[:, : i + 1]`, wherever it is `scored`."""
+    """A batch of lists, with a target for each of their prefixes.
+
+    `targets[:, i]` is the answer for `inputs[:, : i + 1]`. It is valid only where `scored` is True.
+    """
 
     inputs: Array  # [count, n, ...]
     targets: Array  # [count, n, ...]
@@ -29,7 +33,10 @@ class Prefixes(NamedTuple):
 
 
 def find_range(task: ListTask) -> str | None:
-    """Detects which of `RANGES` the task's targets depend on. Returns None if none fits."""
+    """Detects whether each target depends on a prefix, a suffix or the whole of its list.
+
+    Returns one of `RANGES`, or None if none of them fits.
+    """
     settings = task.settings
     if task.has_own_data:
         return _range_of_logs(task.splits(0).train.rows(slice(_COMPARED_LISTS)))
@@ -51,10 +58,12 @@ def find_range(task: ListTask) -> str | None:
 def _range_of_logs(examples: Examples) -> str:
     """Guesses a scan's direction from stored examples, when there is no function to call.
 
-    The target of the first item that a scan reads depends on that item alone. So at the end of the
-    lists where the scan starts, similar items have similar targets, which need not hold at the
-    other end. `disagreement` measures this at one position, as the mean difference between an
-    item's target and the target of the nearest item from another list.
+    The target of the first item that a scan reads depends on that item alone. So if a scan runs
+    forwards, two lists with similar first items have similar first targets, while the same need not
+    hold for their last items. For a backward scan, it is the other way round.
+
+    `disagreement` measures this at one position. It pairs each list with the list whose item at
+    that position is nearest, and averages the difference between their targets.
     """
     inputs, targets, lengths, _ = examples
     rows = np.arange(len(inputs))

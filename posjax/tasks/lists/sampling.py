@@ -65,8 +65,8 @@ def sample_symbols(
 ) -> np.ndarray:
     """Draws strings [count, length]. Half are uniform, and the rest each favour a few symbols.
 
-    Uniform strings hardly ever have long runs of one symbol. On such strings alone, a small finite
-    automaton could pass for an unbounded counter.
+    Uniform strings hardly ever have long runs of one symbol. If only those were drawn, a small
+    finite automaton could fit a task that really needs an unbounded counter.
     """
     frequencies = rng.dirichlet(np.full(num_symbols, _SKEW), count)
     frequencies[::2] = 1 / num_symbols

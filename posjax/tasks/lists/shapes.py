@@ -1,13 +1,13 @@
 """Lists whose values are not uniformly distributed, for training and for tests.
 
 A "shape" here is the shape of a list's distribution, not of an array. A model with scale and shift
-symmetries normalises each list, so to it all of the paper's lists, at any scale, look like samples
-from one uniform distribution. Only a different shape is out of distribution for such a model: heavy
-tails, ties, an outlier or sorted order.
+symmetries normalises each list. After that normalisation, all of the paper's lists, at any scale,
+look like samples from the same uniform distribution. Only a different shape is out of distribution
+for such a model: heavy tails, ties, an outlier or sorted order.
 
-A `Shape` function maps a batch of the paper's lists [count, n] to as many new lists, which stay
-within the training range. So a test of shape is not also a test of scale, even for a model with no
-symmetry.
+A `Shape` function maps a batch of the paper's lists [count, n] to a batch of new lists of the same
+size. The new values stay within the training range, so these tests change only the distribution's
+shape and not its scale, even for a model with no symmetry.
 """
 
 import contextlib
@@ -25,9 +25,9 @@ from posjax.tasks.lists.stress import Targets
 
 Shape = Callable[[np.random.Generator, np.ndarray], np.ndarray]
 
-# A target of a reshaped training list may be at most this many times the largest target of the
-# paper's lists. With heavy-tailed values, a target such as the ratio of two values can be far
-# larger, and a few such targets would dominate the loss.
+# A non-uniform list is used in training only if its targets are at most this many times the largest
+# target of the paper's lists. With heavy-tailed values, a target such as the ratio of two values
+# can be far larger, and a few such targets would dominate the loss.
 _MOST_GROWTH = 10
 
 _logger = logging.getLogger(__name__)
@@ -46,7 +46,10 @@ def _cauchy(rng: np.random.Generator, lists: np.ndarray) -> np.ndarray:
 
 
 def _signed_lognormal(rng: np.random.Generator, lists: np.ndarray) -> np.ndarray:
-    """A quarter of the lists are positive, a quarter negative, and the rest have mixed signs."""
+    """Draws lists whose magnitudes are lognormal.
+
+    A quarter of the lists are positive, a quarter negative, and the rest have mixed signs.
+    """
     for_each_list = len(lists), 1
     is_positive = rng.random(lists.shape) < rng.choice([0, 1, 0.5, 0.5], for_each_list)
     magnitudes = rng.lognormal(0, rng.uniform(0.5, 2.5, for_each_list), lists.shape)
@@ -115,11 +118,11 @@ TEST_SHAPES: dict[str, Shape] = {
 
 
 def mixed_examples(targets_of: Targets, rng: np.random.Generator, lists: np.ndarray) -> Examples:
-    """Reshapes the paper's lists in the shares that `TRAINING_SHAPES` gives, and adds targets.
+    """Replaces most of the paper's lists with lists of other shapes, and computes their targets.
 
-    A list keeps its original values if the reshaped list has no target, as when the function
-    divides by the difference of two tied values. It also keeps them if the new target would be too
-    large (see `_MOST_GROWTH`).
+    `TRAINING_SHAPES` gives the share of each shape. A list keeps its original values if the task's
+    function is undefined on the replacement, as when the function divides by the difference of two
+    tied values. It also keeps them if the new target would be too large (see `_MOST_GROWTH`).
     """
     shapes, shares = zip(*TRAINING_SHAPES, strict=True)
     kinds = np.searchsorted(np.cumsum(shares), rng.random(len(lists)))

@@ -10,8 +10,8 @@ from posjax.tasks.lists.sampling import FAMILIES, sample_family, sample_lists
 from posjax.tasks.lists.shapes import mixed_examples
 from posjax.tasks.lists.stress import Targets
 
-# Each length is tested twice: on the lists as drawn, and on the same lists times 1,000. This maps
-# the name of each group of tests in the metrics to its multiplier.
+# Each length is tested twice: on the lists as drawn, and on the same lists times 1,000. The keys
+# here name those two groups of tests in the metrics, and the values are their multipliers.
 LENGTH_GROUPS = {"length": 1, "length_times_1000": 1000}
 _FULLY_SAMPLED_LENGTH, _FEWEST_LISTS = 128, 4
 
@@ -29,8 +29,9 @@ def draw_batches(
 ) -> Iterator[Examples]:
     """Draws the examples of a split, as one batch for each length, the shortest first.
 
-    If the plan asks for them, the other `FAMILIES` and the non-uniform shapes are mixed into the
-    training and validation splits. They are never mixed into a test split.
+    If the plan asks for them, zero-mean lists and random walks (`plan.families`) and non-uniform
+    lists (`plan.mixed_shapes`) are mixed into the training and validation splits. They are never
+    mixed into a test split.
     """
     rng = plan.rng(split, scale)
     lengths, counts = np.unique(_lengths(plan, count), return_counts=True)
@@ -47,7 +48,10 @@ def draw_batches(
 
 
 def joined(batches: Iterable[Examples], plan: SplitPlan, per_example: bool) -> Examples:
-    """Pads the batches of `draw_batches` to n, and interleaves their lengths."""
+    """Joins the batches of `draw_batches` into one split, padded to length n.
+
+    The examples are interleaved, so that consecutive examples cycle through the lengths.
+    """
     groups = [batch.padded(plan.n, per_example) for batch in batches]
     by_length = jax.tree.map(lambda *arrays: np.concatenate(arrays), *groups)
     lengths = _lengths(plan, len(by_length.inputs))

@@ -31,12 +31,15 @@ _SECONDS_IF_LINEAR, _SECONDS_OTHERWISE = 20.0, 2.0
 # The ratio would be 2 for a linear function, and 4 for a quadratic one.
 _QUADRATIC_GROWTH = 3.2
 _MOST_FEATURES_VARIED = 16
-# How far beyond a sampler's range to go, in multiples of its width.
+# How far outside a sampler's range the stress tests place values, in multiples of that range's
+# width.
 _DISTANCES = (0.5, 1, 10, 1000)
 
 
 def short_lists(rng: np.random.Generator, drawn: np.ndarray, any_scale: bool) -> list[np.ndarray]:
-    """Returns a batch of patterned lists (see `_patterned_lists`), and perhaps a larger copy.
+    """Returns one or two batches of constant, sorted and other patterned lists.
+
+    `_patterned_lists` describes the patterns.
 
     Args:
         rng: the source of randomness.
@@ -54,7 +57,7 @@ def short_lists(rng: np.random.Generator, drawn: np.ndarray, any_scale: bool) ->
 def lists_outside(
     rng: np.random.Generator, drawn: np.ndarray, limits: ItemLimits
 ) -> Iterator[np.ndarray]:
-    """Yields batches of the `drawn` items, in which some are changed to violate the limits."""
+    """Yields batches of lists made from the items of `drawn`, with some moved outside `limits`."""
     items = drawn.reshape(-1, *drawn.shape[2:])
     return _lists_beyond(rng, rng.choice(items, (_BEYOND_BATCH, _BEYOND_LENGTH)), limits)
 
@@ -162,7 +165,7 @@ def _answered(targets_of: Targets, lists: np.ndarray) -> list[Examples]:
 
 
 def _is_too_slow(costs: Sequence[float]) -> bool:
-    """Says whether to stop doubling the length, given the seconds that each length took.
+    """Returns whether to stop doubling the length, given the seconds that each length took.
 
     A function that runs in linear time gets a far larger time budget, so that the load on the
     machine does not change which lists are tested.

@@ -4,8 +4,9 @@ A symmetry must pass two tests. The first checks its equation, such as f(c x) = 
 random batches ("probes") of many magnitudes. Moderate magnitudes come first, so that a function
 with no symmetry is never called on extreme values.
 
-The second test uses the training lists. A model that enforces the symmetry gives its network only
-the normalised list, so each target must be recoverable from the function's value on that list.
+The second test uses the training lists. A model enforces a symmetry by normalising each list before
+its network reads it. So the test checks that each target can be recovered from the function's value
+on the normalised list.
 """
 
 import functools
@@ -24,14 +25,16 @@ LISTS_IN_A_PROBE = 30
 _UNITS = [2.0**power for size in (0, 3, 8, 14, 22, 32) for power in {size, -size}]
 _OFFSETS = (0.375, -1.25, 13, -97, 1024)  # In multiples of a list's largest magnitude.
 # Probe values are rounded to this many bits, so that they stay exact in float32 after scaling or
-# shifting. Otherwise, in a function that computes in float32, rounding could break a tie. The 24
-# bits of float32 must hold a value times 0.75, and a value plus the largest offset.
+# shifting. Otherwise, in a function that computes in float32, rounding could break a tie. The
+# counts are chosen so that float32's 24 bits can hold a value times 0.75 (for scaling), or a value
+# plus the largest offset (for shifting).
 _BITS_FOR_SCALING, _BITS_FOR_SHIFTING = 22, 11
 _TOLERANCE = 1e-5
 # However large the targets are, an error may not exceed this share of their standard deviation.
 _MOST_OF_THE_DEVIATION = 1e-3
 _FLOAT32_NOISE, _FLOAT64_NOISE = 1e-6, 1e-14
-# Subtracting a list's mean from its target may increase the targets' spread by at most this factor.
+# Shift equivariance is not enforced if subtracting each list's mean from its targets would increase
+# their standard deviation by more than this factor (see `_mean_swamps_the_targets`).
 _MOST_CANCELLATION = 10
 
 Function = Callable[[np.ndarray], np.ndarray]  # It takes a batch of lists.
@@ -53,9 +56,10 @@ def find_symmetries(
         draw_probes: gives a few new lists at each call.
         draw_training: gives the training examples. It is called only if some symmetry passes the
             probes.
-        kinds: which of `INVARIANT` and `EQUIVARIANT` the model's outputs can have.
+        kinds: the kinds of symmetry to test for: `INVARIANT`, `EQUIVARIANT` or both.
     """
-    limited = TimeLimited(function)  # The probes lie far outside the sampler's range.
+    # The probes lie far outside the sampler's range, where the function might never return.
+    limited = TimeLimited(function)
     scales, shifts = (
         [kind for kind in kinds if _passes(probes(limited, draw_probes, kind))]
         for probes in (_scale_probes, _shift_probes)
@@ -102,7 +106,9 @@ def _passes(checks: Iterable[bool]) -> bool:
 
 def _scale_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
     for unit in _UNITS:
-        factor = 0.75 * unit  # Powers of two alone would miss a function of the mantissa.
+        # The 0.75 is needed because scaling by a power of two leaves a float's mantissa unchanged,
+        # and so would not expose a function that depends on the mantissa.
+        factor = 0.75 * unit
         gain = factor if kind == EQUIVARIANT else 1
         for drawn in draw():
             lists = drawn.astype(np.float64)
@@ -130,14 +136,15 @@ def _shift_probes(function: Function, draw: Draw, kind: str) -> Iterator[bool]:
 def _normal_form_suffices(
     function: Function, lists: np.ndarray, targets: np.ndarray, laws: Symmetries
 ) -> bool:
-    """Returns whether the targets can be recovered from the function of the normalised lists.
+    """Returns whether the targets can be recovered by calling `function` on normalised lists.
 
     Each list is centred if `laws` has a shift symmetry, and rescaled if it has a scale symmetry.
-    The function is applied, and for an equivariance the normalisation is undone on its result.
+    The function is applied to the normalised list. Where the symmetry is an equivariance, the
+    result is then scaled or shifted back, before it is compared with the target.
 
-    The means and the scale factors have few significant bits, so that normalising rounds nothing.
-    Otherwise a function that compares a sum with an exactly equal value could seem to violate a
-    symmetry that it does have.
+    The means and the scale factors have few significant bits, so that normalising causes no
+    rounding error. Otherwise rounding could break an exact tie, such as one between a sum and an
+    item, and the function would seem to violate a symmetry that it does have.
     """
     scale, shift = laws
     means = _means(lists).astype(np.float32) if shift else np.zeros(len(lists))

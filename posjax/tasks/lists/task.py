@@ -112,7 +112,11 @@ class ListTask(BaseTask):
         return sample_lists(rng, count, n, scale, strict)
 
     def rounded(self, lists: np.ndarray) -> np.ndarray:
-        """Rounds floats to float32, unless the scaling must first centre them in float64."""
+        """Rounds floating-point lists to float32.
+
+        Values that lie too far from zero for float32, such as timestamps, are left as they are,
+        because their mean must first be subtracted in float64.
+        """
         is_kept = lists.dtype.kind in "iu" or self._scaling.needs_float64
         return lists if is_kept else lists.astype(np.float32)
 
@@ -148,8 +152,9 @@ class ListTask(BaseTask):
     def standardization(self, laws: Symmetries) -> Standardization:
         if self.settings.num_symbols and self.settings.num_classes:
             return Standardization(laws)
-        # The paper's lists are of unit size, but a target such as their sum can be n times as
-        # large. So leave the targets unscaled if they are within a factor of n of unit size.
+        # The values in the paper's lists have a magnitude of about 1 ("unit size"), but a target
+        # such as their sum can be n times as large. So leave the targets unscaled if they are
+        # within a factor of n of unit size.
         needed = self._units.standardization(laws, self.settings.n if self.has_papers_lists else 1)
         return needed._replace(targets=needed.targets and self._outputs_are_quantities)
 
@@ -178,11 +183,14 @@ class ListTask(BaseTask):
         return set(self.settings.lengths)
 
     def larger_validation_sets(self, seed: int, count: int) -> Iterator[Examples]:
-        """Yields sets of several lengths, padded to the longest so that one compilation serves."""
+        """Yields validation sets of several lengths.
+
+        All are padded to the longest length, so that the model has to be compiled only once.
+        """
         plan, longest = self.split_plan(seed), _VALIDATION_STRETCH * self.settings.n
         # At each level of a looped model, a node reads one other node, its partner. If the length
-        # is a power of two, no partner is ever missing, which hides some faults. So the lengths
-        # other than `longest` are not powers of two.
+        # is a power of two, every node has a partner, so a model that mishandles a missing partner
+        # would go unnoticed. The lengths other than `longest` are therefore not powers of two.
         lengths = [longest, 5 * longest // 8 | 1, *(n for n in _SHORT_LENGTHS if n < longest)]
         for length, (number, family) in itertools.product(lengths, enumerate(FAMILIES)):
             rng = plan.rng(VALIDATION, 1, f"{length} {number}")

@@ -1,6 +1,7 @@
-"""Calling a user's function on items that it was not written for, where it may never return.
+"""A time limit for calling a user's function on inputs that it was not written for.
 
-A loop over the digits of a number is an example: `while x: x //= 10` never ends if x is negative.
+On such inputs, the function may never return. For example, `while x: x //= 10`, which loops over
+the digits of a number, never ends if x is negative.
 """
 
 import sys
@@ -13,19 +14,24 @@ import numpy as np
 
 from posjax.errors import InputError
 
-_MOST_SECONDS = 10.0  # Of processor time, for one call.
+_MOST_SECONDS = 10.0  # The processor time allowed for one call.
 _LINES_BETWEEN_CHECKS = 10_000
 
 
 class _TimeIsUp(BaseException):
-    """It is no `Exception`, so that the function does not catch it by accident."""
+    """Interrupts the user's function when its time is up.
+
+    It derives from `BaseException`, so that an `except Exception` in that function cannot catch it.
+    """
 
 
 class TimeLimited:
     """Wraps a function of lists, and raises InputError if a call takes too long.
 
-    After one such call it refuses all others at once. It can interrupt only Python code, which it
-    does from a trace function, since a signal would reach only the main thread.
+    Once a call has timed out, every later call raises immediately.
+
+    The time is checked in a `sys.settrace` hook, so only Python code can be interrupted. A signal
+    is not used, because Python handles signals only in the main thread.
     """
 
     def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:

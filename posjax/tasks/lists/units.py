@@ -18,8 +18,9 @@ from posjax.tasks.examples import Examples
 from posjax.tasks.numbers import real_nodes
 from posjax.types import Array
 
-# Columns get separate statistics if their spreads differ by this factor, or their medians by this
-# many spreads. Values count as far from zero if their mean is this many standard deviations away.
+# This threshold has two main uses. Columns are standardised separately if their spreads differ by
+# this factor, or if their medians are this many spreads apart. And values count as far from zero if
+# their mean is this many standard deviations from it.
 _FAR = 10
 
 
@@ -27,8 +28,8 @@ _FAR = 10
 class Units:
     """The means and deviations of a task's inputs and targets, measured on a sample.
 
-    They decide whether the values are standardised, and how. Values are "of unit size" if a network
-    can learn from them as they are (see `Spread.is_of_unit_size`).
+    These statistics decide whether the values are standardised, and how. Values are "of unit size"
+    if a network can learn from them as they are (see `Spread.is_of_unit_size`).
 
     Attributes:
         examples: the sample, unscaled and in float64.
@@ -70,8 +71,8 @@ class Units:
             laws: the symmetries that the model has.
             target_of: gives the targets of a batch of lists, or None if it cannot.
         """
-        # An empty scaling writes no file, but loading the run expects one. So start from a gain of
-        # 1, which has no effect.
+        # An empty `Scaling` is not saved, but loading the run expects a saved scaling. So start
+        # from a gain of 1, which has no effect.
         scaling = Scaling(gain=np.float32(1))
         if self.settings.standardize_inputs:
             scaling = Scaling(*self._input_scaling(laws))
@@ -88,8 +89,8 @@ class Units:
         centre = self._centre(target_of(zero if scaling.mean is None else zero + scaling.mean))
         size = self._size_of_targets_less(centre)
         scaling = scaling._replace(gain=np.float32(size))
-        # Per-node constants must be truncated for a shorter list. `Scaling` truncates `bias`, but
-        # not `origin`.
+        # If `centre` has an entry for each node, it must be truncated to fit a shorter list. It
+        # then has to be stored as `bias`, because `Scaling` does not truncate `origin`.
         must_be_cut = self._lengths_of_targets is not None and centre.shape[1] > 1
         if Spread(centre, size).is_lost_in_float32 and not must_be_cut:
             return scaling._replace(origin=centre)
@@ -121,8 +122,8 @@ class Units:
 
         `at_zero` is the target of the list that standardises to all zeros, or None if that is
         unknown. It is preferred if it lies near the other targets, because the network then has to
-        map 0 to 0. Such a network needs no biases for a function like a sum or a range, which it
-        would otherwise learn slowly.
+        map 0 to 0. The network can then compute a function like a sum or a range without using its
+        biases. If it needed them, it would learn such a function slowly.
         """
         mean = self.targets.mean
         if at_zero is None:
@@ -136,7 +137,7 @@ class Units:
     def _size_of_targets_less(self, centre: Array) -> np.ndarray:
         """Returns the root mean square of the targets minus `centre`.
 
-        The nodes share one value, unless their statistics differ widely.
+        The result is one value for all nodes, unless the nodes' statistics differ widely.
         """
         left, lengths = self.examples.targets - centre, self._lengths_of_targets
         may_differ = lengths is None and not self.has_other_lengths
@@ -207,7 +208,7 @@ def _is_far_from_zero(spread: Spread) -> bool:
 
 
 def _is_near_unit_size(spread: Spread, leeway: float) -> bool:
-    """Whether some factor from 1 / leeway to leeway brings each column to unit size."""
+    """Returns whether each column is within a factor of `leeway` of unit size."""
     factor = np.clip(spread.deviation, 1 / leeway, leeway)
     return Spread(spread.mean / factor, spread.deviation / factor).is_of_unit_size
 

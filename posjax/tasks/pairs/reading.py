@@ -16,7 +16,7 @@ LONGEST_SEQUENCE = 100_000
 
 
 class SequencePairs(NamedTuple):
-    """A batch of pairs (a, b). `a` and `b` are each padded with zeros to a common length."""
+    """A batch of pairs (a, b). Every `a` is padded with zeros to length m, and every `b` to n."""
 
     a: Array  # [count, m]
     b: Array  # [count, n]
@@ -107,7 +107,8 @@ def _read_side(given: Any, lengths: Any, name: str) -> _Sequences:
     if lengths.shape != batch:
         raise InputError(f"got lengths of shape {lengths.shape} for {name}, a batch of {batch}")
     is_valid = (lengths >= 0) & (lengths <= side.lengths) & (lengths % 1 == 0)
-    # A compiled program cannot raise, so use a negative length, which gives NaN.
+    # A compiled program cannot raise an error. So replace an invalid length with -1, which makes
+    # the answer NaN.
     if is_traced(lengths):
         lengths = jnp.where(is_valid, lengths, -1)
     elif not is_valid.all():
@@ -174,7 +175,8 @@ def _checked_items(a: Array, b: Array, alphabet: Alphabet) -> tuple[Array, Array
         raise InputError("a symbol must not be NaN or infinite")
     if all(side.dtype.kind in "biu" and (side.astype(np.int32) == side).all() for side in (a, b)):
         return a.astype(np.int32), b.astype(np.int32)
-    # Only equality matters, so renumber symbols that might collide in int32.
+    # Casting these symbols to int32 could make different ones equal. The model only compares
+    # symbols for equality, so renumber them from 0 instead.
     both = [side.ravel() if a.dtype == b.dtype else side.ravel().astype(object) for side in (a, b)]
     ids = np.unique(np.concatenate(both), return_inverse=True)[1].astype(np.int32)
     return ids[: a.size].reshape(a.shape), ids[a.size :].reshape(b.shape)

@@ -34,8 +34,8 @@ class PairRecurrence:
     Attributes:
         gap: the amount added at each step along the first row and the first column. It may be
             infinite.
-        step: gives d[i, j] from the `Operations`, d[i - 1, j], d[i, j - 1], d[i - 1, j - 1] and the
-            two items.
+        step: returns d[i, j]. Its arguments are the `Operations`, then the cells above, to the left
+            and diagonally above-left of d[i, j], then the i-th item of a and the j-th item of b.
     """
 
     gap: float
@@ -50,7 +50,8 @@ class PairRecurrence:
         a, b = (side.T.astype(float) if side.dtype.kind == "f" else side.T for side in pairs[:2])
         (m, count), n = a.shape, len(b)
         answers, ends = np.zeros(count), pairs.a_length + pairs.b_length
-        # The two previous anti-diagonals. Entry i of each is its cell in row i of the table.
+        # `last` is the previous anti-diagonal, and `before` is the one before that. Each is indexed
+        # by the row of the table.
         before = last = np.zeros((m + 1, count))
         for total in range(1, m + n + 1):
             current = np.full((m + 1, count), total * self.gap, float)

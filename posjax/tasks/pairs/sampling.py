@@ -1,12 +1,14 @@
 """Random pairs of sequences.
 
-Two independent sequences have little in common, so a costly gap is never worthwhile in their best
-alignment. To make gaps matter, in half of the pairs one sequence is a mutated copy of the other.
+Two independent random sequences have little in common, so their best alignment never pays for a
+costly gap (a run of insertions or deletions). To make gaps matter, in half of the pairs one
+sequence is a mutated copy of the other.
 """
 
 import numpy as np
 
-_MOST_SUBSTITUTED = 0.3  # The largest probability with which each item of a copy is replaced.
+# Each item of a mutated copy is replaced with a probability of at most this.
+_MOST_SUBSTITUTED = 0.3
 _ITEMS_PER_GAP, _LONGEST_GAP = 12, 4
 
 

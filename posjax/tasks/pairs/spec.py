@@ -15,7 +15,10 @@ from posjax.types import Array
 
 @dataclasses.dataclass(frozen=True)
 class SequencePairSpec(InputSpec):
-    """An input is two sequences, and its target is one number. Its size is the longer length."""
+    """The spec of inputs that are two sequences, with one number as the target.
+
+    The size of an input is the length of its longer sequence.
+    """
 
     n: int
     num_symbols: int | None = None
@@ -39,9 +42,9 @@ class SequencePairSpec(InputSpec):
     def parse(self, *given: Any) -> tuple[Any, ...]:
         """Converts the text of the flags `--a` and `--b` to a pair of sequences.
 
-        For a task on numbers, each must be a list like "3,1,2". For a task on symbols, they are
-        read as numbers if they are such lists, or if each is empty or one valid symbol id.
-        Otherwise they are kept as text, in which each character is a symbol.
+        For a task on numbers, each text must be a list like "3,1,2". For a task on symbols, the
+        texts are read as symbol ids if they are such lists, or if each is either empty or a single
+        valid id. Otherwise they are kept as text, in which each character is a symbol.
         """
         sides = [_numbers_in(text) for text in given]
         if not self.num_symbols:

@@ -52,7 +52,10 @@ class SequencePairSettings(ScaleSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class SequencePairTask(BaseTask):
-    """Random pairs, with targets from a function of two sequences. A target may be infinite."""
+    """The task of imitating a function of two sequences, on random pairs of sequences.
+
+    The function returns one number, which may be infinite.
+    """
 
     Settings, SpecType = SequencePairSettings, SequencePairSpec
 
@@ -81,8 +84,8 @@ class SequencePairTask(BaseTask):
     def facts(self, choices: Values) -> Values:
         """Returns the settings that the task determines.
 
-        A task on symbols is tested only at scale 1. So is a task with a custom sampler, unless the
-        user chooses other `scales`.
+        A task on symbols is tested only at scale 1. A task with a custom sampler is also tested
+        only at scale 1, unless the user chooses other `scales`.
         """
         facts: Values = {"num_symbols": self.num_symbols}
         if self.num_symbols or self.sampler:
@@ -101,7 +104,10 @@ class SequencePairTask(BaseTask):
         return drawn[::2], drawn[1::2]
 
     def draw_ragged(self, rng: np.random.Generator, count: int, n: int) -> SequencePairs:
-        """Draws pairs of any two lengths from 0 to n. In half of them, both are over n / 2."""
+        """Draws pairs in which each sequence has its own random length, from 0 to n.
+
+        In half of the pairs, both lengths are at least n // 2.
+        """
         shortest = np.arange(count) // 2 % 2 * (n // 2)
         return SequencePairs.cut(
             *self.draw(rng, count, n), *rng.integers(shortest, n + 1, (2, count))
@@ -175,17 +181,18 @@ class SequencePairTask(BaseTask):
     def long_tests(self, seed: int) -> Iterator[Examples]:
         """Yields pairs of long sequences.
 
-        They expose a wrong alignment move that becomes optimal only after hundreds of matches.
+        A learned recurrence may have a spurious term that wins its minimum or maximum only after
+        hundreds of items have matched. Short pairs would not expose such a term.
         """
         a, b = self.draw(self.split_plan(seed).rng(VALIDATION, 1, "long"), 1, _LONG_LENGTH)
         sides = [(a, b[:, :_STRESSED_LENGTH])]
         return self._where_defined(sides if self.sampler else sides + _nearly_equal(a, b))
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
-        """Returns the regression metrics, and the fraction of outputs with a wrong infinity.
+        """Returns the regression metrics, and `wrong_infinities`.
 
-        The regression metrics treat each infinity as 0. `wrong_infinities` counts an output that
-        differs from its target when either of the two is infinite.
+        The regression metrics treat each infinity as 0. `wrong_infinities` is the fraction of
+        outputs that are infinite when they should not be, or that fail to match an infinite target.
         """
         wrong = (np.isinf(outputs) | np.isinf(examples.targets)) & (outputs != examples.targets)
         errors = error_metrics(*map(without_infinities, (outputs, examples.targets)))

@@ -12,10 +12,10 @@ from posjax.types import Array
 
 
 def shuffled_codes(present: Array, key: Array = None) -> jax.Array:
-    """Gives the symbols that are present the codes 0, 1, ... in random order.
+    """Assigns the codes 0, 1, ..., in random order, to the symbols that occur in an example.
 
-    `present` is a mask [..., alphabet], and the result holds the code of each symbol. Without a
-    key, as outside training, the order is fixed so that answers are repeatable.
+    `present` is a mask [..., alphabet], and the result holds the code of each symbol. Outside
+    training, no random `key` is given, and the order is fixed so that answers are repeatable.
     """
     if key is None:
         fixed = jax.random.uniform(jax.random.key(0, impl="threefry2x32"), present.shape[-1:])

@@ -5,7 +5,7 @@ that letter's most recent earlier occurrence. For example, in "a b c a", one hop
 reaches "b".
 
 The target of each letter is the letter that k hops reach from it, or `UNDEFINED` if a hop fails.
-The target of the hop count is `BLANK`.
+The first position, which holds k, has the target `BLANK`.
 """
 
 import dataclasses
@@ -70,9 +70,9 @@ def through_codes(
 ) -> jax.Array:
     """Runs a network on random codes in place of the letters. Returns logits [..., n, 16].
 
-    Letters are given codes in order of first appearance, which keeps the model causal. The
-    network's logits for the codes are mapped back to the letters, and a letter that has not
-    appeared yet is masked out.
+    Letters are given codes in order of first appearance, so a letter's code does not depend on
+    later tokens, and the model stays causal. The network's logits for the codes are mapped back to
+    the letters, and a letter that has not appeared yet is masked out.
     """
     appeared = jax.nn.one_hot(ids - _LETTERS[0], len(_LETTERS)).cumsum(axis=-2) > 0
     turns = ranks((~appeared).sum(axis=-2))
@@ -93,7 +93,10 @@ def sample_examples(
     letters: Sequence[int] = TRAINED_LETTERS,
     weights: Sequence[float] | None = None,
 ) -> Examples:
-    """Draws inputs of n tokens: a uniform hop count, then letters with none twice in a row."""
+    """Draws inputs of n tokens: a uniformly random hop count, followed by random letters.
+
+    No letter occurs twice in a row.
+    """
     inputs = np.empty((count, n), np.int32)
     inputs[:, 0] = rng.integers(MAX_HOPS + 1, size=count)
     log_weights = np.log(np.ones(len(letters)) if weights is None else weights)
@@ -159,7 +162,8 @@ class TokenSpec(InputSpec):
         valid = (ids >= low) & (ids <= high) & (ids % 1 == 0)
         letters = (ids[..., None] == _LETTERS[None, None]).any(axis=1).sum(axis=1, keepdims=True)
         has_codes = letters <= (len(TRAINED_LETTERS) if self.random_codes else len(_LETTERS))
-        # A compiled program cannot raise, so use an out-of-range id, whose embedding is NaN.
+        # A compiled program cannot raise an error. So replace an invalid token with an out-of-range
+        # id, whose embedding is NaN.
         if is_traced(ids):
             valid &= has_codes
             return query._replace(inputs=jnp.where(valid, ids, VOCABULARY).astype(np.int32))

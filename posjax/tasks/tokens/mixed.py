@@ -2,8 +2,8 @@
 
 A prompt lists eight items, each a name with a value, such as "CatA 1.5". It also lists two decoys,
 which are names without a value, such as "Cat+K". It then asks for the minimum, maximum or sum of
-four of the items. In a name, the letter is called the symbol, and a decoy's extra character is
-called its mark.
+four of the items. The last letter of a name ("A" or "K" here) is called its symbol, and a decoy's
+extra character ("+") is called its mark.
 """
 
 import itertools
@@ -58,7 +58,8 @@ def answers(prompts: Prompts) -> np.ndarray:
 def query_blind_answers(prompts: Prompts) -> np.ndarray:
     """Returns the best prediction, in MSE, that can be made without knowing the queried names.
 
-    All 70 possible queries are equally likely, so that prediction is the mean of their answers.
+    All 70 ways to query four of the eight items are equally likely, so that prediction is the mean
+    of their answers.
     """
     values = prompts["values"][prompts["marks"] == 0].reshape(-1, ITEMS)
     queries = list(itertools.combinations(range(ITEMS), QUERIED))
@@ -167,8 +168,9 @@ def _subsets(rng: np.random.Generator, count: int, population: int, size: int) -
 def _sample_values(rng: np.random.Generator, count: int, scale: float) -> np.ndarray:
     """Samples values as the paper does.
 
-    It draws an interval in [0, 5c], which for c > 1 must extend past 5. It then draws a
-    sub-interval of that, and draws the values uniformly from the sub-interval.
+    At the scale c, it draws an interval within [0, 5c]. For c > 1, the interval must extend past 5,
+    the end of the training range. It then draws a sub-interval of that interval, and draws the
+    values uniformly from the sub-interval.
     """
     check_scale(scale)
     ends = np.empty((0, 2))

@@ -57,10 +57,13 @@ def untrained_names(prompts: Prompts) -> list[str]:
 
 
 def parse_prompts(texts: Sequence[str], operations: Sequence[str]) -> Prompts:
-    """Parses prompts. As in training, the names are sorted, and missing decoys are added.
+    """Parses prompts from text into arrays.
+
+    To match the training prompts, the items are sorted by name, and decoys are added to a prompt
+    that has fewer than two.
 
     Raises:
-        InputError: if a prompt cannot be read. The message describes the first such prompt's fault.
+        InputError: if a prompt cannot be read. The message is about the first such prompt.
     """
     if not len(texts) or not all(isinstance(text, str) for text in texts):
         raise InputError(f"expected prompts as text, like {EXAMPLE!r}")
@@ -79,7 +82,8 @@ def _parse(
     text: str, operations: Sequence[str]
 ) -> tuple[list[tuple[int, int, float]], list[int], int]:
     for word in text.split():
-        # Unicode normalisation would turn a superscript or a fraction sign into ordinary digits.
+        # Refuse superscripts and fraction signs. The Unicode normalisation below would turn them
+        # into ordinary digits, and so change the number.
         if any(unicodedata.category(character) == "No" for character in word):
             raise InputError(f"cannot read {word.rstrip(',.;')!r}; write it as 1000, 1e3 or 0.5")
     text = unicodedata.normalize("NFKC", text)
