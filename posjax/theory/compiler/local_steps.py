@@ -77,7 +77,9 @@ def _check_memory(
 
 
 class Circuit:
-    """One step's arithmetic as a graph of ReLUs, each of a weighted sum of earlier units.
+    """The arithmetic of one local step, as a graph of ReLUs.
+
+    The input of each ReLU is a linear combination of earlier units.
 
     The first 2 x `width` units are the MLP's inputs: `width` for the words that the machine already
     holds, and then `width` for those that it has just received.
