@@ -7,13 +7,18 @@ from posjax.benchmarks.bucket_server import Bucket, serving
 from posjax.benchmarks.whole_runs import OURS, measure
 
 RUNS, LATENCY = 32, 0.05
-# Train the default model for a tenth of its steps. Longer runs would hide the cost of their writes.
+# This is about a tenth of the default run's steps. In longer runs, the training time would hide the
+# cost of writing to the bucket.
 STEPS = 500
 ROUNDS = 2
 
 
 def time_sweeps() -> list[list[str]]:
-    """Returns a row for each workdir: mean seconds, ratio to local, and number of requests."""
+    """Times the same sweep in a local folder and in the bucket, and returns a row for each.
+
+    A row holds the mean time in seconds, its ratio to the local time, and the number of requests
+    that the bucket received.
+    """
     seeds = ",".join(map(str, range(RUNS)))
     sweep = ["sweep", "--tasks=cummin", f"--seeds={seeds}", f"--steps={STEPS}"]
     local, remote, requests = [], [], []

@@ -1,7 +1,7 @@
 """Benchmarks the learned algorithm for shortest paths.
 
-Its time and memory are compared with SciPy's, and its predecessors with the labels that the CLRS
-benchmark of algorithmic reasoning would give.
+Its time and memory are compared with SciPy's. The paths that it finds are compared with the labels
+that CLRS, a benchmark of algorithmic reasoning, would give.
 """
 
 import functools
@@ -43,12 +43,14 @@ def time_sizes(predictor: Predictor, algorithm: PairAlgorithm, rounds: int) -> l
 
 
 def right_predecessors(algorithm: PairAlgorithm, seed: int = 0) -> list[str]:
-    """Returns the percentage of predecessors that match CLRS's, without and with the diagonal.
+    """Returns the percentage of the algorithm's predecessors that match CLRS's labels.
 
-    Entry (i, j) of the predecessors is the vertex before j on a shortest path from i. The diagonal
-    is a special case. CLRS initialises the distance from i to itself to the weight of i's
-    self-loop, so if a cycle through i is shorter than that, CLRS's label is the vertex before i on
-    that cycle.
+    Entry (i, j) of the predecessor matrix is the vertex before j on a shortest path from i. The
+    first percentage leaves out the matrix's diagonal, and the second includes it.
+
+    The diagonal is a special case. CLRS initialises the distance from i to itself to the weight of
+    i's self-loop. If a cycle through i is shorter than that self-loop, CLRS's label is the vertex
+    before i on that cycle.
     """
     rng, n, right = np.random.default_rng(seed), _CLRS_VERTICES, []
     vertices = np.arange(n)

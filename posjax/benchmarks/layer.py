@@ -1,4 +1,8 @@
-"""Benchmarks the public layers against PyTorch, Flax's attention and the unfolded formula."""
+"""Benchmarks the public layers against PyTorch and against Flax's attention.
+
+It also measures the gain from *folding*, which multiplies adjacent weight matrices together before
+they are applied to the batch.
+"""
 
 import functools
 import statistics
@@ -25,8 +29,8 @@ BATCH, WIDTH, HEADS, P_FEATURES = 16, 64, 4, 16
 _SHAPES = (64, 128), (16, 1024), (8, 4096), (1, 8192)
 _SETTINGS: Values = {"num_heads": HEADS, "qkv_features": WIDTH, "precision": "highest"}
 _DECODED_NODES = 32
-# A short call is repeated within each timing, up to about this many attention weights in total, to
-# amortise the cost of waking the thread pool.
+# Each timing repeats a short call, to amortise the cost of waking the thread pool. The repeats
+# together cover at most about this many attention weights (batch x nodes x nodes per call).
 _WEIGHTS_PER_TURN = 2**25
 
 
@@ -39,7 +43,8 @@ class _Program(NamedTuple):
 def time_against_torch(max_nodes: int, rounds: int) -> Iterator[list[str]]:
     """Times the layer's gradient against two PyTorch implementations of it.
 
-    It yields a header, then each row as soon as it is measured, and finally the geometric means.
+    It yields a header, then each row as soon as it is measured, and finally a row of geometric
+    means over all the rows.
 
     The column "share of peak" is the layer's FLOP rate, counted by `gradient_flops`, divided by the
     rate of a large matrix product. A time marked "~" comes from a single call, because that PyTorch
@@ -71,10 +76,10 @@ def time_against_torch(max_nodes: int, rounds: int) -> Iterator[list[str]]:
 def gradient_flops(batch: int, num_nodes: int, is_causal: bool) -> int:
     """Counts the operations in the matrix products that the layer's gradient needs.
 
-    It counts the attention weights once for the whole batch, since all examples share them. It
-    counts no work that is masked, padded or recomputed. Each product of the forward pass has two
-    more in the backward pass. The projections of the positional encodings P have only one more,
-    because no gradient is taken with respect to P.
+    The attention weights are counted once for the whole batch, since all examples share them. Work
+    that is masked, padded or recomputed is not counted. Each matrix product of the forward pass
+    needs two products in the backward pass, one for each operand. A projection of the positional
+    encodings P needs only one, because no gradient is taken with respect to P.
     """
     pairs = num_nodes * (num_nodes + 1) // 2 if is_causal else num_nodes**2
     logits, mixing = pairs * WIDTH, pairs * batch * WIDTH
@@ -188,7 +193,10 @@ def _rows(programs: Mapping[str, _Program], rounds: int) -> list[list[str]]:
 
 
 def _decoder(layer: nn.Module, x: jax.Array, *positions: jax.Array) -> Callable[[], Tree]:
-    """Decodes a few nodes, one compiled call each, updating the cache in place."""
+    """Returns a function that decodes `_DECODED_NODES` positions, one after another.
+
+    Each position takes one compiled call, which updates the layer's cache in place.
+    """
     variables: Variables = dict(jax.jit(layer.init)(jax.random.key(1), x, *positions))
 
     @functools.partial(jax.jit, donate_argnums=0)

@@ -135,7 +135,10 @@ def _paper_run(model: str, n: int, batch_size: int) -> Run:
 
 
 def _unfolded(model: Model) -> Model:
-    """Returns the same model without folding, so that it applies each weight matrix separately."""
+    """Returns the same model, but with each weight matrix applied to the batch separately.
+
+    By default the model is *folded*: it first multiplies adjacent weight matrices together.
+    """
     module: Any = model.module
     return Model(
         module.clone(network=module.network.clone(folded=False)), model.spec, model.footprint

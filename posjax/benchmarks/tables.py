@@ -13,7 +13,7 @@ from posjax.tasks.custom import Task
 from posjax.training.fit import fit
 
 HEADER = ["", "input", "ms", "beside", "its ms", "speed over it"]
-_SHAPES = (1024, 200), (1, 10_000)  # Pairs, and the items in each sequence.
+_SHAPES = (1024, 200), (1, 10_000)  # Each is (pairs of sequences, length of a sequence).
 _MEDIAN_LENGTH = 4096
 _BASES, _AMINO_ACIDS = "ACGT", "ARNDCQEGHILKMFPSTWYV"
 

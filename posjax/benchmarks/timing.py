@@ -20,10 +20,13 @@ _SHORT_CALL_SECONDS = 0.25
 def median_seconds(
     calls: Mapping[_Name, Callable[[], Any]], rounds: int, repeats: int = 1
 ) -> dict[_Name, float]:
-    """Returns each call's median time. Calls are interleaved, so machine drift affects all alike.
+    """Returns each function's median time over `rounds` timings, in seconds.
 
-    Each timing is the mean of `repeats` consecutive calls. Repeating helps because the idle threads
-    of the previously timed function keep spinning during the first call.
+    The functions take turns, so that any drift in the machine's speed affects them all alike.
+
+    Each timing is the mean of `repeats` consecutive calls. Repeating helps because the first call
+    is slowed by the threads of the previously timed function, which keep spinning for a while after
+    they finish.
     """
     samples: dict[_Name, list[float]] = {name: [] for name in calls}
     for _ in range(_WARM_UP_TURNS + rounds):
@@ -35,9 +38,10 @@ def median_seconds(
 def outpaced(calls: Mapping[_Name, Callable[[], Any]]) -> dict[_Name, float]:
     """Finds the calls that are too slow to be worth timing repeatedly, and returns their seconds.
 
-    The calls are timed twice. A call is too slow if it takes over four times as long as the fastest
-    in the first, cold round, or over 1.5 times as long in the second. A call of at most
-    `_SHORT_CALL_SECONDS` never counts as too slow, as a single timing of it says little.
+    Each call is timed once in each of two rounds. A call is too slow if it takes over four times as
+    long as the fastest call in the first round, which has no warm-up, or over 1.5 times as long in
+    the second round. A call that takes at most `_SHORT_CALL_SECONDS` never counts as too slow,
+    because a single timing of so short a call is unreliable.
     """
     far_slower: dict[_Name, float] = {}
     for margin in (4, 1.5):
@@ -62,7 +66,10 @@ def compiled_peak_bytes(compiled: Any) -> int:
 
 
 def matmul_flops(function: Callable[..., Any], *args: Any) -> int:
-    """Counts the operations in the matrix products of a function whose only loops are scans."""
+    """Counts the floating-point operations in a function's matrix products.
+
+    The count is right only if every loop in the function is a `scan`, whose length is known.
+    """
 
     def count(jaxpr: Any) -> int:
         total = 0

@@ -15,11 +15,11 @@ from posjax.types import Array, Params, Values
 
 _Calls = dict[str, Callable[[], object]]
 # The `shared` version in `layer_gradients` computes attention weights for this many queries at a
-# time. They then fit in a CPU's cache, and most of the weights that a causal mask hides are
-# skipped.
+# time. Each such strip of weights fits in a CPU's cache. Working in strips also lets it skip most
+# of the weights that a causal mask hides.
 _STRIP_HEIGHTS = {"cpu": 256, "cuda": 2048}
 
-# XLA uses every core whatever OMP_NUM_THREADS says, so PyTorch must not be held to fewer.
+# XLA uses every core, whatever OMP_NUM_THREADS says. For a fair comparison, let PyTorch do so too.
 torch.set_num_threads(max(torch.get_num_threads(), joblib.cpu_count(only_physical_cores=True)))
 
 
@@ -81,7 +81,8 @@ def layer_gradients(params: Params, num_heads: int, x: Array, p: Array, is_causa
     def shared(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         batch, _, _, features = value.shape
         query, key = query.transpose(0, 1) * features**-0.5, key.transpose(0, 1)
-        value = value.permute(2, 1, 0, 3).flatten(2)  # [H, N, batch d]: one wide product per head.
+        # Reshape to [heads, nodes, batch * features], so that each head takes one matrix product.
+        value = value.permute(2, 1, 0, 3).flatten(2)
         strips = []
         for index, rows in enumerate(query.split(height, dim=1)):
             if is_causal:
@@ -99,7 +100,7 @@ def layer_gradients(params: Params, num_heads: int, x: Array, p: Array, is_causa
         sources = ("query", p), ("key", p), ("value", x)
         mixed = attend(*(dense(*source).unflatten(-1, (num_heads, -1)) for source in sources))
         gradients = torch.autograd.grad(dense("out", mixed.flatten(-2)).square().mean(), leaves)
-        gradients[0].sum().item()  # Waits for a GPU.
+        gradients[0].sum().item()  # Reading a value waits until the GPU has finished.
         return gradients
 
     return {form.__name__: functools.partial(gradient, form) for form in (fused, shared)}
@@ -110,7 +111,8 @@ def _device() -> str:
 
 
 def _models(config: Values) -> dict[str, Any]:
-    # Otherwise a second size would compile with dynamic shapes, which is slower.
+    # Clear the compiler's cache. Otherwise, on seeing a second input size, `torch.compile` would
+    # switch to dynamic shapes, which is slower.
     torch.compiler.reset()
 
     def build() -> TorchTransformer:

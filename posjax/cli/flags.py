@@ -109,7 +109,7 @@ class Flags:
         return self._values[name].value
 
     def given(self, owner: type[Settings]) -> Values:
-        """Returns the fields of this dataclass that the command line set."""
+        """Returns the values given on the command line for fields of the settings class `owner`."""
         names = [field.name for field in dataclasses.fields(owner) if field.name in self._values]
         return {name: self[name] for name in names if self._values[name].present}
 

@@ -1,4 +1,4 @@
-"""The `posjax` command, which the scripts in `experiments/` also go through."""
+"""The entry point of the `posjax` command. The scripts in `experiments/` call it too."""
 
 import importlib
 import logging
@@ -79,9 +79,9 @@ def _set_up_logging() -> None:
     ours = logging.getLogger("posjax")
     ours.handlers, ours.propagate = [_StandardError()], False
     ours.setLevel(logging.INFO)
-    # A failed save leaves asyncio tasks and callbacks whose event loop is closed. They log errors
-    # when they are garbage-collected, possibly after the command ends, so these loggers are
-    # silenced for good.
+    # A failed save leaves behind asyncio tasks and callbacks whose event loop is closed. They log
+    # errors when they are garbage-collected, which may be after the command ends. So these loggers
+    # stay silenced for the rest of the process.
     for name in ("asyncio", "concurrent.futures"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unraisable

@@ -1,4 +1,7 @@
-"""Parsers for flag values and flag files, which accept the usual ways that people type them."""
+"""Parsers for flag values and flag files.
+
+They are lenient about notation. For example, a list of numbers may be `3,1,2` or `[3 1 2]`.
+"""
 
 import functools
 import os
@@ -48,7 +51,8 @@ def _name(text: str) -> str:
 def _items(read: Callable[[str], object], text: str) -> tuple[object, ...]:
     """Parses a list, with or without brackets.
 
-    Spaces or semicolons separate numbers only if there is no comma, since `1,5 2,5` is ambiguous.
+    Numbers may be separated by commas, spaces or semicolons. If the text has any comma, only commas
+    separate them. This refuses `1,5 2,5`, in which the commas might be decimal commas.
     """
     inner = re.sub(r"^[\[({]|[\])}]$", "", text.strip()).strip().removesuffix(",").removesuffix(";")
     separator = "," if "," in inner or read is _name else r"\s*;\s*|[ \t\r\n]+"
@@ -95,7 +99,11 @@ def several(kind: object, text: str) -> list[object]:
 
 
 def with_flagfiles_read(arguments: Iterable[str], within: tuple[str, ...] = ()) -> Iterator[str]:
-    """Expands each `--flagfile` as absl does, but always reads UTF-8, and drops any BOM."""
+    """Replaces each `--flagfile` argument with the flags in its file, as absl does.
+
+    Unlike absl, it always reads the file as UTF-8, and drops any byte-order mark. `within` lists
+    the flag files that are being expanded, so that a file which includes itself is detected.
+    """
     remaining = iter(arguments)
     for argument in remaining:
         if not (directive := _FLAGFILE.fullmatch(argument)):

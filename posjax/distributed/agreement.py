@@ -1,7 +1,7 @@
 """Exchanging small messages between hosts, and checking that all are set up for the same run.
 
-Hosts with different settings or data would not fail by themselves. Their gradients would simply be
-averaged, and the result would be silently wrong.
+Without this check, hosts with different settings or data would raise no error. Their gradients
+would simply be averaged, and the result would be silently wrong.
 """
 
 import io
@@ -22,7 +22,7 @@ _MAX_DEVICE_BYTES = 2**26
 
 
 def from_all(value: _Jsonable) -> list[_Jsonable]:
-    """All-gathers a JSON-serialisable value, and returns a list with each host's, in host order."""
+    """All-gathers a JSON-serialisable value. Returns every host's value, by process index."""
     if jax.process_count() == 1:
         return [value]
     if not jax.distributed.is_initialized():  # Orbax needs the distributed runtime too.
@@ -37,7 +37,8 @@ def bytes_from_all(message: bytes) -> list[bytes]:
     """All-gathers byte strings, which may have different lengths on different hosts."""
 
     def gathered(chunk: bytes) -> np.ndarray:
-        # On a CPU the result is a view, which would keep the device's buffer alive.
+        # Copy the result. On a CPU it is a view of the device's buffer, and would keep that buffer
+        # from being freed.
         return multihost_utils.process_allgather(np.frombuffer(chunk, np.uint8)).copy()
 
     sizes = [int.from_bytes(row) for row in gathered(len(message).to_bytes(8))]
@@ -56,8 +57,8 @@ def bytes_from_process_zero(message: bytes) -> bytes:
     chunk_size = _chunk_size(size, copies=2)  # A device holds the input and the output.
     is_source, received = jax.process_index() == 0, io.BytesIO()
     for at in range(0, size, chunk_size):
-        # JAX broadcasts by summing the data with zeros, which preserves every bit only for
-        # integers.
+        # Send the bytes as integers. JAX broadcasts by adding process 0's data to zeros from the
+        # other hosts, and adding zero could change the bits of a float.
         words = np.frombuffer(message[at : at + chunk_size].ljust(chunk_size), np.uint32)
         words = multihost_utils.broadcast_one_to_all(words)
         if not is_source:

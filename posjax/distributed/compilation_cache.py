@@ -1,8 +1,9 @@
 """Keeping JAX's persistent compilation cache safe on several hosts.
 
-JAX lets only process 0 write to the cache. If the other hosts cannot read what it wrote, then after
-a restart they compile a program that process 0 simply loads. On GPUs the hosts divide the
-autotuning among themselves during compilation, so they would wait for ever for process 0's share.
+JAX lets only process 0 write to the cache. Suppose that the other hosts cannot read what it wrote.
+After a restart, process 0 then loads a program from the cache while the other hosts compile it. On
+GPUs, compiling includes autotuning, which all hosts divide among themselves. The other hosts would
+therefore wait for ever for process 0 to do its part.
 """
 
 import contextlib

@@ -28,9 +28,9 @@ class Placement(NamedTuple):
     Attributes:
         devices: the devices of all hosts, in the order of pmap's axis.
         team: the number of devices in a team.
-        parts: the number of parts into which a team splits a batch. It must divide the batch size,
-            so it may be less than `team`. The gradients of the team's surplus devices are then
-            ignored.
+        parts: the number of parts into which a team splits a batch, one part per device. It must
+            divide the batch size, so it may be less than `team`. The gradients of the team's
+            remaining devices are then ignored.
         slots: the number of replicas that a team holds. It is above 1 only if there are more
             replicas than devices, and each team is then a single device.
         at_once: how many of its replicas a device trains at the same time. It is `slots` on an
@@ -64,12 +64,13 @@ class Placement(NamedTuple):
 
     def mean(self, tree: Tree) -> Tree:
         """Averages a tree, such as the gradients, over a team's devices. Call it under pmap."""
-        # With only one device the trivial all-reduce is kept. Without it XLA compiles the step
-        # differently, which would change the rounding of single-device runs.
+        # If batches are not split, there is nothing to average. A run on a single device still does
+        # the all-reduce, although it changes no value: without it XLA would compile the step
+        # differently, which would change how such runs round.
         if self.parts == 1 and len(self.devices) > 1:
             return tree
-        # One all-reduce for the whole tree, as CPU devices would otherwise synchronise for each
-        # array.
+        # Flatten the tree into one vector, so that one all-reduce is enough. CPU devices would
+        # otherwise synchronise once for each array.
         vector, unravel = ravel_pytree(tree)
         if self.parts < self.team:
             vector = jnp.where(jax.lax.axis_index(DEVICE_AXIS) % self.team < self.parts, vector, 0)
@@ -77,10 +78,11 @@ class Placement(NamedTuple):
         return unravel(jax.lax.psum(vector, DEVICE_AXIS, axis_index_groups=teams) / self.parts)
 
     def meet(self) -> None:
-        """Runs a trivial all-reduce, so that a team's devices connect before training compiles.
+        """Runs a trivial all-reduce, so that a team's devices connect before training starts.
 
-        Gloo, the CPU collectives library, waits only 30 s for a team's first connection. The hosts'
-        times to compile the training step may differ by more than that.
+        Gloo, the CPU collectives library, waits only 30 s for all of a team's devices to join their
+        first collective. If that collective were in the training step, it could time out, because
+        one host may take over 30 s longer than another to compile the step.
         """
         if self.parts > 1 and not all(map(_is_local, self.devices)):
             mean = jax.pmap(self.mean, DEVICE_AXIS, devices=self.devices)
@@ -89,7 +91,9 @@ class Placement(NamedTuple):
     def spread(self, replicas: int, piece: Callable[[int, int], Tree]) -> Tree:
         """Builds this host's input to pmap, with arrays of shape [local devices, slots, ...].
 
-        `piece(replica, part)` returns the arrays for that replica and that part of its batch.
+        `piece(replica, part)` is called for each slot of each local device. Given the index of a
+        replica and the index of a part of its batch, it returns the tree of arrays to put in that
+        slot.
         """
         local = [at for at, device in enumerate(self.devices) if _is_local(device)]
         pieces = [
@@ -107,7 +111,10 @@ class Placement(NamedTuple):
         return jax.tree.map(put, *pieces)
 
     def collect(self, replicas: int, tree: Tree) -> Tree:
-        """Undoes `spread`. Every host gets NumPy arrays of shape [replicas, ...]."""
+        """Gathers pmap's output from the devices, which is the inverse of `spread`.
+
+        Every host gets a tree of NumPy arrays of shape [replicas, ...].
+        """
         leaves, structure = jax.tree.flatten(tree)
         shards = [{shard.device: shard for shard in leaf.addressable_shards} for leaf in leaves]
         holders = self.devices[:: self.team][: -(-replicas // self.slots)]
@@ -115,7 +122,7 @@ class Placement(NamedTuple):
             holders = (next(filter(_is_local, self.devices)),)
         held = {
             str(team): {
-                # The next step overwrites this buffer.
+                # Copy the data, because the next training step overwrites the device's buffer.
                 str(at): np.asarray(leaf[device].data)[0].copy()
                 for at, leaf in enumerate(shards)
             }
@@ -143,8 +150,9 @@ def micro_batch_size(share: int, ideal: float) -> int:
 
     `share` is the number of examples in one device's part of the batch.
     """
-    # Avoid sizes under 16, which may be the only small divisors, as when `share` is prime. Their
-    # overhead outweighs the gain from fitting in the CPU's cache.
+    # Choose a size under 16 only if `share` has no larger divisor. For a prime `share`, for
+    # example, the divisor closest to `ideal` may be 1. The overhead of so many tiny micro-batches
+    # would outweigh the gain from fitting in the CPU's cache.
     return min(_divisors(share, share), key=lambda size: (size < 16, abs(np.log(size / ideal))))
 
 

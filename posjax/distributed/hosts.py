@@ -34,8 +34,9 @@ def start(cluster: Cluster, batch_size: int | None = None, large_model: bool = F
         cluster: the flags that say which devices and hosts take part.
         batch_size: the user's batch size, if they gave one. The default number of CPU devices is
             chosen to divide it.
-        large_model: whether to keep a single CPU device. There is then only one copy of the model,
-            and XLA's threads share each of its matrix products.
+        large_model: if true, the CPU stays a single JAX device, instead of becoming one device per
+            core. Memory then holds only one copy of the model, and XLA divides each of its matrix
+            products among threads.
     """
     # By default each process reserves 75% of every GPU's memory, so a second worker on the same
     # machine would not fit.
@@ -90,8 +91,9 @@ def _join(cluster: Cluster) -> None:
 def _connect_devices(timeout: int) -> None:
     """Checks the hosts' devices, and runs each kind of collective once.
 
-    Gloo, the CPU collectives library, waits only 30 s for a group of devices to first connect. So
-    they connect now, before differing compile times can put the hosts out of step.
+    Gloo, the CPU collectives library, waits only 30 s for all devices to join their first
+    collective. The hosts have just synchronised, so this is a safe time to connect. Later, one host
+    might still be compiling while the others wait.
     """
     complaint = "the hosts have joined, but an all-reduce between their devices"
     with _deadline(timeout, f"{complaint} has not ended after --peer_timeout={timeout} s"):
@@ -150,8 +152,9 @@ def _use_all_cores(batch_size: int | None) -> None:
 def exit_if_a_host_is_lost(peer_timeout: int) -> Iterator[None]:
     """Makes sure that an error on this host ends its process within a few seconds.
 
-    At exit, JAX would otherwise wait for all the other hosts. Once this one has gone, they fail in
-    their next collective, or when its heartbeat times out.
+    Without this, JAX's exit handler would keep the process waiting for all the other hosts. Once
+    this process has exited, the other hosts fail too: either in their next collective, or when they
+    stop receiving its heartbeat.
     """
     try:
         yield
@@ -162,7 +165,8 @@ def exit_if_a_host_is_lost(peer_timeout: int) -> Iterator[None]:
         deadline = threading.Timer(min(peer_timeout, _GRACE_SECONDS), os._exit, [status])
         deadline.daemon = True
         deadline.start()
-        # A failed collective has no exception class of its own.
+        # A failed collective has no exception class of its own, so recognise it by the name of the
+        # collectives library in the message.
         if "Gloo" in str(error) or "NCCL" in str(error):
             raise RunError(
                 f"lost contact with another host, whose log may say why ({str(error)[:200]}); "
@@ -172,7 +176,10 @@ def exit_if_a_host_is_lost(peer_timeout: int) -> Iterator[None]:
 
 
 def _exit_now(message: str) -> None:
-    """Exits at once. A normal exit would wait for a missing host, then abort with a C++ trace."""
+    """Prints an error, and ends the process without running its exit handlers.
+
+    JAX's exit handler would wait for the missing host, and then abort with a C++ stack trace.
+    """
     print("error:", *message.split(), file=sys.stderr, flush=True)
     os._exit(1)
 

@@ -1,9 +1,12 @@
 """Chooses which of a machine's GPUs this process uses, under Slurm or Open MPI.
 
-Here a *task* is one process that the launcher starts. By default JAX takes the single GPU whose
-number is the task's local rank. That leaves GPUs idle if there are fewer tasks than GPUs, and fails
-if Slurm makes only a task's own GPU visible to it. With an explicit coordinator, JAX takes all the
-GPUs in every task.
+Here a *task* is one process that the launcher starts, and its *local rank* is its index among the
+tasks on its machine.
+
+JAX's own choice of GPUs is often wrong. By default it takes the single GPU whose number is the
+task's local rank. That leaves GPUs idle if there are fewer tasks than GPUs, and fails if Slurm
+makes only a task's own GPU visible to it. If the coordinator's address is given explicitly, JAX
+instead makes every task take all the GPUs.
 """
 
 import re

@@ -1,4 +1,7 @@
-"""Draws a communication diagram, with a horizontal wire per node and an arrow per message."""
+"""Draws which nodes send messages to which, in the style of a sorting-network diagram.
+
+Each node is a horizontal line, called a *wire*, and each message is an arrow between two wires.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +9,9 @@ import numpy as np
 
 from posjax.reporting.figures import Figure
 
-MOST_WIRES, MOST_STEPS = 17, 16  # Enough for 16 values and a scratch node.
+# The most nodes and steps that are drawn. 17 wires are enough for a list of 16 values and the extra
+# scratch node that a model may append to it.
+MOST_WIRES, MOST_STEPS = 17, 16
 
 
 def network_figure(
@@ -14,8 +19,8 @@ def network_figure(
 ) -> Figure:
     """Draws the messages of each step as arrows between wires.
 
-    `senders` maps each kind of message to an array [steps, nodes]. Each entry is the index of the
-    node from which that node receives in that step, or -1 if it receives nothing.
+    `senders` maps each kind of message to an array [steps, nodes]. Entry [s, i] is the index of the
+    node that sends to node i in step s, or -1 if node i receives nothing.
     """
     shape = next(iter(senders.values())).shape
     count, wires = min(shape[0], MOST_STEPS), min(shape[1], MOST_WIRES)

@@ -24,11 +24,15 @@ _LEGEND_WIDTH = 50  # In characters.
 
 
 class Figure(matplotlib.figure.Figure):
-    """A figure that embeds TrueType fonts, as publishers refuse Matplotlib's default, Type 3."""
+    """A figure that is saved with TrueType fonts.
+
+    Matplotlib embeds Type 3 fonts by default, and publishers refuse those.
+    """
 
     def savefig(self, fname: Any, **options: Any) -> None:
-        # `PdfPages` embeds its fonts only when it closes, using the rcParams in force at that time.
-        # Text drawn under other rcParams would be garbled, so leave them unchanged for it.
+        # Leave the rcParams alone when saving into a `PdfPages`. It embeds its fonts only when it
+        # closes, using the rcParams in force at that time, so text drawn under other rcParams would
+        # be garbled.
         truetype = matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42})
         with contextlib.nullcontext() if isinstance(fname, PdfPages) else truetype:
             super().savefig(fname, **options)

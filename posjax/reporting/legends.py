@@ -90,9 +90,10 @@ def attention_facts(settings: Values) -> Values:
 def differing_settings(configs: Sequence[Json]) -> set[str]:
     """Returns the settings to name in a legend that compares runs with these stored configs.
 
-    If the presets differ, the preset's name stands for all of its defaults, so only the preset, the
-    symmetries and the settings that the user chose are returned. Model sizes are compared only
-    between models of the same kind, because "3 layers" means something different in each.
+    These are the settings whose values differ between the runs, with two exceptions. If the presets
+    differ, a preset's name stands for all of its defaults, so only the preset, the symmetries and
+    the settings that the user chose can be returned. Default model sizes are compared only between
+    models of the same kind, because "3 layers" means something different for each kind.
     """
     tables = [settings_of(config) for config in configs]
     names = set(run_flags()).intersection(*tables) - {

@@ -1,4 +1,4 @@
-"""The figures that the paper's authors published: min, median and max over their ten runs.
+"""The scores that the paper's authors published: min, median and max over their ten runs.
 
 `published.csv` holds measurements by Back de Luca, Giapitzakis, Yang, Veličković and
 Fountoulakis (ICML 2025).
@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from posjax.types import Json
 
-# The models for which the paper used a different version. Each maps to the name of the paper's
-# version, and a note to print beside its results.
+# The models for which the paper used a different version than posjax does. Each model's name maps
+# to the name of the paper's version, and a note to print beside the paper's results.
 COUNTERPARTS = {
     "gpt2": ("gpt2-large", "The paper's model is gpt2-large, trained on 150,000 prompts.")
 }
@@ -41,7 +41,10 @@ def published_rows(**wanted: str) -> list[dict[str, str]]:
 
 
 def published_mse(config: Json) -> dict[str, ScoreRange]:
-    """Returns the paper's MSE by scale, or an empty dict if it has no run with these settings."""
+    """Returns the paper's MSE at each test scale, for the run that has this config's settings.
+
+    The result is empty if the paper has no such run.
+    """
     unlike = ("kind", "strict_ood", "families", "init_checksum", "dataset", "block", "attention")
     if any(map(config.get, unlike)) or config.get("encoding", "one_hot") != "one_hot":
         return {}
@@ -49,8 +52,8 @@ def published_mse(config: Json) -> dict[str, ScoreRange]:
         return {}
     wanted = {name: str(config.get(name, 8)) for name in ("task", "model", "n", "train_samples")}
     wanted["model"] = published_name(wanted["model"])
-    # The paper's default setting appears in three experiments. "scale" has the most scales, so it
-    # is tried first.
+    # A run with the paper's default settings appears in three of its experiments. Try the "scale"
+    # experiment first, because it has results at the most scales.
     of_one_length = ["scale", "length", "samples", "mixed"]
     for experiment in ["variable_length"] if config.get("variable_length") else of_one_length:
         if rows := published_rows(experiment=experiment, metric="mse", **wanted):

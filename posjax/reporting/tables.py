@@ -30,7 +30,10 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def results_table(results: Json) -> str:
-    """Returns every split's scores, beside the paper's median where it has one."""
+    """Formats a run's scores as a table with a row for each split.
+
+    If the paper has a run with the same settings, its median MSE is shown beside them.
+    """
     rows = _rows(results["metrics"])
     names = list(rows["train"])
     columns = {"": list(rows)} | {heading(name): _column(rows, name) for name in names}

@@ -1,8 +1,8 @@
 """The `checkpoints/<step>/` folders of one run, on a disk or in a bucket.
 
-Orbax only ever reads and writes a local disk. A bucket's checkpoints are staged in a temporary
-folder, so that a network error is never mistaken for a corrupt checkpoint. Orbax therefore cannot
-see a bucket's old checkpoints, and this module deletes them itself.
+Orbax only ever reads and writes a local disk. A bucket's checkpoints are copied to and from a
+temporary local folder, so that a network error is never mistaken for a corrupt checkpoint. Orbax
+therefore cannot see a bucket's old checkpoints, and this module deletes them itself.
 """
 
 import contextlib
@@ -19,7 +19,8 @@ from posjax.types import Json
 
 QUARANTINE = "damaged_checkpoints"
 _KEPT = 3
-# Marks a complete checkpoint. A bucket cannot rename a folder atomically, so this is written last.
+# A checkpoint in a bucket is complete once it has this file, which is written last. A marker is
+# needed because a bucket cannot rename a finished folder into place atomically.
 _COMMIT = "commit_success.txt"
 _logger = logging.getLogger(__name__)
 
@@ -59,14 +60,18 @@ class Checkpoints:
     def newest(
         self, like: TrainState, config: Json, vet: Callable[[Json], None] = lambda notes: None
     ) -> tuple[Checkpoint | None, list[int]]:
-        """Returns the newest intact checkpoint or None, and the steps of any newer damaged ones.
+        """Reads the newest checkpoint that is intact.
+
+        It returns that checkpoint, or None if there is none, and the steps of any newer checkpoints
+        that were skipped because they are damaged.
 
         A temporary failure to read a checkpoint does not count as damage. It raises RunError.
 
         Args:
             like: a state with the shapes of the arrays to read. Any field that is None is not read.
-                A search's checkpoint records its own shapes. Its restarts, which are needed only to
-                resume, are read only if `like` has an optimiser state.
+                A search's checkpoint records its own shapes, so for a search `like` only selects
+                what to read. The networks that the search was still training are needed only to
+                resume, and are read only if `like` has an optimiser state.
             config: the run's config.
             vet: called with `Checkpoint.notes` before the arrays are read. It should raise
                 InputError if the checkpoint belongs to another run, since such a checkpoint would

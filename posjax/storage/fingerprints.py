@@ -11,9 +11,10 @@ import numpy as np
 
 from posjax.types import Json, Tree
 
-# The tolerances for rounding differences between machines. The first of each pair is relative to
-# each output, and the second is relative to the largest output. Half precision is allowed eight
-# machine epsilons, because the outputs of small networks were measured to differ by three.
+# For each dtype, how much rounding may change an output from one machine to another. Each pair
+# holds a tolerance relative to the output itself, and a tolerance relative to the largest output.
+# The half-precision types are allowed eight machine epsilons, because the outputs of small networks
+# were measured to differ by three machine epsilons.
 _ROUNDING = {"float32": (1e-4, 1e-5), "float16": (0, 2**-7), "bfloat16": (0, 2**-4)}
 
 

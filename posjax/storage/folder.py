@@ -41,7 +41,8 @@ class RunFolder(Store):
             files: the names of any extra files that the run will write. A new run refuses to
                 overwrite them.
         """
-        begun = self._holds(config)  # Check before locking, so that a refusal leaves no lock file.
+        # Check the folder before locking it, so that a refused run leaves no lock file behind.
+        begun = self._holds(config)
         if not begun and (taken := [name for name in files if self.has(name)]):
             raise self.refusal(
                 f"holds a {taken[0]} that posjax would replace; move it, or pick another folder"
@@ -159,8 +160,9 @@ class RunFolder(Store):
         return True
 
     def _lock(self, held: contextlib.ExitStack) -> None:
-        # Never fall back to a soft lock, which is held for as long as its file exists. That file
-        # would outlive a killed job, and block a restart on another machine.
+        # Use only an operating-system lock, which ends with its process. filelock's "soft" fallback
+        # counts as held for as long as the lock file exists. That file would outlive a killed job,
+        # and block a restart on another machine.
         lock = filelock.FileLock(self.path / ".lock", 0, thread_local=False, fallback_to_soft=False)
         try:
             self.path.mkdir()
@@ -174,9 +176,10 @@ class RunFolder(Store):
 
 
 def _digest(config: Json) -> int:
-    """Returns a checksum of the config, which detects edits by hand.
+    """Returns a checksum of the config, by which to detect that `config.json` was edited.
 
-    If the settings were edited, the stored weights would silently give different answers.
+    With edited settings, the stored weights would be loaded into a different model, and would
+    silently give different answers.
     """
     content = as_stored(config) | {"format_version": None}
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())

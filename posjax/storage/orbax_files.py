@@ -20,9 +20,9 @@ from posjax.types import Json, Tree
 
 # These errors are faults of the machine, so they do not mean that the checkpoint is damaged.
 _SYSTEM_ERRORS = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-# Orbax identifies its saves by a global counter, so two concurrent saves would confuse each other's
-# signals. Its asynchronous save is not used either, because that can report a failure while its
-# threads are still writing.
+# Only one thread may use Orbax at a time. Orbax identifies a save by a global counter, so two
+# concurrent saves would receive each other's progress signals. Orbax's asynchronous saving is
+# turned off too, because it can report a failure while its threads are still writing.
 _orbax_lock = threading.Lock()
 
 

@@ -19,8 +19,9 @@ def pickled(value: object) -> bytes:
 
 class _ModulePickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        # Pickle would look for `__setstate__` on a module that has no fields yet, and that sends
-        # the `__getattr__` of Flax's NNX bridge into endless recursion.
+        # By default, unpickling looks up `__setstate__` on the module before its fields are set. In
+        # Flax's NNX bridge, that lookup makes `__getattr__` recurse endlessly. So give pickle an
+        # explicit function that sets the fields.
         if isinstance(value, nn.Module):
             return object.__new__, (type(value),), vars(value), None, None, _set_fields
         return super().reducer_override(value)

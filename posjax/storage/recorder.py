@@ -26,7 +26,9 @@ from posjax.storage.state import Checkpoint, State, TrainState
 from posjax.storage.store import Damaged
 from posjax.types import Json
 
-_HISTORY_FLUSH_SECONDS = 2  # A bucket allows only one write per second to an object.
+# The least time between routine rewrites of `metrics.jsonl`. A bucket allows only one write per
+# second to an object.
+_HISTORY_FLUSH_SECONDS = 2
 _TENSORBOARD = "tensorboard"
 _logger = logging.getLogger(__name__)
 
@@ -53,12 +55,13 @@ class Identity(NamedTuple):
 class Recorder(contextlib.ExitStack):
     """Keeps `metrics.jsonl`, the checkpoints and the TensorBoard log consistent.
 
-    Each checkpoint includes the config and the history, so every other file can be rebuilt from it.
-    No row of the history is lost or duplicated, however the run was interrupted.
+    The *history* is the list of logged rows that `metrics.jsonl` stores. Each checkpoint includes
+    the config and the history, so every other file can be rebuilt from it. No row of the history is
+    lost or duplicated, however the run was interrupted.
 
     Writes happen in order in a background thread, while training continues. After a write fails, no
-    more are attempted, and a later call raises its error. `close` waits for all writes. Only
-    process 0 calls the methods, except for `compare_hosts`.
+    more are attempted, and a later call to the recorder raises that write's error. `close` waits
+    for all writes. Every host calls `compare_hosts`, but only process 0 calls the other methods.
     """
 
     def __init__(self, folder: RunFolder, run: Identity, history: list[Json]) -> None:
@@ -88,7 +91,7 @@ class Recorder(contextlib.ExitStack):
         """
         if jax.process_count() > 1 and self._folder.is_local:
             newest = -1
-            # Only process 0 needs to be able to read the folder.
+            # Ignore a failed read, because the other hosts do not need access to the folder.
             with contextlib.suppress(RunError):
                 newest = max(self._checkpoints.steps(), default=-1)
             self._newest_by_host = from_all((socket.gethostname(), newest))
@@ -118,7 +121,8 @@ class Recorder(contextlib.ExitStack):
 
     def save(self, step: int, state: State, wall_seconds: float, finished: bool) -> None:
         if step != self.saved_step:
-            # Wait for the last save, or states would pile up in memory behind a slow disk.
+            # Wait for the previous checkpoint to be written. Otherwise, with a slow disk, more and
+            # more states would be queued in memory.
             self._last_save.result()
             self._flush()
             notes: Json = {"config": self._run.config, "fingerprint": self._run.fingerprint}
@@ -157,8 +161,8 @@ class Recorder(contextlib.ExitStack):
                 (self._on_disk / name).copy_to(self._folder.path / name)
 
     def _open_tensorboard(self) -> None:
-        # tensorboardX's `SummaryWriter` is avoided. Its thread can die silently, which then blocks
-        # the caller.
+        # Use `EventsWriter` rather than tensorboardX's `SummaryWriter`, whose background thread can
+        # die silently and then leave the caller blocked.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
@@ -224,7 +228,7 @@ class Recorder(contextlib.ExitStack):
                 results["steps"] if results else max(damaged),
                 self.saved_step or 0,
             )
-            if results:  # Keep a copy, as they are the only record of the lost weights.
+            if results:  # Keep a copy of the results, which are the only record of the lost model.
                 folder.write(f"{QUARANTINE}/results.json", json.dumps(results, indent=2).encode())
             folder.write_results(None)
         return checkpoint, None

@@ -60,7 +60,8 @@ def write_saved(
 ) -> None:
     """Saves a predictor so that an interruption always leaves one complete copy.
 
-    All files are first written to a subfolder, and only then copied over the old ones.
+    All files are first written to a subfolder. Only when they are complete are they copied over the
+    files of any predictor that `workdir` already holds.
     """
     folder = RunFolder(workdir)
     config = {"kind": KIND, "of": origin.config, "seed": origin.seed, "checksum": checksum(params)}
@@ -83,7 +84,7 @@ def write_saved(
             write_arrays(incoming, by_path(params))
             incoming.write_history(origin.history)
             incoming.write_results(origin.results)
-            # This commits the save: `current` now returns the subfolder.
+            # Writing the config commits the save. From now on, `current` returns the subfolder.
             incoming.write_config(config)
         finally:
             # If this fails, the predictor still loads from the subfolder, and the next save tidies

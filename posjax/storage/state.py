@@ -8,7 +8,7 @@ import numpy as np
 from posjax.trees import by_path, unstack
 from posjax.types import Array, Json, Params, Tree
 
-Arrays: TypeAlias = dict[str, np.ndarray]  # A tree that `by_path` has flattened.
+Arrays: TypeAlias = dict[str, np.ndarray]  # A tree's arrays, keyed by their dotted paths.
 
 
 class Weights(NamedTuple):
@@ -60,7 +60,9 @@ class SearchState(NamedTuple):
         position: the search's progress, such as the current trial, which it needs in order to
             resume.
         steps_spent: the gradient steps taken before the current network began training.
-        restarts: the flattened `TrainState` of the random restarts that are being trained, if any.
+        restarts: the `TrainState` of the network that is being trained now, flattened into arrays
+            by path, or None if no network is in training. It covers all of that network's random
+            initialisations, which are trained in parallel.
     """
 
     best: list[Weights]

@@ -1,4 +1,7 @@
-"""A folder of files with a format version, on a disk or in a bucket. All writes are atomic."""
+"""Reads and writes the files of a folder, on a disk or in a bucket.
+
+All writes are atomic, and JSON files are stamped with the version of the storage format.
+"""
 
 import json
 import math

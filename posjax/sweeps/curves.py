@@ -23,8 +23,9 @@ class Curve(NamedTuple):
 
     Attributes:
         seeds: how many seeds each point summarises.
-        points: the range of scores at each point. In a study, a key is a value on the x axis. For
-            custom runs, it is the name of a test set.
+        points: the lowest, median and highest score over the seeds at each point. In a study, a
+            point's key is its value on the x axis. For custom runs, the key is the name of a test
+            set.
         style: the index of its marker and colour. The paper's curve for a model has the same style
             as our curve for that model.
         published: whether the scores are the paper's.
@@ -40,7 +41,8 @@ class Curve(NamedTuple):
 def study_curves(finished: Finished, task: str, test: str, metric: str) -> list[Curve]:
     """Returns our curve for each variant of a study, and the paper's curve where there is one.
 
-    All the runs in `finished` must belong to one study and have the same `Entry.recipe`.
+    All the runs in `finished` must belong to one study, and must have the same `Entry.recipe` (the
+    same preset and number of steps).
     """
     name, curves = next(iter(finished)).study, []
     for style, variant in enumerate(STUDIES[name].variants):
@@ -69,7 +71,7 @@ def ranked_curves(finished: Finished) -> tuple[str, list[Curve]]:
     for entry in finished:
         by_recipe[entry.recipe].append(entry)
     for entries in by_recipe.values():
-        # A run whose folder was copied counts only once.
+        # Keep one entry per seed, so that a copy of a run's folder is not counted as a second run.
         by_seed = {entry.seed: finished[entry] for entry in entries}
         tests = (pair for scores in by_seed.values() for pair in scores.items())
         points = _spreads((test, metrics[metric]) for test, metrics in tests if metric in metrics)

@@ -1,4 +1,7 @@
-"""The figures of a report. Each curve has its own marker, so they can be read without colour."""
+"""The figures of a report.
+
+Each curve has its own marker as well as its own colour, so the figures can be read in greyscale.
+"""
 
 import itertools
 import textwrap
@@ -69,7 +72,7 @@ def study_figure(finished: Finished) -> Figure:
 
 
 def ranking_figure(task: str, metric: str, curves: Sequence[Curve]) -> Figure:
-    """Draws the best curves' validation scores, ranked.
+    """Draws the validation scores of the best-ranked settings, one row each, best first.
 
     If the runs were tested at several scales, a second panel shows their error against the scale.
     """

@@ -40,7 +40,11 @@ class SweepFolder(Store):
         return RunFolder(f"{self.name.rstrip('/')}/{name}")
 
     def write_plan(self, entries: Iterable[Entry], worker: int) -> None:
-        """Records the planned runs. Each worker has its own file, so that writes never collide."""
+        """Records the planned runs in `plans/`.
+
+        A *worker* is one of the independent processes that share a sweep. Each worker writes its
+        own file, so that their writes never collide.
+        """
         plan = {"entries": [entry._asdict() for entry in entries]}
         try:
             self.path.mkdir()
@@ -55,7 +59,7 @@ class SweepFolder(Store):
         return {name: run for name, run in runs if run}
 
     def runs_that_compare_models(self) -> list[str]:
-        """Returns the names of the runs in each custom sweep that has more than one model."""
+        """Returns the names of the runs that belong to a user's own sweep over several models."""
         names = []
         for plan in self._plans():
             entries = [entry for entry in plan if entry.study == CUSTOM]
@@ -99,7 +103,7 @@ class SweepFolder(Store):
     def _read_run(self, name: str) -> StoredRun | None:
         folder = self.run(name)
         try:
-            # This is a saved or compiled model, not a run.
+            # Only a saved or compiled model has a "kind". It is not a training run, so skip it.
             if "kind" in (stored := folder.read_config()):
                 return None
             config = read_config(stored)[0]
@@ -146,8 +150,8 @@ def _scores(metrics: Json) -> Scores:
         groups["unseen_names"] = {c: at for c, at in groups.pop("scale").items() if c != "1"}
     scores: Scores = {}
     for (*test, metric), score in traverse_util.flatten_dict(groups).items():
-        # A loss that overflowed is stored as null. It counts as infinite, since leaving it out
-        # would make the median look better.
+        # JSON cannot store a loss that overflowed, so it is stored as null. Count such a loss as
+        # infinite, since leaving it out would make the median look better.
         if metric in METRICS and (score is not None or metric in ("mse", "cross_entropy")):
             scores.setdefault("/".join(test), {})[metric] = math.inf if score is None else score
     return scores

@@ -1,4 +1,8 @@
-"""Trains a plan's runs, in groups that fill the devices and share one compiled program."""
+"""Trains a sweep's runs in groups.
+
+The runs of a group share one compiled program, and train at the same time so as to keep all the
+devices busy.
+"""
 
 import collections
 import json
@@ -37,7 +41,8 @@ Group = dict[Entry, Run]
 def share_of(plan: Plan, worker: int = 0, num_workers: int = 1) -> Plan:
     """Returns the part of a plan that one worker trains, with a single entry for each run.
 
-    The runs are dealt to the workers in turn. Finished runs are dealt too, so a worker's share does
+    A *worker* is one of `num_workers` independent processes that share the sweep. The runs are
+    assigned to the workers round-robin. Finished runs are assigned too, so a worker's share does
     not change as the sweep proceeds.
     """
     firsts: dict[str, Entry] = {}
@@ -122,8 +127,10 @@ def _by_settings(plan: Plan) -> Iterable[list[Entry]]:
 def _groups(runs: Iterator[tuple[Entry, Run]]) -> Iterator[tuple[str, Group]]:
     """Divides runs with the same settings into groups that can share a compiled training step.
 
-    Their tasks may still differ in the loss function or in the shapes of the data. So the runs are
-    grouped by the text of their lowered loss program, which is yielded with each group.
+    Runs with the same settings may still have tasks that differ in the loss function or in the
+    shapes of the data. So each run's loss is lowered to StableHLO text, and runs are grouped only
+    if their texts and data shapes are equal. Each group is yielded with that text, which identifies
+    its program.
     """
     max_group_size = jax.device_count() * (
         1 if jax.default_backend() == "cpu" else _RUNS_PER_ACCELERATOR

@@ -53,10 +53,15 @@ class StoredRun:
 
     @property
     def facts(self) -> Values:
-        """Everything that describes the run except its seed. Runs with equal facts are pooled."""
+        """The values that describe the run, except its seed.
+
+        Runs for which these values are equal are pooled into one curve.
+        """
         facts = self.config.values | self.code_facts
         facts |= dict.fromkeys(("seed", "num_seeds", "dataset"))
-        facts["attention_name"] = self.config.values.get("attention")  # With its Python module.
+        # `code_facts` has only the attention layer's short name. Add its full import path, to tell
+        # apart layers of the same name from different Python modules.
+        facts["attention_name"] = self.config.values.get("attention")
         if self.results and self.module_checksum is not None:
             facts |= {"parameters": self.results["parameters"], "checksum": self.module_checksum}
         return {name: value for name, value in facts.items() if value is not None}
@@ -76,8 +81,9 @@ def custom_entries(runs: Mapping[str, StoredRun], others: Iterable[Entry] = ()) 
 
     Args:
         runs: the runs to label, keyed by the names of their folders.
-        others: the entries of runs that have no results here. A setting that their labels name is
-            named in the new labels too, so that all labels can be compared.
+        others: the entries of further runs in the same report, which have no results in this folder
+            and keep their existing labels. A setting that those labels name is named in the new
+            labels too, so that all labels can be compared.
     """
     facts = {name: run.facts for name, run in runs.items()}
     tasks = {name: run.origin.task_name for name, run in runs.items()}
@@ -102,14 +108,19 @@ def custom_entries(runs: Mapping[str, StoredRun], others: Iterable[Entry] = ()) 
     def show_differences(
         group_by: Callable[[str], Hashable], candidates: Callable[[str], Iterable[str]]
     ) -> None:
-        """Adds to each run's label those of its `candidates` that differ within its group."""
+        """Adds to each run's label the settings that vary within the run's group.
+
+        A group is the runs on one task that have the same `group_by(name)`. Only the settings in
+        `candidates(name)` are added.
+        """
         for names in _grouped(runs, lambda name: (tasks[name], group_by(name))):
             differing = _differing([facts[name] for name in names])
             for name in names:
                 shown[name] |= differing.intersection(candidates(name))
 
     show_differences(lambda _: None, chosen.__getitem__)
-    # Runs of one model may have had different default presets, if posjax changed between them.
+    # Two runs of one model may have had different default presets, if different versions of posjax
+    # trained them.
     show_differences(
         lambda name: (facts[name]["model"], "preset" in chosen[name]), lambda _: ["preset"]
     )
@@ -129,17 +140,18 @@ def custom_entries(runs: Mapping[str, StoredRun], others: Iterable[Entry] = ()) 
 def _unequal_defaults(runs: Mapping[str, StoredRun]) -> dict[str, set[str]]:
     """Returns, for each run, the settings that differ between models because of their defaults.
 
-    Runs are compared only if their models differ and they agree on every other setting that the
-    user chose. So a setting that merely follows from a choice, as the depth follows from `n`, is
-    left out.
+    Two runs are compared only if their models differ and they agree on every other setting that the
+    user chose. This leaves out a default that differs only because of another choice. For example,
+    the default depth depends on `n`, so runs with different `n` are not compared.
     """
     values = {name: run.config.values for name, run in runs.items()}
     chosen = {
         name: run.config.chosen - {"model", "seed", "num_seeds"} for name, run in runs.items()
     }
     unequal: dict[str, set[str]] = collections.defaultdict(set)
-    # The user may have given a setting for one run and left it at its default for another. So
-    # compare the runs under the union of each pair of sets of chosen settings.
+    # The user may have given a setting for one run and left it at its default for another. So for
+    # each pair of runs, take the settings that were given for either run, and require the compared
+    # runs to agree on all of those.
     pairs = itertools.combinations_with_replacement(set(chosen.values()), 2)
     for choices in {first | second for first, second in pairs}:
         agreed = {

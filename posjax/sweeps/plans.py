@@ -30,7 +30,8 @@ from posjax.types import Json, Values
 
 _MAX_RUNS = 10_000
 _FIELDS_MARK = "-fields-"  # In a folder's name, it comes before the digest of a module's fields.
-# The settings whose value may be the user's own code, and how to tell two such values apart.
+# The settings whose value may be the user's own code. Each maps to the advice that an error message
+# gives if two different values of that setting have the same name.
 _ADVICE_ON_NAMES = {
     "task": "give each a name or a workdir of its own",
     "model": "keep what differs in a field that is a number or text, or use a workdir for each",
@@ -59,7 +60,10 @@ Plan = dict[Entry, Planned]
 
 
 class _Point(NamedTuple):
-    """One combination of a grid's values, both as the user gave it and as a request."""
+    """One combination of a grid's values.
+
+    `choices` holds it as keywords for `fit`, and `request` holds the `Request` built from them.
+    """
 
     grid: Grid
     choices: Values
@@ -82,8 +86,9 @@ class _StoredRuns:
     def locate(self, request: Request, today: Config, fields: Values | None) -> tuple[str, Config]:
         """Returns the folder and config of the stored run that matches a request, or new ones.
 
-        `today` is the request's config under the current defaults. A stored run that began under
-        older defaults keeps them. `fields` holds the fields of the request's module, if it has one.
+        `today` is the request's config under the current defaults. If the matching run was started
+        under older defaults, the returned config keeps those older values. `fields` holds the
+        fields of the request's module, if it has one.
         """
         new_name = today.name
         if fields is not None:  # The config names only the module's class.
@@ -94,7 +99,8 @@ class _StoredRuns:
         prefix = name_prefix(today.run.task, today.run.model)
         chosen = today.stored["chosen"] | {"dataset": None}
         for name, settings in self._settings.items():
-            # These tests are much quicker than `continuing`, and rule out most of a large folder.
+            # Check the name and the chosen settings first. These checks are much quicker than
+            # `Request.continuing`, and rule out most of the runs in a large folder.
             agrees = all(v is None or settings.get(k) == v for k, v in chosen.items())
             may_match = agrees and name.startswith(prefix) and self._may_have_fields(name, fields)
             if may_match and (config := request.continuing(self.configs[name])):
@@ -133,7 +139,8 @@ def make_plan(
 ) -> Plan:
     """Lists a sweep's runs, and checks the settings of all of them before any is trained.
 
-    The runs are ordered by seed, so that a half-finished sweep already has whole curves.
+    The runs are ordered by seed first. A half-finished sweep then has every point of each curve for
+    some seeds, rather than all seeds for only some points.
     """
     seeds = _values(named("seeds"), seeds)
     combinations = [(grid, list(_combinations(grid, len(seeds)))) for grid in grids]

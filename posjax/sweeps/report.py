@@ -52,7 +52,7 @@ class Section(NamedTuple):
 
 
 def write_report(folder: SweepFolder) -> Outcomes:
-    """Writes a report on every run that has finished, even if its sweep has not."""
+    """Writes a report on the runs that have finished. The sweep itself may still be running."""
     outcomes, files = read_outcomes(folder), {}
     page = [_HEAD, *_what_is_missing(outcomes)]
     for name, title, figure, table in sections(outcomes.finished):
@@ -78,7 +78,7 @@ def write_report(folder: SweepFolder) -> Outcomes:
 
 
 def read_outcomes(folder: SweepFolder) -> Outcomes:
-    """Returns the folder's outcomes, in the order of their figures."""
+    """Reads the folder's runs, and sorts the finished runs into the order of their figures."""
     outcomes, order = folder.outcomes(), [*STUDIES, CUSTOM]
     if not (outcomes.finished or outcomes.missing):
         raise folder.refusal("holds no plan and no runs; must be the folder that holds the runs")
@@ -89,7 +89,11 @@ def read_outcomes(folder: SweepFolder) -> Outcomes:
 
 
 def sections(finished: Finished) -> Iterator[Section]:
-    """Yields a figure and a table for each study and recipe, and for each task of custom runs."""
+    """Yields the report's sections, each with a figure and a table.
+
+    A study of the paper gets one section for each `Entry.recipe` (preset and number of steps) that
+    it was run with. Custom runs get one section for each task.
+    """
     by_figure: dict[tuple[str, str], dict[Entry, Scores]] = collections.defaultdict(dict)
     for entry, scores in finished.items():
         by_figure[entry.study, _figure_key(entry)][entry] = scores

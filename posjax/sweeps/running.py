@@ -25,8 +25,8 @@ class Failures:
     def attempt(self, action: Callable[[Run], None], run: Run) -> None:
         """Calls `action(run)` on process 0, and records any error instead of raising it.
 
-        This does not communicate, so any thread may call it. The other hosts learn of the failure
-        when they next call `survivors`.
+        This method does not communicate with the other hosts, so any thread may call it. The other
+        hosts learn of the failure when they next call `survivors`.
         """
         try:
             if hosts.is_process_zero():
@@ -54,8 +54,8 @@ def train_groups(
 ) -> None:
     """Starts or resumes each group's runs, and scores them while the next group trains.
 
-    Every host calls `ended` for each run, once the run has finished or failed and its files are
-    written.
+    On every host, the callback `ended` is called for each run, once the run has finished or failed
+    and its files are written.
 
     Raises:
         Interrupted: on SIGTERM or Ctrl-C, once the runs' states are saved.

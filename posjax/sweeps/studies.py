@@ -44,11 +44,13 @@ class Study(NamedTuple):
     Attributes:
         experiment: the name that `--experiment` takes. An experiment may have several studies.
         variants: the settings of each curve, keyed by the name that `--models` takes.
-        fixed: the settings of all its runs. They turn off the features that the paper lacks.
+        fixed: the settings that all the study's runs share. Most of them turn off features that
+            posjax has and the paper does not.
         setting: the setting that varies along the x axis. If it is None, the x axis shows the scale
             of the test values.
         values: that setting's values in the paper.
-        fast_values: if given, fewer values to use under any preset other than `paper`.
+        fast_values: a shorter list of values, which replaces `values` under any preset other than
+            `paper`. If it is empty, `values` is always used.
         tests: the test sets to show, each in its own row of panels.
     """
 

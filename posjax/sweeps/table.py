@@ -17,7 +17,8 @@ from posjax.types import Values
 
 METRICS = ("mse", "mape", "relative_error", "floor_mse", "unparsed", "cross_entropy", "accuracy")
 # A cell that starts with one of these gets an apostrophe in front, so that a spreadsheet does not
-# run it as a formula. The apostrophe is listed too, so that reading can always strip one.
+# run it as a formula. A cell that already starts with an apostrophe gets a second one, so the
+# reader can always remove one leading apostrophe and recover the original text.
 _ESCAPED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 _UNKNOWN_HEADER = (
     "this header is not one that `report` wrote; delete any title above it, or move the file"

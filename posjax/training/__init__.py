@@ -1,1 +1,5 @@
-"""Training. Start at `fit.py`; `step.py` and `loop.py` are the plain trainer."""
+"""Trains models, on any number of devices and hosts.
+
+Start reading at `fit.py`, the entry point. `step.py` defines one training step, and `loop.py` is
+the loop that takes the steps, logs them and saves checkpoints.
+"""

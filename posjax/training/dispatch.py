@@ -20,7 +20,9 @@ from posjax.training.step import Replica, Scores, Trainer
 from posjax.trees import stacked_shapes, unstack
 from posjax.types import Array, Tree
 
-_ORDER_STREAM = 3  # The data order's RNG stream. The splits use streams 0 to 2.
+# The id of the random stream that shuffles the training examples. Ids 0 to 2 are taken by the
+# streams that sample the data splits.
+_ORDER_STREAM = 3
 
 Program = Callable[..., tuple[TrainState, Scores]]
 
@@ -32,8 +34,9 @@ def make_program(trainer: Trainer, placement: Placement) -> Program:
     the indices of each step's training examples, and `first_steps` [D, K] holds the number of each
     replica's first step. `scores` has leaves of shape [D, K, S].
 
-    `validates` [D, K, S] marks the steps after which to validate, and is the same for all replicas.
-    The loop ends at the last marked step, so one program serves a dispatch of any length up to S.
+    `validates` [D, K, S] is true at the steps after which the validation loss is computed, and is
+    the same for all replicas. It also sets the number of steps to take: the loop ends after the
+    last step at which it is true. So one compiled program can take any number of steps up to S.
     """
 
     def on_one_device(*arguments: Tree) -> tuple[TrainState, Scores]:
@@ -120,8 +123,10 @@ class Dispatcher:
             state: the replicas' training states, stacked along a leading axis.
             max_steps: the most steps that one dispatch will take.
             devices: the devices to train on. The default is all devices of all hosts.
-            first_batch: the index, in each replica's data order, of the batch that step 0 uses.
-            programs: a cache of compiled programs, shared by dispatchers of the same shape.
+            first_batch: how many batches of each replica's `DataOrder` to skip. Step 0 trains on
+                the batch that follows them.
+            programs: a cache of compiled programs, keyed by placement. Dispatchers that run the
+                same computation on arrays of the same shapes may share one cache.
         """
         objective, count = trainer.objective, len(replicas)
         self._trainer, self._count, self._max_steps = trainer, count, max_steps
@@ -139,8 +144,9 @@ class Dispatcher:
     def advance(self, first_steps: Array, num_steps: int) -> Scores:
         """Takes `num_steps` steps, and returns their scores with shape [replicas, num_steps].
 
-        `num_steps` must not exceed `max_steps`. `first_steps` is the number of the first step to
-        take. It is either a scalar that holds for all replicas, or an array with an entry for each.
+        `num_steps` must not exceed `max_steps`. `first_steps` says at which step number the
+        replicas start. It is either one number for all replicas, or an array with a number for each
+        replica.
         """
         placement, unused = self._placement, (0, self._max_steps - num_steps)
         firsts = np.broadcast_to(first_steps, self._count).astype(np.int32)

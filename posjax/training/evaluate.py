@@ -19,7 +19,7 @@ from posjax.tasks.registry import TASKS
 from posjax.trees import checksum
 from posjax.types import Array, Json, Params
 
-Trained = list[tuple[Model, Params]]  # Each seed's model and parameters.
+Trained = list[tuple[Model, Params]]  # A (model, parameters) pair for each seed.
 
 _logger = logging.getLogger(__name__)
 
@@ -27,7 +27,10 @@ _logger = logging.getLogger(__name__)
 def final_results(
     config: Config, objective: Objective, trained: Trained, data: list[Splits], steps: int
 ) -> Json:
-    """Scores every seed on every split. `metrics` is the median over the seeds."""
+    """Scores every seed's model on every split, and returns the contents of `results.json`.
+
+    In the result, "metrics" holds the median of each score over the seeds.
+    """
     scores = [
         _score(dataclasses.replace(objective, model=model), params, splits)
         for (model, params), splits in zip(trained, data, strict=True)
@@ -65,9 +68,9 @@ def median_validation_score(objective: Objective, trained: Trained, data: list[S
 def fingerprint(objective: Objective, data: list[Splits]) -> Json:
     """Returns a fingerprint of the user's code: values that change if the code is edited.
 
-    It holds a checksum of the examples, which covers the user's function and sampler, and sample
-    outputs of their loss, metrics and module. A run that resumes compares its fingerprint with the
-    stored one.
+    The fingerprint holds a checksum of the examples, which changes if the user edits the task's
+    function or sampler. It also holds the outputs of the user's loss, metrics and module on fixed
+    inputs. A run that resumes compares its fingerprint with the stored one.
     """
     task, model = objective.task, objective.model
     task.check_metrics(data[0])

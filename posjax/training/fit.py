@@ -23,7 +23,8 @@ class _Default(str):
     """A default argument that is distinguishable from the same string passed by the user."""
 
 
-# The default model. Unlike an explicit "positional", it gives way to the model of `init_from`.
+# The default value of `fit`'s `model`. If the user leaves `model` out and passes `init_from`, the
+# run uses the model type of `init_from`. Passing "positional" explicitly overrides that type.
 _POSITIONAL = _Default("positional")
 
 
@@ -39,13 +40,14 @@ def fit(
 ) -> Predictor:
     """Trains a model, scores it, and returns it as a function.
 
-    It uses all of JAX's devices, and leaves your logging, signal handlers and JAX settings as they
-    were. Bad input raises ValueError before any training. A run that fails later raises
-    RuntimeError.
+    Training uses all of JAX's devices. Your logging configuration, signal handlers and JAX settings
+    are the same after the call as before it. Bad input raises ValueError before any training. A run
+    that fails later raises RuntimeError.
 
     Args:
-        task: a built-in task's name, a function of one list, a pair of arrays `(x, y)`, or a
-            `Task`. It may be left out with `dataset`, or with an `init_from` of a built-in task.
+        task: a built-in task's name, a function that maps one input list to its target, a pair of
+            arrays `(x, y)`, or a `Task`. You may leave it out if you pass `dataset`, or if the
+            `init_from` model was trained on a built-in task.
         model: "positional", a baseline such as "standard", "looped" for lists of any length, or
             your own Linen or NNX module. Your module is called as `module(x)` on a float32 batch of
             inputs. It is also given `lengths`, `deterministic` or `train` if its `__call__` has
@@ -53,9 +55,9 @@ def fit(
         attention: your own attention layer, to use in each block. The rest of the model and its
             training stay the same. Give a Linen class that is built and called like
             `PositionalAttention`, or a `functools.partial` of one that sets its fields.
-        preset: the table of default settings: "quick", "fast" or "paper". It is "quick" for the
-            positional model on lists and arrays, and otherwise "fast". A keyword in `settings`
-            overrides only that one setting.
+        preset: which set of default settings to use: "quick", "fast" or "paper". The default is
+            "quick" for the positional model on lists and arrays, and otherwise "fast". A keyword in
+            `settings` overrides that one setting, and the rest of the preset still applies.
         workdir: a folder, local or `gs://`, for checkpoints and results. With a workdir, repeating
             the call resumes the run, and Ctrl-C or SIGTERM saves a checkpoint before raising
             KeyboardInterrupt.

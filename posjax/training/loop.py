@@ -15,9 +15,11 @@ from posjax.training.progress import Progress
 from posjax.training.run import Run
 from posjax.trees import unstack
 
-# A cache of compiled programs, which later runs of the same shape reuse.
+# A cache of compiled training programs, which later runs of the same shape reuse. The outer key
+# identifies a stage of a search, and is None for plain training.
 Programs = collections.defaultdict[Hashable, dict[Placement, Program]]
-# Applies an action to each run on process 0, and returns the runs that can continue.
+# A function `for_each(runs, action)`. It calls `action(run)` for each run on process 0, and returns
+# the runs for which the action did not fail.
 ForEach = Callable[[Sequence[Run], Callable[[Run], None]], list[Run]]
 
 
@@ -52,10 +54,11 @@ class TrainingLoop:
         last_step: int,
         keep: Callable[[Run, TrainState], None],
     ) -> Iterator[tuple[Run, TrainState]]:
-        """Yields each run and its state once it reaches `last_step`, or stops early.
+        """Trains the runs, and yields each run with its final state as soon as that run ends.
 
-        A run that has ended stays on the devices until the others end, but its later states are
-        ignored. The caller is responsible for writing each run's final checkpoint.
+        A run ends when it reaches `last_step`, or when early stopping stops it. Its replicas go on
+        taking steps on the devices until the other runs end too, but those steps are ignored. The
+        caller is responsible for writing each run's final checkpoint.
 
         Args:
             runs: the runs whose replicas the dispatcher holds, in the same order.
@@ -65,7 +68,8 @@ class TrainingLoop:
                 state in the run, so that `Run.save` can write it.
 
         Raises:
-            Interrupted: on a signal, after starting to save each run's newest state.
+            Interrupted: if SIGTERM or SIGINT arrives. A checkpoint of each unfinished run is then
+                being written in the background.
         """
         counts = [len(run.training_seeds) for run in runs]
         ends = itertools.accumulate(counts)
@@ -89,8 +93,8 @@ class TrainingLoop:
 
             count = min(run.steps_to_next_line(last_step) for run in active)
             due = [run for run in active if run.steps_to_next_line(last_step) == count]
-            # Profile the second dispatch, since the first is mostly compilation, unless there is
-            # only one.
+            # The profiler traces the second dispatch, because the first spends most of its time
+            # compiling. If the whole run is a single dispatch, that dispatch is traced instead.
             traced = index == 1 or (index == 0 and slowest.step + count == last_step)
             with slowest.trace() if traced else contextlib.nullcontext():
                 first_steps = [run.step for run in runs for _ in run.training_seeds]

@@ -38,8 +38,9 @@ def descend(
 ) -> tuple[SearchState, dict[int, list[Params]]]:
     """Trains the restarts of one descent, for each seed in `initial`.
 
-    This implements the `Descend` protocol, which describes the last three arguments and the result.
-    A search receives this function with `run` and `loop` already bound.
+    This implements the `Descend` protocol in `posjax.models.search`, which documents `descent`,
+    `state`, `initial` and the result. A search is given this function with `run` and `loop` already
+    bound.
     """
     trainer = RestartTrainer(descent.objective, descent.restarts)
     run.training_seeds = list(initial)
@@ -76,7 +77,7 @@ def descend(
 
 
 def trainers_of(objective: Objective, search: Search | None) -> list[Trainer]:
-    """Returns a trainer for each program that a run may compile."""
+    """Returns every trainer that a run may use: one per descent of its search, or else just one."""
     descents = search.descents if search else []
     trainers: list[Trainer] = [RestartTrainer(each.objective, each.restarts) for each in descents]
     return trainers or [Trainer(objective)]
@@ -92,9 +93,10 @@ class RestartTrainer(Trainer):
     restarts: int
 
     def replica(self, splits: Splits, seed: int) -> Replica:
-        """Builds a replica with only a fraction of the validation examples.
+        """Builds a replica that keeps only the first 1 / `restarts` of the validation examples.
 
-        Validating all the restarts then costs as much as validating one model on the full split.
+        Validating all the restarts on those examples then costs as much as validating one model on
+        the full split.
         """
         count = math.ceil(len(splits.validation.targets) / self.restarts)
         fewer = splits._replace(validation=splits.validation.rows(slice(count)))
@@ -108,7 +110,8 @@ class RestartTrainer(Trainer):
     ) -> tuple[TrainState, Scores]:
         step = functools.partial(super().step, placement, replica)
         state, scores = _map_restarts(lambda restart: step(restart, *inputs), state)
-        return state, jax.tree.map(jnp.nanmin, scores)  # Some restarts may diverge.
+        # Ignore NaN, since some restarts may diverge.
+        return state, jax.tree.map(jnp.nanmin, scores)
 
     def placement(self, replicas: int, devices: Sequence[jax.Device] | None = None) -> Placement:
         """Assigns replicas to devices, and splits a batch only if there is a single restart.
@@ -128,9 +131,9 @@ class RestartTrainer(Trainer):
 class RestartDispatcher(Dispatcher):
     """A dispatcher that divides each seed's restarts among the devices available to that seed.
 
-    The restarts form equal groups, and each group is trained as a separate replica. Callers do not
-    see the groups: the methods return one result per seed. They take step numbers counted from the
-    start of the run, not from the start of the descent.
+    A seed's restarts are divided into equal groups, and each group is trained as a separate
+    replica. Callers do not see the groups: the methods return one result per seed. The step numbers
+    that `advance` takes are counted from the start of the run, not from the start of the descent.
     """
 
     def __init__(
@@ -145,7 +148,10 @@ class RestartDispatcher(Dispatcher):
         first_batch: int = 0,
         programs: dict[Placement, Program] | None = None,
     ) -> None:
-        """`first_step` is the run's step at which the descent began."""
+        """Takes the arguments of `Dispatcher`, and also `first_step`.
+
+        `first_step` is the number of steps that the run had taken when this descent began.
+        """
         self._seeds, self._first_step = len(replicas), first_step
         spare_devices = max(1, len(devices or jax.devices()) // self._seeds)
         self._groups = math.gcd(trainer.restarts, spare_devices)
@@ -175,8 +181,9 @@ def _resumed(
 ) -> TrainState | None:
     """Returns the restarts' state from a checkpoint, or None if they must start afresh.
 
-    They must also start afresh if the checkpoint came from another version of posjax, in which the
-    restarts had different shapes or had already trained for longer than they now should.
+    They start afresh if the checkpoint holds no restarts. They also do so if its restarts have the
+    wrong shapes, or have already used up the descent's steps. Either can happen if another version
+    of posjax wrote the checkpoint.
     """
     if state.restarts and step < state.steps_spent + trainer.objective.recipe.steps:
         with contextlib.suppress(ValueError):

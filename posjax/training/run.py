@@ -88,7 +88,8 @@ class Run:
     def shared_facts(self) -> Json:
         """Returns the values that must be equal on all hosts.
 
-        They include the logging and checkpoint intervals, which decide when the hosts communicate.
+        The logging and checkpoint intervals are among these values, because they decide at which
+        steps the hosts communicate.
         """
         return self.config.values | {
             "dataset": None,  # Its path may differ from host to host.
@@ -161,7 +162,7 @@ class Run:
         return min(last_step - self.step, *(each - self.step % each for each in intervals))
 
     def add_scores(self, scores: Scores) -> None:
-        """Stores the scores of one dispatch, and advances the step counter."""
+        """Stores the losses from one call of the compiled program, and advances `step` to match."""
         self.step += scores.loss.shape[1]
         self.scores.append(scores)
 

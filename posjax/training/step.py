@@ -1,4 +1,4 @@
-"""One step of one replica: its gradient, the optimiser's update, and validation."""
+"""One training step of one model: the gradient, the optimiser's update, and validation."""
 
 import dataclasses
 import functools
@@ -21,6 +21,7 @@ from posjax.tasks.examples import Splits
 from posjax.trees import by_path, from_paths, stack
 from posjax.types import Array, Params, Tree
 
+# Early stopping checks the validation loss about this many times in every `patience` steps.
 _VALIDATIONS_IN_PATIENCE = 10
 # A sweep prepares its runs in parallel threads, which all build their initial states on the same
 # device. This lock makes them take turns.
@@ -44,7 +45,7 @@ class Scores(NamedTuple):
     """What each step logs. Nothing else is copied from the devices between checkpoints."""
 
     loss: Array
-    validation_loss: Array  # Zero after a step that was not validated.
+    validation_loss: Array  # Zero if the validation loss was not computed at this step.
     out_of_patience: Array  # 1 if early stopping says to stop, and otherwise 0.
 
 
@@ -87,10 +88,11 @@ class Trainer:
         number: Array,
         validate: Array,
     ) -> tuple[TrainState, Scores]:
-        """Takes the training step with this `number`, and then validates if `validate` is true.
+        """Takes one training step, and then computes the validation loss if `validate` is true.
 
-        `rows` holds the indices of the examples in this device's part of the batch. `state.params`
-        is in the layout of `self.stacking`, in which arrays of equal shape are stacked together.
+        `number` is the index of the step. `rows` holds the indices of the examples in this device's
+        part of the batch. `state.params` is not the model's usual parameter tree, but the result of
+        `self.stacking.stack`, which stacks together arrays of equal shape.
         """
         objective, stacking = self.objective, self.stacking
         micro_batch = self.micro_batch(placement)
@@ -120,8 +122,10 @@ class Trainer:
             accumulator=optax.microbatching.AccumulationType.MEAN,
         )
         loss, gradient = placement.mean(over_the_batch(rows))
-        # The quantity to minimise depends on the parameters both through the loss and directly. By
-        # the chain rule, its gradient is `direct` plus `slope` times the loss's gradient.
+        # The quantity to minimise is `regularised(loss(params), params)`. Let `slope` be its
+        # derivative with respect to the first argument, and `direct` its gradient with respect to
+        # the second. By the chain rule, the full gradient is `direct + slope * (the gradient of the
+        # loss)`.
         slope, direct = jax.grad(regularised, (0, 1))(loss, state.params)
         updates, moments = self.optimizer(replica.learning_rate).update(
             stacking.unstack(optax.tree.add_scale(direct, slope, *unfold(gradient))),
@@ -146,7 +150,8 @@ class Trainer:
     def checks_patience(self, number: Array) -> Array:
         """Returns whether early stopping checks the validation loss at this step.
 
-        These steps depend only on the recipe, so `log_every` does not affect when a run stops.
+        The steps at which it checks depend only on the training settings, so changing `log_every`
+        does not change when a run stops.
         """
         recipe = self.objective.recipe
         interval = math.ceil(recipe.patience / _VALIDATIONS_IN_PATIENCE) or 1

@@ -17,8 +17,11 @@ from posjax.tasks.examples import Splits
 from posjax.trees import from_paths, stack
 from posjax.types import Params
 
-_TRIALS_SHARE = 0.7  # The fraction of the run's steps that the trials use.
-# A factor on the learning rate: enough to improve the best trial without undoing it.
+# The fraction of the run's steps that all the trials use together. The remaining steps go to
+# training the best trial further.
+_TRIALS_SHARE = 0.7
+# The best trial is trained further at this fraction of the learning rate. That is high enough to
+# improve its weights, and low enough not to undo what they have learned.
 _LEARNING_RATE_AFTER_TRIALS = 0.3
 
 _logger = logging.getLogger(__name__)
@@ -41,8 +44,8 @@ def trials_of(objective: Objective, start: Params) -> Search | None:
 class Trials(Search):
     """Trains short trials in turn, and then trains the best one further.
 
-    Each trial has a full learning-rate schedule, because losses are comparable only after the rate
-    has decayed.
+    A *trial* trains one random initialisation. Each trial goes through a whole learning-rate
+    schedule, because the trials' losses are comparable only after the learning rate has decayed.
 
     Attributes:
         length: the number of steps in each trial.

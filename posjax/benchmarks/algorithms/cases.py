@@ -49,10 +49,11 @@ def _loop(
 
 
 def _prefixes(merge: Callable[..., Tree], *elements: Array, reverse: bool = False) -> Tree:
-    """Runs an associative scan along axis 1, over items that are tuples of arrays.
+    """Runs an associative scan along axis 1, and returns a summary of each prefix of the list.
 
-    `merge` combines two adjacent segments. Its arguments are the arrays that summarise the earlier
-    segment, followed by those that summarise the later one.
+    A summary of a segment is a tuple of arrays, and `elements` gives the summary of each single
+    item. `merge` combines two adjacent segments. Its arguments are the arrays that summarise the
+    earlier segment, followed by those that summarise the later one.
     """
     arrays = tuple(jnp.broadcast_arrays(*elements))
     return jax.lax.associative_scan(lambda a, b: merge(*a, *b), arrays, reverse, axis=1)
@@ -93,7 +94,8 @@ def _trading_step(larger: Any, cash: Any, held: Any, price: Any) -> Tree:
 
 def _trading_in_parallel(price: Array) -> Array:
     def merge(*entries: Array) -> Tree:
-        earlier, later = entries[:4], entries[4:]  # Matrices of 2 x 2, row by row.
+        # Each segment is a 2 x 2 matrix, given row by row. Merging is their (max, +) product.
+        earlier, later = entries[:4], entries[4:]
         return tuple(
             jnp.maximum(later[2 * i] + earlier[j], later[2 * i + 1] + earlier[2 + j])
             for i, j in np.ndindex(2, 2)
@@ -137,8 +139,8 @@ def _uniform(low: float, high: float) -> Draw:
 def _numbers_with(second: Callable[[np.ndarray], np.ndarray]) -> Draw:
     """Returns a sampler of lists in which each item is a pair.
 
-    The first number of a pair is standard normal. The second is `second(u)`, for u uniform in [0,
-    1).
+    The first number of a pair is standard normal. The second is `second(u)`, where u is drawn
+    uniformly between 0 and 1.
     """
     return lambda rng, *shape: np.stack([rng.normal(size=shape), second(rng.random(shape))], -1)
 

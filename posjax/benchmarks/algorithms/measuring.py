@@ -31,8 +31,8 @@ def compare_all(rounds: int) -> Iterator[list[str]]:
     A learned algorithm is measured in both its implementations: a sequential loop and a parallel
     scan.
 
-    An error is the largest absolute difference from the reference loop run in float64. It is shown
-    as a multiple of the error of the reference loop in float32.
+    An implementation's error is its largest absolute difference from the hand-written loop run in
+    float64. The table divides this error by the error of the same hand-written loop run in float32.
 
     The last two columns show how time and memory grow for a list `_LONGER` times as long. Each
     gives the worse of the two implementations.

@@ -1,1 +1,5 @@
-"""Three suites of algorithms, for the looped model to learn and `prove` to prove."""
+"""Three suites of algorithmic tasks from the literature on program synthesis.
+
+The looped model learns each task from examples, and `theory.prove` then tries to prove the learned
+algorithm correct.
+"""

@@ -1,10 +1,11 @@
 """AutoLifter's 36 divide-and-conquer tasks (Ji et al., 2024, arXiv:2202.12193), restated as folds.
 
 Most come from Parsynt (Farzan and Nicolet, 2017). A fold is a loop that updates a state with each
-item of a list, and here its output after every prefix is a target.
+item of a list. Here the target at each position is the fold's output on the prefix that ends there.
 
 The items are discrete symbols if the task tests, compares or multiplies them, and are otherwise
-numbers. A Boolean target is treated as classification. The largest item, 5, stands in for infinity.
+numbers. A task with a Boolean target is treated as classification. Where a fold would start from
+infinity, as for the k-th smallest item, it starts from 5, the largest value that its items take.
 """
 
 from collections.abc import Callable
@@ -87,7 +88,11 @@ def _longest_ones_start(state: State, bit: int) -> State:
 
 
 def _longest_match(state: State, x: int) -> State:
-    """Tracks the longest match of `1 0* 2`. The state is (length of the open match, longest)."""
+    """Updates the longest match of the regex `1 0* 2` with one more item.
+
+    The state holds the length of the current unfinished match, which is 0 if there is none, and the
+    length of the longest complete match.
+    """
     length, best = state
     longer = length + 1 if length > 0 else 0
     return [(longer, best), (1, best), (0, max(best, longer))][x]
@@ -115,7 +120,11 @@ def _products(step: Step, output: Callable[[State], Any] = last) -> SuiteTask:
 
 
 def _suffix_products(state: State, x: Any) -> State:
-    """Keeps the least and the greatest product of a suffix, and the greatest so far."""
+    """Updates the products of the list's segments with one more item.
+
+    The state holds the least and the greatest product of a segment that ends at this item, and the
+    greatest product of any segment so far.
+    """
     products = x, state[0] * x, state[1] * x
     return min(products), max(products), max(state[2], max(products))
 

@@ -1,9 +1,9 @@
-"""Tasks from five more suites, each given as a user would give it: a function and a sampler.
+"""Tasks from five further suites, each defined only by a Python function and an input sampler.
 
-The sources are AutoLifter's single-pass and longest-segment sets (Ji et al., 2024), Synduce,
-Parsynt, SuFu and Opera. This file has every second task from a list of 45. We chose the constants,
-and the input ranges of the tasks that are not AutoLifter's. The target is the answer for every
-prefix of the list.
+This is how a user would define a task. The sources are AutoLifter's single-pass and longest-segment
+sets (Ji et al., 2024), Synduce, Parsynt, SuFu and Opera. From a list of 45 of their tasks, this
+file has every second one. We chose the tasks' constants, and also the input ranges of the tasks
+that are not AutoLifter's. The target is the answer for every prefix of the list.
 
 The prover cannot read a plain Python function. So a task counts as learned if the model is exact on
 the run's own tests, and is also right on fresh lists of 700 items, or of 12 for the two tasks on
@@ -26,7 +26,10 @@ _CHECKED_LENGTH, _CHECKED_PRODUCTS = 700, 12
 
 
 def _listed(generate: Callable[[list[Any]], Iterator[Any]]) -> Callable[[np.ndarray], list[Any]]:
-    """Turns a generator of each prefix's answer into a task's function."""
+    """Decorates a generator that yields the answer for each prefix of a Python list.
+
+    The decorated function takes an array and returns all the answers, as a task's function must.
+    """
     return functools.wraps(generate)(lambda x: list(generate(x.tolist())))
 
 
@@ -64,8 +67,8 @@ def longest_sum_at_most_10(items: list[int]) -> Iterator[int]:
 
 @_listed
 def longest_least_to_greatest(items: list[int]) -> Iterator[int]:
-    starts: list[int] = []  # The positions of items that no later item is below.
-    peaks: list[int] = []  # The positions of items that every later item is below.
+    starts: list[int] = []  # The positions of items that are at most every later item so far.
+    peaks: list[int] = []  # The positions of items that are greater than every later item so far.
     best = 0
     for at, x in enumerate(items):
         while starts and items[starts[-1]] > x:
@@ -129,7 +132,9 @@ def run_length_sum(pairs: np.ndarray) -> np.ndarray:
 
 @_listed
 def longest_1_2_3(symbols: list[int]) -> Iterator[int]:
-    after_1 = after_2 = best = 0  # The lengths of 1 0* and of 1 0* 2 0* that end here, or 0.
+    # `after_1` is the length of the match of the regex `1 0*` that ends at this item, and `after_2`
+    # is the same for `1 0* 2 0*`. Each is 0 if there is no such match.
+    after_1 = after_2 = best = 0
     for x in symbols:
         longer_1, longer_2 = after_1 and after_1 + 1, after_2 and after_2 + 1
         after_1, after_2 = [(longer_1, longer_2), (1, 0), (0, longer_1), (0, 0)][x]

@@ -18,7 +18,7 @@ PUBLISHED = "MIPS solves 32, by testing on sequences of 10 or 20"
 
 
 def _window(size: int, output: Callable[..., Any]) -> dict[str, Any]:
-    """Returns a fold whose state is a sliding window of the latest items, newest first."""
+    """Returns the keywords of a fold whose state is the latest `size` items, newest first."""
     return {
         "step": lambda window, x: (x, *window[:-1]),
         "start": (0,) * size,
@@ -68,10 +68,10 @@ def _parentheses(state: tuple[Any, Any], bit: int) -> tuple[Any, Any]:
 
 
 def _palindrome(state: tuple[Any, Any, Any], bit: int) -> tuple[Any, Any, Any]:
-    """Updates the bits so far, read as a binary number both forwards and backwards.
+    """Appends a bit to two binary numbers: the bits so far read forwards, and read backwards.
 
-    The bits are a palindrome if the two numbers are equal. The state also holds the next power of
-    two.
+    The bits are a palindrome if the two numbers are equal. The state also holds the place value
+    that the next bit will have in the backwards number.
     """
     forwards, backwards, power = state
     return 2 * forwards + bit, backwards + bit * power, 2 * power

@@ -1,4 +1,7 @@
-"""Checks that a learned algorithm's generated module computes its task without importing posjax."""
+"""Checks that the Python modules generated from learned algorithms work on their own.
+
+Each module must give its task's answers in a process that cannot import posjax.
+"""
 
 import contextlib
 import json
@@ -20,7 +23,7 @@ _LISTS = 8
 # The lists have length `_LONG`, or `_SHORT` if their targets would come close to overflowing.
 _LONG, _SHORT = 45, 13
 _LARGEST_TARGET = 1e30
-_TOLERANCE = 1e-4  # As a share of a list's largest target.
+_TOLERANCE = 1e-4  # The largest error allowed, as a fraction of a list's largest target.
 
 
 def check_modules(sources: Sequence[str], tasks: Sequence[FunctionTask]) -> Iterator[str]:
@@ -35,8 +38,8 @@ def check_modules(sources: Sequence[str], tasks: Sequence[FunctionTask]) -> Iter
         json.dumps({"source": source, "lists": lists.tolist()})
         for source, (lists, _) in zip(sources, examples, strict=True)
     )
-    # -P keeps the files in the script's folder from shadowing a library. The child process runs on
-    # the CPU, because this process may be using the accelerator.
+    # Python's -P flag keeps the script's folder off `sys.path`, so that its files cannot shadow a
+    # library. The child process runs on the CPU, because this process may be using the accelerator.
     done = subprocess.run(
         [sys.executable, "-P", standalone.__file__],
         input="\n".join(lines),

@@ -14,8 +14,8 @@ Step = Callable[[Any, Any], Any]
 class SuiteTask(NamedTuple):
     """One task of a suite.
 
-    Training sees only examples of `task`. If the task is defined by a `Fold`, the prover also reads
-    that definition.
+    Training sees only examples of `task`. If the task is defined by a `Fold`, which is a loop that
+    updates a state with each item, the prover compares the learned algorithm with that definition.
 
     Attributes:
         between: the range of the inputs, if they are numbers.
@@ -29,7 +29,11 @@ class SuiteTask(NamedTuple):
 
 
 def on_numbers(low: int, high: int, step: Step, **fold: Any) -> SuiteTask:
-    """Returns a task that trains on integers from `low` to `high`, and is proved on that range."""
+    """Returns a task whose items are numbers, defined by the fold with this `step`.
+
+    Training samples integers from `low` to `high` inclusive, and the proof covers inputs in that
+    range.
+    """
     meaning = Fold(step, **fold)
     features = (meaning.in_features,) if meaning.in_features else ()
 

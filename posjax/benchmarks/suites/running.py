@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
     learned: bool
     read_back: bool
     proved: bool
-    seconds: float  # From the start of training to the verdict.
+    seconds: float  # The time taken to train, extract the algorithm and attempt its proof.
     module: str = ""
 
 

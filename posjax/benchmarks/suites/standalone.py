@@ -1,8 +1,8 @@
 """A script that runs generated modules in a process that cannot import posjax.
 
-Each line that it reads is a JSON object with a module's `source` and some input `lists`. For each
-line it prints a JSON object. That holds the `answers` of each implementation that the module has,
-sequential or parallel, or else a `fault` that says what went wrong.
+Each line of standard input is a JSON object with a module's `source` and some input `lists`. For
+each line the script prints a JSON object. The printed object holds either the `answers` of each
+implementation that the module has, sequential or parallel, or a `fault` that says what went wrong.
 """
 
 import functools

@@ -34,8 +34,9 @@ def main(arguments: Sequence[str]) -> None:
         raise InputError(f"{name}: no dataset can be built, as its values may be infinite")
     config = request.resolve()
     # A dataset holds the sampled values unscaled, since the run that reads it does its own scaling.
-    # By default the dataset is the paper's benchmark, so the `SHAPES` settings, which add other
-    # kinds of lists, are off unless the user gave them.
+    # By default the dataset must be the paper's benchmark, which has only lists of uniformly drawn
+    # values. The settings in `SHAPES` add other kinds of lists, so turn them off unless the user
+    # gave them.
     off = [*SCALINGS, *(name for name in SHAPES if name not in config.chosen)]
     task = request.task.with_settings(config.values | dict.fromkeys(off, False))
     seed = config.run.seed

@@ -33,11 +33,13 @@ _MODEL: Json = {"n": 4, "num_layers": 2, "width": 16, "mlp_width": 16, "eval_sam
 _MODEL |= {"preset": "fast", "scales": (1,)}
 # Train with SGD, because the other optimisers amplify rounding differences.
 _RECIPE: Json = {"optimizer": "sgd", "learning_rate": 0.1, "warmup_steps": 0, "log_every": 1}
-# The relative differences from one CPU device that are allowed in the losses and in the weight
-# updates. Float32 rounding stays far within these. The updates get more slack, because rounding can
-# flip a ReLU, which changes the gradient but hardly the loss.
+# How far the losses and the weight updates may differ from those on one CPU device, as relative
+# errors. Float32 rounding stays far within these limits. The updates have the looser limit, because
+# rounding can switch a ReLU on or off, which changes the gradient but hardly changes the loss.
 _LOSS_TOLERANCE, _MOVE_TOLERANCE = 1e-4, 1e-3
-_SUMMED = 2**16  # The floats that each device contributes to the all-reduce: about one gradient.
+# The number of floats that each device contributes to the test all-reduce. It is about the size of
+# a model's gradient.
+_SUMMED = 2**16
 _ON_ONE_CPU_DEVICE = """
 import json, sys, jax
 jax.config.update("jax_num_cpu_devices", 1)

@@ -47,7 +47,10 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _write_module(folder: RunFolder, text: str) -> str:
-    """Writes the module unless that would replace a file of the user's, and says what it did."""
+    """Writes the algorithm's code to `algorithm.py`, and returns a message for the user.
+
+    An existing `algorithm.py` is replaced only if posjax generated it.
+    """
     path = folder.path / _MODULE
     if folder.has(_MODULE) and not folder.read(_MODULE).startswith(MODULE_OPENING.encode()):
         return f"The JAX function was not written, as {path} is a file of your own."

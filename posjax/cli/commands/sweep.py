@@ -24,7 +24,8 @@ from posjax.sweeps.studies import EXPERIMENTS, Grid, grids_of
 from posjax.sweeps.table import Entry
 from posjax.training.preparation.resolve import Request
 
-# With these constants, estimates for the presets on one CPU core are within about a factor of two.
+# The two constants of `_estimated_seconds`. For runs with a preset's settings on one CPU core, its
+# estimates are right to within about a factor of two.
 _SECONDS_PER_ACTIVATION, _SECONDS_TO_COMPILE = 4e-9, 25
 
 

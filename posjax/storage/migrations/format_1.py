@@ -1,7 +1,7 @@
 """Upgrades the configs, results and sweep plans that were stored in format 1.
 
-Format 1 stored one flat table with the settings of every kind of run, and did not record which of
-them the user chose.
+Format 1 stored a config as one flat dict, which held the settings of every kind of task and model.
+It did not record which of the settings the user chose.
 """
 
 import dataclasses
@@ -70,7 +70,8 @@ def _upgraded_settings(config: Json) -> Json:
         groups[group] = {field.name: values[field.name] for field in fields}
         for field in fields:
             value, default = values[field.name], preset.get(field.name, field.default)
-            # The `paper` preset never changes, so it is harmless to count all its values as chosen.
+            # For a run with the `paper` preset, treat every value as one that the user chose. This
+            # is harmless, because that preset's defaults never change.
             was_chosen = values["preset"] == "paper" or not np.array_equal(value, default)
             if was_chosen and field.metadata["help"]:
                 groups["chosen"][field.name] = value
@@ -86,7 +87,7 @@ def upgraded_results(results: Json) -> Json:
 def upgraded_entry(entry: Values) -> Values:
     """Upgrades a row of a sweep's plan or table, so that its command still reproduces its run."""
     bare, quoted = (f" --task={name} " for name in (entry["task"], shlex.quote(entry["task"])))
-    # Commit ff35f98 did not quote the task's name.
+    # Plans written by an early version (commit ff35f98) lack shell quotes around the task's name.
     command = entry["command"].replace(bare, quoted)
     if command and " --preset=" not in command:  # Sweeps used to have a different default preset.
         command += f" --preset={entry['recipe'].partition('-')[0]}"
@@ -141,9 +142,9 @@ def scores_as_logged(
 ) -> bool:
     """Returns whether a checkpoint still reaches the validation MSE that was logged for it.
 
-    Checkpoints written by commit ff35f98 have no fingerprint of the user's code, so this is the
-    only way to detect that their task was edited. A checkpoint that has a fingerprint always
-    passes.
+    Checkpoints written by an early version (commit ff35f98) have no fingerprint of the user's code,
+    so this is the only way to detect that their task was edited. For a checkpoint that has a
+    fingerprint, the result is always True.
     """
     logged = [row for row in history if row["step"] == checkpoint.step]
     if "fingerprint" in checkpoint.notes or not logged:

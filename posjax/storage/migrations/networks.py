@@ -16,7 +16,7 @@ from posjax.types import Json, Params, Values
 
 _PARTNER_NETWORKS = ("small", "small_with_inner_loop", "large")
 _SEMIRINGS = {"linear": "plus_times", "max_plus": "max_plus", "max_times": "max_times"}
-# "chosen" is an index into this order, counting only the networks that the model held.
+# "chosen" is an index into this list, after removing the networks that the model did not hold.
 _ORDER = (*_PARTNER_NETWORKS, "linear", "automaton", "max_plus", "max_times")
 _DIRECTIONS = ("prefix", "suffix", "all")
 _TERMS_WITHOUT_A_REGISTER = 2
@@ -55,7 +55,8 @@ def chosen_network(params: Params, settings: Values) -> Weights:
 
 def _partner_network(params: Params, has_classes: bool) -> Weights:
     hidden_layers = sum(name.startswith("lower_") for name in params) - 1
-    # With classes, each hidden unit is the product of two columns.
+    # In a network for classification, each hidden unit multiplies two linear outputs, and so takes
+    # up two columns of the kernel.
     columns_per_unit = 2 if has_classes else 1
     sizes = {
         "features": params["encoder"]["kernel"].shape[1],
@@ -78,7 +79,8 @@ def _automaton(padded: Params) -> Weights:
 
 def _recurrence(padded: Params, name: str) -> Weights:
     registers = max(int(padded["size"]), 1)
-    # The terms that use no register, and the readout's constant, were stored after the padding.
+    # Each row holds the coefficients of the real registers, then padding, and then the terms that
+    # use no register (for the readout, a constant). Keep both ends, and drop the padding.
     terms = np.r_[:registers, -_TERMS_WITHOUT_A_REGISTER:0]
     params = {
         "first": padded["first"][:registers],

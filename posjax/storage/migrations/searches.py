@@ -79,8 +79,8 @@ def upgraded_search(stored: StoredParts, like: TrainState, config: Json) -> Sear
 
     Args:
         stored: the checkpoint.
-        like: the shapes of the parts that the caller wants. Without an optimiser, only each seed's
-            best weights are read.
+        like: the shapes of the parts that the caller wants. If `like.optimizer` is None, the caller
+            is not resuming training, so only each seed's best weights are read.
         config: the run's config.
     """
     settings, to_resume = settings_of(config), like.optimizer is not None

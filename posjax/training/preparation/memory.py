@@ -23,7 +23,9 @@ _GUESS_ERROR = 8
 _STEP = ("batch_size", "n", "width", "num_layers")
 _SIZES = ("width", "mlp_width", "num_heads", "num_layers", "n", "pretrained")
 
-_Needs = dict[tuple[str, ...], float]  # Gigabytes, keyed by the settings that they grow with.
+# The memory that each part of a run needs, in gigabytes. A part's key lists the settings that make
+# it larger, so that an error message can say which settings to lower.
+_Needs = dict[tuple[str, ...], float]
 
 
 def check_memory(
@@ -34,12 +36,15 @@ def check_memory(
 
 
 def check_data_memory(config: Config, task: BaseTask, options: Options) -> None:
-    """Like `check_memory`, but for examples that are only sampled and not trained on."""
+    """Like `check_memory`, but counts only the examples. Use it when no model will be trained."""
     _check(config, _data(task, config.run.num_seeds, copies=0), options)
 
 
 def replicas_that_fit(run: Run, most: int) -> int:
-    """Returns how many replicas of this run fit in memory at once, up to `most`."""
+    """Returns how many models like this run's can train at once within `max_memory_gb`.
+
+    The count starts at `most`, and is halved until the models fit or only one is left.
+    """
     limit = run.options.max_memory_gb
     while most > 1 and sum(_needs(run.objective, run.search, run.options, most).values()) > limit:
         most //= 2
@@ -102,7 +107,8 @@ def _needs(objective: Objective, search: Search | None, options: Options, replic
 def _data(task: BaseTask, replicas: int, copies: int) -> _Needs:
     """Estimates the memory that the examples need.
 
-    Each replica has its own dataset. `copies` is the total number of datasets held on devices.
+    Each of the `replicas` models in training has its own dataset on the host. `copies` is the
+    number of further copies of a dataset that the devices hold in total.
     """
     spec, train, held_out = task.spec, task.settings.train_samples, task.settings.eval_samples
     scales, lengths = (getattr(task.settings, name, ()) for name in ("scales", "lengths"))
@@ -113,7 +119,8 @@ def _data(task: BaseTask, replicas: int, copies: int) -> _Needs:
     # The host holds each replica's examples twice: the original, and a copy for transfer.
     stored = (train + held_out * (1 + len(scales) + shapes)) * example * (2 * replicas + copies)
     scored = train if task.scores_all_training else held_out
-    # Temporaries, from sampling or from scoring.
+    # Sampling and scoring both make temporary arrays. They happen at different times, so only the
+    # larger amount counts.
     temporary = max(8 * train * inputs, 3 * scored * outputs)
     long_values = replicas * values_in_length_tests(
         held_out, [spec.count_nodes(n) for n in lengths]

@@ -48,14 +48,14 @@ class Request:
     """The arguments of one call of `fit`, before defaults are applied.
 
     Attributes:
-        choices: the settings that the user gave, with the task and the model replaced by their
-            names.
+        choices: the settings that the user gave. If the user passed the task or the model as a
+            Python object, this dict holds only the object's name.
         module: the user's Flax module, if that is the model.
         source: the `init_from` predictor, whose weights to start from.
         inherited: the settings taken over from `source`. They override the preset's defaults, and
             are in turn overridden by `choices`.
-        variant: the attention layer that replaces the built-in one, if the user chose one or
-            `source` has one.
+        variant: the attention layer to use in place of the built-in layer. It is the layer that the
+            user chose, or else the layer of `source`. None means the built-in layer.
     """
 
     task: BaseTask
@@ -109,8 +109,9 @@ class Request:
         facts = facts | task.sizes(defaults | asked)
         # An older stored run did not record its labels or column names, so it resumes without them.
         facts |= {k: None for k in _NAMES if defaults.get(k, ()) is None and k in facts}
-        # The settings that identify the dataset and the initial weights must come from this
-        # request. Clear any values that they have in `defaults`.
+        # The dataset's path and the checksums of the dataset and of the initial weights must
+        # describe what this request loads. So do not take them from `defaults`, which may be a
+        # stored run's.
         origins = dict.fromkeys(("dataset", "dataset_checksum", "init_checksum"))
         chosen = {name: asked[name] for name in ("task", "model", *self.choices)}
         values = defaults | origins | chosen | facts
@@ -132,10 +133,14 @@ class Request:
     def continuing(self, stored: Json) -> Config | None:
         """Returns the stored run's config if this request would resume that run, and else None.
 
-        The request resumes the run if two conditions hold. First, every setting that the request
-        gives has the same value as in the run. Second, if the request omits a setting that the user
-        gave when starting the run, the stored value equals the current default. All other settings
-        keep their stored values, even if the presets have changed since.
+        The request resumes the run if two conditions hold:
+
+        1. Every setting that the request gives has the same value as in the stored run.
+        2. If the user gave a setting when starting the run but leaves it out now, the stored value
+           equals the setting's current default.
+
+        All other settings keep their stored values, even if the presets have changed since the run
+        began.
         """
         try:
             before, _ = read_config(stored)
@@ -181,8 +186,8 @@ class Request:
         task = functools.cache(lambda: self.task.with_settings(given))
 
         def find_symmetries() -> Symmetries:
-            # Cache the result, as a request is resolved once for each stored run that it might
-            # resume.
+            # Cache the task's symmetries, because `resolve` is called again for each stored run
+            # that this request might resume.
             if not self._found:
                 self._found.append(task().find_symmetries())
             return self._found[0]

@@ -46,8 +46,8 @@ def prepare(request: Request, options: Options, workdir: Folder | NamedRunIn | N
         _logger.warning("%s has another shape for this task, so it starts afresh", path)
     objective, search = build_training(request, config, start)
     model = objective.model
-    # Compute the fingerprint before anything else uses the model. Doing so checks a user's module,
-    # and those checks give the clearest error messages.
+    # Compute the model's fingerprint (its outputs on a fixed input) before anything else calls the
+    # model. If a user's module is faulty, this is the call that gives the clearest error message.
     _ = model.fingerprint
     lengths = config.values.get("lengths", ())
     _check_lengths(model, [(named("lengths", lengths), length) for length in lengths])
@@ -70,7 +70,11 @@ def build_training(
 
 
 def locate(request: Request, workdir: Folder | NamedRunIn | None) -> tuple[Config, Folder | None]:
-    """Returns the config and folder of the stored run that the request resumes, or of a new run."""
+    """Returns the config and the folder to use for a request.
+
+    If `workdir` holds a run that the request resumes, they are that run's. Otherwise they describe
+    a new run, whose config has the current defaults.
+    """
     found = hosts.json_from_process_zero(hosts.on_process_zero(_stored_configs, request, workdir))
     continued = {name: request.continuing(stored) for name, stored in (found or {}).items()}
     same = {name: config for name, config in continued.items() if config}

@@ -29,13 +29,15 @@ from posjax.tasks.specs import InputSpec, answer_places
 from posjax.trees import by_path, from_paths, random_like
 from posjax.types import Params, Values
 
-# The preset's full learning rate would undo what the weights have learned.
+# By default, fine-tuning uses this fraction of the preset's learning rate. The full rate would undo
+# what the weights have learned.
 _LEARNING_RATE_FACTOR = 0.3
 # Model settings that affect only training, and so are not inherited.
 _OF_TRAINING = ("paired_init", "root_loss")
-# The tolerance of `_head_paths`, as a fraction of the largest difference between neighbouring
-# outputs. Half-precision rounding causes a smaller error than this, and the wrong layer causes a
-# far larger one.
+# `_head_paths` accepts a layer if shifting its weights shifts the model's outputs, up to an error.
+# This is the largest error allowed, as a fraction of the largest difference between neighbouring
+# outputs. Half-precision rounding causes a smaller error than this, and shifting the wrong layer
+# causes a far larger one.
 _TOLERANCE = 0.02
 
 
@@ -64,7 +66,8 @@ def inherited_from(source: Predictor) -> Values:
         if isinstance(model, VariantModel):
             network["attention"] = model.variant
         return inherited | network | {"model": settings["model"]}
-    # No settings describe this model, so it is trained as a user's module.
+    # The source's model cannot be rebuilt from settings, so take its Flax module and train that as
+    # if the user had passed it as `model`.
     module = source.model.module if isinstance(source.model, ScaledModule) else source.model
     return inherited | {"model": module if callable(module) else settings["model"]}
 
@@ -74,8 +77,9 @@ def scaled_like(
 ) -> tuple[ArrayTask | ListTask, Values]:
     """Makes the new task scale its data and order its columns as the source did.
 
-    It returns the updated task, and the default settings that do this. The source's scaling is not
-    reused if the user's `choices` change any of the scaling settings.
+    It returns the updated task, and the settings for scaling and column order that the new run
+    inherits. The source's scaling is not reused if the user's `choices` change any of the scaling
+    settings.
     """
     model, origin = parts_of(source)
     names = SCALINGS if isinstance(task, ArrayTask) else STANDARDIZATIONS
@@ -89,9 +93,10 @@ def scaled_like(
 def fine_tuning_defaults(preset: Values, inherited: Values, found: Symmetries) -> Values:
     """Returns the default settings for fine-tuning.
 
-    The learning rate is lower than the preset's, and the model keeps only the built-in symmetries
-    that both the source and the new task have. It gains no symmetry, because enforcing a new one
-    would change the function that its weights compute.
+    The learning rate is lower than the preset's. A symmetry, such as scale equivariance, stays
+    built into the model only if the source had it built in and the new task has it too. No symmetry
+    is added, because enforcing a new one would change the function that the source's weights
+    compute.
     """
     offered, had = (SymmetrySettings.of(values).built_in for values in (preset, inherited))
     changes: Values = offered.shared_with(had)._asdict()
@@ -106,10 +111,15 @@ def starting_params(source: Predictor, model: Model, config: Config) -> tuple[Pa
 
     It returns the weights, and the paths of any parameters that had to be reinitialised.
 
-    A bias that the source lacks starts at zero, so the model computes the same function as before.
-    Each class or target column gets the output weights of the source's one with the same name. The
-    first Dense layer is reinitialised if the number of input features has changed. The last Dense
-    layer is reinitialised if the two models have no class or target column in common.
+    The weights are adapted as follows:
+
+    - A bias that the source lacks starts at zero, so the model computes the same function as
+      before.
+    - If the source has a class or target column of the same name as one of the new model's, its
+      output weights are copied to that class or column.
+    - The first Dense layer is reinitialised if the number of input features has changed.
+    - The last Dense layer is reinitialised if the two models have no class or target column in
+      common.
     """
     fresh, afresh = jax.device_get(model.init(jax.random.key(config.run.seed))), []
     old_model = parts_of(source)[0]
@@ -141,12 +151,13 @@ def _misfit(has: str, source: Model, model: Model) -> InputError:
 
 
 def _column_order(source: InputSpec, facts: Values) -> tuple[int, ...] | None:
-    """Returns the new table's column index for each input of the source's network.
+    """Returns the order in which to feed the new table's columns to the source's network.
 
-    It returns None if no column has moved, or if the number of columns has changed.
+    Entry i is the index of the column that goes to the network's input i. The result is None if no
+    column has moved, or if the number of columns has changed.
 
-    Columns are matched by name. A column whose name the source does not know takes the place of a
-    column that the new table lacks.
+    Columns are matched by name. A column whose name the source does not know takes the place of one
+    of the source's columns that the new table lacks.
     """
     old, new = _network_columns(source), facts["columns"]
     if len(old) != len(new):
@@ -156,7 +167,8 @@ def _column_order(source: InputSpec, facts: Values) -> tuple[int, ...] | None:
     if (order == np.arange(len(new))).all():
         return None
     if not facts["in_features"] and (facts["variable_length"] or not facts["per_example"]):
-        # The columns are the nodes of a list, so their order is part of what the task means.
+        # Here each column is one position in a list, so reordering the columns would change the
+        # task itself.
         raise InputError(f"{named('init_from')}: put the columns in its order, {', '.join(old)}")
     return tuple(order.tolist())
 
@@ -170,11 +182,14 @@ def _column_changes(source: InputSpec, spec: InputSpec) -> str:
 
 
 def _matched_head(source: Model, params: Params, model: Model) -> Mapping[str, np.ndarray | None]:
-    """Returns the arrays of the source's last layer by path, rearranged for the new outputs.
+    """Rearranges the source's last layer to match the new model's outputs.
 
-    Classes and target columns are matched by name. A new class gets the mean of the weights of the
-    classes that are kept, so that it never has the top logit at first. If no class or column is
-    kept, every path maps to None, which means that its array must be reinitialised.
+    It returns a dict from each of that layer's parameter paths to the rearranged array.
+
+    Classes and target columns are matched by name. A class that the source lacks gets the mean of
+    the weights of the classes that both models have, so that it never has the top logit at first.
+    If the models have no class or column in common, every path maps to None, which means that its
+    array must be reinitialised.
     """
     places, count = answer_places(source.spec, model.spec), len(source.spec.answer_names)
     if places is None:
@@ -212,8 +227,9 @@ def _head_paths(model: Model, params: Params, count: int) -> list[str]:
     for path, array in arrays.items():
         if array.ndim and array.shape[-1] % count == 0:
             layers[path.rpartition(".")[0]].append(path)
-    # Also try shifting together all the arrays that are as wide as the output. That covers a module
-    # that ends with a Dense layer followed by a normalisation layer.
+    # Besides trying each layer alone, try shifting all the arrays whose last axis has size `count`
+    # together. That finds the end of a module in which a normalisation layer follows the last Dense
+    # layer.
     as_wide = [path for path, array in arrays.items() if array.shape[-1:] == (count,)]
 
     def rotated(array: np.ndarray) -> np.ndarray:
