@@ -9,7 +9,8 @@ import traceback
 import warnings
 from collections.abc import Iterator
 
-# Includes SystemExit, so that `sys.exit(0)` in a user's code does not look like a finished run.
+# The exceptions to catch around a user's code. They include SystemExit, so that `sys.exit(0)` in a
+# user's code does not look like a finished run.
 USERS_ERRORS = (Exception, SystemExit)
 _in_a_command = contextvars.ContextVar("in_a_command", default=False)
 

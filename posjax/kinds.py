@@ -71,9 +71,10 @@ def build_model(
     `architecture` describes the network that a search found.
     """
     kind, name = kind_for(task, config.values), config.run.model
-    # `name_of` only checks here that `module` is a Flax module. The name is not compared with the
-    # stored name, because the class may have moved to another file. The module's outputs are
-    # compared with the stored run's later.
+    # `name_of` is called only because it raises an error if `module` is not a Flax module. The name
+    # that it returns is not compared with the stored name, because the class may have moved to
+    # another file. Instead, `kind.build` compares the module's outputs with those that the run
+    # stored.
     if module is not None and custom.name_of(module) and kind is not custom.KIND:
         raise InputError(f"model: this run trained {name!r}, not a module; drop it")
     spec = task.with_settings(config.values).spec
@@ -109,7 +110,8 @@ def _with_custom_attention(
 def read_config(stored: Json) -> tuple[Config, BaseTask]:
     """Parses a stored config, and returns it with its task.
 
-    No user code is imported, so if the task was the user's own, it cannot sample examples.
+    No user code is imported. So if the run trained on a user's own task, the task that this returns
+    cannot sample examples.
     """
     try:
         run = RunSettings(**stored["run"])

@@ -139,7 +139,7 @@ def _open_saved(
 
 
 def _compiled(folder: RunFolder, params: Params, origin: Origin) -> Predictor:
-    """Returns the predictor for stored weights that `posjax.theory` compiled from an algorithm.
+    """Returns the predictor for a saved model that `posjax.theory` compiled from an algorithm.
 
     The weights' shapes define the network, so the algorithm need not be compiled again.
     """
@@ -159,9 +159,11 @@ def _scored_settings(folder: RunFolder) -> Values | None:
 
 
 def _check_unedited(folder: RunFolder, config: Json, copy: Values | None) -> None:
-    """Detects an edited config.json by comparing it with the copy in a checkpoint or the results.
+    """Raises an error if config.json was edited after the weights were made.
 
-    Without this check, the model would silently give different answers under the edited settings.
+    `copy` holds the settings that a checkpoint or the results recorded, and is None if there is no
+    such record. Without this check, the model would silently give different answers under the
+    edited settings.
     """
     if copy is not None and (found := differences(copy, settings_of(config))):
         raise folder.refusal(

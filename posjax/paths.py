@@ -251,6 +251,7 @@ def _failing(consequence: str) -> Iterator[None]:
 def _gcsfs() -> "fsspec.AbstractFileSystem":
     import fsspec  # Imported here because, with gcsfs, it is slow to import.
 
-    # Listings are not cached, because another machine may write to the bucket. Objects are
-    # finalised on close, because a zonal bucket shows them only then.
+    # Listings are not cached, because another machine may write to the bucket. Each object is
+    # finalised when its file is closed, because a zonal bucket does not show an object until it is
+    # finalised.
     return fsspec.filesystem("gs", use_listings_cache=False, finalize_on_close=True)

@@ -129,7 +129,10 @@ class Predictor:
         return chances if is_traced(chances) else jax.tree.map(np.array, chances)
 
     def attention(self, values: Array) -> np.ndarray:
-        """Returns the attention weights [layers, heads, N, N]. Row i is what node i attends to.
+        """Returns the attention weights [layers, heads, N, N] for one input.
+
+        Entry [i, j] of each matrix is the weight that node i gives node j. A node is a position in
+        the network's input, so N also counts any extra node that the model adds to a list.
 
         Args:
             values: one input. A positional model's attention weights depend only on the input's
@@ -150,8 +153,8 @@ class Predictor:
 
         Args:
             folder: a local or `gs://` folder. A folder that holds a training run is always refused.
-            overwrite: whether to replace another predictor that was saved there, or any of your own
-                files that have the same names as the predictor's.
+            overwrite: whether to replace what the folder already holds: another saved predictor, or
+                files of yours that have the same names as the files being written.
 
         Example:
             >>> import posjax, tempfile
@@ -213,15 +216,16 @@ class Predictor:
         """Exports the model and its weights as a `jax.export` program, which runs without posjax.
 
         The program takes a float32 batch of any size. If the model was trained on inputs of
-        different lengths, the program also takes their int32 `lengths`. For a protocol that
-        `posjax.theory` compiled, the program takes one batch for each of the protocol's inputs, and
-        stacks the outputs on a last axis. If float32 is too coarse for the data, as it is for
-        timestamps, the program takes float64 and needs `jax.enable_x64`.
+        different lengths, the program also takes their int32 `lengths`. If `posjax.theory` compiled
+        the model from a protocol (an algorithm in which nodes exchange messages in rounds), the
+        program takes one batch for each of the protocol's inputs, and stacks the outputs on a last
+        axis. If float32 is too coarse for the data, as it is for timestamps, the program takes
+        float64 and needs `jax.enable_x64`.
 
         Args:
             path: a file to write the program to, which `jax.export.deserialize` can read back.
-            length: the length of the program's inputs. By default, a model that is an exact
-                algorithm on lists takes any length, and other models take the training length.
+            length: the length of the program's inputs. By default it is the training length, except
+                that the program takes any length if the model is an exact algorithm on lists.
             platforms: the platforms that the program must run on.
 
         Example:
@@ -254,7 +258,7 @@ class Predictor:
 
     @property
     def classes(self) -> np.ndarray | None:
-        """The label of each logit, or None for a regression model."""
+        """The class labels, in the order of the logits. It is None for a regression model."""
         return self._model.spec.classes
 
     @property
@@ -269,7 +273,11 @@ class Predictor:
 
     @property
     def operations(self) -> tuple[str, ...]:
-        """The operations, such as "min", in the mixed-type prompts that the model trained on."""
+        """The operations, such as "min", that the model's training prompts asked for.
+
+        The tuple is empty unless the model was trained on a mixed-type task, whose inputs are text
+        prompts about named values.
+        """
         return getattr(self._model.spec, "operations", ())
 
     def __repr__(self) -> str:
@@ -277,7 +285,10 @@ class Predictor:
         return f"<Predictor: {self._origin.title}, {size:,} parameters>"
 
     def __getstate__(self) -> bytes:
-        """Omits `model`, which may refer back to the predictor. Unpickling rebuilds it."""
+        """Pickles every attribute except `model`, which may refer back to this predictor.
+
+        `__setstate__` rebuilds `model`.
+        """
         return pickled({k: v for k, v in vars(self).items() if k != "model"})
 
     def __setstate__(self, state: bytes) -> None:
@@ -285,7 +296,10 @@ class Predictor:
         self._expose(self._params)
 
     def __copy__(self) -> Self:
-        """Copies without `__getstate__`, which could not pickle traced weights."""
+        """Makes a shallow copy.
+
+        The default `copy.copy` would call `__getstate__`, which fails if the weights are traced.
+        """
         copied = object.__new__(type(self))
         vars(copied).update(vars(self))
         return copied

@@ -49,7 +49,8 @@ class _Estimator(BaseEstimator):
         self.num_layers = num_layers
         self.width = width
         self.num_heads = num_heads
-        # It is not called `steps`, as scikit-learn would then mistake the estimator for a Pipeline.
+        # `posjax.fit` calls this setting `steps`. It has another name here, because scikit-learn
+        # would mistake an estimator with a `steps` attribute for a Pipeline.
         self.max_steps = max_steps
         self.batch_size = batch_size
         self.learning_rate = learning_rate
@@ -92,8 +93,8 @@ class PositionalRegressor(RegressorMixin, _Estimator):
     """A scikit-learn regressor that trains with `posjax.fit`.
 
     X is a table [samples, nodes], or an array [samples, nodes, features]. A *node* is one position
-    that attention can read, such as a table's column. y is [samples], or [samples, outputs]. A
-    parameter that is None has the value that `posjax.fit` would choose.
+    that attention can read, such as a table's column. y is [samples], or [samples, outputs]. Any
+    argument that is left as None gets the default that `posjax.fit` would choose.
 
     Args:
         model: "positional", a baseline such as "standard", or your own Flax module.
@@ -141,8 +142,8 @@ class PositionalClassifier(ClassifierMixin, _Estimator):
     """A scikit-learn classifier that trains with `posjax.fit`.
 
     X is a table [samples, nodes], or an array [samples, nodes, features]. A *node* is one position
-    that attention can read, such as a table's column. y has one label for each sample. A parameter
-    that is None has the value that `posjax.fit` would choose.
+    that attention can read, such as a table's column. y has one label for each sample. Any argument
+    that is left as None gets the default that `posjax.fit` would choose.
 
     Args:
         model: "positional", a baseline such as "standard", or your own Flax module.

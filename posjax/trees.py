@@ -43,7 +43,7 @@ def stack(trees: list[Tree]) -> Tree:
 
 
 def unstack(tree: Tree, index: Array) -> Tree:
-    """Indexes every array in a tree, for example to select one seed."""
+    """Indexes the first axis of every array in a tree, for example to select one seed's weights."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 

@@ -32,13 +32,15 @@ def apply_attention(
 ) -> tuple[jax.Array, Cache | None]:
     """Runs `attention_layer` with masking, dropout and cached decoding.
 
+    This is the forward pass of both the Linen and the NNX attention modules.
+
     Args:
-        layer: the module, whose settings are read.
+        layer: the attention module. Only its settings, such as `num_heads`, are used.
         kind: "positional", "standard", "rope" or "hybrid".
         dense: the query, key, value and output projections.
         inputs: the call's arguments, already checked.
         dropout_rng: None turns dropout off.
-        cache: the values of earlier nodes when decoding, and otherwise None.
+        cache: when decoding, the value vectors of the earlier nodes. Otherwise it is None.
         sow: if given, it is called with the full matrix of attention weights.
 
     Returns:
@@ -60,7 +62,8 @@ def apply_attention(
         if kind == "rope":
             query, key = rotate_by_position(query), rotate_by_position(key)
         if cache is None:
-            # The projection of large padding values may have overflowed to infinity.
+            # A padded node may hold a finite number so large that the value projection overflowed
+            # to infinity. So the padding is cleared again after that projection.
             value = clear_padding(value, rules.real_keys(), 2)
         else:
             cache = cache.append(value, rules)
@@ -76,7 +79,11 @@ def apply_attention(
 
 
 class _Attention(nn.Module):
-    """Attention over x. Each subclass's `kind` says what its queries and keys come from."""
+    """The base class of the attention modules.
+
+    The values are always computed from x. Each subclass sets `kind`, which selects what the queries
+    and keys are computed from: the positional encodings P, x, or both.
+    """
 
     kind: ClassVar[str]
 
@@ -124,10 +131,12 @@ class _Attention(nn.Module):
             is_causal: whether query i attends only to nodes 0 to i. Decoding is always causal.
             deterministic: True turns dropout off. If `dropout_rate` is above 0, it must be given
                 either here or to the constructor.
-            dropout_rng: a key to use in place of the "dropout" stream.
+            dropout_rng: a random key for dropout. By default, a key is drawn from Flax's "dropout"
+                RNG stream.
 
         Returns:
-            [..., M, out_features], where M is the number of rows of `p_query`, or of x.
+            [..., M, out_features], where M is the number of queries. There is one for each row of
+            `p_query` if that is given, and otherwise one for each node of x.
         """
         inputs = read_inputs(self, self.kind, x, p, mask, p_query, bias, is_causal)
         x, p = inputs.x, inputs.p
@@ -183,12 +192,13 @@ class PositionalAttention(_Attention):
 
     Args:
         num_heads: the number of heads, H.
-        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
-            default, as in the paper, the values are as wide as x, and each head's queries and keys
-            are as wide as their input, P.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax.
+            The default follows the paper: the values of all heads together are as wide as x, and
+            each head's queries and keys are as wide as the array that they are computed from, which
+            is P in positional attention.
         out_features: the width of the output. By default it is that of x.
-        key_features: the width d_k of one head's queries and keys, if it should differ from the
-            width that `qkv_features` gives.
+        key_features: the width d_k of one head's queries and keys. If it is given, `qkv_features`
+            sets only the width of the values.
         use_bias: whether the projections have biases. Without them the layer is linear in x.
         dtype: the dtype of the computation and the output. By default it is that of x. The
             softmax is always computed in at least float32.

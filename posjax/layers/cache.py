@@ -1,6 +1,7 @@
 """The cache for autoregressive decoding.
 
-It holds only the values. The keys need no cache, because they are computed from P.
+It holds only the attention's value vectors. The keys need no cache, because they are computed from
+the positional encodings P, which every call is given in full.
 """
 
 import math
@@ -19,7 +20,7 @@ from posjax.layers.sharding import auto_sharded, spec_of
 
 class Cache(NamedTuple):
     values: jax.Array  # [..., N, H, d_v]
-    position: jax.Array  # The index of the next node.
+    position: jax.Array  # The number of nodes stored so far, which is the next node's index.
 
     @classmethod
     def empty(
@@ -61,12 +62,12 @@ class Cache(NamedTuple):
 def absorb_key_projection(
     key_dense: Dense, query: jax.Array, p: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Applies the key projection to the query instead, since q . (p Wk) = (Wk q) . p.
+    """Moves the key projection Wk from the keys to the query, to make a decoding step cheaper.
 
-    Returns new queries and keys that give the same attention weights. The new keys are P itself, so
-    a decoding step costs O(N d_p) for each head. Projecting all N keys again would cost
-    O(N d_p d_k). The keys' bias is dropped, as it adds a constant to a row of logits, which softmax
-    ignores.
+    Since q . (p Wk) = (Wk q) . p, the queries and keys that this returns give the same attention
+    weights as the original ones. The new keys are P itself, so a decoding step costs O(N d_p) for
+    each head. Projecting all N keys again would cost O(N d_p d_k). The keys' bias is dropped, as it
+    adds a constant to a row of logits, which softmax ignores.
     """
     num_heads, key_features = query.shape[-2:]
     p = jnp.repeat(p[..., None, :], num_heads, axis=-2)  # [..., N, H, d_p]

@@ -28,6 +28,8 @@ _MATMUL_DIMENSIONS = (((1,), (0,)), ((), ()))
 
 
 class DenseSpec(NamedTuple):
+    """The sizes and initialisers of one Dense layer, from which Linen or NNX can build it."""
+
     in_features: int
     out_features: int
     kernel_init: Initializer
@@ -192,10 +194,11 @@ def linen_dense(owner: DenseSettings, specs: DenseSpecs) -> DenseByName:
 
 
 def operands(*arrays: Array, dtype: Dtype | None = None, inexact: bool = True) -> list[Array]:
-    """Prepares a Dense layer's input, kernel and bias. It is the layer's `promote_dtype`.
+    """Casts a Dense layer's input, kernel and bias to one dtype.
 
-    All three are cast to `dtype`, or by default to the input's. On an Explicit mesh, the parameters
-    and the input's feature axis are also replicated, so that the product's sharding is unambiguous.
+    This function is passed to the layer as `promote_dtype`. It casts to `dtype`, or by default to
+    the input's dtype. On a mesh with Explicit axes (see `sharding.py`), it also replicates the
+    parameters and the input's feature axis, so that JAX can infer the sharding of their product.
     """
     x, kernel, bias = arrays
     cast = operator.methodcaller("astype", dtype or stream_dtype(x, kernel.dtype))
@@ -205,7 +208,8 @@ def operands(*arrays: Array, dtype: Dtype | None = None, inexact: bool = True) -
 def product_by_rows(x: jax.Array, kernel: jax.Array, axes: Tree, **options: Tree) -> jax.Array:
     """A `dot_general` that flattens the leading axes of x into one before it multiplies.
 
-    XLA's CPU backend computes the gradient of this two-dimensional product three times as fast.
+    XLA's CPU backend computes the gradient of this two-dimensional product three times as fast as
+    that of the same product with several leading axes.
     """
     mesh = jax.typeof(x).sharding.mesh
     if x.ndim < 3 or mesh.auto_axes or mesh.explicit_axes:  # Flattening would merge sharded axes.

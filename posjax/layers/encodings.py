@@ -55,9 +55,9 @@ def sinusoidal_positions(num_nodes: int, features: int | None = None) -> jax.Arr
 
     Args:
         num_nodes: the number of nodes, N.
-        features: the number of columns, which is N by default, as in the paper. Set it for long
-            sequences, because the attention layer's parameter count grows with the square of this
-            number.
+        features: the number of columns, which is N by default, as in the paper. Choose a smaller
+            number for long sequences, because the attention layer's parameter count grows with the
+            square of this number.
 
     Returns:
         [N, features].
@@ -73,7 +73,9 @@ def sinusoidal_positions(num_nodes: int, features: int | None = None) -> jax.Arr
 
 
 class LearnedPositions(nn.Module):
-    """Learned positional encodings P. Call it once, and give the result to every layer.
+    """Learned positional encodings P, stored as a table with one row for each node.
+
+    Call the module once to get P, and pass that same P to every attention layer.
 
     Args:
         num_nodes: the number of rows in the table, one for each node.
@@ -122,12 +124,15 @@ def append_positions(x: jax.Array, p: jax.Array) -> jax.Array:
 
 
 def rotate_by_position(x: jax.Array, turned: jax.Array | None = None) -> jax.Array:
-    """Applies RoPE to x [..., N, H, d], which rotates feature pairs by the node's index.
+    """Applies RoPE to x [..., N, H, d], and returns an array of the same shape.
+
+    RoPE rotates each pair of features by an angle that is proportional to the node's index.
 
     A caller that can compute `quarter_turn(x)` more cheaply may pass it as `turned`.
     """
     num_nodes, _, features = x.shape[-3:]
-    # The angles are NumPy constants. XLA would otherwise compute each sine again for every example.
+    # The sines and cosines are computed in NumPy, so that they become constants of the compiled
+    # program. XLA would otherwise compute them again for every example.
     angles = _angles(num_nodes, features - features % 2, np)
     angles = np.pad(np.tile(angles, 2), ((0, 0), (0, features % 2)))
     angles = angles.reshape((1,) * (x.ndim - 3) + (num_nodes, 1, features))

@@ -83,7 +83,8 @@ def masked_softmax(logits: jax.Array, mask: jax.Array | None = None) -> jax.Arra
     """Takes the softmax over the entries where `mask` is True. A fully masked row gives zeros."""
     if mask is None:
         return jax.nn.softmax(logits)
-    # A whole row of -inf would give NaN.
+    # Masked logits are set to -inf, except in a fully masked row, where they are set to 0. The
+    # softmax of a whole row of -inf would be NaN.
     floor = jnp.where(mask.any(axis=-1, keepdims=True), logits.dtype.type(-jnp.inf), 0)
     return jnp.where(mask, jax.nn.softmax(jnp.where(mask, logits, floor)), 0)
 

@@ -27,21 +27,21 @@ def positional_attention(
     broadcast_dropout: bool = True,
     precision: PrecisionLike = None,
 ) -> jax.Array:
-    """Computes softmax(Q K^T / sqrt(d_k) + bias) V, where Q and K may lack V's batch dimensions.
+    """Computes softmax(Q K^T / sqrt(d_k) + bias) V, with weights that a batch can share.
 
-    In that case the weights are computed once for the whole batch, even with a padding mask for
-    each example. Long inputs are processed in tiles, so memory grows only linearly with their
-    length.
+    If Q and K have no batch dimensions, the attention weights are computed once for the whole
+    batch, even if each example has its own padding mask. For a long input, the weight matrix is
+    computed one tile at a time, so memory grows only linearly with the input's length.
 
     Args:
-        query: [M, H, d_k], or [..., M, H, d_k] for each example.
-        key: [N, H, d_k], or [..., N, H, d_k] for each example.
+        query: [M, H, d_k], or [..., M, H, d_k] if each example has its own.
+        key: [N, H, d_k], or [..., N, H, d_k] if each example has its own.
         value: [..., N, H, d_v].
         mask: True or 1 where a query may attend; broadcasts to [..., H, M, N].
         bias: added to the logits; broadcasts like `mask`.
         is_causal: whether query i attends to nodes 0 to i only.
         dropout_rate: the probability that an attention weight is dropped.
-        dropout_rng: a random key, which a rate above 0 needs.
+        dropout_rng: the random key for dropout. It is required if `dropout_rate` is above 0.
         broadcast_dropout: whether all examples and heads drop the same weights.
         precision: the precision of both matrix products.
 
@@ -91,8 +91,9 @@ def positional_attention_weights(
         precision: the precision of the matrix product.
 
     Returns:
-        [..., H, M, N], in float32 or wider, with only the batch dimensions that the arguments
-        have. Each row sums to one, or to zero if its query has nothing to attend to.
+        [..., H, M, N], in float32 or wider. The batch dimensions are those of the arguments,
+        broadcast together, so there are none if no argument has any. Each row sums to one, or to
+        zero if its query has nothing to attend to.
 
     Example:
         >>> query = key = jnp.zeros((2, 1, 4))

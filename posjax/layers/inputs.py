@@ -1,7 +1,7 @@
 """Checking and converting the arguments of a layer's call.
 
-Padded nodes may hold NaN or infinity. Those are replaced here, so that they cannot reach the
-outputs or the gradients of the real nodes.
+Padded nodes may hold NaN or infinity. Such values are replaced by zero here, so that they cannot
+reach the outputs or the gradients of the real nodes.
 """
 
 from collections.abc import Callable
@@ -121,7 +121,9 @@ def read_rules(shape: tuple[int, ...], mask: Array, bias: Array, is_causal: bool
             raise ValueError("bias is added to the logits; give booleans as `mask`")
         bias = _broadcastable("bias", as_floats("bias", bias), shape)
     if poison is not None:
-        mask |= jnp.isnan(poison)  # A fully masked row would give zeros and hide the NaN.
+        # If the mask is invalid, unmask everything, so that the NaN in the bias reaches every
+        # output. A fully masked row would give zeros instead.
+        mask |= jnp.isnan(poison)
         bias = poison.reshape(1, 1, 1) if bias is None else bias + poison
     rows, columns = jnp.arange(shape[-2])[:, None], jnp.arange(shape[-1])[None]
     return Rules(rows, columns, mask, bias, is_causal=bool(is_causal))
@@ -138,8 +140,9 @@ def read_nodes(layer: DenseSettings, x: Array) -> jax.Array:
 def read_lengths(lengths: Array, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """Converts the lengths of a padded batch into a mask of its real nodes, [..., N, 1].
 
-    The second result reports lengths that are out of range under `jit`. It is None, or a scalar for
-    the caller to add to its output (see `refuse_or_poison`).
+    A length that is out of range raises ValueError, unless `lengths` is traced. For traced lengths,
+    the second result is a scalar that the caller must add to its output: NaN if a length is out of
+    range, and 0 if not (see `refuse_or_poison`). Otherwise the second result is None.
     """
     *batch, num_nodes, _ = x.shape
     lengths = as_array("lengths", lengths)
@@ -173,13 +176,17 @@ def as_array(name: str, given: Array) -> Array:
 
 
 def as_floats(name: str, given: Array, dtype: Dtype = jnp.float32) -> jax.Array:
-    """Converts to JAX floats. Integers are cast in NumPy, as JAX would truncate them to int32."""
+    """Converts `given` to a JAX array of floats.
+
+    Floats keep their dtype, and integers and booleans are cast to `dtype`. NumPy's integers are
+    cast before JAX sees them, because JAX would first truncate them to int32.
+    """
     array = as_array(name, given)
     return jnp.asarray(array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(dtype))
 
 
 def refuse_or_poison(is_bad: Array, message: str) -> jax.Array | None:
-    """Reports bad input: by an error where that is possible, and otherwise by NaN.
+    """Raises ValueError for a bad input, or makes the result NaN if the input is traced.
 
     If `is_bad` is concrete, this raises ValueError when any element is true, and otherwise returns
     None. If it is traced, the compiled program cannot raise. So this returns a scalar, the

@@ -1,8 +1,8 @@
 """Everything besides Q and K that affects attention weights: mask, bias, causality, dropout.
 
-Shapes: there are M queries, N keys and H heads. Combined, these options would fill an array of
-[..., H, M, N], even if each of them is small. So they are kept separate, and combined only for the
-tile of the weights that is being computed (see `fast/tiled.py`).
+Shapes: there are M queries, N keys and H heads. The options are often small arrays, but combining
+them would broadcast them to the full shape [..., H, M, N]. So they are kept separate, and combined
+only for the tile of the weights that is being computed (see `fast/tiled.py`).
 """
 
 import functools
@@ -14,15 +14,16 @@ from flax import struct
 from posjax.layers.sharding import auto_sharded, spec_of
 from posjax.types import Array
 
-# This many neighbouring columns share one random key. A tile's width is a multiple of it.
+# Dropout draws its mask for this many neighbouring columns of a row from one random key. A tile's
+# width is always a multiple of this number, so no such group is split between tiles.
 DROPOUT_GROUP = 16
 
 
 class Dropout(struct.PyTreeNode):
     rng: jax.Array
     rate: float = struct.field(pytree_node=False)
-    # The leading axes [..., H] along which the dropped weights differ. It is () if all examples and
-    # heads drop the same ones.
+    # The shape [..., H] of the batch and head axes, if each example and head gets its own dropout
+    # mask. It is () if they all share one mask.
     shape: tuple[int, ...] = struct.field(pytree_node=False)
 
 
@@ -34,7 +35,8 @@ class Rules(struct.PyTreeNode):
     mask: jax.Array | None = None  # Boolean. The mask and the bias have three or more axes.
     bias: jax.Array | None = None
     dropout: Dropout | None = None
-    # [1, 1, N]: False for the columns that only fill up the last tile.
+    # [1, 1, N]: True for the columns of actual keys, and False for the columns that were added to
+    # pad the last tile to its full width.
     exists: jax.Array | None = None
     is_causal: bool = struct.field(pytree_node=False, default=False)
 
@@ -107,7 +109,11 @@ class Rules(struct.PyTreeNode):
     def with_dropout(
         self, rate: float, rng: jax.Array | None, shape: tuple[int, ...], broadcast: bool
     ) -> "Rules":
-        """Adds dropout for weights of `shape` [..., H]. Without `rng` nothing is dropped."""
+        """Returns these rules with dropout added, or unchanged if `rng` is None or `rate` is 0.
+
+        `shape` is the shape [..., H] of the weights' batch and head axes. With `broadcast`, all
+        examples and heads drop the same weights.
+        """
         if not 0 <= rate < 1:
             raise ValueError(f"dropout_rate={rate} must lie in [0, 1)")
         if rate == 0 or rng is None:
@@ -141,8 +147,9 @@ def clear_padding(nodes: Array, real: jax.Array | None, feature_axes: int = 1) -
     """
 
     def clear(nodes: jax.Array, real: jax.Array) -> jax.Array:
-        # If all examples share `nodes`, as they may share P, it must not gain a batch axis. So a
-        # node of such an array counts as real if it is real in any example.
+        # `nodes` may be one array for the whole batch, as P often is, and the result must then have
+        # no batch axis either. So a node of such an array counts as real if it is real in any
+        # example.
         sizes = (1,) * real.ndim + nodes.shape[:-feature_axes]
         shared = [axis for axis in range(-real.ndim, -1) if sizes[axis] == 1]
         real = real.any(axis=shared, keepdims=True)

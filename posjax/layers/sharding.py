@@ -37,13 +37,17 @@ def replicate(tree: Tree) -> Tree:
 
 
 def auto_sharded(function: Callable[..., Array], spec: Spec, *args: Tree) -> Array:
-    """Returns `function(*args)` sharded by `spec`, and lets XLA shard the intermediate arrays."""
+    """Calls `function(*args)` in Auto sharding mode, and shards its result by `spec`.
+
+    XLA then chooses the sharding of the intermediate arrays, so `function` may use operations that
+    Explicit mode would refuse as ambiguous.
+    """
     sharded = [leaf for leaf in jax.tree.leaves(args) if any(spec_of(leaf))]
     if not sharded:
         return function(*args)
     result = jax.typeof(sharded[0]).sharding.update(spec=PartitionSpec(*spec))
     explicit = result.mesh.explicit_axes
     automatic = jax.sharding.auto_axes(function, axes=explicit, out_sharding=result)
-    # The checkpoint stops the backward pass from saving the function's intermediate arrays, which
-    # an unrolled scan would fail to stack.
+    # `jax.checkpoint` makes the backward pass recompute the function's intermediate arrays. If they
+    # were saved instead, an unrolled scan around this call would fail to stack them.
     return jax.checkpoint(automatic)(*args)

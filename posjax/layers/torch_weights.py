@@ -20,7 +20,9 @@ _LAYER_PARTS = {
 def from_torch(
     state_dict: Mapping[str, Array], attention: str = "positional"
 ) -> tuple[PositionalTransformer, Variables]:
-    """Builds the model that a state dict describes. Call it as `model.apply(variables, x, p)`.
+    """Converts a state dict of the paper's PyTorch model to a Flax model and its variables.
+
+    Run the result as `model.apply(variables, x, p)`.
 
     Args:
         state_dict: maps each parameter's name to a NumPy array or a CPU tensor. The model's sizes

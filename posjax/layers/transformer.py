@@ -42,11 +42,12 @@ class TransformerBlock(nn.Module):
             `functools.partial` of the class. The block builds and calls your layer in the same way
             as `PositionalAttention`.
         residual: whether to add the block's input to its output. The paper does not.
-        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
-            default, as in the paper, the values are as wide as x, and each head's queries and keys
-            are as wide as their input, P.
-        key_features: the width d_k of one head's queries and keys, if it should differ from the
-            width that `qkv_features` gives.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax.
+            The default follows the paper: the values of all heads together are as wide as x, and
+            each head's queries and keys are as wide as the array that they are computed from, which
+            is P in positional attention.
+        key_features: the width d_k of one head's queries and keys. If it is given, `qkv_features`
+            sets only the width of the values.
         use_bias: whether the Dense layers have biases.
         dtype: the dtype of the computation and the output. By default it is that of x.
         param_dtype: the dtype of the parameters.
@@ -117,8 +118,9 @@ class TransformerBlock(nn.Module):
 class PositionalTransformer(nn.Module):
     """The paper's network: a Dense layer, `num_layers` blocks, and another Dense layer.
 
-    Every block is given the same positional encodings P. The defaults are the paper's for lists of
-    8 values. With positional attention and no biases, f(c x) = c f(x) for every c > 0.
+    Every block is given the same positional encodings P. The default sizes are those that the paper
+    uses for lists of 8 values. With positional attention and no biases, the network f is
+    scale-equivariant: f(c x) = c f(x) for every c > 0.
 
     P is used only by the attention, and is never added to x. For a baseline that needs positions in
     its input, such as the paper's standard model, concatenate P to x yourself.
@@ -132,11 +134,12 @@ class PositionalTransformer(nn.Module):
         attention: "positional", "standard", "rope", "hybrid", or the class of your own layer, as
             in `TransformerBlock`.
         residual: whether each block adds its input to its result.
-        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
-            default, as in the paper, the values are as wide as x, and each head's queries and keys
-            are as wide as their input, P.
-        key_features: the width d_k of one head's queries and keys, if it should differ from the
-            width that `qkv_features` gives.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax.
+            The default follows the paper: the values of all heads together are as wide as x, and
+            each head's queries and keys are as wide as the array that they are computed from, which
+            is P in positional attention.
+        key_features: the width d_k of one head's queries and keys. If it is given, `qkv_features`
+            sets only the width of the values.
         use_bias: whether the Dense layers have biases.
         dtype: the dtype of the computation and the output. By default it is that of x.
         param_dtype: the dtype of the parameters.
@@ -152,9 +155,9 @@ class PositionalTransformer(nn.Module):
             `kernel_init`.
         bias_init: the initialiser of every bias.
         out_bias_init: the initialiser of the output projection's bias, in place of `bias_init`.
-        folded: whether to multiply consecutive weight matrices together in advance, where that is
-            faster. This changes only the rounding. With False, every block and Dense is called in
-            turn.
+        folded: whether to multiply consecutive weight matrices together before applying them to x,
+            whenever that is faster. The result is the same up to rounding. With False, each block
+            and each Dense layer is called as an ordinary submodule.
 
     Example:
         >>> x, p = jnp.ones((5, 9, 1)), jnp.eye(9)

@@ -44,7 +44,10 @@ def read_weights(params: Params) -> NetworkWeights:
 
 
 def unboxed(params: Params) -> Params:
-    """Returns plain dicts of arrays, even if the parameters are frozen or carry partitioning."""
+    """Returns the parameters as plain dicts of arrays.
+
+    This unfreezes a `FrozenDict`, and removes metadata wrappers such as `nn.Partitioned`.
+    """
     return nn.meta.unbox(unfreeze(params))
 
 

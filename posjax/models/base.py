@@ -37,11 +37,16 @@ class Footprint(NamedTuple):
     """A rough estimate of one example's cost, for memory checks and micro-batch sizes."""
 
     nodes: int
-    activation_floats: int  # The activations saved for the backward pass.
+    activation_floats: int  # How many floats are saved for the backward pass.
     cpu_micro_batch: float  # The best number of examples for a CPU core to process at once.
 
     @classmethod
     def of(cls, nodes: int, widest: int, kept_per_node: int = 0) -> "Footprint":
+        """Estimates the footprint of a network with this many nodes.
+
+        `widest` is the number of features in its widest layer, and `kept_per_node` is the number of
+        floats that each node saves for the backward pass.
+        """
         return cls(nodes, nodes * kept_per_node, _CPU_ACTIVATION_FLOATS / (nodes * widest))
 
     @classmethod
@@ -92,14 +97,23 @@ class Model:
         return self.module, {"params": params}
 
     def packed(self, variables: Variables) -> Params:
+        """Converts a module's variables back to `params`, as the inverse of `unpacked`."""
         return variables["params"]
 
     def fold(self, params: Params) -> Tree:
-        """Precomputes whatever does not depend on the batch. Returns the weights for `apply`."""
+        """Converts `params` to the `weights` that `apply` takes.
+
+        A subclass can override this to precompute whatever does not depend on the batch, such as
+        products of consecutive weight matrices. By default the parameters are returned unchanged.
+        """
         return params
 
     def apply(self, weights: Tree, inputs: Tree, lengths: Array, key: Array = None) -> jax.Array:
-        """Runs the module on inputs that `filled` has padded. `key` is given only in training."""
+        """Runs the module on a batch, and returns its outputs.
+
+        `weights` is the result of `fold`, and `inputs` and `lengths` are the result of `filled`.
+        `key` is a random key in training, and None otherwise.
+        """
         return self.module.apply({"params": weights}, inputs, *_given(lengths))
 
     def next_state(self, params: Params, inputs: Tree, lengths: Array, key: Array) -> Tree:
@@ -123,7 +137,10 @@ class Model:
         return self.spec.read(given, lengths)
 
     def refuses(self, inputs: Tree) -> bool:
-        """Returns whether `read` would reject a value in `inputs`, although the task allows it."""
+        """Says whether `inputs` has a value that is valid for the task, but that `read` rejects.
+
+        The search for counterexamples skips such inputs, because a refusal is not a wrong answer.
+        """
         return False
 
     def predict(self, params: Params, inputs: Tree, lengths: Array = None) -> Array:
@@ -206,9 +223,10 @@ class Model:
 
     @property
     def fingerprint(self) -> list[float]:
-        """Sample outputs, which are stored to detect a later edit to the user's code.
+        """The model's outputs for fixed inputs and weights, which identify the user's code.
 
-        The list is empty if the model contains no user code.
+        A run stores these numbers, and compares them on resuming or loading to detect an edit to
+        that code. The list is empty if the model contains no user code.
         """
         return []
 
@@ -239,6 +257,7 @@ def check_between(length: int, shortest: int, longest: int, hint: str = "") -> N
 
 
 def filled_with_max(rows: Array, length: int) -> Array:
+    """Pads each row to `length` by repeating the row's maximum."""
     xp = rows.__array_namespace__()
     filler = xp.repeat(rows.max(axis=-1, keepdims=True), length - rows.shape[-1], axis=-1)
     return xp.concat([rows, filler], axis=-1)

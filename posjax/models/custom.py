@@ -35,7 +35,8 @@ from posjax.types import Array, Module, Params, Tree, Values, Variables
 if TYPE_CHECKING:
     from posjax.nnx.as_linen import AsLinen
 
-_FIELDS = "module/fields.json"  # The module's fields, which a report uses to label runs.
+# The file that stores the module's fields, such as its width. A report uses them to label runs.
+_FIELDS = "module/fields.json"
 # The key in `params` that holds the module's other variable collections. No layer can have this
 # name.
 _STATE = "@state"
@@ -108,7 +109,7 @@ class CustomModel(Model):
 
     @functools.cached_property
     def fingerprint(self) -> list[float]:
-        """Sample outputs that identify the module.
+        """The module's outputs for fixed inputs and weights. See `Model.fingerprint`.
 
         Computing them also checks the module, and raises InputError if its predictions are random
         or depend on other examples in the batch.
@@ -125,7 +126,8 @@ class CustomModel(Model):
         numbers = first + self._in_training[0][0] + self._probe_state()
         if isinstance(self.module, nn.Module) or self.module.bridge:
             return numbers
-        # An NNX instance also carries its initial weights, so those are part of its identity.
+        # Training starts from an NNX instance's own weights, so the fingerprint also includes
+        # outputs for those weights.
         return numbers + self._probe(self.init(_key()), None)[0][0]
 
     @functools.cached_property
@@ -166,10 +168,11 @@ class CustomModel(Model):
         return self._probe(self._random_params, _key())
 
     def _probe(self, params: Params, key: Array) -> list[list[list[float]]]:
-        """Runs the module on two batches of two, and returns sample outputs for each row.
+        """Runs the module on two batches of two examples, and returns some outputs of each example.
 
         The first batch holds the same example twice. The second holds that example and a different
-        one. Comparing rows shows whether the module is random or mixes examples.
+        one. If the first batch's two outputs differ, the module is random. If the first example's
+        output differs between the batches, the module mixes the examples of a batch.
         """
         with exact_float32():
             apply = jax.jit(self.apply)
@@ -190,6 +193,8 @@ class CustomModel(Model):
         return [float(np.asarray(leaf).mean()) for leaf in jax.tree.leaves(state)]
 
     def _pair(self, apart: bool) -> tuple[Tree, Array]:
+        """Returns a batch of two examples, which differ if `apart` is true and are equal if not."""
+
         def pair(rows: np.ndarray) -> np.ndarray:
             return np.concatenate([rows, rows[..., ::-1] // 2 if apart else rows])
 
@@ -222,7 +227,11 @@ class CustomModel(Model):
         return outputs, nn.unbox(state)
 
     def _arguments(self, lengths: Array, training: bool, sow: bool = False) -> Values:
-        """Returns the optional arguments that appear in the signature of the user's `__call__`."""
+        """Returns the keyword arguments for a call of the user's module.
+
+        posjax offers several, such as `train` and `lengths`, and passes only those that the
+        module's `__call__` declares.
+        """
         offered = dict.fromkeys(("train", "training", "is_training"), training)
         offered |= dict.fromkeys(("deterministic", "use_running_average"), not training)
         offered |= {"lengths": lengths, "sow_weights": sow}
@@ -292,7 +301,10 @@ def _as_linen(module: Module) -> "nn.Module | AsLinen":
 
 
 def _plain_fields(attributes: Mapping[Any, Any]) -> dict[str, str]:
-    """Returns as text each attribute that is a plain value or has a `__name__`, like a function.
+    """Returns the attributes that can be written as short text, by name.
+
+    Those are numbers, strings, lists or tuples of them, and objects that have a `__name__`, such as
+    functions.
 
     An attribute that is a dict or a dataclass, such as a config or a Linen submodule, is expanded
     into its own attributes, under dotted names like "config.width".

@@ -58,7 +58,10 @@ def export_for_any_batch(
 
 
 def export_module(model: Model) -> bytes:
-    """Serialises a module and its gradient. The weights stay an argument of the program."""
+    """Serialises a model's forward pass and its gradient as a `jax.export` program.
+
+    The program takes the weights as an argument, and does not contain them.
+    """
     batch, shapes = model.filled(model.spec.example(), None), model.param_shapes()
 
     def apply(params: Params, *batch: Tree) -> jax.Array:

@@ -18,12 +18,12 @@ class KHopModel(nn.Module):
     """Maps token ids [..., length] to logits [..., length, 16], with causal attention.
 
     Attributes:
-        block: the block of which every layer is a copy, with its own parameters.
+        block: the template for the layers. Each layer is a copy of it with separate parameters.
         n: the maximum input length, which is the number of rows of the learned positional encodings
             P.
         positions_in_input: whether P is also added to the token embeddings.
-        random_codes: whether the letters are relabelled before the network sees them. See
-            `through_codes`.
+        random_codes: whether each letter in the input is replaced by a randomly assigned token, its
+            code, before the network sees it. See `through_codes`.
     """
 
     block: CausalBlock
@@ -57,7 +57,8 @@ class KHopModel(nn.Module):
 
 class CausalTransformer(Model):
     def apply(self, weights: Params, inputs: Array, lengths: Array, key: Array = None) -> jax.Array:
-        # Only a user's attention layer can have dropout.
+        # The built-in layers use no dropout here. The key is passed for a user's attention layer,
+        # which may.
         rngs = None if key is None else {"dropout": key}
         return self.module.apply({"params": weights}, inputs, key, rngs=rngs)
 

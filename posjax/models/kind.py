@@ -42,12 +42,13 @@ class Blueprint(NamedTuple, Generic[SettingsT, SpecT]):
 class ModelKind(Generic[SettingsT, SpecT]):
     """An entry in the registry of models, which is in `posjax/kinds.py`.
 
-    A kind is selected when the `model` setting is one of `names`, and the task's input spec is an
-    instance of `reads`.
+    A run uses this kind if its `model` setting is one of `names`, and its task's input spec has the
+    type `reads`. The input spec describes the task's inputs and outputs (see `tasks/specs.py`).
 
     Attributes:
-        search: builds the `Search` that finds the model, from the objective and any initial
-            parameters. It is None for a model that is trained by plain gradient descent.
+        search: a function that takes the objective and any initial parameters, and returns the
+            `Search` that trains the model by trying several networks (see `search.py`). It is None
+            for a model that is trained by plain gradient descent.
         check_task: raises InputError for a task that this model cannot be trained on.
         block: if several kinds have the same name, the value of the `block` setting that selects
             this one.

@@ -59,11 +59,18 @@ class Objective:
         return self.model.next_state(params, *self.model.filled(batch.inputs, batch.lengths), key)
 
     def regularised(self, loss: jax.Array, params: Params, step: Array) -> jax.Array:
-        """Returns the quantity to minimise, given the batch's loss averaged over all devices."""
+        """Returns the quantity that the optimiser minimises.
+
+        `loss` is the batch's loss, already averaged over all devices. By default it is only divided
+        by the task's `loss_unit`. A subclass may add penalties on `params`.
+        """
         return loss / self.task.loss_unit
 
     def validation_loss(self, params: Params, examples: Tree, batch_size: int) -> jax.Array:
-        """Returns the loss on a whole split. It runs under `jit`, so the weights stay on device."""
+        """Returns the loss on a whole data split, computed in batches of `batch_size`.
+
+        This method is called under `jit`, so that the weights need not be copied to the host.
+        """
         outputs = in_batches(
             lambda rows: self.model.predict(params, rows.inputs, rows.lengths), examples, batch_size
         )

@@ -11,7 +11,8 @@ from flax import traverse_util
 
 from posjax.types import Params
 
-# Each kernel is drawn uniformly from +-gain / sqrt(fan_in).
+# Each kernel is drawn uniformly between -gain / sqrt(fan_in) and gain / sqrt(fan_in). Its gain is
+# looked up here by the end of its layer's path, and is 1 if no name matches.
 _GAINS = {
     "query": 3.4,  # Large, so that the heads differ from the start.
     "key": 3.4,
@@ -26,7 +27,7 @@ _DENSE_PARAMS = (("kernel", 2), ("bias", 1))  # Each parameter's name and rank.
 
 
 def paired_init(shapes: Params, key: jax.Array, own_init: Callable[[jax.Array], Params]) -> Params:
-    """Draws weights in which each MLP's hidden units come in pairs, w and -w.
+    """Draws initial weights in which each MLP's hidden units form pairs with weights w and -w.
 
     The two units compute relu(w x) and relu(-w x). Their difference is w x and their sum is |w x|,
     which is all that a minimum or a maximum needs: max(a, b) = (a + b + |a - b|) / 2. The weights

@@ -54,7 +54,9 @@ class Descend(Protocol):
     def __call__(
         self, descent: Descent, state: SearchState, initial: Mapping[int, Params]
     ) -> tuple[SearchState, dict[int, list[Params]]]:
-        """Trains the restarts for the seeds in `initial`. Every host must make the same calls.
+        """Runs one descent for each seed in `initial`.
+
+        In a run on several hosts, every host must make the same sequence of calls to this function.
 
         Args:
             descent: what to train.
@@ -86,7 +88,7 @@ class Search(abc.ABC):
         """Returns the model that these weights belong to."""
 
     def verdict(self, state: SearchState, data: Mapping[int, Splits]) -> Json:
-        """Returns what a finished search adds to `results.json`."""
+        """Returns the entries that a finished search adds to `results.json`."""
         return {}
 
 

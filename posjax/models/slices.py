@@ -12,8 +12,8 @@ from posjax.types import Array, Tree
 # Examples are processed in slices of about this many nodes, so that memory use does not grow with
 # the batch.
 _NODES_PER_SLICE_ON_CPU, _NODES_PER_SLICE_ELSEWHERE = 512, 65_536
-# On an accelerator, the possible slice sizes start at the CPU's slice size, and each is this many
-# times the one before.
+# On an accelerator, a slice has one of a few sizes, to limit the number of compilations. The
+# smallest is the CPU's slice size, and each further size is this many times the one before.
 _SLICE_GROWTH = 4
 # On a CPU, a single slice is too little work to justify the overhead of a call. So each call loops
 # over several slices, with up to this many nodes in total.

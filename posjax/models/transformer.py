@@ -34,7 +34,8 @@ from posjax.tasks.numbers import is_traced, pad_nodes, real_nodes
 from posjax.tasks.specs import ArraySpec, node_features
 from posjax.types import Array, Params, Tree
 
-_LONGEST_TEST = 4096  # These models build N x N attention matrices.
+# The longest list on which these models are tested, as they build N x N attention matrices.
+_LONGEST_TEST = 4096
 _TINY_LOSS = 1e-14  # Added under a square root, whose gradient is infinite at 0.
 
 
@@ -51,8 +52,9 @@ class ListModel(nn.Module):
         positions_in_input: whether P is also appended to the network's input.
         symmetries: the symmetries to enforce by normalising the input. For a shift symmetry, each
             list's mean is subtracted. For a scale symmetry, each list is divided by its largest
-            magnitude. For an equivariance, as opposed to an invariance, the normalisation is then
-            undone on the output.
+            magnitude. If the symmetry is an equivariance, the output is then multiplied by that
+            magnitude, or has that mean added back. If it is an invariance, the output is left as it
+            is.
         sinusoids: the number of columns of a sinusoidal P, which by default is the number of nodes.
             Set it to run weights that were trained with a different n.
         vectors_in: whether the input has a last axis of features.
@@ -93,13 +95,17 @@ class ListModel(nn.Module):
     def __call__(
         self, values: jax.Array, lengths: jax.Array | None = None, folded: Folded | None = None
     ) -> jax.Array:
-        """Maps plain lists [..., n] to [..., n], with any batch axes or none.
+        """Maps lists of numbers [..., n] to outputs [..., n]. The batch axes are optional.
+
+        `vectors_in` and `vectors_out` add a last axis of features, and `per_example` removes the
+        output's axis of length n.
 
         Args:
             values: the lists.
             lengths: each list's length, [...]. Nodes past the length are masked out, so a shorter
                 list uses the first rows of P, and the scratch node keeps the last row.
-            folded: the result of `fold`, to use the fast path, which sows no attention weights.
+            folded: the result of `fold`. If it is given, the faster folded path is used (see
+                `layers/fast/folded.py`), which sows no attention weights.
         """
         x = node_features(values, self.vectors_in, self.num_symbols)
         if x.shape[-2:-1] != (self.n,):
@@ -130,7 +136,11 @@ class ListModel(nn.Module):
         return fold(self.network, self.variables["params"]["network"], self._positions())
 
     def _answers(self, y: jax.Array, visible: jax.Array | None) -> jax.Array:
-        """Maps the network's outputs to [B, n, answer_size], or to [B, 1, answer_size]."""
+        """Turns the network's output at each node into the answers for a batch of B lists.
+
+        The result is [B, n, answer_size]. With `per_example`, the nodes are pooled, and it is
+        [B, 1, answer_size].
+        """
         if not self.per_example:
             values = self.nodes * self.patch_size
             return y.reshape(len(y), values, y.shape[-1] // self.patch_size)[:, : self.n]
@@ -180,12 +190,14 @@ class ListTransformer(Model):
         if not isinstance(self.module.network.attention, str):  # A user's layer cannot be folded.
             return params, None
         folded = self.module.apply({"params": params}, method="fold")
-        # Apart from the folded matrices, the fast path needs only a learned P and the readout.
+        # `folded` replaces the parameters of `network`. The others are kept: they are the learned
+        # positional encodings and the readout layer, if the model has them.
         return {name: tree for name, tree in params.items() if name != "network"}, folded
 
     def apply(self, weights: Tree, inputs: Array, lengths: Array, key: Array = None) -> Array:
         params, folded = weights
-        # Only a user's attention layer can have dropout.
+        # The built-in layers use no dropout here. The key is passed for a user's attention layer,
+        # which may.
         rngs = None if key is None else {"dropout": key}
         return self.module.apply({"params": params}, inputs, lengths, folded, rngs=rngs)
 
@@ -235,9 +247,10 @@ class _ListObjective(Objective):
     def loss(self, weights: Tree, batch: Tree, key: Array, step: Array = 0) -> jax.Array:
         """Returns the loss on one batch.
 
-        With `root_loss`, the value is still the usual loss, but the gradient is that of the mean of
-        the square roots of the examples' losses. The square root keeps a few badly wrong lists from
-        dominating the gradient, so lists that are nearly right keep improving.
+        With the `root_loss` setting, the returned value is still the usual loss, but its gradient
+        is replaced by the gradient of mean(sqrt(loss of each example)). The square root keeps a few
+        badly wrong lists from dominating the gradient, so lists that are nearly right keep
+        improving.
         """
         if not self.settings.root_loss:
             return super().loss(weights, batch, key, step)
@@ -281,7 +294,8 @@ def _build(blueprint: Blueprint[ListSettings, ArraySpec]) -> ListTransformer:
     shared = network.attention == "positional" and not spec.variable_length
     model = _PairedTransformer if settings.paired_init else ListTransformer
     footprint = footprint_of(settings, module.nodes, shared)
-    # The fast path vectorises across the batch, so a micro-batch twice as large is faster.
+    # If all examples share their attention weights, the folded path vectorises across the batch,
+    # and runs faster with micro-batches of twice the usual size.
     if shared:
         footprint = footprint._replace(cpu_micro_batch=2 * footprint.cpu_micro_batch)
     return model(module, spec, footprint)
@@ -294,7 +308,7 @@ def _symmetries_to_enforce(
 
     A positional network is already scale-equivariant if it has no biases and no positional
     encodings in its input, so it needs no normalisation for that symmetry. The "normalized" model
-    always has a scale symmetry.
+    always divides its input by the largest magnitude, whether or not the task has a scale symmetry.
     """
     name, settings, spec, *_ = blueprint
     scale, shift = settings.built_in

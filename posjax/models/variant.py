@@ -37,8 +37,9 @@ class Variant(NamedTuple):
     """The parsed value of the `attention` argument.
 
     Attributes:
-        name: what the run's config stores.
-        layer: what the blocks are given: a built-in layer's name, or the user's class or function.
+        name: the text that identifies the layer in the run's config.
+        layer: the `attention` argument of the Transformer's blocks. It is a built-in layer's name,
+            or the user's class or function.
     """
 
     name: str
@@ -64,7 +65,8 @@ def read_variant(attention: "AttentionLike | Variant") -> Variant:
     except ValueError as error:
         raise InputError(f"{error}. From a file, name it as module:name") from None
     for name, layer in ATTENTION_TYPES.items():
-        # A built-in layer takes the fast path only when it is given by name.
+        # Replace a built-in layer's class by its name, because the network uses the faster folded
+        # path only for a layer that is given by name.
         if attention in (name, layer):
             return Variant(name, name)
     function, fields = attention, {}

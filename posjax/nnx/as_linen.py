@@ -42,7 +42,11 @@ class AsLinen:
         mutable: Collection[str],
         **arguments: object,
     ) -> tuple[Array, Variables]:
-        """Returns the outputs and the `mutable` collections. `rngs` is None except in training."""
+        """Runs the module, and returns its outputs and the collections named in `mutable`.
+
+        If `rngs` is given, the module runs in training mode. If it is None, the module runs in
+        evaluation mode.
+        """
         module = self._copy_with(variables)
         if "rngs" in inspect.signature(module.__call__).parameters:
             arguments["rngs"] = nnx.Rngs(rngs["params"] if rngs else 0)

@@ -20,7 +20,11 @@ from posjax.types import Array
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Attention(AttentionOwner):
-    """Attention over x. Each subclass's `kind` says what its queries and keys come from."""
+    """The base class of the attention modules.
+
+    The values are always computed from x. Each subclass sets `kind`, which selects what the queries
+    and keys are computed from: the positional encodings P, x, or both.
+    """
 
     kind: ClassVar[str]
 
@@ -67,7 +71,8 @@ class Attention(AttentionOwner):
             sow_weights: whether to sow `attention_weights`, for `nnx.capture` to collect.
 
         Returns:
-            [..., M, out_features], where M is the number of rows of `p_query`, or of x.
+            [..., M, out_features], where M is the number of queries. There is one for each row of
+            `p_query` if that is given, and otherwise one for each node of x.
         """
         inputs = read_inputs(self, self.kind, x, p, mask, p_query, bias, is_causal)
         check_features("x", inputs.x, self.in_features)
@@ -95,7 +100,11 @@ class Attention(AttentionOwner):
         return output
 
     def init_cache(self, input_shape: tuple[int, ...], dtype: Dtype = jnp.float32) -> None:
-        """Makes an empty cache, for an x that will grow to `input_shape`, [..., N, d]."""
+        """Makes an empty cache for decoding.
+
+        `input_shape` is the shape [..., N, d] of the whole input, with all N nodes that will be
+        decoded.
+        """
         features = value_features(self.num_heads, self.qkv_features, self.in_features)
         empty = Cache.empty(input_shape[:-1], self.num_heads, features, dtype)
         self.cached_value, self.cache_index = map(nnx.Cache, empty)
@@ -125,11 +134,12 @@ class PositionalAttention(Attention):
         num_heads: the number of attention heads.
         rngs: the random streams for the initial parameters and for dropout.
         out_features: the width of the output. By default it is that of x.
-        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
-            default, as in the paper, the values are as wide as x, and each head's queries and keys
-            are as wide as their input, P.
-        key_features: the width d_k of one head's queries and keys, if it should differ from the
-            width that `qkv_features` gives.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax.
+            The default follows the paper: the values of all heads together are as wide as x, and
+            each head's queries and keys are as wide as the array that they are computed from, which
+            is P in positional attention.
+        key_features: the width d_k of one head's queries and keys. If it is given, `qkv_features`
+            sets only the width of the values.
         use_bias: whether the Dense layers have biases.
         dtype: the dtype of the computation and the output. By default it is that of x.
         param_dtype: the dtype of the parameters.

@@ -44,8 +44,9 @@ class DenseOwner(nnx.Module):
         self._dense_names = tuple(specs)
         for field in dataclasses.fields(self):
             if field.name.endswith("_init"):
-                # Functions compare by identity. If the module kept its initialisers, two equal
-                # modules would have different tree structures.
+                # An initialiser would be part of the module's pytree structure, and functions
+                # compare by identity. So two modules with the same settings could have unequal
+                # structures if they kept their initialisers.
                 setattr(self, field.name, None)
             elif isinstance(widths := getattr(self, field.name), list):
                 # NNX needs static attributes to be hashable.

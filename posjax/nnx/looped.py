@@ -32,7 +32,9 @@ class _TableOwner(DenseOwner):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class BitwiseAttention(_TableOwner):
-    """`posjax.BitwiseAttention` in NNX: attention in O(N log N), for any N and with no P.
+    """The NNX version of `posjax.BitwiseAttention`.
+
+    It attends over any number of nodes N in O(N log N) time, and needs no positional encodings.
 
     Args:
         in_features: width of x.
@@ -65,7 +67,7 @@ class BitwiseAttention(_TableOwner):
     def __call__(
         self, x: Array, level: Array | None = None, *, lengths: Array | None = None
     ) -> jax.Array:
-        """Maps x [..., N, d] to [..., N, out_features], with the Linen module's arguments."""
+        """Maps x [..., N, d] to [..., N, out_features], as the Linen module does."""
         x = read_nodes(self, x)
         check_features("x", x, self.in_features)
         return apply_bitwise(self, self._dense(), self._logits(), x, level, lengths)
@@ -73,7 +75,9 @@ class BitwiseAttention(_TableOwner):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class LoopedTransformer(_TableOwner):
-    """`posjax.LoopedTransformer` in NNX: one block, applied once for each bit of the index.
+    """The NNX version of `posjax.LoopedTransformer`.
+
+    It applies the same block once for each bit of a node's index, so it takes any number of nodes.
 
     Args:
         in_features: width of x.
@@ -111,7 +115,7 @@ class LoopedTransformer(_TableOwner):
     def __call__(
         self, x: Array, every_level: bool = False, *, lengths: Array | None = None
     ) -> jax.Array:
-        """Maps x [..., N, d] to [..., N, out_features], with the Linen module's arguments."""
+        """Maps x [..., N, d] to [..., N, out_features], as the Linen module does."""
         x = read_nodes(self, x)
         check_features("x", x, self.in_features)
         return apply_looped(

@@ -23,7 +23,9 @@ from posjax.types import Array
 
 @dataclasses.dataclass(eq=False, repr=False)
 class SemiringScan(nnx.Module):
-    """`posjax.SemiringScan` in NNX: a recurrence on a few registers, for lists of any length.
+    """The NNX version of `posjax.SemiringScan`.
+
+    It is a learned recurrence that is linear over a semiring, and takes lists of any length.
 
     Args:
         registers: the number of values, or registers, in the recurrence's state.
@@ -101,16 +103,19 @@ class AutomatonScan(nnx.Module):
 class PartnerTransformer(nnx.Module):
     """`posjax.PartnerTransformer` in NNX: the looped network that learns to sort.
 
-    The Linen module's docstring explains its levels, and the halves into which they split the
-    nodes.
+    The network runs one *level* for each bit of a node's index. At level l, the nodes form groups
+    of 2^(l + 1), and each node reads one partner in the other half of its group. The Linen module's
+    docstring has the details.
 
     Args:
         in_features: width of x.
         rngs: the random stream for the initial parameters.
         features: the size of a node's state.
         out_features: the size of each node's output.
-        mlp_features: the widths of the hidden layers of each half's MLP.
-        inner_loop: whether each level is followed by all the lower ones again, as sorting needs.
+        mlp_features: the widths of the MLP's hidden layers. The lower and upper halves of a group
+            have separate MLPs.
+        inner_loop: whether each level l is followed by levels l - 1 down to 0, as in a bitonic
+            sorting network. Sorting needs these extra steps.
         use_bias: whether each Dense has a bias.
 
     Example:

@@ -37,14 +37,15 @@ class TransformerBlock(AttentionOwner):
         mlp_features: the hidden width of the MLP, or one width per hidden layer. By default there
             is one hidden layer, as wide as x.
         attention: "positional", "standard", "rope" or "hybrid", as in Linen. For a layer of your
-            own, give its class or a `functools.partial` of it. It is built and called as
-            `posjax.nnx.PositionalAttention` is.
+            own, give its class or a `functools.partial` of it. The block builds and calls your
+            layer with the same arguments as `posjax.nnx.PositionalAttention`.
         residual: whether to add X to the result.
-        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
-            default, as in the paper, the values are as wide as x, and each head's queries and keys
-            are as wide as their input, P.
-        key_features: the width d_k of one head's queries and keys, if it should differ from the
-            width that `qkv_features` gives.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax.
+            The default follows the paper: the values of all heads together are as wide as x, and
+            each head's queries and keys are as wide as the array that they are computed from, which
+            is P in positional attention.
+        key_features: the width d_k of one head's queries and keys. If it is given, `qkv_features`
+            sets only the width of the values.
         use_bias: whether the Dense layers have biases.
         dtype: the dtype of the computation and the output. By default it is that of x.
         param_dtype: the dtype of the parameters.
@@ -100,7 +101,8 @@ class TransformerBlock(AttentionOwner):
         The arguments are those of `PositionalAttention`, except that `p_query` needs N rows.
         """
         layer = self._layer()
-        # A user's layer need not keep its settings as attributes, so the block's own are used.
+        # The inputs are checked against a built-in layer's own settings. A user's layer may not
+        # have those attributes, so in that case the block's settings are used.
         settings, kind = (
             (layer, layer.kind) if isinstance(layer, Attention) else (self, type(layer))
         )
@@ -111,7 +113,11 @@ class TransformerBlock(AttentionOwner):
         return block_mlp(self._dense(), inputs.x, check_attended(attended, inputs.x), self.residual)
 
     def init_cache(self, input_shape: tuple[int, ...], dtype: Dtype = jnp.float32) -> None:
-        """Makes an empty cache, for an x that will grow to `input_shape`, [..., N, d]."""
+        """Makes an empty cache for decoding.
+
+        `input_shape` is the shape [..., N, d] of the whole input, with all N nodes that will be
+        decoded.
+        """
         self._layer().init_cache(input_shape, dtype)
 
     def _layer(self) -> Attention:
@@ -132,17 +138,18 @@ class PositionalTransformer(AttentionOwner):
         out_features: the number of outputs for each node.
         mlp_features: hidden width of each block's MLP, or one width per hidden layer.
         attention: "positional", "standard", "rope" or "hybrid", as in Linen. For a layer of your
-            own, give its class or a `functools.partial` of it. It is built and called as
-            `posjax.nnx.PositionalAttention` is.
+            own, give its class or a `functools.partial` of it. The block builds and calls your
+            layer with the same arguments as `posjax.nnx.PositionalAttention`.
         residual: whether each block adds its input to its result.
-        folded: whether to multiply consecutive weight matrices together in advance, where that is
-            faster. This changes only the rounding. With False, every block and Dense is called in
-            turn.
-        qkv_features: the total width of the queries, keys and values over all heads, as in Flax. By
-            default, as in the paper, the values are as wide as x, and each head's queries and keys
-            are as wide as their input, P.
-        key_features: the width d_k of one head's queries and keys, if it should differ from the
-            width that `qkv_features` gives.
+        folded: whether to multiply consecutive weight matrices together before applying them to x,
+            whenever that is faster. The result is the same up to rounding. With False, each block
+            and each Dense layer is called as an ordinary submodule.
+        qkv_features: the total width of the queries, keys and values over all heads, as in Flax.
+            The default follows the paper: the values of all heads together are as wide as x, and
+            each head's queries and keys are as wide as the array that they are computed from, which
+            is P in positional attention.
+        key_features: the width d_k of one head's queries and keys. If it is given, `qkv_features`
+            sets only the width of the values.
         use_bias: whether the Dense layers have biases.
         dtype: the dtype of the computation and the output. By default it is that of x.
         param_dtype: the dtype of the parameters.
@@ -213,7 +220,11 @@ class PositionalTransformer(AttentionOwner):
         return self._dense()["decoder"](x)
 
     def init_cache(self, input_shape: tuple[int, ...], dtype: Dtype = jnp.float32) -> None:
-        """Makes empty caches, for an x that will grow to `input_shape`, [..., N, d]."""
+        """Makes empty caches for decoding.
+
+        `input_shape` is the shape [..., N, d] of the whole input, with all N nodes that will be
+        decoded.
+        """
         for block in self._blocks():
             block.init_cache(input_shape, dtype)
 

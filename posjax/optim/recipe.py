@@ -50,7 +50,8 @@ def make_optimizer(
         parts.append(
             optax.contrib.reduce_on_plateau(
                 factor=0.9,
-                # Optax also counts the epoch in which it lowers the rate.
+                # Add 1, because Optax's patience includes the epoch in which it lowers the learning
+                # rate, and `plateau_patience` does not.
                 patience=recipe.plateau_patience + 1,
                 rtol=1e-4,
                 accumulation_size=-(-train_samples // recipe.batch_size),
@@ -62,7 +63,11 @@ def make_optimizer(
 
 
 def learning_rate_schedule(recipe: Recipe, peak: Array) -> optax.Schedule:
-    """Returns the schedule: at each step, the smaller of a linear warm-up and the decay."""
+    """Returns the learning rate as a function of the step.
+
+    The rate is the smaller of two curves: a linear warm-up to `peak`, and the decay from `peak`
+    that `recipe.schedule` names.
+    """
 
     def schedule(step: Array) -> jax.Array:
         warm = (step + 1) / max(recipe.warmup_steps, 1)

@@ -38,7 +38,8 @@ class _Moments(NamedTuple):
     `rows` or `columns` is None if the gradient is not rotated along that axis.
     """
 
-    # Adam's first moment. It is not rotated, so it stays valid when the basis changes.
+    # Adam's first moment. It is stored in the parameter's original coordinates, so it stays valid
+    # when the basis changes.
     mean: jax.Array
     square: jax.Array  # Adam's second moment, in the rotated coordinates.
     rows: _Side | None
@@ -68,8 +69,8 @@ def soap(
 
     A parameter with two or more axes is treated as a matrix whose columns are its last axis.
     Vectors and scalars get plain Adam. The eigenbases start as the identity and take some steps to
-    adapt, so use a learning-rate warm-up. Parameters must be real. On an Explicit mesh, every
-    device holds the whole state.
+    adapt, so use a learning-rate warm-up. Parameters must be real. On a mesh with Explicit axes,
+    the optimiser's state is replicated on every device.
 
     Args:
         learning_rate: a number or an Optax schedule.
@@ -130,8 +131,9 @@ def soap(
             directions[shape], moments[shape] = jax.vmap(update_one)(
                 gradients, state.moments[shape]
             )
-        # A loop of zero or one iterations stands in for `cond`. Under vmap, `cond` would run both
-        # branches, and so would compute the QR decompositions at every step.
+        # Refresh the bases every `refresh_every` steps, with a loop of zero or one iterations
+        # instead of `lax.cond`. Under vmap, `cond` would run both branches, and so would compute
+        # the QR decompositions at every step.
         iterations = (step % refresh_every == 0).astype(jnp.int32)
         moments = jax.lax.fori_loop(0, iterations, lambda _, old: _refresh_bases(old), moments)
         return directions, SoapState(step, moments)

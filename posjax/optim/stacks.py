@@ -18,7 +18,8 @@ import optax
 from posjax.types import Array, Tree
 
 Stacks = dict[str, Array]
-# For a larger array, copying it into a stack costs more than running a separate kernel.
+# The most elements that an array may have to be stacked with others. For a larger array, copying it
+# into a stack costs more than running a separate kernel.
 _MAX_STACKED_SIZE = 4096
 
 
@@ -89,8 +90,8 @@ class Stacking:
 def on_stacks(part: optax.GradientTransformation) -> optax.GradientTransformation:
     """Makes an Optax transformation run on stacked updates.
 
-    The transformation must not depend on the arrays' shapes or on the parameters, and must keep no
-    state for each array.
+    The transformation sees only the stacks, so it must not depend on the arrays' shapes or on the
+    parameters, and must keep no per-array state. Clipping by the global norm is an example.
     """
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:

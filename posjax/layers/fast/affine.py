@@ -1,4 +1,7 @@
-"""Affine maps that can be composed, with products arranged for XLA's CPU kernels."""
+"""Affine maps that can be composed with each other.
+
+Their matrix products are laid out in the way that runs fastest on XLA's CPU backend.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -71,11 +74,12 @@ class Affine(NamedTuple):
 def _tall_matmul(rows: jax.Array, kernel: jax.Array, precision: PrecisionLike) -> jax.Array:
     """Computes rows @ kernel, in a way that makes the kernel's gradient fast on a CPU.
 
-    The backward pass then produces that gradient with its longer axis last.
+    If the kernel has more rows than columns, the product uses its transpose. The backward pass then
+    computes the gradient of that transpose, which is a matrix with many columns.
     """
     if kernel.shape[0] <= kernel.shape[1]:
         return jnp.matmul(rows, kernel, precision=precision)
-    # XLA's CPU matmul is much slower when its result has few columns, so the kernel is transposed.
-    # The barrier stops XLA from undoing the transpose.
+    # XLA's CPU matmul is much slower when its result has few columns, as the gradient of this
+    # kernel would. The barrier stops XLA from undoing the transpose.
     swapped = jax.lax.optimization_barrier(kernel.T)
     return jnp.einsum("ri,oi->ro", rows, swapped, precision=precision)

@@ -8,10 +8,12 @@ products are small and do not depend on the batch. `fold` computes two kinds:
     2. The attention's output projection Wo times the first matrix of the MLP.
 
 `apply_folded` then passes each block's last ReLU activations straight to the next block, and never
-computes the block's output, which we call the *stream*. The first kind of product is not used in
-two cases: in a residual network, which needs the stream, and in a network whose MLP is so wide that
-the stream is cheaper to pass on than the activations. The *carried* array is whichever of the two
-goes from block to block.
+computes the block's output, which we call the *stream*. There are two exceptions, in which the
+first kind of product is left out and the stream is computed after all. A residual network needs the
+stream for its skip connections. And if the MLP is very wide, the stream is cheaper to pass on than
+the activations.
+
+The *carried* array is the one that goes from block to block: either the activations or the stream.
 
 All blocks but the first have the same shapes, so they are stacked and run under one `scan`. A deep
 network then compiles as fast as a shallow one.
@@ -35,8 +37,8 @@ from posjax.layers.masks import Rules
 from posjax.layers.weights import BlockWeights, read_weights
 from posjax.types import Params
 
-# Up to this many blocks, the scan is unrolled, because a compiled loop has to copy the activations
-# that the backward pass needs.
+# A scan over at most this many blocks is unrolled. That is faster, because a compiled loop has to
+# copy the activations that the backward pass needs.
 _MAX_UNROLLED_BLOCKS = 5
 # If the scan is not unrolled, a block whose first matrix has at most this many entries is
 # recomputed in the backward pass. For so small a block, that is faster than copying its
@@ -53,7 +55,9 @@ class _Layer(NamedTuple):
     heads: Heads
     deeper: list[Affine]  # Further hidden layers.
     out: Affine  # From the last hidden layer to the next block's carried array.
-    residual: Affine | None  # From the carried array to the stream, for a residual connection.
+    # Maps the carried array to the block's input, which a residual connection adds to the output.
+    # It is None if the network has no residual connections.
+    residual: Affine | None
 
 
 class Folded(NamedTuple):
@@ -74,8 +78,9 @@ def fold(
 ) -> Folded:
     """Does all of the computation that does not depend on x, for `apply_folded` to use.
 
-    Without `rules`, positional attention's weights are precomputed in full. Pass `rules` to compute
-    them in each call instead, which a mask, a bias, causality, `p_query` or a long input needs.
+    `rules` holds a call's mask, bias and causality. Without it, positional attention's full weight
+    matrices are precomputed here. With it, the weights are computed in each call of `apply_folded`.
+    Pass `rules` if there is a mask, a bias, causality or `p_query`, or if the input is long.
     `rules` is supported only for positional attention, and makes each call a little slower.
     """
     encoder, blocks, decoder = read_weights(params)
@@ -96,7 +101,8 @@ def fold(
                 str(model.attention), block, model.num_heads, p, to_stream, value, out
             )
             if direct.bias is not None:
-                # Each row of weights sums to one, so the values' bias passes through unchanged.
+                # Each row of attention weights sums to one, so averaging the values leaves their
+                # bias unchanged. That bias can therefore be moved into the hidden layer's bias.
                 direct = Affine(direct.kernel, direct.bias + out(value.bias))
         to_carried = block.out if builds_stream else Affine()
         return _Layer(
@@ -158,7 +164,10 @@ def _fold_first_hidden(block: BlockWeights, to_stream: Affine) -> tuple[Affine, 
 
 
 def _stream_is_cheaper(block: BlockWeights) -> bool:
-    """Says whether it takes fewer operations to carry the stream than the last hidden layer."""
+    """Says whether blocks should pass on the stream, instead of their last hidden layer.
+
+    It compares the number of multiplications that each choice takes for one node.
+    """
     hidden, stream = block.out.kernel.shape
     read = block.hidden[0].kernel.shape[1] + block.value.kernel.shape[1]
     return stream * (hidden + read) < hidden * read

@@ -20,8 +20,8 @@ from posjax.layers.formula import attention_logits, masked_softmax, split_heads
 from posjax.layers.masks import Rules, clear_padding
 from posjax.layers.weights import BlockWeights
 
-# Repeating the attention weights for each feature is faster than transposing the values, as long as
-# the copies have at most this many entries.
+# `PositionalHeads` can either copy the attention weights once for each value feature, or transpose
+# the values. Copying is faster, and is used, if the copies have at most this many entries in total.
 _MAX_REPEATED_WEIGHTS = 8192
 
 
@@ -34,7 +34,9 @@ class PositionalHeads(NamedTuple):
 
     logits: jax.Array  # [H, N, N]
     weights: jax.Array  # The softmax of the logits, used unless there is a mask.
-    value: Affine  # If this is the identity, every head averages all the carried features.
+    # The value projection. If it is the identity, every head averages all the carried features,
+    # and Wv is folded into `out` instead.
+    value: Affine
     out: Affine
 
     def __call__(
@@ -63,9 +65,9 @@ class PositionalHeads(NamedTuple):
 class RuledHeads(NamedTuple):
     """Positional attention that follows `Rules` (a mask, a bias or causality), at any length.
 
-    It maps [..., N, d] to [..., N, m] through `tiled_attention`. A fully masked row of weights sums
-    to zero and not to one, so the values' bias cannot be folded into the hidden layer's bias, and
-    is applied here.
+    It maps [..., N, d] to [..., N, m] through `tiled_attention`. Unlike the other classes, it adds
+    the values' bias itself. That bias can be folded into the hidden layer's bias only if each row
+    of attention weights sums to one, and a fully masked row sums to zero.
     """
 
     query: jax.Array
@@ -143,7 +145,11 @@ class _RotatedProjection(NamedTuple):
 
 
 class _RotaryLogits(NamedTuple):
-    """Computes RoPE's logits. Wq and Wk cannot be folded, as the rotation comes between them."""
+    """Computes the logits of attention with rotary embeddings (RoPE).
+
+    Wq and Wk cannot be multiplied together in advance, because the rotation between them depends on
+    the nodes' positions.
+    """
 
     query: _RotatedProjection
     key: _RotatedProjection
@@ -190,5 +196,9 @@ def fold_attention(
 
 
 def _fold_key_into_query(query: Affine, key: Affine) -> Affine:
-    """Folds Wk into Wq. The key's bias is dropped, as softmax ignores a constant in each row."""
+    """Returns one head's query projection, followed by Wk transposed and divided by sqrt(d_k).
+
+    The key's bias is dropped, because it adds the same constant to a whole row of logits, which
+    does not change their softmax.
+    """
     return query.then(Affine(key.kernel.T / math.sqrt(key.kernel.shape[1])))

@@ -20,10 +20,12 @@ from posjax.layers.weights import unboxed
 from posjax.types import Params, Tree
 
 # Multiplying the weight matrices together costs about as much as running the network on
-# 2 * features nodes. So folding pays only if the batch has several times that many nodes in total.
+# `2 * features` nodes. So folding saves time only on a batch with several times that many nodes. It
+# is used if the batch's total number of nodes is at least this constant times `features`.
 _MIN_NODES_PER_FEATURE = 8
-# If the attention weights depend on x, each folded head averages all the features instead of its
-# own share. With more heads than this, that extra work makes folding slower.
+# If the attention weights depend on x, each folded head averages all the features, whereas an
+# unfolded head averages only 1 / num_heads of them. With more heads than this, that extra work
+# makes folding slower.
 _MAX_CONTENT_HEADS = 2
 _MAX_PRECOMPUTED_WEIGHTS = 2**22  # Past this many attention weights, they are computed in tiles.
 
@@ -53,7 +55,8 @@ def apply_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -
 
     def run(params: Params, inputs: Inputs) -> jax.Array:
         x, p, p_query, rules = inputs
-        # Fold in at least float32. In bfloat16 it would add a rounding that the blocks do not have.
+        # Multiply the weight matrices in at least float32. Rounding their products to bfloat16
+        # would add an error that the unfolded network does not have.
         params = jax.tree.map(lambda a: a.astype(jnp.promote_types(dtype, "float32")), params)
         if not precomputes_weights:
             folded = fold(network, params, p, p_query, rules)
@@ -68,8 +71,8 @@ def apply_by_folding(network: NetworkSettings, params: Params, inputs: Inputs) -
 def _can_precompute_weights(network: NetworkSettings, inputs: Inputs) -> bool:
     """Says whether the attention weights can be precomputed in full.
 
-    That needs one P for all examples, no mask, bias, causality or `p_query`, and few enough
-    weights.
+    They can if all examples share one P, if there is no mask, bias, causality or `p_query`, and if
+    there are at most `_MAX_PRECOMPUTED_WEIGHTS` weights.
     """
     x, p, p_query, rules = inputs
     copies = 1 if network.attention == "positional" else math.prod(x.shape[:-2])

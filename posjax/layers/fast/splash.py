@@ -21,17 +21,24 @@ from posjax.types import Tree
 
 _Attention: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array, Rules], jax.Array]
 
-# The kernel is called only with TPUs, head widths and blocks that JAX's own tests of it cover.
+# These constants restrict the kernel to the TPU generations, head widths and block sizes that JAX's
+# own tests of the kernel cover.
 _OLD_TPUS = "TPU v2", "TPU v3"
 _LANES = 128  # The width of a TPU's vector registers. Each head's features are padded to it.
 _BLOCK_SIDES, _LONGEST_BACKWARD_SIDE = (512, 256, _LANES), 256
-_MAX_LENGTH = 2**16  # The kernel keeps a table of all its blocks in the TPU's small scalar memory.
+# The most queries or keys. There is a limit because the kernel keeps a table of all its blocks in
+# the TPU's scalar memory, which is small.
+_MAX_LENGTH = 2**16
 
 
 def can_use_splash(
     query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules, precision: PrecisionLike
 ) -> bool:
-    """Says whether the kernel supports these arguments, and the examples share no weights."""
+    """Says whether to use the kernel for this call.
+
+    The kernel must support the arguments, and each example must need its own matrix of attention
+    weights.
+    """
     num_queries, num_keys = query.shape[-3], key.shape[-3]
     weights_batch = jnp.broadcast_shapes(query.shape[:-3], key.shape[:-3])
     return (
@@ -64,7 +71,10 @@ def splash_attention(
 
 
 def _runs_on_one_device() -> bool:
-    """Says whether XLA is sure not to partition this code, as it cannot split a Pallas kernel."""
+    """Says whether this code is certain to run without being partitioned across devices by XLA.
+
+    That is required because XLA cannot partition a Pallas kernel.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return jax.device_count() == 1
@@ -111,8 +121,8 @@ def _derivative(in_tiles: _Attention, primals: Tree, tangents: Tree) -> Tree:
     def attend(arrays: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         return in_tiles(*arrays, rules)
 
-    # The checkpoint delays the tiled computation until `push_forward` runs, so it costs nothing if
-    # `push_forward` never does.
+    # `jax.checkpoint` delays the tiled computation until `push_forward` runs, so it costs nothing
+    # if `push_forward` never does.
     _, push_forward = jax.linearize(jax.checkpoint(attend), arrays)
 
     # JAX can transpose the solve only if every array in the right-hand side `b` depends on the
@@ -156,7 +166,8 @@ def _call_kernel(query: jax.Array, key: jax.Array, value: jax.Array, rules: Rule
         padding = (0, 0), (0, length - array.shape[1]), (0, 0), (0, _LANES - array.shape[3])
         return jnp.pad(array, padding).swapaxes(1, 2)
 
-    # A query sees the keys of its own segment. All queries and the real keys are in segment 1.
+    # The kernel masks by segment ids: a query attends only to keys that have the same id. All
+    # queries and all real keys get id 1, and the padded keys get id 0.
     segments = splash.SegmentIds(
         q=jnp.ones((len(real_keys), lengths[0]), jnp.int32),
         kv=jnp.pad(real_keys, [(0, 0), (0, lengths[1] - num_keys)]).astype(jnp.int32),

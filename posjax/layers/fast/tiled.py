@@ -43,9 +43,10 @@ _TILE_SIZES = {"cpu": TileSize(2**20, 64), "accelerator": TileSize(2**25, 128)}
 def tiled_attention(
     query: jax.Array, key: jax.Array, value: jax.Array, rules: Rules, precision: PrecisionLike
 ) -> jax.Array:
-    """A replacement for `plain_attention`, which it calls if the input fits in one tile.
+    """Computes the same result as `plain_attention`, one tile of the weight matrix at a time.
 
-    On a TPU, a fused kernel takes the place of the tiles where it can.
+    If the whole matrix fits in one tile, this just calls `plain_attention`. On a TPU, the fused
+    kernel in `splash.py` is used instead of the tiles, if it supports the arguments.
     """
     size = _TILE_SIZES.get(jax.default_backend(), _TILE_SIZES["accelerator"])
     arrays = query, key, value
@@ -58,7 +59,11 @@ def tiled_attention(
 
 
 def has_symbolic_size(*arrays: jax.Array) -> bool:
-    """Says whether any size is symbolic under `jax.export`, and so cannot select a code path."""
+    """Says whether any of the arrays has a symbolic dimension, as it may under `jax.export`.
+
+    The value of such a dimension is unknown during tracing, so it cannot be used to choose an
+    implementation.
+    """
     return any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape)
 
 
@@ -109,13 +114,14 @@ def _attend_sharing_weights(
     if rules.dropout is not None:
         totals = attend(real_values[..., -1:], shared.replace(dropout=None))
     # If padding takes nearly all of a row's weight, the weights of the row's real keys may have
-    # underflowed, and each example is then computed separately. The threshold is the fourth root of
-    # the smallest normal float, because derivatives divide by powers of the total.
+    # underflowed, and each example is then computed separately. A row counts as underflowed if its
+    # total weight on real keys is below the fourth root of the smallest normal float. The margin is
+    # that wide because derivatives divide by powers of the total.
     underflowed = totals < float(jnp.finfo(value.dtype).tiny) ** 0.25
     attends = jnp.broadcast_to(attends.swapaxes(-2, -3), underflowed.shape)
     mixed = jnp.where(attends, sums / jnp.where(underflowed, 1, totals), 0)
-    # Without the checkpoint, `cond` would fill this branch's saved activations with zeros for the
-    # backward pass, even when it takes the other branch.
+    # `jax.checkpoint` stops this branch from saving activations for the backward pass. Otherwise
+    # `cond` would allocate them and fill them with zeros even when it takes the other branch.
     each_alone = jax.checkpoint(lambda: attend(value, rules))
     return jax.lax.cond(is_padding & ~(attends & underflowed).any(), lambda: mixed, each_alone)
 
@@ -276,9 +282,10 @@ def _cut(array: jax.Array, axis: int, side: int) -> jax.Array:
     if missing := -array.shape[axis] % side:
         padding = [(0, 0)] * array.ndim
         padding[axis] = (0, missing)
-        # Queries are padded by repeating the last one. The backward pass pads each row's largest
-        # logit in the same way. A query of zeros could have logits far above its padded maximum, so
-        # that exp(logit - largest) would overflow.
+        # Pad the query axis by repeating its last row. In the backward pass, both the queries and
+        # their largest logits are padded here, and repeating keeps the two consistent. If they were
+        # padded with zeros, a padded row could have logits far above its `largest`, and
+        # `exp(logit - largest)` would overflow.
         array = jnp.pad(array, padding, "edge" if axis == -2 else "constant")
     shape = (*array.shape[:axis], -1, side, *array.shape[axis:][1:])
     return jnp.moveaxis(array.reshape(shape), axis - 1, 0)

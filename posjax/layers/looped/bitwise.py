@@ -36,11 +36,13 @@ from posjax.layers.looped.wiring import count_levels
 from posjax.layers.sharding import auto_sharded, gather, replicate, spec_of
 from posjax.types import Array, Params
 
-# The tables of this many bits are combined into one matrix product, which uses a core better than
-# one bit at a time.
+# The attention matrix is a Kronecker product with one 2 x 2 table for each bit. The tables of this
+# many bits are combined and applied in one matrix product, which is faster than a tiny product for
+# each bit.
 _BITS_PER_FACTOR = 4
-# The tables' logits are multiplied by this gain, so that their softmaxes saturate. That matters
-# because a long list amplifies any attention weight that goes to a wrong node.
+# The tables' logits are multiplied by this gain, so that their softmaxes saturate. Nearly one-hot
+# rows matter because any attention weight on a wrong node causes an error that grows with the
+# list's length.
 _LOGIT_GAIN = 4.0
 _COLUMNS = {"at_level": 3, "below": 2}
 TABLE_INIT = nn.initializers.normal(1 / _LOGIT_GAIN)
@@ -72,8 +74,8 @@ class Tables(NamedTuple):
 def table_shapes(num_heads: int, loops: int = 1) -> dict[str, tuple[int]]:
     """Returns the shapes in which the tables' logits are stored.
 
-    They are stored as flat vectors, because posjax's optimisers apply SOAP's rotations and weight
-    decay only to matrices.
+    The logits are stored as flat vectors to exempt them from weight decay and from the SOAP
+    optimiser's rotations, which posjax applies only to matrices.
     """
     if num_heads < 1:
         raise ValueError(f"num_heads={num_heads} must be at least 1")
@@ -137,9 +139,9 @@ def bitwise_attention(
     """Attention whose weights are a product over the bits of two indices, in O(N log N).
 
     Node i gives node j no weight unless their indices agree on every bit above `level`. Otherwise
-    the weight is a product of one entry of `at_level`, and one of `below` for each lower bit.
-    Both tables are indexed by the head, the bit of i and the bit of j. Nodes past the end, up to
-    the next power of two, hold zero.
+    the weight is a product of one entry of `at_level`, and one of `below` for each lower bit. Both
+    tables are indexed by the head, the bit of i and the bit of j. If N is not a power of two,
+    `value` is padded with zeros up to the next one.
 
     Args:
         at_level: the table for bit `level`, [H, 2, 2]. If a row sums to less than one, the

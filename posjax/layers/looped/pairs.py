@@ -18,7 +18,8 @@ import numpy as np
 from posjax.errors import InputError
 from posjax.types import Array, Params
 
-PAIRS = tuple((row, column) for row in "ijk" for column in "ijk")  # The pairs that a head may read.
+# The nine pairs whose state an attention head of node (i, j) may read in round k.
+PAIRS = tuple((row, column) for row in "ijk" for column in "ijk")
 OWN, INTO_PIVOT, FROM_PIVOT = ("i", "j"), ("i", "k"), ("k", "j")
 # Multiplies the logits of the tables that choose which pair each head reads, so that those tables
 # converge sooner than the other weights.
@@ -85,7 +86,9 @@ class PairNetwork(nn.Module):
     def __call__(self, weights: Array) -> jax.Array:
         """Maps weights [..., n, n] to answers [..., n, n], with hard attention.
 
-        A missing edge is infinite, and the diagonal is not read.
+        `weights` is a graph's matrix of edge weights, with infinity for a missing edge. Its
+        diagonal is ignored. Hard attention means that each head reads only its table's
+        highest-scoring pair.
         """
 
         def spread(pair: tuple[str, str], states: jax.Array, k: Array) -> jax.Array:
@@ -118,7 +121,8 @@ class PairNetwork(nn.Module):
             return (a + b + jnp.sqrt((a - b) ** 2 + temperature**2)) / 2
 
         def relax(states: jax.Array, k: Array) -> tuple[jax.Array, None]:
-            # Put the batch axis last, as so few vertices would not fill a CPU's SIMD lanes.
+            # The states are [n, n, batch]. The batch axis is last because the training graphs have
+            # too few vertices to fill a CPU's SIMD lanes.
             loops, row, column = jnp.einsum("iib->ib", states), states[k], states[:, k]
             heads = [
                 ij * states
@@ -157,7 +161,10 @@ def read(pair: tuple[str, str], states: Array, k: Array) -> Array:
 
 
 def senders(pair: tuple[str, str], n: int, k: int) -> np.ndarray:
-    """Returns the node that each node reads in round k, with the pairs numbered row by row."""
+    """Returns the index of the node that each node reads in round k, through a head on `pair`.
+
+    The result has n * n entries, and node (i, j) has index i * n + j.
+    """
     return np.broadcast_to(read(pair, np.arange(n * n).reshape(n, n), k), (n, n)).ravel()
 
 

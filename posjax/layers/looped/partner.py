@@ -5,9 +5,10 @@ group has a lower and an upper half. Each node reads one *partner* in the other 
 and a residual MLP then updates the node's state. The lower and upper halves have separate MLPs. A
 node whose partner lies past the end of the list keeps its state.
 
-A learned 2 x 2 *wiring table* chooses the partner, by mapping each bit of the node's index below
-bit l to the same bit of the partner's index. That gives four choices of partner: the other half's
-first node, its last node, the node at the same offset, or the node at the mirrored offset.
+A learned 2 x 2 *wiring table* chooses the partner, by computing the partner's index from the
+node's. For each bit below bit l, the table says what a 0 becomes and what a 1 becomes. That gives
+four choices of partner: the other half's first node, its last node, the node at the same offset, or
+the node at the mirrored offset.
 
 States have the feature axis first, which makes products with so few features much faster.
 """
@@ -26,8 +27,10 @@ from posjax.layers.looped.wiring import count_levels, loop_steps, same_group
 from posjax.types import Array, Params, Tree
 
 HALVES = ("lower", "upper")
-_TABLE_GAIN = 4.0  # Makes the wiring tables converge sooner than the other weights.
-# Initial scales. They are small, so that the block starts near the identity.
+# Multiplies the wiring tables' logits, so that the tables converge sooner than the other weights.
+_TABLE_GAIN = 4.0
+# The initial scales of the wiring tables' logits, and of each MLP's last layer. They are small, so
+# that the block starts near the identity.
 _TABLE_SCALE, _UPDATE_SCALE = 0.125, 0.1
 
 # A function that takes one half's states [features, N / 2, batch] and a step. For each node of the
@@ -90,7 +93,10 @@ class PartnerNetwork:
         return self._normalized(_dense(params["encoder"], x))
 
     def update(self, params: Params, half: str, own: Array, partner: Array) -> jax.Array:
-        """Returns the next state of a node in this half."""
+        """Returns a node's next state, given its `own` state and its partner's.
+
+        `half` is "lower" or "upper", and selects the MLP.
+        """
         known = jnp.concatenate([own, partner])
         for index in range(len(self.mlp_features)):
             sums = _dense(params[f"{half}_{index}"], known)
@@ -103,15 +109,20 @@ class PartnerNetwork:
         return _dense(params["decoder"], states)
 
     def wiring(self, params: Params) -> jax.Array:
-        """Returns the choice that each loop's wiring table makes, as integers [loops, 2].
+        """Returns the argmax of each row of the wiring tables, as integers [loops, 2].
 
-        Entry [loop, b] is the bit that the partner's index has wherever the node's index has bit b.
-        It applies to the bits below the level.
+        There is one table for the outer loop, and one for the inner loop if there is one. Wherever
+        the node's index has the value b in a bit below the level, its partner's index has the value
+        of entry [loop, b].
         """
         return jnp.argmax(params["tables"].reshape(-1, 2, 2), axis=-1)
 
     def steps(self, num_nodes: int) -> np.ndarray:
-        """Returns [steps, 2]: each step's level, and 0 for the outer loop or 1 for the inner."""
+        """Lists the network's steps in order, as an integer array [steps, 2].
+
+        Each row holds the step's level, and then its loop: 0 for the outer loop, or 1 for the
+        inner.
+        """
         return loop_steps(count_levels(num_nodes), self.inner_loop)
 
     def apply(self, params: Params, x: Array, lengths: Array = None) -> jax.Array:
@@ -150,7 +161,8 @@ class PartnerNetwork:
             lengths: as in `apply`, or None.
             levels: the number of levels to run. The entries for later levels repeat the outputs of
                 the last level that ran.
-            sharpness: multiplies the tables' logits.
+            sharpness: multiplies the wiring tables' logits, so a larger value makes the attention
+                closer to one-hot.
             jitter: noise that is added to the states before each step. It broadcasts to
                 [features, 2^levels, batch].
         """
@@ -175,7 +187,7 @@ class PartnerNetwork:
         return self.decode(params, by_level.swapaxes(0, 1)).transpose(3, 1, 2, 0)
 
     def relu_size(self, params: Params) -> jax.Array:
-        """Returns the sum of the squared weights into and out of the ReLUs."""
+        """Returns the sum of the squared weights into and out of the ReLUs, for an L2 penalty."""
         kernels = [params[f"{half}_out"]["kernel"][2 * self.features :] for half in HALVES]
         for index in range(len(self.mlp_features)):
             kernels += [params[f"{half}_{index}"]["kernel"] for half in HALVES]
@@ -235,7 +247,8 @@ class PartnerTransformer(nn.Module):
         out_features: the size of each node's output.
         mlp_features: the widths of the MLP's hidden layers. The lower and upper halves of a group
             have separate MLPs.
-        inner_loop: whether each level is followed by all the lower ones again, as sorting needs.
+        inner_loop: whether each level l is followed by levels l - 1 down to 0, as in a bitonic
+            sorting network. Sorting needs these extra steps.
         use_bias: whether each Dense has a bias.
 
     Example:
@@ -293,7 +306,10 @@ def _dense(layer: Params, x: Array) -> jax.Array:
 
 
 def _product(sums: jax.Array) -> jax.Array:
-    """Multiplies pairs of units. The tanh saturates, so that small errors are not passed on."""
+    """Applies tanh to the features, and returns twice the product of their two halves.
+
+    The tanh saturates, so a small error in its input is damped instead of being passed on.
+    """
     return 2 * jnp.multiply(*jnp.split(jnp.tanh(sums), 2))
 
 

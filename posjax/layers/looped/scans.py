@@ -1,8 +1,10 @@
-"""Prefix scans in which each item is a function of the state, and items merge by composition.
+"""Recurrences that are computed as parallel prefix scans.
 
-Composition is associative, so n items can be scanned in ceil(log2 n) parallel levels. At level l
-the nodes form groups of 2^(l + 1), and each node in a group's upper half reads the last node of the
-lower half. As in positional attention, which node reads which depends on positions alone.
+Each item of the input defines a function from the previous state to the next, and two items are
+merged by composing their functions. Composition is associative, so n items can be scanned in
+ceil(log2 n) parallel levels. At level l the nodes form groups of 2^(l + 1), and each node in a
+group's upper half reads the last node of the lower half. As in positional attention, which node
+reads which depends on positions alone.
 
 A *register* is one number of the state. The last two axes of the internal arrays are [batch, n].
 """
@@ -28,7 +30,7 @@ FRESH_TERMS = 2
 
 
 class Semiring(NamedTuple):
-    """The two operations of a semiring, in which a scan's matrices are multiplied.
+    """The addition and multiplication that a scan uses for its matrix products.
 
     `maximises` says whether terms are combined by a maximum instead of a sum. `multiplies` says
     whether a weight multiplies the register that it reads, instead of being added to it.
@@ -63,7 +65,11 @@ SEMIRINGS = {
 
 
 def prefix_scan(merge: Callable[[Tree, Tree], Tree], items: Tree) -> Tree:
-    """Gives each node the merge of all items up to it, with `merge(later, earlier)`."""
+    """Computes an inclusive prefix scan along the last axis of each array in `items`.
+
+    Entry i of the result combines items 0 to i. `merge(later, earlier)` combines two adjacent
+    ranges of items, and must be associative.
+    """
     nodes = jnp.arange(jax.tree.leaves(items)[0].shape[-1])
 
     def one_level(level: Array, states: Tree) -> Tree:
@@ -123,7 +129,7 @@ class SemiringScan(nn.Module):
 class AutomatonScan(nn.Module):
     """A finite automaton, run in logarithmic depth on a string of any length.
 
-    It is equivalent to a `SemiringScan` over (+, x) with one-hot transition matrices, but it stores
+    It is equivalent to a `SemiringScan` over (+, *) with one-hot transition matrices, but it stores
     state indices, so there is no rounding. The automaton starts in state 0. The parameter
     `transitions[state, symbol]` is the next state, and gets no gradient. `outputs[state]` is that
     state's output.
@@ -202,7 +208,7 @@ def apply_semiring(
     fresh = ring.total(terms[:, k:], axis=1)
     fresh = fresh.at[..., :1].set(ring.total(entries(first, x[:, :1]), axis=1))
     registers = _registers(ring, matrices, fresh)
-    # A register at -inf contributes nothing to the output.
+    # A register that holds the semiring's zero, such as -inf, contributes nothing to the output.
     registers = jnp.where(registers == ring.zero, 0, registers)
     y = jnp.einsum("kbn,ko->bno", registers, readout[:k], precision="highest")
     return (y + readout[None, k:]).reshape(*shape, readout.shape[1])
@@ -238,7 +244,8 @@ def _registers(ring: Semiring, matrices: jax.Array, fresh: jax.Array) -> jax.Arr
 
     def in_sequence() -> jax.Array:
         items = jnp.moveaxis(matrices, -1, 0), jnp.moveaxis(fresh, -1, 0)
-        # The first matrix is the semiring's zero, so this start is ignored.
+        # This initial state has no effect, because every entry of the first item's matrix is the
+        # semiring's zero.
         start = jnp.full_like(fresh[..., 0], ring.one)
         _, states = jax.lax.scan(
             lambda state, item: (applied(item[0], item[1], state),) * 2, start, items

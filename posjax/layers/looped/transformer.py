@@ -1,4 +1,7 @@
-"""One block, applied once for each bit of the index, so that no parameter depends on N."""
+"""`LoopedTransformer`, which applies the same block once for each bit of a node's index.
+
+None of its parameters depends on the number of nodes, N.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
@@ -25,7 +28,8 @@ from posjax.layers.weights import unboxed
 from posjax.types import Array, Params, Tree
 
 _MOST_UNROLLED = 10
-# Small, so that the block starts near the identity.
+# Initialises the MLP's last layer with small weights, so that the residual block starts near the
+# identity.
 _UPDATE_INIT = nn.initializers.variance_scaling(0.01, "fan_in", "truncated_normal")
 
 # `jax.lax.scan`, or a variant inside which a Linen module can create its parameters.
@@ -109,11 +113,18 @@ class LoopedTransformer(nn.Module):
 
     @nn.nowrap
     def steps(self, num_levels: int) -> np.ndarray:
-        """Returns [steps, 2]: each step's level, and 0 for the outer loop or 1 for the inner."""
+        """Lists the network's steps in order, as an integer array [steps, 2].
+
+        Each row holds the step's level, and then its loop: 0 for the outer loop, or 1 for the
+        inner.
+        """
         return loop_steps(num_levels, self.inner_loop)
 
     def attention_weights(self, num_levels: int) -> jax.Array:
-        """Returns [steps, H, N + 1, N + 1] for N = 2^num_levels, with the scratch node last."""
+        """Returns each step's attention weights, [steps, H, N + 1, N + 1], for N = 2^num_levels.
+
+        The last row and column belong to the scratch node.
+        """
         tables = Tables.of(unboxed(self.variables["params"]), self.num_heads)
         return jnp.stack(
             [
@@ -160,9 +171,10 @@ def apply_looped(
     def attend(tables: Tables, level: jax.Array, stream: jax.Array) -> jax.Array:
         return jnp.concatenate(list(attend_by_bits(tables, level, stream, model.precision)), -1)
 
-    # Nodes come first, so that attention is a plain matrix product.
+    # Move the node axis to the front, so that attention is a plain matrix product.
     nodes = jnp.moveaxis(x, -2, 0)
-    padding = 2 ** max(num_levels, 1) - num_nodes  # The block is traced even if it never runs.
+    # Pad to at least two nodes. A single node needs no steps, but the scan still traces the block.
+    padding = 2 ** max(num_levels, 1) - num_nodes
     first = dense["encoder"](jnp.pad(nodes, [(0, padding)] + [(0, 0)] * (x.ndim - 1)))
     steps = loop_steps(num_levels, model.inner_loop)
     needed = None

@@ -6,8 +6,8 @@ loop. If it has an inner loop, each level l is followed by levels l - 1 down to 
 At level l, the nodes form groups of 2^(l + 1). Those whose index has bit l clear are the group's
 lower half, and the rest are its upper half. Each node reads one *partner* in the other half.
 
-A *wiring* chooses the partner. It maps each bit of the node's index below bit l to the same bit of
-the partner's index, and is written as the pair (what 0 becomes, what 1 becomes). For example,
+A *wiring* chooses the partner. It computes the partner's index from the node's index, by replacing
+each bit below bit l. It is written as the pair (what a 0 becomes, what a 1 becomes). For example,
 (1, 1) sets all those bits, and so selects the last node of the other half.
 """
 
@@ -28,7 +28,10 @@ def count_levels(num_nodes: int) -> int:
 
 
 def loop_steps(num_levels: int, inner_loop: bool) -> np.ndarray:
-    """Returns [steps, 2]: each step's level, and 0 for the outer loop or 1 for the inner."""
+    """Lists the network's steps in order, as an integer array [steps, 2].
+
+    Each row holds the step's level, and then its loop: 0 for the outer loop, or 1 for the inner.
+    """
     steps = [
         (level, level < outer)
         for outer in range(num_levels)
@@ -47,5 +50,8 @@ def same_group(nodes: Array, level: Array, wiring: Array) -> Array:
 
 
 def partners(nodes: Array, level: Array, wiring: Array) -> Array:
-    """Returns the index that each of these nodes reads, which may lie past the list's end."""
+    """Returns the index of each node's partner at this level.
+
+    If the list's length is not a power of two, a partner may lie past the end of the list.
+    """
     return same_group(nodes, level, wiring) ^ (1 << level)

@@ -20,8 +20,9 @@ from posjax.tasks.graphs.matrices import GraphSpec, check_vertices
 from posjax.tasks.graphs.task import without_infinities
 from posjax.types import Array, Params
 
-# The model outputs a value for each answer, and classifies the answer as finite, +inf or -inf. The
-# class's entry in this tuple is then added to the value.
+# An answer may be infinite, which regression cannot fit. So for each pair of vertices the model
+# outputs a number, and logits for three classes: finite, +inf and -inf. Its answer is the number
+# plus the likeliest class's entry in this tuple.
 _KINDS = (0, np.inf, -np.inf)
 
 

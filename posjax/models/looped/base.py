@@ -25,7 +25,10 @@ class LoopedModel(Model):
 def attention_of(
     n: int, wiring: Sequence[Array], steps: np.ndarray, upper_only: bool = False
 ) -> np.ndarray:
-    """Returns the wiring as one-hot attention weights [steps, 1, n + 1, n + 1], for plotting.
+    """Returns one-hot attention weights that show which node each node reads, for plotting.
+
+    The result is [steps, 1, n + 1, n + 1]. With `upper_only`, only the nodes in the upper half of
+    each group read a partner, as in a prefix scan.
 
     The last row and column belong to the scratch node, which stands for reading nothing: a node
     with no partner attends to it. `layers/looped/wiring.py` defines wirings and partners.

@@ -1,6 +1,6 @@
 """The `--block=heads` model, a `LoopedTransformer`, which is kept only to load stored runs.
 
-New runs of it cannot be trained.
+posjax refuses to train a new run with this model.
 """
 
 import flax.linen as nn

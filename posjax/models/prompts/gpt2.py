@@ -54,7 +54,8 @@ class FineTuned(Model):
     def shown(self, prompts: Prompts, key: Array = None) -> Prompts:
         """Returns the prompts as the network sees them.
 
-        If the task uses `random_codes`, the names in them are relabelled by `coded`.
+        If the task uses `random_codes`, the names in each prompt are replaced by randomly assigned
+        ones (see `coded`).
         """
         return jax.device_get(coded(prompts, key)) if self.spec.random_codes else prompts
 
@@ -104,7 +105,10 @@ class NextToken(Objective):
         return self.score(params, examples.rows(slice(self.task.settings.eval_samples)))
 
     def validation_loss(self, params: Params, examples: Texts, batch_size: int) -> jax.Array:
-        """Returns the cross-entropy. Unlike the MSE, it is defined even when no answer parses."""
+        """Returns the mean cross-entropy of the texts.
+
+        The MSE is not used, because it is undefined if no generated answer can be read as a number.
+        """
         return in_batches(functools.partial(self._losses, params), examples, batch_size).mean()
 
     def validation_score(self, params: Params, examples: Examples) -> float:

@@ -29,7 +29,8 @@ from posjax.tasks.tokens.prompt_text import question_text
 
 _BLANK = "?"
 _QUESTIONS = [question_text(operation, _BLANK * QUERIED) for operation in OPERATIONS]
-# Symbols come first, so that a symbol has the same index here as in SYMBOLS.
+# Every character that a prompt's text can contain. `SYMBOLS` come first, so that each of them has
+# the same index here as in `SYMBOLS`.
 _CHARACTERS = "".join(dict.fromkeys(SYMBOLS + MARKS + "".join(_QUESTIONS)))
 _NAME_CHARACTERS = len("CatA") * ENTRIES + DECOYS
 
@@ -57,7 +58,7 @@ def _compact(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
 
 
 def _characters(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
-    """The layout of the paper's authors.
+    """Encodes a prompt character by character, as the paper's authors do.
 
     It has a node for each character of the text, then a node for each item's value, and last a
     scratch node, whose features are all zero.

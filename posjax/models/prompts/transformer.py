@@ -24,7 +24,8 @@ from posjax.tasks.tokens.mixed import Prompts, coded
 from posjax.tasks.tokens.mixed_task import PromptSpec
 from posjax.types import Array, Params, Tree
 
-# The number of gates in g0 and in g2, in the formula of `MixedModel`.
+# The number of features of each of the multipliers g0 and g2, which the docstring of `MixedModel`
+# defines.
 _OUTER_GATES = 4
 
 
@@ -47,7 +48,8 @@ class MixedModel(nn.Module):
             inputs.
         normalize: whether to divide the values by the largest, and scale the answer back.
         text_gain: a number by which the one-hot features of the text are multiplied.
-        random_codes: whether the names are relabelled by `coded` before the networks see them.
+        random_codes: whether the names in each prompt are replaced by randomly assigned ones before
+            the networks see them (see `coded`).
     """
 
     network: PositionalTransformer
