@@ -87,7 +87,7 @@ class ArraySettings(ScaleSettings):
     standardize_inputs: bool = setting("bring the inputs to unit size", False)
     standardize_targets: bool = setting("have the network predict standardised targets", False)
     linear_path: bool = setting("add a ridge regression's output to the network's", False)
-    detrend: bool = setting("subtract each input's own mean before a built-in network", False)
+    detrend: bool = setting("subtract each input's own mean before the network reads it", False)
     label_smoothing: float = setting(
         "fraction of each training label spread over all classes", 0.0, between=(0, 1)
     )

@@ -21,7 +21,7 @@ import numpy as np
 from posjax.benchmarks.suites.problems import SuiteTask
 from posjax.tasks.custom import Task
 
-PUBLISHED = "and 22 more like them, their sources' own systems solve 40, given the program"
+PUBLISHED = "together with 22 similar tasks, their sources' systems solve 40, given the program"
 _CHECKED_LENGTH, _CHECKED_PRODUCTS = 700, 12
 
 

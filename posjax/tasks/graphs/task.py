@@ -160,14 +160,18 @@ class GraphTask(BaseTask):
         return jnp.where(jnp.isfinite(batch.targets), errors**2, 0).mean()
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
-        """Returns the regression metrics, and `wrong_infinities`.
+        return metrics_with_infinities(outputs, examples.targets)
 
-        The regression metrics treat each infinity as 0. `wrong_infinities` is the fraction of
-        outputs that are infinite when they should not be, or that fail to match an infinite target.
-        """
-        wrong = (np.isinf(outputs) | np.isinf(examples.targets)) & (outputs != examples.targets)
-        errors = error_metrics(*map(without_infinities, (outputs, examples.targets)))
-        return errors | {"wrong_infinities": float(wrong.mean())}
+
+def metrics_with_infinities(outputs: np.ndarray, targets: np.ndarray) -> Json:
+    """Returns the regression metrics, and `wrong_infinities`.
+
+    The regression metrics treat each infinity as 0. `wrong_infinities` is the fraction of outputs
+    that are infinite when they should not be, or that fail to match an infinite target.
+    """
+    wrong = (np.isinf(outputs) | np.isinf(targets)) & (outputs != targets)
+    errors = error_metrics(*map(without_infinities, (outputs, targets)))
+    return errors | {"wrong_infinities": float(wrong.mean())}
 
 
 def without_infinities(values: Array) -> Array:

@@ -73,8 +73,8 @@ def find_symmetries(
     # Also probe the training lists with the most unusual targets, since random probes may miss a
     # rare event.
     unusual = functools.partial(_most_unusual, *max(training, key=lambda batch: batch[0].size))
-    scales = [kind for kind in scales if _passes(_scale_probes(function, unusual, kind))]
-    shifts = [kind for kind in shifts if _passes(_shift_probes(function, unusual, kind))]
+    scales = [kind for kind in scales if _passes(_scale_probes(limited, unusual, kind))]
+    shifts = [kind for kind in shifts if _passes(_shift_probes(limited, unusual, kind))]
     if EQUIVARIANT in shifts and _mean_swamps_the_targets(training):
         shifts.remove(EQUIVARIANT)
 

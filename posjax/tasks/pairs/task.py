@@ -15,9 +15,8 @@ from posjax.errors import USERS_ERRORS, InputError, describe, named, users_code
 from posjax.tasks.base import BaseTask
 from posjax.tasks.examples import TEST, TRAIN, VALIDATION, Examples, SplitPlan, Splits
 from posjax.tasks.functions import name_of, on_the_cpu
-from posjax.tasks.graphs.task import without_infinities
+from posjax.tasks.graphs.task import metrics_with_infinities
 from posjax.tasks.lists.splits import LENGTH_GROUPS, lists_at_length
-from posjax.tasks.metrics import error_metrics
 from posjax.tasks.numbers import finite_lists, real_numbers
 from posjax.tasks.pairs import recurrences
 from posjax.tasks.pairs.reading import SequencePairs, check_sequence_length
@@ -189,14 +188,7 @@ class SequencePairTask(BaseTask):
         return self._where_defined(sides if self.sampler else sides + _nearly_equal(a, b))
 
     def metrics(self, outputs: np.ndarray, examples: Examples) -> Json:
-        """Returns the regression metrics, and `wrong_infinities`.
-
-        The regression metrics treat each infinity as 0. `wrong_infinities` is the fraction of
-        outputs that are infinite when they should not be, or that fail to match an infinite target.
-        """
-        wrong = (np.isinf(outputs) | np.isinf(examples.targets)) & (outputs != examples.targets)
-        errors = error_metrics(*map(without_infinities, (outputs, examples.targets)))
-        return errors | {"wrong_infinities": float(wrong.mean())}
+        return metrics_with_infinities(outputs, examples.targets)
 
     @property
     def _takes_any_number(self) -> bool:
