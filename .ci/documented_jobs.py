@@ -103,7 +103,7 @@ def sweep_and_report() -> None:
     runs = posjax.sweep("cummin", grid=grid, seeds=[0], workdir="grid", **DATA, **NETWORK, **BRIEF)
     assert len({run["metrics"]["validation"]["mse"] for run in runs}) == 2
     posjax.report("grid")
-    assert "learning_rate" in pathlib.Path("grid/report.html").read_text("utf-8")
+    assert "learning rate" in pathlib.Path("grid/report.html").read_text("utf-8")
 
 
 def build_dataset() -> None:

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import types
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -26,6 +27,8 @@ from posjax.types import Array, Tree
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_ASSOCIATIVE = ("max({}, {})", "min({}, {})", "{} + {}")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +99,14 @@ class Scan(ListAlgorithm):
         head = f"for at, {X} in enumerate({items}):" if not before else f"for {X} in {items}:"
         end = f"return {output}" if self.over == ALL else f"    yield {output}"
         lines = [*before, head, *indented(body), end]
-        if self._definitions.memory:
+        if self.over != SUFFIX and (merge := _merge_of_states(body, output)):
+            lines += [
+                "",
+                "In parallel, for blocks of 2, 4, 8, ... items:",
+                f"    {PARTNER} = the state of the last node in the lower half",
+                f"    {HALVES[UPPER]} half: {STATE} = {merge}",
+            ]
+        elif self._definitions.memory:
             lines += ["", "In parallel: each answer is computed from the latest few items."]
         elif self.has_parallel_form:
             lines += ["", f"In parallel: each item is {self._kind_of_map}, and a scan merges them."]
@@ -150,3 +160,15 @@ class Scan(ListAlgorithm):
 
     @abc.abstractmethod
     def _word_maps(self) -> WordMaps: ...
+
+
+def _merge_of_states(body: Sequence[str], output: str) -> str | None:
+    """Returns the merge of two states, if the step is one associative operation on the item.
+
+    The state of a block is then a single number, and the same operation merges two blocks.
+    """
+    for operation in _ASSOCIATIVE:
+        steps = [[f"{STATE} = {operation.format(*order)}"] for order in ((STATE, X), (X, STATE))]
+        if list(body) in steps and output == STATE:
+            return operation.format(STATE, PARTNER)
+    return None

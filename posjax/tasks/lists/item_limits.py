@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from posjax.errors import InputError
-from posjax.tasks.numbers import broadcastable, is_traced, real_nodes
+from posjax.tasks.numbers import broadcastable, real_nodes
 from posjax.types import Array, Json
 
 
@@ -89,10 +90,10 @@ class ItemLimits:
     def enforced(self, inputs: Array, lengths: Array = None) -> Array:
         """Returns the inputs, or raises InputError if an item violates a limit.
 
-        Traced code cannot raise, so there the item is replaced by NaN.
+        Traced code cannot raise, so in a JAX array the item is replaced by NaN.
         """
         excluded = self.excludes(inputs, lengths)
-        if is_traced(excluded):
+        if isinstance(excluded, jax.Array):
             return jnp.where(broadcastable(excluded, inputs), jnp.nan, inputs)
         if excluded.any():
             raise InputError(
