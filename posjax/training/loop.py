@@ -16,7 +16,7 @@ from posjax.training.run import Run
 from posjax.trees import unstack
 
 # A cache of compiled training programs, which later runs of the same shape reuse. The outer key
-# identifies a stage of a search, and is None for plain training.
+# identifies one descent of a search, and is None for plain training.
 Programs = collections.defaultdict[Hashable, dict[Placement, Program]]
 # A function `for_each(runs, action)`. It calls `action(run)` for each run on process 0, and returns
 # the runs for which the action did not fail.
