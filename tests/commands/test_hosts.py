@@ -197,8 +197,9 @@ def finished(run):
     return (run / "results.json").exists()
 
 
-@pytest.mark.parametrize("size", [0, 256, 257, pytest.param(2**31 + 1, marks=pytest.mark.slow)])
-@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "size", [0, 256, 257, pytest.param(2**31 + 1, marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
 def test_a_message_of_any_size_arrives_whole(size):
     message = bytes(size - size // 2) + b"\n" * (size // 2)
     assert bytes_from_all(message) == [message]

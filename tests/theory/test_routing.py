@@ -150,8 +150,9 @@ def test_self_routing_refuses_malformed_messages():
         self_route(protocol, protocol.index, x)
 
 
-@pytest.mark.parametrize("n", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (7, 16))])
-@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "n", [4, *(pytest.param(n, marks=[pytest.mark.slow, pytest.mark.exhaustive]) for n in (7, 16))]
+)
 def test_list_ranking_by_pointer_jumping(n):
     rng = np.random.default_rng(n)
     successors, distances = np.full((300, n), -1), np.zeros((300, n))
