@@ -155,8 +155,7 @@ class QuantileAlgorithm(ListAlgorithm):
         check_between(n := x.shape[-1], 1, LONGEST_LIST)
         if x.dtype == object:
             return super()._on_host(x)
-        lists = self.limits.enforced(x.reshape(-1, n)) if self.limits else x.reshape(-1, n)
-        return self.answer(self.on_rows(lists).reshape(x.shape))
+        return self.answer(self.on_rows(x.reshape(-1, n)).reshape(x.shape))
 
 
 def _interpolated(row: list[Any], position: Any, domain: Domain) -> Any:
